@@ -1,0 +1,3 @@
+"""Rewrite torch requirements to the wheels that run on a worker."""
+
+__version__ = "1.0.0"

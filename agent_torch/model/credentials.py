@@ -1,0 +1,16 @@
+"""Keeping credentials out of everything that is shown or stored."""
+
+from __future__ import annotations
+
+import re
+
+_USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
+_SECRET_PARAMETER = re.compile(
+    r"([?&][\w.-]{0,40}(?:token|key|secret|password|signature|credential|sig|auth)=)[^&#\s'\"]+",
+    re.IGNORECASE,
+)
+
+
+def hide_credentials(text: str) -> str:
+    """Any text, with the secrets of each URL in it starred out."""
+    return _SECRET_PARAMETER.sub(r"\1****", _USER_INFO.sub("****@", text))

@@ -1,0 +1,45 @@
+"""The settings, after flags, variables and the agent's configuration have been merged."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+import attrs
+
+from agent_torch.model.backend import Backend
+
+DEFAULT_INDEX_URL = "https://download.pytorch.org/whl"
+DEFAULT_STORAGE_URL = "https://storage.googleapis.com"
+PYTORCH_HOSTS = ("download.pytorch.org", "download-r2.pytorch.org")
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """docs/settings.md describes each key. URLs have no trailing slash, and may hold credentials.
+
+    The last group has no key of ours: it carries what the agent's own keys and variables say.
+    ``sources`` tells, for each field that is not at its default, where its value came from.
+    """
+
+    enabled: bool = True
+    worker: str | None = None
+    backend: Backend | None = None
+    index_url: tuple[str, ...] = attrs.field(default=(DEFAULT_INDEX_URL,), repr=False)
+    storage_url: str = attrs.field(default=DEFAULT_STORAGE_URL, repr=False)
+    find_links: tuple[str, ...] = attrs.field(default=(), repr=False)
+    table: str | None = None
+    cache_dir: str = "~/.cache/agent-torch"
+    timeout: float = 5.0
+    wheel_cache_gb: float = 0.0
+    offline: bool = False
+    nearest: bool = False
+    strict: bool = False
+    xla: str = "auto"
+    xla_device: str = "auto"
+    verify: bool = False
+
+    nightly: bool = False
+    extra_index_url: tuple[str, ...] = attrs.field(default=(), repr=False)
+    cuda_ceiling: tuple[int, int] | None = None
+
+    sources: Mapping[str, str] = attrs.field(factory=dict, eq=False, repr=False)

@@ -1,0 +1,112 @@
+"""Wheels that exist somewhere, and distributions that are installed already."""
+
+from __future__ import annotations
+
+from typing import Protocol, Sequence
+from urllib.parse import unquote, urlsplit
+
+import attrs
+from packaging.tags import Tag
+from packaging.utils import BuildTag, InvalidWheelFilename, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+
+from agent_torch.model.backend import Backend, backend_named, numbers
+
+_MAX_FILENAME = 255
+
+
+@attrs.frozen(kw_only=True)
+class Wheel:
+    """One file. A file name alone does not identify it: the same name has other bytes in another folder.
+
+    url: percent-encoded, without a fragment and without credentials.
+    name: the normalised project name.
+    folder: the last folder of the URL's path, such as ``cu121_full`` or ``whl``.
+    backend: what the folder or else the version's suffix names; None if neither does.
+    has_metadata: whether the page offers PEP 658 metadata.
+    origin: index, cache, table or find-links.
+    """
+
+    url: str
+    name: str
+    version: Version
+    build: BuildTag
+    tags: frozenset[Tag]
+    folder: str
+    backend: Backend | None
+    sha256: str | None = None
+    has_metadata: bool = False
+    origin: str = "index"
+
+    @property
+    def filename(self) -> str:
+        return unquote(self.url.rpartition("/")[2].partition("?")[0])
+
+    @property
+    def hashed_url(self) -> str:
+        return f"{self.url}#sha256={self.sha256}" if self.sha256 else self.url
+
+
+def wheel_at(
+    url: str, *, sha256: str | None = None, has_metadata: bool = False, origin: str = "index"
+) -> Wheel | None:
+    """The wheel that a URL names, or None if its file name is not a valid wheel's."""
+    try:
+        parent, folder, filename = ["", "", *unquote(urlsplit(url).path).split("/")][-3:]
+        if len(filename) > _MAX_FILENAME:
+            return None
+        name, version, build, tags = parse_wheel_filename(filename)
+    except (InvalidWheelFilename, InvalidVersion, ValueError):
+        return None
+    return Wheel(
+        url=url,
+        name=name,
+        version=version,
+        build=build,
+        tags=tags,
+        folder=folder,
+        backend=_folder_backend(parent, folder) or backend_named(version.local or ""),
+        sha256=sha256,
+        has_metadata=has_metadata,
+        origin=origin,
+    )
+
+
+def _folder_backend(parent: str, folder: str) -> Backend | None:
+    # The XLA bucket spells cu121 as cuda/12.1.
+    major, _, minor = folder.partition(".")
+    if parent == "cuda" and (major + minor).isascii() and major.isdigit() and minor.isdigit():
+        return Backend("cuda", numbers(folder))
+    return backend_named(folder)
+
+
+class Listing(Protocol):
+    """The wheels of one project. A page has thousands, so a release is parsed only when asked for."""
+
+    @property
+    def versions(self) -> Sequence[Version]:
+        """Public versions (no suffix), newest first."""
+
+    def wheels(self, version: Version) -> Sequence[Wheel]:
+        """Every build of a public version, the preferred source's first; empty for an unknown version."""
+
+
+@attrs.frozen(kw_only=True)
+class Installed:
+    """A distribution in an environment.
+
+    name: normalised.
+    url: where it was installed from, if from a URL (``direct_url.json``), without a fragment.
+    backend: for torch, what its ``version.py`` says it was built for.
+    cxx11_abi: for torch, whether it uses the C++11 ABI, if that is known.
+    inherited: whether it lies outside the virtual environment, among the system's packages.
+    requires: its ``Requires-Dist`` lines.
+    """
+
+    name: str
+    version: Version
+    url: str | None = None
+    backend: Backend | None = None
+    cxx11_abi: bool | None = None
+    inherited: bool = False
+    requires: tuple[str, ...] = ()

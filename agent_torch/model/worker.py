@@ -1,0 +1,62 @@
+"""What a machine is, as far as choosing a wheel goes."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import attrs
+
+WORKER_FORMAT = 1
+
+
+@attrs.frozen(kw_only=True)
+class Worker:
+    """A machine and the Python that an environment is built for. Equal workers get equal answers.
+
+    os: linux, windows or macos.
+    arch: x86_64 or aarch64.
+    python: ``3.11``, or ``3.11.7`` where the patch release is known.
+    free_threaded: whether that Python is a build without the GIL.
+    glibc: on Linux; None there means another C library, such as musl.
+    macos: on macOS.
+    accelerator: cpu, cuda, rocm, xpu or tpu.
+    driver: the NVIDIA driver's version.
+    driver_cuda: the newest CUDA that libcuda reports. Forward compatibility raises it above ``driver``'s.
+    devices: for each visible device, its compute capability, gfx target, Intel family or TPU generation.
+    sources: where each detected field came from.
+    """
+
+    os: str
+    arch: str
+    python: str
+    free_threaded: bool = False
+    glibc: str | None = None
+    macos: str | None = None
+    accelerator: str = "cpu"
+    driver: str | None = None
+    driver_cuda: str | None = None
+    devices: tuple[str, ...] = ()
+    sources: Mapping[str, str] = attrs.field(factory=dict, eq=False, repr=False)
+
+    @property
+    def python_release(self) -> tuple[int, int]:
+        major, minor = self.python.split(".")[:2]
+        return int(major), int(minor)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = attrs.asdict(self, filter=lambda _, value: bool(value))
+        if self.os == "linux":
+            fields["glibc"] = self.glibc
+        return {"format": WORKER_FORMAT, **fields, "devices": list(self.devices)}
+
+    def __str__(self) -> str:
+        system = f"{self.os} {self.arch}"
+        if self.os != "windows":
+            system += f" {self.macos}" if self.macos else f", glibc {self.glibc or 'absent'}"
+        hardware = self.accelerator
+        if self.devices:
+            counts = {device: self.devices.count(device) for device in self.devices}
+            hardware += " " + " + ".join(name if n == 1 else f"{n} x {name}" for name, n in counts.items())
+        if self.driver:
+            hardware += f", driver {self.driver}"
+        return f"{system}, Python {self.python}{'t' * self.free_threaded}, {hardware}"

@@ -1,0 +1,100 @@
+"""A small working index on loopback, laid out and marked up like PyTorch's."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, unquote, urlsplit
+
+from packaging.utils import canonicalize_name
+
+from tests.support.wheels import build_wheel, wheel_metadata
+
+
+class Index(ThreadingHTTPServer):
+    """``url`` is the PyTorch index, ``pypi_url`` stands in for PyPI and ``storage_url`` for the buckets.
+
+    ``files`` maps decoded paths to bodies. ``intercept(handler)``, if set, sees each request first and
+    returns true when it has answered.
+    """
+
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files = {}
+        self.requests = []
+        self.intercept = None
+        self.max_age = 600
+        self.origin = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{self.origin}/whl"
+        self.pypi_url = f"{self.origin}/simple"
+        self.storage_url = f"{self.origin}/storage"
+
+    def add(self, path, requires=(), files=None):
+        """Publish a tiny wheel at a path such as ``/whl/cpu/torch-2.4.0+cpu-py3-none-any.whl``."""
+        filename = path.rpartition("/")[2]
+        self.files[path] = build_wheel(filename, requires, files)
+        self.files[f"{path}.metadata"] = wheel_metadata(filename, requires).encode()
+        return self.origin + quote(path)
+
+    @property
+    def downloads(self):
+        return [unquote(path) for method, path in self.requests if method == "GET" and path.endswith(".whl")]
+
+    def page(self, path):
+        parent, _, project = path.rstrip("/").rpartition("/")
+        links = []
+        for file, body in sorted(self.files.items()):
+            folder, _, name = file.rpartition("/")
+            listed = parent in (folder, folder.rpartition("/")[0])
+            if listed and name.endswith(".whl") and canonicalize_name(name.split("-")[0]) == project:
+                href = f"{quote(file)}#sha256={hashlib.sha256(body).hexdigest()}"
+                metadata = ' data-core-metadata="true"' if f"{file}.metadata" in self.files else ""
+                links.append(f'    <a href="{href}"{metadata}>{name}</a><br/>\n')
+        return (
+            f"<!DOCTYPE html>\n<html>\n  <body>\n{''.join(links)}  </body>\n</html>\n".encode()
+            if links
+            else None
+        )
+
+    def handle_error(self, request, client_address):
+        """A client that gives up closes its socket, which is no failure of the test."""
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.server.requests.append((self.command, self.path))
+        if self.server.intercept and self.server.intercept(self):
+            return
+        path = unquote(urlsplit(self.path).path)
+        body = self.server.page(path) if path.endswith("/") else self.server.files.get(path)
+        if body is None:
+            self.reply(403 if path.startswith("/whl") else 404)
+        else:
+            kind = "text/html" if path.endswith(("/", ".html")) else "application/octet-stream"
+            self.reply(200, body, {"Content-Type": kind, "Cache-Control": f"max-age={self.server.max_age}"})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+        return True
+
+    def log_message(self, *args):
+        pass
