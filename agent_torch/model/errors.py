@@ -34,6 +34,10 @@ class CheckError(AgentTorchError):
     """The machine or an environment is broken, or there was a warning under ``strict``."""
 
 
+class DriverError(CheckError):
+    """The machine has a GPU, but its driver does not work."""
+
+
 class InputError(AgentTorchError):
     """A file, flag or setting cannot be used."""
 

@@ -1,0 +1,51 @@
+"""What a machine is: read from a description, or detected."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+import attrs
+
+from agent_torch.model.errors import DriverError
+from agent_torch.model.settings import Settings
+from agent_torch.model.worker import Worker
+
+
+def worker_for(
+    settings: Settings,
+    python: str | None = None,
+    environ: Mapping[str, str] | None = None,
+    *,
+    cpu_only: bool = False,
+) -> Worker:
+    """The worker that the settings describe, or else this machine.
+
+    ``python`` is the interpreter that is being installed into, so it overrules a description's.
+    """
+    if settings.worker:
+        return _described(settings.worker, python, cpu_only)
+
+    from agent_torch.worker.detection import detect
+
+    try:
+        return detect(python, environ, cpu_only=cpu_only)
+    except DriverError as error:
+        # A forced back end is obeyed whether or not it can run.
+        if settings.backend is None:
+            raise
+        worker = detect(python, environ, cpu_only=True)
+        return attrs.evolve(worker, sources={**worker.sources, "accelerator": error.message})
+
+
+def _described(file_or_name: str, python: str | None, cpu_only: bool) -> Worker:
+    from agent_torch.worker.description import load_worker
+
+    worker = load_worker(file_or_name)
+    if cpu_only:
+        worker = attrs.evolve(worker, accelerator="cpu", driver=None, driver_cuda=None, devices=())
+    if python:
+        from agent_torch.worker.interpreter import inspect_interpreter
+
+        target = inspect_interpreter(python)
+        worker = attrs.evolve(worker, python=target.version, free_threaded=target.free_threaded)
+    return worker

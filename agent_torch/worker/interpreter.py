@@ -1,0 +1,76 @@
+"""The Python that an environment is built for, and what is installed in it."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, Mapping
+
+import attrs
+
+from agent_torch.model.errors import InputError
+from agent_torch.worker.scripts import interpreter_facts
+
+if TYPE_CHECKING:
+    from agent_torch.model.wheel import Installed
+
+_TIME_LIMIT = 60.0
+
+
+@attrs.frozen(kw_only=True)
+class Interpreter:
+    """What a Python says of itself.
+
+    version: three numbers, such as ``3.11.7``.
+    platform: its ``sys.platform``.
+    machine: its architecture, as the system spells it.
+    site_packages: where it installs packages.
+    libdir: sysconfig's ``LIBDIR``, where a shared libpython would be.
+    path: its ``sys.path``.
+    """
+
+    executable: str
+    implementation: str
+    version: str
+    free_threaded: bool
+    platform: str
+    machine: str
+    glibc: str | None
+    macos: str | None
+    prefix: str
+    base_prefix: str
+    site_packages: str
+    libdir: str | None
+    path: tuple[str, ...]
+
+    @property
+    def is_virtual(self) -> bool:
+        return self.prefix != self.base_prefix
+
+
+def inspect_interpreter(python: str | None = None, environ: Mapping[str, str] | None = None) -> Interpreter:
+    """Asks an interpreter, given as a path or a command name; None is the running one."""
+    facts: dict[str, Any] = interpreter_facts.facts() if python is None else _ask(os.fspath(python), environ)
+    return Interpreter(**{**facts, "path": tuple(facts["path"])})
+
+
+def installed_packages(python: str | None, environ: Mapping[str, str] | None = None) -> dict[str, Installed]:
+    """What an interpreter can import, by normalised name. It is read from files: nothing is imported."""
+    from agent_torch.worker.distributions import distributions
+
+    found = distributions(inspect_interpreter(python, environ))
+    return {name: distribution.installed for name, distribution in found.items()}
+
+
+def _ask(python: str, environ: Mapping[str, str] | None) -> dict[str, Any]:
+    from agent_torch.worker.programs import run
+
+    hint = "name a Python 3.6 or later, such as .venv/bin/python"
+    if os.path.isdir(python):
+        raise InputError(f"{python} is a folder, not a Python interpreter", hint)
+    try:
+        outcome = run([os.path.expanduser(python), interpreter_facts.__file__], environ, _TIME_LIMIT)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot run {python}: {getattr(error, 'strerror', None) or error}", hint) from None
+    if not outcome.answers:
+        raise InputError(f"{python} did not describe itself as a Python: it {outcome.failure}", hint)
+    return outcome.answers

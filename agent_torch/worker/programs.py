@@ -1,0 +1,101 @@
+"""Running a program that may be absent, crash or hang."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import signal
+import subprocess
+import tempfile
+from typing import IO, Any, Mapping, Sequence
+
+import attrs
+
+# Start-up files and native libraries print too, so our scripts mark the lines that are answers.
+_ANSWER = "agent-torch-answer:"
+_MAX_OUTPUT_BYTES = 4 * 1024 * 1024
+
+
+@attrs.frozen
+class Outcome:
+    """What a program wrote. ``status`` is None if it was stopped at its time limit."""
+
+    status: int | None
+    stdout: str
+    stderr: str
+    limit: float
+
+    @property
+    def answers(self) -> dict[str, Any]:
+        """What one of our scripts reported before it ended, later answers over earlier ones."""
+        merged: dict[str, Any] = {}
+        for line in self.stdout.splitlines():
+            # A line is cut short if the script was stopped while writing it.
+            with contextlib.suppress(ValueError):
+                merged.update(json.loads(line.partition(_ANSWER)[2]))
+        return merged
+
+    @property
+    def failure(self) -> str:
+        """How it ended, as a predicate: ``crashed (Segmentation fault)``."""
+        if self.status is None:
+            return f"gave no answer within {self.limit:g} s"
+        ending = f"ended with status {self.status}"
+        if self.status < 0:
+            ending = f"crashed ({signal.strsignal(-self.status)})"
+        lines = self.stderr.strip().splitlines()
+        return f"{ending}: {lines[-1].strip()[:300]}" if lines else ending
+
+
+class Running:
+    """A started program, which is stopped on leaving the ``with`` block. Raises OSError if it cannot start.
+
+    Its output goes to files: a pipe would hold us for as long as any child of the program lives.
+    """
+
+    def __init__(self, command: Sequence[str], environ: Mapping[str, str] | None) -> None:
+        with contextlib.ExitStack() as files:
+            self._stdout = files.enter_context(tempfile.TemporaryFile())
+            self._stderr = files.enter_context(tempfile.TemporaryFile())
+            self._process = subprocess.Popen(
+                command, env=environ, stdin=subprocess.DEVNULL, stdout=self._stdout, stderr=self._stderr
+            )
+            self._files = files.pop_all()
+
+    def __enter__(self) -> Running:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        self._files.close()
+
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    def outcome(self, limit: float) -> Outcome:
+        """Stops the program if it is still running, and reads what it wrote."""
+        status = self.status
+        self._stop()
+        return Outcome(status, _tail(self._stdout), _tail(self._stderr), limit)
+
+    def wait(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
+    def _stop(self) -> None:
+        self._process.kill()
+        # A process that is stuck in a GPU driver outlives even this signal.
+        self.wait(1)
+
+
+def run(command: Sequence[str], environ: Mapping[str, str] | None, limit: float) -> Outcome:
+    """Raises OSError if the program cannot start."""
+    with Running(command, environ) as program:
+        program.wait(limit)
+        return program.outcome(limit)
+
+
+def _tail(file: IO[bytes]) -> str:
+    file.seek(max(0, file.seek(0, 2) - _MAX_OUTPUT_BYTES))
+    return file.read().decode(errors="replace")
