@@ -1,0 +1,90 @@
+"""HOCON files as plain data. Importing this module loads pyhocon, which takes a tenth of a second."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+from pyhocon import config_parser
+from pyhocon.config_tree import NoneValue
+from pyhocon.exceptions import ConfigException
+from pyparsing import ParseBaseException
+
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.errors import InputError
+from agent_torch.model.text import read_text
+
+# pyhocon reads about 50 KB a second; the agent's fully commented example has 50 KB.
+MAX_CHARACTERS = 1024 * 1024
+
+
+def read_hocon(path: str | Path) -> Mapping[str, Any]:
+    """The file as dicts, lists and scalars. It may include other files, and never a URL."""
+    includes = _Includes()
+    try:
+        with _including_through(includes):
+            tree = includes.parse_file(os.fspath(path))
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+    if not isinstance(tree, Mapping):
+        raise InputError(f"{path} holds a list", "write key: value lines")
+    plain: dict[str, Any] = _plain(tree)
+    return plain
+
+
+class _Includes:
+    """Stands in for pyhocon's ConfigFactory, which fetches URLs and reads nothing but UTF-8."""
+
+    def __init__(self) -> None:
+        self._open: list[str] = []
+
+    def parse_URL(self, url: str, **options: Any) -> None:
+        raise InputError(
+            f"{self._open[-1]} includes the URL {hide_credentials(url)}, which is never fetched",
+            "download it and include the file",
+        )
+
+    def parse_file(self, path: str, required: bool = True, **options: Any) -> Any:
+        if not required and not os.path.exists(path):
+            return []
+        if os.path.realpath(path) in map(os.path.realpath, self._open):
+            raise InputError(f"{path} includes itself")
+        text = read_text(path)
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"{path} is larger than the limit of 1 MB", "is it the right file?")
+        self._open.append(path)
+        try:
+            return config_parser.ConfigParser().parse(f"{text}\n", os.path.dirname(path), **options)
+        except ParseBaseException as error:
+            # Not pyparsing's own message: it quotes the line, which may hold a secret.
+            raise InputError(
+                f"{path}:{error.lineno}: not valid HOCON, at column {error.column}",
+                "close each bracket and quote, and put URLs and versions in double quotes",
+            ) from None
+        # The last four are how pyhocon fails on a bad `include package(...)` or a clash of value types.
+        except (ConfigException, ImportError, ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"{path}: {hide_credentials(str(error))}") from None
+        finally:
+            self._open.pop()
+
+
+@contextlib.contextmanager
+def _including_through(includes: _Includes) -> Iterator[None]:
+    # The parser looks this name up for each include, and offers no other way in.
+    factory, config_parser.ConfigFactory = config_parser.ConfigFactory, includes
+    try:
+        yield
+    finally:
+        config_parser.ConfigFactory = factory
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key.strip('"'): _plain(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, str):
+        return str(value)
+    return None if isinstance(value, NoneValue) else value

@@ -1,0 +1,67 @@
+"""Merging the layers: for each field, the strongest place that sets it wins."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from typing import Any, Mapping
+
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.errors import InputError
+from agent_torch.model.settings import Settings
+from agent_torch.settings import layers, values
+
+
+def load_settings(
+    flags: Mapping[str, object] | None = None,
+    config_file: str | None = None,
+    agent_config: Any = None,
+    environ: Mapping[str, str] | None = None,
+) -> Settings:
+    """Strongest first: flags, ``AGENT_TORCH_<KEY>``, our block, the agent's own keys, defaults.
+
+    config_file: a clearml.conf to read.
+    agent_config: the configuration that a running agent has parsed, or a plain mapping like it.
+    """
+    environ = os.environ if environ is None else environ
+    if agent_config is not None:
+        section = layers.package_manager_section({"agent": agent_config.get("agent", None)})
+    else:
+        section = layers.package_manager_section(_read(config_file) if config_file else {})
+        section = layers.with_config_variables(section, environ)
+    entries = itertools.chain(
+        layers.from_flags(flags or {}),
+        layers.from_variables(environ),
+        layers.from_block(section),
+        layers.from_agent(section, environ),
+    )
+    fields: dict[str, Any] = {}
+    sources = {}
+    for entry in entries:
+        if entry.field not in fields and not _is_unset(entry.value):
+            fields[entry.field] = _value_of(entry)
+            sources[entry.field] = entry.source
+    defaults = Settings()
+    sources = {name: source for name, source in sources.items() if fields[name] != getattr(defaults, name)}
+    fields.setdefault("cache_dir", values.path(defaults.cache_dir))
+    return Settings(**fields, sources=sources)
+
+
+def _read(config_file: str) -> Mapping[str, Any]:
+    from agent_torch.settings.hocon import read_hocon
+
+    return read_hocon(os.path.expanduser(config_file))
+
+
+def _is_unset(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _value_of(entry: layers.Entry) -> object:
+    try:
+        return entry.read(entry.value)
+    except ValueError as error:
+        shown = repr(entry.value)
+        # A malformed URL may hold a password where hide_credentials would not look for one.
+        shown = f"'****@{shown.rpartition('@')[2]}" if "@" in shown else hide_credentials(shown)
+        raise InputError(f"{entry.source} cannot be {shown}: {error}") from None

@@ -1,0 +1,158 @@
+"""What each key accepts. A reader takes a HOCON value or a variable's text, and raises ValueError."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Callable, Mapping
+from urllib.parse import urlsplit
+
+from agent_torch.model.backend import Backend, backend_named
+
+Reader = Callable[[object], object]
+
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+_OLDEST_CUDA = (7,)
+_MAX_TIMEOUT = 3600
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected text, in quotes")
+    return value.strip()
+
+
+def boolean(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError("expected true or false")
+    return word in _TRUE
+
+
+def backend(value: object) -> Backend | None:
+    name = str(value).strip().lower()
+    if name == "auto":
+        return None
+    named = backend_named(name)
+    if not named or str(named) != name or (named.kind == "cuda" and named.toolkit < _OLDEST_CUDA):
+        raise ValueError("expected auto, cpu, xpu, or a name such as cu126 or rocm6.4")
+    return named
+
+
+def xla(value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in ("auto", *_TRUE, *_FALSE):
+        raise ValueError("expected auto, on or off")
+    return word if word == "auto" else "on" if word in _TRUE else "off"
+
+
+def xla_device(value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in ("auto", "tpu", "cuda", "cpu"):
+        raise ValueError("expected auto, tpu, cuda or cpu")
+    return word
+
+
+def seconds(value: object) -> float:
+    number = _number(value)
+    if not 0 < number <= _MAX_TIMEOUT:
+        raise ValueError(f"expected a number of seconds above 0 and up to {_MAX_TIMEOUT}")
+    return number
+
+
+def gigabytes(value: object) -> float:
+    number = _number(value)
+    if not 0 <= number < math.inf:
+        raise ValueError("expected a number of gigabytes, or 0 for none")
+    return number
+
+
+def cuda_version(value: object) -> tuple[int, int]:
+    """The agent's spellings: ``12.4``, ``12.4.1``, ``124``, and ``0`` for no CUDA."""
+    word = str(value).strip()
+    if word == "0":
+        return (0, 0)
+    match = re.fullmatch(r"(\d{1,2})\.(\d{1,2})(?:\.\d+)*|([7-9]|\d\d)(\d)|(\d{1,2})", word, re.ASCII)
+    if not match:
+        raise ValueError("expected a CUDA version such as 12.4")
+    major, minor = [*filter(None, match.groups()), "0"][:2]
+    return int(major), int(minor)
+
+
+def path(value: object) -> str:
+    """Absolute, because the agent changes directory while it builds."""
+    return os.path.abspath(os.path.expanduser(os.path.expandvars(text(value))))
+
+
+def worker(value: object) -> str:
+    return os.path.expanduser(text(value))
+
+
+def url(value: object) -> str:
+    address = text(value)
+    if "://" not in address and os.path.isdir(path(address)):
+        return Path(path(address)).as_uri()
+    try:
+        parts = urlsplit(address)
+        has_place = parts.path if parts.scheme == "file" else parts.hostname and parts.port != 0
+    except ValueError:
+        raise ValueError("expected a valid host and port; percent-encode a password") from None
+    if parts.scheme not in ("http", "https", "file") or not has_place:
+        raise ValueError("expected a URL that starts with https://, http:// or file://, or a folder")
+    if " " in address or not address.isprintable():
+        raise ValueError("expected a URL without spaces or control characters")
+    return address.rstrip("/")
+
+
+def urls(value: object) -> tuple[str, ...]:
+    addresses = tuple(dict.fromkeys(url(item) for item in items(value)))
+    if not addresses:
+        raise ValueError("expected at least one URL")
+    return addresses
+
+
+def locations(value: object) -> tuple[str, ...]:
+    """Pages keep a trailing slash: their relative links depend on it."""
+    return tuple(
+        url(item) + "/" * item.endswith("/") if "://" in item else path(item) for item in items(value)
+    )
+
+
+def items(value: object) -> list[str]:
+    """A list, or text that is split at spaces as pip's variables are, unless it is one existing path."""
+    if isinstance(value, (list, tuple)):
+        return [item for item in map(text, value) if item]
+    return [text(value)] if os.path.exists(path(value)) else text(value).split()
+
+
+def _number(value: object) -> float:
+    # HOCON reads `10s` as a duration.
+    if hasattr(value, "total_seconds"):
+        return float(value.total_seconds())
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan
+
+
+KEYS: Mapping[str, Reader] = {
+    "enabled": boolean,
+    "worker": worker,
+    "backend": backend,
+    "index_url": urls,
+    "storage_url": url,
+    "find_links": locations,
+    "table": path,
+    "cache_dir": path,
+    "timeout": seconds,
+    "wheel_cache_gb": gigabytes,
+    "offline": boolean,
+    "nearest": boolean,
+    "strict": boolean,
+    "xla": xla,
+    "xla_device": xla_device,
+    "verify": boolean,
+}
