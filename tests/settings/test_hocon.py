@@ -42,7 +42,7 @@ def test_an_included_url_is_refused_and_never_fetched(read, tmp_path, index, for
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a: 1\nsecret: hunter+2", r"main\.conf:2: not valid HOCON"),
+        ("a: 1\nsecret: hunter!2", r"main\.conf:2: not valid HOCON"),
         ("a { b: 1", "not valid HOCON"),
         ("a: ${NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"),
         ("[1]", "holds a list"),
