@@ -1,0 +1,1 @@
+"""Acting on an environment: installing, finishing the XLA runtime, and checking."""
