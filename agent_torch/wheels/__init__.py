@@ -1,0 +1,1 @@
+"""What exists: index pages, the XLA bucket, the static table, caches and downloads."""

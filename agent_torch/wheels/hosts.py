@@ -1,0 +1,77 @@
+"""The hosts that the settings name, and the credentials that belong to each."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from agent_torch.model.settings import PYTORCH_HOSTS, Settings
+
+_USER_INFO = re.compile(r"^(\w+://)([^/]*)@")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+class Hosts:
+    def __init__(self, settings: Settings) -> None:
+        named = (*settings.index_url, settings.storage_url, *settings.find_links, *settings.extra_index_url)
+        self._names = {host_of(url) for url in named}
+        if self._names.intersection(PYTORCH_HOSTS):
+            self._names.update(PYTORCH_HOSTS)
+        self._user_info = [
+            (address(url), found[2] if (found := _USER_INFO.match(url)) else "") for url in named
+        ]
+
+    def names(self, url: str) -> bool:
+        host = host_of(url)
+        return bool(host) and host in self._names
+
+    def user_info(self, url: str) -> str:
+        """``user:password`` as the settings spell it, or nothing.
+
+        Only the same scheme, host and port get it. Files need not lie below their index (devpi's do not),
+        so the path only decides between several addresses on one server.
+        """
+        origin = origin_of(url)
+        here = [(base, info) for base, info in self._user_info if info and origin_of(base) == origin]
+        closest = max(here, key=lambda entry: len(os.path.commonprefix([entry[0] + "/", url])), default=None)
+        return closest[1] if closest else ""
+
+    def authorized(self, url: str) -> str:
+        info = "" if _USER_INFO.match(url) else self.user_info(url)
+        return url.replace("://", f"://{info}@", 1) if info else url
+
+
+def address(location: str) -> str:
+    """A configured URL or path, as a URL without credentials or a trailing slash."""
+    if "://" not in location:
+        return Path(os.path.abspath(os.path.expanduser(location))).as_uri()
+    return _USER_INFO.sub(r"\1", location).rstrip("/")
+
+
+def host_of(url: str) -> str:
+    try:
+        return urlsplit(_USER_INFO.sub(r"\1", url)).hostname or ""
+    except ValueError:
+        return ""
+
+
+def origin_of(url: str) -> str:
+    """Scheme, host and port, spelled one way; empty where the URL is malformed."""
+    try:
+        parts = urlsplit(_USER_INFO.sub(r"\1", url))
+        return f"{parts.scheme}://{parts.hostname}:{parts.port or _DEFAULT_PORTS.get(parts.scheme)}"
+    except ValueError:
+        return ""
+
+
+def local_path(url: str) -> Path | None:
+    """The path that a ``file:`` URL names; None for any other URL."""
+    if url[:5].lower() != "file:":
+        return None
+    parts = urlsplit(url)
+    path = unquote(parts.path, errors="surrogateescape")
+    if parts.netloc not in ("", "localhost"):
+        return Path(f"//{parts.netloc}{path}")
+    return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)
