@@ -75,7 +75,7 @@ def _device(installed: Mapping[str, Installed], worker: Worker, settings: Settin
 
 
 def _may_have_cuda(installed: Mapping[str, Installed]) -> bool:
-    """A CUDA build of torch_xla has the same name and version as the plain one, so this goes by its company."""
+    """A CUDA build of torch_xla has the plain one's name and version, so this goes by its company."""
     xla, torch = installed["torch-xla"], installed.get("torch")
     if "torch-xla-cuda-plugin" in installed or "/cuda/" in (xla.url or ""):
         return True
