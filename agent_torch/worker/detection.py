@@ -1,0 +1,94 @@
+"""This machine, as a worker."""
+
+from __future__ import annotations
+
+import os
+from typing import Mapping
+
+import attrs
+
+from agent_torch.model.errors import CheckError, DriverError
+from agent_torch.model.worker import Worker
+from agent_torch.worker import amd, intel, nvidia, spellings, tpu
+from agent_torch.worker.host import Absent, Accelerator, Host
+from agent_torch.worker.interpreter import Interpreter, inspect_interpreter
+
+_PROBES = (nvidia.probe, amd.probe, intel.probe, tpu.probe)
+_WAY_OUT = "to use the CPU instead, pass --backend cpu, or start the agent with --cpu-only"
+
+
+def detect(
+    python: str | None = None, environ: Mapping[str, str] | None = None, *, cpu_only: bool = False
+) -> Worker:
+    """This machine with that interpreter (by default the running one), as a process with ``environ`` sees it.
+
+    Raises CheckError if a GPU's driver is broken.
+    """
+    worker = without_accelerator(inspect_interpreter(python, environ))
+    if cpu_only:
+        found: Accelerator | Absent = Absent("only the CPU was asked for")
+    elif worker.os == "macos":
+        found = Absent("the one macOS build serves Apple's GPU too")
+    else:
+        found = find_accelerator(Host(os=worker.os, environ=os.environ if environ is None else environ))
+    if isinstance(found, Absent):
+        return attrs.evolve(
+            worker, sources={**worker.sources, "accelerator": found.reason or "none was found"}
+        )
+    return attrs.evolve(
+        worker,
+        accelerator=found.kind,
+        driver=found.driver,
+        driver_cuda=found.driver_cuda,
+        devices=found.devices,
+        sources={**worker.sources, **found.sources},
+    )
+
+
+def without_accelerator(interpreter: Interpreter) -> Worker:
+    system, arch = spellings.SYSTEM.usual(interpreter.platform), spellings.ARCH.usual(interpreter.machine)
+    if not system or not arch or interpreter.implementation != "cpython":
+        raise CheckError(
+            f"torch has no wheels for {interpreter.executable}, which is {interpreter.implementation} "
+            f"on {interpreter.platform} {interpreter.machine}",
+            "use a 64-bit CPython on Linux, Windows or macOS (x86_64 or aarch64), or pass --worker",
+        )
+    fields = {
+        "os": system,
+        "arch": arch,
+        "python": interpreter.version,
+        "glibc": spellings.GLIBC.usual(interpreter.glibc or ""),
+        "macos": spellings.MACOS.usual(interpreter.macos or ""),
+    }
+    return Worker(
+        os=system,
+        arch=arch,
+        python=interpreter.version,
+        free_threaded=interpreter.free_threaded,
+        glibc=fields["glibc"],
+        macos=fields["macos"],
+        sources={name: interpreter.executable for name, value in fields.items() if value},
+    )
+
+
+def find_accelerator(host: Host) -> Accelerator | Absent:
+    """The first card that works. Failing that, a broken card is an error, and an integrated GPU will do."""
+    broken: list[DriverError] = []
+    integrated: list[Accelerator] = []
+    reasons: list[str] = []
+    for probe in _PROBES:
+        try:
+            found = probe(host)
+        except DriverError as error:
+            broken.append(error)
+            continue
+        if isinstance(found, Absent):
+            reasons += filter(None, [found.reason])
+        elif found.integrated:
+            integrated.append(found)
+        else:
+            source = "; ".join([found.sources["accelerator"], *(error.message for error in broken)])
+            return attrs.evolve(found, sources={**found.sources, "accelerator": source})
+    if broken:
+        raise DriverError(broken[0].message, *broken[0].hints, _WAY_OUT)
+    return integrated[0] if integrated else Absent("; ".join(reasons) or None)

@@ -1,0 +1,144 @@
+"""The machine as the probes see it: its files, its variables and its PCI bus."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Mapping
+
+import attrs
+
+from agent_torch.worker.programs import Outcome, run
+
+_CONTAINER_FILES = (".dockerenv", "run/.containerenv", "run/systemd/container")
+_CONFINING_VARIABLES = (
+    "container",
+    "KUBERNETES_SERVICE_HOST",
+    "APPTAINER_CONTAINER",
+    "SINGULARITY_CONTAINER",
+    "SLURM_JOB_ID",
+)
+# These drivers hold a device for a virtual machine.
+_PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub", "pciback")
+
+
+@attrs.frozen(kw_only=True)
+class Accelerator:
+    """What a probe found. The fields are the worker's.
+
+    integrated: whether it is part of the processor, so that any card is the better choice.
+    """
+
+    kind: str
+    devices: tuple[str, ...]
+    sources: Mapping[str, str]
+    driver: str | None = None
+    driver_cuda: str | None = None
+    integrated: bool = False
+
+
+@attrs.frozen
+class Absent:
+    """A probe found nothing to use. ``reason`` says why, if there is more to say than that."""
+
+    reason: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class PciDevice:
+    """Ids are four hexadecimal digits; ``kind`` is the class and subclass, such as ``0302``."""
+
+    address: str
+    vendor: str
+    device: str
+    subsystem: str = ""
+    kind: str = "0300"
+    driver: str | None = None
+    render_nodes: tuple[str, ...] = ()
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind.startswith(("03", "12")) and self.driver not in _PASSTHROUGH_DRIVERS
+
+
+@attrs.frozen(kw_only=True)
+class Host:
+    """Paths are given relative to ``root``. ``time_limit`` is for each program, in seconds."""
+
+    os: str
+    environ: Mapping[str, str] = attrs.field(repr=False)
+    root: Path = Path("/")
+    time_limit: float = 20.0
+
+    def read(self, path: str | Path) -> str:
+        """A file's text; empty if it is absent or not ours to read."""
+        try:
+            return (self.root / path).read_text(encoding="ascii", errors="replace").strip()
+        except OSError:
+            return ""
+
+    def has(self, path: str) -> bool:
+        return os.path.exists(self.root / path)
+
+    def names_in(self, folder: str | Path, pattern: str = ".*") -> list[str]:
+        try:
+            return sorted(name for name in os.listdir(self.root / folder) if re.fullmatch(pattern, name))
+        except OSError:
+            return []
+
+    def run(self, program: str, *arguments: str, also_in: tuple[str, ...] = ()) -> Outcome | None:
+        """None if the program is neither on ``PATH`` nor in those folders."""
+        folders = [self.environ.get("PATH", os.defpath), *(str(self.root / folder) for folder in also_in)]
+        path = shutil.which(program, path=os.pathsep.join(folders))
+        try:
+            return run([path, *arguments], self.environ, self.time_limit) if path else None
+        except OSError:
+            return None
+
+    def is_confined(self) -> bool:
+        """Whether we are in a container or a batch job, where sysfs shows devices that are not ours."""
+        return bool(
+            any(self.environ.get(name) for name in _CONFINING_VARIABLES)
+            or any(map(self.has, _CONTAINER_FILES))
+            or re.search(r"/(docker|kubepods|lxc|ecs)\b", self.read("proc/1/cgroup"))
+            or re.search(r"^\S+ / overlay ", self.read("proc/mounts"), re.MULTILINE)
+        )
+
+    def pci_devices(self, vendor: str) -> list[PciDevice]:
+        """One vendor's devices, in bus order."""
+        if self.os == "windows":
+            listing = self.run("pnputil", "/enum-devices", "/connected", "/class", "Display")
+            return [
+                found for found in parse_pnputil(listing.stdout if listing else "") if found.vendor == vendor
+            ]
+        bus = Path("sys/bus/pci/devices")
+        folders = (bus / address for address in self.names_in(bus))
+        return [self._pci_device(folder) for folder in folders if self._pci_id(folder / "vendor") == vendor]
+
+    def _pci_device(self, folder: Path) -> PciDevice:
+        driver = self.root / folder / "driver"
+        return PciDevice(
+            address=folder.name,
+            vendor=self._pci_id(folder / "vendor"),
+            device=self._pci_id(folder / "device"),
+            subsystem=self._pci_id(folder / "subsystem_device"),
+            kind=self._pci_id(folder / "class"),
+            driver=os.path.basename(os.readlink(driver)) if os.path.islink(driver) else None,
+            render_nodes=tuple(self.names_in(folder / "drm", r"renderD\d+")),
+        )
+
+    def _pci_id(self, path: Path) -> str:
+        return self.read(path)[2:6].lower()
+
+
+def parse_pnputil(listing: str) -> list[PciDevice]:
+    r"""The display adapters of Windows. The labels are translated, so only the ids are read::
+
+    Instance ID:                PCI\VEN_8086&DEV_56A0&SUBSYS_10208086&REV_08\6&1f3c&0&00080008
+    """
+    return [
+        PciDevice(address=match[0], vendor=match[1].lower(), device=match[2].lower())
+        for match in re.finditer(r"PCI\\VEN_([0-9A-F]{4})&DEV_([0-9A-F]{4})\S*", listing, re.IGNORECASE)
+    ]

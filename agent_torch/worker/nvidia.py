@@ -1,0 +1,132 @@
+"""NVIDIA GPUs. libcuda is asked first, because it sees what torch will see; then NVML, then nvidia-smi."""
+
+from __future__ import annotations
+
+import re
+from typing import NoReturn, Sequence
+
+from agent_torch.model.errors import DriverError
+from agent_torch.worker.host import Absent, Accelerator, Host
+from agent_torch.worker.masks import parse_mask, visible_positions
+from agent_torch.worker.nvidia_sources import Fault, Gpu, Reading, ask_kernel, ask_libraries, ask_smi
+
+_VENDOR = "10de"
+_MASK = "CUDA_VISIBLE_DEVICES"
+# Jetson's tools may not tell the capability, but the device tree names the chip.
+_JETSON_CHIPS = {"210": "5.3", "186": "6.2", "194": "7.2", "234": "8.7", "264": "11.0"}
+
+
+def probe(host: Host) -> Accelerator | Absent:
+    if hiding := _hiding_variable(host):
+        return _hidden_by(hiding, host)
+    libraries = ask_libraries(host)
+    libcuda, inventory = libraries.get("libcuda"), libraries.get("NVML")
+    if libcuda and libcuda.gpus and not libcuda.fault:
+        return _accelerator(host, libcuda.gpus, libcuda, inventory)
+
+    inventory = inventory or ask_smi(host)
+    if inventory and inventory.gpus and not inventory.fault:
+        return _from_inventory(host, inventory, libcuda)
+    # Where both fail, NVML names the cause and libcuda only the symptom.
+    return _without_gpus(host, [reading for reading in (inventory, libcuda) if reading])
+
+
+def _hiding_variable(host: Host) -> str | None:
+    mask = host.environ.get(_MASK)
+    # "all" belongs to NVIDIA_VISIBLE_DEVICES, but people write it here too. libcuda shall judge it.
+    if mask is not None and mask.strip() != "all" and not parse_mask(mask):
+        return _MASK
+    # Its other values prove nothing: images preset "all", and "void" comes with GPUs injected another way.
+    if host.environ.get("NVIDIA_VISIBLE_DEVICES", "").strip().lower() == "none":
+        return "NVIDIA_VISIBLE_DEVICES"
+    return None
+
+
+def _hidden_by(variable: str, host: Host) -> Absent:
+    return Absent(f"{variable}={host.environ[variable]!r} hides every NVIDIA GPU")
+
+
+def _from_inventory(host: Host, inventory: Reading, libcuda: Reading | None) -> Accelerator | Absent:
+    """The driver lists GPUs, and libcuda is missing, slow, or does not see them."""
+    if libcuda and not libcuda.timed_out:
+        if libcuda.fault:
+            _broken(libcuda.source, libcuda.fault)
+        if _MASK in host.environ:
+            return _hidden_by(_MASK, host)
+        fix = "if MIG is on, create an instance; otherwise reload the driver"
+        _broken(libcuda.source, Fault(f"it sees none of the GPUs that {inventory.source} lists", fix))
+    gpus = _visible(inventory.gpus, host)
+    return _accelerator(host, gpus, inventory) if gpus else _hidden_by(_MASK, host)
+
+
+def _visible(gpus: Sequence[Gpu], host: Host) -> Sequence[Gpu]:
+    """Applies the mask, which only libcuda obeys. In doubt all GPUs stay, and the build then serves each."""
+    mask = host.environ.get(_MASK, "all").strip()
+    if mask == "all":
+        return gpus
+    alike = len({gpu.capability for gpu in gpus}) == 1
+    # Before driver 470, an instance's identifier held its parent's.
+    first = parse_mask(re.sub(r"MIG-(GPU-[^/,]+)/[^,]*", r"\1", mask.partition(",")[0]))[0]
+    if mask.startswith("MIG-"):  # A process gets one instance at most.
+        parents = [gpu for gpu in gpus if gpu.uuid == first]
+        return parents or (gpus[:1] if alike else gpus)
+    positions = visible_positions(mask, [gpu.uuid for gpu in gpus])
+    # By default CUDA numbers the fastest GPU first, while the driver lists them in bus order.
+    same_order = alike or host.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    if positions and isinstance(first, int) and not same_order:
+        return gpus
+    return [gpus[position] for position in positions]
+
+
+def _accelerator(
+    host: Host, gpus: Sequence[Gpu], origin: Reading, nvml: Reading | None = None
+) -> Accelerator:
+    versioned = next((reading for reading in (origin, nvml) if reading and reading.driver), None)
+    versioned = versioned or ask_kernel(host) or (ask_smi(host) if origin.source == "libcuda" else None)
+    driver = versioned.driver if versioned else None
+    if not driver and not origin.driver_cuda:
+        _broken(origin.source, Fault("it lists a GPU, but no driver version"))
+
+    sources = {"accelerator": origin.source, "devices": origin.source}
+    devices = tuple(gpu.capability for gpu in gpus)
+    if not all(devices):
+        chip = re.search(r"nvidia,tegra(\d+)", host.read("proc/device-tree/compatible"))
+        devices = (_JETSON_CHIPS[chip[1]],) if chip and chip[1] in _JETSON_CHIPS else ()
+        sources["devices"] = "the device tree" if devices else f"{origin.source} does not tell them"
+    if versioned and driver:
+        sources["driver"] = versioned.source
+    if origin.driver_cuda:
+        sources["driver_cuda"] = origin.source
+    return Accelerator(
+        kind="cuda", devices=devices, driver=driver, driver_cuda=origin.driver_cuda, sources=sources
+    )
+
+
+def _without_gpus(host: Host, readings: Sequence[Reading]) -> Absent:
+    """No source lists a GPU. Tells a machine that has none for us from one whose driver is broken."""
+    faults = [(reading.source, reading.fault) for reading in readings if reading.fault]
+    for source, fault in faults:
+        if fault.proves_gpu:
+            _broken(source, fault)
+    on_bus = any(device.is_gpu for device in host.pci_devices(_VENDOR))
+    given = bool(host.names_in("dev", r"nvidia\d+|nvhost-gpu|nvgpu"))
+    if not on_bus and not given:
+        return Absent()
+    if not faults and readings and _MASK in host.environ:
+        return _hidden_by(_MASK, host)
+    if host.is_confined():
+        # A batch job sees every device file, while a sound driver says that it may use none.
+        if not given or (readings and not faults):
+            return Absent("this container or job was given none of the host's NVIDIA GPUs")
+        if not readings:
+            fix = "start the container with --gpus, or add compute to NVIDIA_DRIVER_CAPABILITIES"
+            _broken("libcuda", Fault("it is not in this container", fix))
+    if faults:
+        _broken(*faults[0])
+    if readings:
+        _broken(readings[0].source, Fault("it finds no device"))
+    _broken("libcuda", Fault("it is not installed"))
+
+
+def _broken(source: str, fault: Fault) -> NoReturn:
+    raise DriverError(f"this machine's NVIDIA driver does not work: {source}: {fault.problem}", fault.fix)

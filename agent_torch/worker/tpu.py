@@ -1,0 +1,34 @@
+"""Google TPUs, by PCI id. The metadata server is never asked."""
+
+from __future__ import annotations
+
+from agent_torch.worker.device_ids import device_ids
+from agent_torch.worker.host import Absent, Accelerator, Host, PciDevice
+from agent_torch.worker.masks import visible_positions
+
+_VENDOR = "1ae0"
+_MASK = "TPU_VISIBLE_CHIPS"
+
+
+def probe(host: Host) -> Accelerator | Absent:
+    functions = host.pci_devices(_VENDOR) if host.os == "linux" else []
+    # One chip may show several PCI functions. Google's network and disk devices have this vendor too.
+    by_chip = {
+        device.address.rpartition(".")[0]: name for device in functions if (name := _generation(device))
+    }
+    chips = list(by_chip.values())
+    if not chips:
+        return Absent()
+    if host.is_confined() and not (host.names_in("dev", r"accel\d+") or host.names_in("dev/vfio", r"\d+")):
+        return Absent("this container was given none of the host's TPUs")
+    if mask := host.environ.get(_MASK):
+        chips = [chips[position] for position in visible_positions(mask, chips)]
+        if not chips:
+            return Absent(f"{_MASK}={mask!r} hides every TPU")
+    sources = dict.fromkeys(("accelerator", "devices"), "the PCI bus")
+    return Accelerator(kind="tpu", devices=tuple(chips), sources=sources)
+
+
+def _generation(device: PciDevice) -> str | None:
+    generations: dict[str, str] = device_ids()["tpu"]["generations"]
+    return generations.get(f"{device.device}:{device.subsystem}") or generations.get(device.device)
