@@ -1,0 +1,220 @@
+"""Real ``clearml-agent`` daemons with this project installed, pulling from the stand-in server.
+
+    def test_replay(index, tmp_path):
+        index.add("/whl/cpu/torch-2.4.0+cpu-py3-none-any.whl")
+        with Cluster(index, tmp_path) as cluster:
+            task = cluster.daemon(worker="t4").run("torch==2.4.0", "import torch")
+        assert task.installed["torch"] == "2.4.0+cpu"
+
+Each daemon has its own queue, home folder and configuration. To run several at once, ``submit`` to each
+and then ``wait`` for each.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.support import tools
+from tests.support.agent_server import ApiServer
+
+ROOT = Path(__file__).resolve().parents[2]
+AGENTS = ("1.9.3", "2.0.7", "3.0.3")
+NEWEST_AGENT = AGENTS[-1]
+_ENDED = ("completed", "failed", "stopped")
+
+
+def agent_environment(version=NEWEST_AGENT, python=sys.executable, plugin=True):
+    """The prefix of a shared environment with that agent and, if ``plugin``, this checkout (editable)."""
+    if not plugin:
+        return tools.virtual_environment(f"clearml-agent=={version}", python=python)
+
+    def build(prefix):
+        install = [prefix / "bin" / "python", "-m", "pip", "install", f"clearml-agent=={version}", "-e", ROOT]
+        for command in ([python, "-m", "venv", prefix], install):
+            subprocess.run(command, env=tools.REGISTRY_ENVIRON, check=True)
+
+    packaging = b"".join((ROOT / name).read_bytes() for name in ("setup.cfg", "agent_torch.pth", "_build.py"))
+    key = ("agent", version, os.path.realpath(python), str(ROOT), hashlib.sha256(packaging).hexdigest())
+    return tools.built_once(key, build)
+
+
+def python_release(python):
+    program = "import sys; print(*sys.version_info[:2], sep='.')"
+    return subprocess.check_output([python, "-c", program], text=True).strip()
+
+
+def default_pip(release):
+    """The pip that the agent's default ``pip_version`` gives a task on this Python."""
+    minor = int(release.split(".")[1])
+    return "20.1.1" if minor < 10 else "22.2.2" if minor < 12 else "25.3"
+
+
+class Cluster(contextlib.ExitStack):
+    """One API server and its daemons, all stopped on exit. ``index`` serves their wheels."""
+
+    def __init__(self, index, folder):
+        super().__init__()
+        self.index = index
+        self.folder = Path(folder)
+        (self.folder / "tasks").mkdir(parents=True)
+        self.server = self.enter_context(ApiServer(self.folder / "tasks"))
+        # The agent installs Cython before every task that names no Python, or an old one.
+        index.add("/simple/Cython-3.0.0-py3-none-any.whl")
+
+    def daemon(self, queue=None, **options):
+        """Start a daemon. See Daemon for the options."""
+        daemon = Daemon(self, queue or f"queue{len(self.server.queues)}", **options)
+        self.callback(daemon.stop)
+        return daemon
+
+    def publish_pip(self, version):
+        """Put a real pip on the stand-in for PyPI, and return the folder that holds its wheel."""
+        folder = tools.downloaded_wheels(f"pip=={version}")
+        for wheel in folder.glob("*.whl"):
+            self.index.files[f"/simple/{wheel.name}"] = wheel.read_bytes()
+        return folder
+
+
+class Daemon:
+    """A running ``clearml-agent daemon``.
+
+    worker: a worker's name, file or fields; by default the plugin detects this machine.
+    settings: more keys for the ``agent_torch`` block; None leaves a key out. The hosts are the index's.
+    config: HOCON that follows the basic configuration, such as
+        ``agent.package_manager.system_site_packages: true``.
+    environ, arguments: more variables and options for the daemon.
+    version, python: the agent's release, and the interpreter that it and its tasks run on.
+    python_binary: another interpreter for its tasks, such as one whose system packages hold a torch.
+    plugin: whether this project is installed beside the agent.
+    registries: whether pip reaches the real package registries instead of the index's stand-in for PyPI.
+    """
+
+    def __init__(
+        self,
+        cluster,
+        queue,
+        *,
+        worker=None,
+        settings=None,
+        config="",
+        environ=None,
+        arguments=(),
+        version=NEWEST_AGENT,
+        python=sys.executable,
+        python_binary=None,
+        plugin=True,
+        registries=False,
+    ):
+        assert version == NEWEST_AGENT or not registries, "only the proxy stops an older agent's update check"
+        self.cluster = cluster
+        self.queue = queue
+        self.home = cluster.folder / queue
+        self.prefix = agent_environment(version, python, plugin)
+        self.config_file = self.home / "clearml.conf"
+        self._release = python_release(python_binary or python)
+        self._binary = "python" if python_binary else f"python{self._release}"
+        (self.home / "tmp").mkdir(parents=True)
+        self.config_file.write_text(f"{self._basic_config(worker, settings, python_binary)}\n{config}\n")
+        self.environ = {**self._basic_environ(registries), **(environ or {})}
+        cluster.server.queues[queue].clear()
+        agent = [self.prefix / "bin" / "python", "-u", "-m", "clearml_agent"]
+        with open(self.home / "daemon.log", "wb") as output:
+            self._process = subprocess.Popen(
+                [*agent, "daemon", "--foreground", "--queue", queue, *arguments],
+                env=self.environ,
+                cwd=self.home,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return (self.home / "daemon.log").read_text(errors="replace")
+
+    def submit(self, requirements="", program="", **options):
+        """Queue a task. See ApiServer.add_task for the options."""
+        options.setdefault("binary", self._binary)
+        return self.cluster.server.enqueue(self.queue, requirements, program, **options)
+
+    def wait(self, task, expect="completed", timeout=300):
+        """The task once it has ended, which it must as ``expect`` says, unless that is None."""
+        deadline = time.monotonic() + timeout
+        while task.status not in _ENDED:
+            assert self._process.poll() is None, f"the daemon has ended:\n{self.log}"
+            assert time.monotonic() < deadline, f"the task is still {task.status}:\n{self.log}"
+            time.sleep(0.05)
+        assert expect in (None, task.status), f"the task has {task.status}:\n{task.log}"
+        return task
+
+    def run(self, requirements="", program="", *, expect="completed", timeout=300, **options):
+        return self.wait(self.submit(requirements, program, **options), expect, timeout)
+
+    def stop(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _basic_config(self, worker, settings, python_binary):
+        if isinstance(worker, dict):
+            (self.home / "worker.json").write_text(json.dumps(worker))
+            worker = self.home / "worker.json"
+        index, url = self.cluster.index, self.cluster.server.url
+        block = {
+            "index_url": index.url,
+            "storage_url": index.storage_url,
+            "worker": worker,
+            **(settings or {}),
+        }
+        keys = {
+            **{f"api.{name}_server": url for name in ("api", "web", "files")},
+            "api.credentials": {"access_key": "test", "secret_key": "test"},
+            "agent.worker_id": self.queue,
+            "agent.python_binary": python_binary or "",
+            "agent.disable_agent_update_check": True,
+            "agent.crash_on_exception": True,
+            "agent.venvs_cache.free_space_threshold_gb": 0,
+            "agent.package_manager.agent_torch": {key: block[key] for key in block if block[key] is not None},
+        }
+        return "\n".join(f"{key}: {json.dumps(value, default=str)}" for key, value in keys.items())
+
+    def _basic_environ(self, registries):
+        base = tools.REGISTRY_ENVIRON if registries else tools.installer_environ(self.cluster.index)
+        foreign = (
+            "AGENT_TORCH_",
+            "CLEARML_",
+            "TRAINS_",
+            "CUDA_",
+            "NVIDIA_",
+            "PYTHON",
+            "VIRTUAL_ENV",
+            "CONDA",
+        )
+        environ = {name: value for name, value in base.items() if not name.startswith(foreign)}
+        if not registries:
+            proxy = self.cluster.server.url
+            for name, value in {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1"}.items():
+                environ[name] = environ[name.upper()] = value
+        pip = default_pip(self._release)
+        return {
+            **environ,
+            "HOME": str(self.home),
+            "TMPDIR": str(self.home / "tmp"),
+            "PATH": f"{self.prefix / 'bin'}{os.pathsep}{environ['PATH']}",
+            "CLEARML_CONFIG_FILE": str(self.config_file),
+            "CLEARML_AGENT_QUEUE_POLL_FREQ_SEC": "0.2",
+            "TPU_SKIP_MDS_QUERY": "1",
+            # Linking to a compiled copy of the pip that the agent wants saves each task several seconds.
+            "VIRTUALENV_PIP": pip,
+            "VIRTUALENV_EXTRA_SEARCH_DIR": str(self.cluster.publish_pip(pip)),
+            "VIRTUALENV_OVERRIDE_APP_DATA": str(tools.TOOLS / "virtualenv"),
+            "VIRTUALENV_SYMLINK_APP_DATA": "1",
+            "VIRTUALENV_NO_PERIODIC_UPDATE": "1",
+        }
