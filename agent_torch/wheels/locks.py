@@ -1,0 +1,72 @@
+"""File locks between processes. The system drops them when their holder dies, so none is ever stale."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Iterator
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _acquire(descriptor: int) -> bool:
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            return False
+        return True
+
+    def hold_until_exit(path: Path) -> None:
+        """Windows removes no file that is open."""
+        os.open(path, os.O_RDONLY)
+
+    def remove_unless_held(path: Path) -> bool:
+        try:
+            path.unlink()
+        except PermissionError:
+            return False
+        return True
+
+else:
+    import fcntl
+
+    def _acquire(descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def hold_until_exit(path: Path) -> None:
+        """Keep ``remove_unless_held`` off a file until this process ends or becomes another program."""
+        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+
+    def remove_unless_held(path: Path) -> bool:
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
+            free = _acquire(file.fileno())
+            if free:
+                path.unlink()
+            return free
+
+
+@contextlib.contextmanager
+def try_lock(path: Path) -> Iterator[bool]:
+    """Whether the lock was free, in which case the block has it. Threads exclude each other too.
+
+    The lock's file may be removed by its holder: whoever locks the removed file is told to try again.
+    """
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
+    try:
+        yield _acquire(descriptor) and _is_at(descriptor, path)
+    finally:
+        os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,87 @@
+"""Progress of a set of downloads: a bar on a terminal, and a few plain lines anywhere else."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import threading
+import time
+from typing import Callable
+
+_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_FRAMES = 0.1
+_BAR_WIDTH = 24
+
+
+def size_text(size: float) -> str:
+    if size >= 999.5e6:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 999.5e3 else f"{size / 1e3:.0f} kB"
+
+
+class Progress:
+    """Shared by the downloading threads. Messages go through ``say``, so that they do not tear the bar."""
+
+    def __init__(self, report: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
+        self._report = report
+        self._clock = clock
+        self._terminal = sys.stderr if sys.stderr and sys.stderr.isatty() else None
+        self._lock = threading.Lock()
+        self._files: dict[str, tuple[int, int | None]] = {}
+        self._received = 0
+        self._started = self._shown = clock()
+        self._lines = 0
+        self._drawn = 0
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._files
+
+    def say(self, message: str) -> None:
+        with self._lock:
+            self._erase()
+            self._report(message)
+
+    def begin(self, key: str, done: int, total: int | None) -> None:
+        """A file's transfer starts, or starts again, with ``done`` bytes on disk."""
+        with self._lock:
+            if not self._files:
+                self._started = self._shown = self._clock()
+            self._files[key] = (done, total)
+
+    def advance(self, key: str, count: int) -> None:
+        with self._lock:
+            done, total = self._files[key]
+            self._files[key] = (done + count, total)
+            self._received += count
+            # The lines of a log come further and further apart, so that a slow download has few of them too.
+            pause = _SECONDS_BETWEEN_FRAMES if self._terminal else _SECONDS_BETWEEN_LINES << self._lines
+            if self._clock() - self._shown >= pause:
+                self._shown = self._clock()
+                self._show()
+
+    def finish(self) -> None:
+        with self._lock:
+            self._erase()
+            if self._received:
+                self._report(
+                    f"downloaded {size_text(self._received)} in {self._clock() - self._started:.0f} s"
+                )
+
+    def _show(self) -> None:
+        done = sum(done for done, _ in self._files.values())
+        total = max(1, sum(total or done for done, total in self._files.values()))
+        speed = self._received / (self._shown - self._started)
+        status = f"{100 * done // total}% of {size_text(total)}, {size_text(speed)}/s"
+        if not self._terminal:
+            self._lines += 1
+            self._report(f"downloading: {status}")
+            return
+        bar = "#" * (_BAR_WIDTH * done // total)
+        line = f"[{bar:-<{_BAR_WIDTH}}] {status}"[: shutil.get_terminal_size().columns - 1]
+        print(f"\r{line:<{self._drawn}}", end="", file=self._terminal, flush=True)
+        self._drawn = len(line)
+
+    def _erase(self) -> None:
+        if self._drawn:
+            print(f"\r{'':<{self._drawn}}\r", end="", file=self._terminal, flush=True)
+            self._drawn = 0

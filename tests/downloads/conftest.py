@@ -1,0 +1,8 @@
+import pytest
+
+from agent_torch.wheels import download
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(download, "_FIRST_PAUSE", 0.001)
