@@ -16,12 +16,10 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 class Hosts:
     def __init__(self, settings: Settings) -> None:
         named = (*settings.index_url, settings.storage_url, *settings.find_links, *settings.extra_index_url)
-        self._names = {host_of(url) for url in named}
+        self._user_info = [(address(url), _user_info_in(url)) for url in named]
+        self._names = {host_of(base) for base, _ in self._user_info}
         if self._names.intersection(PYTORCH_HOSTS):
             self._names.update(PYTORCH_HOSTS)
-        self._user_info = [
-            (address(url), found[2] if (found := _USER_INFO.match(url)) else "") for url in named
-        ]
 
     def names(self, url: str) -> bool:
         host = host_of(url)
@@ -35,11 +33,11 @@ class Hosts:
         """
         origin = origin_of(url)
         here = [(base, info) for base, info in self._user_info if info and origin_of(base) == origin]
-        closest = max(here, key=lambda entry: len(os.path.commonprefix([entry[0] + "/", url])), default=None)
-        return closest[1] if closest else ""
+        above = [(base, info) for base, info in here if f"{url}/".startswith(f"{base}/")]
+        return max(above)[1] if above else here[0][1] if here else ""
 
     def authorized(self, url: str) -> str:
-        info = "" if _USER_INFO.match(url) else self.user_info(url)
+        info = "" if _user_info_in(url) else self.user_info(url)
         return url.replace("://", f"://{info}@", 1) if info else url
 
 
@@ -52,7 +50,7 @@ def address(location: str) -> str:
 
 def host_of(url: str) -> str:
     try:
-        return urlsplit(_USER_INFO.sub(r"\1", url)).hostname or ""
+        return urlsplit(url).hostname or ""
     except ValueError:
         return ""
 
@@ -60,7 +58,7 @@ def host_of(url: str) -> str:
 def origin_of(url: str) -> str:
     """Scheme, host and port, spelled one way; empty where the URL is malformed."""
     try:
-        parts = urlsplit(_USER_INFO.sub(r"\1", url))
+        parts = urlsplit(url)
         return f"{parts.scheme}://{parts.hostname}:{parts.port or _DEFAULT_PORTS.get(parts.scheme)}"
     except ValueError:
         return ""
@@ -75,3 +73,8 @@ def local_path(url: str) -> Path | None:
     if parts.netloc not in ("", "localhost"):
         return Path(f"//{parts.netloc}{path}")
     return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)
+
+
+def _user_info_in(url: str) -> str:
+    found = _USER_INFO.match(url)
+    return found[2] if found else ""

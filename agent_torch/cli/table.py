@@ -1,0 +1,94 @@
+"""``agent-torch table``: show or refresh the static wheel table."""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from agent_torch.cli.options import add_config_option, settings_from
+from agent_torch.cli.output import emit, emit_json, report
+from agent_torch.model.backend import backend_named
+from agent_torch.model.errors import InputError
+from agent_torch.wheels.table import TABLE_FORMAT, Table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    show = actions.add_parser("show", help="print the table's date and coverage", allow_abbrev=False)
+    show.add_argument("file", nargs="?", help="a table (default: the one in use)")
+    show.add_argument("--json", action="store_true", help="print JSON")
+    add_config_option(show)
+    show.set_defaults(action=_show)
+
+    build = actions.add_parser("build", help="merge what an index lists into a table", allow_abbrev=False)
+    build.add_argument(
+        "-o", "--output", metavar="FILE", help="the table to write (default: the `table` setting)"
+    )
+    build.add_argument(
+        "--index-url", metavar="URL", action="append", help="the PyTorch index or its mirror; may be repeated"
+    )
+    build.add_argument(
+        "--date", type=_date, metavar="YYYY-MM-DD", help="when the index was copied (default: today)"
+    )
+    add_config_option(build)
+    build.set_defaults(action=_build)
+
+
+def run(args: argparse.Namespace) -> int:
+    args.action(args)
+    return 0
+
+
+def _build(args: argparse.Namespace) -> None:
+    from agent_torch.wheels.table_build import build_table
+
+    settings = settings_from(args)
+    output = args.output or settings.table
+    if not output:
+        raise InputError("there is no table to write", "give -o FILE, then point the `table` setting at it")
+    build_table(settings, Path(output).expanduser(), args.date or datetime.date.today(), report)
+
+
+def _show(args: argparse.Namespace) -> None:
+    table = Table(args.file or settings_from(args).table)
+    projects = {project: coverage for project in table.projects if (coverage := _coverage(table, project))}
+    if args.json:
+        emit_json(
+            {"format": TABLE_FORMAT, "path": str(table.path), "date": str(table.date), "projects": projects}
+        )
+        return
+    age = " (over a year old; refresh it with `agent-torch table build`)" if table.is_old else ""
+    lines = [f"table: {table.path}", f"date: {table.date}{age}", ""]
+    lines.append(f"{'project':22} {'wheels':>6} {'hashed':>6}  releases")
+    for project, each in projects.items():
+        lines.append(
+            f"{project:22} {each['wheels']:6} {each['hashed']:6}  {each['oldest']} to {each['newest']}"
+        )
+    if "torch" in projects:
+        lines += ["", f"torch's back ends: {' '.join(projects['torch']['backends'])}"]
+    emit("\n".join([*lines, ""]))
+
+
+def _coverage(table: Table, project: str) -> dict[str, Any]:
+    rows, versions = table.rows(project), sorted(map(Version, table.releases(project)))
+    if not versions:
+        return {}
+    backends = {backend for path in rows if (backend := backend_named(path.rpartition("/")[0]))}
+    return {
+        "wheels": len(rows),
+        "hashed": sum(map(bool, rows.values())),
+        "oldest": str(versions[0]),
+        "newest": str(versions[-1]),
+        "backends": [str(backend) for backend in sorted(backends)],
+    }
+
+
+def _date(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date such as 2026-05-19") from None

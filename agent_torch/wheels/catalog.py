@@ -1,0 +1,242 @@
+"""Which wheels exist: the fresh cache, then the index, then the expired cache, then the static table."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from typing import TYPE_CHECKING, Iterable, Mapping, Sequence
+
+import attrs
+from packaging.version import Version
+
+from agent_torch.model.backend import Backend
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Listing, Wheel
+from agent_torch.wheels.addresses import Index
+from agent_torch.wheels.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
+from agent_torch.wheels.files import Files
+from agent_torch.wheels.hosts import Hosts
+from agent_torch.wheels.layouts import Survey
+from agent_torch.wheels.listing import MergedListing, Part
+from agent_torch.wheels.network import Deadline, Failure, Network, in_parallel
+from agent_torch.wheels.page_cache import PageCache
+from agent_torch.wheels.shelf import Found, Shelf
+from agent_torch.wheels.sources import IN_STORAGE, Source, Sources
+
+if TYPE_CHECKING:
+    from agent_torch.wheels.table import Table
+
+# PyTorch stopped writing torch_stable.html just before this release.
+_FIRST_NOT_ON_FLAT_PAGES = Version("2.4")
+_REFRESH = "refresh it with `agent-torch table build`"
+
+
+@attrs.frozen
+class Lookup:
+    """``listings`` has every project that was asked for.
+
+    warnings: project -> why its listing is a fallback. Projects that failed alike have the same sentence.
+    range_warnings: project -> why its listing may lack newer releases, which is no concern for a pin.
+    notes: worth saying, but no reason to fail under ``strict``.
+    """
+
+    listings: Mapping[str, Listing]
+    warnings: Mapping[str, str] = attrs.field(factory=dict)
+    range_warnings: Mapping[str, str] = attrs.field(factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+@attrs.define
+class _Answer:
+    """What is gathered for one project."""
+
+    parts: list[Part] = attrs.field(factory=list)
+    warnings: list[str] = attrs.field(factory=list)
+    range_warning: str | None = None
+    from_table: bool = False
+
+
+class Catalog:
+    """One instance may serve many rewrites, and fetches each page at most once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._hosts = Hosts(settings)
+        self._sources = Sources(settings)
+        self._cache = PageCache(settings.cache_dir)
+        network = Network(settings, self._cache)
+        self._shelf = Shelf(network, self._cache)
+        self._files = Files(network, self._cache, settings.timeout)
+        self._lock = threading.RLock()
+        self._lookups: dict[object, Lookup] = {}
+        self._table_releases: dict[str, Mapping[str, str]] = {}
+        self._table_listings: dict[str, Listing] = {}
+        self._unanswered: set[str] = set()
+        self._listed_on: dict[tuple[str, bool], Sequence[Found]] = {}
+
+    def lookup(
+        self, projects: Sequence[str], *, backends: Sequence[Backend] = (), nightly: bool = False
+    ) -> Lookup:
+        """``backends`` are the folders worth trying where a mirror has no root pages."""
+        question = (tuple(dict.fromkeys(projects)), tuple(backends), nightly)
+        with self._lock:
+            if question not in self._lookups:
+                self._lookups[question] = self._look_up(*question)
+            return self._lookups[question]
+
+    def local(self, project: str) -> Listing:
+        """The ``find_links`` wheels alone."""
+        sources, answer = self._sources.find_links([project]), _Answer()
+        with self._lock:
+            for source, survey in zip(sources, self._survey(sources)):
+                self._add_find_links(answer, project, source, survey)
+        return MergedListing(answer.parts)
+
+    def table(self, project: str) -> Listing:
+        """The static table's rows, on the settings' hosts. ``confirm`` tells which are there."""
+        if project not in self._table_listings:
+            self._table_listings[project] = MergedListing([self._table_part(project, self._sources.indexes)])
+        return self._table_listings[project]
+
+    def confirm(self, wheels: Iterable[Wheel]) -> frozenset[Wheel]:
+        """Those that a HEAD request finds. Where there is nobody to ask, the table is the last word."""
+        wheels = frozenset(wheels)
+        if self._settings.offline:
+            return wheels
+        with self._lock:
+            doubtful = {wheel for wheel in wheels if wheel.name not in self._unanswered}
+            present = self._files.present([wheel.url for wheel in doubtful])
+        return wheels - {wheel for wheel in doubtful if wheel.url not in present}
+
+    def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
+        """The wheel's Requires-Dist lines, if they can be had without downloading it."""
+        with self._lock:
+            return self._files.requires(wheel)
+
+    def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
+        """The page for a find-links line."""
+        storage = self._sources.storage
+        if project in IN_STORAGE:
+            return (
+                f"{storage}/{XLA_BUCKET}/index.html"
+                if project in XLA_PROJECTS
+                else f"{storage}/{LIBTPU_PAGES[0]}"
+            )
+        folder = str(backend) if backend else None
+        seen = [found.url for found in self._listed_on.get((project, nightly), ())]
+        if seen:
+            return next((url for url in seen if f"/{folder}/" in url), seen[0])
+        indexes = self._sources.indexes
+        index = next((index for index in indexes if index.covers(folder)), indexes[0])
+        index = index.nightly() if nightly else index
+        if index.is_page:
+            return index.url
+        return "/".join(filter(None, (index.url, None if index.folder else folder, project))) + "/"
+
+    def authorized(self, url: str) -> str:
+        """The URL with the credentials that it needs: for the installer's eyes only."""
+        bare, mark, fragment = url.partition("#")
+        return self._hosts.authorized(bare + self._shelf.signatures.get(bare, "")) + mark + fragment
+
+    def _look_up(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> Lookup:
+        links, main = self._sources.find_links(projects), self._sources.main(projects, backends, nightly)
+        surveys = self._survey([*links, *main])
+        answers = {project: _Answer() for project in projects}
+        for project, answer in answers.items():
+            for source, survey in zip(links, surveys):
+                self._add_find_links(answer, project, source, survey)
+            asked = [pair for pair in zip(main, surveys[len(links) :]) if project in pair[0].projects]
+            self._add_main(answer, project, asked, nightly and project not in IN_STORAGE)
+        notes = [self._cache.trouble]
+        if self._settings.offline and any(a.from_table for a in answers.values()) and self._table.is_old:
+            notes.append(f"the static table of {self._table.date} is over a year old; {_REFRESH}")
+        return Lookup(
+            {project: MergedListing(answer.parts) for project, answer in answers.items()},
+            {project: "; ".join(answer.warnings) for project, answer in answers.items() if answer.warnings},
+            {project: answer.range_warning for project, answer in answers.items() if answer.range_warning},
+            tuple(filter(None, notes)),
+        )
+
+    def _survey(self, sources: Sequence[Source]) -> list[Survey]:
+        get = functools.partial(self._shelf.current, deadline=Deadline(self._settings.timeout))
+        surveys = in_parallel([functools.partial(source.survey, get) for source in sources])
+        for survey in surveys:
+            self._shelf.remember_missing(survey.missing)
+        return surveys
+
+    def _add_find_links(self, answer: _Answer, project: str, source: Source, survey: Survey) -> None:
+        if failure := survey.failures.get(project):
+            survey = source.survey(self._shelf.last_known)
+            instead = "going on without it" if survey.failures else "using its expired cache entry"
+            self._warn(answer, source, failure, instead)
+        answer.parts += _parts(project, source, survey, "find-links")
+
+    def _add_main(
+        self, answer: _Answer, project: str, asked: Sequence[tuple[Source, Survey]], nightly: bool
+    ) -> None:
+        working = [source for source, survey in asked if project not in survey.failures]
+        listing = [source for source, survey in asked if project in survey.pages]
+        for source, survey in asked:
+            answer.parts += _parts(project, source, survey)
+            if survey.frozen and _ends_before_the_freeze(survey):
+                answer.range_warning = (
+                    f"{source.name} has only a flat page that ends before torch {_FIRST_NOT_ON_FLAT_PAGES}, "
+                    "so newer releases may be missing"
+                )
+        self._listed_on[project, nightly] = [
+            found for _, survey in asked for found in survey.pages.get(project, ())
+        ]
+        for source, survey in asked:
+            failure = survey.failures.get(project)
+            if not failure or (survey.barren and working):
+                continue
+            folder = source.index.folder if source.index else None
+            if any(other.index and other.index.covers(folder) for other in listing):
+                self._warn(answer, source, failure, "using the other indexes")
+            else:
+                self._warn(answer, source, failure, self._fall_back(answer, project, source, nightly))
+
+    def _fall_back(self, answer: _Answer, project: str, source: Source, nightly: bool) -> str:
+        """Adds the best that is left, and says what that is."""
+        self._unanswered.add(project)
+        survey = source.survey(self._shelf.last_known)
+        if project in survey.pages:
+            answer.parts += _parts(project, source, survey, "cache")
+            stored_at = min(found.stored_at for pages in survey.pages.values() for found in pages)
+            return f"using the expired cache of {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(stored_at))}"
+        if nightly:
+            return "no nightly build is known"
+        answer.parts.append(self._table_part(project, [source.index] if source.index else []))
+        answer.from_table = True
+        age = f", which is over a year old; {_REFRESH}" if self._table.is_old else ""
+        return f"using the static table of {self._table.date}{age}"
+
+    def _warn(self, answer: _Answer, source: Source, failure: Failure, instead: str) -> None:
+        if failure.reason != "offline":
+            answer.warnings.append(f"cannot read {source.name} ({failure.reason}); {instead}")
+
+    def _table_part(self, project: str, indexes: Sequence[Index]) -> Part:
+        if project not in self._table_releases:
+            self._table_releases[project] = self._table.releases(project)
+        locate = functools.partial(self._sources.locate_row, project, indexes=indexes)
+        return Part(self._table_releases[project], locate, "table")
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        from agent_torch.wheels.table import Table
+
+        return Table(self._settings.table)
+
+
+def _parts(project: str, source: Source, survey: Survey, origin: str | None = None) -> list[Part]:
+    return [
+        Part(found.page.projects[project], source.locate, origin or ("cache" if found.cached else "index"))
+        for found in survey.pages.get(project, ())
+    ]
+
+
+def _ends_before_the_freeze(survey: Survey) -> bool:
+    pages = [found.page for pages in survey.pages.values() for found in pages]
+    releases = [Version(release) for page in pages for release in page.projects.get("torch", ())]
+    return all(release < _FIRST_NOT_ON_FLAT_PAGES for release in releases)

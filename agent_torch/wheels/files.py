@@ -1,0 +1,104 @@
+"""Questions about one wheel that need no download: is it there, and what does it require?"""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Sequence
+
+from agent_torch.model.wheel import Wheel
+from agent_torch.wheels.hosts import local_path
+from agent_torch.wheels.network import Deadline, Failure, FetchError, Network
+from agent_torch.wheels.page_cache import Entry, PageCache
+from agent_torch.wheels.pages import MAX_PAGE_BYTES
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from agent_torch.wheels.transfer import Transfer
+
+_BRIEFLY = 600
+_FOR_EVER = 1e10
+
+
+class Files:
+    def __init__(self, network: Network, cache: PageCache, timeout: float) -> None:
+        self._network = network
+        self._cache = cache
+        self._timeout = timeout
+        self._present: dict[str, bool] = {}
+        self._requires: dict[str, tuple[str, ...] | None] = {}
+
+    def present(self, urls: Sequence[str]) -> set[str]:
+        """Where the server gives no answer, its last one stands."""
+        remote = {}
+        for url in set(urls) - set(self._present):
+            if path := local_path(url):
+                self._present[url] = path.is_file()
+                continue
+            entry = self._cache.load(f"head {url}")
+            self._present[url] = bool(entry and entry.content)
+            if not (entry and entry.fresh):
+                remote[url] = entry
+        for url, outcome in self._network.fetch(list(remote), _head, Deadline(self._timeout)).items():
+            if not isinstance(outcome, Failure) or outcome.kind == "absent":
+                self._present[url] = outcome is True
+                self._cache.store(f"head {url}", Entry(outcome is True, _BRIEFLY))
+        return {url for url in urls if self._present[url]}
+
+    def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
+        if wheel.hashed_url not in self._requires:
+            path = local_path(wheel.url)
+            self._requires[wheel.hashed_url] = _local_requires(path) if path else self._remote_requires(wheel)
+        return self._requires[wheel.hashed_url]
+
+    def _remote_requires(self, wheel: Wheel) -> tuple[str, ...] | None:
+        key = f"requires {wheel.hashed_url}"
+        entry = self._cache.load(key)
+        if wheel.has_metadata and not (entry and entry.fresh):
+            url = wheel.url.partition("?")[0] + ".metadata"
+            outcome = self._network.fetch([url], _metadata, Deadline(self._timeout))[url]
+            if not isinstance(outcome, Failure):
+                # Only a hash ties the answer to the file: nightlies are overwritten.
+                entry = Entry(outcome, _FOR_EVER if wheel.sha256 else _BRIEFLY)
+                self._cache.store(key, entry)
+            elif outcome.kind == "absent" and not (entry and entry.content is not None):
+                self._cache.store(key, Entry(None, _BRIEFLY))
+        return tuple(entry.content) if entry and entry.content is not None else None
+
+
+def parse_requires(metadata: bytes) -> tuple[str, ...] | None:
+    """The Requires-Dist lines of a METADATA file; None for anything else, such as a sign-in page."""
+    headers = metadata.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").partition("\n\n")[0]
+    fields = [line.partition(":") for line in re.sub(r"\n[ \t]", " ", headers).split("\n")]
+    if not any(name.lower() == "metadata-version" for name, _, _ in fields):
+        return None
+    return tuple(" ".join(value.split()) for name, _, value in fields if name.lower() == "requires-dist")
+
+
+def _head(transfer: Transfer, url: str) -> bool:
+    headers = transfer.request(url, method="HEAD").headers
+    if "html" in headers.get("Content-Type", "") and headers.get("Content-Length") != "0":
+        raise FetchError("fault", "a page stands in for the file")
+    return True
+
+
+def _metadata(transfer: Transfer, url: str) -> tuple[str, ...]:
+    requires = parse_requires(transfer.request(url).body or b"")
+    if requires is None:
+        raise FetchError("fault", "the reply is not a wheel's metadata")
+    return requires
+
+
+def _local_requires(path: Path) -> tuple[str, ...] | None:
+    import zipfile
+    import zlib
+
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            for name in wheel.namelist():
+                if re.fullmatch(r"[^/]+\.dist-info/METADATA", name):
+                    with wheel.open(name) as file:
+                        return parse_requires(file.read(MAX_PAGE_BYTES))
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return None  # The installer says what is wrong with the file.
+    return None

@@ -1,0 +1,62 @@
+"""The wheels of one project, from several pages."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable, Mapping, Sequence
+
+import attrs
+from packaging.version import Version
+
+from agent_torch.model.wheel import Wheel, wheel_at
+from agent_torch.wheels.pages import NO_HASH
+
+
+@attrs.frozen
+class Part:
+    """One project's rows on one page. ``locate`` gives a row's real URL, or None to leave it out."""
+
+    releases: Mapping[str, str]
+    locate: Callable[[str], str | None]
+    origin: str
+
+
+class MergedListing:
+    """Where several parts have the same file, the earliest counts."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        self._wheels: dict[Version, Sequence[Wheel]] = {}
+
+    @functools.cached_property
+    def versions(self) -> Sequence[Version]:
+        return tuple(sorted(self._rows, reverse=True))
+
+    def wheels(self, version: Version) -> Sequence[Wheel]:
+        if version not in self._wheels:
+            merged: list[Wheel] = []
+            for part, rows in self._rows.get(version, ()):
+                earlier = {(wheel.filename, wheel.backend) for wheel in merged}
+                wheels = _wheels(part, rows)
+                merged += [w for w in wheels if (w.filename, w.backend) not in earlier] if earlier else wheels
+            self._wheels[version] = tuple(merged)
+        return self._wheels[version]
+
+    @functools.cached_property
+    def _rows(self) -> Mapping[Version, Sequence[tuple[Part, str]]]:
+        rows: dict[Version, list[tuple[Part, str]]] = {}
+        for part in self._parts:
+            for version, text in part.releases.items():
+                rows.setdefault(Version(version), []).append((part, text))
+        return rows
+
+
+def _wheels(part: Part, rows: str) -> list[Wheel]:
+    wheels: dict[str, Wheel | None] = {}
+    for row in rows.split("\n"):
+        link, digest, *metadata = row.split(" ")
+        # Rows are sorted, so of two for one URL the one with a hash comes last.
+        if url := part.locate(link):
+            sha256 = None if digest == NO_HASH else digest
+            wheels[url] = wheel_at(url, sha256=sha256, has_metadata=bool(metadata), origin=part.origin)
+    return [wheel for wheel in wheels.values() if wheel]

@@ -1,0 +1,190 @@
+"""Index pages (PEP 503) and flat find-links pages: text goes in, plain data comes out.
+
+html.parser would take ten times as long, so a few expressions pick out the tags that matter. None of them
+can fail after reading far ahead, which keeps the time linear on any input.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections import defaultdict
+from typing import Iterator, Mapping
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+import attrs
+from packaging.version import InvalidVersion, Version
+
+from agent_torch.model.backend import backend_named
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS
+from agent_torch.wheels.hosts import host_of
+
+MAX_PAGE_BYTES = 32 * 1024 * 1024
+TOO_LARGE = f"the page is larger than the limit of {MAX_PAGE_BYTES >> 20} MB"
+MAX_LINK_LENGTH = 4096
+NO_HASH = "-"
+
+_FLAGS = re.IGNORECASE | re.ASCII
+_TAG = re.compile(
+    r"""<(?:!--|(a|base|/?html|script|style)(?![^\s>])"""
+    r"""([^>=]*(?:=\s*(?:"[^"]*"?|'[^']*'?)?[^>=]*){0,64})(>?))""",
+    _FLAGS,
+)
+_END_OF = {"": "-->", "script": "</script", "style": "</style"}
+_HREF = re.compile(r"""\shref\s*=\s*(?:"([^"]*)|'([^']*)|(\S*))""", _FLAGS)
+_METADATA = re.compile(r"""-metadata(?!\s*=\s*["']?false)""")
+_SHA256 = re.compile(r"sha256=([0-9a-f]{64})(?:&|$)", _FLAGS)
+# Dots multiply the tags that a name stands for, so their number is limited.
+_WHEEL_NAME = re.compile(r"([\w.]+)-([\w.!]+)(?:\+[\w.]+)?(?:-\w+(?:\.\w+){0,7}){3,4}\.whl", re.ASCII)
+_SERVER = re.compile(r"(?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d{1,5})?", _FLAGS)
+# Without spaces, "#", ";" and "${", nothing in a URL means anything to a requirements file.
+_PLAIN = "/%+:@=&,"
+_KNOWN_HOSTS = (*PYTORCH_HOSTS, host_of(DEFAULT_STORAGE_URL))
+
+
+class PageError(Exception):
+    """A reply that is not a whole page or listing. The text says what is wrong with it."""
+
+
+@attrs.frozen
+class Page:
+    """The wheels that a page links to, in a form that is quick to store and to load.
+
+    projects: normalised name -> public version -> one line for each file: its URL, its SHA-256 or ``-``,
+        and ``m`` if it has PEP 658 metadata.
+    folders: the back-end folders that the page links to.
+    signatures: for links whose query holds a secret, URL -> that query. Such a page is never stored.
+    """
+
+    projects: Mapping[str, Mapping[str, str]] = attrs.field(factory=dict)
+    folders: tuple[str, ...] = ()
+    signatures: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+
+
+class PageBuilder:
+    """Collects links that are relative to ``url``, and leaves out all but safe links to wheels."""
+
+    def __init__(self, url: str) -> None:
+        self._page_url = self._base = url
+        self._rows: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._folders: set[str] = set()
+        self._signatures: dict[str, str] = {}
+        # Thousands of links share a few dozen folders, and resolving one is the slow part.
+        self._resolved: dict[str, str | None] = {}
+
+    def set_base(self, href: str) -> None:
+        self._base = self._safe_url(href) or self._base
+        self._resolved.clear()
+
+    def add(self, href: str, has_metadata: bool = False) -> None:
+        link, _, fragment = href.partition("#")
+        path, _, query = link.partition("?")
+        folder, slash, name = path.rpartition("/")
+        name = name.replace("%2B", "+")
+        if "%" in name:
+            name = unquote(name)
+        wheel = _WHEEL_NAME.fullmatch(name) if len(name) < 256 else None
+        if not wheel:
+            self._add_folder(path.rstrip("/").rpartition("/")[2])
+            return
+        folder += slash
+        if folder not in self._resolved:
+            self._resolved[folder] = self._safe_url(folder or "./")
+        base = self._resolved[folder]
+        if not base or base[-1] != "/":
+            return
+        url = base + name.replace("+", "%2B")
+        if query:
+            query = "?" + quote(query, _PLAIN, errors="replace")
+            if hide_credentials(query) == query:
+                url += query
+            else:
+                self._signatures[url] = query
+        digest = _SHA256.match(fragment)
+        row = f"{url} {digest[1].lower() if digest else NO_HASH}{' m' if has_metadata else ''}"
+        self._rows[wheel[1], wheel[2]].add(row)
+
+    def page(self) -> Page:
+        releases: dict[str, dict[str, list[str]]] = defaultdict(dict)
+        for (name, version), rows in sorted(self._rows.items()):
+            try:
+                public = str(Version(version))
+            except InvalidVersion:
+                continue  # torch_xla-nightly-..., which no current installer takes.
+            releases[re.sub(r"[_.]+", "-", name).lower()].setdefault(public, []).extend(rows)
+        projects = {
+            project: {version: "\n".join(sorted(rows)) for version, rows in versions.items()}
+            for project, versions in releases.items()
+        }
+        return Page(projects, tuple(sorted(self._folders)), self._signatures)
+
+    def _add_folder(self, name: str) -> None:
+        backend = backend_named(name)
+        if backend and str(backend) == name:
+            self._folders.add(name)
+
+    def _safe_url(self, href: str) -> str | None:
+        try:
+            target, page = urlsplit(urljoin(self._base, href)), urlsplit(self._page_url)
+        except ValueError:
+            return None
+        scheme, server = target.scheme, target.netloc.rpartition("@")[2]
+        if scheme == "http" and page.scheme == "https":
+            # A mirror behind a TLS proxy often links to itself over HTTP.
+            if target.hostname == page.hostname:
+                server = page.netloc.rpartition("@")[2]
+            elif target.hostname not in _KNOWN_HOSTS:
+                return None
+            scheme = "https"
+        local = scheme == page.scheme == "file" and server in ("", page.netloc)
+        if local or (scheme in ("http", "https") and _SERVER.fullmatch(server)):
+            return f"{scheme}://{server}{quote(target.path, _PLAIN, errors='replace')}"
+        return None
+
+
+def parse_page(data: bytes, url: str) -> Page:
+    """Raises PageError for a page that is cut short."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8", errors="replace")
+    builder = PageBuilder(url)
+    inside_html = has_base = False
+    for name, attributes in _tags(text):
+        if name == "a":
+            href = _href(attributes)
+            if href and "data-yanked" not in attributes:
+                builder.add(href, bool(_METADATA.search(attributes)))
+        elif name == "base" and not has_base:
+            builder.set_base(_href(attributes))
+            has_base = True
+        elif name.endswith("html"):
+            inside_html = name == "html"
+    if inside_html:
+        raise PageError("the page is cut short")
+    return builder.page()
+
+
+def _tags(text: str) -> Iterator[tuple[str, str]]:
+    """Name and attributes of each tag that matters, outside comments, scripts and styles."""
+    position = 0
+    while tag := _TAG.search(text, position):
+        name, position = (tag[1] or "").lower(), tag.end()
+        if name in _END_OF:
+            end = re.compile(_END_OF[name], _FLAGS).search(text, position)
+            position = end.end() if end else len(text)
+        elif tag[3]:
+            yield name, tag[2]
+        elif position == len(text):
+            raise PageError("the page is cut short")
+
+
+def _href(attributes: str) -> str:
+    found = _HREF.search(attributes)
+    href = (found[1] or found[2] or found[3] or "").strip() if found else ""
+    if len(href) > MAX_LINK_LENGTH:
+        return ""
+    if "&" in href:
+        from html import unescape
+
+        return unescape(href)
+    return href

@@ -1,0 +1,149 @@
+"""Pages by their URL: from memory, from a fresh cache entry, from a folder or from the network."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence, Union
+from urllib.parse import quote
+
+import attrs
+
+from agent_torch.wheels.bucket import XLA_BUCKET, NotAListing, read_listing
+from agent_torch.wheels.hosts import local_path
+from agent_torch.wheels.network import Deadline, Failure, FetchError, Network
+from agent_torch.wheels.page_cache import Entry, PageCache
+from agent_torch.wheels.pages import MAX_PAGE_BYTES, TOO_LARGE, Page, PageBuilder, PageError, parse_page
+
+if TYPE_CHECKING:
+    from agent_torch.wheels.transfer import Transfer
+
+NO_WHEEL = Failure("empty", "the page lists no wheel")
+# A listing is made for each request, and says nothing of its age. This is what PyTorch's pages have.
+_LISTING_MAX_AGE = 600.0
+
+
+@attrs.frozen
+class Found:
+    """A page, and the facts of its cache entry. ``cached``: whether the server was not asked."""
+
+    url: str
+    page: Page
+    max_age: float = 0
+    stored_at: float = 0
+    cached: bool = False
+
+
+Outcome = Union[Found, Failure]
+GetPages = Callable[[Sequence[str]], Mapping[str, Outcome]]
+
+
+class Shelf:
+    """Asks for each page at most once. ``signatures`` gathers those of all pages."""
+
+    def __init__(self, network: Network, cache: PageCache) -> None:
+        self._network = network
+        self._cache = cache
+        self._outcomes: dict[str, Outcome] = {}
+        self._entries: dict[str, Entry | None] = {}
+        self.signatures: dict[str, str] = {}
+
+    def current(self, urls: Sequence[str], deadline: Deadline) -> Mapping[str, Outcome]:
+        remote = []
+        for url in urls:
+            if url in self._outcomes:
+                continue
+            if path := local_path(url):
+                self._outcomes[url] = self._read_local(url, path)
+            elif (entry := self._entry(url)) and entry.fresh:
+                self._outcomes[url] = _outcome(url, entry)
+            else:
+                remote.append(url)
+        self._outcomes.update(self._network.fetch(remote, self._read_remote, deadline))
+        return {url: self._outcomes[url] for url in urls}
+
+    def last_known(self, urls: Sequence[str]) -> Mapping[str, Outcome]:
+        """What the cache has, however old."""
+        outcomes: dict[str, Outcome] = {}
+        for url in urls:
+            outcome, entry = self._outcomes.get(url), self._entry(url)
+            if isinstance(outcome, Found) or (outcome and local_path(url)):
+                outcomes[url] = outcome
+            else:
+                outcomes[url] = _outcome(url, entry) if entry else Failure("fault", "not in the cache")
+        return outcomes
+
+    def remember_missing(self, lifetimes: Mapping[str, float]) -> None:
+        """For pages that an index which is known to work does not have. Otherwise 403 may mean blocked."""
+        for url, seconds in lifetimes.items():
+            outcome, entry = self._outcomes.get(url), self._entry(url)
+            if isinstance(outcome, Failure) and not local_path(url) and not (entry and entry.fresh):
+                self._entries[url] = entry = Entry({"missing": attrs.asdict(outcome)}, seconds)
+                self._cache.store(url, entry)
+
+    def _entry(self, url: str) -> Entry | None:
+        if url not in self._entries:
+            self._entries[url] = self._cache.load(url)
+        return self._entries[url]
+
+    def _read_remote(self, transfer: Transfer, url: str) -> Found:
+        old = self._entries[url]
+        is_listing = f"/{XLA_BUCKET}?prefix=" in url
+        try:
+            if is_listing:
+                page = read_listing(url, lambda part: transfer.request(part).body or b"")
+                max_age, etag = _LISTING_MAX_AGE, None
+            else:
+                reply = transfer.request(url, etag=old.etag if old else None)
+                max_age, etag = reply.max_age, reply.headers.get("ETag")
+                if old and reply.body is None:
+                    page, etag = _page(old), etag or old.etag
+                else:
+                    page = parse_page(reply.body or b"", reply.url)
+        except PageError as error:
+            raise FetchError("empty" if isinstance(error, NotAListing) else "fault", str(error)) from None
+        entry = Entry({"projects": page.projects, "folders": page.folders}, max_age, etag)
+        self.signatures.update(page.signatures)
+        if not (page.projects or page.folders or is_listing):
+            # A sign-in page must not take the place of the last good page.
+            raise FetchError("empty", NO_WHEEL.reason)
+        if not page.signatures:
+            self._cache.store(url, entry)
+        return Found(url, page, max_age, entry.stored_at)
+
+    def _read_local(self, url: str, path: Path) -> Outcome:
+        try:
+            page = _local_page(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return Failure("absent", "no such file or folder")
+        except (OSError, ValueError, PageError) as error:
+            return Failure("fault", getattr(error, "strerror", None) or str(error))
+        self.signatures.update(page.signatures)
+        return Found(url, page)
+
+
+def _local_page(path: Path) -> Page:
+    """A page, a folder with an index.html, a folder of wheels, or one wheel."""
+    if (path / "index.html").is_file():
+        path /= "index.html"
+    if path.is_file() and path.suffix != ".whl":
+        with path.open("rb") as file:
+            data = file.read(MAX_PAGE_BYTES + 1)
+        if len(data) > MAX_PAGE_BYTES:
+            raise PageError(TOO_LARGE)
+        return parse_page(data, path.as_uri())
+    folder, names = (path.parent, [path.name]) if path.is_file() else (path, os.listdir(path))
+    builder = PageBuilder(f"{folder.as_uri()}/")
+    for name in names:
+        builder.add(quote(os.fsencode(name)))
+    return builder.page()
+
+
+def _page(entry: Entry) -> Page:
+    return Page(entry.content["projects"], tuple(entry.content["folders"]))
+
+
+def _outcome(url: str, entry: Entry) -> Outcome:
+    if "missing" in entry.content:
+        return Failure(**entry.content["missing"])
+    return Found(url, _page(entry), entry.max_age, entry.stored_at, cached=True)

@@ -1,0 +1,79 @@
+"""The places that list wheels: indexes, Google's buckets and find-links pages."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable, Sequence
+
+import attrs
+
+from agent_torch.model.backend import Backend
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.names import LIBTPU
+from agent_torch.model.settings import Settings
+from agent_torch.wheels.addresses import Index, index_at, quoted_address, rebased_on_storage
+from agent_torch.wheels.bucket import XLA_BUCKET, XLA_PROJECTS
+from agent_torch.wheels.layouts import Survey, survey_index, survey_libtpu, survey_pages, survey_xla_bucket
+from agent_torch.wheels.shelf import GetPages
+
+IN_STORAGE = (*XLA_PROJECTS, *LIBTPU)
+
+
+@attrs.frozen
+class Source:
+    """``survey`` finds its pages for ``projects``; ``locate`` turns their links into working URLs."""
+
+    name: str = attrs.field(converter=hide_credentials)
+    projects: Sequence[str]
+    survey: Callable[[GetPages], Survey]
+    locate: Callable[[str], str]
+    index: Index | None = None
+
+
+class Sources:
+    def __init__(self, settings: Settings) -> None:
+        self.indexes = list(dict.fromkeys(map(index_at, settings.index_url)))
+        self.storage = quoted_address(settings.storage_url)
+        self._find_links = settings.find_links
+
+    def main(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> list[Source]:
+        """The indexes in their order, then the buckets."""
+        indexed = [project for project in projects if project not in IN_STORAGE]
+        xla = [project for project in projects if project in XLA_PROJECTS]
+        libtpu = [project for project in projects if project in LIBTPU]
+        indexes = dict.fromkeys(index.nightly() if nightly else index for index in self.indexes)
+        storage, partial = self.storage, functools.partial
+        locate = partial(rebased_on_storage, storage=storage)
+        sources = [
+            *(index_source(index, indexed, backends) for index in indexes),
+            Source(
+                f"{storage}/{XLA_BUCKET}", xla, partial(survey_xla_bucket, storage, xla, backends), locate
+            ),
+            Source(f"libtpu's pages at {storage}", libtpu, partial(survey_libtpu, storage, libtpu), locate),
+        ]
+        return [source for source in sources if source.projects]
+
+    def find_links(self, projects: Sequence[str]) -> list[Source]:
+        def locate(url: str) -> str:
+            on_pytorch = ".pytorch.org/" in url
+            return self.indexes[0].rebased(url) if on_pytorch else rebased_on_storage(url, self.storage)
+
+        # A page's relative links depend on its trailing slash; servers redirect to it.
+        urls = dict.fromkeys(map(quoted_address, self._find_links))
+        return [
+            Source(url, projects, functools.partial(survey_pages, [url], projects), locate) for url in urls
+        ]
+
+    def locate_row(self, project: str, path: str, indexes: Sequence[Index]) -> str | None:
+        """The URL of a table row, on the first of ``indexes`` that would have it."""
+        if "://" in path:
+            return path
+        if project in IN_STORAGE:
+            return f"{self.storage}/{path}"
+        folder = path.rpartition("/")[0]
+        return next((f"{index.root}/{path}" for index in indexes if not folder or index.covers(folder)), None)
+
+
+def index_source(index: Index, projects: Sequence[str], backends: Sequence[Backend]) -> Source:
+    survey = functools.partial(survey_index, index, projects, backends)
+    return Source(index.url, projects, survey, index.rebased, index)

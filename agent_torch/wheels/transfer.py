@@ -1,0 +1,132 @@
+"""The requests for one page or file: retries, the size limit and the pace."""
+
+from __future__ import annotations
+
+import re
+import time
+from email.utils import mktime_tz, parsedate_tz
+from typing import Callable, Mapping, TypeVar
+
+import attrs
+import requests
+
+from agent_torch.model.settings import Settings
+from agent_torch.wheels.http import REQUEST_ERRORS, ForeignRedirect, Session, describe
+from agent_torch.wheels.network import Deadline, Failure, FetchError
+from agent_torch.wheels.pages import MAX_PAGE_BYTES, TOO_LARGE
+
+MAX_AGE = 24 * 3600
+RETRY_PAUSES = (0.1, 0.4)
+# A page that arrives at least this fast may run over the deadline, by at most twice the timeout.
+STEADY_BYTES_PER_SECOND = 64 * 1024
+
+_RETRIED = (408, 429, 500, 502, 503, 504, *range(520, 525))
+_ABSENT = (403, 404, 410)
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Reply:
+    """``url`` is where the redirects ended. ``body`` is None where the server says "not modified"."""
+
+    url: str
+    body: bytes | None
+    headers: Mapping[str, str]
+
+    @property
+    def max_age(self) -> float:
+        """For how long the reply is fresh. A server that does not say is asked each time."""
+        control = self.headers.get("Cache-Control", "").lower()
+        limit = re.search(r"max-age=\"?([0-9]{1,12})", control)
+        if not limit or "no-store" in control or "no-cache" in control:
+            return 0
+        return min(int(limit[1]) - (_seconds(self.headers.get("Age", "")) or 0), MAX_AGE)
+
+
+class Transfer:
+    """``answered`` tells whether the server has sent so much as a status line."""
+
+    def __init__(self, settings: Settings, deadline: Deadline) -> None:
+        self._session = Session(settings, named_hosts_only=True)
+        self._deadline = deadline
+        self._received = 0
+        self.answered = False
+
+    def run(self, read: Callable[[Transfer, str], T], url: str) -> T | Failure:
+        with self._session:
+            try:
+                return read(self, url)
+            except FetchError as error:
+                return error.failure
+
+    def time_left(self) -> float:
+        earned = min(self._received / STEADY_BYTES_PER_SECOND, 2 * self._deadline.seconds)
+        return self._deadline.left() + earned
+
+    def too_slow(self) -> FetchError:
+        what = "the reply was still incomplete after" if self.answered else "no answer in"
+        return FetchError("outage", f"{what} {self._deadline.seconds:g} s")
+
+    def request(self, url: str, *, method: str = "GET", etag: str | None = None) -> Reply:
+        """Raises FetchError."""
+        # gzip alone: other encodings can make gigabytes of one chunk.
+        headers = {"Accept": "text/html, */*;q=0.1", "Accept-Encoding": "gzip"}
+        if etag:
+            headers["If-None-Match"] = etag
+        pauses = list(RETRY_PAUSES)
+        while (left := self.time_left()) > 0:
+            asked_to_wait = None
+            try:
+                with self._session.request(method, url, headers=headers, stream=True, timeout=left) as reply:
+                    self.answered = True
+                    status = reply.status_code
+                    if status == 200 or (etag and status == 304):
+                        body = self._body(reply) if status == 200 else None
+                        return Reply(reply.url, body, reply.headers)
+                    reason = f"HTTP {status}" + (", check the credentials" if status == 401 else "")
+                    if status not in _RETRIED:
+                        raise FetchError("absent" if status in _ABSENT else "fault", reason)
+                    asked_to_wait = _retry_after(reply.headers.get("Retry-After", ""))
+            except ForeignRedirect as error:
+                # pypiserver sends unknown projects to PyPI, and a sign-in service lies on a host of its own.
+                raise FetchError("absent", describe(error)) from None
+            except REQUEST_ERRORS as error:
+                reason = describe(error)
+                if reason.endswith("timed out"):
+                    continue
+                if not re.search("cut short|reset|closed", reason):
+                    raise FetchError("fault", reason) from None
+            pause = max(pauses.pop(0), asked_to_wait or 0) if pauses else None
+            if pause is None or pause >= self.time_left():
+                raise FetchError("outage" if asked_to_wait else "fault", reason)
+            time.sleep(pause)
+        raise self.too_slow()
+
+    def _body(self, reply: requests.Response) -> bytes:
+        chunks, size = [], 0
+        for chunk in reply.iter_content(16 * 1024):
+            chunks.append(chunk)
+            size += len(chunk)
+            self._received += len(chunk)
+            if size > MAX_PAGE_BYTES:
+                raise FetchError("fault", TOO_LARGE)
+            if self.time_left() <= 0:
+                raise self.too_slow()
+        # urllib3 1 does not hold a body to its Content-Length.
+        if reply.raw.length_remaining:
+            raise requests.exceptions.ChunkedEncodingError
+        return b"".join(chunks)
+
+
+def _retry_after(header: str) -> float | None:
+    """The header gives seconds or a date."""
+    try:
+        date = parsedate_tz(header)
+        return max(mktime_tz(date) - time.time(), 0) if date else _seconds(header)
+    except (ValueError, OverflowError, IndexError):
+        return None
+
+
+def _seconds(header: str) -> int | None:
+    return int(header) if re.fullmatch(r"[0-9]{1,12}", header) else None
