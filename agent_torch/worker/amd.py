@@ -127,6 +127,6 @@ def _require_no_driverless_card(host: Host) -> None:
     ]
     if cards and not host.is_confined():
         raise DriverError(
-            f"this machine's AMD driver does not work: the kernel offers no compute node for {cards[0].address}",
+            f"this machine's AMD driver does not work: {cards[0].address} has no compute node",
             "install or load the amdgpu kernel module, until `rocminfo` lists the GPU",
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import NoReturn, Sequence
+from typing import Sequence
 
 from agent_torch.model.errors import DriverError
 from agent_torch.worker.host import Absent, Accelerator, Host
@@ -50,11 +50,11 @@ def _from_inventory(host: Host, inventory: Reading, libcuda: Reading | None) -> 
     """The driver lists GPUs, and libcuda is missing, slow, or does not see them."""
     if libcuda and not libcuda.timed_out:
         if libcuda.fault:
-            _broken(libcuda.source, libcuda.fault)
+            raise _broken(libcuda.source, libcuda.fault)
         if _MASK in host.environ:
             return _hidden_by(_MASK, host)
         fix = "if MIG is on, create an instance; otherwise reload the driver"
-        _broken(libcuda.source, Fault(f"it sees none of the GPUs that {inventory.source} lists", fix))
+        raise _broken(libcuda.source, Fault(f"it sees none of the GPUs that {inventory.source} lists", fix))
     gpus = _visible(inventory.gpus, host)
     return _accelerator(host, gpus, inventory) if gpus else _hidden_by(_MASK, host)
 
@@ -85,7 +85,7 @@ def _accelerator(
     versioned = versioned or ask_kernel(host) or (ask_smi(host) if origin.source == "libcuda" else None)
     driver = versioned.driver if versioned else None
     if not driver and not origin.driver_cuda:
-        _broken(origin.source, Fault("it lists a GPU, but no driver version"))
+        raise _broken(origin.source, Fault("it lists a GPU, but no driver version"))
 
     sources = {"accelerator": origin.source, "devices": origin.source}
     devices = tuple(gpu.capability for gpu in gpus)
@@ -107,7 +107,7 @@ def _without_gpus(host: Host, readings: Sequence[Reading]) -> Absent:
     faults = [(reading.source, reading.fault) for reading in readings if reading.fault]
     for source, fault in faults:
         if fault.proves_gpu:
-            _broken(source, fault)
+            raise _broken(source, fault)
     on_bus = any(device.is_gpu for device in host.pci_devices(_VENDOR))
     given = bool(host.names_in("dev", r"nvidia\d+|nvhost-gpu|nvgpu"))
     if not on_bus and not given:
@@ -120,13 +120,13 @@ def _without_gpus(host: Host, readings: Sequence[Reading]) -> Absent:
             return Absent("this container or job was given none of the host's NVIDIA GPUs")
         if not readings:
             fix = "start the container with --gpus, or add compute to NVIDIA_DRIVER_CAPABILITIES"
-            _broken("libcuda", Fault("it is not in this container", fix))
+            raise _broken("libcuda", Fault("it is not in this container", fix))
     if faults:
-        _broken(*faults[0])
+        raise _broken(*faults[0])
     if readings:
-        _broken(readings[0].source, Fault("it finds no device"))
-    _broken("libcuda", Fault("it is not installed"))
+        raise _broken(readings[0].source, Fault("it finds no device"))
+    raise _broken("libcuda", Fault("it is not installed"))
 
 
-def _broken(source: str, fault: Fault) -> NoReturn:
-    raise DriverError(f"this machine's NVIDIA driver does not work: {source}: {fault.problem}", fault.fix)
+def _broken(source: str, fault: Fault) -> DriverError:
+    return DriverError(f"this machine's NVIDIA driver does not work: {source}: {fault.problem}", fault.fix)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
+import sys
 import tempfile
 from typing import IO, Any, Mapping, Sequence
 
@@ -58,7 +60,12 @@ class Running:
             self._stdout = files.enter_context(tempfile.TemporaryFile())
             self._stderr = files.enter_context(tempfile.TemporaryFile())
             self._process = subprocess.Popen(
-                command, env=environ, stdin=subprocess.DEVNULL, stdout=self._stdout, stderr=self._stderr
+                command,
+                env=environ,
+                stdin=subprocess.DEVNULL,
+                stdout=self._stdout,
+                stderr=self._stderr,
+                start_new_session=True,
             )
             self._files = files.pop_all()
 
@@ -84,7 +91,14 @@ class Running:
             self._process.wait(seconds)
 
     def _stop(self) -> None:
-        self._process.kill()
+        if self.status is not None:
+            return
+        if sys.platform == "win32":
+            self._process.kill()
+        else:
+            # Its children too: they would keep a device busy.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         # A process that is stuck in a GPU driver outlives even this signal.
         self.wait(1)
 

@@ -1,0 +1,64 @@
+"""``agent-torch doctor``"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import Iterator
+
+import attrs
+
+from agent_torch.cli.options import add_config_option, settings_from
+from agent_torch.cli.output import emit, emit_json
+from agent_torch.model.errors import DriverError
+from agent_torch.model.settings import Settings
+from agent_torch.model.worker import Worker
+from agent_torch.runtime.doctor import Finding, running_checks, static_checks
+from agent_torch.runtime.variables import task_variables
+from agent_torch.worker import worker_for
+
+REPORT_FORMAT = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--python", metavar="PATH", help="the interpreter to check (default: this one)")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    add_config_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings, python = settings_from(args), args.python or sys.executable
+    worker, about_worker = _worker(settings, python)
+    findings = []
+    for finding in _findings(python, worker, about_worker, settings):
+        findings.append(finding)
+        if not args.json:
+            emit(_lines(finding))
+    ok = all(finding.status != "failed" for finding in findings)
+    if args.json:
+        listed = [attrs.asdict(finding) for finding in findings]
+        emit_json({"format": REPORT_FORMAT, "ok": ok, "worker": worker.to_json(), "findings": listed})
+    return 0 if ok else 1
+
+
+def _worker(settings: Settings, python: str) -> tuple[Worker, Finding]:
+    try:
+        worker = worker_for(settings, python)
+    except DriverError as error:
+        broken = Finding("worker", "failed", error.message, error.hints[0])
+        return worker_for(settings, python, cpu_only=True), broken
+    return worker, Finding("worker", "ok", str(worker))
+
+
+def _findings(python: str, worker: Worker, about_worker: Finding, settings: Settings) -> Iterator[Finding]:
+    """Lazily, so that the quick ones show while torch is starting."""
+    yield about_worker
+    environ = {**os.environ, **task_variables(python, worker, settings, os.environ)}
+    yield from static_checks(python, worker, environ)
+    yield from running_checks(python, worker, environ)
+
+
+def _lines(finding: Finding) -> str:
+    fix = f"{'':21}fix: {finding.fix}\n" if finding.fix else ""
+    return f"{finding.status:<8} {finding.check:<11} {finding.message}\n{fix}"

@@ -1,0 +1,49 @@
+"""Running our script in the environment, and explaining how it failed."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.runtime.doctor.environment import Environment
+from agent_torch.runtime.doctor.finding import Finding
+from agent_torch.worker.programs import Outcome
+
+_SCRIPT = Path(__file__).parent / "scripts" / "exercise_torch.py"
+_MAX_ERROR_LENGTH = 400
+# The first pattern that the error matches gives the fix.
+_FIXES = (
+    (r"libpython", "run {xla}, or put that library's folder on LD_LIBRARY_PATH"),
+    (r"_XLAC.*undefined symbol|PJRT.*(API version|Args size)", "run {xla}, which pairs torch_xla and libtpu"),
+    (r"No module named 'numpy'", "pip install numpy"),
+    (
+        r"no kernel image|invalid device function|NoBinaryForGpu",
+        "it lacks kernels for this GPU: run {install}",
+    ),
+    (r"driver.* (too old|insufficient)", "upgrade the driver, or run {install} for a build that it can run"),
+    (r"out of memory|busy|already in use", "another process holds the device; try again when it is free"),
+    (r"No HIP GPUs|/dev/kfd", "give this user access to /dev/kfd and /dev/dri (the render and video groups)"),
+    (r"(?i)cudnn|DNN library", "take other cuDNN copies out of LD_LIBRARY_PATH, or run {install}"),
+    (r"undefined symbol|shared object|No module named|DLL load", "run {install} to repair the packages"),
+    (r"NCCL", "run again with NCCL_DEBUG=INFO; in a container, raise --shm-size"),
+)
+
+
+def command(environment: Environment, *arguments: str) -> list[str]:
+    return [environment.interpreter.executable, str(_SCRIPT), *arguments]
+
+
+def failure(check: str, what: str, outcome: Outcome, environment: Environment, *arguments: str) -> Finding:
+    """``arguments`` repeat the run, for errors that we know no fix for."""
+    error = outcome.answers.get("error")
+    summary = f"failed: {' '.join(error.split())[:_MAX_ERROR_LENGTH]}" if error else outcome.failure
+    fix = f"run `{' '.join(command(environment, *arguments))}` to see the whole error"
+    if outcome.status is None:
+        fix = "see whether another process holds the device, or the driver hangs"
+    for pattern, known in _FIXES:
+        if re.search(pattern, error or summary):
+            xla, install = environment.command("xla install"), environment.command("install FILE")
+            fix = known.format(xla=xla, install=install)
+            break
+    return Finding(check, "failed", hide_credentials(f"{what} {summary}"), fix)
