@@ -28,6 +28,10 @@ INDEX_KEYS = (
 _CONFIG_VARIABLE_PREFIX = "CLEARML_AGENT__AGENT__PACKAGE_MANAGER__"
 
 
+class AgentKeyError(InputError):
+    """One of the agent's own keys has a value that we cannot use, though the agent may."""
+
+
 @attrs.frozen
 class Entry:
     """A raw value for a field of Settings. ``source`` names the flag, variable or key that holds it."""
@@ -36,6 +40,7 @@ class Entry:
     value: object
     source: str
     read: values.Reader
+    error: type[InputError] = InputError
 
 
 def from_flags(flags: Mapping[str, object]) -> Iterator[Entry]:
@@ -52,20 +57,25 @@ def from_variables(environ: Mapping[str, str]) -> Iterator[Entry]:
 
 def from_block(section: Mapping[str, Any]) -> Iterator[Entry]:
     for spelling, value in _mapping(section, BLOCK, f"{SECTION}.{BLOCK}").items():
-        key = spelling.strip().lower().replace("-", "_")
-        if key not in values.KEYS:
+        key = _key(spelling)
+        if key in values.KEYS:
+            yield Entry(key, value, f"{SECTION}.{BLOCK}.{key}", values.KEYS[key])
+
+
+def check_block(section: Mapping[str, Any]) -> None:
+    for spelling in _mapping(section, BLOCK, f"{SECTION}.{BLOCK}"):
+        if _key(spelling) not in values.KEYS:
             raise _unknown_key(spelling)
-        yield Entry(key, value, f"{SECTION}.{BLOCK}.{key}", values.KEYS[key])
 
 
 def from_agent(section: Mapping[str, Any], environ: Mapping[str, str]) -> Iterator[Entry]:
     """The agent's own keys and variables, where they mean the same as a setting."""
 
     def key(field: str, name: str, read: values.Reader) -> Entry:
-        return Entry(field, section.get(name), f"{SECTION}.{name}", read)
+        return Entry(field, section.get(name), f"{SECTION}.{name}", read, AgentKeyError)
 
     def variable(field: str, name: str, read: values.Reader) -> Entry:
-        return Entry(field, environ.get(name), name, read)
+        return Entry(field, environ.get(name), name, read, AgentKeyError)
 
     yield variable("enabled", "CLEARML_AGENT_PACKAGE_PYTORCH_RESOLVE", _resolves)
     yield key("enabled", "pytorch_resolve", _resolves)
@@ -76,7 +86,7 @@ def from_agent(section: Mapping[str, Any], environ: Mapping[str, str]) -> Iterat
     names = [name for name in INDEX_KEYS if section.get(name)]
     if names:
         source = ", ".join(f"{SECTION}.{name}" for name in names)
-        yield Entry("index_url", [section[name] for name in names], source, _index_roots)
+        yield Entry("index_url", [section[name] for name in names], source, _index_roots, AgentKeyError)
 
 
 def package_manager_section(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,6 +103,10 @@ def with_config_variables(section: Mapping[str, Any], environ: Mapping[str, str]
         elif inner:
             merged[BLOCK][inner] = _unquoted(environ[name])
     return merged
+
+
+def _key(spelling: str) -> str:
+    return spelling.strip().lower().replace("-", "_")
 
 
 def _unquoted(text: str) -> object:

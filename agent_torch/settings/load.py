@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from typing import Any, Mapping
 
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.errors import InputError
 from agent_torch.model.settings import Settings
 from agent_torch.settings import layers, values
 
@@ -25,26 +23,39 @@ def load_settings(
     """
     environ = os.environ if environ is None else environ
     if agent_config is not None:
-        section = layers.package_manager_section({"agent": agent_config.get("agent", None)})
+        section = _parsed_section(agent_config)
     else:
         section = layers.package_manager_section(_read(config_file) if config_file else {})
         section = layers.with_config_variables(section, environ)
-    entries = itertools.chain(
-        layers.from_flags(flags or {}),
-        layers.from_variables(environ),
-        layers.from_block(section),
-        layers.from_agent(section, environ),
-    )
-    fields: dict[str, Any] = {}
-    sources = {}
-    for entry in entries:
-        if entry.field not in fields and not _is_unset(entry.value):
-            fields[entry.field] = _value_of(entry)
-            sources[entry.field] = entry.source
+    layers.check_block(section)
+    entries = _strongest(flags or {}, section, environ)
+    fields: dict[str, Any] = {field: _value_of(entry) for field, entry in entries.items()}
     defaults = Settings()
-    sources = {name: source for name, source in sources.items() if fields[name] != getattr(defaults, name)}
+    sources = {name: entries[name].source for name in fields if fields[name] != getattr(defaults, name)}
     fields.setdefault("cache_dir", values.path(defaults.cache_dir))
     return Settings(**fields, sources=sources)
+
+
+def is_enabled(agent_config: Any, environ: Mapping[str, str]) -> bool:
+    """The ``enabled`` setting alone: the off switch has to work whatever else is wrong."""
+    entry = _strongest({}, _parsed_section(agent_config), environ).get("enabled")
+    return entry is None or bool(_value_of(entry))
+
+
+def _strongest(
+    flags: Mapping[str, object], section: Mapping[str, Any], environ: Mapping[str, str]
+) -> dict[str, layers.Entry]:
+    entries = [
+        *layers.from_flags(flags),
+        *layers.from_variables(environ),
+        *layers.from_block(section),
+        *layers.from_agent(section, environ),
+    ]
+    return {entry.field: entry for entry in reversed(entries) if not _is_unset(entry.value)}
+
+
+def _parsed_section(agent_config: Any) -> Mapping[str, Any]:
+    return layers.package_manager_section({"agent": agent_config.get("agent", None)})
 
 
 def _read(config_file: str) -> Mapping[str, Any]:
@@ -64,4 +75,4 @@ def _value_of(entry: layers.Entry) -> object:
         shown = repr(entry.value)
         # A malformed URL may hold a password where hide_credentials would not look for one.
         shown = f"'****@{shown.rpartition('@')[2]}" if "@" in shown else hide_credentials(shown)
-        raise InputError(f"{entry.source} cannot be {shown}: {error}") from None
+        raise entry.error(f"{entry.source} cannot be {shown}: {error}") from None

@@ -7,7 +7,7 @@ import pytest
 from agent_torch.model.backend import CPU, Backend
 from agent_torch.model.errors import InputError
 from agent_torch.model.settings import Settings
-from agent_torch.settings import load_settings
+from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 
 
 @pytest.fixture
@@ -161,3 +161,16 @@ def test_without_a_config_file_nothing_heavy_is_imported():
         "print(sorted({'pyhocon', 'furl', 'requests'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_a_template_that_names_no_index_root_is_told_apart_from_our_own_errors(load):
+    line = 'extra_index_url_template: "https://m.test/pytorch-cu{}/simple/"'
+    with pytest.raises(AgentKeyError, match="set index_url instead"):
+        load(line)
+    assert load(f'{line}\nagent_torch.index_url: "https://m.test/whl"').index_url == ("https://m.test/whl",)
+
+
+def test_the_off_switch_works_whatever_else_is_wrong():
+    config = {"agent": {"package_manager": {"agent_torch": {"typo": 1, "backend": "none"}}}}
+    assert is_enabled(config, {})
+    assert not is_enabled(config, {"AGENT_TORCH_ENABLED": "no"})
