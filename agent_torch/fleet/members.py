@@ -1,0 +1,207 @@
+"""The fleet file: which workers there are, and which queues they serve. docs/fleets.md has the format."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Any, Mapping
+
+import attrs
+
+from agent_torch.fleet.plain_hocon import read_plain
+from agent_torch.model.errors import InputError
+from agent_torch.model.settings import Settings
+from agent_torch.model.text import read_text
+from agent_torch.model.worker import Worker
+from agent_torch.settings import values
+from agent_torch.worker.description import load_worker, worker_from
+
+FLEET_FORMAT = 1
+# The settings that say something about one machine, and so differ from one clearml.conf to the next.
+OWN_SETTINGS = ("backend", "xla", "xla_device")
+
+_SECTIONS = ("workers", "queues")
+_ENTRY_KEYS = ("like", *OWN_SETTINGS, *attrs.fields_dict(Worker))
+# A field that was detected along with another does not outlive it.
+_FOLLOWS = {"driver_cuda": "driver", "free_threaded": "python"}
+_EXAMPLE = 'write, for example: workers { small: t4, big { like: h100, python: "3.12" }, lab: "lab.json" }'
+
+
+@attrs.frozen(cache_hash=True)
+class Kind:
+    """All that decides a worker's answer, so that workers of one kind are resolved once."""
+
+    worker: Worker
+    own_settings: frozenset[tuple[str, Any]] = frozenset()
+
+    def settings(self, shared: Settings) -> Settings:
+        # The CUDA ceiling comes from this machine's variables, and says nothing of another.
+        return attrs.evolve(shared, worker=None, cuda_ceiling=None, **dict(self.own_settings))
+
+
+@attrs.frozen
+class Fleet:
+    """``queues`` maps a queue to the names of its workers. Both keep the order of the file."""
+
+    workers: Mapping[str, Kind]
+    queues: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)
+
+    @property
+    def kinds(self) -> Mapping[Kind, tuple[str, ...]]:
+        """The names of the workers of each kind."""
+        names: dict[Kind, list[str]] = {}
+        for name, kind in self.workers.items():
+            names.setdefault(kind, []).append(name)
+        return {kind: tuple(each) for kind, each in names.items()}
+
+
+def load_fleet(file: str) -> Fleet:
+    path = Path(os.path.expanduser(file))
+    sections = _sections(_read(path), path)
+    reader = _Reader(path, sections["workers"])
+    try:
+        workers = {name: reader.named(name) for name in sections["workers"]}
+        queues = {name: reader.queue(name, entry, workers) for name, entry in sections["queues"].items()}
+    except RecursionError:
+        raise InputError(f"{path}: too many workers are each like the next") from None
+    return Fleet(workers, queues)
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    # A pipe can be read only once, so it goes straight to the reader that takes anything.
+    plain = read_plain(read_text(path)) if os.path.isfile(path) else None
+    if plain is not None:
+        return plain
+    from agent_torch.settings.hocon import read_hocon
+
+    return read_hocon(path)
+
+
+def _sections(document: Mapping[str, Any], path: Path) -> Mapping[str, Mapping[str, Any]]:
+    """Other keys are let be, because substitutions draw on them; but not one that looks like a slip."""
+    top = {key.lower(): value for key, value in document.items()}
+    if str(top.get("format", FLEET_FORMAT)) != str(FLEET_FORMAT):
+        raise InputError(
+            f"{path} has format {top['format']}, and this version reads {FLEET_FORMAT}",
+            "upgrade clearml-agent-torch",
+        )
+    for key in top.keys() - _SECTIONS:
+        for near in difflib.get_close_matches(key[:80], _SECTIONS, n=1, cutoff=0.8):
+            raise InputError(f"{path}: unknown key {key!r}", f"did you mean {near}?")
+    sections = {}
+    for section in _SECTIONS:
+        entries = top.get(section) or {}
+        if isinstance(entries, list) and all(isinstance(entry, str) for entry in entries):
+            entries = {entry: entry for entry in entries}
+        if not isinstance(entries, Mapping):
+            raise InputError(f"{path}: {section} must be a block of names", _EXAMPLE)
+        sections[section] = entries
+    if not any(sections.values()):
+        raise InputError(f"{path} has no workers and no queues", _EXAMPLE)
+    return sections
+
+
+class _Reader:
+    """Turns entries into kinds. An entry that many workers repeat is checked once."""
+
+    def __init__(self, path: Path, entries: Mapping[str, Any]) -> None:
+        self._path = path
+        self._entries = entries
+        self._known: dict[str, Kind] = {}
+        self._chain: list[str] = []
+
+    def named(self, name: str) -> Kind:
+        if name in self._chain:
+            raise InputError(
+                f"{self._path}: {' is like '.join([*self._chain, name])}", "describe one of them"
+            )
+        self._chain.append(name)
+        kind = self._kind(self._entries[name], self._place("worker", name))
+        self._chain.pop()
+        return kind
+
+    def queue(self, name: str, entry: Any, workers: dict[str, Kind]) -> tuple[str, ...]:
+        """The names of a queue's workers. Those that only the queue describes are added to ``workers``."""
+        where = self._place("queue", name)
+        items = entry if isinstance(entry, list) else [entry]
+        if not items:
+            raise InputError(f"{where} has no workers")
+        members = []
+        for number, item in enumerate(items, 1):
+            if isinstance(item, str) and item in self._entries:
+                members.append(item)
+                continue
+            member = name if len(items) == 1 else f"{name}/{item if isinstance(item, str) else number}"
+            kind = self._kind(item, where)
+            if workers.setdefault(member, kind) != kind:
+                raise InputError(
+                    f"{where} describes a worker, and another has its name", "rename one of them"
+                )
+            members.append(member)
+        return tuple(dict.fromkeys(members))
+
+    def _place(self, noun: str, name: str) -> str:
+        if not name.isprintable():
+            raise InputError(f"{self._path}: the name {name!a} has control characters")
+        return f"{self._path}: {noun} {name}"
+
+    def _kind(self, entry: Any, where: str) -> Kind:
+        fields = {"like": entry} if isinstance(entry, str) else entry
+        if not isinstance(fields, Mapping) or not fields:
+            raise InputError(f"{where} needs a name, a file or a block of fields", _EXAMPLE)
+        # In `t4 { like: t4 }` the name is the built-in one, which it is not in the same entry elsewhere.
+        names_itself = bool(self._chain) and self._chain[-1] in fields.values()
+        key = repr((fields, names_itself))
+        if key not in self._known:
+            self._known[key] = self._described(fields, where)
+        return self._known[key]
+
+    def _described(self, spelled: Mapping[str, Any], where: str) -> Kind:
+        fields = {re.sub(r"[ -]", "_", key.lower()): value for key, value in spelled.items()}
+        if len(fields) < len(spelled):
+            raise InputError(f"{where} has one key in two spellings", "remove one of them")
+        _check_keys(fields, where)
+        own = {key: _setting(key, fields.pop(key), where) for key in OWN_SETTINGS if key in fields}
+        if "like" not in fields:
+            return Kind(worker_from(fields, where), frozenset(own.items()))
+        base = self._like(str(fields.pop("like")), where)
+        inherited = {
+            key: value
+            for key, value in base.worker.to_json().items()
+            if key != "format" and _FOLLOWS.get(key) not in fields
+        }
+        worker = worker_from({**inherited, **fields}, where) if fields else base.worker
+        return Kind(worker, frozenset({**dict(base.own_settings), **own}.items()))
+
+    def _like(self, name: str, where: str) -> Kind:
+        """Another worker of the fleet, else a file beside the fleet's, else a built-in name."""
+        if name in self._entries and self._chain[-1:] != [name]:
+            return self.named(name)
+        file = str(self._path.parent / os.path.expanduser(name))
+        is_file = os.path.isfile(file) or re.search(r"[./\\]", name)
+        try:
+            return Kind(load_worker(file if is_file else name))
+        except InputError as error:
+            raise InputError(f"{where}: {error.message}", *error.hints) from None
+
+
+def _check_keys(fields: Mapping[str, Any], where: str) -> None:
+    """The slips that are a fleet file's own. The worker's reader finds the others."""
+    for key in sorted(fields.keys() - _ENTRY_KEYS):
+        for near in difflib.get_close_matches(key[:80], ("like", *OWN_SETTINGS), n=1, cutoff=0.7):
+            raise InputError(f"{where}: unknown key {key!r}", f"did you mean {near}?")
+    if not fields.keys() & _ENTRY_KEYS:
+        raise InputError(
+            f"{where}: unknown key {next(iter(fields))!r}",
+            "a name with dots needs quotes",
+            f"the keys are {', '.join(key for key in _ENTRY_KEYS if key != 'sources')}",
+        )
+
+
+def _setting(key: str, value: object, where: str) -> object:
+    try:
+        return values.KEYS[key](value)
+    except ValueError as error:
+        raise InputError(f"{where}: `{key}` cannot be {value!r}: {error}") from None
