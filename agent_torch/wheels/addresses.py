@@ -12,7 +12,6 @@ from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS
 from agent_torch.wheels.hosts import address
 
 _ON_PYTORCH = re.compile(rf"https?://(?:{'|'.join(map(re.escape, PYTORCH_HOSTS))})/whl/")
-_CHANNELS = ("nightly", "test")
 
 
 @attrs.frozen
@@ -63,7 +62,7 @@ def index_at(location: str) -> Index:
     folder = channel = None
     if backend_named(_last_folder(root)):
         root, _, folder = root.rpartition("/")
-    if _last_folder(root) in _CHANNELS:
+    if _last_folder(root) == "nightly" or root.endswith("/whl/test"):
         root, _, channel = root.rpartition("/")
     return Index(url, root, channel, folder)
 

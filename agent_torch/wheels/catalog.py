@@ -19,7 +19,7 @@ from agent_torch.wheels.files import Files
 from agent_torch.wheels.hosts import Hosts
 from agent_torch.wheels.layouts import Survey
 from agent_torch.wheels.listing import MergedListing, Part
-from agent_torch.wheels.network import Deadline, Failure, Network, in_parallel
+from agent_torch.wheels.network import OFFLINE, Deadline, Failure, Network, in_parallel
 from agent_torch.wheels.page_cache import PageCache
 from agent_torch.wheels.shelf import Found, Shelf
 from agent_torch.wheels.sources import IN_STORAGE, Source, Sources
@@ -51,10 +51,21 @@ class Lookup:
 class _Answer:
     """What is gathered for one project."""
 
+    project: str
+    nightly: bool = False
     parts: list[Part] = attrs.field(factory=list)
     warnings: list[str] = attrs.field(factory=list)
     range_warning: str | None = None
     from_table: bool = False
+
+    def add(self, source: Source, survey: Survey, origin: str | None = None) -> None:
+        for found in survey.pages.get(self.project, ()):
+            releases = found.page.projects[self.project]
+            self.parts.append(Part(releases, source.locate, origin or ("cache" if found.cached else "index")))
+
+    def warn(self, source: Source, failure: Failure, instead: str) -> None:
+        if failure != OFFLINE:
+            self.warnings.append(f"cannot read {source.name} ({failure.reason}); {instead}")
 
 
 class Catalog:
@@ -71,7 +82,8 @@ class Catalog:
         self._lock = threading.RLock()
         self._lookups: dict[object, Lookup] = {}
         self._table_releases: dict[str, Mapping[str, str]] = {}
-        self._table_listings: dict[str, Listing] = {}
+        self._table_listings: dict[object, Listing] = {}
+        self._failed_indexes: set[Index | None] = set()
         self._unanswered: set[str] = set()
         self._listed_on: dict[tuple[str, bool], Sequence[Found]] = {}
 
@@ -87,25 +99,28 @@ class Catalog:
 
     def local(self, project: str) -> Listing:
         """The ``find_links`` wheels alone."""
-        sources, answer = self._sources.find_links([project]), _Answer()
+        answer = _Answer(project)
         with self._lock:
-            for source, survey in zip(sources, self._survey(sources)):
-                self._add_find_links(answer, project, source, survey)
+            self._add_find_links(answer, self._survey(self._sources.find_links([project])))
         return MergedListing(answer.parts)
 
     def table(self, project: str) -> Listing:
         """The static table's rows, on the settings' hosts. ``confirm`` tells which are there."""
-        if project not in self._table_listings:
-            self._table_listings[project] = MergedListing([self._table_part(project, self._sources.indexes)])
-        return self._table_listings[project]
+        indexes = tuple(sorted(self._sources.indexes, key=self._failed_indexes.__contains__))
+        if (project, indexes) not in self._table_listings:
+            self._table_listings[project, indexes] = MergedListing([self._table_part(project, indexes)])
+        return self._table_listings[project, indexes]
 
     def confirm(self, wheels: Iterable[Wheel]) -> frozenset[Wheel]:
         """Those that a HEAD request finds. Where there is nobody to ask, the table is the last word."""
         wheels = frozenset(wheels)
-        if self._settings.offline:
-            return wheels
         with self._lock:
-            doubtful = {wheel for wheel in wheels if wheel.name not in self._unanswered}
+            doubtful = [
+                wheel
+                for wheel in wheels
+                if wheel.url.startswith("file:")
+                or not (self._settings.offline or wheel.name in self._unanswered)
+            ]
             present = self._files.present([wheel.url for wheel in doubtful])
         return wheels - {wheel for wheel in doubtful if wheel.url not in present}
 
@@ -140,14 +155,18 @@ class Catalog:
         return self._hosts.authorized(bare + self._shelf.signatures.get(bare, "")) + mark + fragment
 
     def _look_up(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> Lookup:
-        links, main = self._sources.find_links(projects), self._sources.main(projects, backends, nightly)
-        surveys = self._survey([*links, *main])
-        answers = {project: _Answer() for project in projects}
+        links = self._sources.find_links(projects)
+        surveyed = self._survey([*links, *self._sources.main(projects, backends, nightly)])
+        main = surveyed[len(links) :]
+        failed = {project for source, survey in main if source.index for project in survey.failures}
+        unlisted = sorted(failed.difference(*(survey.pages for _, survey in main)))
+        extra = [] if nightly else self._survey(self._sources.extra(unlisted))
+
+        answers = {project: _Answer(project, nightly and project not in IN_STORAGE) for project in projects}
         for project, answer in answers.items():
-            for source, survey in zip(links, surveys):
-                self._add_find_links(answer, project, source, survey)
-            asked = [pair for pair in zip(main, surveys[len(links) :]) if project in pair[0].projects]
-            self._add_main(answer, project, asked, nightly and project not in IN_STORAGE)
+            self._add_find_links(answer, surveyed[: len(links)])
+            asked = [(source, survey) for source, survey in main if project in source.projects]
+            self._add_pages(answer, asked + [pair for pair in extra if project in pair[1].pages])
         notes = [self._cache.trouble]
         if self._settings.offline and any(a.from_table for a in answers.values()) and self._table.is_old:
             notes.append(f"the static table of {self._table.date} is over a year old; {_REFRESH}")
@@ -158,63 +177,65 @@ class Catalog:
             tuple(filter(None, notes)),
         )
 
-    def _survey(self, sources: Sequence[Source]) -> list[Survey]:
-        get = functools.partial(self._shelf.current, deadline=Deadline(self._settings.timeout))
-        surveys = in_parallel([functools.partial(source.survey, get) for source in sources])
-        for survey in surveys:
-            self._shelf.remember_missing(survey.missing)
-        return surveys
+    def _survey(self, sources: Sequence[Source]) -> list[tuple[Source, Survey]]:
+        deadline = Deadline(self._settings.timeout)
+        get = functools.partial(self._shelf.current, deadline=deadline)
 
-    def _add_find_links(self, answer: _Answer, project: str, source: Source, survey: Survey) -> None:
-        if failure := survey.failures.get(project):
-            survey = source.survey(self._shelf.last_known)
-            instead = "going on without it" if survey.failures else "using its expired cache entry"
-            self._warn(answer, source, failure, instead)
-        answer.parts += _parts(project, source, survey, "find-links")
+        def surveyed(source: Source) -> tuple[Source, Survey]:
+            survey = source.survey(get)
+            if survey.witness and not self._shelf.settle_missing(survey.missing, survey.witness, deadline):
+                survey = source.survey(get)
+            return source, survey
 
-    def _add_main(
-        self, answer: _Answer, project: str, asked: Sequence[tuple[Source, Survey]], nightly: bool
-    ) -> None:
-        working = [source for source, survey in asked if project not in survey.failures]
-        listing = [source for source, survey in asked if project in survey.pages]
-        for source, survey in asked:
-            answer.parts += _parts(project, source, survey)
-            if survey.frozen and _ends_before_the_freeze(survey):
-                answer.range_warning = (
-                    f"{source.name} has only a flat page that ends before torch {_FIRST_NOT_ON_FLAT_PAGES}, "
-                    "so newer releases may be missing"
-                )
-        self._listed_on[project, nightly] = [
-            found for _, survey in asked for found in survey.pages.get(project, ())
+        return in_parallel([functools.partial(surveyed, source) for source in sources])
+
+    def _add_find_links(self, answer: _Answer, surveyed: Sequence[tuple[Source, Survey]]) -> None:
+        for source, survey in surveyed:
+            if failure := survey.failures.get(answer.project):
+                survey = source.survey(self._shelf.last_known)
+                answer.warn(source, failure, "going on without it" if survey.failures else "using the cache")
+            answer.add(source, survey, "find-links")
+
+    def _add_pages(self, answer: _Answer, surveyed: Sequence[tuple[Source, Survey]]) -> None:
+        """What servers list now comes first. A failed one needs a fallback unless another stands in."""
+        project = answer.project
+        listing = [(source, survey) for source, survey in surveyed if project in survey.pages]
+        failing = [(source, survey) for source, survey in surveyed if project in survey.failures]
+        self._listed_on[project, answer.nightly] = [
+            page for _, each in listing for page in each.pages[project]
         ]
-        for source, survey in asked:
-            failure = survey.failures.get(project)
-            if not failure or (survey.barren and working):
+        for source, survey in listing:
+            answer.add(source, survey)
+        if listing and all(_is_frozen(survey) for _, survey in listing):
+            answer.range_warning = (
+                f"{listing[0][0].name} has only a flat page that ends before torch "
+                f"{_FIRST_NOT_ON_FLAT_PAGES}, so newer releases may be missing"
+            )
+        for source, survey in failing:
+            failure = survey.failures[project]
+            self._failed_indexes.add(source.index)
+            if survey.barren and failure.kind == "absent" and len(failing) < len(surveyed):
                 continue
-            folder = source.index.folder if source.index else None
-            if any(other.index and other.index.covers(folder) for other in listing):
-                self._warn(answer, source, failure, "using the other indexes")
-            else:
-                self._warn(answer, source, failure, self._fall_back(answer, project, source, nightly))
+            stand_in = next((other for other, _ in listing if other.stands_in_for(source)), None)
+            answer.warn(
+                source, failure, f"using {stand_in.name}" if stand_in else self._fall_back(answer, source)
+            )
 
-    def _fall_back(self, answer: _Answer, project: str, source: Source, nightly: bool) -> str:
+    def _fall_back(self, answer: _Answer, source: Source) -> str:
         """Adds the best that is left, and says what that is."""
-        self._unanswered.add(project)
+        if not answer.nightly:
+            self._unanswered.add(answer.project)
         survey = source.survey(self._shelf.last_known)
-        if project in survey.pages:
-            answer.parts += _parts(project, source, survey, "cache")
+        if answer.project not in survey.failures and survey.pages:
+            answer.add(source, survey, "cache")
             stored_at = min(found.stored_at for pages in survey.pages.values() for found in pages)
             return f"using the expired cache of {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(stored_at))}"
-        if nightly:
+        if answer.nightly:
             return "no nightly build is known"
-        answer.parts.append(self._table_part(project, [source.index] if source.index else []))
+        answer.parts.append(self._table_part(answer.project, [source.index] if source.index else []))
         answer.from_table = True
         age = f", which is over a year old; {_REFRESH}" if self._table.is_old else ""
         return f"using the static table of {self._table.date}{age}"
-
-    def _warn(self, answer: _Answer, source: Source, failure: Failure, instead: str) -> None:
-        if failure.reason != "offline":
-            answer.warnings.append(f"cannot read {source.name} ({failure.reason}); {instead}")
 
     def _table_part(self, project: str, indexes: Sequence[Index]) -> Part:
         if project not in self._table_releases:
@@ -229,14 +250,8 @@ class Catalog:
         return Table(self._settings.table)
 
 
-def _parts(project: str, source: Source, survey: Survey, origin: str | None = None) -> list[Part]:
-    return [
-        Part(found.page.projects[project], source.locate, origin or ("cache" if found.cached else "index"))
-        for found in survey.pages.get(project, ())
-    ]
-
-
-def _ends_before_the_freeze(survey: Survey) -> bool:
-    pages = [found.page for pages in survey.pages.values() for found in pages]
+def _is_frozen(survey: Survey) -> bool:
+    """An operator may keep a page of that name up to date."""
+    pages = [found.page for pages in survey.pages.values() for found in pages if survey.frozen]
     releases = [Version(release) for page in pages for release in page.projects.get("torch", ())]
-    return all(release < _FIRST_NOT_ON_FLAT_PAGES for release in releases)
+    return survey.frozen and all(release < _FIRST_NOT_ON_FLAT_PAGES for release in releases)

@@ -103,6 +103,10 @@ def _cause(error: BaseException) -> str | None:
         return "too many redirects"
     if isinstance(error, (requests.exceptions.ChunkedEncodingError, urllib3.exceptions.IncompleteRead)):
         return "the reply was cut short"
+    if isinstance(error, requests.exceptions.ContentDecodingError):
+        return "the reply cannot be decompressed"
+    if isinstance(error, ValueError):
+        return "a malformed address"
     if isinstance(error, ConnectionError):
         return (error.strerror or "connection closed").lower()
     if tunnel := re.match(r"Tunnel connection failed: (\d+)", str(error)):

@@ -23,14 +23,16 @@ Layout = Mapping[str, Sequence[str]]
 class Survey:
     """What one server has. A project that is in neither ``pages`` nor ``failures`` is absent from it.
 
-    missing: URLs that are safe to remember as missing, and for how many seconds.
-    barren: whether the server works, but has none of the projects and no torch.
+    missing: the URLs that were taken for missing, and for how many seconds that may be remembered.
+    witness: a page which shows that the server works.
+    barren: whether the server works but has no torch, which is a failure only where no other has it.
     frozen: whether the pages are those that PyTorch no longer updates.
     """
 
     pages: Mapping[str, Sequence[Found]] = attrs.field(factory=dict)
     failures: Mapping[str, Failure] = attrs.field(factory=dict)
     missing: Mapping[str, float] = attrs.field(factory=dict)
+    witness: Found | None = None
     barren: bool = False
     frozen: bool = False
 
@@ -40,6 +42,8 @@ def survey_index(index: Index, projects: Sequence[str], backends: Sequence[Backe
     search = _Search(projects, get)
     for layout in _index_layouts(index, projects, [str(backend) for backend in backends], search):
         if survey := search.attempt(layout):
+            if "torch" in projects and "torch" not in {*survey.pages, *survey.failures}:
+                return Survey(survey.pages, {**survey.failures, "torch": search.first_failure}, barren=True)
             frozen = any(url.endswith(("_stable.html", "_nightly.html")) for url in layout[projects[0]])
             return attrs.evolve(survey, frozen=frozen)
     home = search.seen.get(f"{index.url}/")
@@ -59,14 +63,26 @@ def survey_xla_bucket(
     )
 
 
-def survey_pages(urls: Sequence[str], projects: Sequence[str], get: GetPages) -> Survey:
-    """Flat pages, of which some may be missing."""
-    search = _Search(projects, get)
-    return search.attempt(dict.fromkeys(projects, urls), any_page=True) or search.give_up()
-
-
 def survey_libtpu(storage: str, projects: Sequence[str], get: GetPages) -> Survey:
-    return survey_pages([f"{storage}/{page}" for page in LIBTPU_PAGES], projects, get)
+    search = _Search(projects, get)
+    pages = [f"{storage}/{page}" for page in LIBTPU_PAGES]
+    return search.attempt(dict.fromkeys(projects, pages)) or search.give_up()
+
+
+def survey_find_links(url: str, projects: Sequence[str], get: GetPages) -> Survey:
+    search = _Search(projects, get)
+    return search.attempt(dict.fromkeys(projects, (url,)), any_page=True) or search.give_up()
+
+
+def survey_extra_index(index: Index, projects: Sequence[str], get: GetPages) -> Survey:
+    """An index that may well be a copy of PyPI. It counts only for projects of which it has other builds."""
+    outcomes = get([f"{index.url}/{project}/" for project in projects])
+    pages = {}
+    for project, outcome in zip(projects, outcomes.values()):
+        # PyPI takes no version with a suffix.
+        if isinstance(outcome, Found) and "%2B" in "".join(outcome.page.projects.get(project, {}).values()):
+            pages[project] = [outcome]
+    return Survey(pages)
 
 
 def _index_layouts(
@@ -103,6 +119,7 @@ class _Search:
     def __init__(self, projects: Sequence[str], get: GetPages) -> None:
         self._projects = projects
         self._get = get
+        self._ruled_out: set[str] = set()
         self.seen: dict[str, Outcome] = {}
 
     def get(self, urls: Sequence[str]) -> Mapping[str, Outcome]:
@@ -116,6 +133,7 @@ class _Search:
         found = [outcome for url in urls if isinstance(outcome := outcomes[url], Found)]
         works = [each for each in found if any_page or each.page.projects]
         if not works and all(isinstance(outcomes[url], Found) or _not_here(outcomes[url]) for url in urls):
+            self._ruled_out.update(url for url, outcome in outcomes.items() if _not_here(outcome))
             return None
         pages, failures = {}, {}
         for project in self._projects:
@@ -127,20 +145,17 @@ class _Search:
                 failures[project] = failure
             elif listing:
                 pages[project] = listing
-        return Survey(pages, failures, self._missing(urls, works))
+        if not works:
+            return Survey(pages, failures)
+        return Survey(pages, failures, self._missing(urls, works), min(works, key=lambda each: each.cached))
 
     def _missing(self, urls: Sequence[str], works: Sequence[Found]) -> Mapping[str, float]:
         """A mirror that gains a project or a back end shows it as soon as its other pages would."""
-        if not works:
-            return {}
         brief = min(each.max_age for each in works)
-        beside = {url.rsplit("/", 3)[0] for url in urls}
-        return {
-            url: brief if url.rsplit("/", 3)[0] in beside else LAYOUT_SECONDS
-            for url, outcome in self.seen.items()
-            if isinstance(outcome, Failure)
-            and (outcome.kind == "absent" or (_not_here(outcome) and url not in urls))
-        }
+        absent = [
+            url for url, each in self.seen.items() if isinstance(each, Failure) and each.kind == "absent"
+        ]
+        return {**dict.fromkeys(absent, brief), **dict.fromkeys(self._ruled_out - set(urls), LAYOUT_SECONDS)}
 
     @property
     def first_failure(self) -> Failure:

@@ -35,6 +35,9 @@ class Failure:
     reason: str
 
 
+OFFLINE = Failure("fault", "offline")
+
+
 class FetchError(Exception):
     def __init__(self, kind: str, reason: str) -> None:
         super().__init__(kind, reason)
@@ -113,7 +116,7 @@ class Network:
 
     def _reason_not_to_ask(self, url: str) -> Failure | None:
         if self._settings.offline:
-            return Failure("fault", "offline")
+            return OFFLINE
         if not self._hosts.names(url):
             return Failure("fault", "the settings do not name this host")
         for key in map(self._outage_key, (origin_of(url), url)):
@@ -121,7 +124,7 @@ class Network:
                 return self._outages[key]
             entry = self._cache.load(key)
             if entry and entry.fresh:
-                return Failure("outage", f"{entry.content} a moment ago")
+                return Failure("outage", f"{entry.content}, a moment ago")
         return None
 
     def _fetch(self, url: str, read: Callable[[Transfer, str], T], deadline: Deadline) -> T | Failure:

@@ -22,7 +22,9 @@ from agent_torch.wheels.hosts import host_of
 
 MAX_PAGE_BYTES = 32 * 1024 * 1024
 TOO_LARGE = f"the page is larger than the limit of {MAX_PAGE_BYTES >> 20} MB"
+MAX_LINKS = 200_000
 MAX_LINK_LENGTH = 4096
+MAX_FOLDER_LENGTH = 512
 NO_HASH = "-"
 
 _FLAGS = re.IGNORECASE | re.ASCII
@@ -36,10 +38,12 @@ _HREF = re.compile(r"""\shref\s*=\s*(?:"([^"]*)|'([^']*)|(\S*))""", _FLAGS)
 _METADATA = re.compile(r"""-metadata(?!\s*=\s*["']?false)""")
 _SHA256 = re.compile(r"sha256=([0-9a-f]{64})(?:&|$)", _FLAGS)
 # Dots multiply the tags that a name stands for, so their number is limited.
-_WHEEL_NAME = re.compile(r"([\w.]+)-([\w.!]+)(?:\+[\w.]+)?(?:-\w+(?:\.\w+){0,7}){3,4}\.whl", re.ASCII)
+_WHEEL_NAME = re.compile(
+    r"([\w.]+)-([\w.!]+)(?:\+[\w.]+)?(?:-\d\w*)?(?:-\w+(?:\.\w+){0,7}){3}\.whl", re.ASCII
+)
 _SERVER = re.compile(r"(?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d{1,5})?", _FLAGS)
-# Without spaces, "#", ";" and "${", nothing in a URL means anything to a requirements file.
-_PLAIN = "/%+:@=&,"
+# Without spaces, "#", ";", "@" and "${", nothing in a URL means anything to a requirements file.
+_PLAIN = "/%+:=,"
 _KNOWN_HOSTS = (*PYTORCH_HOSTS, host_of(DEFAULT_STORAGE_URL))
 
 
@@ -72,12 +76,17 @@ class PageBuilder:
         self._signatures: dict[str, str] = {}
         # Thousands of links share a few dozen folders, and resolving one is the slow part.
         self._resolved: dict[str, str | None] = {}
+        self._links = 0
 
     def set_base(self, href: str) -> None:
         self._base = self._safe_url(href) or self._base
         self._resolved.clear()
 
     def add(self, href: str, has_metadata: bool = False) -> None:
+        """Raises PageError past the limit."""
+        self._links += 1
+        if self._links > MAX_LINKS:
+            raise PageError(f"the page has more than the limit of {MAX_LINKS} links")
         link, _, fragment = href.partition("#")
         path, _, query = link.partition("?")
         folder, slash, name = path.rpartition("/")
@@ -96,7 +105,7 @@ class PageBuilder:
             return
         url = base + name.replace("+", "%2B")
         if query:
-            query = "?" + quote(query, _PLAIN, errors="replace")
+            query = "?" + quote(query, f"{_PLAIN}&", errors="replace")
             if hide_credentials(query) == query:
                 url += query
             else:
@@ -137,6 +146,8 @@ class PageBuilder:
             elif target.hostname not in _KNOWN_HOSTS:
                 return None
             scheme = "https"
+        if len(server + target.path) > MAX_FOLDER_LENGTH or ".." in unquote(target.path).split("/"):
+            return None
         local = scheme == page.scheme == "file" and server in ("", page.netloc)
         if local or (scheme in ("http", "https") and _SERVER.fullmatch(server)):
             return f"{scheme}://{server}{quote(target.path, _PLAIN, errors='replace')}"

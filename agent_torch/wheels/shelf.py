@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Mapping, Sequence, Union
@@ -73,13 +74,28 @@ class Shelf:
                 outcomes[url] = _outcome(url, entry) if entry else Failure("fault", "not in the cache")
         return outcomes
 
-    def remember_missing(self, lifetimes: Mapping[str, float]) -> None:
-        """For pages that an index which is known to work does not have. Otherwise 403 may mean blocked."""
-        for url, seconds in lifetimes.items():
-            outcome, entry = self._outcomes.get(url), self._entry(url)
-            if isinstance(outcome, Failure) and not local_path(url) and not (entry and entry.fresh):
-                self._entries[url] = entry = Entry({"missing": attrs.asdict(outcome)}, seconds)
-                self._cache.store(url, entry)
+    def settle_missing(self, lifetimes: Mapping[str, float], witness: Found, deadline: Deadline) -> bool:
+        """403 means absent only while the server gives other pages, so a cached witness is asked for again.
+
+        If it is there, the pages are remembered as missing. If not, they become faults and this is false.
+        """
+        new = {
+            url: outcome
+            for url in lifetimes
+            if isinstance(outcome := self._outcomes[url], Failure)
+            and not local_path(url)
+            and not ((entry := self._entries[url]) and entry.fresh)
+        }
+        if new and witness.cached:
+            again = self._network.fetch([witness.url], self._read_remote, deadline)[witness.url]
+            if isinstance(again, Failure):
+                self._outcomes.update({url: Failure("fault", old.reason) for url, old in new.items()})
+                return False
+            self._outcomes[witness.url] = again
+        for url, failure in new.items():
+            self._entries[url] = entry = Entry({"missing": attrs.asdict(failure)}, lifetimes[url])
+            self._cache.store(url, entry)
+        return True
 
     def _entry(self, url: str) -> Entry | None:
         if url not in self._entries:
@@ -91,13 +107,14 @@ class Shelf:
         is_listing = f"/{XLA_BUCKET}?prefix=" in url
         try:
             if is_listing:
-                page = read_listing(url, lambda part: transfer.request(part).body or b"")
+                page = read_listing(url, functools.partial(_listing_page, transfer))
                 max_age, etag = _LISTING_MAX_AGE, None
             else:
                 reply = transfer.request(url, etag=old.etag if old else None)
-                max_age, etag = reply.max_age, reply.headers.get("ETag")
+                max_age, etag = reply.max_age, reply.etag
                 if old and reply.body is None:
-                    page, etag = _page(old), etag or old.etag
+                    page, etag = _page(old), old.etag
+                    max_age = max_age if "Cache-Control" in reply.headers else old.max_age
                 else:
                     page = parse_page(reply.body or b"", reply.url)
         except PageError as error:
@@ -120,6 +137,16 @@ class Shelf:
             return Failure("fault", getattr(error, "strerror", None) or str(error))
         self.signatures.update(page.signatures)
         return Found(url, page)
+
+
+def _listing_page(transfer: Transfer, url: str) -> bytes:
+    try:
+        return transfer.request(url).body or b""
+    except FetchError as error:
+        # A listing that has begun is not absent.
+        if error.failure.kind == "absent" and "&marker=" in url:
+            raise FetchError("fault", error.failure.reason) from None
+        raise
 
 
 def _local_page(path: Path) -> Page:

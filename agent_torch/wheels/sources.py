@@ -11,9 +11,17 @@ from agent_torch.model.backend import Backend
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.names import LIBTPU
 from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import wheel_at
 from agent_torch.wheels.addresses import Index, index_at, quoted_address, rebased_on_storage
 from agent_torch.wheels.bucket import XLA_BUCKET, XLA_PROJECTS
-from agent_torch.wheels.layouts import Survey, survey_index, survey_libtpu, survey_pages, survey_xla_bucket
+from agent_torch.wheels.layouts import (
+    Survey,
+    survey_extra_index,
+    survey_find_links,
+    survey_index,
+    survey_libtpu,
+    survey_xla_bucket,
+)
 from agent_torch.wheels.shelf import GetPages
 
 IN_STORAGE = (*XLA_PROJECTS, *LIBTPU)
@@ -21,13 +29,17 @@ IN_STORAGE = (*XLA_PROJECTS, *LIBTPU)
 
 @attrs.frozen
 class Source:
-    """``survey`` finds its pages for ``projects``; ``locate`` turns their links into working URLs."""
+    """``survey`` finds its pages for ``projects``; ``locate`` makes a link a working URL, or drops it."""
 
     name: str = attrs.field(converter=hide_credentials)
     projects: Sequence[str]
     survey: Callable[[GetPages], Survey]
-    locate: Callable[[str], str]
+    locate: Callable[[str], str | None]
     index: Index | None = None
+
+    def stands_in_for(self, other: Source) -> bool:
+        """An index of one back end does not: without the other, an accelerator could be lost."""
+        return not (self.index and other.index) or self.index.covers(other.index.folder)
 
 
 class Sources:
@@ -35,6 +47,7 @@ class Sources:
         self.indexes = list(dict.fromkeys(map(index_at, settings.index_url)))
         self.storage = quoted_address(settings.storage_url)
         self._find_links = settings.find_links
+        self._extra = settings.extra_index_url
 
     def main(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> list[Source]:
         """The indexes in their order, then the buckets."""
@@ -58,11 +71,22 @@ class Sources:
             on_pytorch = ".pytorch.org/" in url
             return self.indexes[0].rebased(url) if on_pytorch else rebased_on_storage(url, self.storage)
 
-        # A page's relative links depend on its trailing slash; servers redirect to it.
-        urls = dict.fromkeys(map(quoted_address, self._find_links))
+        urls = dict.fromkeys(quoted_address(link) + "/" * link.endswith("/") for link in self._find_links)
         return [
-            Source(url, projects, functools.partial(survey_pages, [url], projects), locate) for url in urls
+            Source(url, projects, functools.partial(survey_find_links, url, projects), locate) for url in urls
         ]
+
+    def extra(self, projects: Sequence[str]) -> list[Source]:
+        """The agent's ``extra_index_url``, in which its pip would have found torch during an outage."""
+
+        def source(index: Index) -> Source:
+            def locate(link: str) -> str | None:
+                wheel = wheel_at(index.rebased(link))
+                return wheel.url if wheel and wheel.backend else None
+
+            return Source(index.url, projects, functools.partial(survey_extra_index, index, projects), locate)
+
+        return [source(index) for index in dict.fromkeys(map(index_at, self._extra)) if projects]
 
     def locate_row(self, project: str, path: str, indexes: Sequence[Index]) -> str | None:
         """The URL of a table row, on the first of ``indexes`` that would have it."""

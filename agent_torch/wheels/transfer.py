@@ -35,6 +35,11 @@ class Reply:
     headers: Mapping[str, str]
 
     @property
+    def etag(self) -> str | None:
+        etag = self.headers.get("ETag", "").strip()
+        return etag if re.fullmatch(r"[ -~]{1,200}", etag) else None
+
+    @property
     def max_age(self) -> float:
         """For how long the reply is fresh. A server that does not say is asked each time."""
         control = self.headers.get("Cache-Control", "").lower()

@@ -1,0 +1,261 @@
+"""An index that fails gives the expired cache or the table, soon and with the reason."""
+
+import gzip
+import socket
+import subprocess
+import sys
+import threading
+import time
+from email.utils import formatdate
+
+import pytest
+
+from agent_torch.wheels import network, transfer
+from tests.wheels.samples import (
+    BACKENDS,
+    CPU,
+    CUDA,
+    TABLE_CPU,
+    TABLE_CUDA,
+    TABLE_VISION,
+    TAGS,
+    TODAY,
+    VISION,
+    always,
+    flat,
+    paths,
+    wheels_of,
+    whole,
+)
+
+BOTH = ["torch", "torchvision"]
+
+
+def short_body(handler):
+    handler.close_connection = True
+    return handler.reply(200, flat(CPU), {"Content-Length": 9999})
+
+
+def drop(handler):
+    handler.close_connection = True
+    return True
+
+
+FAULTS = {
+    "HTTP 401, check the credentials": always(401),
+    "HTTP 403": always(403),
+    "HTTP 404": always(404),
+    "HTTP 429": always(429),
+    "HTTP 503": always(503),
+    "the page is cut short": always(200, whole(CPU)[:-10]),
+    "the page lists no wheel": always(200, whole("/login")),
+    "the reply was cut short": short_body,
+    "connection closed": drop,
+    "too many redirects": always(302, headers={"Location": "/again"}),
+    "a redirect to an insecure address": always(302, headers={"Location": "file:///srv/torch/"}),
+    "the reply cannot be decompressed": always(200, b"plain", {"Content-Encoding": "gzip"}),
+    "a malformed address": always(302, headers={"Location": "http://[/"}),
+}
+
+
+@pytest.fixture
+def release():
+    """Ends the requests that a test leaves hanging."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_the_table_answers_with_the_reason(index, catalog, reason):
+    index.intercept = FAULTS[reason]
+    lookup = catalog().lookup(BOTH, backends=BACKENDS)
+    sentence = f"cannot read {index.url} ({reason}); using the static table of {TODAY}"
+    assert lookup.warnings == dict.fromkeys(BOTH, sentence)
+    assert paths(lookup.listings["torch"], index.url) == [TABLE_CPU, TABLE_CUDA]
+    assert {wheel.origin for wheel in wheels_of(lookup.listings["torch"])} == {"table"}
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_the_expired_cache_outlives_every_fault(site, catalog, reason):
+    site.max_age = 0
+    catalog().lookup(BOTH)
+    site.intercept = FAULTS[reason]
+    for _ in range(2):
+        lookup = catalog().lookup(BOTH)
+        assert f"({reason}); using the expired cache of" in lookup.warnings["torch"]
+        assert paths(lookup.listings["torch"], site.url) == [CPU, CUDA]
+
+
+def test_the_expired_cache_of_a_mirror_without_root_pages_serves_too(site, catalog):
+    site.max_age, site.intercept = 0, lambda handler: handler.path.count("/") < 4 and handler.reply(403)
+    catalog().lookup(BOTH, backends=BACKENDS)
+    site.intercept = always(503)
+    assert paths(catalog().lookup(BOTH, backends=BACKENDS).listings["torchvision"], site.url) == [VISION]
+
+
+def test_a_refused_connection_is_named(catalog):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        lookup = catalog(f"http://127.0.0.1:{closed.getsockname()[1]}/whl").lookup(["torch"])
+    assert "(connection refused)" in lookup.warnings["torch"]
+
+
+def test_a_server_without_tls_is_a_tls_error(index, catalog):
+    assert "(TLS error: " in catalog(index.url.replace("http", "https")).lookup(["torch"]).warnings["torch"]
+
+
+def test_a_cached_page_does_not_make_a_blocked_one_absent(site, catalog):
+    catalog().lookup(["torch"])
+    site.intercept = always(403)
+    lookup = catalog().lookup(BOTH)
+    assert list(lookup.warnings) == ["torchvision"]
+    assert paths(lookup.listings["torchvision"], site.url) == [TABLE_VISION]
+
+
+def test_an_only_index_without_torch_has_failed(index, catalog):
+    index.add(f"/whl/{VISION}")
+    assert "HTTP 403" in catalog().lookup(BOTH).warnings["torch"]
+
+
+def test_a_passing_fault_is_retried_without_a_warning(site, catalog):
+    site.intercept = lambda handler: len(site.requests) < 3 and handler.reply(502)
+    assert not catalog().lookup(["torch"]).warnings
+
+
+def test_a_lasting_fault_gets_three_requests_and_no_other_layout(index, catalog):
+    index.intercept = always(503)
+    catalog().lookup(BOTH, backends=BACKENDS)
+    assert len(index.requests) == 6
+
+
+def test_a_short_retry_after_is_waited_for(site, catalog, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(transfer.time, "sleep", pauses.append)
+    site.intercept = lambda handler: not pauses and handler.reply(429, headers={"Retry-After": "2"})
+    assert not catalog().lookup(["torch"]).warnings
+    assert pauses == [2]
+
+
+@pytest.mark.parametrize(
+    "until", ["3600", formatdate(time.time() + 36000, usegmt=True)], ids=["seconds", "date"]
+)
+def test_a_retry_after_past_the_deadline_ends_the_asking(index, catalog, until):
+    index.intercept = always(429, headers={"Retry-After": until})
+    assert "HTTP 429" in catalog().lookup(["torch"]).warnings["torch"]
+    assert "HTTP 429, a moment ago" in catalog().lookup(["torch"]).warnings["torch"]
+    assert len(index.requests) == 1
+
+
+def test_a_silent_server_is_waited_for_once(site, catalog, release, monkeypatch):
+    site.intercept = lambda handler: not release.wait(30)
+    assert "(no answer in 0.3 s)" in catalog(timeout=0.3).lookup(["torch"]).warnings["torch"]
+    release.set()
+    later = catalog(timeout=0.3)
+    assert "a moment ago" in later.lookup(["torchvision"]).warnings["torchvision"]
+    assert ("GET", "/whl/torchvision/") not in site.requests
+    assert not catalog().lookup(["torchvision"]).warnings, "a longer timeout tries again"
+
+
+def test_an_outage_is_forgotten(site, catalog, monkeypatch):
+    monkeypatch.setattr(network, "OUTAGE_SECONDS", 0)
+    site.intercept = always(429, headers={"Retry-After": "3600"})
+    assert catalog().lookup(["torch"]).warnings
+    site.intercept = None
+    assert not catalog().lookup(["torch"]).warnings
+
+
+def trickle(release):
+    def intercept(handler):
+        handler.reply(200, headers={"Content-Length": 99999})
+        while not release.wait(0.05):
+            handler.wfile.write(b" ")
+        return drop(handler)
+
+    return intercept
+
+
+def test_a_trickle_ends_at_the_deadline_and_does_not_hold_up_the_exit(index, release, tmp_path):
+    index.intercept = trickle(release)
+    script = (
+        "import sys; from agent_torch.wheels.catalog import Catalog, Settings\n"
+        "settings = Settings(index_url=(sys.argv[1],), cache_dir=sys.argv[2], timeout=1)\n"
+        "print(Catalog(settings).lookup(['torch']).warnings)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script, index.url, tmp_path], capture_output=True, timeout=60
+    )
+    assert b"still incomplete after 1 s); using the static table" in result.stdout
+    assert not result.stderr
+
+
+def test_a_page_that_arrives_steadily_may_run_over_the_deadline(index, catalog):
+    def slow(handler):
+        body = b" " * 500_000 + flat(CPU)
+        handler.reply(200, body[:400_000], {"Content-Length": len(body)})
+        time.sleep(1.2)
+        return handler.wfile.write(body[400_000:])
+
+    index.intercept = slow
+    assert not catalog(timeout=1).lookup(["torch"]).warnings
+
+
+def test_the_size_limit_holds_after_decompression(index, catalog):
+    index.intercept = always(200, gzip.compress(b" " * (33 << 20), 1), {"Content-Encoding": "gzip"})
+    assert "larger than the limit of 32 MB" in catalog().lookup(["torch"]).warnings["torch"]
+
+
+def test_in_an_outage_table_rows_need_no_confirming(index, catalog):
+    index.intercept = always(503)
+    found = catalog()
+    found.lookup(["torch"])
+    rows = wheels_of(found.table("torch"))
+    assert found.confirm(rows) == set(rows)
+
+
+def test_a_missing_nightly_channel_leaves_the_stable_one_in_good_standing(site, catalog):
+    found = catalog()
+    lookup = found.lookup(["torch"], nightly=True)
+    assert lookup.warnings["torch"].endswith("/whl/nightly (HTTP 403); no nightly build is known")
+    assert not lookup.listings["torch"].versions
+    assert not found.confirm(wheels_of(found.table("torch")))
+
+
+def test_a_second_index_stands_in_for_a_failed_one(site, other, catalog):
+    other.intercept = always(503)
+    found = catalog(other.url, site.url)
+    lookup = found.lookup(["torch"])
+    assert paths(lookup.listings["torch"], site.url) == [CPU, CUDA]
+    assert lookup.warnings["torch"] == f"cannot read {other.url} (HTTP 503); using {site.url}"
+    assert paths(found.table("torch"), site.url) == [TABLE_CPU, TABLE_CUDA]
+
+
+def test_a_cpu_index_does_not_stand_in_for_a_cuda_one(site, catalog):
+    site.intercept = lambda handler: "cu121" in handler.path and handler.reply(403)
+    lookup = catalog(f"{site.url}/cu121", f"{site.url}/cpu").lookup(["torch"])
+    assert paths(lookup.listings["torch"], site.url) == [CPU, TABLE_CUDA]
+
+
+def test_the_agents_extra_index_is_used_only_in_an_outage_and_only_for_indexed_builds(site, other, catalog):
+    own = f"torch-2.4.0+cu118-{TAGS}"
+    for name in (own, f"torch-2.5.0-{TAGS}", f"torchvision-0.20.0-{TAGS}"):
+        other.add(f"/simple/{name}")
+    site.max_age = 0
+    catalog(extra_index_url=(other.pypi_url,)).lookup(["torch"])
+    assert not other.requests
+    site.intercept = always(403)
+    lookup = catalog(extra_index_url=(other.pypi_url,)).lookup(BOTH)
+    assert paths(lookup.listings["torch"], other.pypi_url) == [own]
+    assert lookup.warnings["torch"].endswith(f"(HTTP 403); using {other.pypi_url}")
+    assert paths(lookup.listings["torchvision"], site.url) == [TABLE_VISION]
+
+
+def test_offline_uses_any_cache_then_the_table_and_asks_nothing(site, catalog):
+    site.max_age = 0
+    catalog().lookup(["torch"])
+    offline = catalog(offline=True)
+    lookup = offline.lookup(BOTH)
+    assert [paths(each, site.url) for each in lookup.listings.values()] == [[CPU, CUDA], [TABLE_VISION]]
+    assert len(offline.confirm(wheels_of(offline.table("torch")))) == 2
+    assert offline.requires(wheels_of(lookup.listings["torch"])[0]) is None
+    assert (lookup.warnings, lookup.notes, len(site.requests)) == ({}, (), 1)
