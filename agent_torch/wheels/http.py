@@ -43,8 +43,9 @@ class Session(requests.Session):
         self._hosts = Hosts(settings)
         self._named_hosts_only = named_hosts_only
         self.max_redirects = MAX_REDIRECTS
-        # PyTorch's file host has refused the default names of HTTP libraries.
-        self.headers["User-Agent"] = f"agent-torch/{__version__}"
+        # PyTorch's file host has refused the default names of HTTP libraries, and devpi gives its
+        # pages at an index's plain address only to a client that mentions an installer.
+        self.headers["User-Agent"] = f"agent-torch/{__version__} (like pip/24)"
         # requests prefers REQUESTS_CA_BUNDLE and CURL_CA_BUNDLE to this.
         self.verify = os.environ.get("PIP_CERT") or os.environ.get("SSL_CERT_FILE") or True
 
