@@ -41,6 +41,10 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", metavar="NAME", help="force a back end: cpu, cu126, rocm6.4, xpu, ...")
 
 
+def add_fleet_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fleet", metavar="FILE", required=True, help="the workers and queues, in HOCON")
+
+
 def settings_from(args: argparse.Namespace) -> Settings:
     flags = {key: getattr(args, key) for key in _SETTING_FLAGS if getattr(args, key, None)}
     return load_settings(flags, config_file=getattr(args, "config", None))
