@@ -14,3 +14,7 @@ _SECRET_PARAMETER = re.compile(
 def hide_credentials(text: str) -> str:
     """Any text, with the secrets of each URL in it starred out."""
     return _SECRET_PARAMETER.sub(r"\1****", _USER_INFO.sub("****@", text))
+
+
+def without_user_info(url: str) -> str:
+    return _USER_INFO.sub("", url, count=1)

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import re
+from typing import Iterable
 
 # Compiled against one torch and one back end.
 COMPANIONS = ("torchvision", "torchaudio", "torchtext")
 FAMILY = ("torch", *COMPANIONS)
 # Compiled too, but the index has them for only some builds; PyPI serves the rest.
 FOLLOWERS = ("xformers", "torchcodec", "torchao", "torchdata", "torchcsprng")
-TRITONS = ("triton", "pytorch-triton", "pytorch-triton-rocm", "pytorch-triton-xpu", "triton-rocm", "triton-xpu")
+TRITONS = (
+    "triton",
+    "pytorch-triton",
+    "pytorch-triton-rocm",
+    "pytorch-triton-xpu",
+    "triton-rocm",
+    "triton-xpu",
+)
 LIBTPU = ("libtpu", "libtpu-nightly")
 XLA_RUNTIME = ("torch-xla", "torch-xla-cuda-plugin", "torch-tpu", *LIBTPU)
+# Frameworks that bring their own XLA runtime.
+_XLA_USERS = re.compile(
+    r"jax|jaxlib|(tensorflow|tf-nightly)(-(cpu|gpu|tpu))?|(torch-)?neuronx?(-.+)?|libneuronxla"
+)
 
 _NVIDIA_LIBRARIES = (
     "cublas|cuda-cupti|cuda-nvrtc|cuda-runtime|cudnn|cufft|cufile|curand|cusolver|cusparse|cusparselt"
@@ -30,3 +42,7 @@ _RUNTIMES = {
 def runtime_kind(name: str) -> str | None:
     """The kind of back end (cuda, rocm or xpu) whose torch builds depend on this project, if any."""
     return next((kind for kind, names in _RUNTIMES.items() if names.fullmatch(name)), None)
+
+
+def brings_own_xla(names: Iterable[str]) -> bool:
+    return any(_XLA_USERS.fullmatch(name) for name in names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 import attrs
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.model.backend import Backend
@@ -19,16 +20,20 @@ PLAN_FORMAT = 1
 class Pick:
     """One package of the joint choice.
 
-    source: ``wheel`` (a URL), ``pypi`` (an exact pin), ``own`` (the user's line stays) or ``installed``.
-    version: None only for an own line that does not tell it.
+    source: ``wheel`` (a URL), ``pypi`` (an exact pin), ``page`` (the installer finds it on ``page``),
+        ``own`` (the user's line stays) or ``installed``.
+    version: None where an own line does not tell it, or only torch's metadata would.
     added: whether the requirements did not list it, so that it is there for this worker alone.
+    broken_extras: extras that would not resolve, or would bring what this worker must not have.
     """
 
     name: str
     version: Version | None
     source: str
     wheel: Wheel | None = None
+    page: str | None = None
     added: bool = False
+    broken_extras: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name
@@ -43,6 +48,15 @@ class Rejection:
     reason: str
 
 
+@attrs.frozen
+class Cap:
+    """A range of another project that the choice needs and does not declare."""
+
+    name: str
+    range: SpecifierSet
+    reason: str
+
+
 @attrs.frozen(kw_only=True)
 class Choice:
     """One torch, one back end, and all that goes with them.
@@ -50,11 +64,18 @@ class Choice:
     picks: torch first.
     backend: None where the user's own torch does not tell it.
     xla_device: tpu, cuda or cpu, if an XLA runtime is among the picks.
+    recorded: the back end that the requirements were recorded with; PyPI's own if they do not tell.
+    as_pinned: whether torch was pinned, and that very version was chosen.
+    triton: the range of PyPI's triton that this torch depends on, if it does and the facts know it.
     """
 
     picks: tuple[Pick, ...]
     backend: Backend | None
     xla_device: str | None = None
+    recorded: Backend | None = None
+    as_pinned: bool = False
+    triton: SpecifierSet | None = None
+    caps: tuple[Cap, ...] = ()
     rejected: tuple[Rejection, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

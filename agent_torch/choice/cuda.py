@@ -1,0 +1,115 @@
+"""Whether a CUDA build runs: the driver must accept its toolkit, and every GPU needs kernels."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Mapping, Sequence
+
+from packaging.version import Version
+
+from agent_torch.choice.facts import base, distance, facts
+from agent_torch.choice.fit import Fit
+from agent_torch.choice.unfit import Unfit, enumerated
+from agent_torch.model.backend import Backend, backend_named, dotted, numbers
+from agent_torch.model.worker import Worker
+
+_FIRST_WITH_MINOR_COMPATIBILITY = 11
+# Embedded chips run only code built for exactly them; from CUDA 13.2 torch lifts that for two.
+_EMBEDDED = {(5, 3), (6, 2), (7, 2), (8, 7)}
+_ORDINARY_FROM_13_2 = {(7, 2), (8, 7)}
+_RENUMBERED: Mapping[tuple[int, ...], tuple[int, ...]] = {(10, 1): (11, 0)}
+
+
+def check_cuda(version: Version, backend: Backend, worker: Worker) -> Fit:
+    driver = check_driver(backend.toolkit, worker)
+    row, known = _kernels(base(version), backend, f"{worker.os} {worker.arch}")
+    # A driver cannot compile PTX from a toolkit newer than itself.
+    lacking = _unserved(worker, row["sass"], [] if driver.limited else row["ptx"], backend.toolkit)
+    if not lacking and known:
+        return driver
+    reason = f"no kernels for compute capability {enumerated(lacking or ['?'])}"
+    if known:
+        if not _unserved(worker, row["sass"], row["ptx"], backend.toolkit):
+            raise Unfit("kernels", f"{reason}, and the driver is too old to compile them from its PTX")
+        raise Unfit("kernels", f"{reason}, only for {enumerated(row['sass'])}")
+    if not all(_can_target(backend.toolkit, _capability(device)) for device in lacking):
+        raise Unfit("kernels", f"{reason}, which CUDA {dotted(backend.toolkit)} cannot target")
+    stand_in = f"torch {row['torch'][-1]} {row['backend']} on {row['platform']}"
+    verdict = f"has {reason}" if lacking else "would run"
+    return Fit(
+        assumption=driver.assumption
+        or f"its kernels are not known; the nearest known build, {stand_in}, {verdict}",
+        doubtful=driver.doubtful or bool(lacking),
+        limited=driver.limited,
+    )
+
+
+def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
+    toolkits = {numbers(name): row for name, row in facts("drivers")["toolkits"].items()}
+    same_major = [known for known in toolkits if known[0] == toolkit[0]]
+    nearest = min(
+        same_major or toolkits, key=lambda known: (abs(known[0] - toolkit[0]), abs(known[1] - toolkit[1]))
+    )
+    needs = toolkits[nearest]["windows" if worker.os == "windows" else "linux"]
+    needed = f"CUDA {dotted(toolkit)} needs driver {needs['floor']} or newer"
+
+    # libcuda's own answer also covers forward compatibility, WSL2 and toolkits newer than the facts.
+    if worker.driver_cuda:
+        supported = numbers(worker.driver_cuda)[:2]
+        if supported < toolkit and not _FIRST_WITH_MINOR_COMPATIBILITY <= toolkit[0] == supported[0]:
+            needed = needed if same_major else f"it needs CUDA {dotted(toolkit)}"
+            has = f"driver {worker.driver}" if worker.driver else "a driver"
+            raise Unfit("driver", f"{needed}, and this worker has {has}, for CUDA {worker.driver_cuda}")
+        return Fit(limited=supported < toolkit)
+    if not worker.driver:
+        return Fit(assumption=f"the worker's driver is not known, and {needed}")
+    driver = numbers(worker.driver)
+    if driver < numbers(needs["floor"]):
+        raise Unfit("driver", f"{needed}, and this worker has {worker.driver}")
+    if toolkit[0] > nearest[0]:
+        unknown = f"the driver that CUDA {dotted(toolkit)} needs is not known"
+        return Fit(assumption=unknown, doubtful=True, limited=True)
+    return Fit(limited=driver < numbers(needs["minimum"]) or toolkit > nearest)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernels(version: Version, backend: Backend, platform: str) -> tuple[Mapping[str, Any], bool]:
+    """The row for a build, or the nearest row; and whether it is the build's own."""
+    rows = facts("kernels")["builds"]
+    release = ".".join(map(str, (*version.release, 0, 0)[:3]))
+    for row in rows:
+        if row["backend"] == str(backend) and row["platform"] == platform and release in row["torch"]:
+            return row, True
+
+    def unlikeness(row: Mapping[str, Any]) -> tuple[object, ...]:
+        major, minor = (backend_named(row["backend"]) or backend).toolkit
+        return (
+            row["platform"].split()[1] != platform.split()[1],
+            abs(major - backend.toolkit[0]),
+            abs(minor - backend.toolkit[1]),
+            min(distance(Version(other), version) for other in row["torch"]),
+            row["platform"] != platform,
+        )
+
+    return min(rows, key=unlikeness), False
+
+
+def _unserved(worker: Worker, sass: Sequence[str], ptx: Sequence[str], toolkit: tuple[int, ...]) -> list[str]:
+    def served(device: tuple[int, ...]) -> bool:
+        exact = device in _EMBEDDED and not (toolkit >= (13, 2) and device in _ORDINARY_FROM_13_2)
+        return any(_capability(target) <= device for target in ptx) or any(
+            target == device or (not exact and target[0] == device[0] and target <= device)
+            for target in map(_capability, sass)
+        )
+
+    return [device for device in dict.fromkeys(worker.devices) if not served(_capability(device))]
+
+
+def _capability(text: str) -> tuple[int, ...]:
+    return _RENUMBERED.get(numbers(text), numbers(text))
+
+
+def _can_target(toolkit: tuple[int, ...], device: tuple[int, ...]) -> bool:
+    known, generation = facts("kernels"), str(device[0])
+    first = numbers(known["first_toolkit"].get(generation, "0"))
+    return first <= toolkit and bool(toolkit[0] <= known["last_toolkit_major"].get(generation, toolkit[0]))

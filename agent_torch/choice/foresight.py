@@ -1,0 +1,58 @@
+"""What a choice will probably look at, so that it can all be fetched in one round."""
+
+from __future__ import annotations
+
+from packaging.version import Version
+
+from agent_torch.choice.cuda import check_driver
+from agent_torch.choice.facts import base, distance, facts, releases
+from agent_torch.choice.hardware import kind_for
+from agent_torch.choice.triton import triton_name
+from agent_torch.choice.unfit import Unfit
+from agent_torch.model.backend import CPU, Backend, backend_named
+from agent_torch.model.names import COMPANIONS, FOLLOWERS
+from agent_torch.model.request import Request
+from agent_torch.model.settings import Settings
+from agent_torch.model.worker import Worker
+
+
+def likely_projects(request: Request, worker: Worker, settings: Settings) -> tuple[str, ...]:
+    kind = settings.backend.kind if settings.backend else kind_for(worker)
+    wants = filter(None, map(request.listed, (*COMPANIONS, *FOLLOWERS)))
+    projects = ["torch", *(want.name for want in wants if not want.own)]
+    if triton := triton_name(kind, request.torch.version or max(releases()), worker.os):
+        projects.append(triton)
+    if kind == "cuda" and settings.xla_device in ("auto", "cuda") and request.listed("torch-xla"):
+        projects += ["torch-xla", "torch-xla-cuda-plugin"]
+    return tuple(projects)
+
+
+def likely_backends(request: Request, worker: Worker, settings: Settings) -> tuple[Backend, ...]:
+    """The folders to try on a mirror that has no root pages, the likeliest first."""
+    if settings.backend:
+        return (settings.backend,)
+    kind = kind_for(worker)
+    if kind in ("cpu", "xpu"):
+        found = {Backend(kind)}
+    else:
+        known = _known_backends(request.torch.version)
+        found = {
+            each
+            for each in (*known, request.recorded)
+            if each and each.kind == kind and _may_run(each, worker)
+        }
+    return (*sorted(found, reverse=True), *([CPU] if request.recorded == CPU and CPU not in found else []))
+
+
+def _known_backends(pin: Version | None) -> set[Backend | None]:
+    """Those of the pinned release and its neighbours, since the facts do not know every build; else all."""
+    rows = facts("releases")["releases"]
+    versions = sorted(releases(), key=lambda other: distance(other, base(pin)))[:3] if pin else releases()
+    return {backend_named(name) for version in versions for name in rows[str(version)]["backends"]}
+
+
+def _may_run(backend: Backend, worker: Worker) -> bool:
+    try:
+        return backend.kind != "cuda" or bool(check_driver(backend.toolkit, worker))
+    except Unfit:
+        return False

@@ -1,0 +1,75 @@
+"""What a choice is made from."""
+
+from __future__ import annotations
+
+from typing import Mapping, Protocol, Sequence
+
+import attrs
+from packaging.version import Version
+
+from agent_torch.choice.hardware import kind_for
+from agent_torch.model.backend import Backend
+from agent_torch.model.request import Request
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Installed, Listing, Wheel
+from agent_torch.model.worker import Worker
+
+
+class Sources(Protocol):
+    """Where wheels come from. The pipeline provides it, so that the choice itself does no I/O."""
+
+    def listing(self, project: str, nightly: bool) -> Listing:
+        """What the index has, or whatever stands in for it, after the ``find_links`` wheels."""
+
+    def local(self, project: str) -> Listing:
+        """The ``find_links`` wheels alone."""
+
+    def table(self, project: str) -> Listing: ...
+
+    def exists(self, wheel: Wheel) -> bool:
+        """Whether a table row that the index does not list is there all the same."""
+
+    def requires(self, wheel: Wheel) -> Sequence[str] | None: ...
+
+    def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str: ...
+
+
+@attrs.frozen(kw_only=True)
+class Job:
+    """One request for one worker.
+
+    keep: installed distributions that may stay.
+    nightly: whether wheels come from the nightly channel.
+    unlisted: whether table rows count that the index does not list.
+    """
+
+    request: Request
+    worker: Worker
+    settings: Settings
+    sources: Sources
+    keep: Mapping[str, Installed] = attrs.field(factory=dict)
+    nightly: bool = False
+    unlisted: bool = False
+
+    @property
+    def kind(self) -> str:
+        """The kind of back end to look for."""
+        return self.settings.backend.kind if self.settings.backend else kind_for(self.worker)
+
+    def versions(self, project: str) -> Sequence[Version]:
+        """Newest first."""
+        listed = self.sources.listing(project, self.nightly).versions
+        if not self.unlisted:
+            return listed
+        return sorted({*listed, *self.sources.table(project).versions}, reverse=True)
+
+    def wheels(self, project: str, version: Version) -> Sequence[Wheel]:
+        listed = self.sources.listing(project, self.nightly).wheels(version)
+        if not self.unlisted:
+            return listed
+        urls = {wheel.url for wheel in listed}
+        return [*listed, *(row for row in self.sources.table(project).wheels(version) if row.url not in urls)]
+
+    def exists(self, wheel: Wheel) -> bool:
+        listed = self.sources.listing(wheel.name, self.nightly).wheels(Version(wheel.version.public))
+        return wheel in listed or self.sources.exists(wheel)

@@ -1,0 +1,19 @@
+"""How a rule says no."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+
+class Unfit(Exception):
+    """A build is ruled out. ``cause`` is one word for programs, ``reason`` a clause for people."""
+
+    def __init__(self, cause: str, reason: str) -> None:
+        super().__init__(reason)
+        self.cause = cause
+        self.reason = reason
+
+
+def enumerated(items: Iterable[object], conjunction: str = "and") -> str:
+    *others, last = map(str, items)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
