@@ -1,3 +1,40 @@
-"""Rewrite torch requirements to the wheels that run on a worker."""
+"""Rewrite torch requirements to the wheels that run on this worker.
+
+``__all__`` is the whole public interface. Its names are imported on first use, to keep start-up short.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from agent_torch.api import detect, resolve
+    from agent_torch.model.errors import AgentTorchError, CheckError, InputError, InstallError, NoBuildError
+    from agent_torch.model.plan import Plan
+    from agent_torch.model.worker import Worker
 
 __version__ = "1.0.0"
+__all__ = [
+    "AgentTorchError",
+    "CheckError",
+    "InputError",
+    "InstallError",
+    "NoBuildError",
+    "Plan",
+    "Worker",
+    "detect",
+    "resolve",
+]
+
+_MODULES = {"detect": "api", "resolve": "api", "Plan": "model.plan", "Worker": "model.worker"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'model.errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

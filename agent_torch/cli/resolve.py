@@ -1,0 +1,85 @@
+"""``agent-torch resolve``."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from agent_torch import pipeline
+from agent_torch.cli.options import add_choice_options, add_lookup_options, add_worker_options, settings_from
+from agent_torch.cli.output import emit, emit_json, report
+from agent_torch.model.errors import InputError, NoBuildError
+from agent_torch.model.summary import explanation, summary
+from agent_torch.model.text import MAX_FILE_BYTES, decode, read_text, write_atomically
+from agent_torch.worker import worker_for
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_requirements_arguments(parser)
+    parser.add_argument(
+        "-o", "--output", metavar="OUT", help="write the requirements here, not to standard output"
+    )
+    add_worker_options(parser)
+    add_lookup_options(parser)
+    add_choice_options(parser)
+    parser.add_argument("--explain", action="store_true", help="show each build that lost, and why")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = settings_from(args)
+    text, origin, base = requirements_from(args)
+    try:
+        plan = pipeline.rewrite(text, worker_for(settings), settings, origin=origin, base=base)
+    except NoBuildError as refusal:
+        if args.explain and refusal.rejected:
+            report("\n".join(explanation(refusal.rejected)))
+        raise
+    lost = explanation(plan.choice.rejected) if args.explain and plan.choice else []
+    report("\n".join([*lost, *summary(plan)]))
+    to_file = args.output not in (None, "-")
+    if to_file:
+        _save(Path(args.output), plan.text)
+    if args.json:
+        emit_json(plan.to_json())
+    elif not to_file:
+        emit(plan.text)
+    return 0
+
+
+def add_requirements_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "file", metavar="FILE", nargs="?", help="a requirements file, or - for standard input"
+    )
+    source.add_argument("--task", metavar="ID", help="take the requirements of this ClearML task instead")
+
+
+def requirements_from(args: argparse.Namespace) -> tuple[str, str, Path | None]:
+    if args.task is None:
+        return read_requirements(args.file)
+    from agent_torch.fleet.task import task_requirements
+
+    # A task's includes lie in its repository, which is not here.
+    return task_requirements(args.task, args.config), f"task {args.task.strip()}", None
+
+
+def read_requirements(file: str) -> tuple[str, str, Path]:
+    """The text, its name for messages, and the folder that its includes start from."""
+    if file == "-":
+        return decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input"), "<stdin>", Path()
+    return read_text(file), file, Path(file).parent
+
+
+def _save(path: Path, text: str) -> None:
+    data = text.encode(errors="replace")
+    try:
+        if path.exists() and not path.is_file():
+            # /dev/stdout or a pipe cannot be replaced.
+            path.write_bytes(data)
+            return
+        write_atomically(Path(os.path.realpath(path)), data)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}", "choose another path for -o") from None

@@ -1,0 +1,1 @@
+"""Lines in, lines out: the reader, the ordered substitutions and the writer."""
