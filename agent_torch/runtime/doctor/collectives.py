@@ -51,17 +51,21 @@ def _through_backend(kind: str, size: int, environment: Environment, limit: floa
             alone = ("all-reduce", kind, backend, "0", "1", "tcp://127.0.0.1:29500")
             return exercise.failure("collectives", what, outcome, environment, *alone)
     among = "between two processes" if size == 2 else "in one process, as there is one device"
-    return _verdict(what, among, [total for outcome in outcomes for total in _sums(outcome)])
+    return _verdict(what, among, size, [total for outcome in outcomes for total in _sums(outcome)])
 
 
 def _through_xla(environment: Environment, limit: float) -> Finding:
-    # torch_xla starts one replica for each device. On the CPU they are threads.
-    environ = {**environment.environ, **({"CPU_NUM_DEVICES": "2"} if environment.xla_device == "cpu" else {})}
+    # torch_xla starts a replica for each device. On the CPU they are threads, each of which compiles its own
+    # program, and XLA aborts when two programs meet in an all-reduce.
+    environ = {**environment.environ, **({"CPU_NUM_DEVICES": "1"} if environment.xla_device == "cpu" else {})}
     outcome = run(exercise.command(environment, "all-reduce-xla"), environ, limit)
     sums = _sums(outcome)
     if not sums or outcome.status is None or "error" in outcome.answers:
         return exercise.failure("collectives", "the xla all-reduce", outcome, environment, "all-reduce-xla")
-    return _verdict("the xla all-reduce", f"over {len(sums)} replica{'s' * (len(sums) > 1)}", sums)
+    size = max(len(sums), outcome.answers["replicas"])
+    return _verdict(
+        "the xla all-reduce", f"over {size} replicas" if size > 1 else "in one replica", size, sums
+    )
 
 
 def _outcomes(ranks: Sequence[Running], limit: float) -> list[Outcome]:
@@ -79,9 +83,9 @@ def _sums(outcome: Outcome) -> list[float]:
     return [value for key, value in outcome.answers.items() if key.startswith("sum ")]
 
 
-def _verdict(what: str, among: str, sums: Sequence[float]) -> Finding:
+def _verdict(what: str, among: str, size: int, sums: Sequence[float]) -> Finding:
     """Rank n gives n + 1, and each must get the total."""
-    expected = sum(range(len(sums) + 1))
+    expected = sum(range(size + 1))
     if all(total == expected for total in sums):
         return Finding("collectives", "ok", f"{what} is right {among}")
     fix = "suspect the link between the devices; with nccl, try NCCL_P2P_DISABLE=1"

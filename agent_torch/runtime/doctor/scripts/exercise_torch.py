@@ -101,8 +101,10 @@ def all_reduce(kind: str, backend: str, rank: str, size: str, url: str) -> None:
 
 def xla_replica(index: int) -> None:
     model = import_module("torch_xla.core.xla_model")
-    value = import_module("torch").tensor([index + 1.0]).to(model.xla_device())
-    send(**{f"sum {index}": model.all_reduce(model.REDUCE_SUM, value).cpu().tolist()[0]})
+    value = import_module("torch").tensor([index + 1.0, 1.0]).to(model.xla_device())
+    total, replicas = model.all_reduce(model.REDUCE_SUM, value).cpu().tolist()
+    # A TPU slice has replicas on other hosts too.
+    send(**{f"sum {index}": total, "replicas": int(replicas)})
 
 
 def all_reduce_xla() -> None:
