@@ -81,6 +81,7 @@ class Catalog:
         self._files = Files(network, self._cache, settings.timeout)
         self._lock = threading.RLock()
         self._lookups: dict[object, Lookup] = {}
+        self._local_listings: dict[str, Listing] = {}
         self._table_releases: dict[str, Mapping[str, str]] = {}
         self._table_listings: dict[object, Listing] = {}
         self._failed_indexes: set[Index | None] = set()
@@ -99,10 +100,12 @@ class Catalog:
 
     def local(self, project: str) -> Listing:
         """The ``find_links`` wheels alone."""
-        answer = _Answer(project)
         with self._lock:
-            self._add_find_links(answer, self._survey(self._sources.find_links([project])))
-        return MergedListing(answer.parts)
+            if project not in self._local_listings:
+                answer = _Answer(project)
+                self._add_find_links(answer, self._survey(self._sources.find_links([project])))
+                self._local_listings[project] = MergedListing(answer.parts)
+            return self._local_listings[project]
 
     def table(self, project: str) -> Listing:
         """The static table's rows, on the settings' hosts. ``confirm`` tells which are there."""
@@ -178,10 +181,9 @@ class Catalog:
         )
 
     def _survey(self, sources: Sequence[Source]) -> list[tuple[Source, Survey]]:
-        deadline = Deadline(self._settings.timeout)
-        get = functools.partial(self._shelf.current, deadline=deadline)
-
         def surveyed(source: Source) -> tuple[Source, Survey]:
+            deadline = Deadline(self._settings.timeout)
+            get = functools.partial(self._shelf.current, deadline=deadline)
             survey = source.survey(get)
             if survey.witness and not self._shelf.settle_missing(survey.missing, survey.witness, deadline):
                 survey = source.survey(get)

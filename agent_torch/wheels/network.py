@@ -45,16 +45,24 @@ class FetchError(Exception):
 
 
 class Deadline:
-    """The time that one lookup has. It starts with the first request, so that imports do not count."""
+    """The time that one server has. It starts with the first request, so that imports do not count."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._end: float | None = None
+        self._start: float | None = None
+        self._extension = 0.0
 
     def left(self) -> float:
-        if self._end is None:
-            self._end = time.monotonic() + self.seconds
-        return self._end - time.monotonic()
+        return self.seconds + self._extension - self._elapsed()
+
+    def renew(self) -> None:
+        """A server that delivers is slow and not down, so it gets its time again, up to thrice in all."""
+        self._extension = min(self._elapsed(), 2 * self.seconds)
+
+    def _elapsed(self) -> float:
+        if self._start is None:
+            self._start = time.monotonic()
+        return time.monotonic() - self._start
 
 
 class Background(Generic[T]):
@@ -134,13 +142,15 @@ class Network:
         # A server that had little of the time is not to blame for missing the deadline.
         had_time = deadline.left() > deadline.seconds / 2
         running = Background(functools.partial(transfer.run, read, url))
-        while not running.finished(max(transfer.time_left(), 0)):
-            if transfer.time_left() <= 0:
+        while not running.finished(max(deadline.left(), 0)):
+            if deadline.left() <= 0:
                 result: T | Failure = transfer.too_slow().failure
                 break
         else:
             result = running.result()
         origin = origin_of(url)
+        if not isinstance(result, Failure):
+            deadline.renew()
         if not isinstance(result, Failure) or result.kind != "outage":
             self._answering.add(origin)
         elif had_time:

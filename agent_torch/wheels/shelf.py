@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 NO_WHEEL = Failure("empty", "the page lists no wheel")
 # A listing is made for each request, and says nothing of its age. This is what PyTorch's pages have.
 _LISTING_MAX_AGE = 600.0
+# How file servers refuse a query that they do not know.
+_NO_LISTINGS = ("HTTP 400", "HTTP 405", "HTTP 501")
 
 
 @attrs.frozen
@@ -143,9 +145,11 @@ def _listing_page(transfer: Transfer, url: str) -> bytes:
     try:
         return transfer.request(url).body or b""
     except FetchError as error:
-        # A listing that has begun is not absent.
-        if error.failure.kind == "absent" and "&marker=" in url:
-            raise FetchError("fault", error.failure.reason) from None
+        failure, begun = error.failure, "&marker=" in url
+        if begun and failure.kind == "absent":
+            raise FetchError("fault", failure.reason) from None
+        if not begun and failure.reason in _NO_LISTINGS:
+            raise FetchError("absent", failure.reason) from None
         raise
 
 

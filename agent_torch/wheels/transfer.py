@@ -17,8 +17,8 @@ from agent_torch.wheels.pages import MAX_PAGE_BYTES, TOO_LARGE
 
 MAX_AGE = 24 * 3600
 RETRY_PAUSES = (0.1, 0.4)
-# A page that arrives at least this fast may run over the deadline, by at most twice the timeout.
-STEADY_BYTES_PER_SECOND = 64 * 1024
+# This much of a page is progress, and renews the deadline. Less is a trickle.
+PROGRESS_BYTES = 256 * 1024
 
 _RETRIED = (408, 429, 500, 502, 503, 504, *range(520, 525))
 _ABSENT = (403, 404, 410)
@@ -55,7 +55,6 @@ class Transfer:
     def __init__(self, settings: Settings, deadline: Deadline) -> None:
         self._session = Session(settings, named_hosts_only=True)
         self._deadline = deadline
-        self._received = 0
         self.answered = False
 
     def run(self, read: Callable[[Transfer, str], T], url: str) -> T | Failure:
@@ -64,10 +63,6 @@ class Transfer:
                 return read(self, url)
             except FetchError as error:
                 return error.failure
-
-    def time_left(self) -> float:
-        earned = min(self._received / STEADY_BYTES_PER_SECOND, 2 * self._deadline.seconds)
-        return self._deadline.left() + earned
 
     def too_slow(self) -> FetchError:
         what = "the reply was still incomplete after" if self.answered else "no answer in"
@@ -80,7 +75,7 @@ class Transfer:
         if etag:
             headers["If-None-Match"] = etag
         pauses = list(RETRY_PAUSES)
-        while (left := self.time_left()) > 0:
+        while (left := self._deadline.left()) > 0:
             asked_to_wait = None
             try:
                 with self._session.request(method, url, headers=headers, stream=True, timeout=left) as reply:
@@ -103,7 +98,7 @@ class Transfer:
                 if not re.search("cut short|reset|closed", reason):
                     raise FetchError("fault", reason) from None
             pause = max(pauses.pop(0), asked_to_wait or 0) if pauses else None
-            if pause is None or pause >= self.time_left():
+            if pause is None or pause >= self._deadline.left():
                 raise FetchError("outage" if asked_to_wait else "fault", reason)
             time.sleep(pause)
         raise self.too_slow()
@@ -112,11 +107,12 @@ class Transfer:
         chunks, size = [], 0
         for chunk in reply.iter_content(16 * 1024):
             chunks.append(chunk)
+            if size % PROGRESS_BYTES + len(chunk) >= PROGRESS_BYTES:
+                self._deadline.renew()
             size += len(chunk)
-            self._received += len(chunk)
             if size > MAX_PAGE_BYTES:
                 raise FetchError("fault", TOO_LARGE)
-            if self.time_left() <= 0:
+            if self._deadline.left() <= 0:
                 raise self.too_slow()
         # urllib3 1 does not hold a body to its Content-Length.
         if reply.raw.length_remaining:

@@ -69,7 +69,7 @@ def test_cuda_folders_are_listed_only_for_cuda(index, catalog):
     assert index.requests and not any("cuda" in path for _, path in index.requests)
 
 
-@pytest.mark.parametrize("unlisted", [always(404), always(200, whole("wheels/"))])
+@pytest.mark.parametrize("unlisted", [always(404), always(400), always(200, whole("wheels/"))])
 def test_a_static_mirrors_page_stands_in_for_the_listing(index, catalog, unlisted):
     page = pages({"/storage/pytorch-xla-releases/index.html": whole(FOR_CUDA)})
     index.intercept = lambda handler: page(handler) or unlisted(handler)
@@ -118,6 +118,7 @@ def test_libtpu_links_into_other_buckets_move_onto_the_storage_url(index, catalo
     lookup = catalog().lookup(["libtpu", "libtpu-nightly"])
     assert [paths(each, index.storage_url) for each in lookup.listings.values()] == [[stable], [nightly]]
     assert (lookup.warnings, len(index.requests)) == ({}, 2)
+    assert catalog().page_url("libtpu", None, False) == f"{index.storage_url}/libtpu-releases/index.html"
 
 
 @given(st.sampled_from(fuzzer.SEEDS), st.integers(0, 300), st.binary(max_size=8))

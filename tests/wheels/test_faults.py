@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from email.utils import formatdate
 
 import pytest
@@ -131,7 +132,7 @@ def test_a_lasting_fault_gets_three_requests_and_no_other_layout(index, catalog)
 
 def test_a_short_retry_after_is_waited_for(site, catalog, monkeypatch):
     pauses = []
-    monkeypatch.setattr(transfer.time, "sleep", pauses.append)
+    monkeypatch.setattr(transfer, "time", types.SimpleNamespace(sleep=pauses.append))
     site.intercept = lambda handler: not pauses and handler.reply(429, headers={"Retry-After": "2"})
     assert not catalog().lookup(["torch"]).warnings
     assert pauses == [2]
@@ -147,7 +148,7 @@ def test_a_retry_after_past_the_deadline_ends_the_asking(index, catalog, until):
     assert len(index.requests) == 1
 
 
-def test_a_silent_server_is_waited_for_once(site, catalog, release, monkeypatch):
+def test_a_silent_server_is_waited_for_once(site, catalog, release):
     site.intercept = lambda handler: not release.wait(30)
     assert "(no answer in 0.3 s)" in catalog(timeout=0.3).lookup(["torch"]).warnings["torch"]
     release.set()
@@ -189,15 +190,28 @@ def test_a_trickle_ends_at_the_deadline_and_does_not_hold_up_the_exit(index, rel
     assert not result.stderr
 
 
-def test_a_page_that_arrives_steadily_may_run_over_the_deadline(index, catalog):
+def test_a_page_that_arrives_steadily_may_run_over_the_timeout(index, catalog):
     def slow(handler):
-        body = b" " * 500_000 + flat(CPU)
-        handler.reply(200, body[:400_000], {"Content-Length": len(body)})
-        time.sleep(1.2)
-        return handler.wfile.write(body[400_000:])
+        piece = b" " * 300_000
+        handler.reply(200, flat(CPU), {"Content-Length": len(flat(CPU)) + 8 * len(piece)})
+        for _ in range(8):
+            time.sleep(0.2)
+            handler.wfile.write(piece)
+        return True
 
     index.intercept = slow
-    assert not catalog(timeout=1).lookup(["torch"]).warnings
+    assert not catalog(timeout=1.5).lookup(["torch"]).warnings
+
+
+def test_progress_renews_the_deadline_up_to_three_times_the_timeout(monkeypatch):
+    clock = types.SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(network, "time", clock)
+    deadline, left = network.Deadline(5), []
+    for now in (0, 4, 8, 12, 15):
+        clock.monotonic = lambda now=now: now
+        deadline.renew()
+        left.append(deadline.left())
+    assert left == [5, 5, 5, 3, 0]
 
 
 def test_the_size_limit_holds_after_decompression(index, catalog):

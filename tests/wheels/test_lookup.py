@@ -258,3 +258,20 @@ def test_a_find_links_line_gets_a_page_that_exists(site, catalog):
     assert found.page_url("triton-rocm", rocm, True) == f"{site.url}/nightly/rocm6.4/triton-rocm/"
     found.lookup(["torch"])
     assert found.page_url("torch", rocm, False) == f"{site.url}/torch/"
+
+
+def test_a_table_row_in_a_folder_counts_only_if_the_file_is_there(catalog, tmp_path):
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / TABLE_CPU).write_text("not a zip file")
+    found = catalog(tmp_path.as_uri(), offline=True)
+    there, _missing = rows = wheels_of(found.table("torch"))
+    assert (found.confirm(rows), found.requires(there)) == ({there}, None)
+
+
+def test_metadata_that_is_offered_but_missing_is_not_asked_for_again(site, catalog):
+    del site.files[f"/whl/{CPU}.metadata"]
+    site.intercept = pages({"/whl/torch/": f'<a href="/whl/{CPU}" data-core-metadata="true">'.encode()})
+    for _ in range(2):
+        found = catalog()
+        assert found.requires(*wheels_of(found.lookup(["torch"]).listings["torch"])) is None
+    assert len(site.requests) == 2
