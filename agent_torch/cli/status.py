@@ -1,0 +1,90 @@
+"""``agent-torch status``: is the plugin active, for which agent, with which settings and from where."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import Any, Iterator, Mapping
+
+import attrs
+
+from agent_torch import __version__
+from agent_torch.cli.options import add_config_option
+from agent_torch.cli.output import emit, emit_json
+from agent_torch.model.backend import dotted
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.settings import Settings
+from agent_torch.plugin import status
+from agent_torch.settings import load_settings
+
+STATUS_FORMAT = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_config_option(parser)
+    parser.add_argument("--json", action="store_true", help="print the status as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    config_file = args.config or status.default_config_file(os.environ)
+    settings = load_settings(config_file=config_file)
+    reason, hint = status.obstacle() or _switched_off(settings) or (None, None)
+    facts = {
+        "format": STATUS_FORMAT,
+        "active": reason is None,
+        "reason": reason,
+        "hint": hint,
+        "version": __version__,
+        "agent": status.agent_version(),
+        "python": sys.executable,
+        "config": config_file,
+        "settings": dict(_described(settings)),
+    }
+    if args.json:
+        emit_json(facts)
+    else:
+        emit("".join(f"{line}\n" for line in _lines(facts)))
+    return 1 if reason else 0
+
+
+def _switched_off(settings: Settings) -> tuple[str, str] | None:
+    if settings.enabled:
+        return None
+    return f"it is switched off by {settings.sources['enabled']}", "remove that setting"
+
+
+def _described(settings: Settings) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    values = attrs.asdict(settings, recurse=False)
+    sources = values.pop("sources")
+    values["backend"] = str(settings.backend or "auto")
+    values["cuda_ceiling"] = settings.cuda_ceiling and dotted(settings.cuda_ceiling)
+    for key, value in values.items():
+        yield key, {"value": _without_credentials(value), "source": sources.get(key, "default")}
+
+
+def _without_credentials(value: object) -> object:
+    if isinstance(value, (list, tuple)):
+        return [_without_credentials(item) for item in value]
+    return hide_credentials(value) if isinstance(value, str) else value
+
+
+def _lines(facts: Mapping[str, Any]) -> Iterator[str]:
+    if facts["active"]:
+        yield f"agent-torch {facts['version']} is active"
+    else:
+        yield f"agent-torch {facts['version']} is not active: {facts['reason']}"
+        yield f"hint: {facts['hint']}"
+    yield f"agent:  clearml-agent {facts['agent']}" if facts["agent"] else "agent:  none"
+    yield f"python: {facts['python']}"
+    yield f"config: {facts['config'] or 'none'}"
+    yield ""
+    for key, setting in facts["settings"].items():
+        source = "" if setting["source"] == "default" else f"  (from {setting['source']})"
+        yield f"{key:<16} {_shown(setting['value'])}{source}"
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(value) or "none"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

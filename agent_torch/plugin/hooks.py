@@ -1,0 +1,100 @@
+"""What happens at each patched method, in the order in which the agent reaches them.
+
+The daemon builds nothing: it starts one process for each task, so a process sees one task at most.
+Whatever only a task needs is imported when one begins.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+from typing import TYPE_CHECKING, Any, Callable, Mapping
+
+from agent_torch.model.credentials import hide_credentials
+
+if TYPE_CHECKING:
+    from agent_torch.plugin.installation import Installation
+    from agent_torch.plugin.task import Task
+
+
+class Call:
+    """An intercepted call. Its arguments are read by name, so that an agent may add more."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._function = function
+        self._bound = inspect.signature(function).bind(*args, **kwargs)
+        self._bound.apply_defaults()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._bound.arguments[name]
+
+    def proceed(self, **changed: Any) -> Any:
+        """Run the agent's own method."""
+        self._bound.arguments.update(changed)
+        return self._function(*self._bound.args, **self._bound.kwargs)
+
+
+class Hooks:
+    """``task`` is None until one begins, and stays so where the plugin is switched off."""
+
+    def __init__(self) -> None:
+        self.task: Task | None = None
+        self.installation: Installation | None = None
+
+    def print_configuration(self, call: Call) -> None:
+        """The agent hides the passwords in its own URL settings, and knows none of ours."""
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            call.proceed()
+        print(hide_credentials(printed.getvalue()), end="")
+
+    def begin_task(self, call: Call) -> Any:
+        from agent_torch.plugin.task import begin
+
+        self.task = begin(call["self"], call["current_task"])
+        return call.proceed()
+
+    def cache_keys(self, call: Call) -> list[str]:
+        keys: list[str] = call.proceed()
+        return self.task.cache_keys(keys) if self.task else keys
+
+    def install(self, call: Call) -> Any:
+        """Not reached on a cache hit, where the three hooks below have nothing to do."""
+        if not self.task:
+            return call.proceed()
+        from agent_torch.plugin.installation import Installation
+
+        self.installation = Installation(self.task, call["cwd"])
+        try:
+            return self.installation.run(call.proceed)
+        finally:
+            self.installation = None
+
+    def load_into_conda(self, call: Call) -> Any:
+        if not self.installation:
+            return call.proceed()
+        return self.installation.conda.load(
+            call["self"], call["requirements"], lambda section: call.proceed(requirements=section)
+        )
+
+    def replace(self, call: Call) -> Any:
+        if not self.installation:
+            return call.proceed()
+        return self.installation.replace(
+            call["self"], call["requirements"], lambda text: call.proceed(requirements=text)
+        )
+
+    def post_install(self, call: Call) -> Any:
+        if not self.installation:
+            return call.proceed()
+        return self.installation.post_install(call["self"], call.proceed)
+
+    def replace_back(self, call: Call) -> Any:
+        freeze = call.proceed()
+        return self.task.portable(freeze) if self.task else freeze
+
+    def task_variables(self, call: Call) -> Any:
+        variables = call.proceed()
+        return {**self.task.variables(), **variables} if self.task else variables

@@ -1,0 +1,121 @@
+"""One task as the plugin sees it: its settings, its worker, and what it keeps of the environment."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, Mapping, Sequence
+
+import attrs
+
+from agent_torch.model.errors import AgentTorchError
+from agent_torch.model.names import FAMILY
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Installed
+from agent_torch.model.worker import Worker
+from agent_torch.plugin import cache_key, record
+from agent_torch.plugin.failures import explained, optional
+from agent_torch.plugin.lines import as_text, flattened
+from agent_torch.plugin.log import say
+from agent_torch.requirements.line import Line
+from agent_torch.runtime.variables import variables_for
+from agent_torch.settings import AgentKeyError, is_enabled, load_settings
+from agent_torch.worker import worker_for
+from agent_torch.worker.interpreter import Interpreter, installed_packages
+
+
+def begin(agent: Any, record: Any) -> Task | None:
+    """None where the task is left to the stock agent. ``record`` is the task as the server holds it."""
+    config = agent._session.config
+    # The task's Environment parameters, if the operator allows them. The agent applies them after the build.
+    environ = {**os.environ, **(agent._get_task_os_env(config, record) or {})}
+    with explained():
+        if not is_enabled(config, environ):
+            return None
+        try:
+            settings = load_settings(agent_config=config, environ=environ)
+        except AgentKeyError as error:
+            say(f"warning: not active, so torch is left to the agent: {error}")
+            return None
+    return Task(agent, record, settings, environ)
+
+
+class Task:
+    """asked: the requirement lines that the task came with.
+    is_left_alone: whether a lock file or its own conda packages decide what it gets.
+    project_python: the interpreter of the environment that a lock file made, if one did.
+    """
+
+    def __init__(self, agent: Any, record: Any, settings: Settings, environ: Mapping[str, str]) -> None:
+        self.agent = agent
+        self.settings = settings
+        self.environ = environ
+        self.asked: list[Line] = []
+        self.was_built = False
+        self.is_left_alone = False
+        self.project_python: str | None = None
+        self._record = record
+
+    def config(self, key: str) -> Any:
+        return self.agent._session.config.get(f"agent.{key}", None)
+
+    @functools.cached_property
+    def machine(self) -> Worker:
+        """The worker with the devices that this task was given, and the agent's own Python."""
+        # The daemon passes --gpus on as variables, which detection reads, and --cpu-only as this value.
+        cpu_only = bool(self.config("cpu_only")) or self.environ.get("CUDA_VISIBLE_DEVICES") == "none"
+        machine = worker_for(self.settings, None, self.environ, cpu_only=cpu_only)
+        if machine.accelerator == "cuda" and self.settings.cuda_ceiling == (0, 0):
+            return worker_for(self.settings, None, self.environ, cpu_only=True)
+        return machine
+
+    def worker(self, interpreter: Interpreter) -> Worker:
+        return attrs.evolve(self.machine, python=interpreter.version, free_threaded=interpreter.free_threaded)
+
+    def cache_keys(self, keys: Sequence[str]) -> list[str]:
+        """No keys, and so no cache, where the worker is unknown. The build says why."""
+        try:
+            return cache_key.salted(keys, self.machine, self.settings, self._image)
+        except AgentTorchError:
+            return []
+
+    def portable(self, freeze: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.is_left_alone or not freeze or not freeze.get("pip"):
+            return freeze
+        with optional("record portable pins"):
+            return {
+                **freeze,
+                "pip": record.portable(freeze["pip"], self._asked(), self.installed, self.settings),
+            }
+        return freeze
+
+    def variables(self) -> dict[str, str]:
+        with optional("set the XLA variables"):
+            if "torch-xla" in self.installed:
+                variables = variables_for(self.installed, self.machine, self.settings, self.environ)
+                for name, value in variables.items():
+                    say(f"set {name}={value}")
+                return variables
+        return {}
+
+    @property
+    def python(self) -> str:
+        return self.project_python or str(self.agent.package_api.bin)
+
+    def _asked(self) -> list[Line]:
+        if self.was_built:
+            return self.asked
+        return flattened(as_text((getattr(self._record.script, "requirements", None) or {}).get("pip")), None)
+
+    @functools.cached_property
+    def installed(self) -> Mapping[str, Installed]:
+        """What the finished environment holds."""
+        return installed_packages(self.python)
+
+    @functools.cached_property
+    def _image(self) -> list[Installed]:
+        """The system's torch family, if the venv will see it. An image keeps its name when it is updated."""
+        if not self.config("package_manager.system_site_packages") or self.agent.is_conda:
+            return []
+        installed = installed_packages(str(self.agent.package_api.python))
+        return [installed[name] for name in FAMILY if name in installed]
