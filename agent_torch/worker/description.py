@@ -152,10 +152,10 @@ class _Fields:
 
     def check_keys(self) -> None:
         stored = self.values.get("format")
-        if stored is not None and str(stored).strip() != str(WORKER_FORMAT):
+        if stored is not None and str(stored).strip() not in (f"{WORKER_FORMAT}", f"{WORKER_FORMAT}.0"):
             self.fail(
                 f"the description has format {_shown(stored)}, and this version reads {WORKER_FORMAT}",
-                "upgrade clearml-agent-torch",
+                "if a later release wrote it, upgrade clearml-agent-torch; otherwise remove the key",
             )
         absent = [key for key in _KEYS if key not in self.values]
         for key in self.values:

@@ -22,6 +22,7 @@ _FIXES = (
         "it lacks kernels for this GPU: run {install}",
     ),
     (r"driver.* (too old|insufficient)", "upgrade the driver, or run {install} for a build that it can run"),
+    (r"no NVIDIA driver|No CUDA GPUs", "see that `nvidia-smi` lists the GPU in this container or job"),
     (r"out of memory|busy|already in use", "another process holds the device; try again when it is free"),
     (r"No HIP GPUs|/dev/kfd", "give this user access to /dev/kfd and /dev/dri (the render and video groups)"),
     (r"(?i)cudnn|DNN library", "take other cuDNN copies out of LD_LIBRARY_PATH, or run {install}"),
