@@ -40,6 +40,7 @@ _HASH_ORIGINS = {
     "find-links": "the find-links page",
 }
 
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
@@ -201,21 +202,21 @@ class Downloader:
         return [wheel.url, *(wheel.url.replace(host, other, 1) for other in PYTORCH_HOSTS if other != host)]
 
 
-def for_each(wheels: Iterable[Wheel], job: Callable[[Wheel], _Result]) -> dict[Wheel, _Result]:
-    """A job's result for each wheel, a few at a time. A failure is raised once the others have finished."""
-    order = list(dict.fromkeys(wheels))
+def for_each(items: Iterable[_Item], job: Callable[[_Item], _Result]) -> dict[_Item, _Result]:
+    """A job's result for each item, a few at a time. A failure is raised once the others have finished."""
+    order = list(dict.fromkeys(items))
     waiting = collections.deque(order)
-    results: dict[Wheel, _Result] = {}
+    results: dict[_Item, _Result] = {}
     errors: list[Exception] = []
 
     def work() -> None:
         while True:
             try:
-                wheel = waiting.popleft()
+                item = waiting.popleft()
             except IndexError:
                 return
             try:
-                results[wheel] = job(wheel)
+                results[item] = job(item)
             except Exception as error:  # noqa: BLE001 (the calling thread raises it)
                 errors.append(error)
 
@@ -229,7 +230,7 @@ def for_each(wheels: Iterable[Wheel], job: Callable[[Wheel], _Result]) -> dict[W
             thread.join(0.5)
     if errors:
         raise errors[0]
-    return {wheel: results[wheel] for wheel in order}
+    return {item: results[item] for item in order}
 
 
 def plain_filename(wheel: Wheel) -> str:

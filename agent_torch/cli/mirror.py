@@ -1,0 +1,96 @@
+"""``agent-torch mirror``."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import textwrap
+from pathlib import Path
+from typing import Iterator, Sequence
+
+from agent_torch.cli.options import add_choice_options, add_fleet_option, add_lookup_options, settings_from
+from agent_torch.cli.output import emit, report
+from agent_torch.cli.resolve import read_requirements
+from agent_torch.fleet.layout import INDEX, STORAGE
+from agent_torch.fleet.matrix import Requirements
+from agent_torch.fleet.members import load_fleet
+from agent_torch.fleet.mirror import Needed, Outcome, estimate, mirror
+from agent_torch.model.errors import InputError
+from agent_torch.wheels.progress import size_text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files", metavar="FILE", nargs="+", help="requirements files, or - for standard input"
+    )
+    add_fleet_option(parser)
+    parser.add_argument(
+        "--dest", metavar="DIR", required=True, help="the mirror's folder, new or from before"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="only list the wheels and their size")
+    add_lookup_options(parser)
+    add_choice_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings, fleet = settings_from(args), load_fleet(args.fleet)
+    files = [Requirements(*read_requirements(file)) for file in dict.fromkeys(args.files)]
+    root = Path(os.path.abspath(os.path.expanduser(args.dest)))
+    if not args.dest or "://" in args.dest or (os.path.exists(root) and not os.path.isdir(root)):
+        raise InputError(f"--dest {args.dest!r} is not a folder")
+    if settings.offline and not args.dry_run:
+        raise InputError(
+            "a mirror cannot be filled offline", "drop --offline, or set AGENT_TORCH_OFFLINE=false"
+        )
+    if args.dry_run:
+        outcome = estimate(files, fleet, settings, root)
+    else:
+        outcome = mirror(files, fleet, settings, root, report)
+    emit("".join(f"{line}\n" for line in _lines(outcome, root, args.dry_run)))
+    for warning in outcome.warnings:
+        report(f"warning: {warning}")
+    for problem in outcome.problems:
+        report(f"error: {problem}")
+    return 1 if outcome.problems else 0
+
+
+def _lines(outcome: Outcome, root: Path, dry_run: bool) -> Iterator[str]:
+    for wheel in outcome.wheels:
+        size = "?" if wheel.size is None else size_text(wheel.size)
+        yield f"{'have' if wheel.present else 'new':<4} {size:>7}  {wheel.path}"
+    new = [wheel for wheel in outcome.wheels if not wheel.present]
+    yield f"Needed: {_amount(outcome.wheels)}. {'To download' if dry_run else 'Downloaded'}: {_amount(new)}."
+    yield ""
+    yield "Workers still need your PyPI mirror, for:"
+    yield "  - the other lines of the requirements"
+    yield from _item(
+        f"what these wheels require{', as far as the index tells' * dry_run}", outcome.dependencies
+    )
+    yield from _item("what agent-torch pins there", outcome.pins)
+    if outcome.own:
+        yield "They also need their own way to:"
+        yield from _item("wheels from find_links, and lines with a source of their own", outcome.own)
+    if not dry_run:
+        yield ""
+        yield f"Serve {root} at some URL, or share it, and set on the workers:"
+        yield f'  agent.package_manager.agent_torch.index_url: "URL/{INDEX}"'
+        yield f'  agent.package_manager.agent_torch.storage_url: "URL/{STORAGE}"'
+
+
+def _amount(wheels: Sequence[Needed]) -> str:
+    size = size_text(sum(wheel.size or 0 for wheel in wheels))
+    unknown = sum(wheel.size is None for wheel in wheels)
+    count = f"{len(wheels)} wheel{'s' * (len(wheels) != 1)}"
+    return f"{count}, {size}" + f" without the {unknown} of unknown size" * bool(unknown)
+
+
+def _item(what: str, names: Sequence[str]) -> list[str]:
+    text = f"{what}: {', '.join(names)}" if names else ""
+    return textwrap.wrap(
+        text,
+        100,
+        initial_indent="  - ",
+        subsequent_indent="    ",
+        break_on_hyphens=False,
+        break_long_words=False,
+    )

@@ -1,0 +1,261 @@
+"""Mirroring what a fleet needs: choose, download, publish, and then ask the mirror as a worker would."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Callable, Iterator, Mapping, Sequence
+
+import attrs
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from agent_torch.choice.tags import best_fitting, fits
+from agent_torch.fleet.layout import INDEX, STORAGE, Mirrored, path_for
+from agent_torch.fleet.matrix import Refusal, Requirements, answer_for
+from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.store import Store, writing
+from agent_torch.fleet.wording import refusal_text, some
+from agent_torch.model.errors import InstallError
+from agent_torch.model.plan import Choice, Pick, Plan
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Wheel
+from agent_torch.requirements.markers import applies
+from agent_torch.wheels.addresses import quoted_address
+from agent_torch.wheels.catalog import Catalog
+from agent_torch.wheels.download import Downloader, for_each
+from agent_torch.wheels.files import parse_requires
+from agent_torch.wheels.hosts import address
+from agent_torch.wheels.progress import Progress
+
+
+@attrs.frozen
+class Needed:
+    """A wheel that the fleet needs. ``present``: whether the mirror had it before this run."""
+
+    path: str
+    size: int | None
+    present: bool
+
+
+@attrs.frozen(kw_only=True)
+class Outcome:
+    """What the mirror has for the fleet, or would have, and what it leaves to others.
+
+    pins: what agent-torch asks of PyPI by an exact version.
+    dependencies: the projects that the mirrored wheels require.
+    own: wheels from ``find_links``, and lines that name a source of their own.
+    problems: for each worker that the mirror cannot serve, why.
+    """
+
+    wheels: Sequence[Needed]
+    pins: Sequence[str]
+    dependencies: Sequence[str]
+    own: Sequence[str]
+    warnings: Sequence[str]
+    problems: Sequence[str]
+
+
+@attrs.frozen
+class _Case:
+    """One file on one kind of worker. ``label`` names both."""
+
+    requirements: Requirements
+    kind: Kind
+    label: str
+
+
+def mirror(
+    files: Sequence[Requirements], fleet: Fleet, settings: Settings, root: Path, report: Callable[[str], None]
+) -> Outcome:
+    """Raises InstallError, and then no page has changed."""
+    progress = Progress(report)
+    try:
+        with writing(root, report) as store:
+            needs = _Needs(files, fleet, settings, store)
+            return _fill(store, needs, settings, Downloader(settings, progress))
+    except OSError as error:
+        raise _disk_failure(root, error) from None
+    finally:
+        progress.finish()
+
+
+def estimate(files: Sequence[Requirements], fleet: Fleet, settings: Settings, root: Path) -> Outcome:
+    """What ``mirror`` would do. Nothing is written to ``root``."""
+    downloader = Downloader(settings, Progress(lambda message: None))
+
+    def measure(path: str) -> Needed:
+        if found := store.find(path, needs.wheels[path]):
+            return Needed(path, found.size, present=True)
+        size = None if settings.offline else downloader.look_at(needs.wheels[path])[0]
+        return Needed(path, size, present=False)
+
+    try:
+        store = Store(root)
+        needs = _Needs(files, fleet, settings, store)
+        return needs.outcome(list(for_each(sorted(needs.wheels), measure).values()))
+    except OSError as error:
+        raise _disk_failure(root, error) from None
+
+
+def _fill(store: Store, needs: _Needs, settings: Settings, downloader: Downloader) -> Outcome:
+    def add(path: str) -> tuple[Mirrored, bool]:
+        wheel = needs.wheels[path]
+        found = store.find(path, wheel)
+        return store.with_metadata(found or store.download(path, wheel, downloader)), bool(found)
+
+    stored: dict[str, tuple[Mirrored, bool]] = {}
+    # A torch's own metadata may be the first to tell which triton it needs, so guesses wait for it.
+    while missing := [path for path in needs.wheels if path not in stored]:
+        certain = [path for path in missing if path in needs.certain]
+        stored.update(for_each(certain or missing, add))
+        needs.choose()
+    needed = {path: stored[path] for path in sorted(needs.wheels)}
+    store.publish({path: wheel for path, (wheel, _) in needed.items()})
+    outcome = needs.outcome([Needed(path, wheel.size, present) for path, (wheel, present) in needed.items()])
+    return attrs.evolve(outcome, problems=[*outcome.problems, *_surprises(needs.plans, settings, store.root)])
+
+
+class _InformedCatalog(Catalog):
+    """Knows the metadata of the mirror's wheels, as its workers will, also where the origin offers none."""
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        super().__init__(settings)
+        self._store = store
+        self._storage_url = quoted_address(settings.storage_url)
+
+    def path_for(self, wheel: Wheel, nightly: bool) -> str:
+        return path_for(wheel, nightly=nightly, storage_url=self._storage_url)
+
+    def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
+        metadata = self._store.metadata(self.path_for(wheel, wheel.version.is_devrelease))
+        return parse_requires(metadata) if metadata else super().requires(wheel)
+
+
+class _Needs:
+    """The plan of each case that runs, and the wheels of those plans by their path in the mirror.
+
+    ``certain`` has the paths that a plan names by URL. The others are what an installer would find on a page.
+    """
+
+    def __init__(self, files: Sequence[Requirements], fleet: Fleet, settings: Settings, store: Store) -> None:
+        self._cases = [
+            _Case(file, kind, f"{file.origin} on {some(names)}")
+            for file in files
+            for kind, names in fleet.kinds.items()
+        ]
+        self._settings = settings
+        self._catalog = _InformedCatalog(settings, store)
+        self.choose()
+
+    def choose(self) -> None:
+        self.plans: dict[_Case, Plan] = {}
+        self.wheels: dict[str, Wheel] = {}
+        self.certain: set[str] = set()
+        self._problems: list[str] = []
+        for case in self._cases:
+            answer = answer_for(case.requirements, case.kind, self._settings, self._catalog)
+            if isinstance(answer, Refusal):
+                self._problems.append(f"{case.label}: {refusal_text(answer)}")
+                continue
+            self.plans[case] = answer
+            if answer.choice:
+                self._gather(case, answer.choice)
+
+    def outcome(self, wheels: Sequence[Needed]) -> Outcome:
+        picks = [(pick, plan) for plan in self.plans.values() if plan.choice for pick in plan.choice.picks]
+        required = {name for pick, plan in picks for name in self._dependencies(pick, plan)}
+        return Outcome(
+            wheels=wheels,
+            pins=sorted({f"{pick.name}=={pick.version}" for pick, _ in picks if pick.source == "pypi"}),
+            dependencies=sorted(required),
+            own=sorted(
+                {pick.wheel.filename if pick.wheel else pick.name for pick, _ in picks if _is_own(pick)}
+            ),
+            warnings=list(dict.fromkeys(text for plan in self.plans.values() for text in plan.warnings)),
+            problems=self._problems,
+        )
+
+    def _gather(self, case: _Case, choice: Choice) -> None:
+        nightly = bool(choice.torch.version and choice.torch.version.is_devrelease)
+        for pick in choice.picks:
+            if _is_own(pick) or pick.source == "pypi":
+                continue
+            wheel = pick.wheel or self._from_its_page(pick, choice, case.kind, nightly)
+            if not wheel:
+                self._problems.append(f"{case.label}: {pick.page} has no {pick} for this worker")
+                continue
+            path = self._catalog.path_for(wheel, nightly)
+            # A signed link needs its signature. A password is the session's business.
+            self.wheels.setdefault(
+                path, attrs.evolve(wheel, url=address(self._catalog.authorized(wheel.url)))
+            )
+            if pick.wheel:
+                self.certain.add(path)
+
+    def _from_its_page(self, pick: Pick, choice: Choice, kind: Kind, nightly: bool) -> Wheel | None:
+        """What an installer would take from the page that a find-links line names."""
+        backends = [choice.backend] if choice.backend else []
+        lookup = self._catalog.lookup(["torch", pick.name], backends=backends, nightly=nightly)
+        listing = lookup.listings[pick.name]
+        for version in [Version(pick.version.public)] if pick.version else listing.versions:
+            wheels = [
+                wheel
+                for wheel in listing.wheels(version)
+                if fits(wheel, kind.worker) and pick.version in (None, version, wheel.version)
+            ]
+            if wheels:
+                return best_fitting(wheels, kind.worker)
+        return None
+
+    def _dependencies(self, pick: Pick, plan: Plan) -> Iterator[str]:
+        mirrored = pick.source == "wheel" and not _is_own(pick)
+        for line in (self._catalog.requires(pick.wheel) if mirrored and pick.wheel else None) or ():
+            try:
+                requirement = Requirement(line)
+            except InvalidRequirement:
+                continue  # The installer will say what is wrong with it.
+            name = canonicalize_name(requirement.name)
+            if (
+                applies(str(requirement.marker or ""), plan.worker)
+                and plan.choice
+                and not plan.choice.pick(name)
+            ):
+                yield name
+
+
+def _is_own(pick: Pick) -> bool:
+    return pick.source == "own" or bool(pick.wheel and pick.wheel.origin == "find-links")
+
+
+def _surprises(plans: Mapping[_Case, Plan], settings: Settings, root: Path) -> Iterator[str]:
+    """Where a worker that has only the mirror would not get what the origin gave it."""
+    top = root.absolute()
+    settings = attrs.evolve(
+        settings, index_url=((top / INDEX).as_uri(),), storage_url=(top / STORAGE).as_uri(), strict=False
+    )
+    catalog = Catalog(settings)
+    for case, plan in plans.items():
+        answer = answer_for(case.requirements, case.kind, settings, catalog)
+        if isinstance(answer, Refusal):
+            yield f"{case.label}, with the mirror: {refusal_text(answer)}"
+        elif _builds(answer) != _builds(plan):
+            yield f"{case.label}: the mirror gives {_builds(answer)}, where the origin gives {_builds(plan)}"
+        else:
+            new = [warning for warning in answer.warnings if warning not in plan.warnings]
+            yield from (f"{case.label}, with the mirror: {warning}" for warning in new)
+
+
+def _builds(plan: Plan) -> str:
+    picks = plan.choice.picks if plan.choice else ()
+    return ", ".join(
+        f"{pick.wheel.backend or ''}/{pick.wheel.filename}".lstrip("/")
+        + " (not from an index)" * _is_own(pick)
+        if pick.wheel
+        else str(pick)
+        for pick in picks
+    )
+
+
+def _disk_failure(root: Path, error: OSError) -> InstallError:
+    return InstallError(f"cannot keep a mirror in {root}: {error.strerror or error}", "check --dest")

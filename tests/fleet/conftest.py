@@ -1,0 +1,59 @@
+import json
+
+import attrs
+import pytest
+
+from agent_torch.cli.main import main
+
+PLATFORM = "cp311-cp311-manylinux_2_28_x86_64"
+# torch, torchvision, the back ends that have both, and ROCm's triton.
+RELEASES = [
+    ("2.6.0", "0.21.0", ("cpu", "cu118", "cu126", "rocm6.2.4"), "3.2.0"),
+    ("2.7.1", "0.22.1", ("cpu", "cu118", "cu126", "cu128", "rocm6.3"), "3.3.1"),
+    ("2.9.1", "0.24.1", ("cpu", "cu126", "cu128", "cu130", "rocm6.4"), "3.5.1"),
+]
+OLD_DRIVER = '{ like: a100, driver: "470.182.03" }'
+
+
+def add_releases(index, platform=PLATFORM):
+    for torch, vision, backends, triton in RELEASES:
+        index.add(f"/whl/pytorch_triton_rocm-{triton}-{platform}.whl")
+        for backend in backends:
+            needs = ["filelock", 'colorama; os_name == "nt"', 'optree; extra == "optree"']
+            needs += [f"pytorch-triton-rocm=={triton}"] * backend.startswith("rocm")
+            index.add(f"/whl/{backend}/torch-{torch}+{backend}-{platform}.whl", needs)
+            index.add(f"/whl/{backend}/torchvision-{vision}+{backend}-{platform}.whl", [f"torch=={torch}"])
+
+
+@attrs.frozen
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def origin(index, monkeypatch):
+    """An index with three releases, which the settings name."""
+    add_releases(index)
+    monkeypatch.setenv("AGENT_TORCH_INDEX_URL", index.url)
+    monkeypatch.setenv("AGENT_TORCH_STORAGE_URL", index.storage_url)
+    return index
+
+
+@pytest.fixture
+def cli(origin, tmp_path, monkeypatch, capsys):
+    """Run the command in a folder of its own. ``fleet`` and ``requirements`` become files there."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fleet=None, requirements=None):
+        for name, text in {"fleet.conf": fleet, "requirements.txt": requirements}.items():
+            if text is not None:
+                (tmp_path / name).write_text(text)
+        return Result(main(arguments), *capsys.readouterr())
+
+    return run
