@@ -164,10 +164,7 @@ def _check_wanted(job: Job, build: Build) -> None:
         return
     if forced:
         if build.backend != forced:
-            raise Unfit(
-                "accelerator" if build.backend.kind != forced.kind else "setting",
-                f"the back end is set to {forced}",
-            )
+            raise Unfit("accelerator", f"the back end is set to {forced}")
         return
     check_kind(build.backend, job.kind)
     if ceiling and build.backend.kind == "cuda" and build.backend.toolkit > ceiling:

@@ -15,6 +15,7 @@ from agent_torch.choice.refusal import pins, refusal
 from agent_torch.choice.search import Loss, companions, on_pypi, search
 from agent_torch.choice.settle import settle
 from agent_torch.model.backend import CPU
+from agent_torch.model.names import COMPANIONS, FAMILY, FOLLOWERS
 from agent_torch.model.plan import Choice
 
 Way = Callable[[Job, "list[Loss]"], "Choice | None"]
@@ -28,7 +29,8 @@ def choose(job: Job, *, from_pypi: bool = False) -> Choice:
     losses: list[Loss] = []
     ways: tuple[Way, ...] = (installed_torch, _any_on_pypi) if from_pypi else _WAYS
     choice = next(filter(None, (way(job, losses) for way in ways)), None)
-    losses = list(dict.fromkeys(losses))
+    # A later way knows more about a build than an earlier one.
+    losses = list({(loss.version, loss.build): loss for loss in losses}.values())
     if choice is None:
         nearest = [] if from_pypi else nearest_choices(job, losses)
         if not (nearest and job.settings.nearest):
@@ -49,9 +51,8 @@ def _asked_nightly(job: Job, losses: list[Loss]) -> Choice | None:
 
 def _unlisted(job: Job, losses: list[Loss]) -> Choice | None:
     """Table rows that the page lacks. A whole page alone decides a range, so this needs a pin."""
-    if job.nightly or not _is_pinned(job):
-        return None
-    return search(attrs.evolve(job, unlisted=True), losses)
+    widened = _widened(job)
+    return search(widened, losses) if widened.unlisted != job.unlisted else None
 
 
 def _newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
@@ -60,7 +61,7 @@ def _newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
     version = want.version
     if version is None or version.is_prerelease:
         return None
-    wheels = job.wheels("torch", version)
+    wheels = job.sources.listing("torch", False).wheels(version)
     from_a_page = any(wheel.origin != "table" for wheel in wheels)
     if from_a_page or (wheels and version <= Version(facts("releases")["table_complete_through"])):
         return None
@@ -78,6 +79,19 @@ def _newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
     return _with_warnings(choice, warning)
 
 
+def _companion_newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
+    """PyPI's companion links only against PyPI's torch, so the whole family comes from there."""
+    for want in companions(job):
+        listed = job.sources.listing(want.name, False)
+        if want.name in COMPANIONS and want.version and not want.own and not job.nightly:
+            on_a_page = any(wheel.origin != "table" for wheel in listed.wheels(want.version))
+            is_newest = not listed.versions or want.version >= listed.versions[0]
+            if is_newest and not on_a_page and (choice := _any_on_pypi(job, [])):
+                missing = f"the index has no {want.name} {want.version} for this worker"
+                return _with_warnings(choice, f"{missing}; using PyPI's own builds of the family")
+    return None
+
+
 def _recorded_cpu_build(job: Job, losses: list[Loss]) -> Choice | None:
     if job.request.recorded != CPU or job.kind == "cpu" or job.settings.backend:
         return None
@@ -93,7 +107,7 @@ def _doubtful(job: Job, losses: list[Loss]) -> Choice | None:
     """Assumed facts cause no refusal, and a forced back end is obeyed."""
     if not job.settings.backend and not any(loss.cause == "unknown" for loss in losses):
         return None
-    return search(attrs.evolve(job, unlisted=_is_pinned(job) and not job.nightly), [], lenient=True)
+    return search(_widened(job), [], lenient=True)
 
 
 def _allowed_nightly(job: Job, losses: list[Loss]) -> Choice | None:
@@ -111,6 +125,7 @@ _WAYS: tuple[Way, ...] = (
     search,
     _unlisted,
     _newer_than_the_index,
+    _companion_newer_than_the_index,
     _recorded_cpu_build,
     _doubtful,
     _allowed_nightly,
@@ -125,11 +140,12 @@ def _any_on_pypi(job: Job, losses: list[Loss]) -> Choice | None:
 
 def _on_the_cpu(job: Job) -> Choice | None:
     settings = attrs.evolve(job.settings, backend=CPU)
-    return search(attrs.evolve(job, settings=settings, unlisted=_is_pinned(job) and not job.nightly), [])
+    return search(attrs.evolve(_widened(job), settings=settings), [])
 
 
-def _is_pinned(job: Job) -> bool:
-    return any(want.pin for want in (job.request.torch, *companions(job)))
+def _widened(job: Job) -> Job:
+    pinned = any(want.pin for want in (job.request.torch, *companions(job)))
+    return job.with_table(*FAMILY, *FOLLOWERS) if pinned else job
 
 
 def _moved(job: Job, choice: Choice) -> str:

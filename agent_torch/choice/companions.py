@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 import attrs
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.choice.builds import Build, backend_of, flavour_of, is_self_built
@@ -82,15 +83,23 @@ def _follower(job: Job, build: Build, torch: Version, want: Want) -> Addition:
         return _from_index(job, build, torch, want, paired=bool(want.pin), warnings=warnings)
     except Unfit as unfit:
         reason = unfit.reason
-    # torchcodec's facts are by series, so they name no release to pin.
-    paired = _known_partners(torch, want) if want.name != "torchcodec" else []
-    version = want.version or next(iter(paired), None)
-    picks = (Pick(name=want.name, version=version, source="pypi"),) if version else ()
+    on_pypi = _follower_on_pypi(torch, want)
     # Without a GPU nothing is lost: their GPU code stays unused.
     if want.name in _DEVICE_FREE or job.kind == "cpu" or _is_pypis_backend(job, build, torch):
-        return Addition(picks, warnings)
+        return attrs.evolve(on_pypi, warnings=warnings)
     warning = f"{reason}, so {want.name} comes from PyPI, whose GPU code is for another back end"
-    return Addition(picks, (*warnings, warning), stranded=True)
+    return attrs.evolve(on_pypi, warnings=(*warnings, warning), stranded=True)
+
+
+def _follower_on_pypi(torch: Version, want: Want) -> Addition:
+    version = want.version or next(iter(_known_partners(torch, want)), None)
+    if version is None:
+        return Addition()
+    # torchcodec's facts are by series, so they name no release to pin; and it declares no torch.
+    if want.name == "torchcodec" and not want.pin:
+        reason = f"other releases of {want.name} may not load with torch {torch}"
+        return Addition(caps=(Cap(want.name, SpecifierSet(f"=={version.major}.{version.minor}.*"), reason),))
+    return Addition((Pick(name=want.name, version=version, source="pypi"),))
 
 
 def _from_index(
@@ -189,7 +198,7 @@ def _version_on_pypi(job: Job, build: Build, torch: Version, want: Want) -> Vers
     """The release to pin instead, if PyPI's wheel works with this build and the index cannot tell us no."""
     partners = _known_partners(torch, want)
     version = want.version or next(iter(partners), None)
-    if version is None or version.is_prerelease:
+    if version is None or version.is_prerelease or torch.is_prerelease:
         return None
     newest = max([*known_pairs(want.name), *job.versions(want.name)[:1]])
     if torch_for(want.name, version) is None and (want.inexact or version <= newest):

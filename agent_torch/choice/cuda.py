@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, Mapping, Sequence
 
+import attrs
 from packaging.version import Version
 
 from agent_torch.choice.facts import base, distance, facts
@@ -25,22 +26,27 @@ def check_cuda(version: Version, backend: Backend, worker: Worker) -> Fit:
     row, known = _kernels(base(version), backend, f"{worker.os} {worker.arch}")
     # A driver cannot compile PTX from a toolkit newer than itself.
     lacking = _unserved(worker, row["sass"], [] if driver.limited else row["ptx"], backend.toolkit)
+    compiles = not lacking and bool(_unserved(worker, row["sass"], [], backend.toolkit))
     if not lacking and known:
-        return driver
+        return attrs.evolve(driver, compiles=compiles)
     reason = f"no kernels for compute capability {enumerated(lacking or ['?'])}"
     if known:
         if not _unserved(worker, row["sass"], row["ptx"], backend.toolkit):
             raise Unfit("kernels", f"{reason}, and the driver is too old to compile them from its PTX")
         raise Unfit("kernels", f"{reason}, only for {enumerated(row['sass'])}")
+    if any(_needs_its_own_code(_capability(device), backend.toolkit) for device in lacking):
+        raise Unfit("kernels", f"{reason}, an embedded chip that needs its vendor's build")
     if not all(_can_target(backend.toolkit, _capability(device)) for device in lacking):
         raise Unfit("kernels", f"{reason}, which CUDA {dotted(backend.toolkit)} cannot target")
-    stand_in = f"torch {row['torch'][-1]} {row['backend']} on {row['platform']}"
+    release = min(row["torch"], key=lambda other: distance(Version(other), version))
+    stand_in = f"torch {release} {row['backend']} on {row['platform']}"
     verdict = f"has {reason}" if lacking else "would run"
     return Fit(
         assumption=driver.assumption
         or f"its kernels are not known; the nearest known build, {stand_in}, {verdict}",
         doubtful=driver.doubtful or bool(lacking),
         limited=driver.limited,
+        compiles=compiles,
     )
 
 
@@ -51,7 +57,9 @@ def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
         same_major or toolkits, key=lambda known: (abs(known[0] - toolkit[0]), abs(known[1] - toolkit[1]))
     )
     needs = toolkits[nearest]["windows" if worker.os == "windows" else "linux"]
-    needed = f"CUDA {dotted(toolkit)} needs driver {needs['floor']} or newer"
+    # From 11.1, a whole major shares one floor.
+    cuda = dotted(toolkit[:1] if toolkit >= (11, 1) else toolkit)
+    needed = f"CUDA {cuda} needs driver {needs['floor']} or newer"
 
     # libcuda's own answer also covers forward compatibility, WSL2 and toolkits newer than the facts.
     if worker.driver_cuda:
@@ -87,8 +95,8 @@ def _kernels(version: Version, backend: Backend, platform: str) -> tuple[Mapping
             row["platform"].split()[1] != platform.split()[1],
             abs(major - backend.toolkit[0]),
             abs(minor - backend.toolkit[1]),
-            min(distance(Version(other), version) for other in row["torch"]),
             row["platform"] != platform,
+            min(distance(Version(other), version) for other in row["torch"]),
         )
 
     return min(rows, key=unlikeness), False
@@ -96,13 +104,17 @@ def _kernels(version: Version, backend: Backend, platform: str) -> tuple[Mapping
 
 def _unserved(worker: Worker, sass: Sequence[str], ptx: Sequence[str], toolkit: tuple[int, ...]) -> list[str]:
     def served(device: tuple[int, ...]) -> bool:
-        exact = device in _EMBEDDED and not (toolkit >= (13, 2) and device in _ORDINARY_FROM_13_2)
+        exact = _needs_its_own_code(device, toolkit)
         return any(_capability(target) <= device for target in ptx) or any(
             target == device or (not exact and target[0] == device[0] and target <= device)
             for target in map(_capability, sass)
         )
 
     return [device for device in dict.fromkeys(worker.devices) if not served(_capability(device))]
+
+
+def _needs_its_own_code(device: tuple[int, ...], toolkit: tuple[int, ...]) -> bool:
+    return device in _EMBEDDED and not (toolkit >= (13, 2) and device in _ORDINARY_FROM_13_2)
 
 
 def _capability(text: str) -> tuple[int, ...]:

@@ -47,21 +47,23 @@ def distance(one: Version, other: Version) -> tuple[int, int, int]:
 class Release:
     """A torch release.
 
-    backends: of PyPI's Linux wheels, by architecture. Its other wheels are CPU builds.
+    backends: the CUDA and ROCm builds that it is known to have.
+    pypi_backends: of PyPI's Linux wheels, by architecture. Its other wheels are CPU builds.
     abis, platforms: the tags of PyPI's wheels.
     tritons: the range that a cuda, rocm or xpu build pins, where it is known.
     """
 
     version: Version
-    backends: Mapping[str, str]
+    backends: tuple[str, ...]
+    pypi_backends: Mapping[str, str]
     abis: tuple[str, ...]
     platforms: tuple[str, ...]
     tritons: Mapping[str, str]
 
     def pypi_backend(self, os: str = "linux", arch: str = "x86_64") -> Backend | None:
         """None where it is not known."""
-        if os == "linux" and arch in self.backends:
-            return backend_named(self.backends[arch])
+        if os == "linux" and arch in self.pypi_backends:
+            return backend_named(self.pypi_backends[arch])
         return None if (os, arch) == ("linux", "x86_64") else CPU
 
 
@@ -70,7 +72,8 @@ def releases() -> Mapping[Version, Release]:
     return {
         Version(name): Release(
             version=Version(name),
-            backends={arch: row["pypi"][arch] for arch in ("x86_64", "aarch64") if arch in row["pypi"]},
+            backends=tuple(row["backends"]),
+            pypi_backends={arch: row["pypi"][arch] for arch in ("x86_64", "aarch64") if arch in row["pypi"]},
             abis=tuple(row["pypi"]["abis"]),
             platforms=tuple(row["pypi"]["platforms"]),
             tritons=row["triton"],

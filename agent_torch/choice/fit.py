@@ -12,8 +12,10 @@ class Fit:
     assumption: what was taken for granted because the facts are silent.
     doubtful: whether the build would not run if the nearest known facts held for it.
     limited: whether it runs only by CUDA's minor-version compatibility.
+    compiles: whether the driver has to compile its kernels from PTX.
     """
 
     assumption: str | None = None
     doubtful: bool = False
     limited: bool = False
+    compiles: bool = False

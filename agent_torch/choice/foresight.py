@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from packaging.version import Version
-
 from agent_torch.choice.cuda import check_driver
-from agent_torch.choice.facts import base, distance, facts, releases
+from agent_torch.choice.facts import base, distance, releases
 from agent_torch.choice.hardware import kind_for
 from agent_torch.choice.triton import triton_name
 from agent_torch.choice.unfit import Unfit
 from agent_torch.model.backend import CPU, Backend, backend_named
 from agent_torch.model.names import COMPANIONS, FOLLOWERS
-from agent_torch.model.request import Request
+from agent_torch.model.request import Request, Want
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 
@@ -35,7 +33,7 @@ def likely_backends(request: Request, worker: Worker, settings: Settings) -> tup
     if kind in ("cpu", "xpu"):
         found = {Backend(kind)}
     else:
-        known = _known_backends(request.torch.version)
+        known = _known_backends(request.torch, worker)
         found = {
             each
             for each in (*known, request.recorded)
@@ -44,11 +42,17 @@ def likely_backends(request: Request, worker: Worker, settings: Settings) -> tup
     return (*sorted(found, reverse=True), *([CPU] if request.recorded == CPU and CPU not in found else []))
 
 
-def _known_backends(pin: Version | None) -> set[Backend | None]:
-    """Those of the pinned release and its neighbours, since the facts do not know every build; else all."""
-    rows = facts("releases")["releases"]
-    versions = sorted(releases(), key=lambda other: distance(other, base(pin)))[:3] if pin else releases()
-    return {backend_named(name) for version in versions for name in rows[str(version)]["backends"]}
+def _known_backends(want: Want, worker: Worker) -> set[Backend | None]:
+    if want.version:
+        # Its neighbours too, since the facts do not know every build.
+        pin = base(want.version)
+        likely = sorted(releases().values(), key=lambda release: distance(release.version, pin))[:3]
+    else:
+        python = "cp{}{}".format(*worker.python_release)
+        allowed = [release for release in releases().values() if want.allows(release.version)]
+        likely = [each for each in allowed if {python, f"{python}m"} & set(each.abis)]
+        likely = likely or [releases()[max(releases())]]
+    return {backend_named(name) for release in likely for name in release.backends}
 
 
 def _may_run(backend: Backend, worker: Worker) -> bool:

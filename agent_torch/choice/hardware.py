@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+import attrs
 from packaging.version import Version
 
-from agent_torch.choice.cuda import check_cuda
+from agent_torch.choice.cuda import check_cuda, check_driver
 from agent_torch.choice.facts import distance, facts, nearest_release, series
 from agent_torch.choice.fit import Fit
 from agent_torch.choice.unfit import Unfit, enumerated
@@ -26,6 +27,9 @@ def kind_for(worker: Worker) -> str:
 def check_hardware(version: Version, backend: Backend, worker: Worker) -> Fit:
     """Raises Unfit if the build is known not to run on the accelerator."""
     check_kind(backend, kind_for(worker))
+    if backend.kind in ("cuda", "rocm") and not worker.devices:
+        fit = check_driver(backend.toolkit, worker) if backend.kind == "cuda" else Fit()
+        return attrs.evolve(fit, assumption="the worker's GPUs are not known, so its kernels are not checked")
     if backend.kind == "cuda":
         return check_cuda(version, backend, worker)
     if backend.kind == "rocm":

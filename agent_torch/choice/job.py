@@ -40,7 +40,7 @@ class Job:
 
     keep: installed distributions that may stay.
     nightly: whether wheels come from the nightly channel.
-    unlisted: whether table rows count that the index does not list.
+    unlisted: the projects for which table rows count that the index does not list.
     """
 
     request: Request
@@ -49,23 +49,27 @@ class Job:
     sources: Sources
     keep: Mapping[str, Installed] = attrs.field(factory=dict)
     nightly: bool = False
-    unlisted: bool = False
+    unlisted: frozenset[str] = frozenset()
 
     @property
     def kind(self) -> str:
         """The kind of back end to look for."""
         return self.settings.backend.kind if self.settings.backend else kind_for(self.worker)
 
+    def with_table(self, *projects: str) -> Job:
+        """The table has no nightlies."""
+        return self if self.nightly else attrs.evolve(self, unlisted=self.unlisted.union(projects))
+
     def versions(self, project: str) -> Sequence[Version]:
         """Newest first."""
         listed = self.sources.listing(project, self.nightly).versions
-        if not self.unlisted:
+        if project not in self.unlisted:
             return listed
         return sorted({*listed, *self.sources.table(project).versions}, reverse=True)
 
     def wheels(self, project: str, version: Version) -> Sequence[Wheel]:
         listed = self.sources.listing(project, self.nightly).wheels(version)
-        if not self.unlisted:
+        if project not in self.unlisted:
             return listed
         urls = {wheel.url for wheel in listed}
         return [*listed, *(row for row in self.sources.table(project).wheels(version) if row.url not in urls)]

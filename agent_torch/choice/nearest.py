@@ -18,7 +18,7 @@ from agent_torch.model.request import Want
 
 def nearest_choices(job: Job, losses: Sequence[Loss]) -> list[Choice]:
     """The nearest first, then the nearest on its other side; or only the wanted torch, if that runs."""
-    job = attrs.evolve(job, nightly=False)
+    job = attrs.evolve(job, nightly=False, unlisted=frozenset())
     versions = [version for version in job.versions("torch") if not version.is_prerelease]
     anchor = _anchor(job, losses) or next(iter(versions), None)
     if anchor is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Sequence
 
 from packaging.version import Version
@@ -13,7 +14,8 @@ from agent_torch.choice.unfit import enumerated
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.plan import Choice
 
-_RELEASES_SHOWN = 3
+_EARLY_CAUSES = {"accelerator", "platform", "python", "glibc", "macos"}
+_FLAVOURED = re.compile(r"\.[a-z]")
 _GPU_CAUSES = {"driver", "kernels", "accelerator", "platform", "setting", "unknown"}
 
 
@@ -41,17 +43,22 @@ def _reasons(job: Job, losses: Sequence[Loss]) -> list[str]:
         ]
     # A release that a companion rules out says less than one whose builds were tried.
     telling = [loss for loss in losses if loss.build] or losses
-    versions = list(dict.fromkeys(loss.version for loss in telling))
-    lines = [
-        line for version in versions[:_RELEASES_SHOWN] for line in _release_reasons(job, version, telling)
-    ]
-    if len(versions) > _RELEASES_SHOWN:
-        lines.append(f"  and {len(versions) - _RELEASES_SHOWN} older releases, which --explain shows")
+    versions = sorted({loss.version for loss in telling}, reverse=True)
+    # The newest, and the newest that got past its tags.
+    installable = [loss.version for loss in telling if loss.cause not in _EARLY_CAUSES]
+    shown = list(dict.fromkeys([versions[0], max(installable, default=versions[0])]))
+    lines = [line for version in shown for line in _release_reasons(job, version, telling)]
+    if len(versions) > len(shown):
+        lines.append(f"  --explain shows {len(versions) - len(shown)} more")
     return lines
 
 
 def _release_reasons(job: Job, version: Version, losses: Sequence[Loss]) -> list[str]:
     own = [loss for loss in losses if loss.version == version]
+    # Special builds, such as cpu.cxx11.abi, fail as their ordinary ones do.
+    own = sorted(
+        [loss for loss in own if not _FLAVOURED.search(loss.build)] or own, key=lambda loss: loss.build
+    )
     relevant = [loss for loss in own if loss.cause != "accelerator"]
     if not relevant:
         wanted = job.settings.backend or job.kind
@@ -77,6 +84,10 @@ def _hints(job: Job, losses: Sequence[Loss], nearest: Sequence[Choice], runs_on_
         hints.append("if this GPU runs the code of a related target, say so with HSA_OVERRIDE_GFX_VERSION")
     if "xla" in causes and xla.xla_device(job) == "cuda":
         hints.append("to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu")
+    if "xla" in causes and not hints:
+        hints.append(
+            "remove torch_xla from the requirements, or queue the task for a worker that has a build"
+        )
     if runs_on_cpu and causes & _GPU_CAUSES:
         hints.append("to run on the CPU instead, pass --backend cpu (backend: cpu)")
     return hints

@@ -122,7 +122,6 @@ def assemble(job: Job, build: Build, parts: Sequence[Addition], xla_device: str 
     ours = version if build.source in ("wheel", "pypi") else None
     release = want.version or version
     warnings = [f"torch {version} {build.name}: {build.fit.assumption}"] if build.fit.assumption else []
-    no_xccl = ours and build.backend and build.backend.kind == "xpu" and lacks_xccl(ours, job.worker)
     return Choice(
         picks=(torch, *(pick for part in parts for pick in part.picks)),
         backend=build.backend,
@@ -132,10 +131,15 @@ def assemble(job: Job, build: Build, parts: Sequence[Addition], xla_device: str 
         triton=pypi_triton(build, ours) if ours else None,
         caps=(*(caps(ours, job.worker.os) if ours else ()), *(cap for part in parts for cap in part.caps)),
         warnings=(*warnings, *(warning for part in parts for warning in part.warnings)),
-        notes=(f"torch {version} has no XCCL, the collectives for several Intel GPUs; 2.8 has",)
-        if no_xccl
-        else (),
+        notes=tuple(_notes(job, build, ours)) if ours else (),
     )
+
+
+def _notes(job: Job, build: Build, version: Version) -> Iterator[str]:
+    if build.backend and build.backend.kind == "xpu" and lacks_xccl(version, job.worker):
+        yield f"torch {version} lacks XCCL, the collectives for several Intel GPUs, which came with 2.8"
+    if build.fit.compiles:
+        yield f"torch {version} predates this GPU: the driver compiles its kernels, which can take minutes"
 
 
 def _best_complete(job: Job, version: Version, builds: Sequence[Build], losses: list[Loss]) -> Choice | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Iterator
+
 import attrs
 from packaging.version import Version
 
@@ -39,7 +41,21 @@ def settle(job: Job) -> tuple[Job, list[str]]:
             job = _with(job, release)
             instead = f"release {release.pin}" if release.pin else "the release that goes with torch"
             warnings.append(f"no index has {want.asked}; using {instead}")
-    return job, warnings
+    return job.with_table(*_unlisted_pins(job)), warnings
+
+
+def _unlisted_pins(job: Job) -> Iterator[str]:
+    """The projects whose pin the page lacks. Where that is torch, it lacks the companions too."""
+    for want in _wants(job):
+        if want.pin and want.version and not want.own and want.name != "torch-xla":
+            wheels = job.wheels(want.name, want.version)
+            # Builds such as cpu.cxx11.abi have left the pages, but are still served.
+            if not any(_is_ordinary(want.pin) or wheel.version == want.pin for wheel in wheels):
+                yield from (*FAMILY, *FOLLOWERS) if want.name == "torch" else (want.name,)
+
+
+def _is_ordinary(pin: Version) -> bool:
+    return pin.local is None or pin.local == str(backend_named(pin.local))
 
 
 def _wants(job: Job) -> list[Want]:
@@ -95,7 +111,7 @@ def _is_published(job: Job, want: Want) -> bool:
     pin, version = want.pin, want.version
     if pin is None or version is None:
         return True
-    ordinary = pin.local is None or pin.local == str(backend_named(pin.local))
+    ordinary = _is_ordinary(pin)
     if ordinary and not pin.is_prerelease:
         return True
     if want.name == "torch-xla":
@@ -105,7 +121,7 @@ def _is_published(job: Job, want: Want) -> bool:
         if pin.is_devrelease and not job.nightly:
             return bool(job.sources.local(want.name).wheels(version))
         return bool(torch) and bool(job.sources.listing(want.name, False).wheels(version))
-    wheels = attrs.evolve(job, unlisted=True).wheels(want.name, version)
+    wheels = job.with_table(want.name).wheels(want.name, version)
     return any(ordinary or wheel.version == pin for wheel in wheels)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
@@ -56,13 +55,15 @@ def triton_for(job: Job, build: Build, torch: Version) -> Addition:
     added = name not in job.request.projects
     if needed and (wheel := _wheel(job, name, SpecifierSet(needed))):
         return Addition((Pick(name=name, version=wheel.version, source="wheel", wheel=wheel, added=added),))
+    # Where the page is depends on the index's layout, which only a look at the listing reveals.
+    job.versions(name)
     page = job.sources.page_url(name, build.backend, job.nightly)
     return Addition((Pick(name=name, version=_exactly(needed), source="page", page=page, added=added),))
 
 
 def _wheel(job: Job, name: str, needed: SpecifierSet) -> Wheel | None:
     public = SpecifierSet(",".join(str(clause).partition("+")[0] for clause in needed))
-    for attempt in (job, attrs.evolve(job, unlisted=True)):
+    for attempt in (job, job.with_table(name)):
         for version in public.filter(attempt.versions(name)):
             wheels = [
                 wheel
