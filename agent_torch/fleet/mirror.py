@@ -113,7 +113,7 @@ def _fill(store: Store, needs: _Needs, settings: Settings, downloader: Downloade
     needed = {path: stored[path] for path in sorted(needs.wheels)}
     store.publish({path: wheel for path, (wheel, _) in needed.items()})
     outcome = needs.outcome([Needed(path, wheel.size, present) for path, (wheel, present) in needed.items()])
-    return attrs.evolve(outcome, problems=[*outcome.problems, *_surprises(needs.plans, settings, store.root)])
+    return _rehearsed(outcome, needs.plans, settings, store.root)
 
 
 class _InformedCatalog(Catalog):
@@ -228,22 +228,24 @@ def _is_own(pick: Pick) -> bool:
     return pick.source == "own" or bool(pick.wheel and pick.wheel.origin == "find-links")
 
 
-def _surprises(plans: Mapping[_Case, Plan], settings: Settings, root: Path) -> Iterator[str]:
-    """Where a worker that has only the mirror would not get what the origin gave it."""
+def _rehearsed(outcome: Outcome, plans: Mapping[_Case, Plan], settings: Settings, root: Path) -> Outcome:
+    """With what a worker that has only the mirror would get, where the origin gave it something else."""
     top = root.absolute()
     settings = attrs.evolve(
-        settings, index_url=((top / INDEX).as_uri(),), storage_url=(top / STORAGE).as_uri(), strict=False
+        settings, index_url=((top / INDEX).as_uri(),), storage_url=(top / STORAGE).as_uri()
     )
     catalog = Catalog(settings)
+    problems, warnings = list(outcome.problems), list(outcome.warnings)
     for case, plan in plans.items():
         answer = answer_for(case.requirements, case.kind, settings, catalog)
+        where = f"{case.label}, with the mirror"
         if isinstance(answer, Refusal):
-            yield f"{case.label}, with the mirror: {refusal_text(answer)}"
+            problems.append(f"{where}: {refusal_text(answer)}")
         elif _builds(answer) != _builds(plan):
-            yield f"{case.label}: the mirror gives {_builds(answer)}, where the origin gives {_builds(plan)}"
+            problems.append(f"{where}: {_builds(answer)}, where the origin gives {_builds(plan)}")
         else:
-            new = [warning for warning in answer.warnings if warning not in plan.warnings]
-            yield from (f"{case.label}, with the mirror: {warning}" for warning in new)
+            warnings += [f"{where}: {text}" for text in answer.warnings if text not in plan.warnings]
+    return attrs.evolve(outcome, problems=problems, warnings=warnings)
 
 
 def _builds(plan: Plan) -> str:

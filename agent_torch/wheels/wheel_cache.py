@@ -99,7 +99,9 @@ class _Entry:
                 return False
             if not all(map(remove_unless_held, self.folder.glob("*/*.whl"))):
                 return False
-            shutil.rmtree(self.folder)
+            # Another task may have been quicker.
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self.folder)
             # Windows removes no open file, so the empty lock stays there.
             with contextlib.suppress(PermissionError):
                 self.lock.unlink()
@@ -132,15 +134,16 @@ class _Cache:
             return  # Nothing was ever stored, and `provide` has said why.
         usage = {entry: entry.usage() for entry in entries}
         excess = sum(size for _, size in usage.values()) + room - self._limit
+        failures = []
         for entry in sorted(entries, key=usage.__getitem__):
             _, size = usage[entry]
             try:
                 if (excess > 0 or not size) and entry.remove_if_idle():
                     excess -= size
-            except FileNotFoundError:
-                excess -= size  # Another task was quicker.
             except OSError as error:
-                self._say(f"warning: cannot remove {entry.folder}: {error.strerror or error}")
+                failures.append(f"{entry.folder}: {error.strerror or error}")
+        if failures and excess > 0:
+            self._say(f"warning: the wheel cache stays over its limit: cannot remove {failures[0]}")
 
     def _provide(self, wheel: Wheel) -> Path | None:
         # With a hash, the host does not matter: a mirror's copy and the origin's are one entry.

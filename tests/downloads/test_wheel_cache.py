@@ -263,6 +263,8 @@ class TestABadDisk:
         monkeypatch.setattr(os, "utime", refuse)
         assert get(known, unknown) == paths
         assert len(warnings(log)) == 1 and "Read-only file system" in warnings(log)[0]
+        assert get(known, wheel_cache_gb=10e-6) == paths
+        assert len(warnings(log)) == 1 and "stays over its limit" in warnings(log)[0]
 
     def test_a_wheel_that_would_fill_the_disk_is_not_started(self, index, get, cache, log, monkeypatch):
         usage = shutil.disk_usage(ROOT)._replace(free=1000)

@@ -294,6 +294,15 @@ def test_a_line_that_would_pass_the_mirror_by_is_a_failure(mirror, origin):
     assert result.status == 1 and "(not from an index), where the origin gives cpu/torch-2.9.1" in result.err
 
 
+def test_a_warning_that_only_the_mirrors_workers_will_see_is_passed_on(mirror, origin):
+    """They look for an expired nightly on a channel that the mirror does not have."""
+    origin.add(f"/whl/nightly/cpu/torch-2.13.0.dev20260501+cpu-{PLATFORM}.whl")
+    result = mirror(fleet="workers: [cpu]", requirements="torch==2.9.1.dev20250818")
+    assert (
+        result.status == 0 and "warning: requirements.txt on cpu, with the mirror: cannot read" in result.err
+    )
+
+
 def test_a_failed_run_publishes_nothing_and_the_next_resumes(mirror, origin, root):
     mirror(fleet="workers: [cpu]")
     before = {path: path.read_bytes() for path in root.rglob("*.html")}
