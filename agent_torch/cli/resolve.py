@@ -13,6 +13,7 @@ from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.summary import explanation, summary
 from agent_torch.model.text import MAX_FILE_BYTES, decode, read_text, write_atomically
+from agent_torch.wheels.catalog import Catalog
 from agent_torch.worker import worker_for
 
 
@@ -25,18 +26,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_lookup_options(parser)
     add_choice_options(parser)
     parser.add_argument("--explain", action="store_true", help="show each build that lost, and why")
+    parser.add_argument(
+        "--steer",
+        action="store_true",
+        help="add lines that lead pip or uv to the right torch where only other packages ask for it",
+    )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
     text, origin, base = requirements_from(args)
+    catalog = Catalog(settings)
     try:
-        plan = pipeline.rewrite(text, worker_for(settings), settings, origin=origin, base=base)
+        plan = pipeline.rewrite(
+            text, worker_for(settings), settings, origin=origin, base=base, catalog=catalog
+        )
     except NoBuildError as refusal:
         if args.explain and refusal.rejected:
             report("\n".join(explanation(refusal.rejected)))
         raise
+    if args.steer:
+        from agent_torch.runtime.steering import steered
+
+        plan = steered(plan, settings, catalog, base)
     lost = explanation(plan.choice.rejected) if args.explain and plan.choice else []
     report("\n".join([*lost, *summary(plan)]))
     to_file = args.output not in (None, "-")

@@ -2,27 +2,52 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import shutil
+import tempfile
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Mapping, Sequence
 
 import attrs
 
-from agent_torch import pipeline
+from agent_torch.model.errors import CheckError
+from agent_torch.model.names import FAMILY, XLA_RUNTIME
 from agent_torch.model.plan import Plan
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
+from agent_torch.runtime.doctor import Finding, running_checks, static_checks
+from agent_torch.runtime.handover import hand_over
 from agent_torch.runtime.installer import Installer
-from agent_torch.worker.interpreter import installed_packages
+from agent_torch.runtime.libpython import provide_libpython
+from agent_torch.runtime.nightlies import with_installable_nightlies
+from agent_torch.runtime.placeholders import placeholders_in
+from agent_torch.runtime.reuse import irreplaceable
+from agent_torch.runtime.second_pass import second_pass
+from agent_torch.runtime.steering import Steering, steer, without_steering
+from agent_torch.runtime.target import Packages, Report, Target
+from agent_torch.runtime.variables import variables_for
+from agent_torch.wheels.catalog import Catalog
 
-Report = Callable[[str], None]
+# Gives the plan for a text, and the installed packages that it was allowed to keep.
+Chooser = Callable[[Target, str], "tuple[Plan, Packages]"]
 
 
 @attrs.frozen(kw_only=True)
 class Build:
-    """An install in progress. ``text`` is what the installer is to be given, and may hold credentials."""
+    """An install in progress.
+
+    text: what the installer is to be given. It may hold credentials.
+    asked: the requirements that ``plan`` was made from.
+    before: the packages that the installer starts with.
+    """
 
     plan: Plan
     text: str = attrs.field(repr=False)
+    asked: str = attrs.field(repr=False)
+    steering: Steering
+    before: Packages = attrs.field(repr=False)
+    target: Target = attrs.field(repr=False)
 
 
 def prepare(
@@ -34,23 +59,98 @@ def prepare(
     *,
     origin: str = "requirements",
     base: Path | None = None,
+    choose: Chooser | None = None,
 ) -> Build:
     """Rewrite the requirements and make the environment ready for them.
 
     The caller shows ``summary(build.plan)``, installs ``build.text``, then calls ``finish`` or ``abandon``.
+    A refusal comes before any change.
     """
-    keep = {name: found for name, found in installed_packages(installer.python).items() if found.inherited}
-    plan = pipeline.rewrite(text, worker, settings, origin=origin, base=base, keep=keep)
-    return Build(plan=plan, text=plan.text)
+    target = Target(
+        installer=installer,
+        worker=worker,
+        settings=settings,
+        report=report,
+        catalog=Catalog(settings),
+        origin=origin,
+        base=base,
+        scratch=Path(tempfile.mkdtemp(prefix="agent-torch-")),
+    )
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(_clean_up, target)
+        # A build that was killed could not remove its own.
+        target.uninstall(placeholders_in(target.installed()))
+        text = with_installable_nightlies(target, without_steering(text))
+        plan, keep = (choose or _choose)(target, text)
+        handover = hand_over(target, text, plan, keep)
+        before = target.installed()
+        steering = steer(target, handover.plan, before)
+        # Of two constraints on one project, the legacy resolver takes the first.
+        steered = steering.text(target.scratch, target.catalog.authorized) + handover.text
+        on_failure.pop_all()
+    return Build(
+        plan=handover.plan, text=steered, asked=text, steering=steering, before=before, target=target
+    )
 
 
 def finish(
-    build: Build, installer: Installer, worker: Worker, settings: Settings, report: Report
+    build: Build,
+    installer: Installer,
+    worker: Worker,
+    settings: Settings,
+    report: Report,
+    environ: Mapping[str, str] | None = None,
 ) -> frozenset[str]:
-    """Complete the environment after the install. Returns the names that were added for this worker alone."""
-    picks = build.plan.choice.picks if build.plan.choice else ()
-    return frozenset(pick.name for pick in picks if pick.added)
+    """Complete the environment after the install. Returns the names that were added for this worker alone.
+
+    ``environ`` holds the task's variables, for the checks; by default they are this process's.
+    """
+    target = attrs.evolve(build.target, installer=installer, worker=worker, settings=settings, report=report)
+    try:
+        second = second_pass(target, build.asked, build.plan, build.steering, build.before)
+    finally:
+        _clean_up(target)
+    picks = [pick for plan in (build.plan, second) if plan and plan.choice for pick in plan.choice.picks]
+
+    installed = target.installed()
+    has_xla = any(pick.name in XLA_RUNTIME for pick in picks)
+    if "torch-xla" in installed and (has_xla or installed["torch-xla"] != build.before.get("torch-xla")):
+        has_xla = True
+        if done := provide_libpython(target.interpreter):
+            report(done)
+    environ = os.environ if environ is None else environ
+    environ = {**variables_for(installed, worker, settings, environ), **environ}
+    if has_xla or (settings.verify and "torch" in installed):
+        _judge(target, static_checks(installer.python, worker, environ))
+    if settings.verify and "torch" in installed:
+        _judge(target, running_checks(installer.python, worker, environ))
+    return frozenset(pick.name for pick in picks if pick.added and pick.name not in FAMILY)
 
 
 def abandon(build: Build, installer: Installer) -> None:
     """Clean up after a failed install."""
+    _clean_up(attrs.evolve(build.target, installer=installer))
+    if build.steering.limits:
+        build.target.report(f"note: {build.steering.limits}")
+
+
+def _choose(target: Target, text: str) -> tuple[Plan, Packages]:
+    keep = irreplaceable(target.installed(), target.inherited, target.lines(text))
+    return target.rewrite(text, keep), keep
+
+
+def _clean_up(target: Target) -> None:
+    shutil.rmtree(target.scratch, ignore_errors=True)
+    target.uninstall(placeholders_in(target.installed()))
+
+
+def _judge(target: Target, findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        if finding.status == "warning":
+            target.warn(f"{finding.message}\nhint: {finding.fix}")
+        elif finding.status == "ok" and target.settings.verify:
+            target.report(f"checked: {finding.message}")
+    if failed := [finding for finding in findings if finding.status == "failed"]:
+        causes = "".join(f"\n  {finding.message}" for finding in failed)
+        fixes = dict.fromkeys(finding.fix for finding in failed if finding.fix)
+        raise CheckError(f"the environment does not work on this worker:{causes}", *fixes)

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Iterable, Mapping
 
 from agent_torch.model.backend import CPU
+from agent_torch.model.names import brings_own_xla
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.worker.interpreter import installed_packages
 
-_OTHER_XLA_USERS = ("jax", "jaxlib", "tensorflow", "tensorflow-cpu", "tensorflow-tpu", "tf-nightly")
-_NEURON = ("libneuronxla", "torch-neuronx")
 _DEVICE_SELECTORS = ("PJRT_DEVICE", "XRT_TPU_CONFIG", "XRT_DEVICE_MAP", "XRT_WORKERS")
 # Before 2.0 the runtime was XRT, which finds its devices through a service in the same process.
 _XRT = {
@@ -59,7 +58,7 @@ def other_xla_user(packages: Iterable[Installed]) -> str | None:
     Images ship JAX and TensorFlow whether or not a task uses them. Neuron is there only for its hardware.
     """
     for package in packages:
-        if package.name in _NEURON or (package.name in _OTHER_XLA_USERS and not package.inherited):
+        if brings_own_xla([package.name]) and ("neuron" in package.name or not package.inherited):
             return package.name
     return None
 
@@ -67,7 +66,7 @@ def other_xla_user(packages: Iterable[Installed]) -> str | None:
 def _device(installed: Mapping[str, Installed], worker: Worker, settings: Settings) -> str:
     if settings.xla_device != "auto":
         return settings.xla_device
-    if worker.accelerator == "tpu" and settings.backend is None:
+    if worker.accelerator == "tpu":
         return "tpu"
     if worker.accelerator == "cuda" and _may_have_cuda(installed):
         return "cuda"

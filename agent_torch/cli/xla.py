@@ -1,0 +1,37 @@
+"""``agent-torch xla install``."""
+
+from __future__ import annotations
+
+import argparse
+
+from agent_torch.cli.install import add_install_options, carry_out
+from agent_torch.cli.options import settings_from
+from agent_torch.cli.output import report
+from agent_torch.runtime import xla
+from agent_torch.runtime.build import prepare
+from agent_torch.runtime.installer import installer_for
+from agent_torch.worker import worker_for
+from agent_torch.worker.interpreter import installed_packages
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    summary = "install the runtime for the torch that is there already"
+    install = actions.add_parser(
+        "install", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+    )
+    add_install_options(install)
+    install.add_argument("--strict", action="store_true", help="fail on any warning")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = settings_from(args)
+    installer = installer_for(args.python)
+    installed = installed_packages(installer.python)
+    torch = xla.installed_torch(installed, installer.python)
+    settings = xla.settings_for(torch, settings)
+    worker = worker_for(settings, installer.python)
+    text = xla.requirements_for(torch, installed)
+    build = prepare(text, installer, worker, settings, report, origin="installed", choose=xla.choose_runtime)
+    carry_out(build, as_json=args.json)
+    return 0

@@ -1,0 +1,243 @@
+"""From a plan to the text that this installer must be given, in an environment made ready for it."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Mapping, Sequence
+
+import attrs
+
+from agent_torch.model.backend import dotted
+from agent_torch.model.errors import NoBuildError
+from agent_torch.model.plan import Pick, Plan
+from agent_torch.model.settings import DEFAULT_INDEX_URL
+from agent_torch.model.wheel import Installed, Wheel
+from agent_torch.requirements.edit import Edit, replace, requirement
+from agent_torch.requirements.line import Line
+from agent_torch.requirements.origins import on_pytorch_host
+from agent_torch.requirements.paths import path_at
+from agent_torch.requirements.wants import active_lines
+from agent_torch.requirements.writer import write
+from agent_torch.runtime import reuse
+from agent_torch.runtime.installer import MODERN_PIP
+from agent_torch.runtime.placeholders import placeholder
+from agent_torch.runtime.target import Packages, Target
+from agent_torch.wheels.download import Downloader, Unavailable
+from agent_torch.wheels.progress import Progress
+from agent_torch.wheels.wheel_cache import cached_wheels
+
+# The last pip that the agent allows on any Python before 3.12.
+_NEWER_PIP = f"pip>={dotted(MODERN_PIP)},<22.3"
+_NEW_PLATFORM_TAG = re.compile(r"manylinux_\d|macosx_(1[1-9]|[2-9]\d)_")
+_INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--no-index", "--trusted-host")
+_PLAIN_PATH = re.compile(r"[\w./+-]+")
+
+
+@attrs.frozen(kw_only=True)
+class Handover:
+    """text: for the installer; it may hold credentials.
+    missing: the picks that the environment lacks.
+    """
+
+    plan: Plan
+    text: str = attrs.field(repr=False)
+    missing: tuple[Pick, ...] = ()
+
+
+@attrs.frozen
+class _Survey:
+    """right: the picks that are installed already. cached: the others that the wheel cache holds."""
+
+    right: frozenset[str] = frozenset()
+    cached: Mapping[Wheel, Path] = attrs.field(factory=dict)
+
+
+def hand_over(target: Target, text: str, plan: Plan, keep: Packages) -> Handover:
+    """``plan`` is the rewrite of ``text``. Nothing is uninstalled until its replacement is settled."""
+    if plan.choice is None:
+        return Handover(plan=plan, text=_edited(target, plan, _Survey(), {}))
+    installed = target.installed()
+    survey = _survey(target, plan, installed, keep)
+    if on_pypi := _from_pypi(target, text, plan, survey, keep):
+        plan, survey = on_pypi, _survey(target, on_pypi, installed, keep)
+    choice = plan.choice
+    assert choice
+
+    outdated = reuse.outdated(choice, survey.right, installed, target.worker)
+    survey = attrs.evolve(survey, right=survey.right - outdated)
+    missing = tuple(
+        pick for pick in choice.picks if pick.name not in survey.right and pick.source != "installed"
+    )
+    _upgrade_pip_for(target, missing, plan, installed)
+    if present := [
+        str(pick) for pick in choice.picks if pick.name in survey.right and pick.source != "installed"
+    ]:
+        target.report(f"installed already: {', '.join(present)}")
+    if outdated:
+        listed = ", ".join(f"{name} {installed[name].version}" for name in sorted(outdated))
+        target.report(f"removing what does not go with {choice.torch}: {listed}")
+        target.uninstall(outdated)
+    _hide_inherited(target, missing)
+    return Handover(plan=plan, text=_edited(target, plan, survey, installed), missing=missing)
+
+
+def _survey(target: Target, plan: Plan, installed: Packages, keep: Packages) -> _Survey:
+    picks = plan.choice.picks if plan.choice else ()
+    sources = {line.name: line for line in target.lines(plan.text) if line.url and not line.constraint}
+    right = set()
+    for pick in picks:
+        package = installed.get(pick.name)
+        if package is None:
+            continue
+        if pick.source == "installed":
+            is_right = package == keep.get(pick.name)
+        elif pick.source == "own":
+            is_right = pick.name not in sources or _is_from(target, package, sources[pick.name])
+        else:
+            is_right = reuse.is_pick(package, pick)
+        if is_right:
+            right.add(pick.name)
+
+    wanted = [
+        pick.wheel for pick in picks if pick.source == "wheel" and pick.wheel and pick.name not in right
+    ]
+    cached = cached_wheels(wanted, target.settings, target.report)
+    for wheel, path in cached.items():
+        if wheel.name in installed and reuse.is_same_url(installed[wheel.name].url or "", path.as_uri()):
+            right.add(wheel.name)
+    return _Survey(frozenset(right), cached)
+
+
+def _is_from(target: Target, package: Installed, line: Line) -> bool:
+    """Whether the package came from the user's own source. An installer tells one commit from another."""
+    url = line.url or ""
+    if path := path_at(url):
+        url = Path(os.path.abspath(_anchored(target, path) or path)).as_uri()
+    is_wheel = ".whl" in url or ".whl" in (package.url or "")
+    return package.url is not None and (reuse.is_same_url(package.url, url) or not is_wheel)
+
+
+def _from_pypi(target: Target, text: str, plan: Plan, survey: _Survey, keep: Packages) -> Plan | None:
+    """The plan for a machine that reaches PyPI but not PyTorch's hosts, if this is one."""
+    settings = target.settings
+    wheels = [
+        pick.wheel
+        for pick in (plan.choice.picks if plan.choice else ())
+        if pick.source == "wheel" and pick.wheel and on_pytorch_host(pick.wheel.url)
+        if pick.name not in survey.right and pick.wheel not in survey.cached
+    ]
+    if not wheels or settings.offline or settings.index_url != (DEFAULT_INDEX_URL,):
+        return None
+    try:
+        Downloader(settings, Progress(target.report)).look_at(wheels[0])
+    except Unavailable as error:
+        cause = error.message
+    else:
+        return None
+    try:
+        plan = target.rewrite(text, keep, from_pypi=True)
+    except NoBuildError as refusal:
+        # The installer may have a proxy of its own.
+        target.warn(f"{cause}; the installer will try too, as PyPI is no way out: {refusal.message}")
+        return None
+    warning = f"{cause}; using PyPI's own build"
+    target.check_strict(warning)
+    return attrs.evolve(plan, warnings=(*plan.warnings, warning))
+
+
+def _upgrade_pip_for(target: Target, picks: Sequence[Pick], plan: Plan, installed: Packages) -> None:
+    pip = installed.get("pip")
+    if target.installer.kind != "pip" or pip is None or pip.version.release >= MODERN_PIP:
+        return
+    for pick in picks:
+        tags = [tag.platform for tag in pick.wheel.tags] if pick.wheel else []
+        # What PyPI has of torch_xla, libtpu and any recent torch has no older tag.
+        if all(map(_NEW_PLATFORM_TAG.match, tags)) and (tags or pick.source == "pypi"):
+            target.report(f"pip {pip.version} is too old for the wheel of {pick}; installing {_NEWER_PIP}")
+            options = [line for line in target.lines(plan.text) if not (line.name or line.url)]
+            indexes = [each.text for line in options for each in line.options if each.name in _INDEX_OPTIONS]
+            target.installer.install("\n".join([*indexes, _NEWER_PIP, ""]))
+            return
+
+
+def _hide_inherited(target: Target, picks: Sequence[Pick]) -> None:
+    """pip takes the system's package for the chosen one if their versions agree, and it cannot be removed."""
+    if target.installer.kind != "pip":
+        return
+    twins = [
+        pick.name
+        for pick in picks
+        if (package := target.inherited.get(pick.name)) and pick.version
+        if str(pick.version) in (str(package.version), package.version.public)
+    ]
+    if twins:
+        target.installer.install("".join(f"{placeholder(name, target.scratch)}\n" for name in twins))
+
+
+def _edited(target: Target, plan: Plan, survey: _Survey, installed: Packages) -> str:
+    document = target.read(plan.text)
+    edits: dict[Line, Edit] = {}
+    for line in active_lines(document.all_lines(), target.worker):
+        pick = plan.choice.pick(line.name) if plan.choice and line.name and not line.constraint else None
+        code = _code(target, line, pick, survey, installed) if pick and line.url else None
+        code = code or _with_absolute_paths(target, line, is_top=line in document.lines)
+        if code != line.code:
+            edits[line] = replace(code, "")
+
+    def store(text: str) -> str:
+        path = target.scratch / f"{os.urandom(6).hex()}.txt"
+        path.write_text(text, encoding="utf-8")
+        return path.as_uri()
+
+    return write(document, edits, [], store)
+
+
+def _code(target: Target, line: Line, pick: Pick, survey: _Survey, installed: Packages) -> str | None:
+    """What stands in for the URL line of a pick, if anything does."""
+    wheel, url = pick.wheel, line.url or ""
+    hashes = "".join(f" --hash={each}" for each in line.values("--hash"))
+    if pick.name in survey.right:
+        # pip would download the file again. A pin also brings back any dependency that is missing.
+        is_unseen = target.installer.kind == "uv" and installed[pick.name].inherited
+        if is_unseen or (pick.source == "own" and (path_at(url) or ".whl" not in url)):
+            return None
+        return requirement(pick.name, line.extras, f"=={installed[pick.name].version}") + hashes
+    if wheel and wheel in survey.cached:
+        url = survey.cached[wheel].as_uri() + (f"#sha256={wheel.sha256}" if wheel.sha256 else "")
+    if target.installer.legacy and pick.name in target.inherited and ".whl" in url and "://" in url:
+        # Given a name, this resolver keeps the system's package whatever the URL is.
+        extras = f"\n{requirement(pick.name, line.extras, '')}" if line.extras and not hashes else ""
+        return url + hashes + extras
+    return requirement(pick.name, line.extras, f" @ {url}") + hashes if url != line.url else None
+
+
+def _with_absolute_paths(target: Target, line: Line, *, is_top: bool) -> str:
+    """The installer reads a copy of the file in another folder, where relative paths lead nowhere."""
+    code = line.code
+    if target.base is None:
+        return code
+    for option in line.options if is_top and not line.url else ():
+        path = (
+            path_at(option.value)
+            if option.name in ("--requirement", "--constraint", "--find-links")
+            else None
+        )
+        if path and not path.is_absolute() and os.path.exists(target.base / path):
+            absolute = Path(os.path.abspath(target.base / path))
+            # pip splits options as a shell does.
+            spelled = str(absolute) if _PLAIN_PATH.fullmatch(str(absolute)) else absolute.as_uri()
+            code = code.replace(option.text, f"{option.name} {spelled}")
+    path = path_at(line.url) if line.url and not line.url.startswith("file:") else None
+    if line.url and path and (anchored := _anchored(target, path)):
+        is_plain = _PLAIN_PATH.fullmatch(str(anchored)) and "@" not in code.partition(line.url)[0]
+        code = code.replace(line.url, str(anchored) if is_plain else anchored.as_uri(), 1)
+    return code
+
+
+def _anchored(target: Target, path: Path) -> Path | None:
+    """Installers look for a package's path in the working folder; it may be beside the file instead."""
+    if target.base is None or os.path.exists(path) or not os.path.exists(target.base / path):
+        return None
+    return Path(os.path.abspath(target.base / path))

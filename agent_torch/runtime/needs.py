@@ -1,0 +1,76 @@
+"""What installed packages need of one another, read from their metadata. No I/O."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Iterable, Iterator, Mapping, Sequence
+
+import attrs
+from packaging.version import Version
+
+from agent_torch.model.wheel import Installed
+from agent_torch.model.worker import Worker
+from agent_torch.requirements.line import parse_line
+from agent_torch.requirements.markers import applies
+from agent_torch.requirements.versions import parse_versions
+
+_BOUND = re.compile(r"[0-9]+(?:\.[0-9]+)*")
+
+
+@attrs.frozen
+class Need:
+    """``user`` needs the project ``name``."""
+
+    user: str
+    name: str
+    extras: tuple[str, ...] = ()
+    versions: str = ""
+
+    @property
+    def line(self) -> str:
+        return self.name + (f"[{','.join(self.extras)}]" if self.extras else "") + self.versions
+
+    def __str__(self) -> str:
+        return f"{self.user} needs {self.line}"
+
+
+def needs_from(roots: Iterable[Need], installed: Mapping[str, Installed], worker: Worker) -> list[Need]:
+    """All that the roots need, directly or not, the nearest first."""
+    found = []
+    seen = set()
+    waiting = collections.deque(roots)
+    while waiting:
+        need = waiting.popleft()
+        for extra in ("", *need.extras):
+            if need.name in installed and (need.name, extra) not in seen:
+                seen.add((need.name, extra))
+                more = list(needs_of(installed[need.name], worker, extra))
+                found += more
+                waiting += more
+    return list(dict.fromkeys(found))
+
+
+def needs_of(package: Installed, worker: Worker, extra: str = "") -> Iterator[Need]:
+    for text in package.requires:
+        line = parse_line(text, text, package.name)
+        if line.name and applies(line.marker, worker, extra):
+            yield Need(package.name, line.name, line.extras, "".join(line.versions.strip("()").split()))
+
+
+def is_met(need: Need, version: Version) -> bool:
+    """A need that cannot be read counts as met: the installer has had its say on it."""
+    try:
+        versions = parse_versions(need.versions)
+    except ValueError:
+        return True
+    public = Version(version.public)
+    pinned = all(Version(pin.public) == public for pin in versions.pins)
+    return pinned and versions.range.contains(public, prereleases=True)
+
+
+def can_agree(needs: Sequence[Need]) -> bool:
+    """Whether some version meets them all. If one does, so does one at or next to a bound."""
+    bounds = [bound for need in needs for bound in _BOUND.findall(need.versions)]
+    candidates = ["0", *bounds, *(f"{bound}.0.0.1" for bound in bounds)]
+    return any(all(is_met(need, Version(each)) for need in needs) for each in candidates)

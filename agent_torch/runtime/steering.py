@@ -1,0 +1,210 @@
+"""Steering an installer to the right build of a torch, or a companion, that only other packages ask for.
+
+Steering installs nothing by itself. docs/installing.md says what works with which installer, and why.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import html
+from pathlib import Path
+from typing import Callable, Sequence
+
+import attrs
+from packaging.version import Version
+
+from agent_torch.choice.facts import releases
+from agent_torch.model.backend import backend_named
+from agent_torch.model.errors import InputError
+from agent_torch.model.names import FAMILY
+from agent_torch.model.plan import Choice, Pick, Plan
+from agent_torch.model.settings import Settings
+from agent_torch.model.text import write_atomically
+from agent_torch.model.wheel import Installed
+from agent_torch.requirements.line import Line
+from agent_torch.requirements.reader import read_document
+from agent_torch.requirements.wants import active_lines
+from agent_torch.runtime.placeholders import placeholder
+from agent_torch.runtime.steering_picks import STEERED_COMPANIONS, companions_of, every_release
+from agent_torch.runtime.target import Packages, Target
+from agent_torch.wheels.catalog import Catalog
+
+_MARK = "  # agent-torch: steering"
+# Most lists need no torch at all, so the index gets little time.
+_PATIENCE_SECONDS = 1.5
+
+Authorize = Callable[[str], str]
+
+
+@attrs.frozen(kw_only=True)
+class Steering:
+    """picks: the builds that the installer is led to.
+    constraints: the lines of a constraints file.
+    on_page: whether the installer finds the picks on a page of ours.
+    """
+
+    picks: tuple[Pick, ...] = ()
+    constraints: tuple[str, ...] = attrs.field(default=(), repr=False)
+    on_page: bool = False
+
+    @property
+    def limits(self) -> str | None:
+        """What an installer's "conflicting dependencies" may be about."""
+        versions = [str(pick.version) for pick in self.picks if pick.name == "torch"]
+        return f"torch was limited to the builds that run here: {', '.join(versions)}" if versions else None
+
+    def text(self, folder: Path, authorize: Authorize) -> str:
+        """The lines for a requirements file. The files that they name are written to ``folder``."""
+        lines = [f"--find-links {_stored(folder, _page(self.picks, authorize), '.html')}"] * self.on_page
+        lines += [f"--find-links {authorize(pick.page)}" for pick in self.picks if pick.page]
+        if self.constraints:
+            lines.append("-c " + _stored(folder, "".join(f"{line}\n" for line in self.constraints), ".txt"))
+        return "".join(f"{line}{_MARK}\n" for line in dict.fromkeys(lines))
+
+
+def steered(plan: Plan, settings: Settings, catalog: Catalog, base: Path | None = None) -> Plan:
+    """The plan with the lines that steer uv, or pip with its current resolver.
+
+    The files that those lines name lie in the cache, so their URLs carry no credentials.
+    """
+    text = without_steering(plan.text)
+    lines = active_lines(read_document(text, "requirements", base).all_lines(), plan.worker)
+    if not _can_pull_in_torch(plan, lines):
+        return attrs.evolve(plan, text=text)
+    if plan.choice:
+        steering, outages = _beside_listed_torch(plan, plan.choice, lines, settings, catalog, str)
+    else:
+        steering, outages = _by_page(plan, settings, catalog)
+    folder = Path(settings.cache_dir).expanduser().absolute() / "steering"
+    try:
+        added = steering.text(folder, str)
+    except OSError as error:
+        raise InputError(
+            f"cannot store the steering files in {folder}: {error.strerror}",
+            "set cache_dir to a folder that can be written",
+        ) from None
+    # A list that may need no torch does not fail for an outage, even under strict.
+    notes = [outage for outage in outages if outage not in plan.warnings]
+    if not (added or plan.choice or plan.worker.os == "macos"):
+        notes.append("no torch build is known to run here, so none is steered to")
+    return attrs.evolve(plan, text=added + text, notes=(*plan.notes, *notes))
+
+
+def without_steering(text: str) -> str:
+    return "".join(line for line in text.splitlines(keepends=True) if not line.rstrip().endswith(_MARK))
+
+
+def steer(target: Target, plan: Plan, installed: Packages) -> Steering:
+    """The steering that works with this installer. It never fails for want of the index."""
+    lines = target.lines(plan.text)
+    if not _can_pull_in_torch(plan, lines):
+        return Steering()
+    choice, installer = plan.choice, target.installer
+    if choice is None and installer.legacy:
+        # This resolver lets a constraint replace a package's own specifier, so no real build can be offered.
+        return Steering(constraints=tuple(f"{name} @ {placeholder(name, target.scratch)}" for name in FAMILY))
+
+    settings = attrs.evolve(target.settings, timeout=min(target.settings.timeout, _PATIENCE_SECONDS))
+    if choice is None:
+        steering, outages = _by_page(plan, settings, Catalog(settings), installed.get("torch"))
+        # Files on a host that gives no page would fail an install that PyPI can serve.
+        return Steering() if outages else steering
+
+    torch = choice.torch
+    kept = _kept(target, choice, installed)
+    catalog = target.catalog if torch.source == "wheel" else Catalog(settings)
+    steering, outages = _beside_listed_torch(plan, choice, lines, settings, catalog, catalog.authorized, kept)
+    if outages and torch.source == "installed":
+        steering = Steering()
+    return attrs.evolve(steering, constraints=(*_holding(target, kept), *steering.constraints))
+
+
+def _can_pull_in_torch(plan: Plan, lines: Sequence[Line]) -> bool:
+    # A locked file lists all that it installs, and uv takes no unpinned constraint beside hashes.
+    if plan.hash_locked or (plan.choice and plan.choice.torch.source == "own"):
+        return False
+    picked = {pick.name for pick in plan.choice.picks} if plan.choice else set()
+    picked.update(cap.name for cap in (plan.choice.caps if plan.choice else ()))
+    return any((line.name or line.url) and line.name not in picked and not line.constraint for line in lines)
+
+
+def _by_page(
+    plan: Plan, settings: Settings, catalog: Catalog, present: Installed | None = None
+) -> tuple[Steering, Sequence[str]]:
+    # PyPI's macOS wheels are the only builds there are.
+    if plan.worker.os == "macos":
+        return Steering(), ()
+    offer = every_release(plan.worker, settings, catalog)
+    allowed = {Version(pick.version.public) for pick in offer.picks if pick.name == "torch" and pick.version}
+    if not allowed:
+        return Steering(), offer.outages
+    if present:
+        # It may be an image's. Whether it can stay is judged after the install, if anything needs it.
+        allowed.add(Version(present.version.public))
+    # The bounds keep out the releases that we have not heard of.
+    oldest, newest = min(allowed), max(allowed)
+    known = {*releases(), *offer.releases}
+    barred = [f"!={version}" for version in sorted(known - allowed) if oldest < version < newest]
+    constraint = "torch" + ",".join([f">={oldest}", f"<={newest}", *barred])
+    return Steering(picks=offer.picks, constraints=(constraint,), on_page=True), offer.outages
+
+
+def _beside_listed_torch(
+    plan: Plan,
+    choice: Choice,
+    lines: Sequence[Line],
+    settings: Settings,
+    catalog: Catalog,
+    authorize: Authorize,
+    kept: Sequence[Installed] = (),
+) -> tuple[Steering, Sequence[str]]:
+    version = choice.torch.version
+    is_vendors = (
+        version and (version.is_prerelease or version.local) and not backend_named(version.local or "")
+    )
+    # The legacy resolver takes no constraint for a name that has a line already.
+    taken = {*(line.name for line in lines), *(package.name for package in kept)}
+    names = [name for name in STEERED_COMPANIONS if name not in taken and not choice.pick(name)]
+    if not names or (is_vendors and choice.torch.source == "installed"):
+        return Steering(), ()
+    offer = companions_of(choice, names, plan.worker, settings, catalog)
+    constraints = [
+        f"{pick.name} @ {authorize(pick.wheel.hashed_url)}" if pick.wheel else f"{pick.name}=={pick.version}"
+        for pick in offer.picks
+    ]
+    return Steering(picks=offer.picks, constraints=tuple(constraints)), offer.outages
+
+
+def _kept(target: Target, choice: Choice, installed: Packages) -> list[Installed]:
+    """A torch that stays without a line, and the companions that came with it."""
+    if choice.torch.source != "installed":
+        return []
+    replaced = {pick.name for pick in choice.picks if pick.source != "installed"}
+    return [installed[name] for name in FAMILY if name in installed and name not in replaced]
+
+
+def _holding(target: Target, kept: Sequence[Installed]) -> list[str]:
+    """Constraints that stop the installer from putting PyPI's builds over the kept ones."""
+    if target.installer.legacy:
+        return [f"{package.name}=={package.version}" for package in kept]
+    # uv does not see the system's packages.
+    unseen = [package for package in kept if package.inherited and target.installer.kind == "uv"]
+    return [f"{each.name} @ {placeholder(each.name, target.scratch, each.version)}" for each in unseen]
+
+
+def _page(picks: Sequence[Pick], authorize: Authorize) -> str:
+    links = []
+    for wheel in filter(None, (pick.wheel for pick in picks)):
+        url = authorize(wheel.hashed_url)
+        # With it, a resolver that backtracks need not download the wheels that it rejects.
+        metadata = ' data-core-metadata="true"' if wheel.has_metadata and "?" not in url else ""
+        links.append(f'<a href="{html.escape(url)}"{metadata}>{html.escape(wheel.filename)}</a><br/>\n')
+    return f"<!DOCTYPE html>\n<html>\n<body>\n{''.join(links)}</body>\n</html>\n"
+
+
+def _stored(folder: Path, text: str, suffix: str) -> str:
+    data = text.encode()
+    path = folder / f"{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, data)
+    return path.as_uri()

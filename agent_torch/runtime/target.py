@@ -1,0 +1,100 @@
+"""The environment that is being built."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import Callable, Iterable, Mapping
+
+import attrs
+
+from agent_torch import pipeline
+from agent_torch.model.errors import CheckError
+from agent_torch.model.plan import Plan
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Installed
+from agent_torch.model.worker import Worker
+from agent_torch.requirements.line import Line
+from agent_torch.requirements.reader import Document, read_document
+from agent_torch.requirements.wants import active_lines
+from agent_torch.runtime.installer import Installer
+from agent_torch.wheels.catalog import Catalog
+from agent_torch.worker.distributions import distributions
+from agent_torch.worker.interpreter import Interpreter, inspect_interpreter
+
+Report = Callable[[str], None]
+Packages = Mapping[str, Installed]
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class Target:
+    """What all the steps of one build share.
+
+    origin, base: as for ``pipeline.rewrite``.
+    scratch: a private folder that lasts as long as the build, for files that may hold credentials.
+    """
+
+    installer: Installer
+    worker: Worker
+    settings: Settings
+    report: Report
+    catalog: Catalog
+    origin: str
+    base: Path | None
+    scratch: Path
+
+    @functools.cached_property
+    def interpreter(self) -> Interpreter:
+        # The installer runs without PYTHONPATH under the agent, and cannot change what lies on it.
+        environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        return inspect_interpreter(self.installer.python, environ)
+
+    def installed(self) -> Packages:
+        # A new editable package adds a folder to the path, but its metadata lies in site-packages.
+        return {name: found.installed for name, found in distributions(self.interpreter).items()}
+
+    @functools.cached_property
+    def inherited(self) -> Packages:
+        """The system's packages, even those that the environment's own hide."""
+        interpreter = self.interpreter
+        outside = [folder for folder in interpreter.path if not _is_same(folder, interpreter.site_packages)]
+        found = distributions(attrs.evolve(interpreter, path=tuple(outside)))
+        return {name: each.installed for name, each in found.items() if each.installed.inherited}
+
+    def rewrite(self, text: str, keep: Packages, *, from_pypi: bool = False) -> Plan:
+        return pipeline.rewrite(
+            text,
+            self.worker,
+            self.settings,
+            origin=self.origin,
+            base=self.base,
+            catalog=self.catalog,
+            keep=keep,
+            from_pypi=from_pypi,
+        )
+
+    def read(self, text: str) -> Document:
+        return read_document(text, self.origin, self.base)
+
+    def lines(self, text: str) -> list[Line]:
+        """Those that count on this worker, from included files too."""
+        return active_lines(self.read(text).all_lines(), self.worker)
+
+    def uninstall(self, names: Iterable[str]) -> None:
+        if names := sorted(names):
+            self.installer.uninstall(names)
+
+    def warn(self, warning: str) -> None:
+        self.check_strict(warning)
+        self.report(f"warning: {warning}")
+
+    def check_strict(self, warning: str) -> None:
+        if self.settings.strict:
+            raise CheckError(
+                f"strict mode allows no warning:\n  {warning}", "mend the cause, or run without strict"
+            )
+
+
+def _is_same(folder: str, other: str) -> bool:
+    return os.path.realpath(folder) == os.path.realpath(other)

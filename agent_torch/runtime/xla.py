@@ -1,0 +1,70 @@
+"""Choosing the XLA runtime for a torch that is installed already, and must stay."""
+
+from __future__ import annotations
+
+import attrs
+
+from agent_torch.choice.facts import series
+from agent_torch.model.backend import CPU
+from agent_torch.model.errors import CheckError, NoBuildError
+from agent_torch.model.names import LIBTPU, XLA_RUNTIME
+from agent_torch.model.plan import Plan
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Installed
+from agent_torch.runtime.reuse import is_pick
+from agent_torch.runtime.target import Packages, Target
+from agent_torch.runtime.variables import other_xla_user
+
+
+def installed_torch(installed: Packages, python: str) -> Installed:
+    if "torch" not in installed:
+        raise CheckError(
+            f"torch is not installed for {python}",
+            "list torch and torch_xla in a file, and give it to `agent-torch install`",
+        )
+    return installed["torch"]
+
+
+def requirements_for(torch: Installed, installed: Packages) -> str:
+    """A torch_xla that goes with this torch is completed, not upgraded."""
+    xla = installed.get("torch-xla")
+    pairs = xla is not None and series(xla.version) == series(torch.version)
+    return f"torch=={torch.version}\n" + (f"torch-xla=={xla.version}\n" if xla and pairs else "")
+
+
+def settings_for(torch: Installed, settings: Settings) -> Settings:
+    """Beside a CPU torch, XLA computes on the CPU or a TPU, whatever GPU the machine has."""
+    backend = settings.backend or (CPU if torch.backend == CPU else None)
+    return attrs.evolve(settings, xla="on", backend=backend, nearest=False)
+
+
+def choose_runtime(target: Target, text: str) -> tuple[Plan, Packages]:
+    installed = target.installed()
+    torch = installed["torch"]
+    # A published runtime is chosen again: it may be for another device, or lack its libtpu.
+    keep = {
+        name: package
+        for name, package in installed.items()
+        if name not in XLA_RUNTIME
+        or package.inherited
+        or package.version.is_prerelease
+        or package.version.local
+    }
+    plan = target.rewrite(text, keep)
+    choice = plan.choice
+    assert choice
+    if choice.torch.source != "installed":
+        reasons = [each.reason for each in choice.rejected if "installed" in each.build]
+        raise NoBuildError(
+            "\n  ".join([f"no XLA runtime goes with the installed torch {torch.version} here", *reasons]),
+            f"`agent-torch install` can replace it: {', '.join(map(str, choice.picks))} would run",
+        )
+    rival = other_xla_user(installed.values())
+    libtpu = next(filter(None, map(choice.pick, LIBTPU)), None)
+    present = [installed[name] for name in LIBTPU if name in installed]
+    if rival and libtpu and any(each.name != libtpu.name or not is_pick(each, libtpu) for each in present):
+        raise CheckError(
+            f"torch_xla needs {libtpu}, but {rival} is installed here and may need the present one",
+            f"give torch an environment of its own, or uninstall {rival}",
+        )
+    return plan, keep
