@@ -33,13 +33,16 @@ def likely_backends(request: Request, worker: Worker, settings: Settings) -> tup
     if kind in ("cpu", "xpu"):
         found = {Backend(kind)}
     else:
-        known = _known_backends(request.torch, worker)
-        found = {
-            each
-            for each in (*known, request.recorded)
-            if each and each.kind == kind and _may_run(each, worker)
-        }
+        # If none of the wanted releases can run, the refusal needs the folders of those that can.
+        found = _runnable(request.torch, request, worker) or _runnable(
+            request.torch.relaxed(), request, worker
+        )
     return (*sorted(found, reverse=True), *([CPU] if request.recorded == CPU and CPU not in found else []))
+
+
+def _runnable(want: Want, request: Request, worker: Worker) -> set[Backend]:
+    known = filter(None, (*_known_backends(want, worker), request.recorded))
+    return {each for each in known if each.kind == kind_for(worker) and _may_run(each, worker)}
 
 
 def _known_backends(want: Want, worker: Worker) -> set[Backend | None]:

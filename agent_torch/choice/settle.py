@@ -33,7 +33,7 @@ def settle(job: Job) -> tuple[Job, list[str]]:
 
     torch = job.request.torch.pin
     nightly = attrs.evolve(job, nightly=True)
-    if torch and torch.is_devrelease and not _is_published(job, job.request.torch):
+    if torch and torch.is_devrelease and not job.sources.local("torch").wheels(Version(torch.public)):
         job = nightly if nightly.wheels("torch", Version(torch.public)) else job
     for want in _wants(job):
         if want.pin and not want.own and not _is_published(job, want):

@@ -71,10 +71,6 @@ def pages_for(wheels: Iterable[Mirrored]) -> Mapping[str, str]:
     """Each page's path and text. torch's come last: whoever sees a new torch finds what goes with it."""
     wheels = sorted(wheels, key=lambda wheel: (wheel.project == "torch", wheel.path))
     folders = {posixpath.dirname(wheel.path) for wheel in wheels}
-    # A worker takes an index without any torch for a blocked one, and warns.
-    only_nightlies = all(
-        wheel.path.startswith(f"{_NIGHTLY}/") for wheel in wheels if wheel.project == "torch"
-    )
     links: dict[str, list[str]] = defaultdict(list)
     lists: dict[str, set[str]] = defaultdict(set)
     for wheel in wheels:
@@ -82,7 +78,6 @@ def pages_for(wheels: Iterable[Mirrored]) -> Mapping[str, str]:
             pages = [_LIBTPU_PAGE if wheel.project in LIBTPU else _XLA_PAGE]
         else:
             indexes = _indexes_with(wheel, folders)
-            indexes += [INDEX] if only_nightlies and INDEX not in indexes else []
             pages = [f"{index}/{wheel.project}/index.html" for index in indexes]
             for index in indexes:
                 lists[f"{index}/index.html"].add(f'<a href="{wheel.project}/">{wheel.project}</a>')

@@ -94,3 +94,17 @@ def test_objection_judges_pypis_build_when_no_back_end_is_named():
     assert "driver 580" in objection(Version("2.12.0"), None, A100)
     assert objection(Version("2.8.0"), None, A100) is None
     assert objection(Version("2.12.0"), None, worker_of("cpu")) is None
+
+
+def test_a_refusal_from_a_mirror_with_only_back_end_pages_blames_no_outage(picks, index):
+    index.add("/whl/cu118/torch-2.7.1+cu118-cp311-cp311-manylinux_2_28_x86_64.whl")
+    index.intercept = lambda handler: handler.path == "/whl/torch/" and handler.reply(404)
+    with pytest.raises(NoBuildError) as refusal:
+        picks(
+            "torch==2.11.0",
+            worker_of("cuda driver=470.57 devices=8.0"),
+            offline=False,
+            index_url=(index.url,),
+        )
+    assert "torch==2.7.1" in str(refusal.value)
+    assert "cannot read" not in str(refusal.value)
