@@ -92,9 +92,15 @@ class Hooks:
         return self.installation.post_install(call["self"], call.proceed)
 
     def replace_back(self, call: Call) -> Any:
+        """Follows a build and a cache hit alike."""
         freeze = call.proceed()
+        if self.task and not self.task.was_built:
+            from agent_torch.plugin.cached import review
+
+            review(self.task)
         return self.task.portable(freeze) if self.task else freeze
 
     def task_variables(self, call: Call) -> Any:
+        """The last step before the task starts. The agent may ask twice."""
         variables = call.proceed()
-        return {**self.task.variables(), **variables} if self.task else variables
+        return {**self.task.variables, **variables} if self.task else variables

@@ -22,7 +22,6 @@ from agent_torch.plugin.log import hiding_credentials, say
 from agent_torch.plugin.task import Task
 from agent_torch.requirements.line import Line
 from agent_torch.runtime import build
-from agent_torch.worker.interpreter import inspect_interpreter
 
 Rewrite = Callable[[str], str]
 
@@ -72,13 +71,14 @@ class Installation:
 
     def post_install(self, manager: Any, stock: Callable[[], Any]) -> None:
         """The agent goes on to checkouts, local folders and post packages, whose builds may import torch."""
-        pending = self._finish()
-        if not pending or not any(getattr(handler, "post_install_req", None) for handler in manager.handlers):
+        has_more = any(getattr(handler, "post_install_req", None) for handler in manager.handlers)
+        pending = self._finish(is_last=not has_more)
+        if not (pending and has_more):
             stock()
             return
         # They may also be the first to need torch or a companion, so they are steered like a list.
         with explained():
-            self._pending = self._prepare(pending.text, pending.installer, quietly=True)
+            self._pending = self._prepare(pending.text, pending.installer, report=lambda repeated: None)
             ours, _ = self._split(self._pending)
         with pending.installer.with_options(lines.joined(line for line in ours if not line.name)):
             stock()
@@ -87,8 +87,7 @@ class Installation:
     def _rewrite(self, text: str, stock: Rewrite) -> str:
         with explained():
             try:
-                manager = PackageManager._selected_manager
-                installer = AgentInstaller(manager, inspect_interpreter(str(manager.bin)))
+                installer = AgentInstaller(PackageManager._selected_manager)
                 pending = self._pending = self._prepare(text, installer)
                 ours, theirs = self._split(pending)
                 self._task.asked += lines.flattened(text, self._base)
@@ -111,11 +110,12 @@ class Installation:
         with installer.with_options(options):
             return options + stock(lines.joined(theirs))
 
-    def _prepare(self, text: str, installer: AgentInstaller, quietly: bool = False) -> _Pending:
+    def _prepare(self, text: str, installer: AgentInstaller, report: Callable[[str], None] = say) -> _Pending:
         worker, settings = self._task.worker(installer.interpreter), self._task.settings
-        prepared = build.prepare(text, installer, worker, settings, say, origin=lines.ORIGIN, base=self._base)
-        if not quietly:
-            say("\n".join(summary(prepared.plan)))
+        prepared = build.prepare(
+            text, installer, worker, settings, report, origin=lines.ORIGIN, base=self._base
+        )
+        report("\n".join(summary(prepared.plan)))
         return _Pending(text=text, build=prepared, installer=installer, worker=worker)
 
     def _split(self, pending: _Pending) -> tuple[list[Line], list[Line]]:
@@ -132,11 +132,12 @@ class Installation:
         # A task's own pin may take pip back to one that is too old for the wheels.
         return any(line.name in {"pip", *names} and line.name not in _BUILD_TOOLS for line in listed)
 
-    def _finish(self) -> _Pending | None:
-        pending = self._pending
+    def _finish(self, is_last: bool = True) -> _Pending | None:
+        pending, task = self._pending, self._task
+        settings = attrs.evolve(task.settings, verify=task.settings.verify and is_last)
         if pending:
             with explained():
-                build.finish(pending.build, pending.installer, pending.worker, self._task.settings, say)
+                build.finish(pending.build, pending.installer, pending.worker, settings, say, task.environ)
         self._pending = None
         return pending
 

@@ -7,17 +7,17 @@ from typing import Any, Iterator, Sequence
 
 from agent_torch.runtime.installer import MODERN_PIP
 from agent_torch.worker.distributions import distributions
-from agent_torch.worker.interpreter import Interpreter
+from agent_torch.worker.interpreter import inspect_interpreter
 
 _LEGACY_FLAG = "legacy-resolver"
 
 
 class AgentInstaller:
-    def __init__(self, manager: Any, interpreter: Interpreter) -> None:
+    def __init__(self, manager: Any) -> None:
         self.python = str(manager.bin)
         self.kind = "uv" if type(manager).__name__ == "UvAPI" else "pip"
         self._manager = manager
-        self.interpreter = interpreter
+        self.interpreter = inspect_interpreter(self.python)
         self._was_old = self._pip_release() < MODERN_PIP
 
     @property

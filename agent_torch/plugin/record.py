@@ -68,11 +68,10 @@ def _own_wheel(package: Installed, lines: Sequence[Line], settings: Settings) ->
 
 def _pin(package: Installed, lines: Sequence[Line]) -> str:
     version = package.version
-    if not version.local or any(str(version) in unquote(line.code).lower() for line in lines):
-        return f"{package.name}=={version}"
-    # A suffix such as NGC's marks a snapshot of a release that was still to come.
-    is_snapshot = not backend_named(version.local) and version.dev is None
-    return f"{package.name}=={version.base_version if is_snapshot else version.public}"
+    # A suffix such as NGC's stays: it is how the same image is recognised, and other workers see past it.
+    is_asked = any(str(version) in unquote(line.code).lower() for line in lines)
+    is_our_choice = backend_named(version.local or "") and not is_asked
+    return f"{package.name}=={version.public if is_our_choice else version}"
 
 
 def _only_for_this_worker(installed: Mapping[str, Installed], listed: set[str]) -> set[str]:

@@ -89,6 +89,7 @@ class Task:
             }
         return freeze
 
+    @functools.cached_property
     def variables(self) -> dict[str, str]:
         with optional("set the XLA variables"):
             if "torch-xla" in self.installed:

@@ -89,6 +89,7 @@ class Daemon:
     config: HOCON that follows the basic configuration, such as
         ``agent.package_manager.system_site_packages: true``.
     environ, arguments: more variables and options for the daemon.
+    path: folders with more programs for it, such as uv.
     version, python: the agent's release, and the interpreter that it and its tasks run on.
     python_binary: another interpreter for its tasks, such as one whose system packages hold a torch.
     plugin: whether this project is installed beside the agent.
@@ -105,6 +106,7 @@ class Daemon:
         config="",
         environ=None,
         arguments=(),
+        path=(),
         version=NEWEST_AGENT,
         python=sys.executable,
         python_binary=None,
@@ -121,7 +123,7 @@ class Daemon:
         self._binary = "python" if python_binary else f"python{self._release}"
         (self.home / "tmp").mkdir(parents=True)
         self.config_file.write_text(f"{self._basic_config(worker, settings, python_binary)}\n{config}\n")
-        self.environ = {**self._basic_environ(registries), **(environ or {})}
+        self.environ = {**self._basic_environ(registries, path), **(environ or {})}
         cluster.server.queues[queue].clear()
         agent = [self.prefix / "bin" / "python", "-u", "-m", "clearml_agent"]
         with open(self.home / "daemon.log", "wb") as output:
@@ -180,12 +182,16 @@ class Daemon:
             "agent.python_binary": python_binary or "",
             "agent.disable_agent_update_check": True,
             "agent.crash_on_exception": True,
+            # For the agent's own resolver, where a test switches the plugin off.
+            "agent.cuda_version": 124,
+            "agent.package_manager.extra_index_url_template": f"{index.url}/cu{{}}/",
+            "agent.package_manager.torch_page": f"{index.url}/cu{{}}/torch_stable.html",
             "agent.venvs_cache.free_space_threshold_gb": 0,
             "agent.package_manager.agent_torch": {key: block[key] for key in block if block[key] is not None},
         }
         return "\n".join(f"{key}: {json.dumps(value, default=str)}" for key, value in keys.items())
 
-    def _basic_environ(self, registries):
+    def _basic_environ(self, registries, path):
         base = tools.REGISTRY_ENVIRON if registries else tools.installer_environ(self.cluster.index)
         foreign = (
             "AGENT_TORCH_",
@@ -207,7 +213,7 @@ class Daemon:
             **environ,
             "HOME": str(self.home),
             "TMPDIR": str(self.home / "tmp"),
-            "PATH": f"{self.prefix / 'bin'}{os.pathsep}{environ['PATH']}",
+            "PATH": os.pathsep.join(map(str, [self.prefix / "bin", *path, environ["PATH"]])),
             "CLEARML_CONFIG_FILE": str(self.config_file),
             "CLEARML_AGENT_QUEUE_POLL_FREQ_SEC": "0.2",
             "TPU_SKIP_MDS_QUERY": "1",

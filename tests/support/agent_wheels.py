@@ -1,6 +1,7 @@
 """Tiny stand-ins for real releases, on the loopback index and its PyPI, for tasks to install."""
 
 import sys
+from urllib.parse import quote
 
 from tests.support.wheels import wheel_metadata
 
@@ -37,8 +38,25 @@ def publish_releases(index, python=THIS_PYTHON, platform="linux_x86_64"):
             index.add(f"{folder}/torchvision-{vision}{suffix}-{tag}.whl", [f"torch=={torch}"])
     for name, version in [*CUBLAS.values(), ("triton", "3.0.0"), ("filelock", "3.0"), ("opt_einsum", "3.3")]:
         index.add(f"/simple/{name}-{version}-py3-none-any.whl")
+    # Within the caps that old releases get.
+    index.add("/simple/numpy-1.26.4-py3-none-any.whl")
+    index.add("/simple/setuptools-69.5.1-py3-none-any.whl")
     index.add("/simple/trainer-1.0-py3-none-any.whl", ["torch>=2.0"])
     index.add("/simple/plain-1.0-py3-none-any.whl")
+
+
+def serve_stock_pages(index):
+    """The agent's own resolver looks for a page at the top of each back end's folder."""
+
+    def answer(handler):
+        folder = handler.path.replace("torch_stable.html", "")
+        names = [path[len(folder) :] for path in index.files if path.startswith(folder)]
+        if folder.count("/") != 3 or not folder.startswith("/whl/") or not folder.endswith("/") or not names:
+            return False
+        links = (f'<a href="{quote(name)}">{quote(name)}</a><br>' for name in names if name.endswith(".whl"))
+        return "torch" not in folder and handler.reply(200, "\n".join(links).encode())
+
+    index.intercept = answer
 
 
 def torch_files(version, backend):

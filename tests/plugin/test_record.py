@@ -1,0 +1,100 @@
+import pytest
+from packaging.version import Version
+
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Installed
+from agent_torch.plugin.lines import flattened
+from agent_torch.plugin.record import portable
+
+MIRROR = "https://mirror.test/whl"
+WHEEL = "torch-2.4.0%2Bcu124-cp311-cp311-linux_x86_64.whl"
+
+
+def package(name, version, *requires, url=None):
+    return Installed(name=name, version=Version(version), requires=requires, url=url)
+
+
+def record(asked, *packages):
+    freeze = [
+        f"{each.name} @ {each.url}" if each.url else f"{each.name}=={each.version}" for each in packages
+    ]
+    installed = {each.name: each for each in packages}
+    return portable(freeze, flattened(asked, None), installed, Settings(index_url=(MIRROR,)))
+
+
+@pytest.mark.parametrize(
+    ("asked", "recorded"),
+    [
+        ("torch", "torch==2.4.0"),
+        ("", "torch==2.4.0"),
+        ("torch==2.4.0+cpu", "torch==2.4.0"),
+        ("torch==2.4.0+CU124", "torch==2.4.0+cu124"),
+        (f"torch @ {MIRROR}/cu124/{WHEEL}", "torch==2.4.0+cu124"),
+        (f"https://download.pytorch.org/whl/cu124/{WHEEL}", "torch==2.4.0+cu124"),
+    ],
+)
+def test_a_suffix_is_recorded_only_if_the_task_asked_for_it_and_our_url_never(asked, recorded):
+    assert record(asked, package("torch", "2.4.0+cu124", url=f"{MIRROR}/cu124/{WHEEL}")) == [recorded]
+
+
+@pytest.mark.parametrize(
+    ("asked", "recorded"),
+    [
+        (f"./wheels/{WHEEL}", f"./wheels/{WHEEL}"),
+        (f"torch @ https://me:pw@own.test/{WHEEL} --hash=sha256:00", f"torch @ https://own.test/{WHEEL}"),
+        (f"torch @ https://${{LOGIN}}@own.test/{WHEEL}", f"torch @ https://${{LOGIN}}@own.test/{WHEEL}"),
+    ],
+)
+def test_the_tasks_own_wheel_is_recorded_as_given_without_a_password(asked, recorded):
+    assert record(asked, package("torch", "2.4.0+cu124", url=f"file:///build/{WHEEL}")) == [recorded]
+
+
+@pytest.mark.parametrize(
+    ("version", "recorded"),
+    [("2.1.0a0+32f93b1", "2.1.0a0+32f93b1"), ("2.6.0.dev20241112+cu121", "2.6.0.dev20241112")],
+)
+def test_snapshots_and_nightlies_keep_what_identifies_them(version, recorded):
+    assert record("torch", package("torch", version, url="file:///opt/x.whl")) == [f"torch=={recorded}"]
+
+
+def test_a_checkout_stays():
+    torch = package("torch", "2.5.0a0+git1234", url="git+https://git.test/pytorch@1234")
+    assert record("", torch) == ["torch @ git+https://git.test/pytorch@1234"]
+
+
+def test_runtimes_go_with_whatever_only_they_need():
+    packages = [
+        package("torch", "2.8.0+rocm6.4", "filelock", "pytorch-triton-rocm==3.4.0"),
+        package("pytorch-triton-rocm", "3.4.0", "filelock", 'pandas; extra == "tutorials"'),
+        package("torch-xla", "2.8.0", "absl-py", "PyYAML", "torch"),
+        *(package(name, "1") for name in ("libtpu", "filelock", "absl-py", "pyyaml", "pandas")),
+        package("clearml-agent-torch", "1"),
+    ]
+    assert record("torch\npyyaml", *packages) == ["torch==2.8.0", "filelock==1", "pyyaml==1", "pandas==1"]
+
+
+def test_a_runtime_that_the_task_or_another_package_wants_stays():
+    packages = [
+        package(
+            "torch", "2.8.0+cu128", "nvidia-nccl-cu12", "nvidia-cublas-cu12", "nvidia-cudnn-cu12", "triton"
+        ),
+        package("jax", "1", 'libtpu; extra == "tpu"'),
+        package("xgboost", "1", "nvidia-nccl-cu12"),
+        *(package(name, "1") for name in ("libtpu", "nvidia-nccl-cu12", "triton")),
+        package("nvidia-cublas-cu12", "12.8"),
+        package("nvidia-cudnn-cu12", "9.1"),
+    ]
+    asked = "torch\njax[tpu]\nxgboost\nnvidia-cublas-cu12==12.1\nnvidia-cudnn-cu12==9.1"
+    kept = ["jax==1", "xgboost==1", "libtpu==1", "nvidia-nccl-cu12==1", "nvidia-cudnn-cu12==9.1"]
+    assert record(asked, *packages) == ["torch==2.8.0", *kept]
+
+
+def test_a_listed_torch_xla_stays_without_this_workers_libtpu():
+    xla = package("torch-xla", "2.8.1", 'libtpu; extra == "tpu"', url="https://bucket.test/torch_xla.whl")
+    assert record("torch_xla==2.8.0", xla, package("libtpu", "1")) == ["torch-xla==2.8.1"]
+
+
+def test_other_lines_keep_their_text_and_order():
+    freeze = ["# Conda Packages", "", "-e ./here", "B @ https://b.test/b.whl#sha256=0", "a==1+local"]
+    installed = {"a": package("a", "1+local"), "b": package("b", "1")}
+    assert portable(freeze, [], installed, Settings()) == freeze
