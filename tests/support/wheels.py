@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import re
 import zipfile
 
 from packaging.utils import parse_wheel_filename
@@ -11,6 +12,8 @@ from packaging.utils import parse_wheel_filename
 def wheel_metadata(filename, requires=()):
     name, version = filename.split("-")[:2]
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    extras = dict.fromkeys(re.findall(r"""extra == ['"]([\w.-]+)""", " ".join(requires)))
+    lines += [f"Provides-Extra: {extra}" for extra in extras]
     return "\n".join([*lines, *(f"Requires-Dist: {line}" for line in requires), ""])
 
 
