@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -24,10 +25,21 @@ COMMANDS = {
     "table": "show or refresh the static wheel table",
 }
 _INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    """Without ``argv``, the process is ours."""
+    if argv is not None:
+        return _run(argv)
+    # Start-up makes many objects and no garbage. Searching them, then and again at exit, is a tenth of a run.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    status = _run(sys.argv[1:])
+    gc.freeze()
+    return status
+
+
+def _run(arguments: Sequence[str]) -> int:
     args = build_parser(arguments[:1]).parse_args(arguments)
     try:
         return int(args.run(args))
