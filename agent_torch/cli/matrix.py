@@ -8,8 +8,8 @@ from agent_torch.cli.options import add_choice_options, add_fleet_option, add_lo
 from agent_torch.cli.output import emit, emit_json
 from agent_torch.cli.resolve import add_requirements_arguments, requirements_from
 from agent_torch.fleet.matrix import Requirements, build_matrix
+from agent_torch.fleet.matrix_text import matrix_text
 from agent_torch.fleet.members import load_fleet
-from agent_torch.fleet.wording import matrix_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

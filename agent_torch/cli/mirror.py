@@ -11,10 +11,10 @@ from typing import Iterator, Sequence
 from agent_torch.cli.options import add_choice_options, add_fleet_option, add_lookup_options, settings_from
 from agent_torch.cli.output import emit, report
 from agent_torch.cli.resolve import read_requirements
-from agent_torch.fleet.layout import INDEX, STORAGE
 from agent_torch.fleet.matrix import Requirements
 from agent_torch.fleet.members import load_fleet
 from agent_torch.fleet.mirror import Needed, Outcome, estimate, mirror
+from agent_torch.fleet.mirror_layout import INDEX, STORAGE
 from agent_torch.model.errors import InputError
 from agent_torch.wheels.progress import size_text
 

@@ -11,22 +11,22 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from agent_torch.choice.tags import best_fitting, fits
-from agent_torch.fleet.layout import INDEX, STORAGE, Mirrored, path_for
 from agent_torch.fleet.matrix import Refusal, Requirements, answer_for
+from agent_torch.fleet.matrix_text import refusal_text, some
 from agent_torch.fleet.members import Fleet, Kind
-from agent_torch.fleet.store import Store, writing
-from agent_torch.fleet.wording import refusal_text, some
+from agent_torch.fleet.mirror_folder import MirrorFolder, writing
+from agent_torch.fleet.mirror_layout import INDEX, STORAGE, Mirrored, path_for
 from agent_torch.model.errors import InstallError
 from agent_torch.model.plan import Choice, Pick, Plan
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Wheel
 from agent_torch.requirements.markers import applies
-from agent_torch.wheels.addresses import quoted_address
 from agent_torch.wheels.catalog import Catalog
 from agent_torch.wheels.download import Downloader, for_each
-from agent_torch.wheels.files import parse_requires
 from agent_torch.wheels.hosts import address
+from agent_torch.wheels.index_urls import quoted_address
 from agent_torch.wheels.progress import Progress
+from agent_torch.wheels.wheel_probes import parse_requires
 
 
 @attrs.frozen
@@ -71,9 +71,9 @@ def mirror(
     """Raises InstallError, and then no page has changed."""
     progress = Progress(report)
     try:
-        with writing(root, report) as store:
-            needs = _Needs(files, fleet, settings, store)
-            return _fill(store, needs, settings, Downloader(settings, progress))
+        with writing(root, report) as folder:
+            needs = _Needs(files, fleet, settings, folder)
+            return _fill(folder, needs, settings, Downloader(settings, progress))
     except OSError as error:
         raise _disk_failure(root, error) from None
     finally:
@@ -85,24 +85,24 @@ def estimate(files: Sequence[Requirements], fleet: Fleet, settings: Settings, ro
     downloader = Downloader(settings, Progress(lambda message: None))
 
     def measure(path: str) -> Needed:
-        if found := store.find(path, needs.wheels[path]):
+        if found := folder.find(path, needs.wheels[path]):
             return Needed(path, found.size, present=True)
         size = None if settings.offline else downloader.look_at(needs.wheels[path])[0]
         return Needed(path, size, present=False)
 
     try:
-        store = Store(root)
-        needs = _Needs(files, fleet, settings, store)
+        folder = MirrorFolder(root)
+        needs = _Needs(files, fleet, settings, folder)
         return needs.outcome(list(for_each(sorted(needs.wheels), measure).values()))
     except OSError as error:
         raise _disk_failure(root, error) from None
 
 
-def _fill(store: Store, needs: _Needs, settings: Settings, downloader: Downloader) -> Outcome:
+def _fill(folder: MirrorFolder, needs: _Needs, settings: Settings, downloader: Downloader) -> Outcome:
     def add(path: str) -> tuple[Mirrored, bool]:
         wheel = needs.wheels[path]
-        found = store.find(path, wheel)
-        return store.with_metadata(found or store.download(path, wheel, downloader)), bool(found)
+        found = folder.find(path, wheel)
+        return folder.with_metadata(found or folder.download(path, wheel, downloader)), bool(found)
 
     stored: dict[str, tuple[Mirrored, bool]] = {}
     # A torch's own metadata may be the first to tell which triton it needs, so guesses wait for it.
@@ -111,24 +111,24 @@ def _fill(store: Store, needs: _Needs, settings: Settings, downloader: Downloade
         stored.update(for_each(certain or missing, add))
         needs.choose()
     needed = {path: stored[path] for path in sorted(needs.wheels)}
-    store.publish({path: wheel for path, (wheel, _) in needed.items()})
+    folder.publish({path: wheel for path, (wheel, _) in needed.items()})
     outcome = needs.outcome([Needed(path, wheel.size, present) for path, (wheel, present) in needed.items()])
-    return _rehearsed(outcome, needs.plans, settings, store.root)
+    return _rehearsed(outcome, needs.plans, settings, folder.root)
 
 
 class _InformedCatalog(Catalog):
     """Knows the metadata of the mirror's wheels, as its workers will, also where the origin offers none."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, folder: MirrorFolder) -> None:
         super().__init__(settings)
-        self._store = store
+        self._folder = folder
         self._storage_url = quoted_address(settings.storage_url)
 
     def path_for(self, wheel: Wheel, nightly: bool) -> str:
         return path_for(wheel, nightly=nightly, storage_url=self._storage_url)
 
     def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
-        metadata = self._store.metadata(self.path_for(wheel, wheel.version.is_devrelease))
+        metadata = self._folder.metadata(self.path_for(wheel, wheel.version.is_devrelease))
         return parse_requires(metadata) if metadata else super().requires(wheel)
 
 
@@ -138,14 +138,16 @@ class _Needs:
     ``certain`` has the paths that a plan names by URL. The others are what an installer would find on a page.
     """
 
-    def __init__(self, files: Sequence[Requirements], fleet: Fleet, settings: Settings, store: Store) -> None:
+    def __init__(
+        self, files: Sequence[Requirements], fleet: Fleet, settings: Settings, folder: MirrorFolder
+    ) -> None:
         self._cases = [
             _Case(file, kind, f"{file.origin} on {some(names)}")
             for file in files
             for kind, names in fleet.kinds.items()
         ]
         self._settings = settings
-        self._catalog = _InformedCatalog(settings, store)
+        self._catalog = _InformedCatalog(settings, folder)
         self.choose()
 
     def choose(self) -> None:

@@ -13,16 +13,16 @@ from packaging.version import Version
 from agent_torch.model.backend import Backend
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Listing, Wheel
-from agent_torch.wheels.addresses import Index
 from agent_torch.wheels.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
-from agent_torch.wheels.files import Files
 from agent_torch.wheels.hosts import Hosts
+from agent_torch.wheels.index_urls import Index
 from agent_torch.wheels.layouts import Survey
 from agent_torch.wheels.listing import MergedListing, Part
 from agent_torch.wheels.network import OFFLINE, Deadline, Failure, Network, in_parallel
 from agent_torch.wheels.page_cache import PageCache
-from agent_torch.wheels.shelf import Found, Shelf
-from agent_torch.wheels.sources import IN_STORAGE, Source, Sources
+from agent_torch.wheels.page_reader import Found, PageReader
+from agent_torch.wheels.repositories import IN_STORAGE, Repositories, Repository
+from agent_torch.wheels.wheel_probes import WheelProbes
 
 if TYPE_CHECKING:
     from agent_torch.wheels.table import Table
@@ -58,14 +58,16 @@ class _Answer:
     range_warning: str | None = None
     from_table: bool = False
 
-    def add(self, source: Source, survey: Survey, origin: str | None = None) -> None:
+    def add(self, repository: Repository, survey: Survey, origin: str | None = None) -> None:
         for found in survey.pages.get(self.project, ()):
             releases = found.page.projects[self.project]
-            self.parts.append(Part(releases, source.locate, origin or ("cache" if found.cached else "index")))
+            self.parts.append(
+                Part(releases, repository.locate, origin or ("cache" if found.cached else "index"))
+            )
 
-    def warn(self, source: Source, failure: Failure, instead: str) -> None:
+    def warn(self, repository: Repository, failure: Failure, instead: str) -> None:
         if failure != OFFLINE:
-            self.warnings.append(f"cannot read {source.name} ({failure.reason}); {instead}")
+            self.warnings.append(f"cannot read {repository.name} ({failure.reason}); {instead}")
 
 
 class Catalog:
@@ -74,11 +76,11 @@ class Catalog:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._hosts = Hosts(settings)
-        self._sources = Sources(settings)
+        self._repositories = Repositories(settings)
         self._cache = PageCache(settings.cache_dir)
         network = Network(settings, self._cache)
-        self._shelf = Shelf(network, self._cache)
-        self._files = Files(network, self._cache, settings.timeout)
+        self._pages = PageReader(network, self._cache)
+        self._probes = WheelProbes(network, self._cache, settings.timeout)
         self._lock = threading.RLock()
         self._lookups: dict[object, Lookup] = {}
         self._local_listings: dict[str, Listing] = {}
@@ -103,13 +105,13 @@ class Catalog:
         with self._lock:
             if project not in self._local_listings:
                 answer = _Answer(project)
-                self._add_find_links(answer, self._survey(self._sources.find_links([project])))
+                self._add_find_links(answer, self._survey(self._repositories.find_links([project])))
                 self._local_listings[project] = MergedListing(answer.parts)
             return self._local_listings[project]
 
     def table(self, project: str) -> Listing:
         """The static table's rows, on the settings' hosts. ``confirm`` tells which are there."""
-        indexes = tuple(sorted(self._sources.indexes, key=self._failed_indexes.__contains__))
+        indexes = tuple(sorted(self._repositories.indexes, key=self._failed_indexes.__contains__))
         if (project, indexes) not in self._table_listings:
             self._table_listings[project, indexes] = MergedListing([self._table_part(project, indexes)])
         return self._table_listings[project, indexes]
@@ -124,17 +126,17 @@ class Catalog:
                 if wheel.url.startswith("file:")
                 or not (self._settings.offline or wheel.name in self._unanswered)
             ]
-            present = self._files.present([wheel.url for wheel in doubtful])
+            present = self._probes.present([wheel.url for wheel in doubtful])
         return wheels - {wheel for wheel in doubtful if wheel.url not in present}
 
     def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
         """The wheel's Requires-Dist lines, if they can be had without downloading it."""
         with self._lock:
-            return self._files.requires(wheel)
+            return self._probes.requires(wheel)
 
     def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
         """The page for a find-links line."""
-        storage = self._sources.storage
+        storage = self._repositories.storage
         if project in IN_STORAGE:
             return (
                 f"{storage}/{XLA_BUCKET}/index.html"
@@ -145,7 +147,7 @@ class Catalog:
         seen = [found.url for found in self._listed_on.get((project, nightly), ())]
         if seen:
             return next((url for url in seen if f"/{folder}/" in url), seen[0])
-        indexes = self._sources.indexes
+        indexes = self._repositories.indexes
         index = next((index for index in indexes if index.covers(folder)), indexes[0])
         index = index.nightly() if nightly else index
         if index.is_page:
@@ -155,20 +157,20 @@ class Catalog:
     def authorized(self, url: str) -> str:
         """The URL with the credentials that it needs: for the installer's eyes only."""
         bare, mark, fragment = url.partition("#")
-        return self._hosts.authorized(bare + self._shelf.signatures.get(bare, "")) + mark + fragment
+        return self._hosts.authorized(bare + self._pages.signatures.get(bare, "")) + mark + fragment
 
     def _look_up(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> Lookup:
-        links = self._sources.find_links(projects)
-        surveyed = self._survey([*links, *self._sources.main(projects, backends, nightly)])
+        links = self._repositories.find_links(projects)
+        surveyed = self._survey([*links, *self._repositories.main(projects, backends, nightly)])
         main = surveyed[len(links) :]
-        failed = {project for source, survey in main if source.index for project in survey.failures}
+        failed = {project for repository, survey in main if repository.index for project in survey.failures}
         unlisted = sorted(failed.difference(*(survey.pages for _, survey in main)))
-        extra = [] if nightly else self._survey(self._sources.extra(unlisted))
+        extra = [] if nightly else self._survey(self._repositories.extra(unlisted))
 
         answers = {project: _Answer(project, nightly and project not in IN_STORAGE) for project in projects}
         for project, answer in answers.items():
             self._add_find_links(answer, surveyed[: len(links)])
-            asked = [(source, survey) for source, survey in main if project in source.projects]
+            asked = [(repository, survey) for repository, survey in main if project in repository.projects]
             self._add_pages(answer, asked + [pair for pair in extra if project in pair[1].pages])
         notes = [self._cache.trouble]
         if self._settings.offline and any(a.from_table for a in answers.values()) and self._table.is_old:
@@ -180,61 +182,65 @@ class Catalog:
             tuple(filter(None, notes)),
         )
 
-    def _survey(self, sources: Sequence[Source]) -> list[tuple[Source, Survey]]:
-        def surveyed(source: Source) -> tuple[Source, Survey]:
+    def _survey(self, repositories: Sequence[Repository]) -> list[tuple[Repository, Survey]]:
+        def surveyed(repository: Repository) -> tuple[Repository, Survey]:
             deadline = Deadline(self._settings.timeout)
-            get = functools.partial(self._shelf.current, deadline=deadline)
-            survey = source.survey(get)
-            if survey.witness and not self._shelf.settle_missing(survey.missing, survey.witness, deadline):
-                survey = source.survey(get)
-            return source, survey
+            get = functools.partial(self._pages.current, deadline=deadline)
+            survey = repository.survey(get)
+            if survey.witness and not self._pages.settle_missing(survey.missing, survey.witness, deadline):
+                survey = repository.survey(get)
+            return repository, survey
 
-        return in_parallel([functools.partial(surveyed, source) for source in sources])
+        return in_parallel([functools.partial(surveyed, repository) for repository in repositories])
 
-    def _add_find_links(self, answer: _Answer, surveyed: Sequence[tuple[Source, Survey]]) -> None:
-        for source, survey in surveyed:
+    def _add_find_links(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Survey]]) -> None:
+        for repository, survey in surveyed:
             if failure := survey.failures.get(answer.project):
-                survey = source.survey(self._shelf.last_known)
-                answer.warn(source, failure, "going on without it" if survey.failures else "using the cache")
-            answer.add(source, survey, "find-links")
+                survey = repository.survey(self._pages.last_known)
+                answer.warn(
+                    repository, failure, "going on without it" if survey.failures else "using the cache"
+                )
+            answer.add(repository, survey, "find-links")
 
-    def _add_pages(self, answer: _Answer, surveyed: Sequence[tuple[Source, Survey]]) -> None:
+    def _add_pages(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Survey]]) -> None:
         """What servers list now comes first. A failed one needs a fallback unless another stands in."""
         project = answer.project
-        listing = [(source, survey) for source, survey in surveyed if project in survey.pages]
-        failing = [(source, survey) for source, survey in surveyed if project in survey.failures]
+        listing = [(repository, survey) for repository, survey in surveyed if project in survey.pages]
+        failing = [(repository, survey) for repository, survey in surveyed if project in survey.failures]
         self._listed_on[project, answer.nightly] = [
             page for _, each in listing for page in each.pages[project]
         ]
-        for source, survey in listing:
-            answer.add(source, survey)
+        for repository, survey in listing:
+            answer.add(repository, survey)
         if listing and all(_is_frozen(survey) for _, survey in listing):
             answer.range_warning = (
                 f"{listing[0][0].name} has only a flat page that ends before torch "
                 f"{_FIRST_NOT_ON_FLAT_PAGES}, so newer releases may be missing"
             )
-        for source, survey in failing:
+        for repository, survey in failing:
             failure = survey.failures[project]
-            self._failed_indexes.add(source.index)
+            self._failed_indexes.add(repository.index)
             if survey.barren and failure.kind == "absent" and len(failing) < len(surveyed):
                 continue
-            stand_in = next((other for other, _ in listing if other.stands_in_for(source)), None)
+            stand_in = next((other for other, _ in listing if other.stands_in_for(repository)), None)
             answer.warn(
-                source, failure, f"using {stand_in.name}" if stand_in else self._fall_back(answer, source)
+                repository,
+                failure,
+                f"using {stand_in.name}" if stand_in else self._fall_back(answer, repository),
             )
 
-    def _fall_back(self, answer: _Answer, source: Source) -> str:
+    def _fall_back(self, answer: _Answer, repository: Repository) -> str:
         """Adds the best that is left, and says what that is."""
         if not answer.nightly:
             self._unanswered.add(answer.project)
-        survey = source.survey(self._shelf.last_known)
+        survey = repository.survey(self._pages.last_known)
         if answer.project not in survey.failures and survey.pages:
-            answer.add(source, survey, "cache")
+            answer.add(repository, survey, "cache")
             stored_at = min(found.stored_at for pages in survey.pages.values() for found in pages)
             return f"using the expired cache of {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(stored_at))}"
         if answer.nightly:
             return "no nightly build is known"
-        answer.parts.append(self._table_part(answer.project, [source.index] if source.index else []))
+        answer.parts.append(self._table_part(answer.project, [repository.index] if repository.index else []))
         answer.from_table = True
         age = f", which is over a year old; {_REFRESH}" if self._table.is_old else ""
         return f"using the static table of {self._table.date}{age}"
@@ -242,7 +248,7 @@ class Catalog:
     def _table_part(self, project: str, indexes: Sequence[Index]) -> Part:
         if project not in self._table_releases:
             self._table_releases[project] = self._table.releases(project)
-        locate = functools.partial(self._sources.locate_row, project, indexes=indexes)
+        locate = functools.partial(self._repositories.locate_row, project, indexes=indexes)
         return Part(self._table_releases[project], locate, "table")
 
     @functools.cached_property

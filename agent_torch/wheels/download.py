@@ -21,10 +21,10 @@ from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InstallError
 from agent_torch.model.settings import PYTORCH_HOSTS, Settings
 from agent_torch.model.wheel import Wheel
+from agent_torch.wheels.download_stream import CHUNK_BYTES, Stream, StreamFailed, open_stream
 from agent_torch.wheels.hosts import host_of
 from agent_torch.wheels.http import Session
 from agent_torch.wheels.progress import Progress, size_text
-from agent_torch.wheels.stream import CHUNK_BYTES, Stream, StreamFailed, open_stream
 
 MAX_WHEEL_BYTES = 32 * 10**9
 _AT_ONCE = 4

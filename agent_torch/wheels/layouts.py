@@ -7,10 +7,10 @@ from typing import Iterator, Mapping, Sequence
 import attrs
 
 from agent_torch.model.backend import Backend
-from agent_torch.wheels.addresses import Index
 from agent_torch.wheels.bucket import LIBTPU_PAGES, XLA_BUCKET, listing_urls
+from agent_torch.wheels.index_urls import Index
 from agent_torch.wheels.network import Failure
-from agent_torch.wheels.shelf import NO_WHEEL, Found, GetPages, Outcome
+from agent_torch.wheels.page_reader import NO_WHEEL, Found, GetPages, Outcome
 
 # For how long the pages of the layouts that a server does not have are not asked for again.
 LAYOUT_SECONDS = 600

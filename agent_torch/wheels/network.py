@@ -15,7 +15,7 @@ from agent_torch.wheels.hosts import Hosts, origin_of
 from agent_torch.wheels.page_cache import Entry, PageCache
 
 if TYPE_CHECKING:
-    from agent_torch.wheels.transfer import Transfer
+    from agent_torch.wheels.lookup_client import LookupClient
 
 OUTAGE_SECONDS = 120
 MAX_PARALLEL = 16
@@ -105,9 +105,9 @@ class Network:
         self._answering: set[str] = set()
 
     def fetch(
-        self, urls: Sequence[str], read: Callable[[Transfer, str], T], deadline: Deadline
+        self, urls: Sequence[str], read: Callable[[LookupClient, str], T], deadline: Deadline
     ) -> dict[str, T | Failure]:
-        """``read(transfer, url)`` for each URL, or why it failed. Returns by the deadline."""
+        """``read(client, url)`` for each URL, or why it failed. Returns by the deadline."""
         waiting = collections.deque(dict.fromkeys(urls))
         results: dict[str, T | Failure] = {}
 
@@ -135,16 +135,16 @@ class Network:
                 return Failure("outage", f"{entry.content}, a moment ago")
         return None
 
-    def _fetch(self, url: str, read: Callable[[Transfer, str], T], deadline: Deadline) -> T | Failure:
-        from agent_torch.wheels.transfer import Transfer
+    def _fetch(self, url: str, read: Callable[[LookupClient, str], T], deadline: Deadline) -> T | Failure:
+        from agent_torch.wheels.lookup_client import LookupClient
 
-        transfer = Transfer(self._settings, deadline)
+        client = LookupClient(self._settings, deadline)
         # A server that had little of the time is not to blame for missing the deadline.
         had_time = deadline.left() > deadline.seconds / 2
-        running = Background(functools.partial(transfer.run, read, url))
+        running = Background(functools.partial(client.run, read, url))
         while not running.finished(max(deadline.left(), 0)):
             if deadline.left() <= 0:
-                result: T | Failure = transfer.too_slow().failure
+                result: T | Failure = client.too_slow().failure
                 break
         else:
             result = running.result()
@@ -154,7 +154,7 @@ class Network:
         if not isinstance(result, Failure) or result.kind != "outage":
             self._answering.add(origin)
         elif had_time:
-            key = self._outage_key(url if origin in self._answering or transfer.answered else origin)
+            key = self._outage_key(url if origin in self._answering or client.answered else origin)
             self._outages[key] = result
             self._cache.store(key, Entry(result.reason, OUTAGE_SECONDS))
         return result

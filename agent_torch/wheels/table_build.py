@@ -18,8 +18,8 @@ from agent_torch.wheels.bucket import XLA_PROJECTS
 from agent_torch.wheels.listing import MergedListing, Part
 from agent_torch.wheels.network import Deadline, Network
 from agent_torch.wheels.page_cache import PageCache
-from agent_torch.wheels.shelf import Found, GetPages, Shelf
-from agent_torch.wheels.sources import Source, Sources
+from agent_torch.wheels.page_reader import Found, GetPages, PageReader
+from agent_torch.wheels.repositories import Repositories, Repository
 from agent_torch.wheels.table import Table, is_row_path, table_text
 
 PROJECTS = (*FAMILY, *FOLLOWERS, *TRITONS, *XLA_PROJECTS, *LIBTPU)
@@ -50,43 +50,49 @@ def build_table(settings: Settings, output: Path, date: datetime.date, report: C
 
 
 def _listed(settings: Settings, report: Callable[[str], None]) -> Rows:
-    sources = Sources(settings)
+    repositories = Repositories(settings)
     rows: Rows = {}
     # The table's date is a claim about the index, so nothing comes from the cache.
     with tempfile.TemporaryDirectory() as scratch:
         cache = PageCache(scratch)
-        shelf = Shelf(Network(settings, cache), cache)
+        reader = PageReader(Network(settings, cache), cache)
 
         def get_pages() -> GetPages:
-            return functools.partial(shelf.current, deadline=Deadline(settings.timeout * _PATIENCE))
+            return functools.partial(reader.current, deadline=Deadline(settings.timeout * _PATIENCE))
 
-        for source in sources.main(PROJECTS, _backends(sources, get_pages()), nightly=False):
-            survey = source.survey(get_pages())
+        for repository in repositories.main(PROJECTS, _backends(repositories, get_pages()), nightly=False):
+            survey = repository.survey(get_pages())
             for failure in list(survey.failures.values())[:1]:
-                problem = f"cannot read {source.name} ({failure.reason})"
-                if source.index:
+                problem = f"cannot read {repository.name} ({failure.reason})"
+                if repository.index:
                     raise InstallError(problem, "check --index-url; the table is unchanged")
-                report(f"warning: {problem}; the rows of {' and '.join(source.projects)} stay as they are")
-            base = f"{source.index.root if source.index else sources.storage}/"
+                report(
+                    f"warning: {problem}; the rows of {' and '.join(repository.projects)} stay as they are"
+                )
+            base = f"{repository.index.root if repository.index else repositories.storage}/"
             for project, pages in survey.pages.items():
-                for wheel in _stable_wheels(project, source, pages):
+                for wheel in _stable_wheels(project, repository, pages):
                     path = wheel.url[len(base) :] if wheel.url.startswith(base) else wheel.url
                     if is_row_path(path) and not path.startswith(("nightly/", "test/", "variant/")):
                         rows.setdefault(project, {}).setdefault(path, wheel.sha256)
     return rows
 
 
-def _stable_wheels(project: str, source: Source, pages: Sequence[Found]) -> Iterator[Wheel]:
-    listing = MergedListing([Part(found.page.projects[project], source.locate, "index") for found in pages])
+def _stable_wheels(project: str, repository: Repository, pages: Sequence[Found]) -> Iterator[Wheel]:
+    listing = MergedListing(
+        [Part(found.page.projects[project], repository.locate, "index") for found in pages]
+    )
     for version in listing.versions:
         # Old torch_xla releases pin one libtpu-nightly each, and it has only development versions.
         if not version.is_prerelease or project == "libtpu-nightly":
             yield from listing.wheels(version)
 
 
-def _backends(sources: Sources, get: GetPages) -> list[Backend]:
+def _backends(repositories: Repositories, get: GetPages) -> list[Backend]:
     """The folders to try on a mirror without root pages: all that it or the shipped table names."""
-    homes: Mapping[str, object] = get([f"{index.url}/" for index in sources.indexes if not index.is_page])
+    homes: Mapping[str, object] = get(
+        [f"{index.url}/" for index in repositories.indexes if not index.is_page]
+    )
     folders = {folder for home in homes.values() if isinstance(home, Found) for folder in home.page.folders}
     folders.update(path.rpartition("/")[0] for path in Table().rows("torch"))
     return sorted({backend for backend in map(backend_named, folders) if backend})

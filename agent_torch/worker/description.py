@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import os
 import re
@@ -93,6 +92,8 @@ def _by_key(pairs: Iterable[tuple[str, object]], where: str) -> dict[str, object
 
 
 def _suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
+    import difflib
+
     return [f"did you mean {near}?" for near in difflib.get_close_matches(word[:80], list(known), 1, cutoff)]
 
 

@@ -8,7 +8,7 @@ from typing import Sequence
 from agent_torch.model.errors import DriverError
 from agent_torch.worker.host import Absent, Accelerator, Host
 from agent_torch.worker.masks import parse_mask, visible_positions
-from agent_torch.worker.nvidia_sources import Fault, Gpu, Reading, ask_kernel, ask_libraries, ask_smi
+from agent_torch.worker.nvidia_readings import Fault, Gpu, Reading, ask_kernel, ask_libraries, ask_smi
 
 _VENDOR = "10de"
 _MASK = "CUDA_VISIBLE_DEVICES"

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urljoin
 
 import pytest
 
-from agent_torch.fleet import store
+from agent_torch.fleet import mirror_folder
 from agent_torch.wheels.hosts import local_path
 from agent_torch.wheels.pages import parse_page
 from tests.downloads.server import Files
@@ -317,14 +317,14 @@ def test_a_failed_run_publishes_nothing_and_the_next_resumes(mirror, origin, roo
 
 
 def test_after_every_write_each_listed_torch_has_all_that_goes_with_it(mirror, root, monkeypatch):
-    write, seen = store.write_atomically, []
+    write, seen = mirror_folder.write_atomically, []
 
     def write_and_read(path, data):
         write(path, data)
         if path.suffix == ".html":
             seen.append(listed_in(root))
 
-    monkeypatch.setattr(store, "write_atomically", write_and_read)
+    monkeypatch.setattr(mirror_folder, "write_atomically", write_and_read)
     mirror()
     with_torch = [listed for listed in seen if any("/torch-" in path for path in listed)]
     assert with_torch and len(with_torch) < len(seen)

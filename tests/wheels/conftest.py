@@ -1,7 +1,7 @@
 import pytest
 
 from agent_torch.model.settings import Settings
-from agent_torch.wheels import transfer
+from agent_torch.wheels import lookup_client
 from agent_torch.wheels.catalog import Catalog
 from tests.support.index import Index
 from tests.wheels.samples import CPU, CUDA, TABLE, VISION
@@ -16,7 +16,7 @@ def plain_network(monkeypatch, tmp_path):
     for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "PIP_CERT"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setattr(transfer, "RETRY_PAUSES", (0.001, 0.001))
+    monkeypatch.setattr(lookup_client, "RETRY_PAUSES", (0.001, 0.001))
 
 
 @pytest.fixture

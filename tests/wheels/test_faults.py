@@ -11,7 +11,7 @@ from email.utils import formatdate
 
 import pytest
 
-from agent_torch.wheels import network, transfer
+from agent_torch.wheels import lookup_client, network
 from tests.wheels.samples import (
     BACKENDS,
     CPU,
@@ -132,7 +132,7 @@ def test_a_lasting_fault_gets_three_requests_and_no_other_layout(index, catalog)
 
 def test_a_short_retry_after_is_waited_for(site, catalog, monkeypatch):
     pauses = []
-    monkeypatch.setattr(transfer, "time", types.SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(lookup_client, "time", types.SimpleNamespace(sleep=pauses.append))
     site.intercept = lambda handler: not pauses and handler.reply(429, headers={"Retry-After": "2"})
     assert not catalog().lookup(["torch"]).warnings
     assert pauses == [2]

@@ -7,7 +7,7 @@ import pytest
 from packaging.version import Version
 
 from agent_torch.model.backend import backend_named
-from agent_torch.wheels.addresses import index_at
+from agent_torch.wheels.index_urls import index_at
 from tests.support.wheels import build_wheel
 from tests.wheels.samples import (
     BACKENDS,

@@ -15,7 +15,7 @@ from typing import Callable, Iterator, Mapping
 
 import attrs
 
-from agent_torch.fleet.layout import Mirrored, pages_for
+from agent_torch.fleet.mirror_layout import Mirrored, pages_for
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
 from agent_torch.model.text import MAX_FILE_BYTES, read_text, write_atomically
@@ -29,7 +29,7 @@ _WORK = ".work"
 _POLL_SECONDS = 0.2
 
 
-class Store:
+class MirrorFolder:
     """A published wheel never changes: workers may hold its hash in a cached page or in a task's record."""
 
     def __init__(self, root: Path) -> None:
@@ -95,15 +95,15 @@ class Store:
 
 
 @contextlib.contextmanager
-def writing(root: Path, say: Callable[[str], None]) -> Iterator[Store]:
-    """The store, for this run alone: another one waits, and then finds what this one has brought."""
+def writing(root: Path, say: Callable[[str], None]) -> Iterator[MirrorFolder]:
+    """The folder, for this run alone: another one waits, and then finds what this one has brought."""
     lock = root / _WORK / "lock"
     lock.parent.mkdir(parents=True, exist_ok=True)
     waited = False
     while True:
         with try_lock(lock) as locked:
             if locked:
-                yield Store(root)
+                yield MirrorFolder(root)
                 return
         if not waited:
             say(f"waiting for another run that is writing to {root}")

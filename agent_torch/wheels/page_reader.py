@@ -17,7 +17,7 @@ from agent_torch.wheels.page_cache import Entry, PageCache
 from agent_torch.wheels.pages import MAX_PAGE_BYTES, TOO_LARGE, Page, PageBuilder, PageError, parse_page
 
 if TYPE_CHECKING:
-    from agent_torch.wheels.transfer import Transfer
+    from agent_torch.wheels.lookup_client import LookupClient
 
 NO_WHEEL = Failure("empty", "the page lists no wheel")
 # A listing is made for each request, and says nothing of its age. This is what PyTorch's pages have.
@@ -41,7 +41,7 @@ Outcome = Union[Found, Failure]
 GetPages = Callable[[Sequence[str]], Mapping[str, Outcome]]
 
 
-class Shelf:
+class PageReader:
     """Asks for each page at most once. ``signatures`` gathers those of all pages."""
 
     def __init__(self, network: Network, cache: PageCache) -> None:
@@ -104,15 +104,15 @@ class Shelf:
             self._entries[url] = self._cache.load(url)
         return self._entries[url]
 
-    def _read_remote(self, transfer: Transfer, url: str) -> Found:
+    def _read_remote(self, client: LookupClient, url: str) -> Found:
         old = self._entries[url]
         is_listing = f"/{XLA_BUCKET}?prefix=" in url
         try:
             if is_listing:
-                page = read_listing(url, functools.partial(_listing_page, transfer))
+                page = read_listing(url, functools.partial(_listing_page, client))
                 max_age, etag = _LISTING_MAX_AGE, None
             else:
-                reply = transfer.request(url, etag=old.etag if old else None)
+                reply = client.request(url, etag=old.etag if old else None)
                 max_age, etag = reply.max_age, reply.etag
                 if old and reply.body is None:
                     page, etag = _page(old), old.etag
@@ -141,9 +141,9 @@ class Shelf:
         return Found(url, page)
 
 
-def _listing_page(transfer: Transfer, url: str) -> bytes:
+def _listing_page(client: LookupClient, url: str) -> bytes:
     try:
-        return transfer.request(url).body or b""
+        return client.request(url).body or b""
     except FetchError as error:
         failure, begun = error.failure, "&marker=" in url
         if begun and failure.kind == "absent":

@@ -14,13 +14,13 @@ from agent_torch.wheels.pages import MAX_PAGE_BYTES
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from agent_torch.wheels.transfer import Transfer
+    from agent_torch.wheels.lookup_client import LookupClient
 
 _BRIEFLY = 600
 _FOR_EVER = 1e10
 
 
-class Files:
+class WheelProbes:
     def __init__(self, network: Network, cache: PageCache, timeout: float) -> None:
         self._network = network
         self._cache = cache
@@ -75,15 +75,15 @@ def parse_requires(metadata: bytes) -> tuple[str, ...] | None:
     return tuple(" ".join(value.split()) for name, _, value in fields if name.lower() == "requires-dist")
 
 
-def _head(transfer: Transfer, url: str) -> bool:
-    headers = transfer.request(url, method="HEAD").headers
+def _head(client: LookupClient, url: str) -> bool:
+    headers = client.request(url, method="HEAD").headers
     if "html" in headers.get("Content-Type", "") and headers.get("Content-Length") != "0":
         raise FetchError("fault", "a page stands in for the file")
     return True
 
 
-def _metadata(transfer: Transfer, url: str) -> tuple[str, ...]:
-    requires = parse_requires(transfer.request(url).body or b"")
+def _metadata(client: LookupClient, url: str) -> tuple[str, ...]:
+    requires = parse_requires(client.request(url).body or b"")
     if requires is None:
         raise FetchError("fault", "the reply is not a wheel's metadata")
     return requires

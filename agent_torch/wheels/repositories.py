@@ -12,8 +12,8 @@ from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.names import LIBTPU
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import wheel_at
-from agent_torch.wheels.addresses import Index, index_at, quoted_address, rebased_on_storage
 from agent_torch.wheels.bucket import XLA_BUCKET, XLA_PROJECTS
+from agent_torch.wheels.index_urls import Index, index_at, quoted_address, rebased_on_storage
 from agent_torch.wheels.layouts import (
     Survey,
     survey_extra_index,
@@ -22,13 +22,13 @@ from agent_torch.wheels.layouts import (
     survey_libtpu,
     survey_xla_bucket,
 )
-from agent_torch.wheels.shelf import GetPages
+from agent_torch.wheels.page_reader import GetPages
 
 IN_STORAGE = (*XLA_PROJECTS, *LIBTPU)
 
 
 @attrs.frozen
-class Source:
+class Repository:
     """``survey`` finds its pages for ``projects``; ``locate`` makes a link a working URL, or drops it."""
 
     name: str = attrs.field(converter=hide_credentials)
@@ -37,19 +37,19 @@ class Source:
     locate: Callable[[str], str | None]
     index: Index | None = None
 
-    def stands_in_for(self, other: Source) -> bool:
+    def stands_in_for(self, other: Repository) -> bool:
         """An index of one back end does not: without the other, an accelerator could be lost."""
         return not (self.index and other.index) or self.index.covers(other.index.folder)
 
 
-class Sources:
+class Repositories:
     def __init__(self, settings: Settings) -> None:
         self.indexes = list(dict.fromkeys(map(index_at, settings.index_url)))
         self.storage = quoted_address(settings.storage_url)
         self._find_links = settings.find_links
         self._extra = settings.extra_index_url
 
-    def main(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> list[Source]:
+    def main(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> list[Repository]:
         """The indexes in their order, then the buckets."""
         indexed = [project for project in projects if project not in IN_STORAGE]
         xla = [project for project in projects if project in XLA_PROJECTS]
@@ -57,36 +57,41 @@ class Sources:
         indexes = dict.fromkeys(index.nightly() if nightly else index for index in self.indexes)
         storage, partial = self.storage, functools.partial
         locate = partial(rebased_on_storage, storage=storage)
-        sources = [
-            *(index_source(index, indexed, backends) for index in indexes),
-            Source(
+        repositories = [
+            *(_index_repository(index, indexed, backends) for index in indexes),
+            Repository(
                 f"{storage}/{XLA_BUCKET}", xla, partial(survey_xla_bucket, storage, xla, backends), locate
             ),
-            Source(f"libtpu's pages at {storage}", libtpu, partial(survey_libtpu, storage, libtpu), locate),
+            Repository(
+                f"libtpu's pages at {storage}", libtpu, partial(survey_libtpu, storage, libtpu), locate
+            ),
         ]
-        return [source for source in sources if source.projects]
+        return [repository for repository in repositories if repository.projects]
 
-    def find_links(self, projects: Sequence[str]) -> list[Source]:
+    def find_links(self, projects: Sequence[str]) -> list[Repository]:
         def locate(url: str) -> str:
             on_pytorch = ".pytorch.org/" in url
             return self.indexes[0].rebased(url) if on_pytorch else rebased_on_storage(url, self.storage)
 
         urls = dict.fromkeys(quoted_address(link) + "/" * link.endswith("/") for link in self._find_links)
         return [
-            Source(url, projects, functools.partial(survey_find_links, url, projects), locate) for url in urls
+            Repository(url, projects, functools.partial(survey_find_links, url, projects), locate)
+            for url in urls
         ]
 
-    def extra(self, projects: Sequence[str]) -> list[Source]:
+    def extra(self, projects: Sequence[str]) -> list[Repository]:
         """The agent's ``extra_index_url``, in which its pip would have found torch during an outage."""
 
-        def source(index: Index) -> Source:
+        def repository(index: Index) -> Repository:
             def locate(link: str) -> str | None:
                 wheel = wheel_at(index.rebased(link))
                 return wheel.url if wheel and wheel.backend else None
 
-            return Source(index.url, projects, functools.partial(survey_extra_index, index, projects), locate)
+            return Repository(
+                index.url, projects, functools.partial(survey_extra_index, index, projects), locate
+            )
 
-        return [source(index) for index in dict.fromkeys(map(index_at, self._extra)) if projects]
+        return [repository(index) for index in dict.fromkeys(map(index_at, self._extra)) if projects]
 
     def locate_row(self, project: str, path: str, indexes: Sequence[Index]) -> str | None:
         """The URL of a table row, on the first of ``indexes`` that would have it."""
@@ -98,6 +103,6 @@ class Sources:
         return next((f"{index.root}/{path}" for index in indexes if not folder or index.covers(folder)), None)
 
 
-def index_source(index: Index, projects: Sequence[str], backends: Sequence[Backend]) -> Source:
+def _index_repository(index: Index, projects: Sequence[str], backends: Sequence[Backend]) -> Repository:
     survey = functools.partial(survey_index, index, projects, backends)
-    return Source(index.url, projects, survey, index.rebased, index)
+    return Repository(index.url, projects, survey, index.rebased, index)

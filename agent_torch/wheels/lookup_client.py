@@ -49,7 +49,7 @@ class Reply:
         return min(int(limit[1]) - (_seconds(self.headers.get("Age", "")) or 0), MAX_AGE)
 
 
-class Transfer:
+class LookupClient:
     """``answered`` tells whether the server has sent so much as a status line."""
 
     def __init__(self, settings: Settings, deadline: Deadline) -> None:
@@ -57,7 +57,7 @@ class Transfer:
         self._deadline = deadline
         self.answered = False
 
-    def run(self, read: Callable[[Transfer, str], T], url: str) -> T | Failure:
+    def run(self, read: Callable[[LookupClient, str], T], url: str) -> T | Failure:
         with self._session:
             try:
                 return read(self, url)
