@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from pathlib import Path
 from typing import Mapping, Sequence
 
+from packaging.version import Version
+
 from agent_torch.choice.choose import choose
 from agent_torch.choice.job import Job
+from agent_torch.choice.needs import Surroundings, hashes_of, needs_of
+from agent_torch.choice.tags import fits
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.errors import CheckError, InputError, NoBuildError
+from agent_torch.model.errors import CheckError, NoBuildError
+from agent_torch.model.names import runtime_kind
 from agent_torch.model.plan import Change, Choice, Plan
 from agent_torch.model.settings import Settings
-from agent_torch.model.text import write_atomically
-from agent_torch.model.wheel import Installed
+from agent_torch.model.wheel import Installed, Listing, wheel_at
 from agent_torch.model.worker import Worker
+from agent_torch.requirements.constraints import store_constraints
 from agent_torch.requirements.edit import Context, Edit
 from agent_torch.requirements.line import Line
+from agent_torch.requirements.markers import applies
+from agent_torch.requirements.origins import on_index
+from agent_torch.requirements.paths import paths_elsewhere
 from agent_torch.requirements.reader import read_document
 from agent_torch.requirements.substitutions import substitute
+from agent_torch.requirements.versions import pinned_version
 from agent_torch.requirements.wants import active_lines, is_hash_locked, request_from
 from agent_torch.requirements.writer import write
 from agent_torch.sources import CatalogSources
@@ -46,8 +54,9 @@ def rewrite(
     from_pypi: choose among PyPI's own builds alone.
     """
     document = read_document(text, origin, base)
+    hash_locked = is_hash_locked(document.all_lines())
     lines = active_lines(document.all_lines(), worker)
-    request, warnings = request_from(lines, settings, base)
+    request, warnings = request_from(lines, settings, base, hash_locked=hash_locked)
     warnings += document.warnings
     choice: Choice | None = None
     edits: dict[Line, Edit] = {}
@@ -60,23 +69,13 @@ def rewrite(
         job = Job(request=request, worker=worker, settings=settings, sources=sources, keep=keep or {})
         try:
             choice = choose(job, from_pypi=from_pypi)
+            edits, additions = substitute(_context(job, choice, lines, base, catalog))
         except NoBuildError as refusal:
             raise _with_causes(refusal, [*warnings, *sources.warnings]) from None
-        context = Context(
-            lines=lines,
-            request=request,
-            choice=choice,
-            worker=worker,
-            settings=settings,
-            authorized=catalog.authorized,
-        )
-        edits, additions = substitute(context)
-        warnings += [
-            *sources.warnings,
-            *choice.warnings,
-            *filter(None, (edit.warning for edit in edits.values())),
-        ]
-        notes = [*sources.notes, *choice.notes]
+        warnings += [*sources.warnings, *choice.warnings]
+        warnings += filter(None, (edit.warning for edit in (*edits.values(), *additions)))
+        untouched = [line for line in lines if line not in edits or edits[line].action == "kept"]
+        notes = [*sources.notes, *choice.notes, *paths_elsewhere(untouched, base)]
 
     warnings = [hide_credentials(warning) for warning in dict.fromkeys(warnings)]
     if warnings and settings.strict:
@@ -85,13 +84,58 @@ def rewrite(
     edits = {line: edit for line, edit in edits.items() if edit.action != "kept" and edit.code != line.code}
     return Plan(
         worker=worker,
-        text=write(document, edits, additions, functools.partial(_store_constraints, settings)),
+        text=write(document, edits, additions, functools.partial(store_constraints, settings.cache_dir)),
         choice=choice,
         changes=(*(_change(edit, line) for line, edit in edits.items()), *map(_change, additions)),
         warnings=tuple(warnings),
         notes=tuple(notes),
-        hash_locked=is_hash_locked(lines),
+        hash_locked=hash_locked,
     )
+
+
+def _context(job: Job, choice: Choice, lines: Sequence[Line], base: Path | None, catalog: Catalog) -> Context:
+    has_runtime_pins = any(runtime_kind(line.name) for line in lines if line.name)
+    matters = job.request.hash_locked or has_runtime_pins
+    return Context(
+        lines=lines,
+        request=job.request,
+        choice=choice,
+        worker=job.worker,
+        settings=job.settings,
+        base=base,
+        needs=needs_of(job, choice, _surroundings(job, choice, lines, catalog)) if matters else None,
+        authorized=catalog.authorized,
+        hashes=functools.partial(hashes_of, job),
+    )
+
+
+def _surroundings(job: Job, choice: Choice, lines: Sequence[Line], catalog: Catalog) -> Surroundings:
+    backends = [choice.backend] if choice.backend else []
+    nightly = bool(choice.torch.version and choice.torch.version.is_devrelease)
+
+    def look_up(projects: Sequence[str]) -> Mapping[str, Listing]:
+        # torch comes along: beside its page, a 403 means absent and not blocked.
+        return catalog.lookup(["torch", *projects], backends=backends, nightly=nightly).listings
+
+    return Surroundings(
+        # Only a locked file's lines can stand in for what the build needs.
+        listed=_locked_versions(lines, job.worker) if job.request.hash_locked else {},
+        applies=lambda marker, extra: bool(applies(marker, job.worker, extra)),
+        on_index=lambda url: on_index(url, job.settings),
+        look_up=look_up,
+    )
+
+
+def _locked_versions(lines: Sequence[Line], worker: Worker) -> dict[str, Version | None]:
+    """Without a wheel for another machine, or a vendor's version that no index has."""
+    versions = {}
+    for line in lines:
+        if line.name and (line.hashes or "#sha256=" in (line.url or "")):
+            version = pinned_version(line)
+            wheel = wheel_at(line.url.partition("#")[0]) if line.url else None
+            if fits(wheel, worker) if wheel else not (version and version.local):
+                versions[line.name] = version
+    return versions
 
 
 def _with_causes(refusal: NoBuildError, warnings: Sequence[str]) -> NoBuildError:
@@ -109,26 +153,3 @@ def _change(edit: Edit, line: Line | None = None) -> Change:
         after=hide_credentials(edit.code) or None,
         reason=edit.reason,
     )
-
-
-def _store_constraints(settings: Settings, text: str) -> str:
-    data = text.encode(errors="replace")
-    path = (
-        Path(settings.cache_dir).expanduser().absolute()
-        / "constraints"
-        / f"{hashlib.sha256(data).hexdigest()[:32]}.txt"
-    )
-    if hide_credentials(text) != text and "${" not in text:
-        raise InputError(
-            "a constraints file must be rewritten, but it holds credentials, which we never store",
-            "move them to netrc, or write them as ${VARIABLES}",
-        )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, data)
-    except OSError as error:
-        raise InputError(
-            f"cannot store the rewritten constraints in {path.parent}: {error.strerror}",
-            "set cache_dir to a folder that can be written",
-        ) from None
-    return path.as_uri()

@@ -8,6 +8,8 @@ from urllib.parse import unquote
 import attrs
 from packaging.utils import canonicalize_name
 
+SOURCE_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
+
 # pip takes any unambiguous start of an option's name.
 _OPTIONS_WITH_VALUES = {
     "--requirement": "-r",
@@ -21,14 +23,22 @@ _OPTIONS_WITH_VALUES = {
     "--no-binary": None,
     "--only-binary": None,
     "--config-settings": "-C",
+    "--pypi-url": None,
+    "--global-option": None,
+    "--install-option": None,
+    "--use-feature": None,
 }
+_FLAGS = ("--no-index", "--pre", "--prefer-binary", "--require-hashes")
+_ALIASES = {"--pypi-url": "--index-url"}
 _SHORT_OPTIONS = {short: name for name, short in _OPTIONS_WITH_VALUES.items() if short}
 # Repositories whose address tells the project, for VCS lines without #egg=.
 _REPOSITORIES = {"pytorch": "torch", "vision": "torchvision", "audio": "torchaudio", "xla": "torch-xla"}
 
 _COMMENT = re.compile(r"(?:^|\s)#")
 _FIRST_OPTION = re.compile(r"(?:^|\s)-")
-_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+# As a shell splits: no other space ends a word, so none becomes an option that pip would not have seen.
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^ \t])+""")
+_PLAIN_WORD = re.compile(r"[^ \t]+")
 _NAMED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[([^\[\]]*)\])?\s*(.*)", re.DOTALL)
 _LOCATION = re.compile(
     r"[A-Za-z][A-Za-z0-9+.-]*:[/\\]|file:|[./\\~]|\$\{|[\w.+%-]*[/\\]|[^\s@;=<>]*\.whl\b", re.I
@@ -80,6 +90,16 @@ class Line:
         return [option.value for option in self.options if option.name in options]
 
     @property
+    def is_options(self) -> bool:
+        """On a requirement's line, pip ignores all options but that requirement's own."""
+        return self.code.startswith("-") and self.url is None
+
+    @property
+    def hashes(self) -> list[str]:
+        """Its ``--hash`` options, as written."""
+        return [option.text for option in self.options if option.name == "--hash"]
+
+    @property
     def requirement(self) -> str:
         """The code without its hashes, which would drown any message."""
         return " ".join(re.sub(r"--hash[= ]\s*\S+", "", self.code).split())
@@ -87,11 +107,10 @@ class Line:
 
 def parse_line(text: str, joined: str, location: str, *, constraint: bool = False) -> Line:
     """Never fails: a line that we cannot read is pip's business, unless its name makes it ours."""
-    joined = joined.translate(_INVISIBLE)
     cut = found.start() if (found := _COMMENT.search(joined)) else len(joined)
     code, comment = joined[:cut].strip(), joined[cut:].strip()
     cut = found.start() if (found := _FIRST_OPTION.search(code)) else len(code)
-    head, options = code[:cut].strip(), _options(code[cut:])
+    head, options = code[:cut].translate(_INVISIBLE).strip(), _options(code[cut:].lstrip())
     line = Line(
         text=text, location=location, code=code, comment=comment, options=options, constraint=constraint
     )
@@ -132,7 +151,7 @@ def _extras(text: str | None) -> tuple[str, ...]:
 
 
 def _options(text: str) -> tuple[Option, ...]:
-    words = iter(_WORD.findall(text) if "'" in text or '"' in text else text.split())
+    words = iter(_WORD.findall(text) if "'" in text or '"' in text else _PLAIN_WORD.findall(text))
     options = []
     for word in words:
         if word.startswith("--"):
@@ -145,12 +164,12 @@ def _options(text: str) -> tuple[Option, ...]:
         if name in _OPTIONS_WITH_VALUES and not value:
             value = next(words, "")
             word = f"{word} {value}"
-        options.append(Option(name, value.strip("'\""), word))
+        options.append(Option(_ALIASES.get(name, name), value.strip("'\""), word))
     return tuple(options)
 
 
 def _long_name(start: str) -> str:
-    if start in _OPTIONS_WITH_VALUES:
+    if start in _OPTIONS_WITH_VALUES or start in _FLAGS:
         return start
-    names = [name for name in _OPTIONS_WITH_VALUES if name.startswith(start)]
+    names = [name for name in (*_OPTIONS_WITH_VALUES, *_FLAGS) if name.startswith(start)]
     return names[0] if len(names) == 1 else start

@@ -74,7 +74,7 @@ class _Reader:
         lines = _with_via([_parsed(*logical, origin, constraint) for logical in _logical_lines(text, origin)])
         includes = {}
         for line in lines:
-            if not line.name and (included := self._included(line, base, chain)):
+            if line.is_options and (included := self._included(line, base, chain)):
                 includes[line] = included
         return Document(lines=tuple(lines), includes=includes)
 
@@ -133,11 +133,16 @@ def _logical_lines(text: str, origin: str) -> Iterator[tuple[str, str, int]]:
                 f"{origin}:{number}: the line is longer than the limit of {limit}", "is it the right file?"
             )
         is_comment = part.lstrip().startswith("#")
-        if is_comment or not part.rstrip().endswith("\\") or number == len(physical):
-            pieces = [each.rstrip()[:-1] if each.rstrip().endswith("\\") else each for each in parts]
+        if is_comment or not continues(part) or number == len(physical):
+            pieces = [each.rstrip().strip("\\") if continues(each) else each for each in parts]
             pieces[-1] = f" {part}" if is_comment else pieces[-1]
             yield "\n".join(parts), "".join(pieces), number - len(parts) + 1
             parts, length = [], 0
+
+
+def continues(text: str) -> bool:
+    """pip lets no space follow the backslash, and then fails; we forgive it, except in a comment."""
+    return text.endswith("\\") or (text.rstrip().endswith("\\") and "#" not in text.rpartition("\n")[2])
 
 
 def _parsed(text: str, joined: str, number: int, origin: str, constraint: bool) -> Line:

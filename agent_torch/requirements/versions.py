@@ -13,6 +13,8 @@ from packaging.version import Version
 from agent_torch.model.wheel import wheel_at
 from agent_torch.requirements.line import Line
 
+MAX_CLAUSES = 50
+
 _CLAUSE = re.compile(r"(===?|~=|!=|<=|>=|<|>)\s*([\w.!*+%-]{1,200})[\s,]*")
 
 
@@ -50,15 +52,28 @@ def pinned_version(line: Line) -> Version | None:
         return None
 
 
+def conflicts(line: Line, needed: SpecifierSet) -> bool:
+    """Whether a line rules out what is needed, as far as either names a version."""
+    if version := pinned_version(line):
+        return not needed.contains(version, prereleases=True)
+    try:
+        allowed, pins = parse_versions(line.versions).range, parse_versions(str(needed)).pins
+    except ValueError:
+        return False
+    return not all(allowed.contains(pin, prereleases=True) for pin in pins)
+
+
 def _clauses(text: str) -> Iterator[tuple[str, str]]:
     text = text[1:-1].strip() if text.startswith("(") and text.endswith(")") else text
     position = 0
-    while position < len(text):
+    for _ in range(MAX_CLAUSES):
         clause = _CLAUSE.match(text, position)
         if not clause:
-            raise ValueError(text)
+            break
         position = clause.end()
         yield clause[1], clause[2]
+    if position < len(text):
+        raise ValueError(text)
 
 
 def _modern(operator: str, version: str) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 from typing import Sequence
 
 import attrs
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.model.backend import backend_named
@@ -18,10 +18,10 @@ from agent_torch.model.request import Request, Want
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Wheel, wheel_at
 from agent_torch.model.worker import Worker
-from agent_torch.requirements.line import Line
+from agent_torch.requirements.line import SOURCE_OPTIONS, Line
 from agent_torch.requirements.markers import applies
 from agent_torch.requirements.origins import in_xla_bucket, on_index
-from agent_torch.requirements.paths import path_at
+from agent_torch.requirements.paths import is_elsewhere
 from agent_torch.requirements.recorded import backend_of_runtime_pins
 from agent_torch.requirements.versions import parse_versions
 
@@ -42,21 +42,22 @@ def active_lines(lines: Sequence[Line], worker: Worker) -> list[Line]:
 
 
 def is_hash_locked(lines: Sequence[Line]) -> bool:
-    return any(option.name in ("--hash", "--require-hashes") for line in lines for option in line.options)
+    """pip heeds a hash even on a line whose marker is false, but none that stands without a requirement."""
+    return any(line.values("--require-hashes" if line.is_options else "--hash") for line in lines)
 
 
 def request_from(
-    lines: Sequence[Line], settings: Settings, base: Path | None
+    lines: Sequence[Line], settings: Settings, base: Path | None, *, hash_locked: bool
 ) -> tuple[Request | None, list[str]]:
     """None if nothing needs torch; and warnings about lines that could not be taken as written."""
     warnings: list[str] = []
     projects = frozenset(line.name for line in lines if line.name and not line.constraint)
-    wants: dict[str, Want] = {}
+    found: dict[str, list[Want]] = {}
     for line in lines:
         name = "torch" if line.name == MISNAMED_TORCH and "torch" not in projects else line.name
         if name in _OURS and name != MISNAMED_TORCH:
-            want = _want(line, name, settings, base, warnings)
-            wants[name] = _merged(wants[name], want) if name in wants else want
+            found.setdefault(name, []).append(_want(line, name, settings, base, warnings))
+    wants = {name: _merged(each) for name, each in found.items()}
     if not any(want.listed for name, want in wants.items() if name in _NEEDING_TORCH):
         return None, warnings
 
@@ -69,7 +70,7 @@ def request_from(
         projects=projects,
         recorded=recorded,
         nightly=_asks_for_nightlies(lines, settings),
-        hash_locked=is_hash_locked(lines),
+        hash_locked=hash_locked,
     )
     return request, warnings
 
@@ -107,9 +108,8 @@ def _want(line: Line, name: str, settings: Settings, base: Path | None, warnings
             return attrs.evolve(want, own=True)
     versions = parse_versions(line.versions)
     want = attrs.evolve(want, range=versions.range, backend=backend_named(versions.suffix))
-    for pin in versions.pins:
-        want = _merged(want, attrs.evolve(want, pin=pin, backend=backend_named(pin.local or "")))
-    return want
+    pinned = (attrs.evolve(want, pin=pin, backend=backend_named(pin.local or "")) for pin in versions.pins)
+    return _merged([want, *pinned])
 
 
 def _at_source(
@@ -130,12 +130,7 @@ def _at_source(
             return want
         if in_xla_bucket(url, settings):
             return _in_bucket(want, wheel)
-    path = path_at(url)
-    if (
-        path is None
-        or "${" in url
-        or any(os.path.exists(folder / path) for folder in (Path(), base or Path()))
-    ):
+    if not is_elsewhere(url, base):
         return attrs.evolve(want, own=True, wheel=wheel)
     instead = "its version" if wheel else "the other requirements, as it names no version"
     warnings.append(f"{want.asked} is a path on another machine; choosing {want.name} by {instead}")
@@ -149,26 +144,26 @@ def _in_bucket(want: Want, wheel: Wheel) -> Want:
     return attrs.evolve(want, own=True, wheel=attrs.evolve(wheel, origin="bucket"))
 
 
-def _merged(first: Want, second: Want) -> Want:
-    asked = first.asked if first.asked == second.asked else f"{first.asked} and {second.asked}"
-    listed = first.listed or second.listed
-    if first.own or second.own:
-        return attrs.evolve(first if first.own else second, listed=listed)
-    pins = [want.pin for want in (first, second) if want.pin]
-    within = first.range & second.range
+def _merged(wants: Sequence[Want]) -> Want:
+    """All that several lines say of one project. A source of the user's own overrules the rest."""
+    listed = any(want.listed for want in wants)
+    if own := next((want for want in wants if want.own), None):
+        return attrs.evolve(own, listed=listed)
+    asked = " and ".join(dict.fromkeys(want.asked for want in wants))[:1000]
+    pins = [want.pin for want in wants if want.pin]
+    within = SpecifierSet(",".join({str(want.range) for want in wants}))
     releases = {Version(pin.public) for pin in pins}
     if len(releases) > 1 or not all(within.contains(release, prereleases=True) for release in releases):
-        raise NoBuildError(f"no {first.name} satisfies {asked}", "change or remove one of them")
+        raise NoBuildError(f"no {wants[0].name} satisfies {asked}", "change or remove one of them")
     pin = max(pins, key=lambda each: each.local is not None, default=None)
-    backend = first.backend or second.backend
-    return attrs.evolve(first, asked=asked[:1000], pin=pin, range=within, backend=backend, listed=listed)
+    backend = next((want.backend for want in wants if want.backend), None)
+    return attrs.evolve(wants[0], asked=asked, pin=pin, range=within, backend=backend, listed=listed)
 
 
 def _asks_for_nightlies(lines: Sequence[Line], settings: Settings) -> bool:
-    sources = [
-        url for line in lines for url in line.values("--index-url", "--extra-index-url", "--find-links")
-    ]
-    prereleases = any(option.name == "--pre" for line in lines for option in line.options)
+    lines = [line for line in lines if line.is_options]
+    sources = [url for line in lines for url in line.values(*SOURCE_OPTIONS)]
+    prereleases = any(line.values("--pre") for line in lines)
     return prereleases and any(on_index(url, settings) and "/nightly" in url for url in sources)
 
 

@@ -10,7 +10,7 @@ from agent_torch.model.credentials import hide_credentials
 from agent_torch.requirements.edit import Edit
 from agent_torch.requirements.line import Line
 from agent_torch.requirements.paths import path_at
-from agent_torch.requirements.reader import Document
+from agent_torch.requirements.reader import Document, continues
 
 Store = Callable[[str], str]
 
@@ -22,7 +22,7 @@ def write(document: Document, edits: Mapping[Line, Edit], additions: Sequence[Ed
     """
     lines = list(_Writer(edits, store).lines(document, moved=False))
     # A backslash at the end of the file would swallow the next line.
-    if additions and lines and lines[-1].rstrip().endswith("\\"):
+    if additions and lines and continues(lines[-1]):
         lines.append("")
     lines += [edit.code for edit in additions]
     return "".join(f"{line}\n" for line in lines)
@@ -47,7 +47,7 @@ class _Writer:
                 yield _edited(line, edit)
             else:
                 yield _moved(line, document.path.parent) if moved and document.path else line.text
-        if moved and document.lines and document.lines[-1].text.rstrip().endswith("\\"):
+        if moved and document.lines and continues(document.lines[-1].text):
             yield ""
 
     def _changed_include(self, line: Line, included: Document) -> Iterator[str]:
@@ -75,14 +75,17 @@ class _Writer:
 def _edited(line: Line, edit: Edit) -> str:
     if edit.action == "dropped":
         return _comment(line, edit.reason)
-    comment = line.comment.rstrip("\\ \t")
-    return f"{edit.code}  {comment}" if comment else edit.code
+    comment = _on_one_line(hide_credentials(line.comment))
+    return f"{edit.code}  {comment}" if comment else edit.code.rstrip("\\")
 
 
 def _comment(line: Line, reason: str) -> str:
-    """On one line for any reader: pip also breaks lines at a form feed and its like."""
-    text = f"# {line.requirement}  # agent-torch: {reason}  {line.comment}"
-    return hide_credentials(" ".join(text.splitlines())).rstrip("\\ \t")
+    return _on_one_line(hide_credentials(f"# {line.requirement}  # agent-torch: {reason}  {line.comment}"))
+
+
+def _on_one_line(text: str) -> str:
+    """For any reader: pip also breaks lines at a form feed, and a last backslash swallows the next one."""
+    return " ".join(text.splitlines()).rstrip("\\ \t\xa0")
 
 
 def _moved(line: Line, folder: Path) -> str:

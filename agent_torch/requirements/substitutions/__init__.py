@@ -7,6 +7,7 @@ from agent_torch.requirements.line import Line
 from agent_torch.requirements.substitutions.caps import Caps
 from agent_torch.requirements.substitutions.compiled import CompiledElsewhere
 from agent_torch.requirements.substitutions.index_options import IndexOptions
+from agent_torch.requirements.substitutions.locked import LockedNeeds
 from agent_torch.requirements.substitutions.picks import Picks
 from agent_torch.requirements.substitutions.pyg import PyG
 from agent_torch.requirements.substitutions.runtime_pins import RuntimePins
@@ -15,6 +16,7 @@ from agent_torch.requirements.substitutions.xla import OtherXlaRuntimes
 
 SUBSTITUTIONS: tuple[type[Substitution], ...] = (
     Picks,
+    LockedNeeds,
     OtherTritons,
     OtherXlaRuntimes,
     RuntimePins,

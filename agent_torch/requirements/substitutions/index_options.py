@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from agent_torch.model.backend import Backend, backend_named
 from agent_torch.model.settings import DEFAULT_INDEX_URL
 from agent_torch.requirements.edit import Edit, Substitution, drop, keep, replace
-from agent_torch.requirements.line import Line, Option
+from agent_torch.requirements.line import SOURCE_OPTIONS, Line, Option
 from agent_torch.requirements.origins import on_index, on_pytorch_host
 
-_SOURCES = ("--index-url", "--extra-index-url", "--find-links")
 # The index has a build of each for every back end, and we do not choose it.
 _FOUND_BY_THE_INSTALLER = re.compile(
     r"fbgemm-gpu(-genai)?|torchrec|torch-tensorrt|torchrl|torchcomms|executorch"
@@ -19,15 +19,13 @@ _FOUND_BY_THE_INSTALLER = re.compile(
 
 class IndexOptions(Substitution):
     def match(self, line: Line) -> bool:
-        # On a requirement's line, pip ignores them.
-        return line.name is None and line.url is None and any(map(self._is_stale, line.options))
+        return line.is_options and any(map(self._is_stale, line.options))
 
     def replace(self, line: Line) -> Edit:
-        words = [
-            self._repointed(option) if self._is_stale(option) else option.text for option in line.options
-        ]
-        # What follows the options is no marker to pip, only words that it ignores.
-        code = " ".join(filter(None, words)).partition(";")[0].strip()
+        # What looks like a marker is only words to pip, and it ignores them.
+        options = [option for option in line.options if option.name.startswith("-")]
+        words = [self._repointed(option) if self._is_stale(option) else option.text for option in options]
+        code = " ".join(filter(None, words))
         if code == line.code:
             return keep()
         reason = f"{self.context.torch} does not come from there"
@@ -35,10 +33,12 @@ class IndexOptions(Substitution):
 
     def _is_stale(self, option: Option) -> bool:
         context, url = self.context, option.value
-        if option.name not in _SOURCES or not on_index(url, context.settings):
+        if option.name not in SOURCE_OPTIONS or not on_index(url, context.settings):
             return False
         if context.choice.torch.source == "own" or self._is_a_picks_page(url):
             return False
+        if option.name == "--index-url" and self._takes_from_pypi:
+            return True
         mirrored = DEFAULT_INDEX_URL not in context.settings.index_url
         return (mirrored and on_pytorch_host(url)) or _backend_in(url) not in (None, context.backend)
 
@@ -51,12 +51,23 @@ class IndexOptions(Substitution):
         """Nothing, unless another line needs the index: PyPI has the rest, and newer."""
         context = self.context
         index = context.settings.index_url[0]
-        needed = any(_FOUND_BY_THE_INSTALLER.fullmatch(name) for name in context.request.projects)
-        if not (needed and context.backend and "://" in index) or option.name == "--find-links":
+        if not (self._is_needed and context.backend and "://" in index) or option.name == "--find-links":
             return ""
         if _backend_in(index) is None:
             index += f"{'/nightly' * ('/nightly' in option.value)}/{context.backend}"
-        return f"{option.name} {index}" if _backend_in(index) == context.backend else ""
+        name = "--extra-index-url" if self._takes_from_pypi else option.name
+        return f"{name} {index}" if _backend_in(index) == context.backend else ""
+
+    @functools.cached_property
+    def _is_needed(self) -> bool:
+        """In a locked file, the hashes may be those of the index's copies, which can differ from PyPI's."""
+        request = self.context.request
+        return request.hash_locked or any(map(_FOUND_BY_THE_INSTALLER.fullmatch, request.projects))
+
+    @functools.cached_property
+    def _takes_from_pypi(self) -> bool:
+        """Whether the result needs PyPI, which ``--index-url`` would shut out."""
+        return any(pick.source in ("pypi", "page") for pick in self.context.choice.picks)
 
 
 def _backend_in(url: str) -> Backend | None:

@@ -17,7 +17,7 @@ class PyG(Substitution):
     def match(self, line: Line) -> bool:
         if self.context.choice.torch.version is None or self.context.backend is None:
             return False
-        return self._has_suffix(line) or any(_PAGE.search(url) for url in line.values("--find-links"))
+        return self._has_suffix(line) or any(map(_PAGE.search, line.values("--find-links")))
 
     def replace(self, line: Line) -> Edit:
         context, code, warning = self.context, line.code, None

@@ -6,8 +6,8 @@ from agent_torch.model.names import TRITONS
 from agent_torch.requirements.edit import Edit, Substitution, drop, keep
 from agent_torch.requirements.line import Line
 from agent_torch.requirements.origins import on_index
-from agent_torch.requirements.substitutions.users import Users
-from agent_torch.requirements.versions import pinned_version
+from agent_torch.requirements.paths import is_elsewhere
+from agent_torch.requirements.versions import conflicts, pinned_version
 
 
 class OtherTritons(Substitution):
@@ -16,55 +16,47 @@ class OtherTritons(Substitution):
 
     def replace(self, line: Line) -> Edit:
         context = self.context
-        flavour = next((pick for pick in context.choice.picks if pick.name in TRITONS), None)
+        user = context.users.of(line.name or "")
         if context.choice.torch.source == "installed":
             return drop(f"{context.torch} is installed already, with its triton")
-        if flavour:
-            return self._conflict(line, f"{context.torch} needs {flavour}")
-        if line.values("--editable") or (line.url and not pinned_version(line)):
+        if needed := self._needed_instead(line):
+            return drop(f"{context.torch} needs {needed}", context.torch_wins(line, user))
+        if reason := self._why_unavailable(line):
+            return drop(reason)
+        was_torchs = pinned_version(line) and not user and not self._is_authors_wheel(line)
+        if not was_torchs or (self._on_cuda and context.as_recorded and context.worker.arch == "x86_64"):
             return keep()
-        version = pinned_version(line)
-        if line.name != "triton" or (version and version.local and not self._is_own(line)):
-            return drop(f"{context.torch} does not use this triton")
-        if context.worker.os != "linux" and not line.url:
-            return drop(f"PyPI has no triton for {context.worker.os}")
-        if version is None:
-            return keep()
-        needed = context.choice.triton
-        if needed is not None and not needed.contains(version, prereleases=True):
-            return self._conflict(line, f"{context.torch} needs triton{needed}")
-        if self._is_own(line) or self._user(line):
-            return keep()
-        if (
-            context.as_recorded
-            and context.backend
-            and context.backend.kind == "cuda"
-            and context.worker.arch == "x86_64"
-        ):
-            return keep()
-        uses_it = context.backend and context.backend.kind == "cuda"
-        return drop(
-            f"{context.torch} brings its own triton" if uses_it else f"{context.torch} does not use it"
-        )
+        return drop(f"{context.torch} {'brings its own triton' if self._on_cuda else 'does not use it'}")
 
-    def _conflict(self, line: Line, reason: str) -> Edit:
-        user = self._user(line)
-        return drop(
-            reason, f"{line.requirement} is needed by {user}, but {reason}; torch wins" if user else None
-        )
+    @property
+    def _on_cuda(self) -> bool:
+        return self.context.backend is not None and self.context.backend.kind == "cuda"
 
-    def _user(self, line: Line) -> str | None:
-        return Users(self.context.lines).other_than_torch(line.name or "") if line.via else None
+    def _needed_instead(self, line: Line) -> str | None:
+        choice = self.context.choice
+        if flavour := next((pick for pick in choice.picks if pick.name in TRITONS), None):
+            return str(flavour)
+        on_linux = self.context.worker.os == "linux"
+        if on_linux and line.name == "triton" and choice.triton and conflicts(line, choice.triton):
+            return f"triton{choice.triton}"
+        return None
 
-    def _is_own(self, line: Line) -> bool:
-        """A wheel that the author chose, for this Python. A freeze's file: URL is another machine's."""
-        python = "cp{}{}".format(*self.context.worker.python_release)
+    def _why_unavailable(self, line: Line) -> str | None:
+        context, version = self.context, pinned_version(line)
+        if line.values("--editable") or self._is_authors_wheel(line):
+            return None
+        if line.url and is_elsewhere(line.url, context.base):
+            return "it is a path on another machine"
+        if line.url and not version:
+            return None
+        if line.name != "triton" or (version and version.local):
+            return f"{context.torch} does not use this triton"
+        return None if context.worker.os == "linux" else f"there is no such triton for {context.worker.os}"
+
+    def _is_authors_wheel(self, line: Line) -> bool:
+        """One that was chosen by hand, and that this worker can use."""
         url = line.url or ""
-        fitting = f"-{python}-" in url or "-py3-none-any" in url
-        cuda = self.context.backend is not None and self.context.backend.kind == "cuda"
-        return (
-            url.startswith("http")
-            and fitting
-            and (cuda or "-none-any" in url)
-            and not on_index(url, self.context.settings)
-        )
+        if line.name != "triton" or not url.startswith("http") or on_index(url, self.context.settings):
+            return False
+        python = "-cp{}{}-".format(*self.context.worker.python_release)
+        return "-py3-none-any" in url or (self._on_cuda and python in url)
