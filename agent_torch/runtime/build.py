@@ -135,7 +135,10 @@ def abandon(build: Build, installer: Installer) -> None:
 
 
 def _choose(target: Target, text: str) -> tuple[Plan, Packages]:
-    keep = irreplaceable(target.installed(), target.inherited, target.lines(text))
+    keep = target.installed()
+    # Outside a virtual environment, all that is installed is the image's.
+    if target.interpreter.is_virtual:
+        keep = irreplaceable(keep, target.inherited, target.lines(text))
     return target.rewrite(text, keep), keep
 
 

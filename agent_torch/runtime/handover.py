@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 import attrs
+from packaging.version import Version
 
 from agent_torch.model.backend import dotted
 from agent_torch.model.errors import NoBuildError
+from agent_torch.model.names import XLA_RUNTIME
 from agent_torch.model.plan import Pick, Plan
 from agent_torch.model.settings import DEFAULT_INDEX_URL
 from agent_torch.model.wheel import Installed, Wheel
@@ -31,6 +33,7 @@ from agent_torch.wheels.wheel_cache import cached_wheels
 # The last pip that the agent allows on any Python before 3.12.
 _NEWER_PIP = f"pip>={dotted(MODERN_PIP)},<22.3"
 _NEW_PLATFORM_TAG = re.compile(r"manylinux_\d|macosx_(1[1-9]|[2-9]\d)_")
+_FIRST_ON_MANYLINUX_2_28 = Version("2.6")
 _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--no-index", "--trusted-host")
 _PLAIN_PATH = re.compile(r"[\w./+-]+")
 
@@ -151,15 +154,19 @@ def _upgrade_pip_for(target: Target, picks: Sequence[Pick], plan: Plan, installe
     pip = installed.get("pip")
     if target.installer.kind != "pip" or pip is None or pip.version.release >= MODERN_PIP:
         return
-    for pick in picks:
-        tags = [tag.platform for tag in pick.wheel.tags] if pick.wheel else []
-        # What PyPI has of torch_xla, libtpu and any recent torch has no older tag.
-        if all(map(_NEW_PLATFORM_TAG.match, tags)) and (tags or pick.source == "pypi"):
-            target.report(f"pip {pip.version} is too old for the wheel of {pick}; installing {_NEWER_PIP}")
-            options = [line for line in target.lines(plan.text) if not (line.name or line.url)]
-            indexes = [each.text for line in options for each in line.options if each.name in _INDEX_OPTIONS]
-            target.installer.install("\n".join([*indexes, _NEWER_PIP, ""]))
-            return
+    if pick := next(filter(_has_only_new_tags, picks), None):
+        target.report(f"pip {pip.version} is too old for the wheel of {pick}; installing {_NEWER_PIP}")
+        options = [line for line in target.lines(plan.text) if not (line.name or line.url)]
+        indexes = [each.text for line in options for each in line.options if each.name in _INDEX_OPTIONS]
+        target.installer.install("\n".join([*indexes, _NEWER_PIP, ""]))
+
+
+def _has_only_new_tags(pick: Pick) -> bool:
+    if pick.wheel:
+        return all(_NEW_PLATFORM_TAG.match(tag.platform) for tag in pick.wheel.tags)
+    if pick.source != "pypi" or pick.version is None:
+        return False
+    return pick.name in XLA_RUNTIME or (pick.name == "torch" and pick.version >= _FIRST_ON_MANYLINUX_2_28)
 
 
 def _hide_inherited(target: Target, picks: Sequence[Pick]) -> None:
@@ -178,11 +185,12 @@ def _hide_inherited(target: Target, picks: Sequence[Pick]) -> None:
 
 def _edited(target: Target, plan: Plan, survey: _Survey, installed: Packages) -> str:
     document = target.read(plan.text)
+    top = set(document.lines)
     edits: dict[Line, Edit] = {}
     for line in active_lines(document.all_lines(), target.worker):
         pick = plan.choice.pick(line.name) if plan.choice and line.name and not line.constraint else None
         code = _code(target, line, pick, survey, installed) if pick and line.url else None
-        code = code or _with_absolute_paths(target, line, is_top=line in document.lines)
+        code = code or _with_absolute_paths(target, line, is_top=line in top)
         if code != line.code:
             edits[line] = replace(code, "")
 
@@ -201,7 +209,7 @@ def _code(target: Target, line: Line, pick: Pick, survey: _Survey, installed: Pa
     if pick.name in survey.right:
         # pip would download the file again. A pin also brings back any dependency that is missing.
         is_unseen = target.installer.kind == "uv" and installed[pick.name].inherited
-        if is_unseen or (pick.source == "own" and (path_at(url) or ".whl" not in url)):
+        if is_unseen or (pick.source == "own" and _may_change(target, url)):
             return None
         return requirement(pick.name, line.extras, f"=={installed[pick.name].version}") + hashes
     if wheel and wheel in survey.cached:
@@ -211,6 +219,12 @@ def _code(target: Target, line: Line, pick: Pick, survey: _Survey, installed: Pa
         extras = f"\n{requirement(pick.name, line.extras, '')}" if line.extras and not hashes else ""
         return url + hashes + extras
     return requirement(pick.name, line.extras, f" @ {url}") + hashes if url != line.url else None
+
+
+def _may_change(target: Target, url: str) -> bool:
+    """Whether the user's source is a checkout, or a local file that may have been built again."""
+    path = path_at(url)
+    return ".whl" not in url or (path is not None and target.scratch not in path.parents)
 
 
 def _with_absolute_paths(target: Target, line: Line, *, is_top: bool) -> str:

@@ -12,6 +12,7 @@ from typing import Protocol, Sequence
 
 import attrs
 
+from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
 from agent_torch.worker.interpreter import inspect_interpreter, installed_packages
 
@@ -108,15 +109,26 @@ def _install(name: str, command: Sequence[str], text: str, variables: dict[str, 
         path = Path(folder, "requirements.txt")
         # Without the mark, pip decodes by the locale.
         path.write_text(text, encoding="utf-8" if text.isascii() else "utf-8-sig")
-        _run(name, [*command, "-r", str(path)], variables)
+        _run(name, [*command, "-r", str(path)], variables, has_secrets=hide_credentials(text) != text)
 
 
-def _run(name: str, command: Sequence[str], variables: dict[str, str]) -> None:
+def _run(name: str, command: Sequence[str], variables: dict[str, str], has_secrets: bool = False) -> None:
+    # pip echoes URLs with their passwords. Its progress bars, though, need the terminal itself.
+    output = _STDERR if os.isatty(_STDERR) and not has_secrets else subprocess.PIPE
     try:
-        status = subprocess.call(
-            command, stdin=subprocess.DEVNULL, stdout=_STDERR, env={**os.environ, **variables}
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
+            text=True,
+            errors="replace",
         )
     except OSError as error:
         raise InstallError(f"cannot run {command[0]}: {error.strerror}") from None
-    if status:
-        raise InstallError(f"{name} failed with exit status {status}; its output is above")
+    with process:
+        for line in process.stdout or ():
+            print(hide_credentials(line), end="", file=sys.stderr, flush=True)
+    if process.returncode:
+        raise InstallError(f"{name} failed with exit status {process.returncode}; its output is above")

@@ -72,5 +72,8 @@ def is_met(need: Need, version: Version) -> bool:
 def can_agree(needs: Sequence[Need]) -> bool:
     """Whether some version meets them all. If one does, so does one at or next to a bound."""
     bounds = [bound for need in needs for bound in _BOUND.findall(need.versions)]
-    candidates = ["0", *bounds, *(f"{bound}.0.0.1" for bound in bounds)]
+    following = [
+        f"{major}.{int(minor) + 1}" for major, minor, *_ in (f"{each}.0".split(".") for each in bounds)
+    ]
+    candidates = ["0", "9999", *bounds, *following, *(f"{bound}.0.0.1" for bound in bounds)]
     return any(all(is_met(need, Version(each)) for need in needs) for each in candidates)

@@ -5,12 +5,12 @@ Installers cannot be left to it: they keep a wrong build, or download the right 
 
 from __future__ import annotations
 
-from typing import Collection, Iterable, Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 from urllib.parse import unquote
 
 from agent_torch.model.backend import CPU, backend_named
 from agent_torch.model.credentials import without_user_info
-from agent_torch.model.names import COMPANIONS, FAMILY, FOLLOWERS, LIBTPU, TRITONS, XLA_RUNTIME, runtime_kind
+from agent_torch.model.names import COMPANIONS, FOLLOWERS, LIBTPU, TRITONS, runtime_kind
 from agent_torch.model.plan import Choice, Pick
 from agent_torch.model.wheel import Installed, Wheel, wheel_at
 from agent_torch.model.worker import Worker
@@ -87,18 +87,16 @@ def outdated(choice: Choice, right: Collection[str], installed: Packages, worker
 
 
 def _implied_flavours(choice: Choice, flavours: Sequence[str]) -> set[str]:
-    """Where none was chosen: PyPI's triton for a build that we chose, and else whatever is there."""
-    return {"triton"} if flavours is TRITONS and choice.torch.source in ("wheel", "pypi") else set(flavours)
+    """Where none was chosen: the one that a pick brings from PyPI, and else whatever is there."""
+    if flavours is TRITONS and choice.torch.source in ("wheel", "pypi"):
+        return {"triton"}
+    return {"libtpu"} if flavours is LIBTPU and choice.pick("torch-tpu") else set(flavours)
 
 
 def _orphaned_runtime(installed: Packages, worker: Worker) -> set[str]:
     """The libraries that only the old torch needs. Those of two CUDA majors overwrite each other's files."""
-
-    def needed_by(users: Iterable[str]) -> set[str]:
-        return {need.name for need in needs_from([Need("", name) for name in users], others, worker)}
-
-    others = dict(installed)
-    runtime = {name for name in needed_by(["torch"]) if runtime_kind(name) or name in TRITONS}
-    for name in (*FAMILY, *XLA_RUNTIME):
-        others.pop(name, None)
-    return runtime - needed_by(set(others) - runtime)
+    of_torch = {need.name for need in needs_from([Need("", "torch")], installed, worker)}
+    runtime = {name for name in of_torch if runtime_kind(name) or name in TRITONS}
+    others = {name: package for name, package in installed.items() if name != "torch"}
+    users = [Need("", name) for name in others if name not in runtime]
+    return runtime - {need.name for need in needs_from(users, others, worker)}

@@ -26,7 +26,8 @@ def second_pass(target: Target, asked: str, plan: Plan, steering: Steering, befo
     """
     installed = target.installed()
     lines = target.lines(plan.text)
-    needs = _needs(target, lines, before, installed)
+    # What is needed and absent was left out on purpose, as with --no-deps.
+    needs = [need for need in _needs(target, lines, before, installed) if need.name in installed]
     if held := placeholders_in(installed):
         needs += [Need("a package", name) for name in held if all(need.name != name for need in needs)]
         target.uninstall(held)

@@ -107,8 +107,12 @@ def steer(target: Target, plan: Plan, installed: Packages) -> Steering:
     settings = attrs.evolve(target.settings, timeout=min(target.settings.timeout, _PATIENCE_SECONDS))
     if choice is None:
         steering, outages = _by_page(plan, settings, Catalog(settings), installed.get("torch"))
+        if not outages:
+            return steering
         # Files on a host that gives no page would fail an install that PyPI can serve.
-        return Steering() if outages else steering
+        cause = outages[0].partition("; ")[0]
+        target.report(f"note: {cause}; a torch that a package needs will be checked after the install")
+        return Steering()
 
     torch = choice.torch
     kept = _kept(target, choice, installed)

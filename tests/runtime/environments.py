@@ -69,7 +69,7 @@ def torch_downloads(index):
 
 
 class Environment:
-    """A new virtual environment. ``installer`` is uv, a key of PIPS, or ``local-pip`` for the tests' own."""
+    """A new virtual environment. ``installer`` is uv, a key of PIPS, or ``local-pip[-legacy]``."""
 
     def __init__(self, folder, installer, index, monkeypatch, capfd):
         self.folder, self.installer, self.index, self._capfd = folder, installer, index, capfd
@@ -145,7 +145,7 @@ class Environment:
         assert result.returncode == 0, result.stderr
 
     def inherit(self, *requirements):
-        """Install into a folder outside the environment, which it then sees as it would an image's packages."""
+        """Install into a folder outside the environment, which sees it as it would an image's packages."""
         image = self.folder / "image"
         self.put("--target", image, *requirements)
         for record in image.glob("*/direct_url.json"):

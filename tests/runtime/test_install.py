@@ -97,7 +97,7 @@ def test_relative_includes_and_paths_keep_working(env, tmp_path, folder):
     (project / "other.txt").write_text("plain\nnumpy\n")
     (project / "pins.txt").write_text("numpy<2\n")
     (project / "r.txt").write_text(
-        "-r torch.txt\n-r other.txt\n-c pins.txt\n-f ./wheels\nlinked\n./wheels/beside-1.0-py3-none-any.whl\n"
+        "-c pins.txt\n-r torch.txt\n-r other.txt\n-f ./wheels\nlinked\n./wheels/beside-1.0-py3-none-any.whl\n"
     )
     env.command("install", project / "r.txt")
     assert env.versions == {
@@ -159,3 +159,8 @@ def test_a_pip_too_old_for_the_wheel_is_upgraded_and_keeps_its_resolver(new_envi
     add_package(index, "trainer", "numpy<2")
     assert "pip 20.1.1 is too old" in env.install("torch==2.7.0\ntrainer\nnumpy==2.2.0\n")
     assert env.versions == {"torch": "2.7.0+cpu", "trainer": "1.0", "numpy": "2.2.0"}
+
+
+def test_verify_fails_an_install_whose_torch_cannot_compute(uv_env, monkeypatch):
+    monkeypatch.setenv("AGENT_TORCH_VERIFY", "true")
+    assert "does not work on this worker" in uv_env.install("torch==2.4.0\n", status=1)
