@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import email.parser
 import json
 import os
 import re
 from pathlib import Path
-from typing import Iterator
 
 import attrs
 from packaging.utils import canonicalize_name
@@ -18,6 +16,8 @@ from agent_torch.model.wheel import Installed
 from agent_torch.worker.interpreter import Interpreter
 
 _ASSIGNMENT = re.compile(r"""^(\w+)[ \t]*(?::[^=\n]+)?=[ \t]*['"]([^'"\n]+)['"]""", re.MULTILINE)
+# A build reads the environment several times, and email.parser is slow on licences and classifiers.
+_FIELD = re.compile(r"\n(name|version|requires-dist):(.*(?:\n[ \t].*)*)", re.IGNORECASE | re.ASCII)
 # The constructor of c10::Error takes a std::string, whose mangled name depends on the ABI.
 _ERROR_CONSTRUCTOR = re.compile(rb"_ZN3c105ErrorC[12]ENS_14SourceLocationE(?:RK)?(Ss|NSt7__cxx11)")
 
@@ -39,8 +39,9 @@ def distributions(interpreter: Interpreter) -> dict[str, Distribution]:
     """By normalised name. The first on the path wins, as for imports; like pip, we skip broken metadata."""
     found: dict[str, Distribution] = {}
     for folder in interpreter.path:
-        inherited = interpreter.is_virtual and not _is_within(folder, interpreter.prefix)
-        for info in _metadata_in(Path(folder)):
+        infos = _metadata_in(folder)
+        inherited = bool(infos) and interpreter.is_virtual and not _is_within(folder, interpreter.prefix)
+        for info in infos:
             installed = _read_metadata(info, inherited)
             if installed and installed.name not in found:
                 if installed.name == "torch":
@@ -53,32 +54,34 @@ def _is_within(path: str, folder: str) -> bool:
     return Path(os.path.realpath(folder)) in Path(os.path.realpath(path)).parents
 
 
-def _metadata_in(folder: Path) -> Iterator[Path]:
+def _metadata_in(folder: str) -> list[Path]:
     try:
-        names = sorted(os.listdir(folder))
+        names = [
+            name for name in os.listdir(folder or ".") if name.lower().endswith((".dist-info", "egg-info"))
+        ]
     except OSError:
-        return
-    for name in names:
-        # An interrupted pip leaves ~orch-2.1.dist-info behind.
-        if name.lower().endswith((".dist-info", "egg-info")) and not name.startswith("~"):
-            yield folder / name
+        return []
+    # An interrupted pip leaves ~orch-2.1.dist-info behind.
+    return [Path(folder, name) for name in sorted(names) if not name.startswith("~")]
 
 
 def _read_metadata(info: Path, inherited: bool) -> Installed | None:
     text = _text(info / "METADATA") or _text(info / "PKG-INFO") or _text(info)
-    headers = email.parser.HeaderParser().parsestr(text.partition("\n\n")[0])
+    found = _FIELD.findall("\n" + text.partition("\n\n")[0])
+    fields = [(key.lower(), value.strip()) for key, value in found]
+    first = dict(reversed(fields))
     try:
-        version = Version(headers.get("Version", ""))
+        version = Version(first.get("version", ""))
     except InvalidVersion:
         return None
-    if not headers.get("Name"):
+    if not first.get("name"):
         return None
     return Installed(
-        name=canonicalize_name(headers["Name"].strip()),
+        name=canonicalize_name(first["name"]),
         version=version,
         url=_direct_url(info),
         inherited=inherited,
-        requires=tuple(headers.get_all("Requires-Dist", [])),
+        requires=tuple(value for key, value in fields if key == "requires-dist"),
     )
 
 

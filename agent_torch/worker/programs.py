@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from typing import IO, Any, Mapping, Sequence
 
 import attrs
@@ -16,6 +17,7 @@ import attrs
 # Start-up files and native libraries print too, so our scripts mark the lines that are answers.
 _ANSWER = "agent-torch-answer:"
 _MAX_OUTPUT_BYTES = 4 * 1024 * 1024
+_POLL_SECONDS = 0.001
 
 
 @attrs.frozen
@@ -87,8 +89,10 @@ class Running:
         return Outcome(status, _tail(self._stdout), _tail(self._stderr), limit)
 
     def wait(self, seconds: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(seconds)
+        # Popen.wait doubles its pauses, so a program that takes 16 ms would seem to take 31.
+        deadline = time.monotonic() + seconds
+        while self.status is None and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
 
     def _stop(self) -> None:
         if self.status is not None:

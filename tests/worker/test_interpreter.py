@@ -104,3 +104,24 @@ def test_a_program_is_stopped_at_its_limit_together_with_its_children():
 def test_a_failure_quotes_the_last_line_of_stderr():
     outcome = run([sys.executable, "-c", "raise ValueError('why')"], None, 60)
     assert outcome.failure == "ended with status 1: ValueError: why"
+
+
+def test_a_virtual_environment_is_asked_again_only_when_its_answer_could_differ(env, tmp_path):
+    starts = tmp_path / "starts"
+    env.write("count.pth", f"import os; print(os.getpid(), file=open({str(starts)!r}, 'a'), flush=True)\n")
+    inspect_interpreter(env.python)
+    env.add("numpy", "2.0")
+    assert "numpy" in installed_packages(env.python)
+    assert len(set(starts.read_text().split())) == 1
+
+    env.write("easy-install.pth", f"{tmp_path}\n")
+    assert str(tmp_path) in inspect_interpreter(env.python).path
+    assert "/extra" in inspect_interpreter(env.python, {"PYTHONPATH": "/extra"}).path
+    assert "/extra" not in inspect_interpreter(env.python).path
+
+
+def test_metadata_fields_may_be_folded_and_in_any_case(env):
+    text = "name: a\nLicense: MIT\n Name: b\n Version: 9\nVERSION:1.0\nRequires-Dist: c\n  >=2\n"
+    env.write("a-1.0.dist-info/METADATA", text)
+    found = installed_packages(env.python)["a"]
+    assert (str(found.version), found.requires) == ("1.0", ("c\n  >=2",))

@@ -5,6 +5,9 @@ import struct
 import sys
 import sysconfig
 
+# Start-up files may print too.
+MARK = "agent-torch-facts:"
+
 
 def facts() -> "dict[str, object]":
     base_prefix = getattr(sys, "real_prefix", sys.base_prefix)  # real_prefix: virtualenv before 20
@@ -51,6 +54,5 @@ def _macos() -> str:
 
 
 if __name__ == "__main__":
-    import json
-
-    print("\nagent-torch-answer:" + json.dumps(facts()))
+    # A literal, because importing json would double the time that this takes.
+    print("\n" + MARK + ascii(facts()))
