@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -13,6 +12,9 @@ from packaging.version import Version
 from agent_torch.choice.facts import base, facts, releases
 from agent_torch.choice.unfit import enumerated
 from agent_torch.model.request import Want
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 
 @functools.lru_cache(maxsize=None)
@@ -62,6 +64,9 @@ def is_meant(torch: Version, want: Want, version: Version) -> bool:
 
 def declared(project: str, requires: Sequence[str] | None) -> Requirement | None:
     """What Requires-Dist lines ask of a project, extras aside."""
+    # Most runs get by on the facts, and this parser is slow to load.
+    from packaging.requirements import InvalidRequirement, Requirement
+
     for line in requires or ():
         try:
             requirement = Requirement(line)

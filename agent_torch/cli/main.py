@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Without ``argv``, the process is ours."""
     if argv is not None:
         return _run(argv)
-    # Start-up makes many objects and no garbage. Searching them, then and again at exit, is a tenth of a run.
+    # Start-up makes many objects and no garbage. Searching them, then and again at exit, is 7% of a run.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = _run(sys.argv[1:])
     gc.freeze()
