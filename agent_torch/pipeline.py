@@ -10,18 +10,18 @@ from packaging.version import Version
 
 from agent_torch.choice.choose import choose
 from agent_torch.choice.job import Job
-from agent_torch.choice.needs import Surroundings, hashes_of, needs_of
 from agent_torch.choice.tags import fits
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import CheckError, NoBuildError
 from agent_torch.model.names import runtime_kind
-from agent_torch.model.plan import Change, Choice, Plan
+from agent_torch.model.needs import Needs
+from agent_torch.model.plan import Change, Choice, Pick, Plan
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed, Listing, wheel_at
 from agent_torch.model.worker import Worker
 from agent_torch.requirements.constraints import store_constraints
 from agent_torch.requirements.edit import Context, Edit
-from agent_torch.requirements.line import Line
+from agent_torch.requirements.line import Line, without_hashes
 from agent_torch.requirements.markers import applies
 from agent_torch.requirements.origins import on_index
 from agent_torch.requirements.paths import paths_elsewhere
@@ -103,13 +103,16 @@ def _context(job: Job, choice: Choice, lines: Sequence[Line], base: Path | None,
         worker=job.worker,
         settings=job.settings,
         base=base,
-        needs=needs_of(job, choice, _surroundings(job, choice, lines, catalog)) if matters else None,
+        needs=_needs(job, choice, lines, catalog) if matters else None,
         authorized=catalog.authorized,
-        hashes=functools.partial(hashes_of, job),
+        hashes=functools.partial(_hashes, job),
     )
 
 
-def _surroundings(job: Job, choice: Choice, lines: Sequence[Line], catalog: Catalog) -> Surroundings:
+def _needs(job: Job, choice: Choice, lines: Sequence[Line], catalog: Catalog) -> Needs | None:
+    # Only freezes and locked files get here, so other runs need not load it.
+    from agent_torch.choice.needs import Surroundings, needs_of
+
     backends = [choice.backend] if choice.backend else []
     nightly = bool(choice.torch.version and choice.torch.version.is_devrelease)
 
@@ -117,13 +120,20 @@ def _surroundings(job: Job, choice: Choice, lines: Sequence[Line], catalog: Cata
         # torch comes along: beside its page, a 403 means absent and not blocked.
         return catalog.lookup(["torch", *projects], backends=backends, nightly=nightly).listings
 
-    return Surroundings(
+    around = Surroundings(
         # Only a locked file's lines can stand in for what the build needs.
         listed=_locked_versions(lines, job.worker) if job.request.hash_locked else {},
         applies=lambda marker, extra: bool(applies(marker, job.worker, extra)),
         on_index=lambda url: on_index(url, job.settings),
         look_up=look_up,
     )
+    return needs_of(job, choice, around)
+
+
+def _hashes(job: Job, pick: Pick) -> list[str]:
+    from agent_torch.choice.needs import hashes_of
+
+    return hashes_of(job, pick)
 
 
 def _locked_versions(lines: Sequence[Line], worker: Worker) -> dict[str, Version | None]:
@@ -150,6 +160,6 @@ def _change(edit: Edit, line: Line | None = None) -> Change:
         name=line.name if line else edit.name,
         location=line.location if line else None,
         before=hide_credentials(line.requirement) if line else None,
-        after=hide_credentials(edit.code) or None,
+        after=hide_credentials(without_hashes(edit.code)) or None,
         reason=edit.reason,
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from pathlib import Path
 
@@ -16,6 +15,8 @@ _VARIABLE = re.compile(r"(?<=://)(?:[^/\s:@]*:)?\$\{\w+\}@|\$\{\w+\}")
 
 def store_constraints(cache_dir: str, text: str) -> str:
     """The URL of a file with this text. It is named by its hash, so runs can share it."""
+    import hashlib
+
     literal = _VARIABLE.sub("", text)
     if hide_credentials(literal) != literal:
         raise InputError(
