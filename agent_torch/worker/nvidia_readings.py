@@ -54,8 +54,11 @@ class Reading:
 # nvidia-smi exits with NVML's codes.
 _NVML_FAULTS = {
     4: Fault("this user may not use the GPU", "give the user access to /dev/nvidia*"),
+    8: Fault("a GPU lacks power", "attach its power cables", proves_gpu=True),
     9: Fault("the kernel driver is not loaded"),
     15: Fault("the GPU has fallen off the bus", "reset the GPU or reboot", proves_gpu=True),
+    16: Fault("the GPU needs a reset", "reset the GPU or reboot", proves_gpu=True),
+    17: Fault("the system blocks the GPU", "give this container or job access to /dev/nvidia*"),
     18: Fault("the library and the kernel driver differ in version", _REBOOT, proves_gpu=True),
 }
 _LIBCUDA_FAULTS = {
@@ -63,10 +66,11 @@ _LIBCUDA_FAULTS = {
     802: Fault("the system is not ready", "start nvidia-fabricmanager", proves_gpu=True),
     803: Fault("it does not match the kernel driver", f"{_REBOOT}; or {_COMPAT}", proves_gpu=True),
     804: Fault("this GPU does not support forward compatibility", _COMPAT, proves_gpu=True),
+    805: Fault("it cannot reach the MPS daemon", "start nvidia-cuda-mps-control", proves_gpu=True),
     999: Fault("it failed to start", "reload the nvidia_uvm kernel module, or reboot"),
 }
 # These say that there is no GPU, which is an answer.
-_NO_DEVICE = {"libcuda": 100, "NVML": 6}
+_NO_DEVICE = {"libcuda": (100,), "NVML": (6, 28)}
 
 
 def ask_libraries(host: Host) -> dict[str, Reading]:
@@ -93,7 +97,7 @@ def parse_libraries(outcome: Outcome) -> dict[str, Reading]:
             gpus=tuple(Gpu(*gpu) for gpu in answer["gpus"]),
             driver=_first(_DRIVER, answer.get("driver", "")),
             driver_cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-            fault=None if status in (None, _NO_DEVICE[source]) else _fault(known, status),
+            fault=None if status in (None, *_NO_DEVICE[source]) else _fault(known, status),
         )
     return readings
 

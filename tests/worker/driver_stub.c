@@ -31,7 +31,11 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) {
     snprintf(text, size, "%s", SETTING("DRIVER"));
     return !started;
 }
-int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = atoi(SETTING("VERSION")); return !started; }
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = atoi(SETTING("VERSION")); return !started; }
+/* As nvml.h says, this one asks libcuda, and gives LIBRARY_NOT_FOUND without it. */
+int nvmlSystemGetCudaDriverVersion_v2(int *version) {
+    return getenv("STUB_CUDA_STATUS") ? nvmlSystemGetCudaDriverVersion(version) : 12;
+}
 int nvmlDeviceGetCount_v2(unsigned *result) { *result = count; return !started; }
 /* A negative entry is the status for that GPU. Handles are pointers, so a truncated one would crash. */
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, int **handle) {
@@ -45,7 +49,7 @@ int nvmlDeviceGetCudaComputeCapability(int *handle, int *major, int *minor) {
 }
 int nvmlDeviceGetUUID(int *handle, char *text, unsigned size) {
     snprintf(text, size, "GPU-%d%dab", (int)(handle - gpus), *handle);
-    return 0;
+    return getenv("STUB_NVML_NO_UUID") ? 3 : 0;
 }
 #else
 int cuInit(unsigned flags) { int status = start(); return status ? status : count ? 0 : 100; }

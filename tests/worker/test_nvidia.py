@@ -107,6 +107,19 @@ def test_without_libcuda_the_mask_is_applied_to_nvml_and_doubt_keeps_every_gpu(
     assert machine.find(**variables).devices == devices
 
 
+def test_nvml_alone_tells_the_drivers_cuda_and_needs_no_uuid(machine):
+    machine.nvml("87", version=12020)
+    found = machine.find(STUB_NVML_NO_UUID="1")
+    assert (found.devices, found.driver_cuda) == (("8.7",), "12.2")
+
+
+@pytest.mark.parametrize("status", [17, 28])
+def test_a_job_that_nvml_may_see_no_gpu_in_is_a_cpu_worker(machine, status):
+    machine.pci(A100, driver="nvidia")
+    machine.nvml(status=status)
+    assert "given none" in machine.find(SLURM_JOB_ID="7").reason
+
+
 def test_a_slow_libcuda_gives_way_to_nvml(machine):
     machine.libcuda(status=-1)
     machine.nvml("90")
@@ -125,6 +138,9 @@ def test_a_slow_libcuda_gives_way_to_nvml(machine):
         ({"status": 7}, {"gpus": "80"}, "error 7"),
         ({"status": -2}, {"gpus": "80"}, "libcuda: it crashed"),
         ({}, {"gpus": "80"}, "MIG"),
+        ({"status": 805}, {"gpus": "80"}, "MPS daemon"),
+        ({}, {"gpus": "-8"}, "power cables"),
+        ({}, {"status": 16}, "needs a reset"),
         ({}, {"gpus": "-15"}, "off the bus"),
     ],
 )

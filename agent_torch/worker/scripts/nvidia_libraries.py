@@ -5,11 +5,12 @@ The arguments are folders to try where the system's loader does not find a libra
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import os
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _NVML_NO_PERMISSION = 4
@@ -38,11 +39,17 @@ def text(function: Any, *arguments: object) -> str:
     return result.value.decode(errors="replace")
 
 
+def optional() -> ContextManager[None]:
+    """For a fact that a library may be too old for, or a device may not support."""
+    return contextlib.suppress(AttributeError, CallError)
+
+
 def ask_nvml(nvml: ctypes.CDLL, answer: dict[str, Any]) -> None:
     call(nvml.nvmlInit_v2)
     answer["driver"] = text(nvml.nvmlSystemGetDriverVersion)
-    if hasattr(nvml, "nvmlSystemGetCudaDriverVersion_v2"):
-        answer["cuda"] = number(nvml.nvmlSystemGetCudaDriverVersion_v2)
+    with optional():
+        # Not the _v2, which fails without libcuda: just where NVML's answer counts.
+        answer["cuda"] = number(nvml.nvmlSystemGetCudaDriverVersion)
     for index in range(number(nvml.nvmlDeviceGetCount_v2)):
         handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
         status = nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle))
@@ -51,7 +58,9 @@ def ask_nvml(nvml: ctypes.CDLL, answer: dict[str, Any]) -> None:
         if status:
             raise CallError(status)
         call(nvml.nvmlDeviceGetCudaComputeCapability, handle, ctypes.byref(major), ctypes.byref(minor))
-        uuid = text(nvml.nvmlDeviceGetUUID, handle) if hasattr(nvml, "nvmlDeviceGetUUID") else ""
+        uuid = ""
+        with optional():
+            uuid = text(nvml.nvmlDeviceGetUUID, handle)
         answer["gpus"].append([f"{major.value}.{minor.value}", uuid])
 
 
