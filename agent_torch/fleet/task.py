@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -16,11 +17,13 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.text import MAX_FILE_BYTES, decode
 from agent_torch.settings import values
 from agent_torch.settings.hocon import read_hocon
+from agent_torch.settings.layers import package_manager_section, with_config_variables
 from agent_torch.wheels.http import REQUEST_ERRORS, Session, describe
 
-_DEFAULT_FILES = ("~/clearml.conf", "~/trains.conf")
+_DEFAULT_FILES = ("~/trains.conf", "~/clearml.conf")
 _TIMEOUT = 20
 _SET_UP = "run `clearml-agent init`, or give --config a clearml.conf with an `api` block"
+_GIVE_THE_FILE = "an agent would install its repository's requirements.txt: give that file instead"
 
 
 @attrs.frozen(kw_only=True)
@@ -44,6 +47,12 @@ def task_requirements(task_id: str, config_file: str | None) -> str:
             f"{hide_credentials(task_id)[:80]!r} is not a task ID", "copy it from the task's page"
         )
     config = _config(config_file)
+    section = with_config_variables(package_manager_section(config), os.environ)
+    if _is_on(section.get("force_repo_requirements_txt")):
+        raise InputError(
+            "force_repo_requirements_txt is set, so an agent would not read the task's requirements",
+            _GIVE_THE_FILE,
+        )
     server = _server(config)
     with Session(Settings()) as session:
         token = server.token or _call(session, server, "auth.login", {}, server.keys).get("token")
@@ -54,23 +63,33 @@ def task_requirements(task_id: str, config_file: str | None) -> str:
             f"{server} has no task {task_id}", "check the ID, and the workspace of the credentials"
         )
     lines = _at(tasks[0], "script.requirements.pip")
-    if str(_at(config, "agent.package_manager.force_original_requirements")).lower() == "true":
+    if _is_on(section.get("force_original_requirements")):
         lines = _at(tasks[0], "script.requirements.org_pip") or lines
     text = "\n".join(map(str, lines)) if isinstance(lines, list) else str(lines or "")
     if not text.strip():
         raise InputError(
             f"task {task_id} records no pip requirements",
-            "an agent would install its repository's requirements.txt: give that file instead",
+            _GIVE_THE_FILE,
         )
     return decode(f"{text.rstrip()}\n".encode(errors="replace"), f"task {task_id}")
 
 
 def _config(config_file: str | None) -> Mapping[str, Any]:
-    named = config_file or _variable("CONFIG_FILE")
-    found = (
-        [named] if named else [file for file in _DEFAULT_FILES if os.path.isfile(os.path.expanduser(file))]
-    )
-    return read_hocon(os.path.expanduser(found[0])) if found else {}
+    """As the agent finds it: the named file, or else the usual ones, the later over the earlier."""
+    if named := config_file or _variable("CONFIG_FILE"):
+        return read_hocon(os.path.expanduser(os.path.expandvars(named)))
+    files = filter(os.path.isfile, map(os.path.expanduser, _DEFAULT_FILES))
+    return functools.reduce(_merged, map(read_hocon, files), {})
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    if isinstance(earlier, Mapping) and isinstance(later, Mapping):
+        return {**earlier, **{key: _merged(earlier.get(key), value) for key, value in later.items()}}
+    return later
+
+
+def _is_on(value: object) -> bool:
+    return str(value).lower() in ("true", "yes", "on", "1")
 
 
 def _server(config: Mapping[str, Any]) -> _Server:

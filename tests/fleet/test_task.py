@@ -51,6 +51,25 @@ def test_the_first_requirements_count_where_the_agent_would_take_them(server, ho
     assert task_requirements(task.id, None) == "torch\n"
 
 
+def test_the_agents_own_variable_for_a_key_counts(server, monkeypatch):
+    task = server.add_task({"pip": "torch==2.4.0", "org_pip": "torch"})
+    monkeypatch.setenv("CLEARML_AGENT__AGENT__PACKAGE_MANAGER__FORCE_ORIGINAL_REQUIREMENTS", "1")
+    assert task_requirements(task.id, None) == "torch\n"
+
+
+def test_requirements_that_the_agent_would_skip_are_not_passed_off_as_the_tasks(server, home):
+    configure(home, server.url, "agent.package_manager.force_repo_requirements_txt: true")
+    with pytest.raises(InputError, match=r"(?s)would not read.*give that file"):
+        task_requirements(server.add_task("torch").id, None)
+
+
+def test_clearml_conf_is_laid_over_trains_conf(server, home):
+    configure(home, "not this one")
+    (home / "clearml.conf").rename(home / "trains.conf")
+    (home / "clearml.conf").write_text(f'api.api_server: "{server.url}"')
+    assert task_requirements(server.add_task("torch").id, None) == "torch\n"
+
+
 def test_the_file_may_be_named_and_variables_beat_it(server, home, monkeypatch):
     task = server.add_task("torch")
     other = (home / "clearml.conf").rename(home / "other.conf")
