@@ -21,7 +21,7 @@ class CatalogSources:
         self._backends = likely_backends(request, worker, settings)
         self._consulted: dict[tuple[str, bool], Lookup] = {}
         self._confirmed: dict[Wheel, bool] = {}
-        self.local = catalog.local
+        self._has_remote_links = any(link.startswith(("http:", "https:")) for link in settings.find_links)
         self.table = catalog.table
         self.requires = catalog.requires
 
@@ -32,6 +32,12 @@ class CatalogSources:
             lookup = self._catalog.lookup(projects, backends=self._backends, nightly=nightly)
             self._consulted[project, nightly] = lookup
         return self._consulted[project, nightly].listings[project]
+
+    def local(self, project: str) -> Listing:
+        if self._has_remote_links:
+            # In the same round as the index, so that a dead network is waited for once.
+            self._catalog.lookup(self._projects, backends=self._backends)
+        return self._catalog.local(project)
 
     def exists(self, wheel: Wheel) -> bool:
         if wheel not in self._confirmed:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from typing import Iterable, Sequence
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag
 
 from agent_torch.choice.unfit import Unfit, enumerated
@@ -31,11 +32,15 @@ def best_fitting(wheels: Sequence[Wheel], worker: Worker) -> Wheel:
         closeness = max(_closeness(tag, worker) for tag in wheel.tags if _fits(tag, worker))
         return wheel.origin == "find-links", wheel.backend is not None, closeness, wheel.build
 
-    return max((wheel for wheel in wheels if fits(wheel, worker)), key=preference)
+    fitting = [wheel for wheel in wheels if fits(wheel, worker)]
+    if not fitting:
+        needed = next(each.requires_python for each in wheels if not _allows_python(each, worker))
+        raise Unfit("python", f"it needs Python {needed}, and this worker has {worker.python}")
+    return max(fitting, key=preference)
 
 
 def fits(wheel: Wheel, worker: Worker) -> bool:
-    return any(_fits(tag, worker) for tag in wheel.tags)
+    return any(_fits(tag, worker) for tag in wheel.tags) and _allows_python(wheel, worker)
 
 
 def require_fit(tags: Iterable[Tag], worker: Worker) -> None:
@@ -63,6 +68,19 @@ def _fits(tag: Tag, worker: Worker) -> bool:
         return False
     needed = _system_needed(tag.platform, worker)
     return needed is not None and needed <= _system(worker)
+
+
+def _allows_python(wheel: Wheel, worker: Worker) -> bool:
+    """Where the worker's patch release is unknown, a late one stands for it."""
+    if not wheel.requires_python:
+        return True
+    try:
+        allowed = SpecifierSet(wheel.requires_python)
+    except InvalidSpecifier:
+        return True  # So says pip.
+    return allowed.contains(worker.python) or (
+        worker.python.count(".") == 1 and f"{worker.python}.99" in allowed
+    )
 
 
 def _closeness(tag: Tag, worker: Worker) -> tuple[object, ...]:

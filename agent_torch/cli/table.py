@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import datetime
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +30,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     build.add_argument(
         "--index-url", metavar="URL", action="append", help="the PyTorch index or its mirror; may be repeated"
     )
-    build.add_argument(
-        "--date", type=_date, metavar="YYYY-MM-DD", help="when the index was copied (default: today)"
-    )
     add_config_option(build)
     build.set_defaults(action=_build)
 
@@ -50,7 +46,7 @@ def _build(args: argparse.Namespace) -> None:
     output = args.output or settings.table
     if not output:
         raise InputError("there is no table to write", "give -o FILE, then point the `table` setting at it")
-    build_table(settings, Path(output).expanduser(), args.date or datetime.date.today(), report)
+    build_table(settings, Path(output).expanduser(), report)
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -85,10 +81,3 @@ def _coverage(table: Table, project: str) -> dict[str, Any]:
         "newest": str(versions[-1]),
         "backends": [str(backend) for backend in sorted(backends)],
     }
-
-
-def _date(text: str) -> datetime.date:
-    try:
-        return datetime.date.fromisoformat(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a date such as 2026-05-19") from None

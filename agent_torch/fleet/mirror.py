@@ -23,10 +23,9 @@ from agent_torch.model.wheel import Wheel
 from agent_torch.requirements.markers import applies
 from agent_torch.wheels.catalog import Catalog
 from agent_torch.wheels.download import Downloader, for_each
-from agent_torch.wheels.hosts import address
 from agent_torch.wheels.index_urls import quoted_address
+from agent_torch.wheels.metadata import metadata_in, parse_requires
 from agent_torch.wheels.progress import Progress
-from agent_torch.wheels.wheel_probes import parse_requires
 
 
 @attrs.frozen
@@ -128,7 +127,7 @@ class _InformedCatalog(Catalog):
         return path_for(wheel, nightly=nightly, storage_url=self._storage_url)
 
     def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
-        metadata = self._folder.metadata(self.path_for(wheel, wheel.version.is_devrelease))
+        metadata = metadata_in(self._folder.root / self.path_for(wheel, wheel.version.is_devrelease))
         return parse_requires(metadata) if metadata else super().requires(wheel)
 
 
@@ -188,10 +187,7 @@ class _Needs:
                 self._problems.append(f"{case.label}: {pick.page} has no {pick} for this worker")
                 continue
             path = self._catalog.path_for(wheel, nightly)
-            # A signed link needs its signature. A password is the session's business.
-            self.wheels.setdefault(
-                path, attrs.evolve(wheel, url=address(self._catalog.authorized(wheel.url)))
-            )
+            self.wheels.setdefault(path, wheel)
             if pick.wheel:
                 self.certain.add(path)
 

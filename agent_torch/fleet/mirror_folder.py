@@ -6,10 +6,6 @@ import contextlib
 import hashlib
 import json
 import os
-import re
-import time
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Callable, Iterator, Mapping
 
@@ -18,15 +14,15 @@ import attrs
 from agent_torch.fleet.mirror_layout import Mirrored, pages_for
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
-from agent_torch.model.text import MAX_FILE_BYTES, read_text, write_atomically
+from agent_torch.model.text import read_text, write_atomically
 from agent_torch.model.wheel import Wheel
 from agent_torch.wheels.download import Downloader, file_sha256
-from agent_torch.wheels.locks import try_lock
+from agent_torch.wheels.locks import lock
+from agent_torch.wheels.metadata import field_values, metadata_in
 
 MIRROR_FORMAT = 1
 MANIFEST = "mirror.json"
 _WORK = ".work"
-_POLL_SECONDS = 0.2
 
 
 class MirrorFolder:
@@ -63,22 +59,14 @@ class MirrorFolder:
 
     def with_metadata(self, wheel: Mirrored) -> Mirrored:
         """Put the wheel's metadata beside it (PEP 658)."""
-        metadata = self.metadata(wheel.path)
+        metadata = metadata_in(self.root / wheel.path)
         if metadata is None:
             return wheel
         _write_if_changed(self.root / f"{wheel.path}.metadata", metadata)
-        return attrs.evolve(wheel, metadata_sha256=hashlib.sha256(metadata).hexdigest())
-
-    def metadata(self, path: str) -> bytes | None:
-        try:
-            with zipfile.ZipFile(self.root / path) as wheel:
-                for name in wheel.namelist():
-                    if re.fullmatch(r"[^/]+\.dist-info/METADATA", name):
-                        fits = wheel.getinfo(name).file_size <= MAX_FILE_BYTES
-                        return wheel.read(name) if fits else None
-        except (FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
-            return None
-        return None
+        pythons = ",".join(field_values(metadata, "Requires-Python"))
+        return attrs.evolve(
+            wheel, metadata_sha256=hashlib.sha256(metadata).hexdigest(), requires_python=pythons
+        )
 
     def publish(self, added: Mapping[str, Mirrored]) -> None:
         """List these wheels, and those of earlier runs that the operator has not deleted."""
@@ -97,18 +85,9 @@ class MirrorFolder:
 @contextlib.contextmanager
 def writing(root: Path, say: Callable[[str], None]) -> Iterator[MirrorFolder]:
     """The folder, for this run alone: another one waits, and then finds what this one has brought."""
-    lock = root / _WORK / "lock"
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    waited = False
-    while True:
-        with try_lock(lock) as locked:
-            if locked:
-                yield MirrorFolder(root)
-                return
-        if not waited:
-            say(f"waiting for another run that is writing to {root}")
-            waited = True
-        time.sleep(_POLL_SECONDS)
+    (root / _WORK).mkdir(parents=True, exist_ok=True)
+    with lock(root / _WORK / "lock", lambda: say(f"waiting for another run that is writing to {root}")):
+        yield MirrorFolder(root)
 
 
 def _mirrored(path: str, wheel: Wheel, sha256: str, size: int) -> Mirrored:

@@ -35,6 +35,7 @@ class Mirrored:
     path: from the mirror's top, with forward slashes.
     source: the URL that it came from, without credentials.
     metadata_sha256: of the PEP 658 file beside it; None if the wheel has no metadata.
+    requires_python: from that metadata, or nothing.
     """
 
     path: str = attrs.field(validator=attrs.validators.matches_re(_PATH))
@@ -42,6 +43,7 @@ class Mirrored:
     size: int
     source: str
     metadata_sha256: str | None = None
+    requires_python: str = ""
 
     @property
     def project(self) -> str:
@@ -101,12 +103,12 @@ def _indexes_with(wheel: Mirrored, folders: Iterable[str]) -> list[str]:
 def _link(wheel: Mirrored, page: str) -> str:
     """Relative, so that the mirror works under any address."""
     href = quote(posixpath.relpath(f"/{wheel.path}", f"/{posixpath.dirname(page)}"))
-    metadata = ""
+    data = {"requires-python": wheel.requires_python}
     if wheel.metadata_sha256:
-        metadata = f' data-core-metadata="sha256={html.escape(str(wheel.metadata_sha256))}"'
-    return (
-        f'<a href="{href}#sha256={wheel.sha256}"{metadata}>{html.escape(posixpath.basename(wheel.path))}</a>'
-    )
+        data["core-metadata"] = f"sha256={wheel.metadata_sha256}"
+    attributes = "".join(f' data-{name}="{html.escape(str(value))}"' for name, value in data.items() if value)
+    name = html.escape(posixpath.basename(wheel.path))
+    return f'<a href="{href}#sha256={wheel.sha256}"{attributes}>{name}</a>'
 
 
 def _page(anchors: Iterable[str]) -> str:

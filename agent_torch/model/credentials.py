@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 _USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
+_LEADING_USER_INFO = re.compile(r"^([\w+.-]+://)([^/]*)@")
 _SECRET_PARAMETER = re.compile(
     r"([?&][\w.-]{0,40}(?:token|key|secret|password|signature|credential|sig|auth)=)[^&#\s'\"]+",
     re.IGNORECASE,
@@ -17,4 +18,10 @@ def hide_credentials(text: str) -> str:
 
 
 def without_user_info(url: str) -> str:
-    return _USER_INFO.sub("", url, count=1)
+    return _LEADING_USER_INFO.sub(r"\1", url)
+
+
+def user_info_in(url: str) -> str:
+    """``user:password`` as the URL spells it, or nothing."""
+    found = _LEADING_USER_INFO.match(url)
+    return found[2] if found else ""

@@ -25,6 +25,8 @@ class Wheel:
     backend: what the folder or else the version's suffix names; None if neither does.
     has_metadata: whether the page offers PEP 658 metadata.
     origin: index, cache, table or find-links.
+    requires_python: the page's ``data-requires-python``, or nothing.
+    signature: the link's query, with its ``?``, where that holds a secret.
     """
 
     url: str
@@ -37,6 +39,8 @@ class Wheel:
     sha256: str | None = None
     has_metadata: bool = False
     origin: str = "index"
+    requires_python: str = ""
+    signature: str = attrs.field(default="", eq=False, repr=False)
 
     @property
     def filename(self) -> str:

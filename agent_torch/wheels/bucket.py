@@ -62,7 +62,7 @@ def parse_listing(data: bytes) -> tuple[list[str], str | None]:
     except ElementTree.ParseError:
         raise PageError("the listing is cut short or damaged") from None
     keys = [key.text for key in root.iterfind("{*}Contents/{*}Key") if key.text]
-    if root.findtext("{*}IsTruncated") != "true":
+    if root.findtext("{*}IsTruncated", "").strip().lower() != "true":
         return keys, None
     # S3 and its imitations name the marker only when asked for folders; it is the last key then.
     marker = root.findtext("{*}NextMarker") or (keys[-1] if keys else None)

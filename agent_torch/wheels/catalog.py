@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from typing import TYPE_CHECKING, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Iterable, Mapping, Sequence
 
 import attrs
 from packaging.version import Version
@@ -18,9 +18,10 @@ from agent_torch.wheels.hosts import Hosts
 from agent_torch.wheels.index_urls import Index
 from agent_torch.wheels.layouts import Survey
 from agent_torch.wheels.listing import MergedListing, Part
-from agent_torch.wheels.network import OFFLINE, Deadline, Failure, Network, in_parallel
+from agent_torch.wheels.network import MAX_PARALLEL, OFFLINE, SHORT_TRY, Deadline, Failure, Network
 from agent_torch.wheels.page_cache import PageCache
 from agent_torch.wheels.page_reader import Found, PageReader
+from agent_torch.wheels.parallel import Background, in_parallel
 from agent_torch.wheels.repositories import IN_STORAGE, Repositories, Repository
 from agent_torch.wheels.wheel_probes import WheelProbes
 
@@ -60,10 +61,8 @@ class _Answer:
 
     def add(self, repository: Repository, survey: Survey, origin: str | None = None) -> None:
         for found in survey.pages.get(self.project, ()):
-            releases = found.page.projects[self.project]
-            self.parts.append(
-                Part(releases, repository.locate, origin or ("cache" if found.cached else "index"))
-            )
+            page, source = found.page, origin or ("cache" if found.cached else "index")
+            self.parts.append(Part(page.projects[self.project], repository.locate, source, page.signatures))
 
     def warn(self, repository: Repository, failure: Failure, instead: str) -> None:
         if failure != OFFLINE:
@@ -89,6 +88,7 @@ class Catalog:
         self._failed_indexes: set[Index | None] = set()
         self._unanswered: set[str] = set()
         self._listed_on: dict[tuple[str, bool], Sequence[Found]] = {}
+        self._signatures: dict[str | None, str] = {}
 
     def lookup(
         self, projects: Sequence[str], *, backends: Sequence[Backend] = (), nightly: bool = False
@@ -157,14 +157,16 @@ class Catalog:
     def authorized(self, url: str) -> str:
         """The URL with the credentials that it needs: for the installer's eyes only."""
         bare, mark, fragment = url.partition("#")
-        return self._hosts.authorized(bare + self._pages.signatures.get(bare, "")) + mark + fragment
+        return self._hosts.authorized(bare + self._signatures.get(bare, "")) + mark + fragment
 
     def _look_up(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> Lookup:
         links = self._repositories.find_links(projects)
+        wait_for_extra = self._ask_extra_soon([] if nightly else projects)
         surveyed = self._survey([*links, *self._repositories.main(projects, backends, nightly)])
         main = surveyed[len(links) :]
         failed = {project for repository, survey in main if repository.index for project in survey.failures}
         unlisted = sorted(failed.difference(*(survey.pages for _, survey in main)))
+        wait_for_extra(bool(unlisted))
         extra = [] if nightly else self._survey(self._repositories.extra(unlisted))
 
         answers = {project: _Answer(project, nightly and project not in IN_STORAGE) for project in projects}
@@ -182,16 +184,39 @@ class Catalog:
             tuple(filter(None, notes)),
         )
 
-    def _survey(self, repositories: Sequence[Repository]) -> list[tuple[Repository, Survey]]:
+    def _ask_extra_soon(self, projects: Sequence[str]) -> Callable[[bool], None]:
+        """While the indexes are silent, the extra ones use the rest of the same time.
+
+        Call the result when the indexes are done, with whether the extra ones are needed.
+        """
+        extra = self._repositories.extra([project for project in projects if project not in IN_STORAGE])
+        if not extra:
+            return lambda needed: None
+        done, head_start = threading.Event(), self._settings.timeout * SHORT_TRY
+        asking = Background(lambda: done.wait(head_start) or self._survey(extra, late_by=head_start))
+
+        def finish(needed: bool) -> None:
+            done.set()
+            if needed:
+                asking.result()
+
+        return finish
+
+    def _survey(
+        self, repositories: Sequence[Repository], late_by: float = 0
+    ) -> list[tuple[Repository, Survey]]:
         def surveyed(repository: Repository) -> tuple[Repository, Survey]:
-            deadline = Deadline(self._settings.timeout)
+            deadline = Deadline(self._settings.timeout - late_by)
             get = functools.partial(self._pages.current, deadline=deadline)
             survey = repository.survey(get)
             if survey.witness and not self._pages.settle_missing(survey.missing, survey.witness, deadline):
                 survey = repository.survey(get)
+            for found in (found for pages in survey.pages.values() for found in pages):
+                signatures = found.page.signatures
+                self._signatures.update(zip(map(repository.locate, signatures), signatures.values()))
             return repository, survey
 
-        return in_parallel([functools.partial(surveyed, repository) for repository in repositories])
+        return in_parallel(surveyed, repositories, MAX_PARALLEL)
 
     def _add_find_links(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Survey]]) -> None:
         for repository, survey in surveyed:

@@ -8,7 +8,6 @@ import hashlib
 import os
 import re
 import shutil
-import threading
 import time
 import zipfile
 import zlib
@@ -24,6 +23,7 @@ from agent_torch.model.wheel import Wheel
 from agent_torch.wheels.download_stream import CHUNK_BYTES, Stream, StreamFailed, open_stream
 from agent_torch.wheels.hosts import host_of
 from agent_torch.wheels.http import Session
+from agent_torch.wheels.parallel import in_parallel
 from agent_torch.wheels.progress import Progress, size_text
 
 MAX_WHEEL_BYTES = 32 * 10**9
@@ -196,41 +196,16 @@ class Downloader:
 
     def _sources(self, wheel: Wheel) -> list[str]:
         """PyTorch's two hosts serve the same files, and have failed apart. A mirror has no such twin."""
-        host = host_of(wheel.url)
+        url, host = wheel.url + wheel.signature, host_of(wheel.url)
         if not {host, *map(host_of, self._settings.index_url)}.issubset(PYTORCH_HOSTS):
-            return [wheel.url]
-        return [wheel.url, *(wheel.url.replace(host, other, 1) for other in PYTORCH_HOSTS if other != host)]
+            return [url]
+        return [url, *(wheel.url.replace(host, other, 1) for other in PYTORCH_HOSTS if other != host)]
 
 
 def for_each(items: Iterable[_Item], job: Callable[[_Item], _Result]) -> dict[_Item, _Result]:
-    """A job's result for each item, a few at a time. A failure is raised once the others have finished."""
-    order = list(dict.fromkeys(items))
-    waiting = collections.deque(order)
-    results: dict[_Item, _Result] = {}
-    errors: list[Exception] = []
-
-    def work() -> None:
-        while True:
-            try:
-                item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                results[item] = job(item)
-            except Exception as error:  # noqa: BLE001 (the calling thread raises it)
-                errors.append(error)
-
-    # Not an executor: on Ctrl-C, Python would wait for its threads, and so for gigabytes.
-    threads = [threading.Thread(target=work, daemon=True) for _ in order[:_AT_ONCE]]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        # Only a wait with a time limit can be interrupted on Windows.
-        while thread.is_alive():
-            thread.join(0.5)
-    if errors:
-        raise errors[0]
-    return {item: results[item] for item in order}
+    """A download's result for each item, a few at a time."""
+    distinct = list(dict.fromkeys(items))
+    return dict(zip(distinct, in_parallel(job, distinct, _AT_ONCE)))
 
 
 def plain_filename(wheel: Wheel) -> str:

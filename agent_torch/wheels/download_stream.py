@@ -13,7 +13,14 @@ import attrs
 import requests
 
 from agent_torch.wheels.hosts import local_path
-from agent_torch.wheels.http import REQUEST_ERRORS, RefusedRedirect, Session, describe
+from agent_torch.wheels.http import (
+    REQUEST_ERRORS,
+    RefusedRedirect,
+    Session,
+    describe,
+    header_number,
+    retry_after,
+)
 
 CHUNK_BYTES = 1 << 20
 _SLOWEST_BYTES_A_SECOND = 1000
@@ -29,7 +36,7 @@ class StreamFailed(Exception):
     pause: the seconds that the server asks us to wait.
     """
 
-    def __init__(self, reason: str, *, lasting: bool = False, pause: int = 0) -> None:
+    def __init__(self, reason: str, *, lasting: bool = False, pause: float = 0) -> None:
         super().__init__(reason)
         self.lasting = lasting
         self.pause = pause
@@ -88,7 +95,7 @@ def _from_server(
     part = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
     size: int | None
     if reply.status_code == 200:
-        start, size = 0, _number(reply, "Content-Length")
+        start, size = 0, header_number(reply.headers, "Content-Length")
     elif reply.status_code == 206 and part and int(part[1]) == start:
         size = int(part[2])
     elif reply.status_code in (206, 416) and start:
@@ -96,8 +103,7 @@ def _from_server(
         return _from_server(stack, session, method, url, timeout, 0)
     else:
         passing = reply.status_code in (408, 429) or reply.status_code >= 500
-        pause = _number(reply, "Retry-After") or 0
-        raise StreamFailed(f"HTTP {reply.status_code}", lasting=not passing, pause=pause)
+        raise StreamFailed(f"HTTP {reply.status_code}", lasting=not passing, pause=retry_after(reply.headers))
     # read1 (urllib3 2.2) returns what has come, so that a trickle is noticed and a cut loses nothing.
     read = getattr(reply.raw, "read1", reply.raw.read)
     return Stream(
@@ -106,11 +112,6 @@ def _from_server(
         revision=reply.headers.get("ETag") or reply.headers.get("Last-Modified", ""),
         chunks=_unless_trickling(_chunks(read, None if size is None else size - start), silence),
     )
-
-
-def _number(reply: requests.Response, header: str) -> int | None:
-    value = reply.headers.get(header, "").strip()
-    return int(value) if re.fullmatch(r"[0-9]{1,18}", value) else None
 
 
 def _chunks(read: Callable[[int], bytes], expected: int | None) -> Iterator[bytes]:

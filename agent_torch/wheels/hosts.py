@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from agent_torch.model.credentials import user_info_in, without_user_info
 from agent_torch.model.settings import PYTORCH_HOSTS, Settings
 
-_USER_INFO = re.compile(r"^(\w+://)([^/]*)@")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 class Hosts:
     def __init__(self, settings: Settings) -> None:
         named = (*settings.index_url, settings.storage_url, *settings.find_links, *settings.extra_index_url)
-        self._user_info = [(address(url), _user_info_in(url)) for url in named]
+        self._user_info = [(address(url), user_info_in(url)) for url in named]
         self._names = {host_of(base) for base, _ in self._user_info}
         if self._names.intersection(PYTORCH_HOSTS):
             self._names.update(PYTORCH_HOSTS)
@@ -37,7 +36,7 @@ class Hosts:
         return max(above)[1] if above else here[0][1] if here else ""
 
     def authorized(self, url: str) -> str:
-        info = "" if _user_info_in(url) else self.user_info(url)
+        info = "" if user_info_in(url) else self.user_info(url)
         return url.replace("://", f"://{info}@", 1) if info else url
 
 
@@ -45,7 +44,7 @@ def address(location: str) -> str:
     """A configured URL or path, as a URL without credentials or a trailing slash."""
     if "://" not in location:
         return Path(os.path.abspath(os.path.expanduser(location))).as_uri()
-    return _USER_INFO.sub(r"\1", location).rstrip("/")
+    return without_user_info(location).rstrip("/")
 
 
 def host_of(url: str) -> str:
@@ -73,8 +72,3 @@ def local_path(url: str) -> Path | None:
     if parts.netloc not in ("", "localhost"):
         return Path(f"//{parts.netloc}{path}")
     return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)
-
-
-def _user_info_in(url: str) -> str:
-    found = _USER_INFO.match(url)
-    return found[2] if found else ""

@@ -6,7 +6,9 @@ import os
 import re
 import socket
 import ssl
-from typing import Iterator
+import time
+from email.utils import mktime_tz, parsedate_tz
+from typing import Iterator, Mapping
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 import requests
@@ -75,6 +77,20 @@ class Session(requests.Session):
             user, _, password = info.partition(":")
             HTTPBasicAuth(unquote_to_bytes(user), unquote_to_bytes(password))(request)
         return request
+
+
+def header_number(headers: Mapping[str, str], name: str) -> int | None:
+    value = headers.get(name, "").strip()
+    return int(value) if re.fullmatch(r"[0-9]{1,18}", value) else None
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds that a server asks us to wait, as a number or as a date; 0 if it does not ask."""
+    try:
+        date = parsedate_tz(headers.get("Retry-After", ""))
+        return max(mktime_tz(date) - time.time(), 0) if date else header_number(headers, "Retry-After") or 0
+    except (ValueError, OverflowError, IndexError):
+        return 0
 
 
 def describe(error: BaseException) -> str:

@@ -9,16 +9,20 @@ import attrs
 from packaging.version import Version
 
 from agent_torch.model.wheel import Wheel, wheel_at
-from agent_torch.wheels.pages import NO_HASH
+from agent_torch.wheels.pages import HAS_METADATA, NO_HASH
 
 
 @attrs.frozen
 class Part:
-    """One project's rows on one page. ``locate`` gives a row's real URL, or None to leave it out."""
+    """One project's rows on one page. ``locate`` gives a row's real URL, or None to leave it out.
+
+    signatures: as in ``Page``.
+    """
 
     releases: Mapping[str, str]
     locate: Callable[[str], str | None]
     origin: str
+    signatures: Mapping[str, str] = attrs.field(factory=dict, repr=False)
 
 
 class MergedListing:
@@ -54,9 +58,13 @@ class MergedListing:
 def _wheels(part: Part, rows: str) -> list[Wheel]:
     wheels: dict[str, Wheel | None] = {}
     for row in rows.split("\n"):
-        link, digest, *metadata = row.split(" ")
+        link, digest, *marks = row.split(" ")
         # Rows are sorted, so of two for one URL the one with a hash comes last.
         if url := part.locate(link):
             sha256 = None if digest == NO_HASH else digest
-            wheels[url] = wheel_at(url, sha256=sha256, has_metadata=bool(metadata), origin=part.origin)
+            wheel = wheel_at(url, sha256=sha256, has_metadata=HAS_METADATA in marks, origin=part.origin)
+            pythons = marks[-1] if marks and marks[-1] != HAS_METADATA else ""
+            if wheel and (pythons or part.signatures):
+                wheel = attrs.evolve(wheel, requires_python=pythons, signature=part.signatures.get(link, ""))
+            wheels[url] = wheel
     return [wheel for wheel in wheels.values() if wheel]

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
+import time
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Iterator
+
+_POLL_SECONDS = 0.1
 
 if sys.platform == "win32":
     import msvcrt
@@ -63,6 +67,22 @@ def try_lock(path: Path) -> Iterator[bool]:
         yield _acquire(descriptor) and _is_at(descriptor, path)
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def lock(
+    path: Path, on_wait: Callable[[], None], between_tries: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """``on_wait`` is called once if another has the lock. ``between_tries`` may raise to give up."""
+    for attempt in itertools.count():
+        with try_lock(path) as locked:
+            if locked:
+                yield
+                return
+        if not attempt:
+            on_wait()
+        between_tries()
+        time.sleep(_POLL_SECONDS)
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import re
 import time
-from email.utils import mktime_tz, parsedate_tz
 from typing import Callable, Mapping, TypeVar
 
 import attrs
 import requests
 
 from agent_torch.model.settings import Settings
-from agent_torch.wheels.http import REQUEST_ERRORS, ForeignRedirect, Session, describe
+from agent_torch.wheels.http import (
+    REQUEST_ERRORS,
+    ForeignRedirect,
+    Session,
+    describe,
+    header_number,
+    retry_after,
+)
 from agent_torch.wheels.network import Deadline, Failure, FetchError
 from agent_torch.wheels.pages import MAX_PAGE_BYTES, TOO_LARGE
 
@@ -46,7 +52,7 @@ class Reply:
         limit = re.search(r"max-age=\"?([0-9]{1,12})", control)
         if not limit or "no-store" in control or "no-cache" in control:
             return 0
-        return min(int(limit[1]) - (_seconds(self.headers.get("Age", "")) or 0), MAX_AGE)
+        return min(int(limit[1]) - (header_number(self.headers, "Age") or 0), MAX_AGE)
 
 
 class LookupClient:
@@ -76,7 +82,7 @@ class LookupClient:
             headers["If-None-Match"] = etag
         pauses = list(RETRY_PAUSES)
         while (left := self._deadline.left()) > 0:
-            asked_to_wait = None
+            asked_to_wait = 0.0
             try:
                 with self._session.request(method, url, headers=headers, stream=True, timeout=left) as reply:
                     self.answered = True
@@ -87,7 +93,7 @@ class LookupClient:
                     reason = f"HTTP {status}" + (", check the credentials" if status == 401 else "")
                     if status not in _RETRIED:
                         raise FetchError("absent" if status in _ABSENT else "fault", reason)
-                    asked_to_wait = _retry_after(reply.headers.get("Retry-After", ""))
+                    asked_to_wait = retry_after(reply.headers)
             except ForeignRedirect as error:
                 # pypiserver sends unknown projects to PyPI, and a sign-in service lies on a host of its own.
                 raise FetchError("absent", describe(error)) from None
@@ -97,7 +103,7 @@ class LookupClient:
                     continue
                 if not re.search("cut short|reset|closed", reason):
                     raise FetchError("fault", reason) from None
-            pause = max(pauses.pop(0), asked_to_wait or 0) if pauses else None
+            pause = max(pauses.pop(0), asked_to_wait) if pauses else None
             if pause is None or pause >= self._deadline.left():
                 raise FetchError("outage" if asked_to_wait else "fault", reason)
             time.sleep(pause)
@@ -118,16 +124,3 @@ class LookupClient:
         if reply.raw.length_remaining:
             raise requests.exceptions.ChunkedEncodingError
         return b"".join(chunks)
-
-
-def _retry_after(header: str) -> float | None:
-    """The header gives seconds or a date."""
-    try:
-        date = parsedate_tz(header)
-        return max(mktime_tz(date) - time.time(), 0) if date else _seconds(header)
-    except (ValueError, OverflowError, IndexError):
-        return None
-
-
-def _seconds(header: str) -> int | None:
-    return int(header) if re.fullmatch(r"[0-9]{1,12}", header) else None

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import threading
 import time
-from typing import TYPE_CHECKING, Callable, Generic, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
 
 import attrs
 
 from agent_torch.model.settings import Settings
 from agent_torch.wheels.hosts import Hosts, origin_of
 from agent_torch.wheels.page_cache import Entry, PageCache
+from agent_torch.wheels.parallel import Background, in_parallel
 
 if TYPE_CHECKING:
     from agent_torch.wheels.lookup_client import LookupClient
 
 OUTAGE_SECONDS = 120
 MAX_PARALLEL = 16
+# As a share of the timeout.
+SHORT_TRY = 0.2
 
 T = TypeVar("T")
 
@@ -65,69 +66,44 @@ class Deadline:
         return time.monotonic() - self._start
 
 
-class Background(Generic[T]):
-    """A call in a daemon thread. concurrent.futures would wait for a hanging connection at exit."""
-
-    def __init__(self, function: Callable[[], T]) -> None:
-        self._result: list[T] = []
-        self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, args=(function,), daemon=True)
-        self._thread.start()
-
-    def _run(self, function: Callable[[], T]) -> None:
-        try:
-            self._result.append(function())
-        except BaseException as error:  # noqa: BLE001 (raised again in the thread that waits)
-            self._error = error
-
-    def finished(self, timeout: float | None) -> bool:
-        self._thread.join(timeout)
-        return not self._thread.is_alive()
-
-    def result(self) -> T:
-        self._thread.join()
-        if self._error:
-            raise self._error
-        return self._result[0]
-
-
-def in_parallel(functions: Sequence[Callable[[], T]]) -> list[T]:
-    others = [Background(function) for function in functions[1:]]
-    return [function() for function in functions[:1]] + [other.result() for other in others]
-
-
 class Network:
+    """A server's time is lost once. After that, whatever is likely to hang too gets a short try."""
+
     def __init__(self, settings: Settings, cache: PageCache) -> None:
         self._settings = settings
         self._hosts = Hosts(settings)
         self._cache = cache
+        self._indexes = {origin_of(url) for url in settings.index_url}
         self._outages: dict[str, Failure] = {}
         self._answering: set[str] = set()
+        self._late: set[str] = set()
 
     def fetch(
-        self, urls: Sequence[str], read: Callable[[LookupClient, str], T], deadline: Deadline
+        self,
+        urls: Sequence[str],
+        read: Callable[[LookupClient, str], T],
+        deadline: Deadline,
+        *,
+        files: bool = False,
     ) -> dict[str, T | Failure]:
-        """``read(client, url)`` for each URL, or why it failed. Returns by the deadline."""
-        waiting = collections.deque(dict.fromkeys(urls))
-        results: dict[str, T | Failure] = {}
+        """``read(client, url)`` for each URL, or why it failed. Returns by the deadline.
 
-        def work() -> None:
-            while True:
-                try:
-                    url = waiting.popleft()
-                except IndexError:
-                    return
-                results[url] = self._reason_not_to_ask(url) or self._fetch(url, read, deadline)
+        files: the URLs are no pages. A server's files fail together, and apart from its pages.
+        """
 
-        in_parallel([work] * min(len(waiting), MAX_PARALLEL))
-        return results
+        def outcome(url: str) -> T | Failure:
+            scope = f"files {origin_of(url)}" if files else url
+            return self._reason_not_to_ask(url, scope) or self._fetch(url, scope, read, deadline)
 
-    def _reason_not_to_ask(self, url: str) -> Failure | None:
+        distinct = list(dict.fromkeys(urls))
+        return dict(zip(distinct, in_parallel(outcome, distinct, MAX_PARALLEL)))
+
+    def _reason_not_to_ask(self, url: str, scope: str) -> Failure | None:
         if self._settings.offline:
             return OFFLINE
         if not self._hosts.names(url):
             return Failure("fault", "the settings do not name this host")
-        for key in map(self._outage_key, (origin_of(url), url)):
+        for key in map(self._outage_key, (origin_of(url), scope)):
             if key in self._outages:
                 return self._outages[key]
             entry = self._cache.load(key)
@@ -135,9 +111,14 @@ class Network:
                 return Failure("outage", f"{entry.content}, a moment ago")
         return None
 
-    def _fetch(self, url: str, read: Callable[[LookupClient, str], T], deadline: Deadline) -> T | Failure:
+    def _fetch(
+        self, url: str, scope: str, read: Callable[[LookupClient, str], T], deadline: Deadline
+    ) -> T | Failure:
         from agent_torch.wheels.lookup_client import LookupClient
 
+        origin, short_try = origin_of(url), self._settings.timeout * SHORT_TRY
+        if self._is_suspect(origin) and deadline.left() > short_try:
+            deadline = Deadline(short_try)
         client = LookupClient(self._settings, deadline)
         # A server that had little of the time is not to blame for missing the deadline.
         had_time = deadline.left() > deadline.seconds / 2
@@ -148,16 +129,23 @@ class Network:
                 break
         else:
             result = running.result()
-        origin = origin_of(url)
         if not isinstance(result, Failure):
             deadline.renew()
         if not isinstance(result, Failure) or result.kind != "outage":
             self._answering.add(origin)
-        elif had_time:
-            key = self._outage_key(url if origin in self._answering or client.answered else origin)
+            return result
+        if deadline.left() <= 0:
+            self._late.add(origin)
+        if had_time:
+            key = self._outage_key(scope if origin in self._answering or client.answered else origin)
             self._outages[key] = result
             self._cache.store(key, Entry(result.reason, OUTAGE_SECONDS))
         return result
+
+    def _is_suspect(self, origin: str) -> bool:
+        """Where no server has answered, the network is to blame. An index is worth its time even then."""
+        cut_off = bool(self._late) and not self._answering
+        return origin in self._late or (cut_off and origin not in self._indexes)
 
     def _outage_key(self, where: str) -> str:
         # Whoever raises the timeout wants another try.

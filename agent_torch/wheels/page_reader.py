@@ -42,14 +42,13 @@ GetPages = Callable[[Sequence[str]], Mapping[str, Outcome]]
 
 
 class PageReader:
-    """Asks for each page at most once. ``signatures`` gathers those of all pages."""
+    """Asks for each page at most once."""
 
     def __init__(self, network: Network, cache: PageCache) -> None:
         self._network = network
         self._cache = cache
         self._outcomes: dict[str, Outcome] = {}
         self._entries: dict[str, Entry | None] = {}
-        self.signatures: dict[str, str] = {}
 
     def current(self, urls: Sequence[str], deadline: Deadline) -> Mapping[str, Outcome]:
         remote = []
@@ -57,7 +56,7 @@ class PageReader:
             if url in self._outcomes:
                 continue
             if path := local_path(url):
-                self._outcomes[url] = self._read_local(url, path)
+                self._outcomes[url] = _read_local(url, path)
             elif (entry := self._entry(url)) and entry.fresh:
                 self._outcomes[url] = _outcome(url, entry)
             else:
@@ -122,7 +121,6 @@ class PageReader:
         except PageError as error:
             raise FetchError("empty" if isinstance(error, NotAListing) else "fault", str(error)) from None
         entry = Entry({"projects": page.projects, "folders": page.folders}, max_age, etag)
-        self.signatures.update(page.signatures)
         if not (page.projects or page.folders or is_listing):
             # A sign-in page must not take the place of the last good page.
             raise FetchError("empty", NO_WHEEL.reason)
@@ -130,15 +128,14 @@ class PageReader:
             self._cache.store(url, entry)
         return Found(url, page, max_age, entry.stored_at)
 
-    def _read_local(self, url: str, path: Path) -> Outcome:
-        try:
-            page = _local_page(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return Failure("absent", "no such file or folder")
-        except (OSError, ValueError, PageError) as error:
-            return Failure("fault", getattr(error, "strerror", None) or str(error))
-        self.signatures.update(page.signatures)
-        return Found(url, page)
+
+def _read_local(url: str, path: Path) -> Outcome:
+    try:
+        return Found(url, _local_page(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return Failure("absent", "no such file or folder")
+    except (OSError, ValueError, PageError) as error:
+        return Failure("fault", getattr(error, "strerror", None) or str(error))
 
 
 def _listing_page(client: LookupClient, url: str) -> bytes:

@@ -13,6 +13,7 @@ from typing import Iterator, Mapping
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import attrs
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from agent_torch.model.backend import backend_named
@@ -26,18 +27,24 @@ MAX_LINKS = 200_000
 MAX_LINK_LENGTH = 4096
 MAX_FOLDER_LENGTH = 512
 NO_HASH = "-"
+HAS_METADATA = "m"
 
 _FLAGS = re.IGNORECASE | re.ASCII
 _TAG = re.compile(
-    r"""<(?:!--|(a|base|/?html|script|style)(?![^\s>])"""
+    r"""<(?:!--|(a|base|meta|/?html|script|style)(?![^\s>])"""
     r"""([^>=]*(?:=\s*(?:"[^"]*"?|'[^']*'?)?[^>=]*){0,64})(>?))""",
     _FLAGS,
 )
 _END_OF = {"": "-->", "script": "</script", "style": "</style"}
-_HREF = re.compile(r"""\shref\s*=\s*(?:"([^"]*)|'([^']*)|(\S*))""", _FLAGS)
-_METADATA = re.compile(r"""-metadata(?!\s*=\s*["']?false)""")
+_VALUE = r"""\s*=\s*(?:"([^"]*)|'([^']*)|(\S*))"""
+_HREF = re.compile(rf"\shref{_VALUE}", _FLAGS)
+_DATA = re.compile(
+    rf"data-(?<=\sdata-)(yanked|requires-python|core-metadata|dist-info-metadata)(?![^\s=/])(?:{_VALUE})?"
+)
+_LATER_API = re.compile(r"""\scontent\s*=\s*["']?([2-9]|[1-9][0-9]{1,5})\.""", _FLAGS)
+_SPECIFIERS = re.compile(r"[<>=!~][\w<>=!~.,*]{1,200}", re.ASCII)
 # Ignoring case in the digest too would be five times slower.
-_SHA256 = re.compile(r"(?i:sha256)=([0-9a-fA-F]{64})(?:&|$)", re.ASCII)
+_SHA256 = re.compile(r"(?:.*&)??(?i:sha256)=([0-9a-fA-F]{64})(?:&|$)", re.ASCII)
 # Dots multiply the tags that a name stands for, so their number is limited.
 _WHEEL_NAME = re.compile(
     r"([\w.]+)-([\w.!]+)(?:\+[\w.]+)?(?:-\d\w*)?(?:-\w+(?:\.\w+){0,7}){3}\.whl", re.ASCII
@@ -57,7 +64,7 @@ class Page:
     """The wheels that a page links to, in a form that is quick to store and to load.
 
     projects: normalised name -> public version -> one line for each file: its URL, its SHA-256 or ``-``,
-        and ``m`` if it has PEP 658 metadata.
+        ``m`` if it has PEP 658 metadata, and the Pythons that it is for if the page tells them.
     folders: the back-end folders that the page links to.
     signatures: for links whose query holds a secret, URL -> that query. Such a page is never stored.
     """
@@ -83,7 +90,7 @@ class PageBuilder:
         self._base = self._safe_url(href) or self._base
         self._resolved.clear()
 
-    def add(self, href: str, has_metadata: bool = False) -> None:
+    def add(self, href: str, has_metadata: bool = False, pythons: str = "") -> None:
         """Raises PageError past the limit."""
         self._links += 1
         if self._links > MAX_LINKS:
@@ -112,7 +119,11 @@ class PageBuilder:
             else:
                 self._signatures[url] = query
         digest = _SHA256.match(fragment)
-        row = f"{url} {digest[1].lower() if digest else NO_HASH}{' m' if has_metadata else ''}"
+        row = f"{url} {digest[1].lower() if digest else NO_HASH}"
+        if has_metadata:
+            row += f" {HAS_METADATA}"
+        if pythons and _SPECIFIERS.fullmatch(pythons):
+            row += f" {pythons}"
         self._rows[wheel[1], wheel[2]].add(row)
 
     def page(self) -> Page:
@@ -122,7 +133,7 @@ class PageBuilder:
                 public = str(Version(version))
             except InvalidVersion:
                 continue  # torch_xla-nightly-..., which no current installer takes.
-            releases[re.sub(r"[_.]+", "-", name).lower()].setdefault(public, []).extend(rows)
+            releases[canonicalize_name(name)].setdefault(public, []).extend(rows)
         projects = {
             project: {version: "\n".join(sorted(rows)) for version, rows in versions.items()}
             for project, versions in releases.items()
@@ -156,16 +167,18 @@ class PageBuilder:
 
 
 def parse_page(data: bytes, url: str) -> Page:
-    """Raises PageError for a page that is cut short."""
+    """Raises PageError for a page that is cut short, or of a later kind."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8", errors="replace")
     builder = PageBuilder(url)
     inside_html = has_base = False
     for name, attributes in _tags(text):
         if name == "a":
-            href = _href(attributes)
-            if href and "data-yanked" not in attributes:
-                builder.add(href, bool(_METADATA.search(attributes)))
+            _add_anchor(builder, attributes)
+        elif name == "meta":
+            # PEP 629.
+            if "pypi:repository-version" in attributes and (later := _LATER_API.search(attributes)):
+                raise PageError(f"the page follows version {later[1]} of the index API, and we read 1")
         elif name == "base" and not has_base:
             builder.set_base(_href(attributes))
             has_base = True
@@ -174,6 +187,15 @@ def parse_page(data: bytes, url: str) -> Page:
     if inside_html:
         raise PageError("the page is cut short")
     return builder.page()
+
+
+def _add_anchor(builder: PageBuilder, attributes: str) -> None:
+    data = {name: a or b or c for name, a, b, c in _DATA.findall(attributes.lower())}
+    if "yanked" not in data and (href := _href(attributes)):
+        # PEP 714's name for the attribute beats PEP 658's.
+        metadata = data.get("core-metadata", data.get("dist-info-metadata", "false"))
+        pythons = "".join(_unescaped(data["requires-python"]).split()) if "requires-python" in data else ""
+        builder.add(href, metadata != "false", pythons)
 
 
 def _tags(text: str) -> Iterator[tuple[str, str]]:
@@ -193,10 +215,14 @@ def _tags(text: str) -> Iterator[tuple[str, str]]:
 def _href(attributes: str) -> str:
     found = _HREF.search(attributes)
     href = (found[1] or found[2] or found[3] or "").strip() if found else ""
-    if len(href) > MAX_LINK_LENGTH:
+    return _unescaped(href)
+
+
+def _unescaped(value: str) -> str:
+    if len(value) > MAX_LINK_LENGTH:
         return ""
-    if "&" in href:
+    if "&" in value:
         from html import unescape
 
-        return unescape(href)
-    return href
+        return unescape(value)
+    return value

@@ -18,6 +18,7 @@ import re
 from pathlib import Path
 from typing import Iterator, Mapping
 
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from agent_torch.model.errors import InputError
@@ -45,7 +46,7 @@ class Table:
         ends = [*(heading.start() for heading in headings), len(self._text)]
         self._sections: dict[str, list[tuple[int, int]]] = {}
         for heading, end in zip(headings, ends[1:]):
-            project = re.sub(r"[_.]", "-", heading[1].strip().lower())
+            project = canonicalize_name(heading[1].strip())
             self._sections.setdefault(project, []).append((heading.end(), end))
         self.date = self._date({key.lower(): value for key, value in _FIELD.findall(self._text, 0, ends[0])})
 

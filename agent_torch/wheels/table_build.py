@@ -29,7 +29,7 @@ _PATIENCE = 6
 Rows = Dict[str, Dict[str, Optional[str]]]
 
 
-def build_table(settings: Settings, output: Path, date: datetime.date, report: Callable[[str], None]) -> None:
+def build_table(settings: Settings, output: Path, report: Callable[[str], None]) -> None:
     """Merge what the indexes and the buckets list now into ``output``. A failure leaves it as it was."""
     old = Table(output) if output.exists() else None
     rows: Rows = {project: old.rows(project) for project in old.projects} if old else {}
@@ -43,7 +43,7 @@ def build_table(settings: Settings, output: Path, date: datetime.date, report: C
                 report(f"warning: the hash of {path} has changed from {known[path]} to {digest}")
             known[path] = digest or known.get(path)
     try:
-        write_atomically(output, table_text(rows, date).encode())
+        write_atomically(output, table_text(rows, datetime.date.today()).encode())
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror or error}") from None
     report(f"{output}: {sum(map(len, rows.values()))} wheels, {added} new, {changed} with another hash")

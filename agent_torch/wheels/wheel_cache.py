@@ -14,7 +14,7 @@ import re
 import shutil
 import time
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, Mapping
+from typing import Callable, ContextManager, Iterable, Mapping
 
 import attrs
 
@@ -30,14 +30,13 @@ from agent_torch.wheels.download import (
     plain_filename,
 )
 from agent_torch.wheels.hosts import local_path
-from agent_torch.wheels.locks import hold_until_exit, remove_unless_held, try_lock
+from agent_torch.wheels.locks import hold_until_exit, lock, remove_unless_held, try_lock
 from agent_torch.wheels.progress import Progress, size_text
 
 # The layout's version is in the folder's name, so releases with different layouts never meet.
 FOLDER = "wheels-1"
 GRACE_SECONDS = 600
 _PATIENCE_SECONDS = 300
-_POLL_SECONDS = 0.1
 _KEY = re.compile(r"[0-9a-f]{32}")
 
 
@@ -198,22 +197,20 @@ class _Cache:
                     return None
         return str(receipt.sha256) if receipt else None
 
-    @contextlib.contextmanager
-    def _locked(self, wheel: Wheel, entry: _Entry) -> Iterator[None]:
+    def _locked(self, wheel: Wheel, entry: _Entry) -> ContextManager[None]:
         """Wait for another task's download for as long as it moves."""
-        self._root.mkdir(parents=True, exist_ok=True)
         last_usage, since = None, time.monotonic()
-        while time.monotonic() - since < _PATIENCE_SECONDS:
-            with try_lock(entry.lock) as locked:
-                if locked:
-                    yield
-                    return
-            if last_usage is None:
-                self._say(f"waiting for another task that is downloading {wheel.filename}")
+
+        def check_progress() -> None:
+            nonlocal last_usage, since
             if (usage := entry.usage()) != last_usage:
                 last_usage, since = usage, time.monotonic()
-            time.sleep(_POLL_SECONDS)
-        raise Unavailable(f"another task's download of {wheel.filename} has stopped moving")
+            elif time.monotonic() - since > _PATIENCE_SECONDS:
+                raise Unavailable(f"another task's download of {wheel.filename} has stopped moving")
+
+        self._root.mkdir(parents=True, exist_ok=True)
+        waiting = f"waiting for another task that is downloading {wheel.filename}"
+        return lock(entry.lock, lambda: self._say(waiting), check_progress)
 
     def _download(self, wheel: Wheel, entry: _Entry, path: Path) -> None:
         def admit(size: int) -> None:

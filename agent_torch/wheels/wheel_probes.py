@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING, Sequence
 
 from agent_torch.model.wheel import Wheel
 from agent_torch.wheels.hosts import local_path
+from agent_torch.wheels.metadata import metadata_in, parse_requires
 from agent_torch.wheels.network import Deadline, Failure, FetchError, Network
 from agent_torch.wheels.page_cache import Entry, PageCache
-from agent_torch.wheels.pages import MAX_PAGE_BYTES
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from agent_torch.wheels.lookup_client import LookupClient
 
 _BRIEFLY = 600
@@ -39,7 +36,9 @@ class WheelProbes:
             self._present[url] = bool(entry and entry.content)
             if not (entry and entry.fresh):
                 remote[url] = entry
-        for url, outcome in self._network.fetch(list(remote), _head, Deadline(self._timeout)).items():
+        for url, outcome in self._network.fetch(
+            list(remote), _head, Deadline(self._timeout), files=True
+        ).items():
             if not isinstance(outcome, Failure) or outcome.kind == "absent":
                 self._present[url] = outcome is True
                 self._cache.store(f"head {url}", Entry(outcome is True, _BRIEFLY))
@@ -48,15 +47,18 @@ class WheelProbes:
     def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
         if wheel.hashed_url not in self._requires:
             path = local_path(wheel.url)
-            self._requires[wheel.hashed_url] = _local_requires(path) if path else self._remote_requires(wheel)
+            self._requires[wheel.hashed_url] = (
+                parse_requires(metadata_in(path)) if path else self._remote_requires(wheel)
+            )
         return self._requires[wheel.hashed_url]
 
     def _remote_requires(self, wheel: Wheel) -> tuple[str, ...] | None:
         key = f"requires {wheel.hashed_url}"
         entry = self._cache.load(key)
         if wheel.has_metadata and not (entry and entry.fresh):
-            url = wheel.url.partition("?")[0] + ".metadata"
-            outcome = self._network.fetch([url], _metadata, Deadline(self._timeout))[url]
+            path, mark, query = (wheel.url + wheel.signature).partition("?")
+            url = f"{path}.metadata{mark}{query}"
+            outcome = self._network.fetch([url], _metadata, Deadline(self._timeout), files=True)[url]
             if not isinstance(outcome, Failure):
                 # Only a hash ties the answer to the file: nightlies are overwritten.
                 entry = Entry(outcome, _FOR_EVER if wheel.sha256 else _BRIEFLY)
@@ -64,15 +66,6 @@ class WheelProbes:
             elif outcome.kind == "absent" and not (entry and entry.content is not None):
                 self._cache.store(key, Entry(None, _BRIEFLY))
         return tuple(entry.content) if entry and entry.content is not None else None
-
-
-def parse_requires(metadata: bytes) -> tuple[str, ...] | None:
-    """The Requires-Dist lines of a METADATA file; None for anything else, such as a sign-in page."""
-    headers = metadata.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").partition("\n\n")[0]
-    fields = [line.partition(":") for line in re.sub(r"\n[ \t]", " ", headers).split("\n")]
-    if not any(name.lower() == "metadata-version" for name, _, _ in fields):
-        return None
-    return tuple(" ".join(value.split()) for name, _, value in fields if name.lower() == "requires-dist")
 
 
 def _head(client: LookupClient, url: str) -> bool:
@@ -83,22 +76,7 @@ def _head(client: LookupClient, url: str) -> bool:
 
 
 def _metadata(client: LookupClient, url: str) -> tuple[str, ...]:
-    requires = parse_requires(client.request(url).body or b"")
+    requires = parse_requires(client.request(url).body)
     if requires is None:
         raise FetchError("fault", "the reply is not a wheel's metadata")
     return requires
-
-
-def _local_requires(path: Path) -> tuple[str, ...] | None:
-    import zipfile
-    import zlib
-
-    try:
-        with zipfile.ZipFile(path) as wheel:
-            for name in wheel.namelist():
-                if re.fullmatch(r"[^/]+\.dist-info/METADATA", name):
-                    with wheel.open(name) as file:
-                        return parse_requires(file.read(MAX_PAGE_BYTES))
-    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
-        return None  # The installer says what is wrong with the file.
-    return None

@@ -17,6 +17,7 @@ from agent_torch.wheels.pages import parse_page
 from tests.downloads.server import Files
 from tests.fleet.conftest import OLD_DRIVER, PLATFORM
 from tests.support.tools import installer_environ
+from tests.support.wheels import wheel_metadata
 
 FLEET = "workers { build: cpu, gpu-1: l4, gpu-2: l4, amd: mi300x }"
 RECORDED = "numpy==2.1.0\ntorch==2.9.1\ntorchvision==0.24.1\n"
@@ -381,6 +382,26 @@ def test_no_credential_is_stored_or_shown(mirror, origin, root, monkeypatch):
     assert result.status == 0 and listed_in(root) == NEEDED
     assert "s3cret" not in result.out + result.err
     assert not [path for path in snapshot(root) if b"s3cret" in path.read_bytes()]
+
+
+def test_a_wheel_for_later_pythons_is_refused_at_the_origin_and_on_the_mirror(
+    origin, mirror, cli, root, monkeypatch
+):
+    Path("table.txt").write_text("format = 1\ndate = 2026-01-01\n")
+    monkeypatch.setenv("AGENT_TORCH_TABLE", "table.txt")
+    name = "torchvision-0.24.1+cpu-py3-none-linux_x86_64.whl"
+    metadata = f"{wheel_metadata(name)}Requires-Python: >=3.12.2\n"
+    origin.add(f"/whl/cpu/{name}", files={"torchvision-0.24.1+cpu.dist-info/METADATA": metadata})
+    origin.add("/whl/cpu/torch-2.9.1+cpu-cp312-cp312-manylinux_2_28_x86_64.whl")
+    page = f'<a href="../cpu/{name}" data-requires-python="&gt;=3.12.2">'.encode()
+    origin.intercept = lambda handler: "torchvision/" in handler.path and handler.reply(200, page)
+    fleet = 'workers { old { like: cpu, python: "3.12.1" }, new { like: cpu, python: "3.12" } }'
+    assert mirror(fleet=fleet).status == 1
+    for index in (origin.url, str(root / "whl")):
+        result = cli("matrix", "requirements.txt", "--fleet", "fleet.conf", "--index-url", index, "--json")
+        old, new = result.json["workers"].values()
+        assert new["runs"]
+        assert "needs Python >=3.12.2, and this worker has 3.12.1" in old["error"]["message"]
 
 
 def test_a_mirror_can_be_filled_from_another_in_a_folder(mirror, root, tmp_path):

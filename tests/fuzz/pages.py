@@ -8,7 +8,7 @@ from pathlib import Path
 PAGE_URL = "https://mirror.example/repository/whl/torch/"
 PLAIN_URL = re.compile(r"https://[\w.:\[\]-]+/[\w%+:=&,~.?!/-]+", re.ASCII)
 SEEDS = (
-    b"<!DOCTYPE html>\n<html><body>"
+    b'<!DOCTYPE html>\n<html><meta name="pypi:repository-version" content="1.1"><body>'
     b'<a href="/whl/cu121/torch-2.4.0%2Bcu121-cp311-cp311-linux_x86_64.whl#sha256='
     + b"ab" * 32
     + b'" data-core-metadata="true" data-requires-python=">=3.8">x</a><br/></body></html>',

@@ -103,6 +103,17 @@ def test_without_a_whole_listing_the_table_answers(index, catalog, fault, reason
     assert paths(lookup.listings["torch-xla"], index.storage_url) == [TABLE_XLA]
 
 
+@pytest.mark.parametrize("truncated", ["true", "True"])
+def test_googles_own_marker_leads_to_the_next_page(truncated):
+    page = (
+        "<?xml version='1.0' encoding='UTF-8'?><ListBucketResult xmlns='http://doc.s3.amazonaws.com/2006-03-01'>"
+        f"<Name>b</Name><Prefix>a</Prefix><Marker/><NextMarker>a2</NextMarker><IsTruncated>{truncated}"
+        "</IsTruncated><Contents><Key>a1</Key><Generation>1</Generation><Size>1</Size></Contents>"
+        "</ListBucketResult>"
+    )
+    assert parse_listing(page.encode()) == (["a1"], "a2")
+
+
 def test_entities_are_not_expanded():
     with pytest.raises(PageError):
         parse_listing(b'<!DOCTYPE a [<!ENTITY b "c">]><ListBucketResult>&b;</ListBucketResult>')

@@ -11,7 +11,10 @@ from email.utils import formatdate
 
 import pytest
 
+from agent_torch import pipeline
+from agent_torch.model.settings import Settings
 from agent_torch.wheels import lookup_client, network
+from agent_torch.worker.description import load_worker
 from tests.wheels.samples import (
     BACKENDS,
     CPU,
@@ -156,6 +159,65 @@ def test_a_silent_server_is_waited_for_once(site, catalog, release):
     assert "a moment ago" in later.lookup(["torchvision"]).warnings["torchvision"]
     assert ("GET", "/whl/torchvision/") not in site.requests
     assert not catalog().lookup(["torchvision"]).warnings, "a longer timeout tries again"
+
+
+def hang(release, when=lambda path: True):
+    return lambda handler: when(handler.path) and not release.wait(30)
+
+
+def test_where_nothing_answers_a_later_server_gets_a_short_try_and_the_next_task_none(
+    index, other, catalog, release
+):
+    index.intercept = other.intercept = hang(release)
+    for ending in (")", ", a moment ago)"):
+        found = catalog(timeout=1, storage_url=other.storage_url)
+        assert f"(no answer in 1 s{ending}" in found.lookup(["torch"]).warnings["torch"]
+        assert f"(no answer in 0.2 s{ending}" in found.lookup(["libtpu"]).warnings["libtpu"]
+
+
+def test_silent_find_links_do_not_shorten_the_time_of_the_index(index, other, catalog, release):
+    index.intercept = other.intercept = hang(release)
+    found = catalog(timeout=0.5, find_links=(other.url,))
+    found.local("torch")
+    assert f"{index.url} (no answer in 0.5 s)" in found.lookup(["torch"]).warnings["torch"]
+
+
+def test_a_rewrite_asks_remote_find_links_and_the_index_at_once(site, other, tmp_path):
+    """Each answers only when the other has been asked."""
+    both = threading.Barrier(2, timeout=10)
+    other.intercept = lambda handler: both.wait() + 1 and handler.reply(200, flat(VISION))
+    site.intercept = lambda handler: len(site.requests) == 1 and both.wait() < 0
+    settings = Settings(index_url=(site.url,), find_links=(other.url,), cache_dir=str(tmp_path), timeout=30)
+    assert not pipeline.rewrite("torch<2.5\n", load_worker("cpu"), settings).warnings
+    assert not both.broken
+
+
+def test_a_server_that_has_trickled_once_gets_a_short_try_for_other_pages(index, catalog, release):
+    index.intercept = trickle(release)
+    found = catalog(timeout=1)
+    assert "incomplete after 1 s" in found.lookup(["torch"]).warnings["torch"]
+    assert " 0.2 s)" in found.lookup(["torchvision"]).warnings["torchvision"]
+
+
+def test_the_extra_index_is_asked_while_the_index_is_still_silent(index, other, catalog, release):
+    """The index answers only after the extra one has been asked."""
+    other.add(f"/simple/{CPU.partition('/')[2]}")
+    other.intercept = lambda handler: release.set()
+    index.intercept = lambda handler: release.wait(30) and handler.reply(401)
+    warning = catalog(timeout=4, extra_index_url=(other.pypi_url,)).lookup(["torch"]).warnings["torch"]
+    assert warning.endswith(f"(HTTP 401, check the credentials); using {other.pypi_url}")
+    assert len(other.requests) == 1
+
+
+def test_files_that_hang_are_waited_for_once_and_leave_the_pages_alone(site, catalog, release):
+    site.max_age, site.intercept = 0, hang(release, lambda path: ".whl" in path)
+    for _ in range(2):
+        found = catalog(timeout=2)
+        lookup = found.lookup(["torch"])
+        assert not lookup.warnings
+        assert [found.requires(wheel) for wheel in wheels_of(lookup.listings["torch"])] == [None, None]
+        assert not found.confirm(wheels_of(found.table("torch")))
+    assert sum(".whl" in path for _, path in site.requests) == 1
 
 
 def test_an_outage_is_forgotten(site, catalog, monkeypatch):

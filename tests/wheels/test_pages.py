@@ -98,12 +98,36 @@ def test_base_moves_relative_links():
         (f'#sha256={DIGEST.upper()}"', DIGEST, False),
         (f'" data-core-metadata="sha256={DIGEST}"', None, True),
         ('#md5=abcd" data-dist-info-metadata="true"', None, True),
+        (f'#egg=torch&amp;sha256={DIGEST}" DATA-CORE-METADATA', DIGEST, True),
+        ('" data-dist-info-metadata="true" data-core-metadata="false"', None, False),
+        ('?no-metadata&data-yanked" data-metadata-size="1"', None, False),
         (f'#sha256={DIGEST} --pre" data-core-metadata="false"', None, False),
     ],
 )
 def test_only_the_fragment_gives_the_hash(rest, sha256, has_metadata):
     [wheel] = wheels(f'<a href="{NAME}{rest}>'.encode())
     assert (wheel.sha256, wheel.has_metadata) == (sha256, has_metadata)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "pythons"),
+    [
+        ('data-requires-python="&gt;=3.10, &lt;3.14"', ">=3.10,<3.14"),
+        ('data-core-metadata="true" data-requires-python="!=3.14.1"', "!=3.14.1"),
+        ('data-requires-python="m"', ""),
+        ('data-requires-python=""', ""),
+    ],
+)
+def test_a_wheel_keeps_the_pythons_that_its_link_names(attributes, pythons):
+    [wheel] = wheels(f'<a href="{NAME}" {attributes}>'.encode())
+    assert (wheel.requires_python, wheel.has_metadata) == (pythons, "metadata" in attributes)
+
+
+def test_a_later_major_version_of_the_index_api_is_refused():
+    meta = b'<meta name="pypi:repository-version" content="%s">'
+    assert urls(meta % b"1.4" + flat(NAME)) == [URL + NAME]
+    with pytest.raises(PageError, match="version 2 of the index API"):
+        parse_page(meta % b"2.0" + flat(NAME), URL)
 
 
 def test_a_page_cut_anywhere_is_never_a_shorter_page():

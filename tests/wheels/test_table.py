@@ -1,4 +1,3 @@
-import datetime
 import json
 
 import pytest
@@ -86,12 +85,12 @@ def test_an_old_table_says_so_but_does_not_fail_offline_builds(index, catalog, t
 def test_build_merges_stable_wheels_into_the_rows_that_are_there(site, catalog, build, tmp_path):
     site.add(f"/whl/cpu/torch-2.6.0.dev20240914+cpu-{TAGS}")
     live = wheels_of(catalog().lookup(["torch"]).listings["torch"])[1:]
-    assert build(tmp_path / "table.txt", "--date", "2026-01-02") == 0
+    assert build(tmp_path / "table.txt") == 0
     merged = catalog().table("torch")
     assert paths(merged, site.url) == [CPU, CUDA, TABLE_CPU, TABLE_CUDA]
     assert [wheel.sha256 for wheel in wheels_of(merged)] == [live[0].sha256, live[1].sha256, DIGEST, None]
     assert paths(catalog().table("torch-xla"), site.storage_url) == [TABLE_XLA]
-    assert Table(tmp_path / "table.txt").date == datetime.date(2026, 1, 2)
+    assert Table(tmp_path / "table.txt").date >= TODAY
 
 
 def test_build_reads_the_index_and_not_the_cache_and_reports_a_changed_hash(site, build, tmp_path, capsys):

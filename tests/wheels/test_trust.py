@@ -6,6 +6,7 @@ import pytest
 
 from agent_torch.model.settings import Settings
 from agent_torch.wheels.hosts import Hosts
+from agent_torch.wheels.wheel_cache import cached_wheels
 from tests.wheels.samples import (
     CPU,
     DIGEST,
@@ -64,6 +65,24 @@ def test_a_signed_link_keeps_its_secret_for_the_installer_alone(index, catalog, 
     assert "s3cr" not in wheel.url
     assert found.authorized(wheel.hashed_url) == f"{wheel.url}?token=s3cr#sha256={DIGEST}"
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_signed_link_opens_the_metadata_and_the_download_also_on_a_copy_under_a_path(
+    index, catalog, tmp_path
+):
+    index.add(f"/copy/whl/{CPU}", ["sympy"])
+    link = f'<a href="/whl/{CPU}?token=s3cr" data-core-metadata="true">'.encode()
+    page = pages({"/copy/whl/torch/": link})
+    index.intercept = lambda handler: (
+        page(handler) or ("token=s3cr" not in handler.path and handler.reply(401))
+    )
+    found, log = catalog(f"{index.origin}/copy/whl"), []
+    [wheel] = wheels_of(found.lookup(["torch"]).listings["torch"])
+    assert found.authorized(wheel.url) == f"{wheel.url}?token=s3cr"
+    assert found.requires(wheel) == ("sympy",)
+    settings = Settings(index_url=(index.url,), cache_dir=str(tmp_path / "cache"), wheel_cache_gb=1)
+    assert cached_wheels([wheel], settings, log.append)[wheel].read_bytes() == index.files[f"/copy/whl/{CPU}"]
+    assert "s3cr" not in f"{wheel!r} {log}" and b"s3cr" not in cached_bytes(tmp_path)
 
 
 def test_a_redirect_on_the_same_server_keeps_the_credentials(site, catalog):
