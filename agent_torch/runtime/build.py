@@ -21,6 +21,7 @@ from agent_torch.runtime.handover import hand_over
 from agent_torch.runtime.installer import Installer
 from agent_torch.runtime.libpython import provide_libpython
 from agent_torch.runtime.nightlies import with_installable_nightlies
+from agent_torch.runtime.open_ranges import is_held_back, reopened
 from agent_torch.runtime.placeholders import placeholders_in
 from agent_torch.runtime.reuse import irreplaceable
 from agent_torch.runtime.second_pass import second_pass
@@ -84,9 +85,13 @@ def prepare(
         plan, keep = (choose or _choose)(target, text)
         handover = hand_over(target, text, plan, keep)
         before = target.installed()
-        steering = steer(target, handover.plan, before)
+        steering = steer(target, text, handover.plan, before)
+        steered = handover.text
+        if steering.on_page:
+            asked = target.lines(text)
+            steered = target.edited(steered, lambda line: reopened(line, asked, handover.plan))
         # Of two constraints on one project, the legacy resolver takes the first.
-        steered = steering.text(target.scratch, target.catalog.authorized) + handover.text
+        steered = steering.text(target.scratch, target.catalog.authorized) + steered
         on_failure.pop_all()
     return Build(
         plan=handover.plan, text=steered, asked=text, steering=steering, before=before, target=target
@@ -135,11 +140,13 @@ def abandon(build: Build, installer: Installer) -> None:
 
 
 def _choose(target: Target, text: str) -> tuple[Plan, Packages]:
-    keep = target.installed()
+    installed, asked = target.installed(), target.lines(text)
     # Outside a virtual environment, all that is installed is the image's.
-    if target.interpreter.is_virtual:
-        keep = irreplaceable(keep, target.inherited, target.lines(text))
-    return target.rewrite(text, keep), keep
+    keep = irreplaceable(installed, target.inherited, asked) if target.interpreter.is_virtual else installed
+    plan = target.rewrite(text, keep)
+    if is_held_back(target, asked, plan, installed):
+        return target.rewrite(text, installed), installed
+    return plan, keep
 
 
 def _clean_up(target: Target) -> None:

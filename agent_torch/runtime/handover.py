@@ -20,11 +20,10 @@ from agent_torch.requirements.edit import Edit, replace, requirement
 from agent_torch.requirements.line import Line
 from agent_torch.requirements.origins import on_pytorch_host
 from agent_torch.requirements.paths import path_at
-from agent_torch.requirements.wants import active_lines
-from agent_torch.requirements.writer import write
 from agent_torch.runtime import reuse
 from agent_torch.runtime.installer import MODERN_PIP
 from agent_torch.runtime.placeholders import placeholder
+from agent_torch.runtime.relative_paths import beside_the_file, with_absolute_paths
 from agent_torch.runtime.target import Packages, Target
 from agent_torch.wheels.download import Downloader, Unavailable
 from agent_torch.wheels.progress import Progress
@@ -35,7 +34,6 @@ _NEWER_PIP = f"pip>={dotted(MODERN_PIP)},<22.3"
 _NEW_PLATFORM_TAG = re.compile(r"manylinux_\d|macosx_(1[1-9]|[2-9]\d)_")
 _FIRST_ON_MANYLINUX_2_28 = Version("2.6")
 _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--no-index", "--trusted-host")
-_PLAIN_PATH = re.compile(r"[\w./+-]+")
 
 
 @attrs.frozen(kw_only=True)
@@ -70,13 +68,10 @@ def hand_over(target: Target, text: str, plan: Plan, keep: Packages) -> Handover
 
     outdated = reuse.outdated(choice, survey.right, installed, target.worker)
     survey = attrs.evolve(survey, right=survey.right - outdated)
-    missing = tuple(
-        pick for pick in choice.picks if pick.name not in survey.right and pick.source != "installed"
-    )
+    wanted = [pick for pick in choice.picks if pick.source != "installed"]
+    missing = tuple(pick for pick in wanted if pick.name not in survey.right)
     _upgrade_pip_for(target, missing, plan, installed)
-    if present := [
-        str(pick) for pick in choice.picks if pick.name in survey.right and pick.source != "installed"
-    ]:
+    if present := [str(pick) for pick in wanted if pick not in missing]:
         target.report(f"installed already: {', '.join(present)}")
     if outdated:
         listed = ", ".join(f"{name} {installed[name].version}" for name in sorted(outdated))
@@ -117,7 +112,7 @@ def _is_from(target: Target, package: Installed, line: Line) -> bool:
     """Whether the package came from the user's own source. An installer tells one commit from another."""
     url = line.url or ""
     if path := path_at(url):
-        url = Path(os.path.abspath(_anchored(target, path) or path)).as_uri()
+        url = Path(os.path.abspath(beside_the_file(path, target.base) or path)).as_uri()
     is_wheel = ".whl" in url or ".whl" in (package.url or "")
     return package.url is not None and (reuse.is_same_url(package.url, url) or not is_wheel)
 
@@ -184,22 +179,14 @@ def _hide_inherited(target: Target, picks: Sequence[Pick]) -> None:
 
 
 def _edited(target: Target, plan: Plan, survey: _Survey, installed: Packages) -> str:
-    document = target.read(plan.text)
-    top = set(document.lines)
-    edits: dict[Line, Edit] = {}
-    for line in active_lines(document.all_lines(), target.worker):
+    def edit(line: Line) -> Edit | None:
         pick = plan.choice.pick(line.name) if plan.choice and line.name and not line.constraint else None
         code = _code(target, line, pick, survey, installed) if pick and line.url else None
-        code = code or _with_absolute_paths(target, line, is_top=line in top)
-        if code != line.code:
-            edits[line] = replace(code, "")
+        code = code or with_absolute_paths(line, target.base, is_included=line.location not in top)
+        return replace(code, "") if code != line.code else None
 
-    def store(text: str) -> str:
-        path = target.scratch / f"{os.urandom(6).hex()}.txt"
-        path.write_text(text, encoding="utf-8")
-        return path.as_uri()
-
-    return write(document, edits, [], store)
+    top = {line.location for line in target.read(plan.text).lines}
+    return target.edited(plan.text, edit)
 
 
 def _code(target: Target, line: Line, pick: Pick, survey: _Survey, installed: Packages) -> str | None:
@@ -225,33 +212,3 @@ def _may_change(target: Target, url: str) -> bool:
     """Whether the user's source is a checkout, or a local file that may have been built again."""
     path = path_at(url)
     return ".whl" not in url or (path is not None and target.scratch not in path.parents)
-
-
-def _with_absolute_paths(target: Target, line: Line, *, is_top: bool) -> str:
-    """The installer reads a copy of the file in another folder, where relative paths lead nowhere."""
-    code = line.code
-    if target.base is None:
-        return code
-    for option in line.options if is_top and not line.url else ():
-        path = (
-            path_at(option.value)
-            if option.name in ("--requirement", "--constraint", "--find-links")
-            else None
-        )
-        if path and not path.is_absolute() and os.path.exists(target.base / path):
-            absolute = Path(os.path.abspath(target.base / path))
-            # pip splits options as a shell does.
-            spelled = str(absolute) if _PLAIN_PATH.fullmatch(str(absolute)) else absolute.as_uri()
-            code = code.replace(option.text, f"{option.name} {spelled}")
-    path = path_at(line.url) if line.url and not line.url.startswith("file:") else None
-    if line.url and path and (anchored := _anchored(target, path)):
-        is_plain = _PLAIN_PATH.fullmatch(str(anchored)) and "@" not in code.partition(line.url)[0]
-        code = code.replace(line.url, str(anchored) if is_plain else anchored.as_uri(), 1)
-    return code
-
-
-def _anchored(target: Target, path: Path) -> Path | None:
-    """Installers look for a package's path in the working folder; it may be beside the file instead."""
-    if target.base is None or os.path.exists(path) or not os.path.exists(target.base / path):
-        return None
-    return Path(os.path.abspath(target.base / path))

@@ -5,7 +5,6 @@ Steering installs nothing by itself. docs/installing.md says what works with whi
 
 from __future__ import annotations
 
-import hashlib
 import html
 from pathlib import Path
 from typing import Callable, Sequence
@@ -19,14 +18,14 @@ from agent_torch.model.errors import InputError
 from agent_torch.model.names import FAMILY
 from agent_torch.model.plan import Choice, Pick, Plan
 from agent_torch.model.settings import Settings
-from agent_torch.model.text import write_atomically
 from agent_torch.model.wheel import Installed
 from agent_torch.requirements.line import Line
 from agent_torch.requirements.reader import read_document
 from agent_torch.requirements.wants import active_lines
+from agent_torch.runtime.open_ranges import is_open
 from agent_torch.runtime.placeholders import placeholder
 from agent_torch.runtime.steering_picks import STEERED_COMPANIONS, companions_of, every_release
-from agent_torch.runtime.target import Packages, Target
+from agent_torch.runtime.target import Packages, Target, store
 from agent_torch.wheels.catalog import Catalog
 
 _MARK = "  # agent-torch: steering"
@@ -55,10 +54,10 @@ class Steering:
 
     def text(self, folder: Path, authorize: Authorize) -> str:
         """The lines for a requirements file. The files that they name are written to ``folder``."""
-        lines = [f"--find-links {_stored(folder, _page(self.picks, authorize), '.html')}"] * self.on_page
+        lines = [f"--find-links {store(folder, _page(self.picks, authorize), '.html')}"] * self.on_page
         lines += [f"--find-links {authorize(pick.page)}" for pick in self.picks if pick.page]
         if self.constraints:
-            lines.append("-c " + _stored(folder, "".join(f"{line}\n" for line in self.constraints), ".txt"))
+            lines.append("-c " + store(folder, "".join(f"{line}\n" for line in self.constraints), ".txt"))
         return "".join(f"{line}{_MARK}\n" for line in dict.fromkeys(lines))
 
 
@@ -94,31 +93,34 @@ def without_steering(text: str) -> str:
     return "".join(line for line in text.splitlines(keepends=True) if not line.rstrip().endswith(_MARK))
 
 
-def steer(target: Target, plan: Plan, installed: Packages) -> Steering:
+def steer(target: Target, asked: str, plan: Plan, installed: Packages) -> Steering:
     """The steering that works with this installer. It never fails for want of the index."""
     lines = target.lines(plan.text)
     if not _can_pull_in_torch(plan, lines):
         return Steering()
-    choice, installer = plan.choice, target.installer
-    if choice is None and installer.legacy:
+    choice = plan.choice
+    if choice is None and target.installer.legacy:
         # This resolver lets a constraint replace a package's own specifier, so no real build can be offered.
-        return Steering(constraints=tuple(f"{name} @ {placeholder(name, target.scratch)}" for name in FAMILY))
+        placeholders = (f"{name} @ {placeholder(name, target.scratch)}" for name in FAMILY)
+        return Steering(constraints=tuple(placeholders))
 
-    settings = attrs.evolve(target.settings, timeout=min(target.settings.timeout, _PATIENCE_SECONDS))
-    if choice is None:
-        steering, outages = _by_page(plan, settings, Catalog(settings), installed.get("torch"))
+    settings, catalog = target.settings, target.catalog
+    if choice is None or choice.torch.source != "wheel":
+        # Nothing needs the index yet, and files on a host that gives no page would fail the install.
+        settings = attrs.evolve(settings, timeout=min(settings.timeout, _PATIENCE_SECONDS))
+        catalog = Catalog(settings)
+    if choice is None or is_open(target, target.lines(asked), plan):
+        steering, outages = _by_page(plan, settings, catalog, installed.get("torch"))
         if not outages:
             return steering
-        # Files on a host that gives no page would fail an install that PyPI can serve.
+    if choice is None:
         cause = outages[0].partition("; ")[0]
         target.report(f"note: {cause}; a torch that a package needs will be checked after the install")
         return Steering()
 
-    torch = choice.torch
-    kept = _kept(target, choice, installed)
-    catalog = target.catalog if torch.source == "wheel" else Catalog(settings)
+    kept = _kept(choice, installed)
     steering, outages = _beside_listed_torch(plan, choice, lines, settings, catalog, catalog.authorized, kept)
-    if outages and torch.source == "installed":
+    if outages and choice.torch.source == "installed":
         steering = Steering()
     return attrs.evolve(steering, constraints=(*_holding(target, kept), *steering.constraints))
 
@@ -138,7 +140,7 @@ def _by_page(
     # PyPI's macOS wheels are the only builds there are.
     if plan.worker.os == "macos":
         return Steering(), ()
-    offer = every_release(plan.worker, settings, catalog)
+    offer = every_release(plan.worker, settings, catalog, plan.choice)
     allowed = {Version(pick.version.public) for pick in offer.picks if pick.name == "torch" and pick.version}
     if not allowed:
         return Steering(), offer.outages
@@ -179,7 +181,7 @@ def _beside_listed_torch(
     return Steering(picks=offer.picks, constraints=tuple(constraints)), offer.outages
 
 
-def _kept(target: Target, choice: Choice, installed: Packages) -> list[Installed]:
+def _kept(choice: Choice, installed: Packages) -> list[Installed]:
     """A torch that stays without a line, and the companions that came with it."""
     if choice.torch.source != "installed":
         return []
@@ -204,11 +206,3 @@ def _page(picks: Sequence[Pick], authorize: Authorize) -> str:
         metadata = ' data-core-metadata="true"' if wheel.has_metadata and "?" not in url else ""
         links.append(f'<a href="{html.escape(url)}"{metadata}>{html.escape(wheel.filename)}</a><br/>\n')
     return f"<!DOCTYPE html>\n<html>\n<body>\n{''.join(links)}</body>\n</html>\n"
-
-
-def _stored(folder: Path, text: str, suffix: str) -> str:
-    data = text.encode()
-    path = folder / f"{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, data)
-    return path.as_uri()

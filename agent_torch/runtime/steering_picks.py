@@ -35,21 +35,27 @@ class Offer:
     releases: tuple[Version, ...] = ()
 
 
-def every_release(worker: Worker, settings: Settings, catalog: Catalog) -> Offer:
-    """The best build of each torch release that runs here, newest first, and what goes with it."""
+def every_release(worker: Worker, settings: Settings, catalog: Catalog, chosen: Choice | None) -> Offer:
+    """The best build of each torch release that runs here, newest first, and what goes with it.
+
+    ``chosen`` stands for its own release, and none is newer.
+    """
     # Where XLA is optional, it must not hold torch back. It is added once torch is in.
     settings = attrs.evolve(settings, xla="on" if settings.xla == "on" else "off")
     job, sources = _job(Want(name="torch"), STEERED_COMPANIONS, worker, settings, catalog)
     versions = [version for version in job.versions("torch") if not version.is_prerelease]
     outages = tuple(sources.warnings)
     with_vision, alone = _asking_for(job, "torchvision"), _asking_for(job)
+    newest = Version(chosen.torch.version.public) if chosen and chosen.torch.version else None
     picks: dict[tuple[str, str | None], Pick] = {}
     for version in versions:
-        choice = best_of(alone, version, [])
+        if newest and version > newest:
+            continue
+        choice = chosen if version == newest else best_of(alone, version, [])
         if choice is None:
             continue
         companions = _beside(job, choice, version)
-        if not any(pick.name == "torchvision" for pick in companions):
+        if choice is not chosen and not any(pick.name == "torchvision" for pick in companions):
             choice = best_of(with_vision, version, []) or choice
             companions = _beside(job, choice, version)
         for pick in (*choice.picks, *companions):

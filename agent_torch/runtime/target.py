@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 from pathlib import Path
 from typing import Callable, Iterable, Mapping
@@ -13,11 +14,14 @@ from agent_torch import pipeline
 from agent_torch.model.errors import CheckError
 from agent_torch.model.plan import Plan
 from agent_torch.model.settings import Settings
+from agent_torch.model.text import write_atomically
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
+from agent_torch.requirements.edit import Edit
 from agent_torch.requirements.line import Line
 from agent_torch.requirements.reader import Document, read_document
 from agent_torch.requirements.wants import active_lines
+from agent_torch.requirements.writer import write
 from agent_torch.runtime.installer import Installer
 from agent_torch.wheels.catalog import Catalog
 from agent_torch.worker.distributions import distributions
@@ -81,6 +85,13 @@ class Target:
         """Those that count on this worker, from included files too."""
         return active_lines(self.read(text).all_lines(), self.worker)
 
+    def edited(self, text: str, edit: Callable[[Line], Edit | None]) -> str:
+        """The text with the edits of its active lines. An included file that has one is written in place."""
+        document = self.read(text)
+        lines = active_lines(document.all_lines(), self.worker)
+        edits = {line: change for line in lines if (change := edit(line))}
+        return write(document, edits, [], lambda constraints: store(self.scratch, constraints, ".txt"))
+
     def uninstall(self, names: Iterable[str]) -> None:
         if names := sorted(names):
             self.installer.uninstall(names)
@@ -94,6 +105,15 @@ class Target:
             raise CheckError(
                 f"strict mode allows no warning:\n  {warning}", "mend the cause, or run without strict"
             )
+
+
+def store(folder: Path, text: str, suffix: str) -> str:
+    """The URL of a file that holds the text and is named after it. Raises OSError."""
+    data = text.encode(errors="replace")
+    path = folder / f"{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, data)
+    return path.as_uri()
 
 
 def _is_same(folder: str, other: str) -> bool:

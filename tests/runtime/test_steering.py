@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from agent_torch.runtime.placeholders import placeholder
-from tests.runtime.environments import add_package, add_torch, torch_downloads
+from tests.runtime.environments import VISION, add_package, add_torch, torch_downloads
 
 
 def refuse_pages(handler):
@@ -180,3 +180,28 @@ def test_steering_for_another_worker_replaces_the_old_lines(uv_env, index, tmp_p
         uv_env.command("resolve", tmp_path / "r.txt", "--steer", "-o", tmp_path / "r.txt", worker=worker)
     assert uv_env.run_installer("-r", "r.txt").returncode == 0
     assert uv_env.versions["torch"] == "2.8.0+cpu"
+
+
+@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("needs", "release"), [("torch<2.5", "2.4.0"), ("torch", "2.8.0")])
+def test_a_listed_range_gives_way_to_what_a_package_needs(new_environment, index, installer, needs, release):
+    env = new_environment(installer)
+    add_package(index, "trainer", needs)
+    text = "torch>=2.1\ntorchvision\ntrainer\n"
+    env.install(text)
+    assert env.versions == {
+        "trainer": "1.0",
+        "torch": f"{release}+cpu",
+        "torchvision": f"{VISION[release]}+cpu",
+    }
+    assert len(torch_downloads(index)) == 1
+    before = env.snapshot()
+    env.install(text)
+    assert env.snapshot() == before
+    assert not index.downloads
+
+
+def test_a_listed_range_is_still_a_limit(uv_env, index):
+    add_package(index, "trainer", "torch<2.5")
+    uv_env.install("torch>=2.6\ntrainer\n", status=3)
+    assert uv_env.versions == {}
