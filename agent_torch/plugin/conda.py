@@ -11,9 +11,9 @@ from agent_torch import pipeline
 from agent_torch.model.names import FAMILY
 from agent_torch.plugin import lines
 from agent_torch.plugin.failures import explained
+from agent_torch.plugin.installer import interpreter_at
 from agent_torch.plugin.log import say
 from agent_torch.plugin.task import Task
-from agent_torch.worker.interpreter import inspect_interpreter
 
 
 class CondaDetour:
@@ -55,7 +55,7 @@ class CondaDetour:
             return "", text
         with explained():
             text = lines.without_missing_includes(text, self._base)
-            worker = self._task.worker(inspect_interpreter(self._task.python))
+            worker = self._task.worker(interpreter_at(self._task.python))
             plan = pipeline.rewrite(text, worker, self._task.settings, origin=lines.ORIGIN, base=self._base)
             listed = lines.flattened(text, self._base)
             untouched = {line.code for line in lines.flattened(plan.text, self._base)}

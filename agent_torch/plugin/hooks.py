@@ -56,12 +56,16 @@ class Hooks:
         self.task = begin(call["self"], call["current_task"])
         return call.proceed()
 
-    def cache_keys(self, call: Call) -> list[str]:
-        keys: list[str] = call.proceed()
-        return self.task.cache_keys(keys) if self.task else keys
+    def cache_keys(self, call: Call) -> Any:
+        """The agent looks a venv up by the task's requirements, and stores it under its freeze too."""
+        if not self.task:
+            return call.proceed()
+        return self.task.cache_keys(
+            call["requirements_list"], lambda sections: call.proceed(requirements_list=sections)
+        )
 
     def install(self, call: Call) -> Any:
-        """Not reached on a cache hit, where the three hooks below have nothing to do."""
+        """Not reached on a cache hit, so there the next three hooks have nothing to do."""
         if not self.task:
             return call.proceed()
         from agent_torch.plugin.installation import Installation

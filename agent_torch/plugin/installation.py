@@ -90,13 +90,15 @@ class Installation:
                 installer = AgentInstaller(PackageManager._selected_manager)
                 pending = self._pending = self._prepare(text, installer)
                 ours, theirs = self._split(pending)
-                self._task.asked += lines.flattened(text, self._base)
+                self._note(pending)
             except Exception as error:
                 if lines.may_name_torch(text, self._base):
                     raise
                 say(f"warning: a torch that a package pulls in will be PyPI's own: {described(error)}")
                 pending = None
         if not pending:
+            self._task.was_unsteered = True
+            self._task.asked += map(lines.single_line, text.splitlines())
             self._abandon()
             return stock(text)
         if pending.build.plan.hash_locked:
@@ -117,6 +119,11 @@ class Installation:
         )
         report("\n".join(summary(prepared.plan)))
         return _Pending(text=text, build=prepared, installer=installer, worker=worker)
+
+    def _note(self, pending: _Pending) -> None:
+        self._task.asked += lines.flattened(pending.text, self._base)
+        torch = pending.build.before.get("torch")
+        self._task.has_leftover_torch = bool(torch and not torch.inherited and not pending.build.plan.choice)
 
     def _split(self, pending: _Pending) -> tuple[list[Line], list[Line]]:
         choice = pending.build.plan.choice

@@ -3,21 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import subprocess
 from typing import Any, Iterator, Sequence
 
+from agent_torch.model.errors import InstallError
+from agent_torch.model.wheel import Installed
 from agent_torch.runtime.installer import MODERN_PIP
 from agent_torch.worker.distributions import distributions
-from agent_torch.worker.interpreter import inspect_interpreter
+from agent_torch.worker.interpreter import Interpreter, inspect_interpreter
 
 _LEGACY_FLAG = "legacy-resolver"
 
 
+def python_of(manager: Any) -> str:
+    """The interpreter that it installs for. With uv, agent 2.0 has ``bin`` name the one that runs uv."""
+    return str((_is_uv(manager) and manager.lock_config.get_venv_binary()) or manager.bin)
+
+
+def interpreter_at(python: str) -> Interpreter:
+    """As the agent's pip sees it, which is without PYTHONPATH."""
+    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return inspect_interpreter(python, environ)
+
+
+def installed_for(python: str) -> dict[str, Installed]:
+    return {name: found.installed for name, found in distributions(interpreter_at(python)).items()}
+
+
+def _is_uv(manager: Any) -> bool:
+    return type(manager).__name__ == "UvAPI"
+
+
 class AgentInstaller:
     def __init__(self, manager: Any) -> None:
-        self.python = str(manager.bin)
-        self.kind = "uv" if type(manager).__name__ == "UvAPI" else "pip"
+        self.python = python_of(manager)
+        self.kind = "uv" if _is_uv(manager) else "pip"
+        if self.kind == "uv":
+            # Agent 3.0 leaves this unset in a venv that it reuses; uv would change the agent's own packages.
+            manager.lock_config.set_venv_binary(self.python)
         self._manager = manager
-        self.interpreter = inspect_interpreter(self.python)
+        self.interpreter = interpreter_at(self.python)
         self._was_old = self._pip_release() < MODERN_PIP
 
     @property
@@ -26,13 +52,14 @@ class AgentInstaller:
         return self.kind == "pip" and (self._was_old or any(_LEGACY_FLAG in flag for flag in flags))
 
     def install(self, text: str) -> None:
-        with self._manager.temp_file("agent-torch", text) as path:
+        with self._failing_clearly(), self._manager.temp_file("agent-torch", text) as path:
             self._manager.install_from_file(path)
         self._keep_resolver()
 
     def uninstall(self, names: Sequence[str]) -> None:
         confirmation = ["--yes"] if self.kind == "pip" else []
-        self._manager.run_with_env(("uninstall", *confirmation, *names))
+        with self._failing_clearly():
+            self._manager.run_with_env(("uninstall", *confirmation, *names))
 
     @contextlib.contextmanager
     def with_options(self, text: str) -> Iterator[None]:
@@ -44,6 +71,14 @@ class AgentInstaller:
                 yield
             finally:
                 self._manager.remove_extra_install_flags(flags)
+
+    @contextlib.contextmanager
+    def _failing_clearly(self) -> Iterator[None]:
+        try:
+            yield
+        except subprocess.CalledProcessError as error:
+            message = f"{self.kind} failed with exit status {error.returncode}; its output is above"
+            raise InstallError(message) from None
 
     def _keep_resolver(self) -> None:
         """A pip that had to be upgraded must go on tolerating the conflicts that the old one did."""

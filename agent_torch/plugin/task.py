@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping
 
 import attrs
 
@@ -15,13 +15,14 @@ from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plugin import cache_key, record
 from agent_torch.plugin.failures import explained, optional
+from agent_torch.plugin.installer import installed_for, python_of
 from agent_torch.plugin.lines import as_text, flattened
 from agent_torch.plugin.log import say
 from agent_torch.requirements.line import Line
 from agent_torch.runtime.variables import variables_for
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 from agent_torch.worker import worker_for
-from agent_torch.worker.interpreter import Interpreter, installed_packages
+from agent_torch.worker.interpreter import Interpreter
 
 
 def begin(agent: Any, record: Any) -> Task | None:
@@ -41,7 +42,12 @@ def begin(agent: Any, record: Any) -> Task | None:
 
 
 class Task:
-    """asked: the requirement lines that the task came with.
+    """What the build learns, for the steps that follow it.
+
+    asked: the requirement lines that the task came with.
+    was_built: whether the agent installed them, instead of taking a venv from its cache.
+    was_unsteered: whether a failure of ours left a list without torch to the agent.
+    has_leftover_torch: whether the venv has an earlier task's torch, and this task listed none.
     is_left_alone: whether a lock file or its own conda packages decide what it gets.
     project_python: the interpreter of the environment that a lock file made, if one did.
     """
@@ -52,9 +58,12 @@ class Task:
         self.environ = environ
         self.asked: list[Line] = []
         self.was_built = False
+        self.was_unsteered = False
+        self.has_leftover_torch = False
         self.is_left_alone = False
         self.project_python: str | None = None
         self._record = record
+        self._freeze: Mapping[str, Any] = {}
 
     def config(self, key: str) -> Any:
         return self.agent._session.config.get(f"agent.{key}", None)
@@ -72,22 +81,25 @@ class Task:
     def worker(self, interpreter: Interpreter) -> Worker:
         return attrs.evolve(self.machine, python=interpreter.version, free_threaded=interpreter.free_threaded)
 
-    def cache_keys(self, keys: Sequence[str]) -> list[str]:
-        """No keys, and so no cache, where the worker is unknown. The build says why."""
+    def cache_keys(self, sections: Any, stock: Callable[[Any], list[str]]) -> list[str]:
+        """No keys, and so no cache, where we could not choose. The build says why."""
+        if self.was_unsteered:
+            return []
+        if self.has_leftover_torch and isinstance(sections, list):
+            # The freeze pins that torch, and under its key the venv would pass for our choice.
+            sections = [section for section in sections if section is not self._freeze]
         try:
-            return cache_key.salted(keys, self.machine, self.settings, self._image)
+            return cache_key.salted(stock(sections), self.machine, self.settings, self._image)
         except AgentTorchError:
             return []
 
     def portable(self, freeze: Mapping[str, Any]) -> Mapping[str, Any]:
-        if self.is_left_alone or not freeze or not freeze.get("pip"):
-            return freeze
-        with optional("record portable pins"):
-            return {
-                **freeze,
-                "pip": record.portable(freeze["pip"], self._asked(), self.installed, self.settings),
-            }
-        return freeze
+        self._freeze = freeze
+        if not self.is_left_alone and freeze and freeze.get("pip"):
+            with optional("record portable pins"):
+                pins = record.portable(freeze["pip"], self._asked(), self.installed, self.settings)
+                self._freeze = {**freeze, "pip": pins}
+        return self._freeze
 
     @functools.cached_property
     def variables(self) -> dict[str, str]:
@@ -101,7 +113,7 @@ class Task:
 
     @property
     def python(self) -> str:
-        return self.project_python or str(self.agent.package_api.bin)
+        return self.project_python or python_of(self.agent.package_api)
 
     def _asked(self) -> list[Line]:
         if self.was_built:
@@ -111,12 +123,12 @@ class Task:
     @functools.cached_property
     def installed(self) -> Mapping[str, Installed]:
         """What the finished environment holds."""
-        return installed_packages(self.python)
+        return installed_for(self.python)
 
     @functools.cached_property
     def _image(self) -> list[Installed]:
         """The system's torch family, if the venv will see it. An image keeps its name when it is updated."""
         if not self.config("package_manager.system_site_packages") or self.agent.is_conda:
             return []
-        installed = installed_packages(str(self.agent.package_api.python))
+        installed = installed_for(str(self.agent.package_api.python))
         return [installed[name] for name in FAMILY if name in installed]

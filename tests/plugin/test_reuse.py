@@ -56,14 +56,21 @@ def test_the_previous_tasks_build_is_replaced_if_wrong_and_kept_if_right(cluster
     forced = daemon.run("torch==2.4.0", environ={"AGENT_TORCH_BACKEND": "cu118"})
     usual = daemon.run("torch==2.4.0")
     again = daemon.run("torch==2.4.0\nplain")
-    unrelated = daemon.run("plain")
     assert [task.installed["torch"] for task in (forced, usual, again)] == [
         "2.4.0+cu118",
         "2.4.0+cu124",
         "2.4.0+cu124",
     ]
     assert torch_downloads(index)[-2:] == ["/whl/cu118 2.4.0+cu118", "/whl/cu124 2.4.0+cu124"]
-    assert not any("@" in line or "+" in line or "nvidia" in line for line in unrelated.record)
+
+
+def test_a_torch_that_an_earlier_task_left_is_not_cached_as_our_choice(cluster):
+    daemon = cluster.daemon(worker=NEW_GPU, config="agent.enable_task_env: true")
+    daemon.run("torch==2.4.0", environ={"AGENT_TORCH_BACKEND": "cpu"})
+    unrelated = daemon.run("plain")
+    assert pins(unrelated) == ["filelock==3.0", "plain==1.0", "torch==2.4.0"]
+    assert daemon.run(unrelated.record).installed["torch"] == "2.4.0+cu124"
+    assert "Using Cached environment" in daemon.run("plain").log
 
 
 @pytest.fixture

@@ -94,6 +94,7 @@ class Daemon:
     python_binary: another interpreter for its tasks, such as one whose system packages hold a torch.
     plugin: whether this project is installed beside the agent.
     registries: whether pip reaches the real package registries instead of the index's stand-in for PyPI.
+    started: whether a daemon runs. Without one, ``execute`` runs a task.
     """
 
     def __init__(
@@ -112,8 +113,10 @@ class Daemon:
         python_binary=None,
         plugin=True,
         registries=False,
+        started=True,
     ):
-        assert version == NEWEST_AGENT or not registries, "only the proxy stops an older agent's update check"
+        # Only the proxy stops an older daemon's update check.
+        assert version == NEWEST_AGENT or not (registries and started)
         self.cluster = cluster
         self.queue = queue
         self.home = cluster.folder / queue
@@ -125,10 +128,14 @@ class Daemon:
         self.config_file.write_text(f"{self._basic_config(worker, settings, python_binary)}\n{config}\n")
         self.environ = {**self._basic_environ(registries, path), **(environ or {})}
         cluster.server.queues[queue].clear()
-        agent = [self.prefix / "bin" / "python", "-u", "-m", "clearml_agent"]
+        self._process = None
+        if started:
+            self._start("daemon", "--foreground", "--queue", queue, *arguments)
+
+    def _start(self, *arguments):
         with open(self.home / "daemon.log", "wb") as output:
             self._process = subprocess.Popen(
-                [*agent, "daemon", "--foreground", "--queue", queue, *arguments],
+                [self.prefix / "bin" / "python", "-u", "-m", "clearml_agent", *arguments],
                 env=self.environ,
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
@@ -159,10 +166,18 @@ class Daemon:
     def run(self, requirements="", program="", *, expect="completed", timeout=300, **options):
         return self.wait(self.submit(requirements, program, **options), expect, timeout)
 
+    def execute(self, requirements="", program="", *, expect="completed", timeout=300, **options):
+        """Run a task to its end with ``clearml-agent execute``."""
+        task = self.cluster.server.add_task(requirements, program, **{"binary": self._binary, **options})
+        self._start("execute", "--full-monitoring", "--id", task.id)
+        self._process.wait(timeout)
+        return self.wait(task, expect)
+
     def stop(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        if self._process and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
 
     def _basic_config(self, worker, settings, python_binary):
         if isinstance(worker, dict):
@@ -204,7 +219,10 @@ class Daemon:
             "CONDA",
         )
         environ = {name: value for name, value in base.items() if not name.startswith(foreign)}
-        if not registries:
+        if registries:
+            # A machine's own constraints may pin torch.
+            environ["PIP_CONSTRAINT"] = os.devnull
+        else:
             proxy = self.cluster.server.url
             for name, value in {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1"}.items():
                 environ[name] = environ[name.upper()] = value

@@ -32,8 +32,7 @@ def publish_releases(index, python=THIS_PYTHON, platform="linux_x86_64"):
             runtime = [] if backend == "cpu" else ["{}=={}".format(*CUBLAS[backend]), "triton==3.0.0"]
             requires = ["filelock", 'opt-einsum; extra == "opt-einsum"', *runtime]
             name = f"torch-{torch}{suffix}"
-            metadata = wheel_metadata(name, requires) + "Provides-Extra: opt-einsum\n"
-            files = {**torch_files(torch, backend), f"{name}.dist-info/METADATA": metadata}
+            files = {**torch_files(torch, backend), **_with_extra(name, requires, "opt-einsum")}
             index.add(f"{folder}/{name}-{tag}.whl", requires, files)
             index.add(f"{folder}/torchvision-{vision}{suffix}-{tag}.whl", [f"torch=={torch}"])
     for name, version in [*CUBLAS.values(), ("triton", "3.0.0"), ("filelock", "3.0"), ("opt_einsum", "3.3")]:
@@ -43,6 +42,19 @@ def publish_releases(index, python=THIS_PYTHON, platform="linux_x86_64"):
     index.add("/simple/setuptools-69.5.1-py3-none-any.whl")
     index.add("/simple/trainer-1.0-py3-none-any.whl", ["torch>=2.0"])
     index.add("/simple/plain-1.0-py3-none-any.whl")
+
+
+def publish_xla(index):
+    """What PyPI has for torch 2.8 on a TPU."""
+    requires = ["absl-py", 'libtpu==0.0.17; extra == "tpu"']
+    for name in ("torch_xla-2.8.0", "torch_xla-2.8.1"):
+        index.add(f"/simple/{name}-py3-none-any.whl", requires, _with_extra(name, requires, "tpu"))
+    index.add("/simple/libtpu-0.0.17-py3-none-any.whl", files={"libtpu/libtpu.so": ""})
+    index.add("/simple/absl_py-2.0-py3-none-any.whl")
+
+
+def _with_extra(name, requires, extra):
+    return {f"{name}.dist-info/METADATA": f"{wheel_metadata(name, requires)}Provides-Extra: {extra}\n"}
 
 
 def serve_stock_pages(index):

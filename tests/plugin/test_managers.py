@@ -1,0 +1,126 @@
+"""uv, poetry and conda, each the real program."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.plugin.conftest import OLD_GPU, pins, said
+from tests.support import tools
+from tests.support.agent_wheels import THIS_PYTHON, torch_downloads
+
+pytestmark = pytest.mark.slow
+
+RELEASE = "{}.{}".format(*sys.version_info[:2])
+PROJECT = f"""\
+[project]
+name = "experiment"
+version = "1"
+requires-python = "=={RELEASE}.*"
+dependencies = ["torch==2.8.0"]
+"""
+
+
+def programs_of(package):
+    return tools.virtual_environment(package) / "bin"
+
+
+def locked_project(folder, index, command, text):
+    """The files of a project that was locked on PyPI's build of torch 2.8, which needs CUDA 12."""
+    folder.mkdir()
+    (folder / "pyproject.toml").write_text(text)
+    environ = {
+        **tools.installer_environ(index),
+        "HOME": str(folder.parent),
+        "POETRY_KEYRING_ENABLED": "false",
+    }
+    subprocess.run([command, "lock"], cwd=folder, env=environ, check=True)
+    return {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize("version", ["2.0.7", "3.0.3"])
+def test_uv_installs_the_chosen_builds_listed_or_not(cluster, index, version):
+    config = "agent.package_manager { type: uv, uv_replace_pip: true }"
+    uv = programs_of("uv")
+    # Without this variable, agent 3.0 finds uv only for the first task in a venv.
+    environ = {"CLEARML_BOOTSTRAP_UV_EXEC": str(uv / "uv")}
+    daemon = cluster.daemon(worker=OLD_GPU, config=config, environ=environ, path=[uv], version=version)
+    steered = daemon.run("trainer")
+    assert "pip" not in steered.installed
+    assert steered.installed["torch"] == "2.6.0+cu118"
+    listed = daemon.run("torch==2.4.0+cu121\ntorchvision\ntrainer")
+    assert (listed.installed["torch"], listed.installed["torchvision"]) == ("2.4.0+cu118", "0.19.0+cu118")
+    assert pins(listed) == ["filelock==3.0", "torch==2.4.0", "torchvision==0.19.0", "trainer==1.0"]
+    assert set(torch_downloads(index)) == {"/whl/cu118 2.6.0+cu118", "/whl/cu118 2.4.0+cu118"}
+
+
+def test_a_uv_lock_file_wins_with_a_warning_if_its_build_cannot_run(cluster, index, tmp_path):
+    uv = programs_of("uv")
+    repository = locked_project(tmp_path / "project", index, uv / "uv", PROJECT)
+    options = {"config": "agent.package_manager.type: uv", "path": [uv]}
+    unfit = cluster.daemon(worker=OLD_GPU, **options).run("torch==2.4.0", repository=repository)
+    assert unfit.installed["torch"] == "2.8.0"
+    assert "uv installed the repository's project, so nothing is rewritten" in said(unfit)
+    assert "warning: the locked torch 2.8.0 does not fit this worker" in said(unfit)
+    fit = cluster.daemon(worker="h100", **options).run(repository=repository)
+    assert said(fit) == "agent-torch: uv installed the repository's project, so nothing is rewritten"
+
+
+@pytest.mark.skipif(
+    sys.version_info < (3, 9), reason="poetry reads [project] from 2.0, which needs Python 3.9"
+)
+def test_a_poetry_lock_file_wins_likewise(cluster, index, tmp_path):
+    poetry = programs_of("poetry")
+    # The agent lets poetry import the task's packages, and the tiny filelock would break it.
+    index.add(f"/simple/torch-2.8.0-{THIS_PYTHON}-{THIS_PYTHON}-linux_x86_64.whl")
+    source = f'[tool.poetry]\npackage-mode = false\nsource = [{{name = "local", url = "{index.pypi_url}"}}]\n'
+    repository = locked_project(tmp_path / "project", index, poetry / "poetry", PROJECT + source)
+    # The agent changes the pip of this interpreter, so it must not be a shared one.
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "base"], check=True)
+    daemon = cluster.daemon(
+        worker=OLD_GPU,
+        config="agent.package_manager.type: poetry",
+        environ={"POETRY_KEYRING_ENABLED": "false"},
+        path=[poetry],
+        python_binary=tmp_path / "base" / "bin" / "python",
+    )
+    task = daemon.run(repository=repository)
+    assert task.installed["torch"] == "2.8.0"
+    assert "poetry installed the repository's project, so nothing is rewritten" in said(task)
+    assert "warning: the locked torch 2.8.0 does not fit this worker" in said(task)
+
+
+def test_in_conda_mode_pip_gets_the_family_unless_the_task_has_conda_packages(cluster, index):
+    """On agent 1.9: with or without us, 2.0.7 and 3.0.3 build a conda environment and then fail to start."""
+    pip = {name: value for name, value in tools.installer_environ(index).items() if name.startswith("PIP_")}
+    environ = {
+        **pip,
+        "CONDA_CHANNELS": "conda-forge",
+        "CONDA_DEFAULT_CHANNELS": "conda-forge",
+        "CONDA_PKGS_DIRS": str(tools.TOOLS / "conda-packages"),
+        "CONDA_LOCAL_REPODATA_TTL": "86400",
+        "CONDA_NUMBER_CHANNEL_NOTICES": "0",
+        "CONDA_NOTIFY_OUTDATED_CONDA": "false",
+        # With any other value, the agent adds gigabytes of CUDA toolkit to every conda environment.
+        "CUDA_VERSION": "0",
+    }
+    daemon = cluster.daemon(
+        worker=OLD_GPU,
+        config='agent.package_manager { type: conda, conda_channels: ["conda-forge"] }\n'
+        'agent.venvs_cache.path: ""',
+        environ=environ,
+        # That agent passes an option that conda 25 has dropped.
+        path=[tools.conda_environment("conda=24") / "condabin"],
+        registries=True,
+        version="1.9.3",
+        started=False,
+    )
+    task = daemon.execute("torch==2.4.0\nnvidia-cublas-cu12==12.1.3.1\nsix", timeout=900)
+    assert task.installed["torch"] == "2.4.0+cu118"
+    assert "Conda: Trying to install requirements:\n['six']" in task.log
+    assert "six" in task.installed
+    assert "nvidia-cublas-cu12" not in task.installed
+
+    own = daemon.execute({"conda": "six", "pip": "six\nplain"}, timeout=900)
+    assert said(own) == "agent-torch: the task brings its own conda packages, so nothing is rewritten"
+    assert {"six", "plain"} <= set(own.installed)

@@ -1,0 +1,101 @@
+"""What goes wrong is loud, spares the tasks that it need not touch, and shows no password."""
+
+import base64
+import json
+import shutil
+
+import pytest
+
+from tests.plugin.conftest import OLD_GPU, said
+from tests.support.agent import agent_environment
+from tests.support.agent_wheels import publish_releases, serve_stock_pages, torch_downloads
+from tests.support.tools import find_python
+
+pytestmark = pytest.mark.slow
+
+BUG = """\
+try:
+    import agent_torch.pipeline
+except ImportError:
+    pass
+else:
+    agent_torch.pipeline.rewrite = lambda *args, **kwargs: 1 / 0
+"""
+
+
+def test_a_bug_of_ours_fails_a_task_that_lists_torch_and_spares_the_others(cluster, index, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BUG)
+    daemon = cluster.daemon(worker=OLD_GPU, environ={"PYTHONPATH": str(tmp_path)})
+    failed = daemon.run("torch==2.4.0", expect="failed")
+    assert "this is a bug in agent-torch" in said(failed)
+    assert "ZeroDivisionError" in said(failed)
+    assert torch_downloads(index) == []
+    assert "warning: a torch that a package pulls in will be PyPI's own" in said(daemon.run("plain"))
+
+
+def test_a_broken_driver_fails_only_the_tasks_that_list_torch(cluster, tmp_path):
+    smi = tmp_path / "nvidia-smi"
+    smi.write_text("#!/bin/sh\necho 'Failed to initialize NVML: Driver/library version mismatch'\nexit 18\n")
+    smi.chmod(0o755)
+    for library in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        (tmp_path / library).touch()
+    daemon = cluster.daemon(path=[tmp_path], environ={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert "warning" in said(daemon.run("plain"))
+    assert "driver" in said(daemon.run("torch==2.4.0", expect="failed")).lower()
+
+
+def test_an_agent_that_we_do_not_fit_is_not_patched_and_the_log_says_so(cluster, index, tmp_path):
+    package = next(agent_environment().glob("lib/*/site-packages/clearml_agent"))
+    worker = shutil.copytree(package, tmp_path / "other" / package.name) / "commands" / "worker.py"
+    worker.write_text(worker.read_text().replace("_get_job_os_envs", "_job_variables"))
+    serve_stock_pages(index)
+    task = cluster.daemon(worker=OLD_GPU, environ={"PYTHONPATH": str(tmp_path / "other")}).run("torch==2.4.0")
+    assert "not active, so torch is left to the agent: this agent has no Worker._get_job_os_envs" in said(
+        task
+    )
+    assert task.installed["torch"] == "2.4.0+cu124"
+
+
+def test_a_mistyped_key_fails_the_task_with_the_right_one(cluster):
+    task = cluster.daemon(settings={"bakend": "cpu"}).run("torch==2.4.0", expect="failed")
+    assert "did you mean backend?" in said(task)
+
+
+def test_the_agents_own_template_and_ceiling_are_honoured(cluster):
+    environ = {"CLEARML_CUDA_VERSION": "12.1"}
+    task = cluster.daemon(worker="h100", settings={"index_url": None}, environ=environ).run("torch==2.4.0")
+    assert task.installed["torch"] == "2.4.0+cu121"
+
+
+def test_a_template_that_only_the_agent_understands_leaves_torch_to_it(cluster, index):
+    template = f"{index.origin}/whl/cu{{}}/../cu118/"
+    serve_stock_pages(index)
+    config = f'agent.package_manager.extra_index_url_template: "{template}"'
+    task = cluster.daemon(worker="cpu", settings={"index_url": None}, config=config).run("torch==2.4.0")
+    assert "not active, so torch is left to the agent" in said(task)
+    assert task.installed["torch"] == "2.4.0+cu118"
+
+
+def test_a_mirrors_password_reaches_no_log_record_or_cache(cluster, index):
+    """On Python 3.8, whose pip quotes the URL of a requirement whole."""
+    publish_releases(index, "cp38")
+    login = "Basic " + base64.b64encode(b"reader:hunter2").decode()
+
+    def demand_login(handler):
+        is_stranger = handler.path.startswith("/whl") and handler.headers.get("Authorization") != login
+        return is_stranger and handler.reply(401)
+
+    index.intercept = demand_login
+    settings = {"index_url": index.url.replace("://", "://reader:hunter2@")}
+    daemon = cluster.daemon(worker=OLD_GPU, settings=settings, python=find_python("3.8"))
+    tasks = [
+        daemon.run("torch==2.1.0\nno-such-package", expect="failed"),
+        daemon.run("torch==2.4.0"),
+        daemon.run("torch==2.8.0", expect="failed"),
+    ]
+    assert tasks[1].installed["torch"] == "2.4.0+cu118"
+    for task in tasks:
+        assert "hunter2" not in task.log + json.dumps(task.requirements)
+    assert "hunter2" not in daemon.log
+    stored = [*(daemon.home / ".cache").rglob("*"), *(daemon.home / ".clearml").rglob("*.json")]
+    assert [path for path in stored if path.is_file() and b"hunter2" in path.read_bytes()] == []
