@@ -236,7 +236,8 @@ class _Walk:
 
 def _was_locked_for(job: Job, choice: Choice) -> bool:
     """Whether the file itself names this very build, so that it lists what the build needs."""
-    return choice.as_pinned and choice.backend == job.request.recorded
+    pypis = choice.torch.source == "pypi" and job.request.torch.backend is None
+    return choice.as_pinned and (pypis or choice.backend == job.request.recorded)
 
 
 def _hashes(wheels: Iterable[Wheel]) -> list[str]:

@@ -101,8 +101,12 @@ class Line:
 
     @property
     def requirement(self) -> str:
-        """The code without its hashes, which would drown any message."""
-        return " ".join(re.sub(r"--hash[= ]\s*\S+", "", self.code).split())
+        return without_hashes(self.code)
+
+
+def without_hashes(code: str) -> str:
+    """They would drown any message."""
+    return " ".join(re.sub(r"--hash[= ]\s*\S+", "", code).split())
 
 
 def parse_line(text: str, joined: str, location: str, *, constraint: bool = False) -> Line:

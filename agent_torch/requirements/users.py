@@ -42,6 +42,7 @@ class Users:
             for name, line in requirements.items()
             for spelling in (name, *(f"{name}[{extra}]" for extra in line.extras))
         ]
+        self._found: dict[str, str | None] = {}
         self._known = [
             (spelling, re.compile(packages))
             for user, packages in (*_KNOWN_USERS, *(_KNOWN_USERS_OF_TRITON if locked else ()))
@@ -50,6 +51,11 @@ class Users:
 
     def of(self, name: str) -> str | None:
         """One project that needs the package directly, and is no part of torch's own runtime."""
+        if name not in self._found:
+            self._found[name] = self._find(name)
+        return self._found[name]
+
+    def _find(self, name: str) -> str | None:
         if known := next((user for user, packages in self._known if packages.fullmatch(name)), None):
             return known
         via = self._requirements[name].via if name in self._requirements else ()

@@ -188,10 +188,9 @@ def test_a_hash_that_cannot_be_had_is_a_refusal(lines, on, lacking):
         rewrite(locked(*lines), on)
 
 
-def test_a_build_whose_needs_are_unknown_is_refused_unless_it_is_the_record():
-    with pytest.raises(NoBuildError, match=r"nothing tells what torch 2\.11\.0\+cu129 depends on"):
-        rewrite(LOCK, "h100", backend=backend_named("cu129"))
-    assert build(rewrite(locked("torch==2.11.0+cu129"), "h100")) == "2.11.0 cu129"
+def test_a_lock_of_a_release_newer_than_the_facts_stays_as_it_is():
+    lines = locked("torch==2.99.0", "cuda-toolkit==13.9", "nvidia-nccl-cu14==3", "triton==9")
+    assert code(rewrite(lines, "h100").text) == lines
 
 
 def known_builds():

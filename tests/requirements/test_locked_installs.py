@@ -9,7 +9,7 @@ import sysconfig
 import pytest
 
 from agent_torch.model.errors import NoBuildError
-from tests.requirements.helpers import installs, rewrite, worker
+from tests.requirements.helpers import HASH, installs, rewrite, worker
 from tests.support.tools import installer_environ
 
 ANY = "py3-none-any.whl"
@@ -76,7 +76,8 @@ def install(installer, plan, index, folder):
     file, target = folder / "requirements.txt", folder / "target"
     file.write_text(plan.text)
     python = ["--python", sys.executable] if installer == "uv" else []
-    command = [*(["uv"] if installer == "uv" else []), "pip", "install", *python, "--require-hashes"]
+    command = [*(["uv"] if installer == "uv" else []), "pip", "install", *python]
+    command += ["--require-hashes"] * plan.hash_locked
     result = subprocess.run(
         [sys.executable, "-m", *command, "--target", str(target), "-r", str(file)],
         env=installer_environ(index),
@@ -134,3 +135,24 @@ def test_metadata_cannot_add_an_option_or_a_url(replay, index):
 def test_a_file_without_hashes_costs_no_request_for_metadata(replay, index):
     replay(worker("v100"), "torch==2.11.0\nnvidia-cublas==13.9\n")
     assert [path for _, path in index.requests if "metadata" in path or "nvidia" in path] == []
+
+
+def test_a_build_whose_needs_are_unknown_is_refused_unless_it_is_the_record(replay, index):
+    path = f"/whl/cu125/torch-2.10.0+cu125-{ANY}"
+    index.add(path)
+    del index.files[f"{path}.metadata"]
+    with pytest.raises(NoBuildError, match=r"nothing tells what torch 2\.10\.0\+cu125 depends on"):
+        replay("v100", f"torch==2.10.0 {HASH}\n")
+    assert "nvidia-cufft" in installs(replay("v100", f"torch==2.10.0+cu125 {HASH}\nnvidia-cufft==1 {HASH}\n"))
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_without_hash_mode_the_fragment_still_guards_the_wheel(replay, index, tmp_path, installer):
+    plan = replay("cpu", "torch==2.11.0+cu130  # recorded\nnvidia-cublas==13.9\n")
+    result, installed = install(installer, plan, index, tmp_path)
+    assert installed == {"torch": "2.11.0+cpu", "sympy": "1.14"}, result.stderr
+    index.add(f"/whl/cpu/torch-2.11.0+cpu-{ANY}", ["sympy"], {"other.py": ""})
+    (tmp_path / "again").mkdir()
+    result, installed = install(installer, plan, index, tmp_path / "again")
+    assert "hash" in result.stderr.lower()
+    assert installed == {}

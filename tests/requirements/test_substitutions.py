@@ -249,3 +249,15 @@ def test_what_is_built_for_one_torch_gets_a_warning_when_the_build_changes(line)
     changed = rewrite(lines, "old")
     assert others(changed) == [line]
     assert warned(changed, "built for one torch")
+
+
+@pytest.mark.parametrize(
+    ("torch", "name", "version"), [("1.8.1", "torchcsprng", "0.2.1"), ("2.4.0", "torchdata", "0.8.0")]
+)
+def test_the_rarer_companions_follow_too(index, tmp_path, torch, name, version):
+    for backend in ("cpu", "cu111"):
+        index.add(f"/whl/{backend}/torch-{torch}+{backend}-py3-none-any.whl")
+        index.add(f"/whl/{backend}/{name}-{version}+{backend}-py3-none-any.whl")
+    lines = [f"torch=={torch}+cu111", f"{name}=={version}+cu111"]
+    plan = rewrite(lines, offline=False, index_url=(index.url,), cache_dir=str(tmp_path))
+    assert build(plan, name) == f"{version} cpu"

@@ -21,8 +21,14 @@ from agent_torch.requirements.line import Line
 
 class LockedNeeds(Substitution):
     def match(self, line: Line) -> bool:
-        needs = self.context.needs
-        return self.context.request.hash_locked and needs is not None and line.name in needs.ranges
+        context = self.context
+        if not (context.request.hash_locked and line.name):
+            return False
+        if context.needs:
+            return line.name in context.needs.ranges
+        # The file was locked for this very build, or it had been refused: it knows better than we do.
+        is_runtime = line.name in TRITONS or runtime_kind(line.name) is not None
+        return is_runtime and context.choice.torch.source in ("wheel", "pypi")
 
     def replace(self, line: Line) -> Edit:
         context = self.context

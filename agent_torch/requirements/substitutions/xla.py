@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from agent_torch.model.names import LIBTPU, brings_own_xla
 from agent_torch.requirements.edit import Edit, Substitution, drop, keep
 from agent_torch.requirements.line import Line
@@ -25,6 +27,10 @@ class OtherXlaRuntimes(Substitution):
         on_a_tpu = choice.xla_device == "tpu" or (
             runtime is None and self.context.worker.accelerator == "tpu"
         )
-        if on_a_tpu or brings_own_xla(self.context.request.projects):
+        if on_a_tpu or self._has_other_user:
             return keep()
         return drop("nothing drives a TPU on this worker")
+
+    @functools.cached_property
+    def _has_other_user(self) -> bool:
+        return brings_own_xla(self.context.request.projects)
