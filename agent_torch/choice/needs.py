@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
 import attrs
@@ -49,6 +50,7 @@ class Surroundings:
 
 @attrs.frozen
 class _Need:
+    name: str
     range: SpecifierSet
     extras: frozenset[str]
 
@@ -116,70 +118,72 @@ class _Walk:
                 return self._result(needs, packages, requires.inferred)
             if len(needs) > _MAX_PACKAGES:
                 break
-            self._fetch(name for name, need in needs.items() if self._is_for_the_index(name, need))
-            packages = {name: self._package(name, need) for name, need in needs.items()}
+            self._fetch(name for name, need in needs.items() if self._is_for_the_index(need))
+            packages = {name: self._package(need) for name, need in needs.items()}
         raise NoBuildError(
             f"the dependencies of {self._choice.torch} have no end", _relock_hint(self._choice)
         )
 
-    def _of_torch(self, requires: Requires) -> Iterator[Requirement]:
+    def _of_torch(self, requires: Requires) -> Iterator[_Need]:
         # What all builds of a release share is the file's business, unless the release is our choice.
         everything = self._job.request.hash_locked and not self._choice.as_pinned
-        for requirement in self._applying(requires, ()):
-            name = canonicalize_name(requirement.name)
-            if everything or runtime_kind(name) or name in TRITONS or name.startswith(_VENDORS):
-                yield requirement
+        for need in self._applying(requires, ()):
+            if (
+                everything
+                or runtime_kind(need.name)
+                or need.name in TRITONS
+                or need.name.startswith(_VENDORS)
+            ):
+                yield need
 
-    def _of_other_picks(self) -> Iterator[Requirement]:
+    def _of_other_picks(self) -> Iterator[_Need]:
         """The companions need the same whatever their build."""
         for pick in self._choice.picks if self._job.request.hash_locked else ():
             if pick.name in (*TRITONS, *LIBTPU) and pick.version and pick.source in ("wheel", "pypi"):
                 yield from self._applying(self._requires(pick.name, pick.version, pick.wheel), ())
 
-    def _of_package(self, package: _Package | None, need: _Need) -> Iterator[Requirement]:
-        for requirement in self._applying(package.requires, need.extras) if package else ():
-            if package and package.requires.inferred:
-                # Another version's ranges do not hold for this one, and the file knows its own lines best.
-                if package.listed and canonicalize_name(requirement.name) not in self._around.listed:
-                    continue
-                requirement.specifier = SpecifierSet()
-            yield requirement
+    def _of_package(self, package: _Package | None, need: _Need) -> Iterator[_Need]:
+        if package is None:
+            return
+        for further in self._applying(package.requires, need.extras):
+            if not package.requires.inferred:
+                yield further
+            # Another version's ranges do not hold for this one, and the file knows its own lines best.
+            elif not package.listed or further.name in self._around.listed:
+                yield attrs.evolve(further, range=SpecifierSet())
 
-    def _applying(self, requires: Requires, extras: Iterable[str]) -> Iterator[Requirement]:
-        for line in requires.lines:
-            try:
-                requirement = Requirement(line)
-            except (InvalidRequirement, RecursionError):
-                continue  # The installer will say what is wrong with it.
-            marker = str(requirement.marker or "")
-            if any(self._around.applies(marker, extra) for extra in ("", *extras)):
-                yield requirement
+    def _applying(self, requires: Requires, extras: Iterable[str]) -> Iterator[_Need]:
+        for need, marker in filter(None, map(_parsed, requires.lines)):
+            if self._around.applies(marker, "") or any(
+                self._around.applies(marker, extra) for extra in extras if "extra" in marker
+            ):
+                yield need
 
-    def _merged(self, requirements: Iterable[Requirement]) -> dict[str, _Need]:
-        needs: dict[str, _Need] = {}
-        for requirement in requirements:
-            name = canonicalize_name(requirement.name)
-            if not self._choice.pick(name):
-                need = needs.get(name, _Need(SpecifierSet(), frozenset()))
-                needs[name] = _Need(need.range & requirement.specifier, need.extras | requirement.extras)
-        return needs
+    def _merged(self, needs: Iterable[_Need]) -> dict[str, _Need]:
+        merged: dict[str, _Need] = {}
+        for need in needs:
+            if not self._choice.pick(need.name):
+                other = merged.get(need.name, need)
+                merged[need.name] = _Need(need.name, need.range & other.range, need.extras | other.extras)
+        return merged
 
-    def _is_listed(self, name: str, need: _Need) -> bool:
-        version = self._around.listed.get(name)
-        return need.admits(version) if version else name in self._around.listed
+    def _is_listed(self, need: _Need) -> bool:
+        version = self._around.listed.get(need.name)
+        return need.admits(version) if version else need.name in self._around.listed
 
-    def _is_for_the_index(self, name: str, need: _Need) -> bool:
+    def _is_for_the_index(self, need: _Need) -> bool:
         """An index that gave no metadata is asked only for what the facts lack."""
-        if not self._job.request.hash_locked or self._is_listed(name, need):
+        if not self._job.request.hash_locked or self._is_listed(need):
             return False
-        return self._index_answers or not any(map(need.admits, known_versions(name, self._job.worker)))
+        return self._index_answers or not any(map(need.admits, known_versions(need.name, self._job.worker)))
 
     def _fetch(self, names: Iterable[str]) -> None:
         if unseen := sorted(set(names) - set(self._listings)):
             self._listings.update(self._around.look_up(unseen))
 
-    def _package(self, name: str, need: _Need) -> _Package | None:
-        if self._is_listed(name, need):
+    def _package(self, need: _Need) -> _Package | None:
+        name = need.name
+        if self._is_listed(need):
             version = self._around.listed[name] or Version("9999")
             return _Package(package_requires(name, version), listed=True)
         listing = self._listings.get(name)
@@ -188,12 +192,12 @@ class _Walk:
         for version in need.range.filter(versions):
             if not self._job.request.hash_locked:
                 return _Package(package_requires(name, version))
-            if package := self._pinned(name, version, need):
+            if package := self._pinned(need, version):
                 return package
         return None
 
-    def _pinned(self, name: str, version: Version, need: _Need) -> _Package | None:
-        worker, listing = self._job.worker, self._listings.get(name)
+    def _pinned(self, need: _Need, version: Version) -> _Package | None:
+        name, worker, listing = need.name, self._job.worker, self._listings.get(need.name)
         offered = [wheel for wheel in (listing.wheels(version) if listing else ()) if wheel.sha256]
         offered = [wheel for wheel in offered if fits(wheel, worker) and need.admits(wheel.version)]
         best = best_fitting(offered, worker) if offered else None
@@ -232,6 +236,19 @@ class _Walk:
             pins={name: package.pin for name, package in sorted(packages.items()) if package and package.pin},
             inferred=inferred,
         )
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(line: str) -> tuple[_Need, str] | None:
+    """A Requires-Dist line and its marker. The installer will say what is wrong with a malformed one."""
+    try:
+        requirement = Requirement(line)
+    except (InvalidRequirement, RecursionError):
+        return None
+    extras = frozenset(map(canonicalize_name, requirement.extras))
+    return _Need(canonicalize_name(requirement.name), requirement.specifier, extras), str(
+        requirement.marker or ""
+    )
 
 
 def _was_locked_for(job: Job, choice: Choice) -> bool:

@@ -1,6 +1,7 @@
 """Fuzz a whole offline rewrite: ``python -m tests.fuzz.requirements -max_total_time=600``. Needs atheris."""
 
 import functools
+import importlib
 import re
 
 from tests.fuzz.pages import fuzz
@@ -55,4 +56,7 @@ def check(data):
 
 
 if __name__ == "__main__":
+    # Loaded before the instrumentation starts, the choice and the table run at full speed.
+    surroundings()
+    importlib.import_module("agent_torch.choice.choose")
     fuzz(check, SEEDS)
