@@ -9,7 +9,7 @@ from __future__ import annotations
 import codecs
 import re
 from collections import defaultdict
-from typing import Iterator, Mapping
+from typing import Callable, Iterator, Mapping
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import attrs
@@ -48,6 +48,15 @@ _SHA256 = re.compile(r"(?:.*&)??(?i:sha256)=([0-9a-fA-F]{64})(?:&|$)", re.ASCII)
 # Dots multiply the tags that a name stands for, so their number is limited.
 _WHEEL_NAME = re.compile(
     r"([\w.]+)-([\w.!]+)(?:\+[\w.]+)?(?:-\d\w*)?(?:-\w+(?:\.\w+){0,7}){3}\.whl", re.ASCII
+)
+# The end of one link and the next, exactly as PyTorch writes them. Reading nearly all of a page this way
+# takes half the time. It admits only what the general way would leave as it is.
+_USUAL_LINK = re.compile(
+    r'[^<]*</a><br/>\s*<a href="([\w:/.-]{0,500}/)'
+    r"((\w{1,40})-([\w.]{1,30})(?:%2B[\w.]{1,40})?(?:-\d)?(?:-\w{1,40}){3}\.whl)"
+    r'(?:#sha256=([0-9a-f]{64}))?"( data-dist-info-metadata="sha256=\w+" data-core-metadata="sha256=\w+")?'
+    r'(?: data-upload-time="[\w:-]+")?>',
+    re.ASCII,
 )
 _SERVER = re.compile(r"(?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d{1,5})?", _FLAGS)
 # Without spaces, "#", ";", "@" and "${", nothing in a URL means anything to a requirements file.
@@ -92,9 +101,7 @@ class PageBuilder:
 
     def add(self, href: str, has_metadata: bool = False, pythons: str = "") -> None:
         """Raises PageError past the limit."""
-        self._links += 1
-        if self._links > MAX_LINKS:
-            raise PageError(f"the page has more than the limit of {MAX_LINKS} links")
+        self._count_link()
         link, _, fragment = href.partition("#")
         path, _, query = link.partition("?")
         folder, slash, name = path.rpartition("/")
@@ -105,11 +112,8 @@ class PageBuilder:
         if not wheel:
             self._add_folder(path.rstrip("/").rpartition("/")[2])
             return
-        folder += slash
-        if folder not in self._resolved:
-            self._resolved[folder] = self._safe_url(folder or "./")
-        base = self._resolved[folder]
-        if not base or base[-1] != "/":
+        base = self._folder_url(folder + slash)
+        if not base:
             return
         url = base + name.replace("+", "%2B")
         if query:
@@ -126,6 +130,17 @@ class PageBuilder:
             row += f" {pythons}"
         self._rows[wheel[1], wheel[2]].add(row)
 
+    def add_usual_links(self, text: str, position: int) -> int:
+        """Those that follow one another from a position. Returns where they end."""
+        while link := _USUAL_LINK.match(text, position):
+            self._count_link()
+            folder, name, project, version, digest, metadata = link.groups()
+            if base := self._folder_url(folder):
+                row = f"{base}{name} {digest or NO_HASH}"
+                self._rows[project, version].add(f"{row} {HAS_METADATA}" if metadata else row)
+            position = link.end()
+        return position
+
     def page(self) -> Page:
         releases: dict[str, dict[str, list[str]]] = defaultdict(dict)
         for (name, version), rows in sorted(self._rows.items()):
@@ -139,6 +154,17 @@ class PageBuilder:
             for project, versions in releases.items()
         }
         return Page(projects, tuple(sorted(self._folders)), self._signatures)
+
+    def _count_link(self) -> None:
+        self._links += 1
+        if self._links > MAX_LINKS:
+            raise PageError(f"the page has more than the limit of {MAX_LINKS} links")
+
+    def _folder_url(self, folder: str) -> str | None:
+        if folder not in self._resolved:
+            url = self._safe_url(folder or "./")
+            self._resolved[folder] = url if url and url.endswith("/") else None
+        return self._resolved[folder]
 
     def _add_folder(self, name: str) -> None:
         backend = backend_named(name)
@@ -172,7 +198,7 @@ def parse_page(data: bytes, url: str) -> Page:
     text = data.decode("utf-16" if wide else "utf-8", errors="replace")
     builder = PageBuilder(url)
     inside_html = has_base = False
-    for name, attributes in _tags(text):
+    for name, attributes in _tags(text, builder.add_usual_links):
         if name == "a":
             _add_anchor(builder, attributes)
         elif name == "meta":
@@ -198,10 +224,13 @@ def _add_anchor(builder: PageBuilder, attributes: str) -> None:
         builder.add(href, metadata != "false", pythons)
 
 
-def _tags(text: str) -> Iterator[tuple[str, str]]:
-    """Name and attributes of each tag that matters, outside comments, scripts and styles."""
+def _tags(text: str, take: Callable[[str, int], int]) -> Iterator[tuple[str, str]]:
+    """Name and attributes of each tag that matters, outside comments, scripts and styles.
+
+    ``take`` may deal with the text from a position on, and returns where it has stopped.
+    """
     position = 0
-    while tag := _TAG.search(text, position):
+    while tag := _TAG.search(text, take(text, position)):
         name, position = (tag[1] or "").lower(), tag.end()
         if name in _END_OF:
             end = re.compile(_END_OF[name], _FLAGS).search(text, position)

@@ -176,3 +176,33 @@ def test_the_order_of_links_changes_nothing(hrefs):
 @given(st.sampled_from(fuzzer.SEEDS), st.integers(0, 200), st.binary(max_size=8))
 def test_a_damaged_page_gives_safe_links_or_our_own_error(seed, position, noise):
     fuzzer.check(seed[:position] + noise + seed[position:])
+
+
+METADATA = f' data-dist-info-metadata="sha256={DIGEST}" data-core-metadata="sha256={DIGEST}"'
+ANCHORS = st.builds(
+    '<a href="{}{}{}"{}{}>text</a><br/>\n'.format,
+    st.sampled_from(
+        ["/whl/cpu/", "https://files.example/whl/", "http://files.example/", "../", "/a/../", ""]
+    ),
+    st.sampled_from(
+        [NAME, "Torch-2.4.0%2Bcu121-1-cp311-cp311-win_amd64.whl", "torch-x-a-b-c.whl", "a.tar.gz"]
+    ),
+    st.sampled_from([f"#sha256={DIGEST}", f"#sha256={DIGEST.upper()}", "", "?token=secret"]),
+    st.sampled_from(["", METADATA, f"{METADATA} data-yanked", ' data-requires-python="&gt;=3.9"']),
+    st.sampled_from(["", ' data-upload-time="2026-05-12T23:44:26Z"']),
+)
+
+
+@given(
+    st.lists(st.one_of(ANCHORS, ANCHORS, st.sampled_from(["<!--", "-->", '<base href="/b/">'])), min_size=12)
+)
+def test_links_in_pytorchs_own_markup_are_read_like_any_others(pieces):
+    """They take a faster way, which a second space in the tag rules out."""
+    text = "".join(pieces)
+    assert parse_page(text.encode(), URL) == parse_page(text.replace("<a ", "<a  ").encode(), URL)
+
+
+def test_links_in_pytorchs_own_markup_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr(pages, "MAX_LINKS", 2)
+    with pytest.raises(PageError, match="limit of 2 links"):
+        parse_page(f'<a href="/whl/{NAME}">text</a><br/>\n'.encode() * 3, URL)
