@@ -87,7 +87,8 @@ ROWS = (
     Row("`torch`, `torchvision`", "torch\ntorchvision", also=("torchvision",)),
     Row("`torch_xla[tpu]==2.8.0`", "torch_xla[tpu]==2.8.0", "TPU", ("libtpu", "PJRT_DEVICE")),
     Row(
-        "URL of a 2.1.0 wheel for Python 3.8", "{index}/cu118/torch-2.1.0%2Bcu118-cp38-cp38-linux_x86_64.whl"
+        "URL of a 2.1.0 wheel for Python 3.8",
+        "torch @ {index}/cu118/torch-2.1.0%2Bcu118-cp38-cp38-linux_x86_64.whl",
     ),
     Row("2.4.0, the torch index answers 503", "torch==2.4.0", fault="503"),
     Row("2.4.0, the torch index hangs", "torch==2.4.0", fault="hang"),

@@ -121,6 +121,12 @@ def test_in_conda_mode_pip_gets_the_family_unless_the_task_has_conda_packages(cl
     assert "six" in task.installed
     assert "nvidia-cublas-cu12" not in task.installed
 
+    # The agent sends such a name to pip, in a step that then has to bring the family too.
+    index.add("/simple/clearml_trainer-1.0-py3-none-any.whl", ["torch"])
+    from_file = daemon.execute(repository={"requirements.txt": "clearml_trainer\ntorch==2.6.0"}, timeout=900)
+    assert (from_file.installed["torch"], from_file.installed["clearml-trainer"]) == ("2.6.0+cu118", "1.0")
+    assert torch_downloads(index) == ["/whl/cu118 2.4.0+cu118", "/whl/cu118 2.6.0+cu118"]
+
     own = daemon.execute({"conda": "six", "pip": "six\nplain"}, timeout=900)
     assert said(own) == "agent-torch: the task brings its own conda packages, so nothing is rewritten"
     assert {"six", "plain"} <= set(own.installed)
