@@ -24,13 +24,14 @@ def filled(page, blocks):
 def machine(load, turns, latency):
     processor = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     optimised = "with" if "--enable-optimizations" in sysconfig.get_config_var("CONFIG_ARGS") else "without"
+    busy = "\n**The machine was busy, which slows the Python tools most.**" if load >= os.cpu_count() else ""
     return (
         f"Measured on {datetime.date.today()}: {processor[1] if processor else platform.machine()}, "
         f"{os.cpu_count()} cores, Linux, load average {load:.1f} at the start.\n"
         f"CPython {platform.python_version()}, built {optimised} profile-guided optimisation. "
         f"Latency {latency:g} ms; medians of {turns} turns.\n"
         f"uv {peers.UV_VERSION}, pip {peers.PIP_VERSION}, light-the-torch {peers.LTT_VERSION} "
-        f"on pip {peers.LTT_PIP_VERSION}, clearml-agent {AGENT}."
+        f"on pip {peers.LTT_PIP_VERSION}, clearml-agent {AGENT}.{busy}"
     )
 
 
