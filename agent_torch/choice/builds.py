@@ -98,18 +98,12 @@ def examine(job: Job, build: Build, wheels: Sequence[Wheel], *, lenient: bool) -
 
 
 def pypi_build(job: Job, version: Version) -> Build:
-    backend = nearest_release(version).pypi_backend(job.worker.os, job.worker.arch)
-    return Build(version=version, backend=backend, source="pypi")
+    return Build(version=version, backend=job.pypi_backend(version), source="pypi")
 
 
 def examine_on_pypi(job: Job, build: Build, version: Version) -> Build:
-    release = nearest_release(version)
-    abis = list(release.abis)
-    if base(version) not in releases() and job.worker.python_release > (3, int(abis[-1][3:].rstrip("mut"))):
-        abis.append(f"cp3{job.worker.python_release[1]}" + "t" * job.worker.free_threaded)
-    require_fit(
-        [Tag(abi.rstrip("mut"), abi, platform) for abi in abis for platform in release.platforms], job.worker
-    )
+    """PyPI's build with its fit. Raises Unfit."""
+    require_fit(_tags_on_pypi(version, job.worker), job.worker)
     # Every build computes on the CPU, though PyPI's brings gigabytes that are of no use there.
     if job.kind == "cpu":
         return build
@@ -139,23 +133,33 @@ def is_recorded(job: Job, build: Build) -> bool:
 def _ranks(job: Job, build: Build) -> list[tuple[tuple[int, ...], str]]:
     """All preference, strongest first: each rank (higher wins) with what can be said of its winner."""
     toolkit = build.backend.toolkit if build.backend else ()
-    pypi = (
-        nearest_release(build.version).pypi_backend() if build.version and build.version.major >= 2 else None
-    )
+    pypi = nearest_release(build.version).pypi_backend() if build.version else None
+    major_matters = job.kind == "cuda" and build.version is not None and build.version.major >= 2
+    has_pypis_major = major_matters and pypi is not None and toolkit[:1] == pypi.toolkit[:1]
     pin = job.request.torch.pin
-    pinned_flavour = bool(build.flavour and build.wheel and build.wheel.version == pin and pin and pin.local)
+    pinned_flavour = bool(build.flavour and build.wheel and pin and pin.local and build.wheel.version == pin)
     return [
         ((build.backend is None,), "comes from find_links"),
         ((not build.fit.doubtful,), "is more likely to run"),
         ((is_recorded(job, build), pinned_flavour), "is the recorded build"),
         ((not build.flavour,), "is an ordinary build"),
         ((build.fit.assumption is None,), "is known to run"),
-        ((bool(pypi and toolkit[:1] == pypi.toolkit[:1] and job.kind == "cuda"),), "has PyPI's CUDA major"),
+        ((has_pypis_major,), "has PyPI's CUDA major"),
         ((not build.fit.limited,), "is fully supported by the driver"),
         (tuple(-part for part in toolkit), "is closer to the driver")
         if build.fit.limited
         else (toolkit, "is newer"),
     ]
+
+
+def _tags_on_pypi(version: Version, worker: Worker) -> list[Tag]:
+    release = nearest_release(version)
+    pythons = {abi: abi.rstrip("mut") for abi in release.abis}
+    minor = worker.python_release[1]
+    # A release newer than the facts may serve a Python that is newer too.
+    if base(version) not in releases() and all(minor > int(python[3:]) for python in pythons.values()):
+        pythons[f"cp3{minor}" + "t" * worker.free_threaded] = f"cp3{minor}"
+    return [Tag(python, abi, platform) for abi, python in pythons.items() for platform in release.platforms]
 
 
 def _check_wanted(job: Job, build: Build) -> None:
@@ -177,14 +181,10 @@ def _fit(job: Job, build: Build, *, lenient: bool) -> Fit:
     try:
         fit = check_hardware(build.version, build.backend, job.worker)
     except Unfit as unfit:
-        if not (job.settings.backend and (lenient or _is_foreign(build.backend, job.worker))):
+        # No other release of another vendor's back end would run either, so there is nothing to wait for.
+        if not (job.settings.backend and (lenient or build.backend.kind != kind_for(job.worker))):
             raise
         return Fit(assumption=f"the back end is forced, but cannot run here: {unfit.reason}", doubtful=True)
     if fit.doubtful and not lenient:
         raise Unfit("unknown", fit.assumption or "")
     return fit
-
-
-def _is_foreign(backend: Backend, worker: Worker) -> bool:
-    """No other release of such a back end would run either."""
-    return backend.kind != kind_for(worker)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Callable, Sequence
 
 import attrs
 from packaging.version import Version
@@ -11,8 +11,8 @@ from agent_torch.choice.facts import base, facts, releases
 from agent_torch.choice.job import Job
 from agent_torch.choice.nearest import nearest_choices
 from agent_torch.choice.present import installed_torch, own_torch
-from agent_torch.choice.refusal import pins, refusal
-from agent_torch.choice.search import Loss, companions, on_pypi, search
+from agent_torch.choice.refusal import pins, reasons_for, refusal
+from agent_torch.choice.search import Loss, on_pypi, search
 from agent_torch.choice.settle import settle
 from agent_torch.model.backend import CPU
 from agent_torch.model.names import COMPANIONS, FAMILY, FOLLOWERS
@@ -27,19 +27,13 @@ def choose(job: Job, *, from_pypi: bool = False) -> Choice:
     if job.request.torch.own:
         return _with_warnings(own_torch(job), *warnings)
     losses: list[Loss] = []
-    ways: tuple[Way, ...] = (installed_torch, _any_on_pypi) if from_pypi else _WAYS
+    ways = (installed_torch, _any_on_pypi) if from_pypi else _WAYS
     choice = next(filter(None, (way(job, losses) for way in ways)), None)
     # A later way knows more about a build than an earlier one.
     losses = list({(loss.version, loss.build): loss for loss in losses}.values())
-    if choice is None:
-        nearest = [] if from_pypi else nearest_choices(job, losses)
-        if not (nearest and job.settings.nearest):
-            raise refusal(job, losses, nearest, runs_on_cpu=job.kind != "cpu" and bool(_on_the_cpu(job)))
-        choice = _with_warnings(nearest[0], _moved(job, nearest[0]))
-    # A build that lost in one way may have won in a later one.
-    won = f"torch {choice.torch.version and choice.torch.version.public} {choice.backend}"
-    rejected = [loss.rejection for loss in losses if loss.rejection.build != won]
-    return attrs.evolve(_with_warnings(choice, *warnings), rejected=tuple(rejected))
+    choice = choice or _nearest_or_refusal(job, losses, [] if from_pypi else nearest_choices(job, losses))
+    rejected = tuple(loss.rejection for loss in losses if not _won_after_all(loss, choice))
+    return attrs.evolve(_with_warnings(choice, *warnings), rejected=rejected)
 
 
 def _asked_nightly(job: Job, losses: list[Loss]) -> Choice | None:
@@ -59,36 +53,30 @@ def _newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
     """A pinned release of which no source knows better than PyPI."""
     want = job.request.torch
     version = want.version
-    if version is None or version.is_prerelease:
+    if version is None or version.is_prerelease or _is_on_a_page(job, "torch", version):
         return None
-    wheels = job.sources.listing("torch", False).wheels(version)
-    from_a_page = any(wheel.origin != "table" for wheel in wheels)
-    if from_a_page or (wheels and version <= Version(facts("releases")["table_complete_through"])):
+    table_is_complete = version <= Version(facts("releases")["table_complete_through"])
+    if table_is_complete and job.sources.listing("torch", False).wheels(version):
         return None
     unheard_of = base(version) not in releases()
     if unheard_of and (want.inexact or version < max([*releases(), *job.versions("torch")[:1]])):
         return None
     choice = on_pypi(job, version, losses)
-    if choice is None:
-        return None
-    warning = f"the index has no torch {version} for this worker; using PyPI's own build"
-    if unheard_of:
-        warning += f", and assuming that it exists and is like that of {max(releases())}"
-    elif job.kind == "cpu" and choice.backend != CPU:
-        warning += f", {choice.backend}, which brings gigabytes of CUDA libraries"
-    return _with_warnings(choice, warning)
+    if choice and unheard_of:
+        doubt = f"torch {version} is unknown; assuming that it exists, and is like {max(releases())}"
+        choice = _with_warnings(choice, doubt)
+    return choice and _explained_as_pypis(job, choice, f"torch {version}")
 
 
 def _companion_newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
     """PyPI's companion links only against PyPI's torch, so the whole family comes from there."""
-    for want in companions(job):
-        listed = job.sources.listing(want.name, False)
-        if want.name in COMPANIONS and want.version and not want.own and not job.nightly:
-            on_a_page = any(wheel.origin != "table" for wheel in listed.wheels(want.version))
-            is_newest = not listed.versions or want.version >= listed.versions[0]
-            if is_newest and not on_a_page and (choice := _any_on_pypi(job, [])):
-                missing = f"the index has no {want.name} {want.version} for this worker"
-                return _with_warnings(choice, f"{missing}; using PyPI's own builds of the family")
+    for want in job.companions:
+        if want.name not in COMPANIONS or want.version is None or want.own or job.nightly:
+            continue
+        is_newest = all(want.version >= each for each in job.sources.listing(want.name, False).versions[:1])
+        if is_newest and not _is_on_a_page(job, want.name, want.version):
+            choice = _any_on_pypi(job, [])
+            return choice and _explained_as_pypis(job, choice, f"{want.name} {want.version}")
     return None
 
 
@@ -96,11 +84,10 @@ def _recorded_cpu_build(job: Job, losses: list[Loss]) -> Choice | None:
     if job.request.recorded != CPU or job.kind == "cpu" or job.settings.backend:
         return None
     choice = _on_the_cpu(job)
-    reasons = [loss.reason for loss in losses if loss.cause != "accelerator"] or [
-        f"it has no {job.kind} build"
-    ]
-    warning = f"no GPU build of {job.request.torch.asked or 'torch'} runs here ({reasons[-1]})"
-    return choice and _with_warnings(choice, f"{warning}; keeping the recorded cpu build")
+    if choice is None:
+        return None
+    reasons = "; ".join(reasons_for(job, losses))
+    return _with_warnings(choice, f"keeping the recorded cpu build, as no GPU build runs here: {reasons}")
 
 
 def _doubtful(job: Job, losses: list[Loss]) -> Choice | None:
@@ -138,17 +125,34 @@ def _any_on_pypi(job: Job, losses: list[Loss]) -> Choice | None:
     return next(filter(None, (on_pypi(job, version, losses) for version in versions)), None)
 
 
+def _is_on_a_page(job: Job, project: str, version: Version) -> bool:
+    return any(wheel.origin != "table" for wheel in job.sources.listing(project, False).wheels(version))
+
+
+def _explained_as_pypis(job: Job, choice: Choice, missing: str) -> Choice:
+    """The version is the recorded one, so only a needless download is worth a warning."""
+    sentence = f"the index has no {missing} for this worker; using PyPI's own build"
+    if job.kind == "cpu" and choice.backend != CPU:
+        return _with_warnings(
+            choice, f"{sentence}, {choice.backend}, which brings gigabytes of CUDA libraries"
+        )
+    return attrs.evolve(choice, notes=(sentence, *choice.notes))
+
+
 def _on_the_cpu(job: Job) -> Choice | None:
     settings = attrs.evolve(job.settings, backend=CPU)
     return search(attrs.evolve(_widened(job), settings=settings), [])
 
 
 def _widened(job: Job) -> Job:
-    pinned = any(want.pin for want in (job.request.torch, *companions(job)))
+    pinned = any(want.pin for want in (job.request.torch, *job.companions))
     return job.with_table(*FAMILY, *FOLLOWERS) if pinned else job
 
 
-def _moved(job: Job, choice: Choice) -> str:
+def _nearest_or_refusal(job: Job, losses: Sequence[Loss], nearest: Sequence[Choice]) -> Choice:
+    if not (nearest and job.settings.nearest):
+        raise refusal(job, losses, nearest, runs_on_cpu=job.kind != "cpu" and bool(_on_the_cpu(job)))
+    choice = nearest[0]
     moved = [
         want.asked
         for pick in choice.picks
@@ -156,7 +160,16 @@ def _moved(job: Job, choice: Choice) -> str:
         if not want.allows(Version(pick.version.public))
     ]
     asked = ", ".join(moved) or "the requirements"
-    return f"{asked} cannot run here; using the nearest that can: {pins(choice)}"
+    return _with_warnings(choice, f"{asked} cannot run here; using the nearest that can: {pins(choice)}")
+
+
+def _won_after_all(loss: Loss, choice: Choice) -> bool:
+    """A build that lost in one way may win in a later one."""
+    version = choice.torch.version
+    return version is not None and (loss.version, loss.build) == (
+        Version(version.public),
+        str(choice.backend),
+    )
 
 
 def _with_warnings(choice: Choice, *warnings: str) -> Choice:

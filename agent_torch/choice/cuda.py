@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any, Mapping, Sequence
 
-import attrs
 from packaging.version import Version
 
 from agent_torch.choice.facts import base, distance, facts
-from agent_torch.choice.fit import Fit
-from agent_torch.choice.unfit import Unfit, enumerated
+from agent_torch.choice.fit import Fit, assumed
+from agent_torch.choice.unfit import Unfit
+from agent_torch.choice.words import enumerated
 from agent_torch.model.backend import Backend, backend_named, dotted, numbers
 from agent_torch.model.worker import Worker
 
@@ -24,30 +24,25 @@ _RENUMBERED: Mapping[tuple[int, ...], tuple[int, ...]] = {(10, 1): (11, 0)}
 def check_cuda(version: Version, backend: Backend, worker: Worker) -> Fit:
     driver = check_driver(backend.toolkit, worker)
     row, known = _kernels(base(version), backend, f"{worker.os} {worker.arch}")
-    # A driver cannot compile PTX from a toolkit newer than itself.
-    lacking = _unserved(worker, row["sass"], [] if driver.limited else row["ptx"], backend.toolkit)
-    compiles = not lacking and bool(_unserved(worker, row["sass"], [], backend.toolkit))
-    if not lacking and known:
-        return attrs.evolve(driver, compiles=compiles)
-    reason = f"no kernels for compute capability {enumerated(lacking or ['?'])}"
+    lacking = [
+        device
+        for device in dict.fromkeys(worker.devices)
+        if not _has_machine_code(row["sass"], _capability(device), backend.toolkit)
+    ]
     if known:
-        if not _unserved(worker, row["sass"], row["ptx"], backend.toolkit):
-            raise Unfit("kernels", f"{reason}, and the driver is too old to compile them from its PTX")
-        raise Unfit("kernels", f"{reason}, only for {enumerated(row['sass'])}")
-    if any(_needs_its_own_code(_capability(device), backend.toolkit) for device in lacking):
-        raise Unfit("kernels", f"{reason}, an embedded chip that needs its vendor's build")
-    if not all(_can_target(backend.toolkit, _capability(device)) for device in lacking):
-        raise Unfit("kernels", f"{reason}, which CUDA {dotted(backend.toolkit)} cannot target")
-    release = min(row["torch"], key=lambda other: distance(Version(other), version))
-    stand_in = f"torch {release} {row['backend']} on {row['platform']}"
-    verdict = f"has {reason}" if lacking else "would run"
+        kernels = _by_its_own_row(row, lacking, driver)
+    else:
+        kernels = _by_another_row(row, lacking, driver, version, backend.toolkit)
     return Fit(
-        assumption=driver.assumption
-        or f"its kernels are not known; the nearest known build, {stand_in}, {verdict}",
-        doubtful=driver.doubtful or bool(lacking),
+        assumption=driver.assumption or kernels.assumption,
+        doubtful=driver.doubtful or kernels.doubtful,
         limited=driver.limited,
-        compiles=compiles,
+        compiles=kernels.compiles,
     )
+
+
+def has_embedded_gpu(worker: Worker) -> bool:
+    return worker.accelerator == "cuda" and any(_capability(device) in _EMBEDDED for device in worker.devices)
 
 
 def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
@@ -70,14 +65,51 @@ def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
             raise Unfit("driver", f"{needed}, and this worker has {has}, for CUDA {worker.driver_cuda}")
         return Fit(limited=supported < toolkit)
     if not worker.driver:
-        return Fit(assumption=f"the worker's driver is not known, and {needed}")
+        return Fit(assumption=f"the worker's driver is unknown, and {needed}; assuming that it is")
     driver = numbers(worker.driver)
     if driver < numbers(needs["floor"]):
         raise Unfit("driver", f"{needed}, and this worker has {worker.driver}")
     if toolkit[0] > nearest[0]:
-        unknown = f"the driver that CUDA {dotted(toolkit)} needs is not known"
+        unknown = f"the driver that CUDA {dotted(toolkit)} needs is unknown; assuming that this one will do"
         return Fit(assumption=unknown, doubtful=True, limited=True)
     return Fit(limited=driver < numbers(needs["minimum"]) or toolkit > nearest)
+
+
+def _by_its_own_row(row: Mapping[str, Any], lacking: Sequence[str], driver: Fit) -> Fit:
+    if not lacking:
+        return Fit()
+    reason = _no_kernels(lacking)
+    if not _may_have_ptx(row, lacking):
+        raise Unfit("kernels", f"{reason}, only for {enumerated(row['sass'])}")
+    # A driver cannot compile PTX from a toolkit newer than itself.
+    if driver.limited:
+        raise Unfit("kernels", f"{reason}, and the driver is too old to compile them from PTX")
+    if row["ptx"] is None:
+        return Fit(assumption=f"it has {reason}; assuming that it has PTX, which is unknown", doubtful=True)
+    return Fit(compiles=True)
+
+
+def _by_another_row(
+    row: Mapping[str, Any], lacking: Sequence[str], driver: Fit, version: Version, toolkit: tuple[int, ...]
+) -> Fit:
+    """Only what holds for every build of a toolkit can rule this one out."""
+    release = min(row["torch"], key=lambda other: distance(Version(other), version))
+    stand_in = f"torch {release} {row['backend']} on {row['platform']}"
+    if not lacking:
+        return assumed(stand_in, None)
+    # PTX comes and goes between releases, so another build's is a doubtful thing to rely on.
+    if _may_have_ptx(row, lacking) and not driver.limited:
+        return assumed(stand_in, f"at most PTX for compute capability {enumerated(lacking)}")
+    reason, devices = _no_kernels(lacking), [_capability(device) for device in lacking]
+    if any(_needs_its_own_code(device, toolkit) for device in devices):
+        raise Unfit("kernels", f"{reason}, an embedded chip that needs its vendor's build")
+    if not all(_can_target(toolkit, device) for device in devices):
+        raise Unfit("kernels", f"{reason}, which CUDA {dotted(toolkit)} cannot target")
+    return assumed(stand_in, reason)
+
+
+def _no_kernels(devices: Sequence[str]) -> str:
+    return f"no kernels for compute capability {enumerated(devices)}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -102,15 +134,17 @@ def _kernels(version: Version, backend: Backend, platform: str) -> tuple[Mapping
     return min(rows, key=unlikeness), False
 
 
-def _unserved(worker: Worker, sass: Sequence[str], ptx: Sequence[str], toolkit: tuple[int, ...]) -> list[str]:
-    def served(device: tuple[int, ...]) -> bool:
-        exact = _needs_its_own_code(device, toolkit)
-        return any(_capability(target) <= device for target in ptx) or any(
-            target == device or (not exact and target[0] == device[0] and target <= device)
-            for target in map(_capability, sass)
-        )
+def _has_machine_code(sass: Sequence[str], device: tuple[int, ...], toolkit: tuple[int, ...]) -> bool:
+    targets = [_capability(target) for target in sass]
+    if _needs_its_own_code(device, toolkit):
+        return device in targets
+    return any(target[0] == device[0] and target <= device for target in targets)
 
-    return [device for device in dict.fromkeys(worker.devices) if not served(_capability(device))]
+
+def _may_have_ptx(row: Mapping[str, Any], devices: Sequence[str]) -> bool:
+    """Where a build's PTX is unknown, it could only be that of its newest target."""
+    targets = row["sass"][-1:] if row["ptx"] is None else row["ptx"]
+    return any(all(_capability(target) <= _capability(device) for device in devices) for target in targets)
 
 
 def _needs_its_own_code(device: tuple[int, ...], toolkit: tuple[int, ...]) -> bool:

@@ -19,3 +19,10 @@ class Fit:
     doubtful: bool = False
     limited: bool = False
     compiles: bool = False
+
+
+def assumed(stand_in: str, objection: str | None) -> Fit:
+    """The fit of a build that the facts lack, by the nearest one that they have."""
+    verdict = f"has {objection}" if objection else "would run"
+    assumption = f"its kernels are unknown; assuming those of {stand_in}, which {verdict}"
+    return Fit(assumption=assumption, doubtful=objection is not None)

@@ -34,9 +34,8 @@ def likely_backends(request: Request, worker: Worker, settings: Settings) -> tup
         found = {Backend(kind)}
     else:
         # If none of the wanted releases can run, the refusal needs the folders of those that can.
-        found = _runnable(request.torch, request, worker) or _runnable(
-            request.torch.relaxed(), request, worker
-        )
+        wanted = request.torch
+        found = _runnable(wanted, request, worker) or _runnable(wanted.relaxed(), request, worker)
     return (*sorted(found, reverse=True), *([CPU] if request.recorded == CPU and CPU not in found else []))
 
 
@@ -60,6 +59,8 @@ def _known_backends(want: Want, worker: Worker) -> set[Backend | None]:
 
 def _may_run(backend: Backend, worker: Worker) -> bool:
     try:
-        return backend.kind != "cuda" or bool(check_driver(backend.toolkit, worker))
+        if backend.kind == "cuda":
+            check_driver(backend.toolkit, worker)
     except Unfit:
         return False
+    return True

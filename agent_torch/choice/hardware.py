@@ -9,9 +9,10 @@ from packaging.version import Version
 
 from agent_torch.choice.cuda import check_cuda, check_driver
 from agent_torch.choice.facts import distance, facts, nearest_release, series
-from agent_torch.choice.fit import Fit
-from agent_torch.choice.unfit import Unfit, enumerated
-from agent_torch.model.backend import Backend, dotted
+from agent_torch.choice.fit import Fit, assumed
+from agent_torch.choice.unfit import Unfit
+from agent_torch.choice.words import enumerated
+from agent_torch.model.backend import Backend, backend_named, dotted
 from agent_torch.model.worker import Worker
 
 _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
@@ -29,7 +30,9 @@ def check_hardware(version: Version, backend: Backend, worker: Worker) -> Fit:
     check_kind(backend, kind_for(worker))
     if backend.kind in ("cuda", "rocm") and not worker.devices:
         fit = check_driver(backend.toolkit, worker) if backend.kind == "cuda" else Fit()
-        return attrs.evolve(fit, assumption="the worker's GPUs are not known, so its kernels are not checked")
+        return attrs.evolve(
+            fit, assumption="the worker's GPUs are unknown; assuming that it has their kernels"
+        )
     if backend.kind == "cuda":
         return check_cuda(version, backend, worker)
     if backend.kind == "rocm":
@@ -69,21 +72,23 @@ def _check_rocm(version: Version, backend: Backend, worker: Worker) -> Fit:
 
     def unlikeness(row: Mapping[str, Any]) -> tuple[object, ...]:
         apart = min(distance(Version(other), version)[:2] for other in row["torch"])
-        return str(backend) not in row["backends"], apart
+        newest = backend_named(row["backends"][-1]) or backend
+        return str(backend) not in row["backends"], apart, [-part for part in newest.toolkit]
 
     row = min(rows, key=unlikeness)
-    known = unlikeness(row) == (False, (0, 0))
+    known = unlikeness(row)[:2] == (False, (0, 0))
     lacking = [device for device in dict.fromkeys(worker.devices) if device not in row["targets"]]
-    stand_in = f"the nearest known build, torch {row['torch'][-1]} {row['backends'][-1]},"
-    if not lacking:
-        return Fit() if known else Fit(assumption=f"its targets are not known; {stand_in} would run")
-    reason = f"no kernels for {enumerated(lacking)}"
+    reason = f"no kernels for {enumerated(lacking)}" if lacking else None
     if not known:
-        return Fit(assumption=f"its targets are not known; {stand_in} has {reason}", doubtful=True)
+        return assumed(f"torch {row['torch'][-1]} {row['backends'][-1]}", reason)
+    if not lacking:
+        return Fit()
     ruled_out = {target for other in rows for target in other["targets"]} - set(row.get("perhaps", ()))
     if ruled_out.intersection(lacking):
         raise Unfit("kernels", f"{reason}, only for {enumerated(row['targets'])}")
-    return Fit(assumption=f"whether it has kernels for {enumerated(lacking)} is not known", doubtful=True)
+    return Fit(
+        assumption=f"assuming that it has kernels for {enumerated(lacking)}, which is unknown", doubtful=True
+    )
 
 
 def _check_xpu(version: Version, worker: Worker) -> Fit:
@@ -93,9 +98,11 @@ def _check_xpu(version: Version, worker: Worker) -> Fit:
     built = {_xpu_family(family) for family in families[nearest]}
     lacking = [device for device in dict.fromkeys(worker.devices) if _xpu_family(device) not in built]
     if lacking:
-        return Fit(assumption=f"torch {nearest} has no precompiled kernels for {enumerated(lacking)}")
+        return Fit(
+            assumption=f"it has no precompiled kernels for {enumerated(lacking)}; assuming that they compile"
+        )
     if nearest != dotted(series(version)):
-        return Fit(assumption=f"its targets are not known; those of torch {nearest} would do")
+        return assumed(f"torch {nearest}", None)
     return Fit()
 
 

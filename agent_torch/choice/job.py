@@ -7,9 +7,11 @@ from typing import Mapping, Protocol, Sequence
 import attrs
 from packaging.version import Version
 
+from agent_torch.choice.facts import nearest_release
 from agent_torch.choice.hardware import kind_for
 from agent_torch.model.backend import Backend
-from agent_torch.model.request import Request
+from agent_torch.model.names import COMPANIONS, FOLLOWERS
+from agent_torch.model.request import Request, Want
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed, Listing, Wheel
 from agent_torch.model.worker import Worker
@@ -56,6 +58,22 @@ class Job:
         """The kind of back end to look for."""
         return self.settings.backend.kind if self.settings.backend else kind_for(self.worker)
 
+    @property
+    def companions(self) -> list[Want]:
+        return [want for name in (*COMPANIONS, *FOLLOWERS) if (want := self.request.listed(name))]
+
+    def wanting(self, *wants: Want) -> Job:
+        return attrs.evolve(self, request=self.request.replacing(*wants))
+
+    def installed(self, want: Want) -> Installed | None:
+        """The distribution that may stay, if it satisfies the want."""
+        present = self.keep.get(want.name)
+        return present if present and want.allows(Version(present.version.public)) else None
+
+    def pypi_backend(self, torch: Version) -> Backend | None:
+        """That of PyPI's own build for this worker; None where it is not known."""
+        return nearest_release(torch).pypi_backend(self.worker.os, self.worker.arch)
+
     def with_table(self, *projects: str) -> Job:
         """The table has no nightlies."""
         return self if self.nightly else attrs.evolve(self, unlisted=self.unlisted.union(projects))
@@ -75,5 +93,6 @@ class Job:
         return [*listed, *(row for row in self.sources.table(project).wheels(version) if row.url not in urls)]
 
     def exists(self, wheel: Wheel) -> bool:
+        """Whether a wheel is listed, or else is a table row that a request finds."""
         listed = self.sources.listing(wheel.name, self.nightly).wheels(Version(wheel.version.public))
         return wheel in listed or self.sources.exists(wheel)

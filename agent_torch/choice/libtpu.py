@@ -2,73 +2,67 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
-
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.choice.companions import Addition
+from agent_torch.choice.addition import Addition, wheel_pick
 from agent_torch.choice.facts import base, facts
 from agent_torch.choice.job import Job
-from agent_torch.choice.tags import best_fitting, fits, require_system
+from agent_torch.choice.tags import best_or_none, require_system
 from agent_torch.choice.unfit import Unfit
+from agent_torch.choice.words import spelled
+from agent_torch.choice.xla_releases import xla_release
 from agent_torch.model.backend import dotted, numbers
 from agent_torch.model.names import LIBTPU
 from agent_torch.model.plan import Pick
+from agent_torch.model.request import Want
 
 
-def libtpu_for(job: Job, xla: Version, row: Mapping[str, Any]) -> Addition:
+def libtpu_for(job: Job, xla: Version) -> Addition:
     """The exact libtpu of a torch_xla release: another one may abort the process."""
-    stand_ins = row.get("libtpu_by_python", {})
-    pinned = stand_ins.get(dotted(job.worker.python_release), row["libtpu"])
-    recorded = [want for name in LIBTPU if (want := job.request.listed(name))]
-    pinned = next(
-        (pin for want in recorded if (pin := f"{want.name}=={want.version}") in stand_ins.values()), pinned
-    )
-    name, _, number = pinned.partition("==")
+    release, listed = xla_release(xla), _listed_libtpus(job)
+    stand_ins = release.libtpu_by_python
+    recorded = [pin for want in listed if (pin := f"{want.name}=={want.version}") in stand_ins.values()]
+    needed = recorded[0] if recorded else stand_ins.get(dotted(job.worker.python_release), release.libtpu)
+    name, _, number = needed.partition("==")
     version = Version(number)
-    if "libtpu_glibc" in row:
-        require_system(numbers(row["libtpu_glibc"]), job.worker, f"{name} {version}")
-    # torch_xla 2.6 pins an empty libtpu-nightly beside its libtpu, to remove the older package.
-    stale = [want for want in recorded if want.pin and want.pin.local != "nightly.cleanup"]
-    warnings = tuple(
-        f"{want.asked} does not go with torch_xla {xla}, which needs {pinned}"
-        for want in stale
-        if (want.name, want.version) != (name, version)
-    )
-    return Addition((_pick(job, name, version),), warnings)
+    if release.libtpu_glibc:
+        require_system(numbers(release.libtpu_glibc), job.worker, f"{name} {version}")
+    stale = [want for want in listed if not want.allows(version) or (want.pin and want.name != name)]
+    warnings = (f"{want.asked} does not go with torch_xla {xla}, which needs {needed}" for want in stale)
+    return Addition((_pick(job, name, version),), tuple(warnings))
 
 
 def successor_for(job: Job, torch: Version) -> Addition:
+    """Raises Unfit outside the range that torch-tpu declares."""
     successor = facts("xla")["successor"]
     version = Version(successor["version"])
     want = job.request.listed("torch-tpu")
     if want and not want.allows(version):
         # A release that the facts do not know declares its own needs.
         return Addition()
-    takes, pythons = SpecifierSet(successor["torch"]), SpecifierSet(successor["python"])
+    name = f"torch-tpu {version}"
+    takes, pythons, libtpus = (SpecifierSet(successor[key]) for key in ("torch", "python", "libtpu_range"))
     if base(torch) not in takes:
-        raise Unfit("xla", f"no torch_xla is that new, and torch-tpu {version} needs torch{takes}")
-    if dotted(job.worker.python_release) not in pythons or (job.worker.os, job.worker.arch) != (
-        "linux",
-        "x86_64",
-    ):
-        raise Unfit("xla", f"torch-tpu {version} needs linux x86_64 and Python{pythons}")
+        subject = name if want else f"no torch_xla is that new, and its successor, {name},"
+        raise Unfit("xla", f"{subject} needs {spelled('torch', takes)}")
+    on_its_platform = (job.worker.os, job.worker.arch) == ("linux", "x86_64")
+    if not on_its_platform or dotted(job.worker.python_release) not in pythons:
+        raise Unfit("xla", f"{name} needs linux x86_64 and {spelled('Python', pythons)}")
     require_system(numbers(successor["glibc"]), job.worker, "its libtpu")
+
     picks = [Pick(name="torch-tpu", version=version, source="pypi", added=want is None)]
-    warnings = []
-    if want is None:
-        warnings.append(
-            f"no torch_xla goes with torch {torch}; adding its successor, torch-tpu {version}, a beta"
-        )
-    for name in LIBTPU:
-        stale = job.request.listed(name)
-        if stale and stale.version and stale.version not in SpecifierSet(successor["libtpu_range"]):
-            warnings.append(
-                f"{stale.asked} is too old for torch-tpu, which needs libtpu{successor['libtpu_range']}"
-            )
-            picks[1:] = [_pick(job, "libtpu", Version(successor["libtpu"]))]
+    warnings = [] if want else [f"no torch_xla goes with torch {torch}; adding its successor, {name}, a beta"]
+    if stale := [each for each in _listed_libtpus(job) if each.version and each.version not in libtpus]:
+        warnings += [f"{each.asked} is too old for torch-tpu, which needs libtpu{libtpus}" for each in stale]
+        picks.append(_pick(job, "libtpu", Version(successor["libtpu"])))
     return Addition(tuple(picks), tuple(warnings))
+
+
+def _listed_libtpus(job: Job) -> list[Want]:
+    """Without the empty libtpu-nightly that torch_xla 2.6 pins in order to remove the real one."""
+    listed = filter(None, map(job.request.listed, LIBTPU))
+    return [want for want in listed if not (want.pin and want.pin.local == "nightly.cleanup")]
 
 
 def _pick(job: Job, name: str, version: Version) -> Pick:
@@ -76,9 +70,7 @@ def _pick(job: Job, name: str, version: Version) -> Pick:
     if name == "libtpu":
         return Pick(name=name, version=version, source="pypi", added=added)
     # PyPI has only a stub of libtpu-nightly.
-    wheels = [wheel for wheel in job.sources.listing(name, False).wheels(version) if fits(wheel, job.worker)]
-    if wheels:
-        wheel = best_fitting(wheels, job.worker)
-        return Pick(name=name, version=wheel.version, source="wheel", wheel=wheel, added=added)
+    if wheel := best_or_none(job.sources.listing(name, False).wheels(version), job.worker):
+        return wheel_pick(wheel, added=added)
     page = job.sources.page_url(name, None, False)
     return Pick(name=name, version=version, source="page", page=page, added=added)

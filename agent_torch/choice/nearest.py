@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Sequence
+import contextlib
+from typing import Iterable, Iterator, Sequence
 
 import attrs
 from packaging.version import InvalidVersion, Version
@@ -10,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 from agent_torch.choice.facts import distance, series
 from agent_torch.choice.job import Job
 from agent_torch.choice.pairing import could_pair, torch_for
-from agent_torch.choice.search import Loss, best_of, companions
+from agent_torch.choice.search import Loss, best_of
 from agent_torch.model.names import COMPANIONS
 from agent_torch.model.plan import Choice
 from agent_torch.model.request import Want
@@ -20,48 +21,52 @@ def nearest_choices(job: Job, losses: Sequence[Loss]) -> list[Choice]:
     """The nearest first, then the nearest on its other side; or only the wanted torch, if that runs."""
     job = attrs.evolve(job, nightly=False, unlisted=frozenset())
     versions = [version for version in job.versions("torch") if not version.is_prerelease]
-    anchor = _anchor(job, losses) or next(iter(versions), None)
-    if anchor is None:
+    if not versions:
         return []
-    if anchor in versions and (same := _first_running(job, [anchor])):
+    wanted = most_wanted(job, losses) or versions[0]
+    if wanted in versions and (same := _first_running(job, [wanted])):
         return [same]
-    older = _first_running(job, [version for version in versions if version < anchor])
-    newer = _first_running(job, [version for version in reversed(versions) if version > anchor])
+    older = _first_running(job, [version for version in versions if version < wanted])
+    newer = _first_running(job, [version for version in reversed(versions) if version > wanted])
     found = [choice for choice in (newer, older) if choice]
-    return sorted(found, key=lambda choice: distance(choice.torch.version or anchor, anchor)[:2])
+    return sorted(found, key=lambda choice: distance(choice.torch.version or wanted, wanted)[:2])
 
 
-def _anchor(job: Job, losses: Sequence[Loss]) -> Version | None:
-    """The torch that was most wanted."""
+def most_wanted(job: Job, losses: Sequence[Loss]) -> Version | None:
+    """The torch that a failed request was after: its pin, the newest that got furthest, or a bound."""
     want = job.request.torch
-    tried = [loss.version for loss in losses if loss.build] or [loss.version for loss in losses]
-    if want.version or tried:
-        return want.version or tried[0]
+    if want.version:
+        return want.version
+    if tried := [loss.version for loss in losses if loss.build]:
+        return max(tried)
+    # Its companions have ruled out every release between them, so the first of them decides.
+    ruled_out = [loss.version for loss in losses]
+    paired = [each for each in ruled_out if all(could_pair(each, first) for first in job.companions[:1])]
+    if ruled_out:
+        return max(paired or ruled_out)
     for clause in want.range:
-        try:
+        with contextlib.suppress(InvalidVersion):
             return Version(clause.version.rstrip(".*"))
-        except InvalidVersion:
-            continue
     return None
 
 
 def _first_running(job: Job, versions: Iterable[Version]) -> Choice | None:
-    for version in versions:
-        torch = attrs.evolve(
-            job.request.torch.relaxed(), pin=version, inexact=version != job.request.torch.version
-        )
-        wants = [*companions(job), *filter(None, [job.request.listed("torch-xla")])]
-        least_moved = [want if _can_stay(version, want) else want.relaxed() for want in wants]
-        all_moved = [
-            want.relaxed() if want.name in (*COMPANIONS, "torch-xla") else kept
-            for want, kept in zip(wants, least_moved)
-        ]
-        for moved in (least_moved, all_moved) if least_moved != all_moved else (least_moved,):
-            if choice := best_of(
-                attrs.evolve(job, request=job.request.replacing(torch, *moved)), version, []
-            ):
-                return choice
-    return None
+    choices = (best_of(moved, version, []) for version in versions for moved in _moved_to(job, version))
+    return next(filter(None, choices), None)
+
+
+def _moved_to(job: Job, version: Version) -> Iterator[Job]:
+    """The job for another torch: with the pins that could stay, then without those that rule builds out."""
+    torch = job.request.torch
+    job = job.wanting(attrs.evolve(torch.relaxed(), pin=version, inexact=version != torch.version))
+    wants = [*job.companions, *filter(None, [job.request.listed("torch-xla")])]
+    least_moved = job.wanting(*(want.relaxed() for want in wants if not _can_stay(version, want)))
+    yield least_moved
+    most_moved = least_moved.wanting(
+        *(want.relaxed() for want in wants if want.name in (*COMPANIONS, "torch-xla"))
+    )
+    if most_moved.request != least_moved.request:
+        yield most_moved
 
 
 def _can_stay(torch: Version, want: Want) -> bool:

@@ -10,56 +10,85 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from agent_torch.choice.facts import base, facts, releases
-from agent_torch.choice.unfit import enumerated
+from agent_torch.choice.words import enumerated, spelled
 from agent_torch.model.request import Want
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
 
+_ANY_TORCH = SpecifierSet()
+
 
 @functools.lru_cache(maxsize=None)
 def known_pairs(project: str) -> Mapping[Version, SpecifierSet]:
-    """The torch that each known release takes, newest release first. An empty range takes any."""
-    rows = facts("pairings")["projects"].get(project, {})
-    pairs = {Version(name.replace("*", "0")): SpecifierSet(torch) for name, torch in rows.items()}
-    return dict(sorted(pairs.items(), reverse=True, key=lambda pair: pair[0]))
+    """The torch that each known release takes, newest release first. x.y.0 stands for a row of x.y.*."""
+    pairs = {Version(name.replace("*", "0")): SpecifierSet(torch) for name, torch in _rows(project).items()}
+    return {version: pairs[version] for version in sorted(pairs, reverse=True)}
 
 
 def torch_for(project: str, version: Version) -> SpecifierSet | None:
     """None where the facts do not know the release."""
-    pairs = known_pairs(project)
+    series = f"{version.major}.{version.minor}"
+    if f"{series}.*" in _rows(project):
+        return known_pairs(project)[Version(series)]
     # xformers re-releases for a newer torch under a post-release number.
-    same = version if project == "xformers" and not version.is_prerelease else base(version)
-    if same not in pairs and f"{version.major}.{version.minor}.*" in facts("pairings")["projects"].get(
-        project, {}
-    ):
-        same = Version(f"{version.major}.{version.minor}")
-    return pairs.get(same)
+    posts_differ = project == "xformers" and not version.is_prerelease
+    return known_pairs(project).get(version if posts_differ else base(version))
 
 
 def is_pure(project: str, version: Version) -> bool:
-    return torch_for(project, version) == SpecifierSet()
+    return torch_for(project, version) == _ANY_TORCH
+
+
+def oldest_torch(takes: SpecifierSet) -> Version:
+    return min(Version(clause.version.rstrip(".*")) for clause in takes)
+
+
+def needs_its_own_toolkit(project: str, version: Version) -> bool:
+    """Whether it refuses to load beside a torch of another CUDA minor version."""
+    return str(version) in facts("pairings")["same_toolkit"].get(project, ())
+
+
+def goes_with(torch: Version, want: Want, version: Version) -> bool:
+    """Whether the facts pair this release with the torch, and the want can mean it."""
+    takes = torch_for(want.name, version)
+    if takes is None or base(torch) not in takes or not want.allows(version):
+        return False
+    if want.pin or takes != _ANY_TORCH:
+        return True
+    # The pure-Python releases take any torch, but are a decade old.
+    compiled = _compiled(want.name)
+    return torch < oldest_torch(compiled[min(compiled)]) or not any(map(want.allows, compiled))
+
+
+def partners(torch: Version, want: Want) -> list[Version]:
+    """The known releases that go with a torch, newest first."""
+    return [version for version in known_pairs(want.name) if goes_with(torch, want, version)]
 
 
 def could_pair(torch: Version, want: Want) -> bool:
     """False only where the facts rule out everything that is wanted."""
     if want.version:
-        takes = torch_for(want.name, want.version)
-        return takes is None or base(torch) in takes
-    allowed = {version: takes for version, takes in known_pairs(want.name).items() if want.allows(version)}
-    newest = next(iter(known_pairs(want.name)), None)
-    if not allowed or (newest in allowed and base(torch) not in releases()):
+        return torch_for(want.name, want.version) is None or goes_with(torch, want, want.version)
+    known = known_pairs(want.name)
+    if not any(map(want.allows, known)):
         return True
-    return any(base(torch) in takes for version, takes in allowed.items() if is_meant(torch, want, version))
+    # A torch that the facts lack may have a partner that they lack too.
+    return (base(torch) not in releases() and want.allows(max(known))) or bool(partners(torch, want))
 
 
-def is_meant(torch: Version, want: Want, version: Version) -> bool:
-    """Whether a range means this release. The pure-Python ones take any torch, but are a decade old."""
-    if want.pin or not is_pure(want.name, version):
-        return True
-    compiled = [(release, takes) for release, takes in known_pairs(want.name).items() if len(takes)]
-    first_torch = min(Version(clause.version.rstrip(".*")) for clause in compiled[-1][1])
-    return torch < first_torch or not any(want.allows(release) for release, _ in compiled)
+def mismatch(torch: Version, want: Want) -> str:
+    """Why a want does not pair, and what would."""
+    compiled = _compiled(want.name)
+    fitting = sorted(version for version, takes in compiled.items() if base(torch) in takes)[-3:]
+    advice = f"; torch {torch} goes with {want.name} {enumerated(fitting, 'or')}" if fitting else ""
+    if want.version and (takes := torch_for(want.name, want.version)) is not None:
+        return f"{want.name} {want.version} needs {spelled('torch', takes)}{advice}"
+    edge, version = ("oldest", min(compiled))
+    if torch > oldest_torch(compiled[version]):
+        edge, version = ("newest", max(compiled))
+    advice = advice or f"; the {edge} known, {version}, needs {spelled('torch', compiled[version])}"
+    return f"no {spelled(want.name, want.range)} goes with it{advice}"
 
 
 def declared(project: str, requires: Sequence[str] | None) -> Requirement | None:
@@ -77,22 +106,14 @@ def declared(project: str, requires: Sequence[str] | None) -> Requirement | None
     return None
 
 
-def accepts(requirement: Requirement, torch: Version) -> bool:
-    """Suffixes aside: back ends are matched by folder."""
-    clauses = ",".join(str(clause).partition("+")[0] for clause in requirement.specifier)
-    return SpecifierSet(clauses).contains(torch, prereleases=True)
+def without_suffixes(versions: SpecifierSet) -> SpecifierSet:
+    return SpecifierSet(",".join(str(clause).partition("+")[0] for clause in versions), prereleases=True)
 
 
-def mismatch(torch: Version, want: Want) -> str:
-    """Why a want does not pair, and what would."""
-    pairs = known_pairs(want.name)
-    partners = [version for version, takes in pairs.items() if len(takes) and base(torch) in takes]
-    takes = torch_for(want.name, want.version) if want.version else None
-    if takes is not None:
-        reason = f"{want.name} {want.version} needs torch{takes}"
-    else:
-        reason = f"no {want.name}{want.range} goes with it"
-    if partners:
-        return f"{reason}; torch {torch} goes with {want.name} {enumerated(partners[2::-1], 'or')}"
-    last, last_takes = next(iter(pairs.items()))
-    return reason if takes is not None else f"{reason}; the newest known, {last}, needs torch{last_takes}"
+def _rows(project: str) -> Mapping[str, str]:
+    rows: Mapping[str, str] = facts("pairings")["projects"].get(project, {})
+    return rows
+
+
+def _compiled(project: str) -> Mapping[Version, SpecifierSet]:
+    return {version: takes for version, takes in known_pairs(project).items() if takes != _ANY_TORCH}

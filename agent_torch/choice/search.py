@@ -8,6 +8,7 @@ import attrs
 from packaging.version import Version
 
 from agent_torch.choice import xla
+from agent_torch.choice.addition import Addition
 from agent_torch.choice.builds import (
     Build,
     builds_of,
@@ -18,16 +19,15 @@ from agent_torch.choice.builds import (
     ranked,
     why_it_lost,
 )
-from agent_torch.choice.companions import Addition, companion_for, holds_torch
+from agent_torch.choice.companions import companion_for, holds_torch
 from agent_torch.choice.facts import caps, nearest_release
 from agent_torch.choice.hardware import lacks_xccl
 from agent_torch.choice.job import Job
 from agent_torch.choice.pairing import could_pair, mismatch
 from agent_torch.choice.triton import pypi_triton, triton_for
 from agent_torch.choice.unfit import Unfit
-from agent_torch.model.names import COMPANIONS, FOLLOWERS
+from agent_torch.model.names import XLA_RUNTIME
 from agent_torch.model.plan import Choice, Pick, Rejection
-from agent_torch.model.request import Want
 
 
 @attrs.frozen
@@ -39,13 +39,13 @@ class Loss:
     cause: str
     reason: str
 
+    @classmethod
+    def of(cls, version: Version, build: Build | None, unfit: Unfit) -> Loss:
+        return cls(version, build.name if build else "", unfit.cause, unfit.reason)
+
     @property
     def rejection(self) -> Rejection:
         return Rejection(f"torch {self.version} {self.build}".rstrip(), self.cause, self.reason)
-
-
-def companions(job: Job) -> list[Want]:
-    return [want for name in (*COMPANIONS, *FOLLOWERS) if (want := job.request.listed(name))]
 
 
 def allowed_versions(job: Job) -> Iterator[Version]:
@@ -69,14 +69,14 @@ def best_of(job: Job, version: Version, losses: list[Loss], *, lenient: bool = F
     try:
         check_pairs(job, version)
     except Unfit as unfit:
-        losses.append(Loss(version, "", unfit.cause, unfit.reason))
+        losses.append(Loss.of(version, None, unfit))
         return None
     running = []
     for build, wheels in builds_of(job, version).items():
         try:
             running.append(examine(job, build, wheels, lenient=lenient))
         except Unfit as unfit:
-            losses.append(Loss(version, build.name, unfit.cause, unfit.reason))
+            losses.append(Loss.of(version, build, unfit))
     return _best_complete(job, version, ranked(job, running), losses)
 
 
@@ -86,13 +86,13 @@ def on_pypi(job: Job, version: Version, losses: list[Loss]) -> Choice | None:
         check_pairs(job, version)
         return complete(job, examine_on_pypi(job, build, version), version)[0]
     except Unfit as unfit:
-        losses.append(Loss(version, build.name, unfit.cause, unfit.reason))
+        losses.append(Loss.of(version, build, unfit))
         return None
 
 
 def check_pairs(job: Job, version: Version) -> None:
     """Rule a release out by the facts alone, before any of its wheels is read."""
-    for want in companions(job):
+    for want in job.companions:
         if holds_torch(job, want) and not could_pair(version, want):
             raise Unfit("companion", mismatch(version, want))
     xla.check_series(job, version)
@@ -102,14 +102,12 @@ def complete(job: Job, build: Build, version: Version) -> tuple[Choice, bool]:
     """The choice that has this torch, and whether a companion could not follow it. Raises Unfit."""
     if build.source == "wheel" and build.wheel and not job.exists(build.wheel):
         raise Unfit("missing", "the index does not have it")
-    parts = [companion_for(job, build, version, want) for want in companions(job)]
-    runtime = xla.runtime_for(job, build, version)
-    parts += [runtime, triton_for(job, build, version)]
-    choice = assemble(job, build, parts, xla_device=xla.xla_device(job) if runtime.picks else None)
-    return choice, any(part.stranded for part in parts)
+    parts = [companion_for(job, build, version, want) for want in job.companions]
+    parts += [xla.runtime_for(job, build, version), triton_for(job, build, version)]
+    return assemble(job, build, parts), any(part.stranded for part in parts)
 
 
-def assemble(job: Job, build: Build, parts: Sequence[Addition], xla_device: str | None = None) -> Choice:
+def assemble(job: Job, build: Build, parts: Sequence[Addition]) -> Choice:
     want, version = job.request.torch, build.version
     installed = job.keep["torch"].version if build.source == "installed" else None
     torch = Pick(
@@ -119,13 +117,15 @@ def assemble(job: Job, build: Build, parts: Sequence[Addition], xla_device: str 
         wheel=build.wheel,
         added=not want.listed,
     )
+    picks = (torch, *(pick for part in parts for pick in part.picks))
+    # The facts describe published builds only.
     ours = version if build.source in ("wheel", "pypi") else None
     release = want.version or version
     warnings = [f"torch {version} {build.name}: {build.fit.assumption}"] if build.fit.assumption else []
     return Choice(
-        picks=(torch, *(pick for part in parts for pick in part.picks)),
+        picks=picks,
         backend=build.backend,
-        xla_device=xla_device,
+        xla_device=xla.xla_device(job) if any(pick.name in XLA_RUNTIME for pick in picks) else None,
         recorded=job.request.recorded or (nearest_release(release).pypi_backend() if release else None),
         as_pinned=want.version is not None and want.version == version and not want.inexact,
         triton=pypi_triton(build, ours) if ours else None,
@@ -151,7 +151,7 @@ def _best_complete(job: Job, version: Version, builds: Sequence[Build], losses: 
         try:
             completed[build], stranded = complete(job, build, version)
         except Unfit as unfit:
-            losses.append(Loss(version, build.name, unfit.cause, unfit.reason))
+            losses.append(Loss.of(version, build, unfit))
             failed.add(build)
             continue
         if not stranded or is_recorded(job, build):
@@ -162,6 +162,8 @@ def _best_complete(job: Job, version: Version, builds: Sequence[Build], losses: 
         return None
     for build in builds:
         if build is not winner and build not in failed:
-            reason = why_it_lost(job, build, winner) or f"{winner.name} has builds of more companions"
+            reason = (
+                why_it_lost(job, build, winner) or f"more of the other packages have {winner.name} builds"
+            )
             losses.append(Loss(version, build.name, "preference", reason))
     return completed[winner]

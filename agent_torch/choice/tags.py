@@ -12,7 +12,8 @@ from typing import Iterable, Sequence
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag
 
-from agent_torch.choice.unfit import Unfit, enumerated
+from agent_torch.choice.unfit import Unfit
+from agent_torch.choice.words import enumerated
 from agent_torch.model.backend import dotted, numbers
 from agent_torch.model.wheel import Wheel
 from agent_torch.model.worker import Worker
@@ -37,6 +38,10 @@ def best_fitting(wheels: Sequence[Wheel], worker: Worker) -> Wheel:
         needed = next(each.requires_python for each in wheels if not _allows_python(each, worker))
         raise Unfit("python", f"it needs Python {needed}, and this worker has {worker.python}")
     return max(fitting, key=preference)
+
+
+def best_or_none(wheels: Sequence[Wheel], worker: Worker) -> Wheel | None:
+    return best_fitting(wheels, worker) if any(fits(wheel, worker) for wheel in wheels) else None
 
 
 def fits(wheel: Wheel, worker: Worker) -> bool:

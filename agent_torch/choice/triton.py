@@ -5,12 +5,12 @@ from __future__ import annotations
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from agent_torch.choice.addition import Addition, wheel_pick
 from agent_torch.choice.builds import Build
-from agent_torch.choice.companions import Addition
 from agent_torch.choice.facts import base, releases, series
 from agent_torch.choice.job import Job
-from agent_torch.choice.pairing import declared
-from agent_torch.choice.tags import best_fitting, fits
+from agent_torch.choice.pairing import declared, without_suffixes
+from agent_torch.choice.tags import best_or_none
 from agent_torch.model.names import TRITONS
 from agent_torch.model.plan import Pick
 from agent_torch.model.wheel import Wheel
@@ -54,7 +54,7 @@ def triton_for(job: Job, build: Build, torch: Version) -> Addition:
         name, needed = found[0][0], str(found[0][1].specifier)
     added = name not in job.request.projects
     if needed and (wheel := _wheel(job, name, SpecifierSet(needed))):
-        return Addition((Pick(name=name, version=wheel.version, source="wheel", wheel=wheel, added=added),))
+        return Addition((wheel_pick(wheel, added=added),))
     # Where the page is depends on the index's layout, which only a look at the listing reveals.
     job.versions(name)
     page = job.sources.page_url(name, build.backend, job.nightly)
@@ -62,15 +62,11 @@ def triton_for(job: Job, build: Build, torch: Version) -> Addition:
 
 
 def _wheel(job: Job, name: str, needed: SpecifierSet) -> Wheel | None:
-    public = SpecifierSet(",".join(str(clause).partition("+")[0] for clause in needed))
     for attempt in (job, job.with_table(name)):
-        for version in public.filter(attempt.versions(name)):
-            wheels = [
-                wheel
-                for wheel in attempt.wheels(name, version)
-                if needed.contains(wheel.version, prereleases=True) and fits(wheel, job.worker)
-            ]
-            if wheels and attempt.exists(best := best_fitting(wheels, job.worker)):
+        for version in without_suffixes(needed).filter(attempt.versions(name)):
+            wheels = attempt.wheels(name, version)
+            wheels = [wheel for wheel in wheels if needed.contains(wheel.version, prereleases=True)]
+            if (best := best_or_none(wheels, job.worker)) and attempt.exists(best):
                 return best
     return None
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Iterable
-
 
 class Unfit(Exception):
     """A build is ruled out. ``cause`` is one word for programs, ``reason`` a clause for people."""
@@ -12,8 +10,3 @@ class Unfit(Exception):
         super().__init__(reason)
         self.cause = cause
         self.reason = reason
-
-
-def enumerated(items: Iterable[object], conjunction: str = "and") -> str:
-    *others, last = map(str, items)
-    return f"{', '.join(others)} {conjunction} {last}" if others else last

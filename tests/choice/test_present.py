@@ -108,3 +108,16 @@ def test_a_refusal_from_a_mirror_with_only_back_end_pages_blames_no_outage(picks
         )
     assert "torch==2.7.1" in str(refusal.value)
     assert "cannot read" not in str(refusal.value)
+
+
+def test_an_installed_build_gives_way_to_a_forced_back_end(picks):
+    installed = ["torch 2.4.0+cu124 cu124"]
+    assert picks("torch==2.4.0", installed=installed, backend=backend_named("cu118")) == ["torch 2.4.0 cu118"]
+
+
+def test_an_installed_torch_xla_of_the_same_series_stays(picks):
+    installed = ["torch 2.8.0+cpu cpu", "torch-xla 2.8.0 -"]
+    assert picks("torch\ntorch_xla", worker_of("cpu"), installed) == [
+        "torch 2.8.0 installed",
+        "torch-xla 2.8.0 installed",
+    ]

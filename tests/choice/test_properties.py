@@ -82,7 +82,7 @@ def test_a_choice_without_a_warning_has_a_driver_and_kernels_for_every_gpu(text,
     )
     for device in map(numbers, worker.devices):
         machine_code = any(numbers(t)[0] == device[0] and numbers(t) <= device for t in row["sass"])
-        assert machine_code or any(numbers(target) <= device for target in row["ptx"])
+        assert machine_code or any(numbers(target) <= device for target in row["ptx"] or ())
 
 
 @given(st.sampled_from(VERSIONS), st.one_of(linux, nvidia))

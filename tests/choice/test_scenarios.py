@@ -5,6 +5,7 @@ A block starts with ``[its name]``. Lists are separated by `` | ``.
     worker      the accelerator, then fields that differ from Linux x86_64, glibc 2.35, Python 3.11
     settings    key=value
     index       wheels below /whl, each with its Requires-Dist; without it, the shipped table, offline
+    bucket      beside an index, the wheels that the XLA bucket lists below wheels/
     find_links  wheels in a folder
     given       the requirement lines
     picks       name, version and folder (or source) of every pick, in order
@@ -39,12 +40,19 @@ def worker_of(text):
     return worker_from({"glibc": "2.35", **fields} if fields["os"] == "linux" else fields, "scenario")
 
 
+def bucket_listing(paths):
+    keys = "".join(f"<Contents><Key>wheels/{path}</Key></Contents>" for path in paths)
+    return f"<ListBucketResult><IsTruncated>false</IsTruncated>{keys}</ListBucketResult>".encode()
+
+
 def settings_of(scenario, request):
     settings = dict(pair.split("=") for pair in scenario.get("settings", ()))
     if "index" in scenario:
         index = request.getfixturevalue("index")
         for path, *requires in map(str.split, scenario["index"]):
             index.add(f"/whl/{path}", requires)
+        if "bucket" in scenario:
+            index.files["/storage/pytorch-xla-releases"] = bucket_listing(scenario["bucket"])
         settings.update(index_url=index.url, storage_url=index.storage_url)
     else:
         settings["offline"] = True
