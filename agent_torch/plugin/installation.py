@@ -34,6 +34,7 @@ class _Pending:
     """A list that has been prepared, and not yet finished."""
 
     text: str = attrs.field(repr=False)
+    recorded: list[Line] = attrs.field(repr=False)
     build: build.Build
     installer: AgentInstaller
     worker: Worker
@@ -118,10 +119,11 @@ class Installation:
             text, installer, worker, settings, report, origin=lines.ORIGIN, base=self._base
         )
         report("\n".join(summary(prepared.plan)))
-        return _Pending(text=text, build=prepared, installer=installer, worker=worker)
+        recorded = lines.flattened(text, self._base)
+        return _Pending(text=text, recorded=recorded, build=prepared, installer=installer, worker=worker)
 
     def _note(self, pending: _Pending) -> None:
-        self._task.asked += lines.flattened(pending.text, self._base)
+        self._task.asked += pending.recorded
         torch = pending.build.before.get("torch")
         self._task.has_leftover_torch = bool(torch and not torch.inherited and not pending.build.plan.choice)
 
@@ -129,7 +131,7 @@ class Installation:
         choice = pending.build.plan.choice
         return lines.split(
             lines.flattened(pending.build.text, self._base),
-            recorded=lines.flattened(pending.text, self._base),
+            recorded=pending.recorded,
             chosen=[pick.name for pick in choice.picks] if choice else (),
         )
 

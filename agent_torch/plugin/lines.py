@@ -48,8 +48,8 @@ def without_missing_includes(text: str, base: Path) -> str:
     """The agent skips a file that is not there, so tasks with such a line have always run."""
     kept = []
     for physical in text.split("\n"):
-        paths = [path_at(target) for target in single_line(physical).values("--requirement")]
-        is_missing = any(path and not os.path.isfile(base / path) for path in paths)
+        targets = single_line(physical).values("--requirement") if "-r" in physical else []
+        is_missing = any(path and not os.path.isfile(base / path) for path in map(path_at, targets))
         if is_missing:
             say(f"warning: skipped `{physical.strip()}`: there is no such file in {base}")
         kept.append("" if is_missing else physical)

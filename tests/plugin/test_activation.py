@@ -14,7 +14,9 @@ from agent_torch.plugin import status
 from tests.support.agent import AGENTS, ROOT, agent_environment
 
 START_UP = """\
-import encodings.utf_8_sig, locale, site, sys  # Reading any .pth may need the first two.
+import os, site, sys
+# Reading any .pth loads what these do.
+open(os.devnull).close(), open(os.devnull, encoding="utf-8-sig").close(), __import__("locale")
 before = set(sys.modules), len(sys.meta_path)
 site.addsitedir(sys.argv[1])
 site.addsitedir(sys.argv[1])
