@@ -12,7 +12,7 @@ from typing import Callable, Mapping, Sequence
 import attrs
 
 from agent_torch.model.errors import CheckError
-from agent_torch.model.names import FAMILY, XLA_RUNTIME
+from agent_torch.model.names import XLA_RUNTIME
 from agent_torch.model.plan import Plan
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
@@ -39,12 +39,14 @@ class Build:
     """An install in progress.
 
     text: what the installer is to be given. It may hold credentials.
+    afterwards: what it is given by ``finish``, if anything.
     asked: the requirements that ``plan`` was made from.
     before: the packages that the installer starts with.
     """
 
     plan: Plan
     text: str = attrs.field(repr=False)
+    afterwards: str = attrs.field(repr=False)
     asked: str = attrs.field(repr=False)
     steering: Steering
     before: Packages = attrs.field(repr=False)
@@ -94,7 +96,13 @@ def prepare(
         steered = steering.text(target.scratch, target.catalog.authorized) + steered
         on_failure.pop_all()
     return Build(
-        plan=handover.plan, text=steered, asked=text, steering=steering, before=before, target=target
+        plan=handover.plan,
+        text=steered,
+        afterwards=handover.afterwards,
+        asked=text,
+        steering=steering,
+        before=before,
+        target=target,
     )
 
 
@@ -105,31 +113,35 @@ def finish(
     settings: Settings,
     report: Report,
     environ: Mapping[str, str] | None = None,
-) -> frozenset[str]:
-    """Complete the environment after the install. Returns the names that were added for this worker alone.
+) -> None:
+    """Complete the environment after the install.
 
     ``environ`` holds the task's variables, for the checks; by default they are this process's.
     """
     target = attrs.evolve(build.target, installer=installer, worker=worker, settings=settings, report=report)
     try:
+        if build.afterwards:
+            installer.install(build.afterwards)
         second = second_pass(target, build.asked, build.plan, build.steering, build.before)
     finally:
         _clean_up(target)
-    picks = [pick for plan in (build.plan, second) if plan and plan.choice for pick in plan.choice.picks]
+    choices = [plan.choice for plan in (build.plan, second) if plan and plan.choice]
+    runtime = [pick for choice in choices for pick in choice.picks if pick.name in XLA_RUNTIME]
 
     installed = target.installed()
-    has_xla = any(pick.name in XLA_RUNTIME for pick in picks)
-    if "torch-xla" in installed and (has_xla or installed["torch-xla"] != build.before.get("torch-xla")):
-        has_xla = True
-        if done := provide_libpython(target.interpreter):
-            report(done)
+    xla = installed.get("torch-xla")
+    has_xla = bool(runtime) or xla != build.before.get("torch-xla")
+    if xla and has_xla and (done := provide_libpython(target.interpreter)):
+        report(done)
+    if "torch" not in installed or not (has_xla or settings.verify):
+        return
     environ = os.environ if environ is None else environ
     environ = {**variables_for(installed, worker, settings, environ), **environ}
-    if has_xla or (settings.verify and "torch" in installed):
-        _judge(target, static_checks(installer.python, worker, environ))
-    if settings.verify and "torch" in installed:
-        _judge(target, running_checks(installer.python, worker, environ))
-    return frozenset(pick.name for pick in picks if pick.added and pick.name not in FAMILY)
+    # A runtime that nobody asked for must not cost the task its run.
+    is_needed = settings.verify or settings.xla == "on" or any(not pick.added for pick in runtime)
+    _judge(target, static_checks(installer.python, worker, environ), is_needed)
+    if settings.verify:
+        _judge(target, running_checks(installer.python, worker, environ), is_needed)
 
 
 def abandon(build: Build, installer: Installer) -> None:
@@ -154,13 +166,14 @@ def _clean_up(target: Target) -> None:
     target.uninstall(placeholders_in(target.installed()))
 
 
-def _judge(target: Target, findings: Sequence[Finding]) -> None:
+def _judge(target: Target, findings: Sequence[Finding], is_needed: bool) -> None:
     for finding in findings:
-        if finding.status == "warning":
+        if finding.status == "warning" or (finding.status == "failed" and not is_needed):
             target.warn(f"{finding.message}\nhint: {finding.fix}")
         elif finding.status == "ok" and target.settings.verify:
             target.report(f"checked: {finding.message}")
-    if failed := [finding for finding in findings if finding.status == "failed"]:
+    failed = [finding for finding in findings if finding.status == "failed"]
+    if failed and is_needed:
         causes = "".join(f"\n  {finding.message}" for finding in failed)
         fixes = dict.fromkeys(finding.fix for finding in failed if finding.fix)
         raise CheckError(f"the environment does not work on this worker:{causes}", *fixes)

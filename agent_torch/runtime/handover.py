@@ -40,11 +40,13 @@ _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--no-inde
 class Handover:
     """text: for the installer; it may hold credentials.
     missing: the picks that the environment lacks.
+    afterwards: a second text, if the first could not say everything.
     """
 
     plan: Plan
     text: str = attrs.field(repr=False)
     missing: tuple[Pick, ...] = ()
+    afterwards: str = attrs.field(default="", repr=False)
 
 
 @attrs.frozen
@@ -78,7 +80,12 @@ def hand_over(target: Target, text: str, plan: Plan, keep: Packages) -> Handover
         target.report(f"removing what does not go with {choice.torch}: {listed}")
         target.uninstall(outdated)
     _hide_inherited(target, missing)
-    return Handover(plan=plan, text=_edited(target, plan, survey, installed), missing=missing)
+    return Handover(
+        plan=plan,
+        text=_edited(target, plan, survey, installed),
+        missing=missing,
+        afterwards=_lost_extras(target, plan, missing),
+    )
 
 
 def _survey(target: Target, plan: Plan, installed: Packages, keep: Packages) -> _Survey:
@@ -151,9 +158,7 @@ def _upgrade_pip_for(target: Target, picks: Sequence[Pick], plan: Plan, installe
         return
     if pick := next(filter(_has_only_new_tags, picks), None):
         target.report(f"pip {pip.version} is too old for the wheel of {pick}; installing {_NEWER_PIP}")
-        options = [line for line in target.lines(plan.text) if not (line.name or line.url)]
-        indexes = [each.text for line in options for each in line.options if each.name in _INDEX_OPTIONS]
-        target.installer.install("\n".join([*indexes, _NEWER_PIP, ""]))
+        target.installer.install(_with_indexes(target, plan, [_NEWER_PIP]))
 
 
 def _has_only_new_tags(pick: Pick) -> bool:
@@ -201,11 +206,34 @@ def _code(target: Target, line: Line, pick: Pick, survey: _Survey, installed: Pa
         return requirement(pick.name, line.extras, f"=={installed[pick.name].version}") + hashes
     if wheel and wheel in survey.cached:
         url = survey.cached[wheel].as_uri() + (f"#sha256={wheel.sha256}" if wheel.sha256 else "")
-    if target.installer.legacy and pick.name in target.inherited and ".whl" in url and "://" in url:
-        # Given a name, this resolver keeps the system's package whatever the URL is.
-        extras = f"\n{requirement(pick.name, line.extras, '')}" if line.extras and not hashes else ""
-        return url + hashes + extras
+    if _needs_bare_url(target, line):
+        return url + hashes
     return requirement(pick.name, line.extras, f" @ {url}") + hashes if url != line.url else None
+
+
+def _needs_bare_url(target: Target, line: Line) -> bool:
+    """Given a name, the legacy resolver keeps the system's package whatever the URL is."""
+    url = line.url or ""
+    return target.installer.legacy and line.name in target.inherited and ".whl" in url and "://" in url
+
+
+def _lost_extras(target: Target, plan: Plan, missing: Sequence[Pick]) -> str:
+    """A bare URL cannot have extras. A locked file lists what they would bring."""
+    lines = [
+        requirement(pick.name, line.extras, "")
+        for line in target.lines(plan.text)
+        if line.extras and not plan.hash_locked and _needs_bare_url(target, line)
+        for pick in missing
+        if pick.name == line.name
+    ]
+    return _with_indexes(target, plan, lines) if lines else ""
+
+
+def _with_indexes(target: Target, plan: Plan, requirements: Sequence[str]) -> str:
+    """A list of its own, which looks for packages where the plan does."""
+    options = [line for line in target.lines(plan.text) if not (line.name or line.url)]
+    indexes = [each.text for line in options for each in line.options if each.name in _INDEX_OPTIONS]
+    return "\n".join([*indexes, *requirements, ""])
 
 
 def _may_change(target: Target, url: str) -> bool:

@@ -5,9 +5,7 @@ Current pip and uv refuse a wheel whose name has no valid version, so we rename 
 
 from __future__ import annotations
 
-import email.parser
 import re
-import zipfile
 from pathlib import Path
 
 import attrs
@@ -22,6 +20,7 @@ from agent_torch.requirements.edit import requirement
 from agent_torch.requirements.wants import active_lines
 from agent_torch.runtime.target import Target
 from agent_torch.wheels.download import Downloader
+from agent_torch.wheels.metadata import field_values, metadata_in
 from agent_torch.wheels.progress import Progress
 
 _NIGHTLY = re.compile(r"(?P<folder>https?://.+/)(?P<name>\w+)-nightly[^-/]*(?P<tags>(-[\w.]+){3}\.whl)")
@@ -65,12 +64,8 @@ def _fetched(target: Target, wheel: Wheel, tags: str) -> Path:
 
 def _version_in(path: Path, wheel: Wheel) -> Version:
     try:
-        with zipfile.ZipFile(path) as archive:
-            name = next(
-                name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)
-            )
-            return Version(email.parser.BytesHeaderParser().parsebytes(archive.read(name)).get("Version", ""))
-    except (StopIteration, zipfile.BadZipFile, InvalidVersion):
+        return Version("".join(field_values(metadata_in(path) or b"", "Version")))
+    except InvalidVersion:
         raise InstallError(
             f"{wheel.filename} cannot be installed: neither its name nor its metadata has a valid version",
             f"pin a release or a dated nightly, such as {wheel.name}==2.8.0.dev20250408",

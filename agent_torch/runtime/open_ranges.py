@@ -35,18 +35,17 @@ def is_open(target: Target, asked: Sequence[Line], plan: Plan) -> bool:
 
 
 def is_held_back(target: Target, asked: Sequence[Line], plan: Plan, installed: Packages) -> bool:
-    """Whether an earlier run settled on the installed torch, because a package cannot take the plan's."""
-    chosen = plan.choice and plan.choice.torch.version
-    if not chosen or "torch" not in installed or not is_open(target, asked, plan):
+    """Whether an earlier run settled on what is installed, because a package cannot take the plan's picks."""
+    if plan.choice is None or "torch" not in installed or not is_open(target, asked, plan):
         return False
     roots = [Need("", line.name, line.extras) for line in asked if line.name and line.name not in _OPEN]
-    needs = [
-        need
-        for need in needs_from(roots, installed, target.worker)
-        if need.name == "torch" and need.user not in _OPEN
-    ]
-    return all(is_met(need, installed["torch"].version) for need in needs) and not all(
-        is_met(need, chosen) for need in needs
+    needs = [need for need in needs_from(roots, installed, target.worker) if need.user not in _OPEN]
+    return any(
+        not is_met(need, pick.version) and is_met(need, installed[pick.name].version)
+        for pick in plan.choice.picks
+        if pick.version and pick.name in installed
+        for need in needs
+        if need.name == pick.name
     )
 
 

@@ -68,10 +68,11 @@ def second_pass(target: Target, asked: str, plan: Plan, steering: Steering, befo
         raise NoBuildError(
             f"{reasons}\n{refusal.message}", *refusal.hints, rejected=refusal.rejected
         ) from None
-    target.report(reasons)
+    target.report("\n".join([f"{reasons}:", *summary(second)[1:]]))
     handover = hand_over(target, text, second, keep)
-    target.report("\n".join(summary(handover.plan)[1:]))
-    if remainder := _remainder(target, handover, lines, needs):
+    if handover.plan is not second:
+        target.report("\n".join(["instead:", *summary(handover.plan)[1:]]))
+    for remainder in filter(None, [_remainder(target, handover, lines, needs), handover.afterwards]):
         target.installer.install(remainder)
     return handover.plan
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import attrs
 
 from agent_torch.choice.facts import series
 from agent_torch.model.backend import CPU
 from agent_torch.model.errors import CheckError, NoBuildError
 from agent_torch.model.names import LIBTPU, XLA_RUNTIME
-from agent_torch.model.plan import Plan
+from agent_torch.model.plan import Plan, Rejection
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.runtime.reuse import is_pick
@@ -50,15 +52,14 @@ def choose_runtime(target: Target, text: str) -> tuple[Plan, Packages]:
         or package.version.is_prerelease
         or package.version.local
     }
-    plan = target.rewrite(text, keep)
+    try:
+        plan = target.rewrite(text, keep)
+    except NoBuildError as refusal:
+        raise _refusal(torch, refusal.rejected) from None
     choice = plan.choice
     assert choice
     if choice.torch.source != "installed":
-        reasons = [each.reason for each in choice.rejected if "installed" in each.build]
-        raise NoBuildError(
-            "\n  ".join([f"no XLA runtime goes with the installed torch {torch.version} here", *reasons]),
-            f"`agent-torch install` can replace it: {', '.join(map(str, choice.picks))} would run",
-        )
+        raise _refusal(torch, choice.rejected)
     rival = other_xla_user(installed.values())
     libtpu = next(filter(None, map(choice.pick, LIBTPU)), None)
     present = [installed[name] for name in LIBTPU if name in installed]
@@ -68,3 +69,13 @@ def choose_runtime(target: Target, text: str) -> tuple[Plan, Packages]:
             f"give torch an environment of its own, or uninstall {rival}",
         )
     return plan, keep
+
+
+def _refusal(torch: Installed, rejected: Sequence[Rejection]) -> NoBuildError:
+    """Other builds are of no interest: this command does not replace torch."""
+    reasons = dict.fromkeys(each.reason for each in rejected if "installed" in each.build)
+    hints = ["to get a pair that works, give `agent-torch install` a file that lists torch and torch_xla"]
+    if torch.backend and torch.backend.kind == "cuda":
+        hints.append("to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu")
+    message = "\n  ".join([f"no XLA runtime goes with the installed torch {torch.version} here", *reasons])
+    return NoBuildError(message, *hints, rejected=rejected)

@@ -68,12 +68,20 @@ def torch_downloads(index):
     )
 
 
+def _base_python(installer):
+    if installer in PIPS:
+        return tools.find_python(PIPS[installer][0])
+    # The tests' releases of torch and torch_xla are on PyPI only for these Pythons.
+    suits = installer != "uv" or (3, 10) <= sys.version_info < (3, 13)
+    return sys.executable if suits else tools.find_python("3.11")
+
+
 class Environment:
     """A new virtual environment. ``installer`` is uv, a key of PIPS, or ``local-pip[-legacy]``."""
 
     def __init__(self, folder, installer, index, monkeypatch, capfd):
         self.folder, self.installer, self.index, self._capfd = folder, installer, index, capfd
-        base = tools.find_python(PIPS[installer][0]) if installer in PIPS else sys.executable
+        base = _base_python(installer)
         subprocess.run([base, "-m", "venv", "--without-pip", folder / "venv"], check=True)
         self.python = str(folder / "venv" / "bin" / "python")
         (self.site,) = (folder / "venv").glob("lib/*/site-packages")

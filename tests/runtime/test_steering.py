@@ -183,7 +183,9 @@ def test_steering_for_another_worker_replaces_the_old_lines(uv_env, index, tmp_p
 
 
 @pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("needs", "release"), [("torch<2.5", "2.4.0"), ("torch", "2.8.0")])
+@pytest.mark.parametrize(
+    ("needs", "release"), [("torch<2.5", "2.4.0"), ("torchvision<0.20", "2.4.0"), ("torch", "2.8.0")]
+)
 def test_a_listed_range_gives_way_to_what_a_package_needs(new_environment, index, installer, needs, release):
     env = new_environment(installer)
     add_package(index, "trainer", needs)
@@ -194,7 +196,7 @@ def test_a_listed_range_gives_way_to_what_a_package_needs(new_environment, index
         "torch": f"{release}+cpu",
         "torchvision": f"{VISION[release]}+cpu",
     }
-    assert len(torch_downloads(index)) == 1
+    assert not [path for path in torch_downloads(index) if path.startswith("/simple")]
     before = env.snapshot()
     env.install(text)
     assert env.snapshot() == before

@@ -83,7 +83,9 @@ def test_xla_install_replaces_a_runtime_for_another_torch(with_torch, index):
 
 def test_xla_install_never_replaces_torch(xla_env, index):
     xla_env.put(add_torch(index, "/whl/cpu", "2.12.0+cpu"))
-    assert "torch_xla" in xla_env.command("xla", "install", status=1)
+    log = xla_env.command("xla", "install", status=1)
+    assert "no XLA runtime goes with the installed torch 2.12.0+cpu here\n  " in log
+    assert "--nearest" not in log
     assert xla_env.versions == {"torch": "2.12.0+cpu"}
 
 
@@ -117,3 +119,9 @@ def test_a_nightly_with_no_version_at_all_or_a_wrong_hash_is_refused(uv_env, ind
     line = f"torch_xla @ {index.origin}{NIGHTLY}"
     assert "neither its name nor its metadata" in uv_env.install(f"{line}\n", status=3)
     assert "sha256 differs" in uv_env.install(f"{line}#sha256={'0' * 64}\n", status=3)
+
+
+@pytest.mark.parametrize(("text", "status"), [("torch==2.8.0\n", 0), ("torch==2.8.0\ntorch_xla\n", 1)])
+def test_a_failed_check_stops_only_a_list_that_asked_for_the_runtime(xla_env, monkeypatch, text, status):
+    monkeypatch.setenv("TPU_LIBRARY_PATH", "/no/such/libtpu.so")
+    assert "TPU_LIBRARY_PATH" in xla_env.install(text, worker="tpu", status=status)
