@@ -12,6 +12,7 @@ from agent_torch.cli.options import add_config_option, settings_from
 from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.model.backend import backend_named
 from agent_torch.model.errors import InputError
+from agent_torch.model.paths import local_path
 from agent_torch.wheels.table import TABLE_FORMAT, Table
 
 
@@ -46,6 +47,8 @@ def _build(args: argparse.Namespace) -> None:
     output = args.output or settings.table
     if not output:
         raise InputError("there is no table to write", "give -o FILE, then point the `table` setting at it")
+    if settings.offline and any(not local_path(url) for url in settings.index_url):
+        raise InputError("a table cannot be built from a server offline", "set AGENT_TORCH_OFFLINE=false")
     build_table(settings, Path(output).expanduser(), report)
 
 

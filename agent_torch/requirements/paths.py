@@ -6,20 +6,18 @@ import os
 import re
 from pathlib import Path
 from typing import Iterable
-from urllib.parse import unquote
 
+from agent_torch.model.paths import local_path
 from agent_torch.requirements.line import Line
 
 _NAMES_SHOWN = 4
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
-_FILE_URL = re.compile(r"file:(?://(?:localhost)?)?([^#?]*)", re.IGNORECASE)
 
 
 def path_at(location: str) -> Path | None:
     """The path that a plain path or a ``file:`` URL names; None for any other URL."""
-    if found := _FILE_URL.match(location):
-        path = unquote(found[1]).replace("\0", "")
-        return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)
+    if path := local_path(location):
+        return path
     return None if _SCHEME.match(location) else Path(location.replace("\0", ""))
 
 
@@ -34,7 +32,7 @@ def is_elsewhere(location: str, base: Path | None) -> bool:
 def paths_elsewhere(lines: Iterable[Line], base: Path | None) -> list[str]:
     """A note on the frozen paths that the installer will miss. They are not ours to mend."""
     urls = {line.name: line.url for line in lines if line.name and line.url}
-    names = [name for name, url in urls.items() if _FILE_URL.match(url) and is_elsewhere(url, base)]
+    names = [name for name, url in urls.items() if local_path(url) and is_elsewhere(url, base)]
     if not names:
         return []
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""

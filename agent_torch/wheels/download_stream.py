@@ -7,12 +7,12 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator
 
 import attrs
 import requests
 
-from agent_torch.wheels.hosts import local_path
+from agent_torch.model.paths import local_path
 from agent_torch.wheels.http import (
     REQUEST_ERRORS,
     RefusedRedirect,
@@ -104,8 +104,10 @@ def _from_server(
     else:
         passing = reply.status_code in (408, 429) or reply.status_code >= 500
         raise StreamFailed(f"HTTP {reply.status_code}", lasting=not passing, pause=retry_after(reply.headers))
-    # read1 (urllib3 2.2) returns what has come, so that a trickle is noticed and a cut loses nothing.
-    read = getattr(reply.raw, "read1", reply.raw.read)
+    # read1 returns what has come, so that a trickle is noticed and a cut loses nothing. Before urllib3 2.2,
+    # only the http.client response underneath has it.
+    raw: Any = reply.raw
+    read = raw.read1 if hasattr(raw, "read1") else raw._fp.read1
     return Stream(
         start=start,
         size=size,

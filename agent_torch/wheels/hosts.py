@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from agent_torch.model.credentials import user_info_in, without_user_info
 from agent_torch.model.settings import PYTORCH_HOSTS, Settings
@@ -61,14 +61,3 @@ def origin_of(url: str) -> str:
         return f"{parts.scheme}://{parts.hostname}:{parts.port or _DEFAULT_PORTS.get(parts.scheme)}"
     except ValueError:
         return ""
-
-
-def local_path(url: str) -> Path | None:
-    """The path that a ``file:`` URL names; None for any other URL."""
-    if url[:5].lower() != "file:":
-        return None
-    parts = urlsplit(url)
-    path = unquote(parts.path, errors="surrogateescape")
-    if parts.netloc not in ("", "localhost"):
-        return Path(f"//{parts.netloc}{path}")
-    return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)

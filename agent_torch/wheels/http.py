@@ -8,6 +8,7 @@ import socket
 import ssl
 import time
 from email.utils import mktime_tz, parsedate_tz
+from http.client import HTTPException, IncompleteRead
 from typing import Iterator, Mapping
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
@@ -21,8 +22,8 @@ from agent_torch.wheels.hosts import Hosts, host_of
 
 MAX_REDIRECTS = 10
 # What a request, or reading its body, can raise. requests' own errors are OSErrors, but it lets some of
-# urllib3's through, and a ValueError for a malformed address or header.
-REQUEST_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError)
+# urllib3's and http.client's through, and a ValueError for a malformed address or header.
+REQUEST_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError, HTTPException)
 
 
 class RefusedRedirect(requests.RequestException):
@@ -118,7 +119,7 @@ def _cause(error: BaseException) -> str | None:
         return "unknown host"
     if isinstance(error, requests.TooManyRedirects):
         return "too many redirects"
-    if isinstance(error, (requests.exceptions.ChunkedEncodingError, urllib3.exceptions.IncompleteRead)):
+    if isinstance(error, (requests.exceptions.ChunkedEncodingError, IncompleteRead)):
         return "the reply was cut short"
     if isinstance(error, requests.exceptions.ContentDecodingError):
         return "the reply cannot be decompressed"

@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 import attrs
 
+from agent_torch.model.paths import local_path
 from agent_torch.wheels.bucket import XLA_BUCKET, NotAListing, read_listing
-from agent_torch.wheels.hosts import local_path
 from agent_torch.wheels.network import Deadline, Failure, FetchError, Network
 from agent_torch.wheels.page_cache import Entry, PageCache
 from agent_torch.wheels.pages import MAX_PAGE_BYTES, TOO_LARGE, Page, PageBuilder, PageError, parse_page

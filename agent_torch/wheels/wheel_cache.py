@@ -18,6 +18,7 @@ from typing import Callable, ContextManager, Iterable, Mapping
 
 import attrs
 
+from agent_torch.model.paths import local_path
 from agent_torch.model.settings import Settings
 from agent_torch.model.text import write_atomically
 from agent_torch.model.wheel import Wheel
@@ -29,7 +30,6 @@ from agent_torch.wheels.download import (
     for_each,
     plain_filename,
 )
-from agent_torch.wheels.hosts import local_path
 from agent_torch.wheels.locks import hold_until_exit, lock, remove_unless_held, try_lock
 from agent_torch.wheels.progress import Progress, size_text
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Sequence
 
+from agent_torch.model.paths import local_path
 from agent_torch.model.wheel import Wheel
-from agent_torch.wheels.hosts import local_path
 from agent_torch.wheels.metadata import metadata_in, parse_requires
 from agent_torch.wheels.network import Deadline, Failure, FetchError, Network
 from agent_torch.wheels.page_cache import Entry, PageCache

@@ -257,6 +257,7 @@ def test_libtpu_is_sought_in_torch_xlas_order(env):
     env.write("torch_xla/lib/libtpu.so")
     assert "its own" in check(env, "libtpu", "tpu-v4").message
     assert check(env, "libtpu", "tpu-v4", TPU_LIBRARY_PATH="/no/libtpu.so").status == "failed"
+    assert "is empty" in check(env, "libtpu", "tpu-v4", TPU_LIBRARY_PATH="").message
     assert check(env, "libtpu", "tpu-v4", TPU_LIBRARY_PATH=str(env.write("other.so"))).status == "warning"
     env.add("libtpu", "0.0.21")
     assert check(env, "libtpu", "tpu-v4", TPU_LIBRARY_PATH=str(env.write("libtpu/libtpu.so"))).status == "ok"

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote, urljoin
 import pytest
 
 from agent_torch.fleet import mirror_folder
-from agent_torch.wheels.hosts import local_path
+from agent_torch.model.paths import local_path
 from agent_torch.wheels.pages import parse_page
 from tests.downloads.server import Files
 from tests.fleet.conftest import OLD_DRIVER, PLATFORM

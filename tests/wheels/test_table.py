@@ -123,6 +123,12 @@ def test_a_failed_build_leaves_the_table_as_it_was(site, build, tmp_path, capsys
     assert (tmp_path / "old").read_text() == TABLE
 
 
+def test_build_blames_offline_and_not_the_index(site, build, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("AGENT_TORCH_OFFLINE", "true")
+    assert build(tmp_path / "new") == 2
+    assert "AGENT_TORCH_OFFLINE=false" in capsys.readouterr().err
+
+
 def test_build_does_not_overwrite_another_kind_of_file(site, build, tmp_path):
     (tmp_path / "requirements.txt").write_text("torch\n")
     assert build(tmp_path / "requirements.txt") == 2

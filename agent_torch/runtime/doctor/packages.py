@@ -104,7 +104,11 @@ def check_libtpu(environment: Environment) -> Iterator[Finding]:
             yield Finding("libtpu", "warning", message, f"run {environment.command('xla install')}")
         return
     override = environment.environ.get("TPU_LIBRARY_PATH")
-    if override and not os.path.isfile(override):
+    if override == "":
+        yield Finding(
+            "libtpu", "failed", "TPU_LIBRARY_PATH is empty, so torch_xla looks for no libtpu", "unset it"
+        )
+    elif override and not os.path.isfile(override):
         yield Finding("libtpu", "failed", f"TPU_LIBRARY_PATH names {override}, which is absent", "unset it")
     elif override and not _is_packaged_libtpu(override, environment):
         message = f"TPU_LIBRARY_PATH replaces the pinned libtpu with {override}"

@@ -30,14 +30,19 @@ def facts() -> "dict[str, object]":
 
 def _machine() -> str:
     # The interpreter's, not the processor's: it may be emulated, or a 32-bit program.
-    machine = sysconfig.get_platform().rpartition("-")[2] if os.name == "nt" else os.uname().machine
+    if sys.platform == "win32":
+        machine = sysconfig.get_platform().rpartition("-")[2]
+    else:
+        machine = os.uname().machine
     return machine if struct.calcsize("P") == 8 else "32-bit " + machine
 
 
 def _glibc() -> "str | None":
+    if sys.platform != "linux":
+        return None
     try:
         return (os.confstr("CS_GNU_LIBC_VERSION") or "").split()[1]
-    except (AttributeError, IndexError, OSError, ValueError):
+    except (IndexError, OSError, ValueError):
         return None
 
 
