@@ -29,8 +29,7 @@ def choose(job: Job, *, from_pypi: bool = False) -> Choice:
     losses: list[Loss] = []
     ways = (installed_torch, _any_on_pypi) if from_pypi else _WAYS
     choice = next(filter(None, (way(job, losses) for way in ways)), None)
-    # A later way knows more about a build than an earlier one.
-    losses = list({(loss.version, loss.build): loss for loss in losses}.values())
+    losses = _latest(losses)
     choice = choice or _nearest_or_refusal(job, losses, [] if from_pypi else nearest_choices(job, losses))
     rejected = tuple(loss.rejection for loss in losses if not _won_after_all(loss, choice))
     return attrs.evolve(_with_warnings(choice, *warnings), rejected=rejected)
@@ -53,7 +52,7 @@ def _newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
     """A pinned release of which no source knows better than PyPI."""
     want = job.request.torch
     version = want.version
-    if version is None or version.is_prerelease or _is_on_a_page(job, "torch", version):
+    if version is None or version.is_prerelease or job.is_on_a_page("torch", version):
         return None
     table_is_complete = version <= Version(facts("releases")["table_complete_through"])
     if table_is_complete and job.sources.listing("torch", False).wheels(version):
@@ -69,12 +68,11 @@ def _newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
 
 
 def _companion_newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
-    """PyPI's companion links only against PyPI's torch, so the whole family comes from there."""
+    """PyPI's companion needs the libraries of PyPI's torch, so the whole family comes from there."""
     for want in job.companions:
         if want.name not in COMPANIONS or want.version is None or want.own or job.nightly:
             continue
-        is_newest = all(want.version >= each for each in job.sources.listing(want.name, False).versions[:1])
-        if is_newest and not _is_on_a_page(job, want.name, want.version):
+        if job.is_ahead_of_the_pages(want.name, want.version):
             choice = _any_on_pypi(job, [])
             return choice and _explained_as_pypis(job, choice, f"{want.name} {want.version}")
     return None
@@ -86,7 +84,7 @@ def _recorded_cpu_build(job: Job, losses: list[Loss]) -> Choice | None:
     choice = _on_the_cpu(job)
     if choice is None:
         return None
-    reasons = "; ".join(reasons_for(job, losses))
+    reasons = "; ".join(reasons_for(job, _latest(losses)))
     return _with_warnings(choice, f"keeping the recorded cpu build, as no GPU build runs here: {reasons}")
 
 
@@ -125,10 +123,6 @@ def _any_on_pypi(job: Job, losses: list[Loss]) -> Choice | None:
     return next(filter(None, (on_pypi(job, version, losses) for version in versions)), None)
 
 
-def _is_on_a_page(job: Job, project: str, version: Version) -> bool:
-    return any(wheel.origin != "table" for wheel in job.sources.listing(project, False).wheels(version))
-
-
 def _explained_as_pypis(job: Job, choice: Choice, missing: str) -> Choice:
     """The version is the recorded one, so only a needless download is worth a warning."""
     sentence = f"the index has no {missing} for this worker; using PyPI's own build"
@@ -161,6 +155,11 @@ def _nearest_or_refusal(job: Job, losses: Sequence[Loss], nearest: Sequence[Choi
     ]
     asked = ", ".join(moved) or "the requirements"
     return _with_warnings(choice, f"{asked} cannot run here; using the nearest that can: {pins(choice)}")
+
+
+def _latest(losses: Sequence[Loss]) -> list[Loss]:
+    """One for each build: a later way knows more about it than an earlier one."""
+    return list({(loss.version, loss.build): loss for loss in losses}.values())
 
 
 def _won_after_all(loss: Loss, choice: Choice) -> bool:

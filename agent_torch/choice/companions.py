@@ -63,11 +63,14 @@ def _member(job: Job, build: Build, torch: Version, want: Want) -> Addition:
 
 
 def _pypi_stands_in(job: Job, build: Build, torch: Version, name: str, version: Version) -> bool:
+    if not ((name in DEVICE_FREE and build.backend) or _is_like_pypis(job, build, torch)):
+        return False
+    if job.is_ahead_of_the_pages(name, version):
+        return True
+    # Of an older release, a wheel that no source has was never built.
     wheels = job.wheels(name, version)
-    if name in DEVICE_FREE and build.backend:
-        return not wheels or any(fits(wheel, job.worker) for wheel in wheels)
-    # Where the index has the release, a wheel that it lacks was never built.
-    return not wheels and _is_like_pypis(job, build, torch)
+    alike = [wheel for wheel in wheels if name in DEVICE_FREE or wheel.backend in (None, build.backend)]
+    return not wheels or any(fits(wheel, job.worker) for wheel in alike)
 
 
 def _member_on_pypi(job: Job, torch: Version, want: Want, version: Version | None) -> Addition:

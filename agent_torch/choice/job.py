@@ -92,6 +92,14 @@ class Job:
         urls = {wheel.url for wheel in listed}
         return [*listed, *(row for row in self.sources.table(project).wheels(version) if row.url not in urls)]
 
+    def is_on_a_page(self, project: str, version: Version) -> bool:
+        return any(wheel.origin != "table" for wheel in self.sources.listing(project, False).wheels(version))
+
+    def is_ahead_of_the_pages(self, project: str, version: Version) -> bool:
+        """Whether a release is so new that a missing wheel of it may exist all the same."""
+        newest = self.sources.listing(project, False).versions[:1]
+        return all(version >= each for each in newest) and not self.is_on_a_page(project, version)
+
     def exists(self, wheel: Wheel) -> bool:
         """Whether a wheel is listed, or else is a table row that a request finds."""
         listed = self.sources.listing(wheel.name, self.nightly).wheels(Version(wheel.version.public))
