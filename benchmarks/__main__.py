@@ -18,7 +18,7 @@ PAGE = ROOT / "docs" / "performance.md"
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--turns", type=int, default=11, help="runs of each command (default: 11)")
+    parser.add_argument("--turns", type=int, default=9, help="runs of each command (default: 9)")
     parser.add_argument("--latency", type=float, default=50, metavar="MS", help="of the index (default: 50)")
     parser.add_argument("--no-write", action="store_true", help="only print the results")
     args = parser.parse_args()
