@@ -24,7 +24,8 @@ from agent_torch.requirements.reader import read_document
 from agent_torch.requirements.wants import active_lines
 from agent_torch.runtime.open_ranges import is_open
 from agent_torch.runtime.placeholders import placeholder
-from agent_torch.runtime.steering_picks import STEERED_COMPANIONS, companions_of, every_release
+from agent_torch.runtime.reuse import is_pick
+from agent_torch.runtime.steering_picks import STEERED_COMPANIONS, Offer, companions_of, every_release
 from agent_torch.runtime.target import Packages, Target, store
 from agent_torch.wheels.catalog import Catalog
 
@@ -71,7 +72,8 @@ def steered(plan: Plan, settings: Settings, catalog: Catalog, base: Path | None 
     if not _can_pull_in_torch(plan, lines):
         return attrs.evolve(plan, text=text)
     if plan.choice:
-        steering, outages = _beside_listed_torch(plan, plan.choice, lines, settings, catalog, str)
+        offer = _companions(plan, lines, settings, catalog)
+        steering, outages = _by_constraints(offer.picks, str, {}), offer.outages
     else:
         steering, outages = _by_page(plan, settings, catalog)
     folder = Path(settings.cache_dir).expanduser().absolute() / "steering"
@@ -119,9 +121,9 @@ def steer(target: Target, asked: str, plan: Plan, installed: Packages) -> Steeri
         return Steering()
 
     kept = _kept(choice, installed)
-    steering, outages = _beside_listed_torch(plan, choice, lines, settings, catalog, catalog.authorized, kept)
-    if outages and choice.torch.source == "installed":
-        steering = Steering()
+    offer = _companions(plan, lines, settings, catalog, kept)
+    picks = () if offer.outages and choice.torch.source == "installed" else offer.picks
+    steering = _by_constraints(picks, catalog.authorized, installed)
     return attrs.evolve(steering, constraints=(*_holding(target, kept), *steering.constraints))
 
 
@@ -136,7 +138,7 @@ def _can_pull_in_torch(plan: Plan, lines: Sequence[Line]) -> bool:
 
 def _by_page(
     plan: Plan, settings: Settings, catalog: Catalog, present: Installed | None = None
-) -> tuple[Steering, Sequence[str]]:
+) -> tuple[Steering, tuple[str, ...]]:
     # PyPI's macOS wheels are the only builds there are.
     if plan.worker.os == "macos":
         return Steering(), ()
@@ -155,30 +157,35 @@ def _by_page(
     return Steering(picks=offer.picks, constraints=(constraint,), on_page=True), offer.outages
 
 
-def _beside_listed_torch(
-    plan: Plan,
-    choice: Choice,
-    lines: Sequence[Line],
-    settings: Settings,
-    catalog: Catalog,
-    authorize: Authorize,
-    kept: Sequence[Installed] = (),
-) -> tuple[Steering, Sequence[str]]:
+def _companions(
+    plan: Plan, lines: Sequence[Line], settings: Settings, catalog: Catalog, kept: Sequence[Installed] = ()
+) -> Offer:
+    """The builds of the companions that the list does not name, for its torch."""
+    choice = plan.choice
+    assert choice
     version = choice.torch.version
-    is_vendors = (
-        version and (version.is_prerelease or version.local) and not backend_named(version.local or "")
-    )
+    is_plain = version and not (version.is_prerelease or version.local)
+    is_published = is_plain or (version and backend_named(version.local or ""))
     # The legacy resolver takes no constraint for a name that has a line already.
     taken = {*(line.name for line in lines), *(package.name for package in kept)}
     names = [name for name in STEERED_COMPANIONS if name not in taken and not choice.pick(name)]
-    if not names or (is_vendors and choice.torch.source == "installed"):
-        return Steering(), ()
-    offer = companions_of(choice, names, plan.worker, settings, catalog)
-    constraints = [
-        f"{pick.name} @ {authorize(pick.wheel.hashed_url)}" if pick.wheel else f"{pick.name}=={pick.version}"
-        for pick in offer.picks
-    ]
-    return Steering(picks=offer.picks, constraints=tuple(constraints)), offer.outages
+    if not names or (choice.torch.source == "installed" and not is_published):
+        return Offer((), ())
+    return companions_of(choice, names, plan.worker, settings, catalog)
+
+
+def _by_constraints(picks: Sequence[Pick], authorize: Authorize, installed: Packages) -> Steering:
+    constraints = []
+    for pick in picks:
+        present = installed.get(pick.name)
+        if present and not present.inherited and is_pick(present, pick):
+            # pip would download the file again.
+            constraints.append(f"{pick.name}=={present.version}")
+        elif pick.wheel:
+            constraints.append(f"{pick.name} @ {authorize(pick.wheel.hashed_url)}")
+        else:
+            constraints.append(f"{pick.name}=={pick.version}")
+    return Steering(picks=tuple(picks), constraints=tuple(constraints))
 
 
 def _kept(choice: Choice, installed: Packages) -> list[Installed]:

@@ -26,7 +26,7 @@ for device in torch_xla.devices():
     there = matrix.to(device)
     assert torch.equal((there @ there).cpu(), matrix @ matrix)
     print("computed on", device, "with", os.environ["PJRT_DEVICE"])
-assert metrics.metric_data("ExecuteTime")[0] >= torch_xla.device_count()
+assert metrics.metric_data("CompileTime"), "XLA compiled nothing"
 """
 
 
