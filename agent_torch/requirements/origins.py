@@ -16,8 +16,14 @@ def on_pytorch_host(url: str) -> bool:
     return bool(_PYTORCH.match(without_user_info(url)))
 
 
+def on_lts_channel(url: str) -> bool:
+    """torch 1.8.2 is there and on no page that we read, so its addresses count as the user's own."""
+    return on_pytorch_host(url) and "/whl/lts/" in url
+
+
 def on_index(url: str, settings: Settings) -> bool:
-    return on_pytorch_host(url) or any(_is_below(url, index) for index in settings.index_url)
+    known = on_pytorch_host(url) or any(_is_below(url, index) for index in settings.index_url)
+    return known and not on_lts_channel(url)
 
 
 def in_xla_bucket(url: str, settings: Settings) -> bool:

@@ -20,7 +20,7 @@ from agent_torch.model.wheel import Wheel, wheel_at
 from agent_torch.model.worker import Worker
 from agent_torch.requirements.line import SOURCE_OPTIONS, Line
 from agent_torch.requirements.markers import applies
-from agent_torch.requirements.origins import in_xla_bucket, on_index
+from agent_torch.requirements.origins import in_xla_bucket, on_index, on_lts_channel
 from agent_torch.requirements.paths import is_elsewhere
 from agent_torch.requirements.recorded import backend_of_runtime_pins
 from agent_torch.requirements.versions import parse_versions
@@ -29,6 +29,7 @@ MISNAMED_TORCH = "pytorch"
 
 _NEEDING_TORCH = (*FAMILY, *FOLLOWERS, "torch-xla", "torch-tpu")
 _OURS = (*_NEEDING_TORCH, *LIBTPU, MISNAMED_TORCH)
+_LTS_RELEASE = Version("1.8.2")
 _VCS = re.compile(r"(git|hg|svn|bzr)\+", re.IGNORECASE)
 _EXTRA = re.compile(r"[a-z0-9]([\w.-]*[a-z0-9])?")
 
@@ -62,6 +63,8 @@ def request_from(
         return None, warnings
 
     torch = wants.setdefault("torch", Want(name="torch", listed=False))
+    if torch.version == _LTS_RELEASE and any(map(on_lts_channel, _source_options(lines))):
+        wants["torch"] = attrs.evolve(torch, own=True)
     recorded = torch.backend or backend_of_runtime_pins(lines)
     if not torch.listed:
         recorded = recorded or next((wants[name].backend for name in COMPANIONS if name in wants), None)
@@ -139,6 +142,9 @@ def _at_source(
 
 def _in_bucket(want: Want, wheel: Wheel) -> Want:
     """A dated nightly is nowhere else. An undated one holds another version than its name says."""
+    # We list neither the bucket that held torch_xla until 2.0 nor the folder of its last XRT build.
+    if want.name == "torch-xla" and ("/tpu-pytorch/" in wheel.url or wheel.version.local == "xrt"):
+        return attrs.evolve(want, own=True, wheel=wheel)
     if not wheel.version.dev:
         return want
     return attrs.evolve(want, own=True, wheel=attrs.evolve(wheel, origin="bucket"))
@@ -161,10 +167,14 @@ def _merged(wants: Sequence[Want]) -> Want:
 
 
 def _asks_for_nightlies(lines: Sequence[Line], settings: Settings) -> bool:
-    lines = [line for line in lines if line.is_options]
-    sources = [url for line in lines for url in line.values(*SOURCE_OPTIONS)]
-    prereleases = any(line.values("--pre") for line in lines)
-    return prereleases and any(on_index(url, settings) and "/nightly" in url for url in sources)
+    prereleases = any(line.values("--pre") for line in lines if line.is_options)
+    return prereleases and any(
+        on_index(url, settings) and "/nightly" in url for url in _source_options(lines)
+    )
+
+
+def _source_options(lines: Sequence[Line]) -> list[str]:
+    return [url for line in lines if line.is_options for url in line.values(*SOURCE_OPTIONS)]
 
 
 def _shown(line: Line) -> str:
