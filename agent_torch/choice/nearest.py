@@ -26,8 +26,10 @@ def nearest_choices(job: Job, losses: Sequence[Loss]) -> list[Choice]:
     wanted = most_wanted(job, losses) or versions[0]
     if wanted in versions and (same := _first_running(job, [wanted])):
         return [same]
-    older = _first_running(job, [version for version in versions if version < wanted])
-    newer = _first_running(job, [version for version in reversed(versions) if version > wanted])
+    # An older release may run by its PTX, but its cuDNN and cuBLAS predate the GPU: no advice to give.
+    older = _first_running(job, [version for version in versions if version < wanted], native=True)
+    later = [version for version in reversed(versions) if version > wanted]
+    newer = _first_running(job, later, native=True) or _first_running(job, later)
     found = [choice for choice in (newer, older) if choice]
     return sorted(found, key=lambda choice: distance(choice.torch.version or wanted, wanted)[:2])
 
@@ -50,8 +52,12 @@ def most_wanted(job: Job, losses: Sequence[Loss]) -> Version | None:
     return None
 
 
-def _first_running(job: Job, versions: Iterable[Version]) -> Choice | None:
-    choices = (best_of(moved, version, []) for version in versions for moved in _moved_to(job, version))
+def _first_running(job: Job, versions: Iterable[Version], *, native: bool = False) -> Choice | None:
+    choices = (
+        best_of(moved, version, [], native=native)
+        for version in versions
+        for moved in _moved_to(job, version)
+    )
     return next(filter(None, choices), None)
 
 

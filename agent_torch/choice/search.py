@@ -65,7 +65,10 @@ def search(job: Job, losses: list[Loss], *, lenient: bool = False) -> Choice | N
     return next(filter(None, choices), None)
 
 
-def best_of(job: Job, version: Version, losses: list[Loss], *, lenient: bool = False) -> Choice | None:
+def best_of(
+    job: Job, version: Version, losses: list[Loss], *, lenient: bool = False, native: bool = False
+) -> Choice | None:
+    """``native`` leaves out builds whose kernels the driver would have to compile."""
     try:
         check_pairs(job, version)
     except Unfit as unfit:
@@ -77,6 +80,7 @@ def best_of(job: Job, version: Version, losses: list[Loss], *, lenient: bool = F
             running.append(examine(job, build, wheels, lenient=lenient))
         except Unfit as unfit:
             losses.append(Loss.of(version, build, unfit))
+    running = [build for build in running if not (native and build.fit.compiles)]
     return _best_complete(job, version, ranked(job, running), losses)
 
 

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from agent_torch.choice.facts import base
 from agent_torch.choice.job import Job
-from agent_torch.choice.pairing import could_pair, is_pure
+from agent_torch.choice.pairing import could_pair, is_pure, torch_for
 from agent_torch.choice.tags import require_fit
 from agent_torch.choice.unfit import Unfit
 from agent_torch.choice.xla_wheels import NEW_ABI_SUFFIX
@@ -122,6 +122,9 @@ def _release_for(job: Job, want: Want, pin: Version) -> Want:
     keeps_its_post = want.name in FOLLOWERS and not pin.is_prerelease
     release = attrs.evolve(want, pin=want.version if keeps_its_post else base(pin), inexact=True)
     torch = job.request.torch.version
+    # xformers numbers a snapshot like the release to come, which may have been withdrawn or never made.
+    if want.name == "xformers" and release.version and torch_for(want.name, release.version) is None:
+        return release.relaxed()
     if not (torch and pin.is_prerelease) or want.name in ("torch", "torch-xla"):
         return release
     # Vendors pair snapshots whose releases do not go together, and a nightly torch takes no release at all.
