@@ -7,7 +7,7 @@ from typing import Mapping, Protocol, Sequence
 import attrs
 from packaging.version import Version
 
-from agent_torch.choice.facts import nearest_release
+from agent_torch.choice.facts import base, nearest_release
 from agent_torch.choice.hardware import kind_for
 from agent_torch.model.backend import Backend
 from agent_torch.model.names import COMPANIONS, FOLLOWERS
@@ -68,7 +68,12 @@ class Job:
     def installed(self, want: Want) -> Installed | None:
         """The distribution that may stay, if it satisfies the want."""
         present = self.keep.get(want.name)
-        return present if present and want.allows(Version(present.version.public)) else None
+        if present is None:
+            return None
+        # NVIDIA's containers call their 2.1.0 "2.1.0a0", and the stock agent keeps it for that pin too.
+        stands_for = base(present.version) if present.version.pre else None
+        allowed = want.allows(Version(present.version.public)) or (stands_for and want.allows(stands_for))
+        return present if allowed else None
 
     def pypi_backend(self, torch: Version) -> Backend | None:
         """That of PyPI's own build for this worker; None where it is not known."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 from pyhocon import config_parser
 from pyhocon.config_tree import NoneValue
-from pyhocon.exceptions import ConfigException
+from pyhocon.exceptions import ConfigException, ConfigSubstitutionException
 from pyparsing import ParseBaseException
 
 from agent_torch.model.credentials import hide_credentials
@@ -63,9 +64,16 @@ class _Includes:
                 f"{path}:{error.lineno}: not valid HOCON, at column {error.column}",
                 "close each bracket and quote, and put URLs and versions in double quotes",
             ) from None
+        except ConfigSubstitutionException as error:
+            raise InputError(f"{path}: {hide_credentials(str(error))}") from None
         # The last four are how pyhocon fails on a bad `include package(...)` or a clash of value types.
         except (ConfigException, ImportError, ValueError, TypeError, AttributeError) as error:
-            raise InputError(f"{path}: {hide_credentials(str(error))}") from None
+            # Its message would quote whole blocks, with their secrets.
+            line = re.search(r"\(line: (\d+)", str(error))
+            raise InputError(
+                f"{path}{f':{line[1]}' if line else ''}: not valid HOCON",
+                "look for a key without a value, values of different kinds side by side, or a bad include",
+            ) from None
         finally:
             self._open.pop()
 

@@ -31,7 +31,7 @@ def picks(tmp_path):
     return rewrite
 
 
-@pytest.mark.parametrize("line", [f"torch=={NGC}", "torch>=2.0", "torch"])
+@pytest.mark.parametrize("line", [f"torch=={NGC}", "torch==2.1.0", "torch>=2.1", "torch"])
 def test_a_containers_torch_is_kept_with_its_companions(picks, line):
     installed = [f"torch {NGC} cu122", "torchvision 0.16.0a0 -"]
     assert picks(f"{line}\ntorchvision\n", installed=installed) == [

@@ -57,3 +57,11 @@ def test_a_bad_file_gets_a_clear_error(read, text, message):
     with pytest.raises(InputError, match=message) as raised:
         read(text)
     assert "hunter" not in str(raised.value)
+
+
+def test_an_error_never_quotes_a_block(tmp_path):
+    file = tmp_path / "clearml.conf"
+    file.write_text("api_server:\napi { secret_key: hunter2 }\n")
+    with pytest.raises(InputError, match="not valid HOCON") as error:
+        read_hocon(file)
+    assert "hunter2" not in str(error.value)
