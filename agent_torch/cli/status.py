@@ -17,6 +17,7 @@ from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.settings import Settings
 from agent_torch.plugin import status
 from agent_torch.settings import load_settings
+from agent_torch.settings.agent_files import agent_config_files
 
 STATUS_FORMAT = 1
 
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config_file = args.config or status.default_config_file(os.environ)
+    config_file = next(reversed(agent_config_files(args.config, os.environ)), None)
     settings = load_settings(config_file=config_file)
     reason, hint = status.obstacle() or _switched_off(settings) or (None, None)
     facts = {

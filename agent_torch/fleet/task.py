@@ -16,11 +16,11 @@ from agent_torch.model.errors import InputError, InstallError
 from agent_torch.model.settings import Settings
 from agent_torch.model.text import MAX_FILE_BYTES, decode
 from agent_torch.settings import values
+from agent_torch.settings.agent_files import agent_config_files
 from agent_torch.settings.hocon import read_hocon
 from agent_torch.settings.layers import package_manager_section, with_config_variables
 from agent_torch.wheels.http import REQUEST_ERRORS, Session, describe
 
-_DEFAULT_FILES = ("~/trains.conf", "~/clearml.conf")
 _TIMEOUT = 20
 _SET_UP = "run `clearml-agent init`, or give --config a clearml.conf with an `api` block"
 _GIVE_THE_FILE = "an agent would install its repository's requirements.txt: give that file instead"
@@ -46,7 +46,8 @@ def task_requirements(task_id: str, config_file: str | None) -> str:
         raise InputError(
             f"{hide_credentials(task_id)[:80]!r} is not a task ID", "copy it from the task's page"
         )
-    config = _config(config_file)
+    files = map(read_hocon, agent_config_files(config_file, os.environ))
+    config: Mapping[str, Any] = functools.reduce(_merged, files, {})
     section = with_config_variables(package_manager_section(config), os.environ)
     if _is_on(section.get("force_repo_requirements_txt")):
         raise InputError(
@@ -72,14 +73,6 @@ def task_requirements(task_id: str, config_file: str | None) -> str:
             _GIVE_THE_FILE,
         )
     return decode(f"{text.rstrip()}\n".encode(errors="replace"), f"task {task_id}")
-
-
-def _config(config_file: str | None) -> Mapping[str, Any]:
-    """As the agent finds it: the named file, or else the usual ones, the later over the earlier."""
-    if named := config_file or _variable("CONFIG_FILE"):
-        return read_hocon(os.path.expanduser(os.path.expandvars(named)))
-    files = filter(os.path.isfile, map(os.path.expanduser, _DEFAULT_FILES))
-    return functools.reduce(_merged, map(read_hocon, files), {})
 
 
 def _merged(earlier: Any, later: Any) -> Any:

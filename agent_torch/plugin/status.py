@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
-import os
 import sys
-from typing import Mapping
 
 from agent_torch.plugin import patches
 
@@ -36,10 +34,3 @@ def obstacle() -> tuple[str, str] | None:
         reason = "; ".join(misfits) or "the import hook did not reach the agent"
         return reason, f"this release fits clearml-agent {patches.TESTED_AGENTS}"
     return None
-
-
-def default_config_file(environ: Mapping[str, str]) -> str | None:
-    """The file that the agent reads when it is given none."""
-    named = environ.get("CLEARML_CONFIG_FILE") or environ.get("TRAINS_CONFIG_FILE")
-    usual = map(os.path.expanduser, ("~/clearml.conf", "~/trains.conf"))
-    return named or next(filter(os.path.exists, usual), None)

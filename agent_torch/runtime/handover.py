@@ -136,7 +136,7 @@ def _from_pypi(target: Target, text: str, plan: Plan, survey: _Survey, keep: Pac
     if not wheels or settings.offline or settings.index_url != (DEFAULT_INDEX_URL,):
         return None
     try:
-        Downloader(settings, Progress(target.report)).look_at(wheels[0])
+        Downloader(settings, Progress(target.report)).look_at(wheels[0], patient=False)
     except Unavailable as error:
         cause = error.message
     else:

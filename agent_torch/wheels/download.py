@@ -127,7 +127,7 @@ class Downloader:
             self._progress.say(f"the resumed download of {wheel.filename} is damaged; starting it again")
             restarted = True
 
-    def look_at(self, wheel: Wheel) -> tuple[int | None, str]:
+    def look_at(self, wheel: Wheel, *, patient: bool = True) -> tuple[int | None, str]:
         """The wheel's size and revision, without downloading it. Raises Unavailable."""
         failures = {}
         with Session(self._settings) as session:
@@ -135,7 +135,9 @@ class Downloader:
                 # Some servers, and signed links, refuse HEAD. A GET that is never read tells the same.
                 for method in ("HEAD", "GET"):
                     try:
-                        with open_stream(session, url, self._settings.timeout, method=method) as stream:
+                        with open_stream(
+                            session, url, self._settings.timeout, method=method, patient=patient
+                        ) as stream:
                             return stream.size, stream.revision
                     except StreamFailed as failure:
                         failures[url] = failure

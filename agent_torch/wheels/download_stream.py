@@ -58,14 +58,16 @@ class Stream:
 
 @contextlib.contextmanager
 def open_stream(
-    session: Session, url: str, timeout: float, *, start: int = 0, method: str = "GET"
+    session: Session, url: str, timeout: float, *, start: int = 0, method: str = "GET", patient: bool = True
 ) -> Iterator[Stream]:
+    """``patient`` allows for a mirror that fetches the file itself before it answers."""
+    timeouts = (timeout, timeout * _SILENCE_IN_TIMEOUTS if patient else timeout)
     with contextlib.ExitStack() as stack:
         with _as_failure():
             if path := local_path(url):
                 stream = _from_folder(stack, path, start)
             else:
-                stream = _from_server(stack, session, method, url, timeout, start)
+                stream = _from_server(stack, session, method, url, timeouts, start)
         yield stream
 
 
@@ -84,14 +86,16 @@ def _from_folder(stack: contextlib.ExitStack, path: Path, start: int) -> Stream:
 
 
 def _from_server(
-    stack: contextlib.ExitStack, session: Session, method: str, url: str, timeout: float, start: int
+    stack: contextlib.ExitStack,
+    session: Session,
+    method: str,
+    url: str,
+    timeouts: tuple[float, float],
+    start: int,
 ) -> Stream:
     # Offsets and hashes count the bytes of the file, not of a compressed copy.
     headers = {"Accept-Encoding": "identity", **({"Range": f"bytes={start}-"} if start else {})}
-    silence = timeout * _SILENCE_IN_TIMEOUTS
-    reply = stack.enter_context(
-        session.request(method, url, headers=headers, stream=True, timeout=(timeout, silence))
-    )
+    reply = stack.enter_context(session.request(method, url, headers=headers, stream=True, timeout=timeouts))
     part = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
     size: int | None
     if reply.status_code == 200:
@@ -100,7 +104,7 @@ def _from_server(
         size = int(part[2])
     elif reply.status_code in (206, 416) and start:
         reply.close()
-        return _from_server(stack, session, method, url, timeout, 0)
+        return _from_server(stack, session, method, url, timeouts, 0)
     else:
         passing = reply.status_code in (408, 429) or reply.status_code >= 500
         raise StreamFailed(f"HTTP {reply.status_code}", lasting=not passing, pause=retry_after(reply.headers))
@@ -112,7 +116,7 @@ def _from_server(
         start=start,
         size=size,
         revision=reply.headers.get("ETag") or reply.headers.get("Last-Modified", ""),
-        chunks=_unless_trickling(_chunks(read, None if size is None else size - start), silence),
+        chunks=_unless_trickling(_chunks(read, None if size is None else size - start), timeouts[1]),
     )
 
 
