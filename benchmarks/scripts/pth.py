@@ -6,6 +6,8 @@ import time
 
 folder = sys.argv[1]
 sys.path.append(folder)
+# Every process does this, which lists the folder whether or not we are in it.
+site.execusercustomize()
 started = time.perf_counter()
 # Python reads a virtual environment's .pth files twice.
 for _ in range(2):
