@@ -45,6 +45,8 @@ class Entry:
 
 def from_flags(flags: Mapping[str, object]) -> Iterator[Entry]:
     for key, value in flags.items():
+        if key not in values.KEYS:
+            raise _unknown_key(key, "")
         yield Entry(key, value, f"--{key.replace('_', '-')}", values.KEYS[key])
 
 
@@ -65,7 +67,7 @@ def from_block(section: Mapping[str, Any]) -> Iterator[Entry]:
 def check_block(section: Mapping[str, Any]) -> None:
     for spelling in _mapping(section, BLOCK, f"{SECTION}.{BLOCK}"):
         if _key(spelling) not in values.KEYS:
-            raise _unknown_key(spelling)
+            raise _unknown_key(spelling, f"{SECTION}.{BLOCK}.")
 
 
 def from_agent(section: Mapping[str, Any], environ: Mapping[str, str]) -> Iterator[Entry]:
@@ -126,12 +128,12 @@ def _mapping(parent: Mapping[str, Any], key: str, path: str) -> dict[str, Any]:
     return {name: None if type(value).__name__ == "NoneValue" else value for name, value in child.items()}
 
 
-def _unknown_key(key: str) -> InputError:
+def _unknown_key(key: str, place: str) -> InputError:
     import difflib
 
     nearest = difflib.get_close_matches(key.lower(), list(values.KEYS), n=1)
     hint = f"did you mean {nearest[0]}?" if nearest else f"the keys are {', '.join(values.KEYS)}"
-    return InputError(f"unknown setting {SECTION}.{BLOCK}.{key}", hint)
+    return InputError(f"unknown setting {place}{key}", hint)
 
 
 def _resolves(mode: object) -> bool:

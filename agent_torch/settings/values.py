@@ -20,6 +20,8 @@ _MAX_TIMEOUT = 3600
 
 
 def text(value: object) -> str:
+    if isinstance(value, Path):
+        return str(value)
     if not isinstance(value, str):
         raise ValueError("expected text, in quotes")
     return value.strip()

@@ -1,0 +1,61 @@
+"""Data that a release stored opens in every later one. Each numbered folder is kept as it was written."""
+
+import json
+import shutil
+from pathlib import Path
+
+import attrs
+import pytest
+
+import agent_torch
+from agent_torch.cli.main import main
+from agent_torch.model.settings import Settings
+from agent_torch.wheels.wheel_cache import cached_wheels
+
+
+@pytest.fixture(params=["1"])
+def stored(request, tmp_path):
+    return Path(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored"))
+
+
+def torch_of(plan):
+    return plan.to_json()["packages"][0]
+
+
+def test_a_worker_file_and_a_table(stored):
+    plan = agent_torch.resolve(
+        "torch", worker=stored / "worker.json", table=stored / "wheels.txt", offline=True
+    )
+    assert (plan.worker.driver_cuda, plan.worker.devices) == ("12.4", ("8.0",))
+    assert torch_of(plan)["version"] == "2.5.1+cu124"
+    assert torch_of(plan)["sha256"].startswith("e6652cdc")
+
+
+def test_a_fleet_file_and_a_mirror(stored, capsys):
+    (stored / "in.txt").write_text("torch\n")
+    arguments = [stored / "in.txt", "--fleet", stored / "fleet.conf", "--index-url", stored / "mirror/whl"]
+    assert main(["matrix", *map(str, arguments), "--strict", "--json"]) == 0
+    matrix = json.loads(capsys.readouterr().out)
+    assert {name: row["backend"] for name, row in matrix["workers"].items()} == {
+        "train": "cu124",
+        "build": "cpu",
+    }
+
+
+def test_a_mirror_is_added_to_and_loses_nothing(stored, index):
+    index.add("/whl/cpu/torch-2.6.0+cpu-cp311-cp311-linux_x86_64.whl")
+    (stored / "in.txt").write_text("torch==2.6.0\n")
+    (stored / "cpu.conf").write_text("workers: [cpu]\n")
+    arguments = [stored / "in.txt", "--fleet", stored / "cpu.conf", "--dest", stored / "mirror"]
+    assert main(["mirror", *map(str, arguments), "--index-url", index.url]) == 0
+    assert (stored / "mirror/whl/torch/index.html").read_text().count("<a ") == 3
+
+
+def test_the_page_cache_and_the_wheel_cache(stored):
+    index_url, cache_dir = (stored / "index_url.txt").read_text().strip(), str(stored / "cache")
+    plan = agent_torch.resolve("torch", worker="cpu", index_url=index_url, cache_dir=cache_dir, offline=True)
+    assert torch_of(plan)["version"] == "9.0.0+cpu"
+
+    wheel = plan.choice.torch.wheel
+    gone = attrs.evolve(wheel, url=(stored / "gone" / wheel.filename).as_uri())
+    assert cached_wheels([gone], Settings(cache_dir=cache_dir, wheel_cache_gb=1), print)[gone].is_file()

@@ -1,0 +1,162 @@
+"""What programs may rely on. It only ever grows, and docs/reference.md and docs/settings.md list it."""
+
+import argparse
+import inspect
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import agent_torch
+from agent_torch.cli.main import COMMANDS, build_parser, main
+from agent_torch.settings.layers import from_flags
+
+DOCS = Path(__file__).parent.parent / "docs"
+CHOOSING = "--index-url --offline --config --strict"
+FLAGS = {
+    "resolve": f"{CHOOSING} --task -o --output --worker --backend --nearest --explain --steer --json",
+    "detect": "--python --json",
+    "install": f"{CHOOSING} --python --worker --backend --nearest --explain --json",
+    "xla install": f"{CHOOSING} --python --worker --backend --json",
+    "doctor": "--python --config --json",
+    "status": "--config --json",
+    "matrix": f"{CHOOSING} --task --fleet --nearest --json",
+    "mirror": f"{CHOOSING} --fleet --dest --dry-run --nearest",
+    "table build": "-o --output --index-url --config",
+    "table show": "--config --json",
+}
+SETTINGS = (
+    "enabled worker backend index_url storage_url find_links table cache_dir timeout wheel_cache_gb offline "
+    "nearest strict xla xla_device verify"
+)
+
+
+def flags_of(parser, command=""):
+    nested = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
+    if not nested:
+        return {
+            command: {flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}
+        }
+    return {
+        name: flags
+        for word, child in nested[0].choices.items()
+        for name, flags in flags_of(child, f"{command} {word}".strip()).items()
+    }
+
+
+@pytest.fixture
+def printed(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("in.txt").write_text("torch==2.8.0\n")
+    Path("fleet.conf").write_text("queues { gpu: h100 }\n")
+
+    def run(command):
+        main([*command.split(), "--json"])
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_the_python_names():
+    errors = {"NoBuildError": 1, "CheckError": 1, "InputError": 2, "InstallError": 3}
+    assert set(agent_torch.__all__) == {"resolve", "detect", "Worker", "Plan", "AgentTorchError", *errors}
+    assert {name: getattr(agent_torch, name).exit_status for name in errors} == errors
+    assert all(issubclass(getattr(agent_torch, name), agent_torch.AgentTorchError) for name in errors)
+    assert list(inspect.signature(agent_torch.resolve).parameters) == ["requirements", "worker", "settings"]
+    assert list(inspect.signature(agent_torch.detect).parameters) == ["python"]
+    assert not hasattr(agent_torch, "rewrite")
+    assert all(f"`{name}" in (DOCS / "reference.md").read_text() for name in agent_torch.__all__)
+
+
+def test_a_program_may_describe_the_worker_and_give_a_path(tmp_path):
+    (tmp_path / "in.txt").write_text("torch==2.8.0\n", encoding="utf-16")
+    worker = agent_torch.Worker(
+        os="linux",
+        arch="x86_64",
+        python="3.12",
+        glibc="2.35",
+        accelerator="cuda",
+        driver="570.86",
+        devices=("sm_86",),
+    )
+    plan = agent_torch.resolve(tmp_path / "in.txt", worker=worker, offline=True)
+    assert "torch-2.8.0%2Bcu128-cp312" in plan.text
+    assert (plan.worker.devices, plan.warnings) == (("8.6",), ())
+
+
+def test_a_misspelt_keyword_is_an_error_that_suggests_the_setting():
+    with pytest.raises(agent_torch.InputError, match="offline"):
+        agent_torch.resolve("tqdm", worker="cpu", ofline=True)
+
+
+def test_the_flags():
+    assert flags_of(build_parser(list(COMMANDS))) == {
+        name: set(flags.split()) for name, flags in FLAGS.items()
+    }
+    rows = re.findall(
+        r"^\| `([a-z ]+?)(?: \[?FILE\S*)?` \| (`--.*) \|$", (DOCS / "reference.md").read_text(), re.M
+    )
+    documented = {name: set(flags.replace("`", "").split()) for name, flags in rows}
+    assert documented == {name: set(flags.split()) - {"-o"} for name, flags in FLAGS.items()}
+
+
+def test_the_settings():
+    assert {entry.field for entry in from_flags(dict.fromkeys(SETTINGS.split(), "x"))} == set(
+        SETTINGS.split()
+    )
+    table = (DOCS / "settings.md").read_text().partition("## Keys")[2].partition("\n\n| Kind")[0]
+    assert set(re.findall(r"^\| `(\w+)`", table, re.M)) == set(SETTINGS.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "status"),
+    [
+        ("torch==2.8.0", "", 0),
+        ("torch==2.4.7", "", 1),
+        ("pytorch==2.8.0", "--strict", 1),
+        ("torch=2.8", "", 2),
+    ],
+)
+def test_the_exit_statuses_and_that_a_failure_leaves_the_output_alone(tmp_path, capsys, line, flags, status):
+    source, output = tmp_path / "in.txt", tmp_path / "out.txt"
+    source.write_text(line)
+    output.write_text("before")
+    assert (
+        main(["resolve", str(source), "-o", str(output), "--worker", "cpu", "--offline", *flags.split()])
+        == status
+    )
+    assert (output.read_text() == "before") == bool(status)
+    assert capsys.readouterr().out == ""
+
+
+def test_the_plans_json(printed):
+    plan = printed("resolve in.txt --worker h100 --offline")
+    keys = "format worker backend xla_device packages changes rejected warnings notes requirements"
+    assert (set(plan), plan["format"]) == (set(keys.split()), 1)
+    assert set(plan["packages"][0]) == {"name", "version", "source", "url", "sha256", "added"}
+    assert set(plan["changes"][0]) == {"action", "name", "location", "before", "after", "reason"}
+    assert set(plan["rejected"][0]) == {"build", "cause", "reason"}
+    assert all(f"| `{key}` |" in (DOCS / "reference.md").read_text() for key in plan)
+
+
+@pytest.mark.parametrize(
+    ("command", "keys"),
+    [
+        ("status", "active reason hint version agent python config settings"),
+        ("table show", "path date projects"),
+        ("doctor", "ok worker findings"),
+        ("matrix in.txt --fleet fleet.conf --offline", "runs workers queues newest"),
+    ],
+)
+def test_the_other_json(printed, command, keys):
+    result = printed(command)
+    assert (set(result), result["format"]) == ({"format", *keys.split()}, 1)
+
+
+def test_what_detect_prints_describes_the_same_worker(printed):
+    description = printed("detect")
+    assert set(description) >= {"format", "os", "arch", "python", "accelerator", "devices", "sources"}
+    Path("here.json").write_text(json.dumps(description))
+    assert agent_torch.resolve("tqdm", worker="here.json").worker == agent_torch.detect()
