@@ -14,6 +14,7 @@ from agent_torch.cli.options import add_choice_options, add_lookup_options, add_
 from agent_torch.cli.output import emit_json, report
 from agent_torch.cli.resolve import read_requirements
 from agent_torch.model.errors import NoBuildError
+from agent_torch.model.names import XLA_BRIDGES
 from agent_torch.model.summary import explanation, summary
 from agent_torch.requirements.reader import read_document
 from agent_torch.runtime.build import Build, abandon, finish, prepare
@@ -73,16 +74,16 @@ def carry_out(build: Build, *, as_json: bool) -> None:
         if any(line.name or line.url for line in target.lines(build.text) if not line.constraint):
             target.installer.install(build.text)
         on_failure.pop_all()
-    finish(build, target.installer, target.worker, target.settings, report)
+    plan = build.plan
+    if shortfall := finish(build, target.installer, target.worker, target.settings, report):
+        plan = attrs.evolve(plan, warnings=(*plan.warnings, shortfall))
     variables = variables_for(target.installed(), target.worker, target.settings, os.environ)
     if variables:
         exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         report(f"before you run a program there: export {exports}")
     if as_json:
-        emit_json({**build.plan.to_json(), "variables": variables})
+        emit_json({**plan.to_json(), "variables": variables})
 
 
 def _lists_xla(text: str, origin: str, base: Path) -> bool:
-    return any(
-        line.name in ("torch-xla", "torch-tpu") for line in read_document(text, origin, base).all_lines()
-    )
+    return any(line.name in XLA_BRIDGES for line in read_document(text, origin, base).all_lines())

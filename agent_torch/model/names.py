@@ -19,6 +19,8 @@ TRITONS = (
     "triton-xpu",
 )
 LIBTPU = ("libtpu", "libtpu-nightly")
+# What connects torch to XLA.
+XLA_BRIDGES = ("torch-xla", "torch-tpu")
 XLA_RUNTIME = ("torch-xla", "torch-xla-cuda-plugin", "torch-tpu", *LIBTPU)
 # Frameworks that bring their own XLA runtime.
 _XLA_USERS = re.compile(

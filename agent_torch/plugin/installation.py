@@ -98,7 +98,7 @@ class Installation:
                 say(f"warning: a torch that a package pulls in will be PyPI's own: {described(error)}")
                 pending = None
         if not pending:
-            self._task.was_unsteered = True
+            self._task.is_degraded = True
             self._task.asked += map(lines.single_line, text.splitlines())
             self._abandon()
             return stock(text)
@@ -146,7 +146,12 @@ class Installation:
         settings = attrs.evolve(task.settings, verify=task.settings.verify and is_last)
         if pending:
             with explained():
-                build.finish(pending.build, pending.installer, pending.worker, settings, say, task.environ)
+                shortfall = build.finish(
+                    pending.build, pending.installer, pending.worker, settings, say, task.environ
+                )
+            if shortfall:
+                say("note: this venv will not be cached, so the next task tries again")
+                task.is_degraded = True
         self._pending = None
         return pending
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import subprocess
 from typing import Any, Iterator, Sequence
 
 from agent_torch.model.errors import InstallError
 from agent_torch.model.wheel import Installed
-from agent_torch.runtime.installer import MODERN_PIP
+from agent_torch.plugin.lines import replaces_indexes
+from agent_torch.runtime.installer import MODERN_PIP, interpreter_at
 from agent_torch.worker.distributions import distributions
-from agent_torch.worker.interpreter import Interpreter, inspect_interpreter
 
 _LEGACY_FLAG = "legacy-resolver"
 
@@ -19,12 +18,6 @@ _LEGACY_FLAG = "legacy-resolver"
 def python_of(manager: Any) -> str:
     """The interpreter that it installs for. With uv, agent 2.0 has ``bin`` name the one that runs uv."""
     return str((_is_uv(manager) and manager.lock_config.get_venv_binary()) or manager.bin)
-
-
-def interpreter_at(python: str) -> Interpreter:
-    """As the agent's pip sees it, which is without PYTHONPATH."""
-    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    return inspect_interpreter(python, environ)
 
 
 def installed_for(python: str) -> dict[str, Installed]:
@@ -52,6 +45,8 @@ class AgentInstaller:
         return self.kind == "pip" and (self._was_old or any(_LEGACY_FLAG in flag for flag in flags))
 
     def install(self, text: str) -> None:
+        """Without a task's own index lines, as in the agent's installs."""
+        text = "".join(line for line in text.splitlines(keepends=True) if not replaces_indexes(line))
         with self._failing_clearly(), self._manager.temp_file("agent-torch", text) as path:
             self._manager.install_from_file(path)
         self._keep_resolver()

@@ -69,6 +69,10 @@ def is_checkout(line: Line) -> bool:
     return bool(line.values("--editable") or _VCS.match(line.url or ""))
 
 
+def replaces_indexes(text: str) -> bool:
+    return any(option.name in ("--index-url", "--no-index") for option in single_line(text.strip()).options)
+
+
 def split(
     rewritten: Iterable[Line], recorded: Iterable[Line], chosen: Collection[str]
 ) -> tuple[list[Line], list[Line]]:

@@ -46,7 +46,7 @@ class Task:
 
     asked: the requirement lines that the task came with.
     was_built: whether the agent installed them, instead of taking a venv from its cache.
-    was_unsteered: whether a failure of ours left a list without torch to the agent.
+    is_degraded: whether it runs after a failure: unsteered, or without an unasked TPU runtime.
     has_leftover_torch: whether the venv has an earlier task's torch, and this task listed none.
     is_left_alone: whether a lock file or its own conda packages decide what it gets.
     project_python: the interpreter of the environment that a lock file made, if one did.
@@ -58,7 +58,7 @@ class Task:
         self.environ = environ
         self.asked: list[Line] = []
         self.was_built = False
-        self.was_unsteered = False
+        self.is_degraded = False
         self.has_leftover_torch = False
         self.is_left_alone = False
         self.project_python: str | None = None
@@ -82,8 +82,8 @@ class Task:
         return attrs.evolve(self.machine, python=interpreter.version, free_threaded=interpreter.free_threaded)
 
     def cache_keys(self, sections: Any, stock: Callable[[Any], list[str]]) -> list[str]:
-        """No keys, and so no cache, where we could not choose. The build says why."""
-        if self.was_unsteered:
+        """No keys, and so no cache, where we could not choose or install. The build says why."""
+        if self.is_degraded:
             return []
         if self.has_leftover_torch and isinstance(sections, list):
             # The freeze pins that torch, and under its key the venv would pass for our choice.

@@ -27,6 +27,7 @@ from agent_torch.runtime.reuse import irreplaceable
 from agent_torch.runtime.second_pass import second_pass
 from agent_torch.runtime.steering import Steering, steer, without_steering
 from agent_torch.runtime.target import Packages, Report, Target
+from agent_torch.runtime.unasked import add_unasked_runtime
 from agent_torch.runtime.variables import variables_for
 from agent_torch.wheels.catalog import Catalog
 
@@ -113,8 +114,8 @@ def finish(
     settings: Settings,
     report: Report,
     environ: Mapping[str, str] | None = None,
-) -> None:
-    """Complete the environment after the install.
+) -> str | None:
+    """Complete the environment after the install. Returns the warning if an unasked runtime is missing.
 
     ``environ`` holds the task's variables, for the checks; by default they are this process's.
     """
@@ -123,25 +124,11 @@ def finish(
         if build.afterwards:
             installer.install(build.afterwards)
         second = second_pass(target, build.asked, build.plan, build.steering, build.before)
+        shortfall = add_unasked_runtime(target, second or build.plan)
     finally:
         _clean_up(target)
-    choices = [plan.choice for plan in (build.plan, second) if plan and plan.choice]
-    runtime = [pick for choice in choices for pick in choice.picks if pick.name in XLA_RUNTIME]
-
-    installed = target.installed()
-    xla = installed.get("torch-xla")
-    has_xla = bool(runtime) or xla != build.before.get("torch-xla")
-    if xla and has_xla and (done := provide_libpython(target.interpreter)):
-        report(done)
-    if "torch" not in installed or not (has_xla or settings.verify):
-        return
-    environ = os.environ if environ is None else environ
-    environ = {**variables_for(installed, worker, settings, environ), **environ}
-    # A runtime that nobody asked for must not cost the task its run.
-    is_needed = settings.verify or settings.xla == "on" or any(not pick.added for pick in runtime)
-    _judge(target, static_checks(installer.python, worker, environ), is_needed)
-    if settings.verify:
-        _judge(target, running_checks(installer.python, worker, environ), is_needed)
+    _check(target, [build.plan, second], build.before, os.environ if environ is None else environ)
+    return shortfall
 
 
 def abandon(build: Build, installer: Installer) -> None:
@@ -164,6 +151,28 @@ def _choose(target: Target, text: str) -> tuple[Plan, Packages]:
 def _clean_up(target: Target) -> None:
     shutil.rmtree(target.scratch, ignore_errors=True)
     target.uninstall(placeholders_in(target.installed()))
+
+
+def _check(
+    target: Target, plans: Sequence[Plan | None], before: Packages, environ: Mapping[str, str]
+) -> None:
+    worker, settings, python = target.worker, target.settings, target.installer.python
+    choices = [plan.choice for plan in plans if plan and plan.choice]
+    runtime = [pick for choice in choices for pick in choice.picks if pick.name in XLA_RUNTIME]
+
+    installed = target.installed()
+    xla = installed.get("torch-xla")
+    has_xla = any(pick.name in installed for pick in runtime) or xla not in (None, before.get("torch-xla"))
+    if xla and has_xla and (done := provide_libpython(target.interpreter)):
+        target.report(done)
+    if "torch" not in installed or not (has_xla or settings.verify):
+        return
+    environ = {**variables_for(installed, worker, settings, environ), **environ}
+    # A runtime that nobody asked for must not cost the task its run.
+    is_needed = settings.verify or settings.xla == "on" or any(not pick.added for pick in runtime)
+    _judge(target, static_checks(python, worker, environ), is_needed)
+    if settings.verify:
+        _judge(target, running_checks(python, worker, environ), is_needed)
 
 
 def _judge(target: Target, findings: Sequence[Finding], is_needed: bool) -> None:

@@ -25,6 +25,7 @@ from agent_torch.runtime.installer import MODERN_PIP
 from agent_torch.runtime.placeholders import placeholder
 from agent_torch.runtime.relative_paths import beside_the_file, with_absolute_paths
 from agent_torch.runtime.target import Packages, Target
+from agent_torch.runtime.unasked_lines import without_unasked
 from agent_torch.wheels.download import Downloader, Unavailable
 from agent_torch.wheels.progress import Progress
 from agent_torch.wheels.wheel_cache import cached_wheels
@@ -58,13 +59,18 @@ class _Survey:
 
 
 def hand_over(target: Target, text: str, plan: Plan, keep: Packages) -> Handover:
-    """``plan`` is the rewrite of ``text``. Nothing is uninstalled until its replacement is settled."""
+    """``plan`` is the rewrite of ``text``. Nothing is uninstalled until its replacement is settled.
+
+    A runtime that nobody asked for stays in the plan, but is left to ``add_unasked_runtime``.
+    """
     if plan.choice is None:
         return Handover(plan=plan, text=_edited(target, plan, _Survey(), {}))
     installed = target.installed()
+    whole, plan = plan, without_unasked(target, plan)
     survey = _survey(target, plan, installed, keep)
     if on_pypi := _from_pypi(target, text, plan, survey, keep):
-        plan, survey = on_pypi, _survey(target, on_pypi, installed, keep)
+        whole, plan = on_pypi, without_unasked(target, on_pypi)
+        survey = _survey(target, plan, installed, keep)
     choice = plan.choice
     assert choice
 
@@ -81,7 +87,7 @@ def hand_over(target: Target, text: str, plan: Plan, keep: Packages) -> Handover
         target.uninstall(outdated)
     _hide_inherited(target, missing)
     return Handover(
-        plan=plan,
+        plan=whole,
         text=_edited(target, plan, survey, installed),
         missing=missing,
         afterwards=_lost_extras(target, plan, missing),
@@ -158,7 +164,7 @@ def _upgrade_pip_for(target: Target, picks: Sequence[Pick], plan: Plan, installe
         return
     if pick := next(filter(_has_only_new_tags, picks), None):
         target.report(f"pip {pip.version} is too old for the wheel of {pick}; installing {_NEWER_PIP}")
-        target.installer.install(_with_indexes(target, plan, [_NEWER_PIP]))
+        target.installer.install(with_indexes(target, plan, [_NEWER_PIP]))
 
 
 def _has_only_new_tags(pick: Pick) -> bool:
@@ -226,10 +232,10 @@ def _lost_extras(target: Target, plan: Plan, missing: Sequence[Pick]) -> str:
         for pick in missing
         if pick.name == line.name
     ]
-    return _with_indexes(target, plan, lines) if lines else ""
+    return with_indexes(target, plan, lines) if lines else ""
 
 
-def _with_indexes(target: Target, plan: Plan, requirements: Sequence[str]) -> str:
+def with_indexes(target: Target, plan: Plan, requirements: Sequence[str]) -> str:
     """A list of its own, which looks for packages where the plan does."""
     options = [line for line in target.lines(plan.text) if not (line.name or line.url)]
     indexes = [each.text for line in options for each in line.options if each.name in _INDEX_OPTIONS]

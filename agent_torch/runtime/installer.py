@@ -14,7 +14,7 @@ import attrs
 
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
-from agent_torch.worker.interpreter import inspect_interpreter, installed_packages
+from agent_torch.worker.interpreter import Interpreter, inspect_interpreter, installed_packages
 
 # pip 20.3 brought the backtracking resolver, and tags such as manylinux_2_28 and macosx_11_0.
 MODERN_PIP = (20, 3)
@@ -90,6 +90,12 @@ def installer_for(python: str) -> Installer:
             f"{python} has no pip, and uv is not on the PATH", f"run `{python} -m ensurepip`, or install uv"
         )
     return Uv(python=python, program=program)
+
+
+def interpreter_at(python: str) -> Interpreter:
+    """Without PYTHONPATH: the agent's pip runs without it, and no installer can change what lies on it."""
+    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return inspect_interpreter(python, environ)
 
 
 def demands_hashes(text: str) -> bool:

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
-from agent_torch.requirements.line import parse_line
+from agent_torch.requirements.line import Line, parse_line
 from agent_torch.requirements.markers import applies
 from agent_torch.requirements.versions import parse_versions
 
@@ -33,6 +33,18 @@ class Need:
 
     def __str__(self) -> str:
         return f"{self.user} needs {self.line}"
+
+
+def listed_needs(lines: Sequence[Line], installed: Mapping[str, Installed]) -> list[Need]:
+    """What the lines themselves ask for."""
+    wanted = [line for line in lines if not line.constraint]
+    needs = [Need("the list", line.name, line.extras, line.versions) for line in wanted if line.name]
+    # A path or a repository does not tell its project's name. Its extras are tried on all that came from one.
+    if unnamed := [line for line in wanted if line.url and not line.name]:
+        extras = tuple(extra for line in unnamed for extra in line.extras)
+        sources = (each for each in installed.values() if each.url and not each.url.endswith(".whl"))
+        needs += [Need("the list", each.name, extras) for each in sources if not each.inherited]
+    return needs
 
 
 def needs_from(roots: Iterable[Need], installed: Mapping[str, Installed], worker: Worker) -> list[Need]:

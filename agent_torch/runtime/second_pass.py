@@ -13,7 +13,7 @@ from agent_torch.model.summary import summary
 from agent_torch.model.wheel import Installed
 from agent_torch.requirements.line import Line
 from agent_torch.runtime.handover import Handover, hand_over
-from agent_torch.runtime.needs import Need, can_agree, is_met, needs_from, needs_of
+from agent_torch.runtime.needs import Need, can_agree, is_met, listed_needs, needs_from, needs_of
 from agent_torch.runtime.placeholders import placeholders_in
 from agent_torch.runtime.steering import Steering
 from agent_torch.runtime.target import Packages, Target
@@ -79,16 +79,8 @@ def second_pass(target: Target, asked: str, plan: Plan, steering: Steering, befo
 
 def _needs(target: Target, lines: Sequence[Line], before: Packages, installed: Packages) -> list[Need]:
     """What this list needs, leaving out what earlier ones have left in the environment."""
-    roots = [Need("", line.name, line.extras) for line in lines if line.name and not line.constraint]
-    # A path or a repository does not tell its project's name. Its extras are tried on all that came from one.
-    unnamed = [line for line in lines if line.url and not line.name and not line.constraint]
-    extras = tuple(extra for line in unnamed for extra in line.extras)
-    for name, package in installed.items():
-        if unnamed and package.url and not package.url.endswith(".whl"):
-            roots.append(Need("", name, extras))
-        elif package != before.get(name):
-            roots.append(Need("", name))
-    return needs_from(roots, installed, target.worker)
+    changed = [Need("", name) for name, package in installed.items() if package != before.get(name)]
+    return needs_from([*listed_needs(lines, installed), *changed], installed, target.worker)
 
 
 def _holds(package: Installed | None, pick: Pick) -> bool:

@@ -22,10 +22,10 @@ from agent_torch.requirements.line import Line
 from agent_torch.requirements.reader import Document, read_document
 from agent_torch.requirements.wants import active_lines
 from agent_torch.requirements.writer import write
-from agent_torch.runtime.installer import Installer
+from agent_torch.runtime.installer import Installer, interpreter_at
 from agent_torch.wheels.catalog import Catalog
 from agent_torch.worker.distributions import distributions
-from agent_torch.worker.interpreter import Interpreter, inspect_interpreter
+from agent_torch.worker.interpreter import Interpreter
 
 Report = Callable[[str], None]
 Packages = Mapping[str, Installed]
@@ -50,9 +50,7 @@ class Target:
 
     @functools.cached_property
     def interpreter(self) -> Interpreter:
-        # The installer runs without PYTHONPATH under the agent, and cannot change what lies on it.
-        environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        return inspect_interpreter(self.installer.python, environ)
+        return interpreter_at(self.installer.python)
 
     def installed(self) -> Packages:
         # A new editable package adds a folder to the path, but its metadata lies in site-packages.
