@@ -9,16 +9,17 @@ from urllib.parse import unquote
 from packaging.utils import canonicalize_name
 
 from agent_torch.model.backend import backend_named
-from agent_torch.model.names import FAMILY, FOLLOWERS, TRITONS, XLA_RUNTIME, runtime_kind
+from agent_torch.model.names import FAMILY, FOLLOWERS, TRITONS, XLA_BRIDGES, XLA_RUNTIME, runtime_kind
+from agent_torch.model.paths import local_path
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.plugin.lines import is_checkout, single_line
 from agent_torch.requirements.line import Line
 from agent_torch.requirements.origins import on_index
+from agent_torch.requirements.paths import is_elsewhere
 
 # In a container the freeze sees the agent's environment too. No index has this project.
 _OURSELVES = "clearml-agent-torch"
-_XLA_BRIDGES = ("torch-xla", "torch-tpu")
 _LITERAL_LOGIN = re.compile(r"(?<=://)(?![^/\s]*\$\{)[^/\s]+@")
 
 
@@ -32,12 +33,19 @@ def portable(
     for text in freeze:
         frozen = single_line(text)
         package = installed.get(frozen.name or "")
-        if package and _is_chosen(package.name) and not is_checkout(frozen):
+        if package and _gets_a_pin(package) and not is_checkout(frozen):
             lines = [line for line in asked if line.name == package.name]
             text = _own_wheel(package, lines, settings) or _pin(package, lines)
         if frozen.name not in unwanted:
             record.append(text)
     return record
+
+
+def _gets_a_pin(package: Installed) -> bool:
+    """Not conda's build of a library: PyPI may lack its version, and the agent reads its line as any."""
+    is_from_source = package.url is not None and ".whl" not in package.url
+    is_library = _is_runtime(package.name) and package.name not in XLA_BRIDGES
+    return _is_chosen(package.name) and not (is_library and is_from_source)
 
 
 def _is_chosen(name: str) -> bool:
@@ -51,7 +59,7 @@ def _is_runtime(name: str) -> bool:
 def _was_obeyed(line: Line, package: Installed | None) -> bool:
     """False for a library that was pinned for another build of torch, and is here in this build's version."""
     pin = re.fullmatch(r"==\s*([\w.+]+)", line.versions)
-    if not (package and pin and _is_runtime(package.name)) or package.name in _XLA_BRIDGES:
+    if not (package and pin and _is_runtime(package.name)) or package.name in XLA_BRIDGES:
         return True
     return pin[1].lower() in (str(package.version), package.version.public)
 
@@ -60,7 +68,10 @@ def _own_wheel(package: Installed, lines: Sequence[Line], settings: Settings) ->
     """The task's line for a wheel that is on no index of ours, which a pin could not find again."""
     filename = unquote(re.split(r"[?#]", package.url or "")[0].rpartition("/")[2])
     for line in lines:
-        if filename and line.url and filename in unquote(line.url) and not on_index(line.url, settings):
+        url = line.url or ""
+        # Such as the folder in which conda built an image's torch.
+        is_gone = local_path(url) and is_elsewhere(url, None)
+        if filename and filename in unquote(url) and not (is_gone or on_index(url, settings)):
             # One --hash would make pip demand them for the whole record.
             return _LITERAL_LOGIN.sub("", line.requirement)
     return None

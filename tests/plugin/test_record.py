@@ -57,6 +57,13 @@ def test_snapshots_and_nightlies_keep_what_identifies_them(version, recorded):
     assert record("torch", package("torch", version, url="file:///opt/x.whl")) == [f"torch=={recorded}"]
 
 
+@pytest.mark.parametrize("asked", ["torch\ntriton", "torch @ {0}\ntriton @ {0}\nnumpy @ {0}"])
+def test_a_conda_images_torch_becomes_a_pin_and_its_other_lines_stay(asked):
+    work = "file:///no/such/conda-bld/project_1735/work"
+    image = [package(name, "2.4.0", url=work) for name in ("torch", "triton", "numpy")]
+    assert record(asked.format(work), *image) == ["torch==2.4.0", f"triton @ {work}", f"numpy @ {work}"]
+
+
 def test_a_checkout_stays():
     torch = package("torch", "2.5.0a0+git1234", url="git+https://git.test/pytorch@1234")
     assert record("", torch) == ["torch @ git+https://git.test/pytorch@1234"]

@@ -1,5 +1,6 @@
 """What others leave to a task: an image's torch, a cached venv, the last task's venv, a record."""
 
+import json
 import subprocess
 import sys
 import zipfile
@@ -96,6 +97,26 @@ def test_an_images_torch_that_fits_is_kept_with_its_companions(cluster, index, i
     assert (task.installed["torch"], task.installed["torchvision"]) == ("2.1.0a0+32f93b1", "0.16.0a0")
     assert not any("/torch" in path for path in index.downloads)
     assert {"torch==2.1.0a0+32f93b1", "torchvision==0.16.0a0"} <= set(task.record)
+
+
+def test_a_conda_images_record_differs_from_the_stock_one_only_in_its_torch_pins(cluster, index, image):
+    def from_conda(stem, files=()):
+        origin = {"url": f"file:///no/such/conda-bld/{stem}/work", "dir_info": {}}
+        files = {**dict(files), f"{stem}.dist-info/direct_url.json": json.dumps(origin)}
+        return build_wheel(f"{stem}-{TAG}.whl", files=files)
+
+    serve_stock_pages(index)
+    options = image(from_conda("torch-2.4.0", torch_files("2.4.0", "cu121")), from_conda("filelock-3.0"))
+    stock = cluster.daemon(settings={"enabled": False}, **options).run("torch\nfilelock")
+    frozen = "torch @ file:///no/such/conda-bld/torch-2.4.0/work"
+    assert {frozen, "filelock @ file:///no/such/conda-bld/filelock-3.0/work"} <= set(stock.record)
+
+    ours = cluster.daemon(worker=NEW_GPU, **options).run(
+        [line for line in stock.record if " @ file:" in line]
+    )
+    assert set(ours.record) - set(stock.record) == {"torch==2.4.0"}
+    assert frozen not in ours.record
+    assert not torch_downloads(index)
 
 
 def test_an_images_torch_that_cannot_run_here_is_not_kept(cluster, image):
