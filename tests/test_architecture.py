@@ -12,7 +12,7 @@ MODULES = sorted(ROOT.rglob("*.py"))
 LAYERS = (
     ("model",),
     ("requirements", "choice", "wheels", "worker", "settings"),
-    ("sources",),
+    ("sources", "context"),
     ("pipeline",),
     ("fleet", "runtime", "api"),
     ("plugin",),
