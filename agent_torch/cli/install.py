@@ -10,12 +10,12 @@ from pathlib import Path
 
 import attrs
 
+from agent_torch.cli.explain import add_explain_option, explain, explaining_a_refusal
 from agent_torch.cli.options import add_choice_options, add_lookup_options, add_worker_options, settings_from
 from agent_torch.cli.output import emit_json, report
 from agent_torch.cli.resolve import read_requirements
-from agent_torch.model.errors import NoBuildError
 from agent_torch.model.names import XLA_BRIDGES
-from agent_torch.model.summary import explanation, summary
+from agent_torch.model.summary import summary
 from agent_torch.requirements.reader import read_document
 from agent_torch.runtime.build import Build, abandon, finish, prepare
 from agent_torch.runtime.installer import installer_for
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a requirements file, or - for standard input")
     add_install_options(parser)
     add_choice_options(parser)
-    parser.add_argument("--explain", action="store_true", help="show each build that lost, and why")
+    add_explain_option(parser)
 
 
 def add_install_options(parser: argparse.ArgumentParser) -> None:
@@ -54,14 +54,9 @@ def run(args: argparse.Namespace) -> int:
     ):
         report(f"note: {rival} is installed here, so no XLA runtime is added")
         settings = attrs.evolve(settings, xla="off")
-    try:
+    with explaining_a_refusal(args):
         build = prepare(text, installer, worker, settings, report, origin=origin, base=base)
-    except NoBuildError as refusal:
-        if args.explain and refusal.rejected:
-            report("\n".join(explanation(refusal.rejected)))
-        raise
-    if args.explain and build.plan.choice and build.plan.choice.rejected:
-        report("\n".join(explanation(build.plan.choice.rejected)))
+    explain(args, build.plan)
     carry_out(build, as_json=args.json)
     return 0
 

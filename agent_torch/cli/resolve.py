@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 from agent_torch import pipeline
+from agent_torch.cli.explain import add_explain_option, explain, explaining_a_refusal
 from agent_torch.cli.options import add_choice_options, add_lookup_options, add_worker_options, settings_from
 from agent_torch.cli.output import emit, emit_json, report
-from agent_torch.model.errors import InputError, NoBuildError
-from agent_torch.model.summary import explanation, summary
+from agent_torch.model.errors import InputError
+from agent_torch.model.summary import summary
 from agent_torch.model.text import MAX_FILE_BYTES, decode, read_text, write_atomically
 from agent_torch.wheels.catalog import Catalog
 from agent_torch.worker import worker_for
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_worker_options(parser)
     add_lookup_options(parser)
     add_choice_options(parser)
-    parser.add_argument("--explain", action="store_true", help="show each build that lost, and why")
+    add_explain_option(parser)
     parser.add_argument(
         "--steer",
         action="store_true",
@@ -38,20 +39,16 @@ def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
     text, origin, base = requirements_from(args)
     catalog = Catalog(settings)
-    try:
+    with explaining_a_refusal(args):
         plan = pipeline.rewrite(
             text, worker_for(settings), settings, origin=origin, base=base, catalog=catalog
         )
-    except NoBuildError as refusal:
-        if args.explain and refusal.rejected:
-            report("\n".join(explanation(refusal.rejected)))
-        raise
     if args.steer:
         from agent_torch.runtime.steering import steered
 
         plan = steered(plan, settings, catalog, base)
-    lost = explanation(plan.choice.rejected) if args.explain and plan.choice else []
-    report("\n".join([*lost, *summary(plan)]))
+    explain(args, plan)
+    report("\n".join(summary(plan)))
     to_file = args.output not in (None, "-")
     if to_file:
         _save(Path(args.output), plan.text)
