@@ -4,11 +4,11 @@ import base64
 import collections
 import json
 import subprocess
-import threading
 import time
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from tests.support.loopback import LoopbackServer, QuietHandler
 
 API_VERSION = "2.23"
 
@@ -83,7 +83,7 @@ class Task:
         }
 
 
-class ApiServer(ThreadingHTTPServer):
+class ApiServer(LoopbackServer):
     """Also the daemons' proxy, which lets nothing through: ``refused`` lists what was tried."""
 
     def __init__(self, folder):
@@ -149,22 +149,8 @@ class ApiServer(ThreadingHTTPServer):
             return {"added": len(request["events"]), "errors": 0}
         return {"updated": 0} if endpoint == "tasks.dequeue" else {}
 
-    def handle_error(self, request, client_address):
-        """A daemon that is stopped drops its connection, which is no failure of the test."""
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
+class _Handler(QuietHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if not self.path.startswith("/"):
@@ -197,9 +183,6 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
 
 
 def _token():

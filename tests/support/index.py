@@ -1,16 +1,15 @@
 """A small working index on loopback, laid out and marked up like PyTorch's."""
 
 import hashlib
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 
+from tests.support.loopback import LoopbackServer, QuietHandler
 from tests.support.wheels import build_wheel, wheel_metadata
 
 
-class Index(ThreadingHTTPServer):
+class Index(LoopbackServer):
     """``url`` is the PyTorch index, ``pypi_url`` stands in for PyPI and ``storage_url`` for the buckets.
 
     ``files`` maps decoded paths to bodies. ``intercept(handler)``, if set, sees each request first and
@@ -57,22 +56,8 @@ class Index(ThreadingHTTPServer):
             else None
         )
 
-    def handle_error(self, request, client_address):
-        """A client that gives up closes its socket, which is no failure of the test."""
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
-
-
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
+class Handler(QuietHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
         if self.server.intercept and self.server.intercept(self):
@@ -95,6 +80,3 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
         return True
-
-    def log_message(self, *args):
-        pass
