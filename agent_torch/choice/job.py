@@ -95,7 +95,10 @@ class Job:
         if project not in self.unlisted:
             return listed
         urls = {wheel.url for wheel in listed}
-        return [*listed, *(row for row in self.sources.table(project).wheels(version) if row.url not in urls)]
+        rows = [row for row in self.sources.table(project).wheels(version) if row.url not in urls]
+        # The table has no Requires-Python, and a build's wheels share theirs.
+        pythons = {wheel.version: wheel.requires_python for wheel in listed if wheel.requires_python}
+        return [*listed, *(attrs.evolve(row, requires_python=pythons.get(row.version, "")) for row in rows)]
 
     def is_on_a_page(self, project: str, version: Version) -> bool:
         return any(wheel.origin != "table" for wheel in self.sources.listing(project, False).wheels(version))

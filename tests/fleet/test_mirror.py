@@ -384,12 +384,11 @@ def test_no_credential_is_stored_or_shown(mirror, origin, root, monkeypatch):
     assert not [path for path in snapshot(root) if b"s3cret" in path.read_bytes()]
 
 
+@pytest.mark.parametrize("tags", ["cp312-cp312-manylinux_2_28_x86_64", "py3-none-linux_x86_64"])
 def test_a_wheel_for_later_pythons_is_refused_at_the_origin_and_on_the_mirror(
-    origin, mirror, cli, root, monkeypatch
+    origin, mirror, cli, root, tags
 ):
-    Path("table.txt").write_text("format = 1\ndate = 2026-01-01\n")
-    monkeypatch.setenv("AGENT_TORCH_TABLE", "table.txt")
-    name = "torchvision-0.24.1+cpu-py3-none-linux_x86_64.whl"
+    name = f"torchvision-0.24.1+cpu-{tags}.whl"
     metadata = f"{wheel_metadata(name)}Requires-Python: >=3.12.2\n"
     origin.add(f"/whl/cpu/{name}", files={"torchvision-0.24.1+cpu.dist-info/METADATA": metadata})
     origin.add("/whl/cpu/torch-2.9.1+cpu-cp312-cp312-manylinux_2_28_x86_64.whl")
