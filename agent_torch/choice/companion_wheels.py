@@ -13,7 +13,7 @@ from agent_torch.choice.pairing import (
     goes_with,
     is_pure,
     known_pairs,
-    partners,
+    newest_partner,
     torch_for,
     without_suffixes,
 )
@@ -106,7 +106,7 @@ def _check_pair(job: Job, torch: Version, want: Want, wheel: Wheel) -> tuple[str
         return ()
     if torch.is_devrelease or not known_pairs(want.name):
         return ()
-    if not want.pin and base(torch) in releases() and partners(torch, want):
+    if not want.pin and base(torch) in releases() and newest_partner(torch, want):
         # A known partner is further down the page.
         raise Unfit("companion", f"nothing tells which torch {want.name} {version} needs")
     return doubts(torch, want.name, version)

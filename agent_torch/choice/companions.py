@@ -16,8 +16,8 @@ from agent_torch.choice.pairing import (
     known_pairs,
     mismatch,
     needs_its_own_toolkit,
+    newest_partner,
     oldest_torch,
-    partners,
     torch_for,
 )
 from agent_torch.choice.tags import fits
@@ -122,7 +122,7 @@ def _follower_on_pypi(torch: Version, want: Want) -> Addition:
 
 def _wanted_version(torch: Version, want: Want) -> Version | None:
     """The pin, or else the newest release that is known to go with this torch."""
-    return want.version or next(iter(partners(torch, want)), None)
+    return want.version or newest_partner(torch, want)
 
 
 def _is_like_pypis(job: Job, build: Build, torch: Version) -> bool:

@@ -61,9 +61,9 @@ def goes_with(torch: Version, want: Want, version: Version) -> bool:
     return torch < oldest_torch(compiled[min(compiled)]) or not any(map(want.allows, compiled))
 
 
-def partners(torch: Version, want: Want) -> list[Version]:
-    """The known releases that go with a torch, newest first."""
-    return [version for version in known_pairs(want.name) if goes_with(torch, want, version)]
+def newest_partner(torch: Version, want: Want) -> Version | None:
+    """The newest known release that goes with a torch."""
+    return next((version for version in known_pairs(want.name) if goes_with(torch, want, version)), None)
 
 
 def could_pair(torch: Version, want: Want) -> bool:
@@ -74,7 +74,7 @@ def could_pair(torch: Version, want: Want) -> bool:
     if not any(map(want.allows, known)):
         return True
     # A torch that the facts lack may have a partner that they lack too.
-    return (base(torch) not in releases() and want.allows(max(known))) or bool(partners(torch, want))
+    return (base(torch) not in releases() and want.allows(max(known))) or bool(newest_partner(torch, want))
 
 
 def mismatch(torch: Version, want: Want) -> str:

@@ -10,7 +10,7 @@ from agent_torch.choice.builds import Build
 from agent_torch.choice.companions import companion_for
 from agent_torch.choice.hardware import check_hardware, check_kind, objection
 from agent_torch.choice.job import Job
-from agent_torch.choice.pairing import partners
+from agent_torch.choice.pairing import newest_partner
 from agent_torch.choice.search import Loss, assemble, check_pairs, complete
 from agent_torch.choice.unfit import Unfit
 from agent_torch.model.backend import CPU
@@ -71,8 +71,8 @@ def _matched(job: Job, build: Build, torch: Version, want: Want) -> Addition:
 def _held_to_its_release(torch: Version, want: Want) -> Addition:
     """Left open, torchaudio would become 2.11.0, which declares no torch and loads beside no older one."""
     is_open = want.name in COMPANIONS and not (want.own or want.pin or torch.is_prerelease)
-    versions = partners(torch, want) if is_open else []
-    return pinned(want.name, versions[0]) if versions else left_alone(want)
+    version = newest_partner(torch, want) if is_open else None
+    return pinned(want.name, version) if version else left_alone(want)
 
 
 def _check_installed(job: Job, present: Installed, version: Version) -> None:
