@@ -16,6 +16,7 @@ from agent_torch.choice.words import enumerated, spelled
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.plan import Choice
 
+XLA_ON_THE_CPU = "to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu"
 # A build that lost for one of these could not even be installed.
 _EARLY_CAUSES = {"accelerator", "platform", "python", "glibc", "macos"}
 _FLAVOURED = re.compile(r"\.[a-z]")
@@ -85,7 +86,7 @@ def _hints(job: Job, losses: Sequence[Loss], nearest: Sequence[Choice], runs_on_
     if "kernels" in causes and job.kind == "rocm":
         hints.append("if this GPU runs the code of a related target, say so with HSA_OVERRIDE_GFX_VERSION")
     if "xla" in causes and xla.xla_device(job) == "cuda":
-        hints.append("to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu")
+        hints.append(XLA_ON_THE_CPU)
     if "xla" in causes and not hints:
         hints.append(
             "remove torch_xla from the requirements, or queue the task for a worker that has a build"

@@ -13,7 +13,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag
 
 from agent_torch.choice.unfit import Unfit
-from agent_torch.choice.words import enumerated
+from agent_torch.choice.words import enumerated, python_name
 from agent_torch.model.backend import dotted, numbers
 from agent_torch.model.wheel import Wheel
 from agent_torch.model.worker import Worker
@@ -55,8 +55,7 @@ def require_fit(tags: Iterable[Tag], worker: Worker) -> None:
         raise Unfit("platform", f"no wheel for {system} {worker.arch}")
     needs = [need for tag, need in here.items() if _python_fits(tag, worker)]
     if not needs:
-        python = dotted(worker.python_release) + "t" * worker.free_threaded
-        raise Unfit("python", f"no wheel for Python {python}{_pythons_served(here)}")
+        raise Unfit("python", f"no wheel for Python {python_name(worker)}{_pythons_served(here)}")
     require_system(min(needs), worker)
 
 

@@ -12,7 +12,7 @@ from agent_torch.choice.facts import series
 from agent_torch.choice.job import Job
 from agent_torch.choice.tags import best_fitting, best_or_none, fits, require_system
 from agent_torch.choice.unfit import Unfit
-from agent_torch.choice.words import enumerated, spelled
+from agent_torch.choice.words import enumerated, python_name, spelled
 from agent_torch.choice.xla_releases import first_to_know, xla_release, xla_releases
 from agent_torch.model.backend import dotted, numbers
 from agent_torch.model.plan import Pick
@@ -91,7 +91,7 @@ def _abi_suffix(job: Job, build: Build, torch: Version, version: Version) -> str
 
 
 def _file_of(job: Job, build: Build, version: Version, suffix: str | None, device: str) -> Pick:
-    pythons, python = xla_release(version).pypi, _python(job)
+    pythons, python = xla_release(version).pypi, python_name(job.worker)
     if device == "cuda":
         return wheel_pick(_cuda_wheel(job, build, version, suffix))
     if suffix or version.is_prerelease or not pythons:
@@ -109,28 +109,26 @@ def _tpu_wheel(job: Job, version: Version, suffix: str | None) -> Wheel:
         return wheel
     if suffix:
         raise Unfit("xla", f"this torch has the C++11 ABI, and torch_xla {version} has the old one")
-    raise Unfit("xla", f"the XLA bucket lists no torch_xla {version} for Python {_python(job)}")
+    raise Unfit("xla", f"the XLA bucket lists no torch_xla {version} for Python {python_name(job.worker)}")
 
 
 def _cuda_wheel(job: Job, build: Build, version: Version, suffix: str | None) -> Wheel:
-    name, pythons = f"torch_xla {version}", xla_release(version).cuda
+    name, pythons, python = f"torch_xla {version}", xla_release(version).cuda, python_name(job.worker)
     wheels = [each for each in _in_bucket(job, "torch-xla", version, suffix) if fits(each, job.worker)]
     backends = sorted({wheel.backend for wheel in wheels if wheel.backend})
     if build.backend in backends:
         return best_fitting([wheel for wheel in wheels if wheel.backend == build.backend], job.worker)
     if backends:
-        raise Unfit(
-            "xla", f"{name} has CUDA builds for Python {_python(job)} only with {enumerated(backends)}"
-        )
-    if _python(job) not in pythons:
+        raise Unfit("xla", f"{name} has CUDA builds for Python {python} only with {enumerated(backends)}")
+    if python not in pythons:
         only = f"only for Python {enumerated(pythons)}"
         raise Unfit("xla", f"{name} has CUDA builds {only}; {_cuda_releases(job)}")
     abi = " with this torch's C++11 ABI" if suffix else ""
-    raise Unfit("xla", f"the XLA bucket lists no CUDA build of {name} for Python {_python(job)}{abi}")
+    raise Unfit("xla", f"the XLA bucket lists no CUDA build of {name} for Python {python}{abi}")
 
 
 def _cuda_releases(job: Job) -> str:
-    python = _python(job)
+    python = python_name(job.worker)
     built = {version: release.cuda for version, release in xla_releases().items() if release.cuda}
     if here := [version for version, pythons in built.items() if python in pythons]:
         return f"the releases that have one for Python {python} are {enumerated(here)}"
@@ -140,7 +138,3 @@ def _cuda_releases(job: Job) -> str:
 
 def _in_bucket(job: Job, name: str, version: Version, suffix: str | None = None) -> Sequence[Wheel]:
     return [each for each in job.sources.listing(name, False).wheels(version) if each.version.local == suffix]
-
-
-def _python(job: Job) -> str:
-    return dotted(job.worker.python_release) + "t" * job.worker.free_threaded

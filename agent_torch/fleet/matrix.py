@@ -11,7 +11,7 @@ from packaging.version import Version
 from agent_torch import pipeline
 from agent_torch.fleet.members import Fleet, Kind
 from agent_torch.model.errors import CheckError, NoBuildError
-from agent_torch.model.names import FAMILY, FOLLOWERS, brings_own_xla
+from agent_torch.model.names import NEEDING_TORCH, brings_own_xla
 from agent_torch.model.plan import Choice, Plan
 from agent_torch.model.settings import Settings
 from agent_torch.requirements.reader import read_document
@@ -19,7 +19,6 @@ from agent_torch.requirements.wants import active_lines
 from agent_torch.wheels.catalog import Catalog
 
 MATRIX_FORMAT = 1
-_MOVING_WITH_TORCH = (*FAMILY, *FOLLOWERS, "torch-xla", "torch-tpu")
 _PLAN_KEYS = ("backend", "xla_device", "packages", "warnings", "notes")
 
 
@@ -118,8 +117,8 @@ def _newest_on_all(
     unpinned = {}
     for kind in fleet.kinds:
         names = [line.name for line in active_lines(lines, kind.worker) if line.name and not line.constraint]
-        if any(name in _MOVING_WITH_TORCH for name in names):
-            kept = [name for name in names if name in _MOVING_WITH_TORCH or brings_own_xla([name])]
+        if any(name in NEEDING_TORCH for name in names):
+            kept = [name for name in names if name in NEEDING_TORCH or brings_own_xla([name])]
             unpinned[kind] = [name for name in dict.fromkeys(kept) if name != "torch"]
     settings = attrs.evolve(settings, nearest=False, strict=False, nightly=False)
 

@@ -22,6 +22,7 @@ LIBTPU = ("libtpu", "libtpu-nightly")
 # What connects torch to XLA.
 XLA_BRIDGES = ("torch-xla", "torch-tpu")
 XLA_RUNTIME = ("torch-xla", "torch-xla-cuda-plugin", "torch-tpu", *LIBTPU)
+NEEDING_TORCH = (*FAMILY, *FOLLOWERS, *XLA_BRIDGES)
 # Frameworks that bring their own XLA runtime.
 _XLA_USERS = re.compile(
     r"jax|jaxlib|(tensorflow|tf-nightly)(-(cpu|gpu|tpu))?|(torch-)?neuronx?(-.+)?|libneuronxla"

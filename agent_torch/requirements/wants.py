@@ -13,7 +13,7 @@ from packaging.version import Version
 from agent_torch.model.backend import backend_named
 from agent_torch.model.credentials import hide_credentials, without_user_info
 from agent_torch.model.errors import InputError, NoBuildError
-from agent_torch.model.names import COMPANIONS, FAMILY, FOLLOWERS, LIBTPU
+from agent_torch.model.names import COMPANIONS, LIBTPU, NEEDING_TORCH
 from agent_torch.model.request import Request, Want
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Wheel, wheel_at
@@ -27,8 +27,7 @@ from agent_torch.requirements.versions import parse_versions
 
 MISNAMED_TORCH = "pytorch"
 
-_NEEDING_TORCH = (*FAMILY, *FOLLOWERS, "torch-xla", "torch-tpu")
-_OURS = (*_NEEDING_TORCH, *LIBTPU, MISNAMED_TORCH)
+_OURS = (*NEEDING_TORCH, *LIBTPU, MISNAMED_TORCH)
 _LTS_RELEASE = Version("1.8.2")
 _VCS = re.compile(r"(git|hg|svn|bzr)\+", re.IGNORECASE)
 _EXTRA = re.compile(r"[a-z0-9]([\w.-]*[a-z0-9])?")
@@ -59,7 +58,7 @@ def request_from(
         if name in _OURS and name != MISNAMED_TORCH:
             found.setdefault(name, []).append(_want(line, name, settings, base, warnings))
     wants = {name: _merged(each) for name, each in found.items()}
-    if not any(want.listed for name, want in wants.items() if name in _NEEDING_TORCH):
+    if not any(want.listed for name, want in wants.items() if name in NEEDING_TORCH):
         return None, warnings
 
     torch = wants.setdefault("torch", Want(name="torch", listed=False))

@@ -7,6 +7,7 @@ from typing import Sequence
 import attrs
 
 from agent_torch.choice.facts import series
+from agent_torch.choice.refusal import XLA_ON_THE_CPU
 from agent_torch.model.backend import CPU
 from agent_torch.model.errors import CheckError, NoBuildError
 from agent_torch.model.names import LIBTPU, XLA_RUNTIME
@@ -76,6 +77,6 @@ def _refusal(torch: Installed, rejected: Sequence[Rejection]) -> NoBuildError:
     reasons = dict.fromkeys(each.reason for each in rejected if "installed" in each.build)
     hints = ["to get a pair that works, give `agent-torch install` a file that lists torch and torch_xla"]
     if torch.backend and torch.backend.kind == "cuda":
-        hints.append("to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu")
+        hints.append(XLA_ON_THE_CPU)
     message = "\n  ".join([f"no XLA runtime goes with the installed torch {torch.version} here", *reasons])
     return NoBuildError(message, *hints, rejected=rejected)
