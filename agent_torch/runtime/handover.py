@@ -206,8 +206,7 @@ def _code(target: Target, line: Line, pick: Pick, survey: _Survey, installed: Pa
     hashes = "".join(f" --hash={each}" for each in line.values("--hash"))
     if pick.name in survey.right:
         # pip would download the file again. A pin also brings back any dependency that is missing.
-        is_unseen = target.installer.kind == "uv" and installed[pick.name].inherited
-        if is_unseen or (pick.source == "own" and _may_change(target, url)):
+        if target.is_unseen(installed[pick.name]) or (pick.source == "own" and _may_change(target, url)):
             return None
         return requirement(pick.name, line.extras, f"=={installed[pick.name].version}") + hashes
     if wheel and wheel in survey.cached:
@@ -225,10 +224,12 @@ def _needs_bare_url(target: Target, line: Line) -> bool:
 
 def _lost_extras(target: Target, plan: Plan, missing: Sequence[Pick]) -> str:
     """A bare URL cannot have extras. A locked file lists what they would bring."""
+    if plan.hash_locked or not target.installer.legacy:
+        return ""
     lines = [
         requirement(pick.name, line.extras, "")
         for line in target.lines(plan.text)
-        if line.extras and not plan.hash_locked and _needs_bare_url(target, line)
+        if line.extras and _needs_bare_url(target, line)
         for pick in missing
         if pick.name == line.name
     ]

@@ -33,6 +33,11 @@ def placeholder(name: str, scratch: Path, version: Version = ANY_VERSION) -> str
     return path.as_uri()
 
 
+def standing_in_for(package: Installed, scratch: Path) -> str:
+    """A constraint that an installer meets without installing the package again."""
+    return f"{package.name} @ {placeholder(package.name, scratch, package.version)}"
+
+
 def placeholders_in(installed: Mapping[str, Installed]) -> list[str]:
     # pip records no URL before 20.1, nor always for one that a constraint gave it.
     return [

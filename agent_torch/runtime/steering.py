@@ -23,7 +23,7 @@ from agent_torch.requirements.line import Line
 from agent_torch.requirements.reader import read_document
 from agent_torch.requirements.wants import active_lines
 from agent_torch.runtime.open_ranges import is_open
-from agent_torch.runtime.placeholders import placeholder
+from agent_torch.runtime.placeholders import placeholder, standing_in_for
 from agent_torch.runtime.reuse import is_pick
 from agent_torch.runtime.steering_picks import STEERED_COMPANIONS, Offer, companions_of, every_release
 from agent_torch.runtime.target import Packages, Target, store
@@ -200,9 +200,7 @@ def _holding(target: Target, kept: Sequence[Installed]) -> list[str]:
     """Constraints that stop the installer from putting PyPI's builds over the kept ones."""
     if target.installer.legacy:
         return [f"{package.name}=={package.version}" for package in kept]
-    # uv does not see the system's packages.
-    unseen = [package for package in kept if package.inherited and target.installer.kind == "uv"]
-    return [f"{each.name} @ {placeholder(each.name, target.scratch, each.version)}" for each in unseen]
+    return [standing_in_for(package, target.scratch) for package in kept if target.is_unseen(package)]
 
 
 def _page(picks: Sequence[Pick], authorize: Authorize) -> str:

@@ -64,6 +64,10 @@ class Target:
         found = distributions(attrs.evolve(interpreter, path=tuple(outside)))
         return {name: each.installed for name, each in found.items() if each.installed.inherited}
 
+    def is_unseen(self, package: Installed) -> bool:
+        """uv does not see the system's packages."""
+        return package.inherited and self.installer.kind == "uv"
+
     def rewrite(self, text: str, keep: Packages, *, from_pypi: bool = False) -> Plan:
         return pipeline.rewrite(
             text,

@@ -12,7 +12,7 @@ from agent_torch.model.names import FAMILY, XLA_BRIDGES, brings_own_xla
 from agent_torch.model.plan import Pick, Plan
 from agent_torch.runtime.handover import hand_over, with_indexes
 from agent_torch.runtime.needs import Need, is_met, listed_needs, needs_from
-from agent_torch.runtime.placeholders import placeholder
+from agent_torch.runtime.placeholders import standing_in_for
 from agent_torch.runtime.target import Packages, Target, store
 from agent_torch.runtime.unasked_lines import unasked_lines, unasked_picks
 
@@ -76,9 +76,8 @@ def _limits(target: Target, needs: Sequence[Need], installed: Packages) -> str:
                 ranges[need.name] = SpecifierSet(f"=={installed[need.name].version}")
     limits = [f"{name}{versions}" for name, versions in ranges.items() if versions]
     torch = installed.get("torch")
-    if torch and torch.inherited and target.installer.kind == "uv":
-        # uv does not see the system's packages.
-        limits.append(f"torch @ {placeholder('torch', target.scratch, torch.version)}")
+    if torch and target.is_unseen(torch):
+        limits.append(standing_in_for(torch, target.scratch))
     elif torch:
         limits.append(f"torch=={torch.version}")
     return "".join(f"{limit}\n" for limit in limits)
