@@ -196,7 +196,8 @@ def test_a_listed_range_gives_way_to_what_a_package_needs(new_environment, index
         "torch": f"{release}+cpu",
         "torchvision": f"{VISION[release]}+cpu",
     }
-    assert not [path for path in torch_downloads(index) if path.startswith("/simple")]
+    (download,) = torch_downloads(index)
+    assert not download.startswith("/simple")
     before = env.snapshot()
     env.install(text)
     assert env.snapshot() == before
