@@ -9,18 +9,18 @@ from typing import Mapping, Sequence
 from packaging.version import Version
 
 from agent_torch.choice.job import Job
-from agent_torch.choice.tags import fits
+from agent_torch.compat.tags import fits
+from agent_torch.index.catalog import Catalog
+from agent_torch.inputs.line import Line
+from agent_torch.inputs.origins import on_index
+from agent_torch.model.markers import applies
 from agent_torch.model.names import runtime_kind
 from agent_torch.model.needs import Needs
 from agent_torch.model.plan import Choice, Pick
+from agent_torch.model.versions import pinned_version
 from agent_torch.model.wheel import Listing, wheel_at
 from agent_torch.model.worker import Worker
 from agent_torch.requirements.edit import Context
-from agent_torch.requirements.line import Line
-from agent_torch.requirements.markers import applies
-from agent_torch.requirements.origins import on_index
-from agent_torch.requirements.versions import pinned_version
-from agent_torch.wheels.catalog import Catalog
 
 
 def context_for(

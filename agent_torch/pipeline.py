@@ -9,6 +9,11 @@ from typing import Mapping, Sequence
 from agent_torch.choice.choose import choose
 from agent_torch.choice.job import Job
 from agent_torch.context import context_for
+from agent_torch.index.catalog import Catalog
+from agent_torch.inputs.line import Line, without_hashes
+from agent_torch.inputs.locations import paths_elsewhere
+from agent_torch.inputs.reader import read_document
+from agent_torch.inputs.wants import active_lines, is_hash_locked, request_from
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import CheckError, NoBuildError
 from agent_torch.model.plan import Change, Choice, Plan
@@ -17,14 +22,9 @@ from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.requirements.constraints import store_constraints
 from agent_torch.requirements.edit import Edit
-from agent_torch.requirements.line import Line, without_hashes
-from agent_torch.requirements.paths import paths_elsewhere
-from agent_torch.requirements.reader import read_document
 from agent_torch.requirements.substitutions import substitute
-from agent_torch.requirements.wants import active_lines, is_hash_locked, request_from
 from agent_torch.requirements.writer import write
 from agent_torch.sources import CatalogSources
-from agent_torch.wheels.catalog import Catalog
 
 
 def rewrite(

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Sequence
 
 from agent_torch.choice.foresight import likely_backends, likely_projects
+from agent_torch.index.catalog import Catalog, Lookup
 from agent_torch.model.backend import Backend
 from agent_torch.model.request import Request
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Listing, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.wheels.catalog import Catalog, Lookup
 
 
 class CatalogSources:

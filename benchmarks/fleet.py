@@ -3,7 +3,7 @@
     python benchmarks/fleet.py
 
 Each run is a whole process with an empty cache. A loopback index serves the rows of the static table.
-Every worker is written out with all its fields, which is the most work for the reader. Exits with 1 if
+The fleet is JSON, with all the fields of every worker, which is the most work for the reader. Exits with 1 if
 1,000 workers take 3 times as long as 10, or need more requests than the smallest fleet of their kinds.
 """
 
@@ -20,9 +20,9 @@ from urllib.parse import unquote
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from agent_torch.index.catalog import Catalog
 from agent_torch.model.names import FAMILY, TRITONS
 from agent_torch.model.settings import Settings
-from agent_torch.wheels.catalog import Catalog
 from agent_torch.worker.description import load_worker
 from tests.support.index import Index
 
@@ -44,13 +44,8 @@ def serve_the_table(index, folder):
 
 
 def fleet_text(kinds, size):
-    rows = []
-    for number, kind in zip(range(size), itertools.cycle(kinds)):
-        fields = ", ".join(
-            f"{key}: {json.dumps(value)}" for key, value in load_worker(kind).to_json().items()
-        )
-        rows.append(f"  {kind}-{number} {{ {fields} }}\n")
-    return f"workers {{\n{''.join(rows)}}}\n"
+    numbered = zip(range(size), itertools.cycle(kinds))
+    return json.dumps({"workers": {f"{kind}-{n}": load_worker(kind).to_json() for n, kind in numbered}})
 
 
 def run(index, fleet, options):

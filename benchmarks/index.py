@@ -26,7 +26,7 @@ from urllib.parse import unquote
 import attrs
 from packaging.version import Version
 
-from agent_torch.wheels.table import Table
+from agent_torch.index.table import Table
 from tests.support.wheels import build_wheel, wheel_metadata
 
 # The first releases for which the real pages offer PEP 658 metadata.

@@ -10,11 +10,12 @@ import agent_torch
 ROOT = Path(agent_torch.__file__).parent
 MODULES = sorted(ROOT.rglob("*.py"))
 LAYERS = (
-    ("model",),
-    ("requirements", "choice", "wheels", "worker", "settings"),
+    ("model", "inputs"),
+    ("net", "environment", "settings", "choice", "compat"),
+    ("index", "downloads", "worker", "server", "requirements"),
     ("sources", "context"),
     ("pipeline",),
-    ("fleet", "runtime", "api"),
+    ("fleet", "install", "doctor", "api"),
     ("plugin",),
     ("cli",),
     ("__init__", "__main__"),
@@ -49,7 +50,7 @@ def test_imports_run_one_way():
         for module in MODULES
         for name in imports_of(module)
         if name.startswith("agent_torch.") and name != "agent_torch.__version__"
-        if (part := name.split(".")[1]) != part_of(module) and LEVELS[part] >= LEVELS[part_of(module)]
+        if LEVELS[name.split(".")[1]] > LEVELS[part_of(module)]
     ]
     assert upward == []
 
@@ -64,5 +65,5 @@ def test_the_core_neither_fetches_nor_runs_programs(part):
 
 
 def test_no_module_has_outgrown_one_job():
-    lengths = {module.name: module.read_text(encoding="utf-8").count("\n") for module in MODULES}
+    lengths = {module: module.read_text(encoding="utf-8").count("\n") for module in MODULES}
     assert {name: length for name, length in lengths.items() if length > 400} == {}

@@ -11,10 +11,10 @@ from packaging.version import Version
 
 from agent_torch.choice.facts import base, nearest_release, releases, series
 from agent_torch.choice.fit import Fit
-from agent_torch.choice.hardware import check_hardware, check_kind, kind_for
 from agent_torch.choice.job import Job
-from agent_torch.choice.tags import best_fitting, require_fit, require_system
 from agent_torch.choice.unfit import Unfit
+from agent_torch.compat.hardware import check_hardware, check_kind, kind_for
+from agent_torch.compat.tags import best_fitting, require_fit, require_system
 from agent_torch.model.backend import CPU, Backend, backend_named, dotted
 from agent_torch.model.wheel import Wheel
 from agent_torch.model.worker import Worker

@@ -17,11 +17,11 @@ from agent_torch.choice.pairing import (
     torch_for,
     without_suffixes,
 )
-from agent_torch.choice.tags import best_fitting
 from agent_torch.choice.unfit import Unfit
-from agent_torch.choice.words import spelled
+from agent_torch.compat.tags import best_fitting
 from agent_torch.model.request import Want
 from agent_torch.model.wheel import Wheel
+from agent_torch.model.wording import spelled
 
 # These have no GPU code, so a wheel that names no back end serves them all, as PyPI's does.
 DEVICE_FREE = ("torchtext", "torchdata")

@@ -20,8 +20,8 @@ from agent_torch.choice.pairing import (
     oldest_torch,
     torch_for,
 )
-from agent_torch.choice.tags import fits
 from agent_torch.choice.unfit import Unfit
+from agent_torch.compat.tags import fits
 from agent_torch.model.names import COMPANIONS
 from agent_torch.model.plan import Cap, Pick
 from agent_torch.model.request import Want

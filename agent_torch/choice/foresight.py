@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from agent_torch.choice.cuda import check_driver
 from agent_torch.choice.facts import base, distance, releases
-from agent_torch.choice.hardware import kind_for
 from agent_torch.choice.triton import triton_name
 from agent_torch.choice.unfit import Unfit
+from agent_torch.compat.cuda import check_driver
+from agent_torch.compat.hardware import kind_for
 from agent_torch.model.backend import CPU, Backend, backend_named
 from agent_torch.model.names import COMPANIONS, FOLLOWERS
 from agent_torch.model.request import Request, Want

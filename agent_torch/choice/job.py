@@ -8,7 +8,7 @@ import attrs
 from packaging.version import Version
 
 from agent_torch.choice.facts import base, nearest_release
-from agent_torch.choice.hardware import kind_for
+from agent_torch.compat.hardware import kind_for
 from agent_torch.model.backend import Backend
 from agent_torch.model.names import COMPANIONS, FOLLOWERS
 from agent_torch.model.request import Request, Want

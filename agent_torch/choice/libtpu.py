@@ -8,14 +8,14 @@ from packaging.version import Version
 from agent_torch.choice.addition import Addition, wheel_pick
 from agent_torch.choice.facts import base, facts
 from agent_torch.choice.job import Job
-from agent_torch.choice.tags import best_or_none, require_system
 from agent_torch.choice.unfit import Unfit
-from agent_torch.choice.words import spelled
 from agent_torch.choice.xla_releases import xla_release
+from agent_torch.compat.tags import best_or_none, require_system
 from agent_torch.model.backend import dotted, numbers
 from agent_torch.model.names import LIBTPU
 from agent_torch.model.plan import Pick
 from agent_torch.model.request import Want
+from agent_torch.model.wording import spelled
 
 
 def libtpu_for(job: Job, xla: Version) -> Addition:

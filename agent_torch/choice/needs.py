@@ -19,7 +19,7 @@ from agent_torch.choice.packages import (
     known_wheels,
     package_requires,
 )
-from agent_torch.choice.tags import best_fitting, fits
+from agent_torch.compat.tags import best_fitting, fits
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.names import LIBTPU, TRITONS, runtime_kind
 from agent_torch.model.needs import Needs, Pin

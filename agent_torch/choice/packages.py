@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from agent_torch.choice.builds import flavour_of
 from agent_torch.choice.facts import base, distance, facts, nearest_release, series
-from agent_torch.choice.tags import fits
+from agent_torch.compat.tags import fits
 from agent_torch.model.backend import Backend, dotted
 from agent_torch.model.plan import Pick
 from agent_torch.model.wheel import Wheel, wheel_at

@@ -10,8 +10,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from agent_torch.choice.facts import base, facts, releases
-from agent_torch.choice.words import enumerated, spelled
 from agent_torch.model.request import Want
+from agent_torch.model.wording import enumerated, spelled
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement

@@ -8,11 +8,11 @@ from agent_torch.choice import xla
 from agent_torch.choice.addition import Addition, left_alone, pinned
 from agent_torch.choice.builds import Build
 from agent_torch.choice.companions import companion_for
-from agent_torch.choice.hardware import check_hardware, check_kind, objection
 from agent_torch.choice.job import Job
 from agent_torch.choice.pairing import newest_partner
 from agent_torch.choice.search import Loss, assemble, check_pairs, complete
 from agent_torch.choice.unfit import Unfit
+from agent_torch.compat.hardware import check_hardware, check_kind, objection
 from agent_torch.model.backend import CPU
 from agent_torch.model.names import COMPANIONS
 from agent_torch.model.plan import Choice

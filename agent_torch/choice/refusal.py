@@ -8,13 +8,13 @@ from typing import Sequence
 from packaging.version import Version
 
 from agent_torch.choice import xla
-from agent_torch.choice.cuda import has_embedded_gpu
 from agent_torch.choice.job import Job
 from agent_torch.choice.nearest import most_wanted
 from agent_torch.choice.search import Loss
-from agent_torch.choice.words import enumerated, spelled
+from agent_torch.compat.cuda import has_embedded_gpu
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.plan import Choice
+from agent_torch.model.wording import enumerated, spelled
 
 XLA_ON_THE_CPU = "to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu"
 # A build that lost for one of these could not even be installed.

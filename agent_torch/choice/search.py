@@ -21,11 +21,11 @@ from agent_torch.choice.builds import (
 )
 from agent_torch.choice.companions import companion_for, holds_torch
 from agent_torch.choice.facts import caps, nearest_release
-from agent_torch.choice.hardware import lacks_xccl
 from agent_torch.choice.job import Job
 from agent_torch.choice.pairing import could_pair, mismatch
 from agent_torch.choice.triton import pypi_triton, triton_for
 from agent_torch.choice.unfit import Unfit
+from agent_torch.compat.hardware import lacks_xccl
 from agent_torch.model.names import XLA_RUNTIME
 from agent_torch.model.plan import Choice, Pick, Rejection
 

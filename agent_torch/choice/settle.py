@@ -10,9 +10,9 @@ from packaging.version import Version
 from agent_torch.choice.facts import base
 from agent_torch.choice.job import Job
 from agent_torch.choice.pairing import could_pair, is_pure, torch_for
-from agent_torch.choice.tags import require_fit
 from agent_torch.choice.unfit import Unfit
 from agent_torch.choice.xla_wheels import NEW_ABI_SUFFIX
+from agent_torch.compat.tags import require_fit
 from agent_torch.model.backend import backend_named
 from agent_torch.model.names import FAMILY, FOLLOWERS
 from agent_torch.model.request import Want

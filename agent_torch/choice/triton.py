@@ -10,7 +10,7 @@ from agent_torch.choice.builds import Build
 from agent_torch.choice.facts import base, releases, series
 from agent_torch.choice.job import Job
 from agent_torch.choice.pairing import declared, without_suffixes
-from agent_torch.choice.tags import best_or_none
+from agent_torch.compat.tags import best_or_none
 from agent_torch.model.names import TRITONS
 from agent_torch.model.plan import Pick
 from agent_torch.model.wheel import Wheel

@@ -10,14 +10,14 @@ from agent_torch.choice.addition import wheel_pick
 from agent_torch.choice.builds import Build
 from agent_torch.choice.facts import series
 from agent_torch.choice.job import Job
-from agent_torch.choice.tags import best_fitting, best_or_none, fits, require_system
 from agent_torch.choice.unfit import Unfit
-from agent_torch.choice.words import enumerated, python_name, spelled
 from agent_torch.choice.xla_releases import first_to_know, xla_release, xla_releases
+from agent_torch.compat.tags import best_fitting, best_or_none, fits, require_system
 from agent_torch.model.backend import dotted, numbers
 from agent_torch.model.plan import Pick
 from agent_torch.model.request import Want
 from agent_torch.model.wheel import Wheel
+from agent_torch.model.wording import enumerated, python_name, spelled
 
 # Marks the bucket's builds with the C++11 ABI, of releases that PyPI has with the old one.
 NEW_ABI_SUFFIX = "cxx11"

@@ -11,11 +11,11 @@ import attrs
 
 from agent_torch.cli.options import add_config_option, settings_from
 from agent_torch.cli.output import emit, emit_json
+from agent_torch.doctor import Result, running_checks, static_checks
+from agent_torch.install.variables import task_variables
 from agent_torch.model.errors import DriverError
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
-from agent_torch.runtime.doctor import Finding, running_checks, static_checks
-from agent_torch.runtime.variables import task_variables
 from agent_torch.worker import worker_for
 
 REPORT_FORMAT = 1
@@ -42,16 +42,16 @@ def run(args: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def _worker(settings: Settings, python: str) -> tuple[Worker, Finding]:
+def _worker(settings: Settings, python: str) -> tuple[Worker, Result]:
     try:
         worker = worker_for(settings, python)
     except DriverError as error:
-        broken = Finding("worker", "failed", error.message, error.hints[0])
+        broken = Result("worker", "failed", error.message, error.hints[0])
         return worker_for(settings, python, cpu_only=True), broken
-    return worker, Finding("worker", "ok", str(worker))
+    return worker, Result("worker", "ok", str(worker))
 
 
-def _findings(python: str, worker: Worker, about_worker: Finding, settings: Settings) -> Iterator[Finding]:
+def _findings(python: str, worker: Worker, about_worker: Result, settings: Settings) -> Iterator[Result]:
     """Lazily, so that the quick ones show while torch is starting."""
     yield about_worker
     environ = {**os.environ, **task_variables(python, worker, settings, os.environ)}
@@ -59,6 +59,6 @@ def _findings(python: str, worker: Worker, about_worker: Finding, settings: Sett
     yield from running_checks(python, worker, environ)
 
 
-def _lines(finding: Finding) -> str:
+def _lines(finding: Result) -> str:
     fix = f"{'':21}fix: {finding.fix}\n" if finding.fix else ""
     return f"{finding.status:<8} {finding.check:<11} {finding.message}\n{fix}"

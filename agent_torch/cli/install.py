@@ -14,14 +14,14 @@ from agent_torch.cli.explain import add_explain_option, explain, explaining_a_re
 from agent_torch.cli.options import add_choice_options, add_lookup_options, add_worker_options, settings_from
 from agent_torch.cli.output import emit_json, report
 from agent_torch.cli.resolve import read_requirements
+from agent_torch.environment.distributions import installed_packages
+from agent_torch.inputs.reader import read_document
+from agent_torch.install.build import Build, abandon, finish, prepare
+from agent_torch.install.installer import installer_for
+from agent_torch.install.variables import other_xla_user, variables_for
 from agent_torch.model.names import XLA_BRIDGES
 from agent_torch.model.summary import summary
-from agent_torch.requirements.reader import read_document
-from agent_torch.runtime.build import Build, abandon, finish, prepare
-from agent_torch.runtime.installer import installer_for
-from agent_torch.runtime.variables import other_xla_user, variables_for
 from agent_torch.worker import worker_for
-from agent_torch.worker.interpreter import installed_packages
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

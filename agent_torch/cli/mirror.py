@@ -11,12 +11,12 @@ from typing import Iterator, Sequence
 from agent_torch.cli.options import add_choice_options, add_fleet_option, add_lookup_options, settings_from
 from agent_torch.cli.output import emit, report
 from agent_torch.cli.resolve import read_requirements
+from agent_torch.downloads.progress import size_text
 from agent_torch.fleet.matrix import Requirements
 from agent_torch.fleet.members import load_fleet
-from agent_torch.fleet.mirror import Needed, Outcome, estimate, mirror
+from agent_torch.fleet.mirror import MirrorReport, Needed, estimate, mirror
 from agent_torch.fleet.mirror_layout import INDEX, STORAGE
 from agent_torch.model.errors import InputError
-from agent_torch.wheels.progress import size_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if outcome.problems else 0
 
 
-def _lines(outcome: Outcome, root: Path, dry_run: bool) -> Iterator[str]:
+def _lines(outcome: MirrorReport, root: Path, dry_run: bool) -> Iterator[str]:
     for wheel in outcome.wheels:
         size = "?" if wheel.size is None else size_text(wheel.size)
         yield f"{'have' if wheel.present else 'new':<4} {size:>7}  {wheel.path}"

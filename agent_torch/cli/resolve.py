@@ -11,10 +11,10 @@ from agent_torch import pipeline
 from agent_torch.cli.explain import add_explain_option, explain, explaining_a_refusal
 from agent_torch.cli.options import add_choice_options, add_lookup_options, add_worker_options, settings_from
 from agent_torch.cli.output import emit, emit_json, report
+from agent_torch.index.catalog import Catalog
 from agent_torch.model.errors import InputError
 from agent_torch.model.summary import summary
 from agent_torch.model.text import MAX_FILE_BYTES, decode, read_text, write_atomically
-from agent_torch.wheels.catalog import Catalog
 from agent_torch.worker import worker_for
 
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
             text, worker_for(settings), settings, origin=origin, base=base, catalog=catalog
         )
     if args.steer:
-        from agent_torch.runtime.steering import steered
+        from agent_torch.install.steering import steered
 
         plan = steered(plan, settings, catalog, base)
     explain(args, plan)
@@ -70,7 +70,7 @@ def add_requirements_arguments(parser: argparse.ArgumentParser) -> None:
 def requirements_from(args: argparse.Namespace) -> tuple[str, str, Path | None]:
     if args.task is None:
         return read_requirements(args.file)
-    from agent_torch.fleet.task import task_requirements
+    from agent_torch.server.tasks import task_requirements
 
     # A task's includes lie in its repository, which is not here.
     return task_requirements(args.task, args.config), f"task {args.task.strip()}", None

@@ -10,10 +10,10 @@ from packaging.version import Version
 
 from agent_torch.cli.options import add_config_option, settings_from
 from agent_torch.cli.output import emit, emit_json, report
+from agent_torch.index.table import TABLE_FORMAT, Table
 from agent_torch.model.backend import backend_named
 from agent_torch.model.errors import InputError
 from agent_torch.model.paths import local_path
-from agent_torch.wheels.table import TABLE_FORMAT, Table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _build(args: argparse.Namespace) -> None:
-    from agent_torch.wheels.table_build import build_table
+    from agent_torch.index.table_build import build_table
 
     settings = settings_from(args)
     output = args.output or settings.table

@@ -7,11 +7,11 @@ import argparse
 from agent_torch.cli.install import add_install_options, carry_out
 from agent_torch.cli.options import settings_from
 from agent_torch.cli.output import report
-from agent_torch.runtime import xla
-from agent_torch.runtime.build import prepare
-from agent_torch.runtime.installer import installer_for
+from agent_torch.environment.distributions import installed_packages
+from agent_torch.install import xla
+from agent_torch.install.build import prepare
+from agent_torch.install.installer import installer_for
 from agent_torch.worker import worker_for
-from agent_torch.worker.interpreter import installed_packages
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,13 +10,13 @@ from packaging.version import Version
 
 from agent_torch import pipeline
 from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.index.catalog import Catalog
+from agent_torch.inputs.reader import read_document
+from agent_torch.inputs.wants import active_lines
 from agent_torch.model.errors import CheckError, NoBuildError
 from agent_torch.model.names import NEEDING_TORCH, brings_own_xla
 from agent_torch.model.plan import Choice, Plan
 from agent_torch.model.settings import Settings
-from agent_torch.requirements.reader import read_document
-from agent_torch.requirements.wants import active_lines
-from agent_torch.wheels.catalog import Catalog
 
 MATRIX_FORMAT = 1
 _PLAN_KEYS = ("backend", "xla_device", "packages", "warnings", "notes")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import json
 import os
 import re
 from pathlib import Path
@@ -10,10 +12,9 @@ from typing import Any, Mapping
 
 import attrs
 
-from agent_torch.fleet.plain_hocon import read_plain
 from agent_torch.model.errors import InputError
 from agent_torch.model.settings import Settings
-from agent_torch.model.text import read_text
+from agent_torch.model.text import MAX_FILE_BYTES, read_text
 from agent_torch.model.worker import Worker
 from agent_torch.settings import values
 from agent_torch.worker.description import load_worker, worker_from
@@ -70,13 +71,24 @@ def load_fleet(file: str) -> Fleet:
 
 
 def _read(path: Path) -> Mapping[str, Any]:
+    """Read JSON directly: programs write large fleets, and pyhocon takes seconds for 1,000 workers."""
     # A pipe can be read only once, so it goes straight to the reader that takes anything.
-    plain = read_plain(read_text(path)) if os.path.isfile(path) else None
-    if plain is not None:
-        return plain
+    if os.path.isfile(path):
+        with contextlib.suppress(ValueError, RecursionError):
+            document = json.loads(read_text(path), object_pairs_hook=_without_repeats)
+            if isinstance(document, dict):
+                return document
     from agent_torch.settings.hocon import read_hocon
 
-    return read_hocon(path)
+    return read_hocon(path, max_megabytes=MAX_FILE_BYTES >> 20)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Raises ValueError for a repeated key, whose blocks HOCON merges."""
+    block = dict(pairs)
+    if len(block) < len(pairs):
+        raise ValueError("a repeated key")
+    return block
 
 
 def _sections(document: Mapping[str, Any], path: Path) -> Mapping[str, Mapping[str, Any]]:

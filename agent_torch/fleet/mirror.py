@@ -10,22 +10,22 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from agent_torch.choice.tags import best_fitting, fits
+from agent_torch.compat.tags import best_fitting, fits
+from agent_torch.downloads.download import Downloader, for_each
+from agent_torch.downloads.progress import Progress
 from agent_torch.fleet.matrix import Refusal, Requirements, answer_for
 from agent_torch.fleet.matrix_text import refusal_text, some
 from agent_torch.fleet.members import Fleet, Kind
 from agent_torch.fleet.mirror_folder import MirrorFolder, writing
 from agent_torch.fleet.mirror_layout import INDEX, STORAGE, Mirrored, path_for
+from agent_torch.index.catalog import Catalog
+from agent_torch.index.index_urls import quoted_address
 from agent_torch.model.errors import InstallError
+from agent_torch.model.markers import applies
+from agent_torch.model.metadata import metadata_in, parse_requires
 from agent_torch.model.plan import Choice, Pick, Plan
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Wheel
-from agent_torch.requirements.markers import applies
-from agent_torch.wheels.catalog import Catalog
-from agent_torch.wheels.download import Downloader, for_each
-from agent_torch.wheels.index_urls import quoted_address
-from agent_torch.wheels.metadata import metadata_in, parse_requires
-from agent_torch.wheels.progress import Progress
 
 
 @attrs.frozen
@@ -38,7 +38,7 @@ class Needed:
 
 
 @attrs.frozen(kw_only=True)
-class Outcome:
+class MirrorReport:
     """What the mirror has for the fleet, or would have, and what it leaves to others.
 
     pins: what agent-torch asks of PyPI by an exact version.
@@ -66,7 +66,7 @@ class _Case:
 
 def mirror(
     files: Sequence[Requirements], fleet: Fleet, settings: Settings, root: Path, report: Callable[[str], None]
-) -> Outcome:
+) -> MirrorReport:
     """Raises InstallError, and then no page has changed."""
     progress = Progress(report)
     try:
@@ -79,7 +79,7 @@ def mirror(
         progress.finish()
 
 
-def estimate(files: Sequence[Requirements], fleet: Fleet, settings: Settings, root: Path) -> Outcome:
+def estimate(files: Sequence[Requirements], fleet: Fleet, settings: Settings, root: Path) -> MirrorReport:
     """What ``mirror`` would do. Nothing is written to ``root``."""
     downloader = Downloader(settings, Progress(lambda message: None))
 
@@ -97,7 +97,7 @@ def estimate(files: Sequence[Requirements], fleet: Fleet, settings: Settings, ro
         raise _disk_failure(root, error) from None
 
 
-def _fill(folder: MirrorFolder, needs: _Needs, settings: Settings, downloader: Downloader) -> Outcome:
+def _fill(folder: MirrorFolder, needs: _Needs, settings: Settings, downloader: Downloader) -> MirrorReport:
     def add(path: str) -> tuple[Mirrored, bool]:
         wheel = needs.wheels[path]
         found = folder.find(path, wheel)
@@ -163,10 +163,10 @@ class _Needs:
             if answer.choice:
                 self._gather(case, answer.choice)
 
-    def outcome(self, wheels: Sequence[Needed]) -> Outcome:
+    def outcome(self, wheels: Sequence[Needed]) -> MirrorReport:
         picks = [(pick, plan) for plan in self.plans.values() if plan.choice for pick in plan.choice.picks]
         required = {name for pick, plan in picks for name in self._dependencies(pick, plan)}
-        return Outcome(
+        return MirrorReport(
             wheels=wheels,
             pins=sorted({f"{pick.name}=={pick.version}" for pick, _ in picks if pick.source == "pypi"}),
             dependencies=sorted(required),
@@ -226,7 +226,9 @@ def _is_own(pick: Pick) -> bool:
     return pick.source == "own" or bool(pick.wheel and pick.wheel.origin == "find-links")
 
 
-def _rehearsed(outcome: Outcome, plans: Mapping[_Case, Plan], settings: Settings, root: Path) -> Outcome:
+def _rehearsed(
+    outcome: MirrorReport, plans: Mapping[_Case, Plan], settings: Settings, root: Path
+) -> MirrorReport:
     """With what a worker that has only the mirror would get, where the origin gave it something else."""
     top = root.absolute()
     settings = attrs.evolve(

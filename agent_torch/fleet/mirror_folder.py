@@ -11,14 +11,14 @@ from typing import Callable, Iterator, Mapping
 
 import attrs
 
+from agent_torch.downloads.download import Downloader, file_sha256
+from agent_torch.downloads.locks import lock
 from agent_torch.fleet.mirror_layout import Mirrored, pages_for
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
+from agent_torch.model.metadata import field_values, metadata_in
 from agent_torch.model.text import read_text, write_atomically
 from agent_torch.model.wheel import Wheel
-from agent_torch.wheels.download import Downloader, file_sha256
-from agent_torch.wheels.locks import lock
-from agent_torch.wheels.metadata import field_values, metadata_in
 
 MIRROR_FORMAT = 1
 MANIFEST = "mirror.json"

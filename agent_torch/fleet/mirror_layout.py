@@ -12,11 +12,11 @@ from urllib.parse import quote, unquote
 import attrs
 from packaging.utils import canonicalize_name
 
+from agent_torch.downloads.download import plain_filename
+from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.model.backend import backend_named, dotted
 from agent_torch.model.names import LIBTPU
 from agent_torch.model.wheel import Wheel
-from agent_torch.wheels.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
-from agent_torch.wheels.download import plain_filename
 
 INDEX = "whl"
 STORAGE = "storage"

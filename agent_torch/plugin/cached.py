@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from agent_torch.install import build
 from agent_torch.model.names import FAMILY, XLA_RUNTIME
 from agent_torch.plugin.failures import explained, optional
 from agent_torch.plugin.installer import AgentInstaller
 from agent_torch.plugin.log import say
 from agent_torch.plugin.task import Task
-from agent_torch.runtime import build
 
 
 def review(task: Task) -> None:

@@ -8,12 +8,12 @@ from typing import Any, Callable, Mapping
 from clearml_agent.helper.package.base import PackageManager
 
 from agent_torch import pipeline
+from agent_torch.install.installer import interpreter_at
 from agent_torch.model.names import FAMILY
 from agent_torch.plugin import lines
 from agent_torch.plugin.failures import explained
 from agent_torch.plugin.log import say
 from agent_torch.plugin.task import Task
-from agent_torch.runtime.installer import interpreter_at
 
 
 class CondaDetour:

@@ -12,6 +12,8 @@ from clearml_agent.helper.package.conda_api import CondaAPI
 from clearml_agent.helper.package.pytorch import PytorchRequirement
 from packaging.utils import canonicalize_name
 
+from agent_torch.inputs.line import Line
+from agent_torch.install import build
 from agent_torch.model.summary import summary
 from agent_torch.model.worker import Worker
 from agent_torch.plugin import lines, locked
@@ -20,8 +22,6 @@ from agent_torch.plugin.failures import described, explained, optional
 from agent_torch.plugin.installer import AgentInstaller
 from agent_torch.plugin.log import hiding_credentials, say
 from agent_torch.plugin.task import Task
-from agent_torch.requirements.line import Line
-from agent_torch.runtime import build
 
 Rewrite = Callable[[str], str]
 

@@ -6,11 +6,11 @@ import contextlib
 import subprocess
 from typing import Any, Iterator, Sequence
 
+from agent_torch.environment.distributions import distributions
+from agent_torch.install.installer import MODERN_PIP, interpreter_at
 from agent_torch.model.errors import InstallError
 from agent_torch.model.wheel import Installed
 from agent_torch.plugin.lines import replaces_indexes
-from agent_torch.runtime.installer import MODERN_PIP, interpreter_at
-from agent_torch.worker.distributions import distributions
 
 _LEGACY_FLAG = "legacy-resolver"
 

@@ -11,12 +11,12 @@ import re
 from pathlib import Path
 from typing import Collection, Iterable, Iterator
 
+from agent_torch.inputs.line import Line, parse_line
+from agent_torch.inputs.locations import path_at
+from agent_torch.inputs.reader import Document, read_document
 from agent_torch.model.errors import InputError
 from agent_torch.model.names import FAMILY, FOLLOWERS, XLA_RUNTIME
 from agent_torch.plugin.log import say
-from agent_torch.requirements.line import Line, parse_line
-from agent_torch.requirements.paths import path_at
-from agent_torch.requirements.reader import Document, read_document
 
 ORIGIN = "requirements"
 

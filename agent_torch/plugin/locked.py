@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from agent_torch.choice.hardware import objection
+from agent_torch.compat.hardware import objection
 from agent_torch.model.errors import CheckError
 from agent_torch.plugin.failures import explained, optional
 from agent_torch.plugin.log import say

@@ -8,15 +8,15 @@ from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
 
+from agent_torch.inputs.line import Line
+from agent_torch.inputs.locations import is_elsewhere
+from agent_torch.inputs.origins import on_index
 from agent_torch.model.backend import backend_named
 from agent_torch.model.names import FAMILY, FOLLOWERS, TRITONS, XLA_BRIDGES, XLA_RUNTIME, runtime_kind
 from agent_torch.model.paths import local_path
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.plugin.lines import is_checkout, single_line
-from agent_torch.requirements.line import Line
-from agent_torch.requirements.origins import on_index
-from agent_torch.requirements.paths import is_elsewhere
 
 # In a container the freeze sees the agent's environment too. No index has this project.
 _OURSELVES = "clearml-agent-torch"

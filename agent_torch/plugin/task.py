@@ -8,6 +8,9 @@ from typing import Any, Callable, Mapping
 
 import attrs
 
+from agent_torch.environment.interpreter import Interpreter
+from agent_torch.inputs.line import Line
+from agent_torch.install.variables import variables_for
 from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.names import FAMILY
 from agent_torch.model.settings import Settings
@@ -18,11 +21,8 @@ from agent_torch.plugin.failures import explained, optional
 from agent_torch.plugin.installer import installed_for, python_of
 from agent_torch.plugin.lines import as_text, flattened
 from agent_torch.plugin.log import say
-from agent_torch.requirements.line import Line
-from agent_torch.runtime.variables import variables_for
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 from agent_torch.worker import worker_for
-from agent_torch.worker.interpreter import Interpreter
 
 
 def begin(agent: Any, record: Any) -> Task | None:

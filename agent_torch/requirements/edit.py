@@ -8,13 +8,13 @@ from typing import Callable, Iterable, Sequence
 
 import attrs
 
+from agent_torch.inputs.line import Line
 from agent_torch.model.backend import Backend
 from agent_torch.model.needs import Needs
 from agent_torch.model.plan import Choice, Pick
 from agent_torch.model.request import Request
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
-from agent_torch.requirements.line import Line
 from agent_torch.requirements.users import Users
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Mapping
 
+from agent_torch.inputs.line import Line
 from agent_torch.model.names import FAMILY, TRITONS, runtime_kind
-from agent_torch.requirements.line import Line
 
 _FOR_JAX = "nvidia-(cublas|cuda-(cupti|nvrtc|runtime)|cudnn|cufft|cusolver|cusparse|nccl|nvjitlink|nvshmem)"
 _FOR_TENSORFLOW = (

@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import Callable, Iterator, Mapping, Sequence
 
+from agent_torch.inputs.line import Line
+from agent_torch.inputs.locations import path_at
+from agent_torch.inputs.reader import Document, continues
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.requirements.edit import Edit
-from agent_torch.requirements.line import Line
-from agent_torch.requirements.paths import path_at
-from agent_torch.requirements.reader import Document, continues
 
 Store = Callable[[str], str]
 

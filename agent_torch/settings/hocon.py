@@ -17,13 +17,13 @@ from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError
 from agent_torch.model.text import read_text
 
-# pyhocon reads about 50 KB a second; the agent's fully commented example has 50 KB.
-MAX_CHARACTERS = 1024 * 1024
 
+def read_hocon(path: str | Path, max_megabytes: int = 1) -> Mapping[str, Any]:
+    """The file as dicts, lists and scalars. It may include other files, and never a URL.
 
-def read_hocon(path: str | Path) -> Mapping[str, Any]:
-    """The file as dicts, lists and scalars. It may include other files, and never a URL."""
-    includes = _Includes()
+    pyhocon reads about 50 KB a second; the agent's fully commented example has 50 KB.
+    """
+    includes = _Includes(max_megabytes)
     try:
         with _including_through(includes):
             tree = includes.parse_file(os.fspath(path))
@@ -38,7 +38,8 @@ def read_hocon(path: str | Path) -> Mapping[str, Any]:
 class _Includes:
     """Stands in for pyhocon's ConfigFactory, which fetches URLs and reads nothing but UTF-8."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_megabytes: int) -> None:
+        self._max_megabytes = max_megabytes
         self._open: list[str] = []
 
     def parse_URL(self, url: str, **options: Any) -> None:
@@ -53,8 +54,10 @@ class _Includes:
         if os.path.realpath(path) in map(os.path.realpath, self._open):
             raise InputError(f"{path} includes itself")
         text = read_text(path)
-        if len(text) > MAX_CHARACTERS:
-            raise InputError(f"{path} is larger than the limit of 1 MB", "is it the right file?")
+        if len(text) > self._max_megabytes << 20:
+            raise InputError(
+                f"{path} is larger than the limit of {self._max_megabytes} MB", "is it the right file?"
+            )
         self._open.append(path)
         try:
             return config_parser.ConfigParser().parse(f"{text}\n", os.path.dirname(path), **options)

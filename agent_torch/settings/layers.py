@@ -33,7 +33,7 @@ class AgentKeyError(InputError):
 
 
 @attrs.frozen
-class Entry:
+class RawSetting:
     """A raw value for a field of Settings. ``source`` names the flag, variable or key that holds it."""
 
     field: str
@@ -43,25 +43,25 @@ class Entry:
     error: type[InputError] = InputError
 
 
-def from_flags(flags: Mapping[str, object]) -> Iterator[Entry]:
+def from_flags(flags: Mapping[str, object]) -> Iterator[RawSetting]:
     for key, value in flags.items():
         if key not in values.KEYS:
             raise _unknown_key(key, "")
-        yield Entry(key, value, f"--{key.replace('_', '-')}", values.KEYS[key])
+        yield RawSetting(key, value, f"--{key.replace('_', '-')}", values.KEYS[key])
 
 
-def from_variables(environ: Mapping[str, str]) -> Iterator[Entry]:
+def from_variables(environ: Mapping[str, str]) -> Iterator[RawSetting]:
     """Other names with our prefix are let be: Kubernetes makes such variables for a service of that name."""
     for key, read in values.KEYS.items():
         name = VARIABLE_PREFIX + key.upper()
-        yield Entry(key, environ.get(name), name, read)
+        yield RawSetting(key, environ.get(name), name, read)
 
 
-def from_block(section: Mapping[str, Any]) -> Iterator[Entry]:
+def from_block(section: Mapping[str, Any]) -> Iterator[RawSetting]:
     for spelling, value in _mapping(section, BLOCK, f"{SECTION}.{BLOCK}").items():
         key = _key(spelling)
         if key in values.KEYS:
-            yield Entry(key, value, f"{SECTION}.{BLOCK}.{key}", values.KEYS[key])
+            yield RawSetting(key, value, f"{SECTION}.{BLOCK}.{key}", values.KEYS[key])
 
 
 def check_block(section: Mapping[str, Any]) -> None:
@@ -70,14 +70,14 @@ def check_block(section: Mapping[str, Any]) -> None:
             raise _unknown_key(spelling, f"{SECTION}.{BLOCK}.")
 
 
-def from_agent(section: Mapping[str, Any], environ: Mapping[str, str]) -> Iterator[Entry]:
+def from_agent(section: Mapping[str, Any], environ: Mapping[str, str]) -> Iterator[RawSetting]:
     """The agent's own keys and variables, where they mean the same as a setting."""
 
-    def key(field: str, name: str, read: values.Reader) -> Entry:
-        return Entry(field, section.get(name), f"{SECTION}.{name}", read, AgentKeyError)
+    def key(field: str, name: str, read: values.Reader) -> RawSetting:
+        return RawSetting(field, section.get(name), f"{SECTION}.{name}", read, AgentKeyError)
 
-    def variable(field: str, name: str, read: values.Reader) -> Entry:
-        return Entry(field, environ.get(name), name, read, AgentKeyError)
+    def variable(field: str, name: str, read: values.Reader) -> RawSetting:
+        return RawSetting(field, environ.get(name), name, read, AgentKeyError)
 
     yield variable("enabled", "CLEARML_AGENT_PACKAGE_PYTORCH_RESOLVE", _resolves)
     yield key("enabled", "pytorch_resolve", _resolves)
@@ -88,7 +88,7 @@ def from_agent(section: Mapping[str, Any], environ: Mapping[str, str]) -> Iterat
     names = [name for name in INDEX_KEYS if section.get(name)]
     if names:
         source = ", ".join(f"{SECTION}.{name}" for name in names)
-        yield Entry("index_url", [section[name] for name in names], source, _index_roots, AgentKeyError)
+        yield RawSetting("index_url", [section[name] for name in names], source, _index_roots, AgentKeyError)
 
 
 def package_manager_section(config: Mapping[str, Any]) -> dict[str, Any]:

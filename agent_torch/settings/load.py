@@ -44,7 +44,7 @@ def is_enabled(agent_config: Any, environ: Mapping[str, str]) -> bool:
 
 def _strongest(
     flags: Mapping[str, object], section: Mapping[str, Any], environ: Mapping[str, str]
-) -> dict[str, layers.Entry]:
+) -> dict[str, layers.RawSetting]:
     entries = [
         *layers.from_flags(flags),
         *layers.from_variables(environ),
@@ -68,7 +68,7 @@ def _is_unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _value_of(entry: layers.Entry) -> object:
+def _value_of(entry: layers.RawSetting) -> object:
     try:
         return entry.read(entry.value)
     except ValueError as error:

@@ -44,7 +44,7 @@ def _described(file_or_name: str, python: str | None, cpu_only: bool) -> Worker:
     if cpu_only:
         worker = attrs.evolve(worker, accelerator="cpu", driver=None, driver_cuda=None, devices=())
     if python:
-        from agent_torch.worker.interpreter import inspect_interpreter
+        from agent_torch.environment.interpreter import inspect_interpreter
 
         target = inspect_interpreter(python)
         worker = attrs.evolve(worker, python=target.version, free_threaded=target.free_threaded)

@@ -7,11 +7,11 @@ from typing import Mapping
 
 import attrs
 
+from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
 from agent_torch.model.errors import CheckError, DriverError
 from agent_torch.model.worker import Worker
 from agent_torch.worker import amd, intel, nvidia, spellings, tpu
 from agent_torch.worker.host import Absent, Accelerator, Host
-from agent_torch.worker.interpreter import Interpreter, inspect_interpreter
 
 _PROBES = (nvidia.probe, amd.probe, intel.probe, tpu.probe)
 _WAY_OUT = "to use the CPU instead, pass --backend cpu, or start the agent with --cpu-only"

@@ -10,7 +10,7 @@ from typing import Mapping
 
 import attrs
 
-from agent_torch.worker.programs import Outcome, run
+from agent_torch.environment.programs import Outcome, run
 
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", "run/systemd/container")
 _CONFINING_VARIABLES = (

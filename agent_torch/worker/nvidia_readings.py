@@ -9,8 +9,8 @@ from pathlib import Path
 
 import attrs
 
+from agent_torch.environment.programs import Outcome, run
 from agent_torch.worker.host import Host
-from agent_torch.worker.programs import Outcome, run
 
 _SCRIPT = Path(__file__).parent / "scripts" / "nvidia_libraries.py"
 _DRIVER = r"[0-9]{3,4}(?:\.[0-9]{1,3}){1,2}"

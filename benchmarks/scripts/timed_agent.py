@@ -51,8 +51,8 @@ def report():
 def time_the_hooks():
     with charged_to("imports"):
         from agent_torch import pipeline
+        from agent_torch.environment import interpreter
         from agent_torch.plugin import patches
-        from agent_torch.worker import interpreter
 
     def timed(method):
         @functools.wraps(method)

@@ -4,7 +4,7 @@ import pytest
 from packaging.version import Version
 
 from agent_torch import NoBuildError, pipeline
-from agent_torch.choice.hardware import objection
+from agent_torch.compat.hardware import objection
 from agent_torch.model.backend import backend_named
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed

@@ -8,9 +8,9 @@ from packaging.version import Version
 
 from agent_torch import NoBuildError, Worker, pipeline
 from agent_torch.choice.facts import facts, releases
+from agent_torch.index.catalog import Catalog
 from agent_torch.model.backend import numbers
 from agent_torch.model.settings import Settings
-from agent_torch.wheels.catalog import Catalog
 from tests.support.index import Index
 
 OFFLINE = Settings(offline=True, cache_dir="/nonexistent/agent-torch")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_torch.runtime.doctor.elf import ElfError, parse_linkage, parse_symbols, read_linkage, read_symbols
+from agent_torch.compat.elf import ElfError, parse_linkage, parse_symbols, read_linkage, read_symbols
 from tests.doctor.libraries import compile_library, sample_libraries
 
 

@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 from agent_torch.cli.main import main
-from agent_torch.runtime.doctor import running_checks
+from agent_torch.doctor import running_checks
 from agent_torch.worker.description import load_worker
 from tests.worker.machine import Machine, compile_driver_stubs
 

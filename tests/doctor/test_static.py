@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from agent_torch.runtime.doctor import static_checks
+from agent_torch.doctor import static_checks
 from agent_torch.worker.description import load_worker
 from tests.doctor.libraries import calling, compile_library, defining, versioned_library
 

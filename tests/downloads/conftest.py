@@ -1,6 +1,6 @@
 import pytest
 
-from agent_torch.wheels import download
+from agent_torch.downloads import download
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,9 @@ It says "ready", waits for a line on stdin, prints each wheel's path, and lives 
 
 import sys
 
+from agent_torch.downloads.wheel_cache import cached_wheels
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import wheel_at
-from agent_torch.wheels.wheel_cache import cached_wheels
 
 if __name__ == "__main__":
     cache, *urls = sys.argv[1:]

@@ -6,12 +6,12 @@ import time
 import attrs
 import pytest
 
+from agent_torch.downloads import download
+from agent_torch.downloads.download import Downloader, Unavailable, for_each, plain_filename
+from agent_torch.downloads.progress import Progress
 from agent_torch.model.errors import InstallError
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import wheel_at
-from agent_torch.wheels import download
-from agent_torch.wheels.download import Downloader, Unavailable, for_each, plain_filename
-from agent_torch.wheels.progress import Progress
 from tests.downloads.server import Files, body_of, publish
 from tests.support.index import Index
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from agent_torch.wheels.progress import Progress, size_text
+from agent_torch.downloads.progress import Progress, size_text
 
 
 class Terminal(io.StringIO):

@@ -14,8 +14,8 @@ NAMESPACE = ("unshare", "--map-root-user", "--mount")
 PROGRAM = """
 import contextlib, json, pathlib, subprocess, sys
 from agent_torch.model.settings import Settings
-from agent_torch.wheels.catalog import Catalog
-from agent_torch.wheels.wheel_cache import cached_wheels
+from agent_torch.index.catalog import Catalog
+from agent_torch.downloads.wheel_cache import cached_wheels
 
 index, folder, fault = sys.argv[1:]
 settings = Settings(index_url=(index,), cache_dir=folder, wheel_cache_gb=1)

@@ -126,3 +126,12 @@ def test_a_file_as_windows_saves_it_reads_the_same(fleet, encoding):
 def test_a_mistake_gets_an_error_that_names_it(fleet, text, message):
     with pytest.raises(InputError, match=message):
         fleet(text)
+
+
+def test_json_is_read_like_hocon_also_where_a_key_is_repeated(tmp_path):
+    file = tmp_path / "fleet.json"
+    file.write_text('{"workers": {"a": "t4"}, "workers": {"b.1": {"like": "h100", "python": "3.12"}}}')
+    merged = load_fleet(str(file))
+    file.write_text('{"workers": {"a": "t4", "b.1": {"like": "h100", "python": "3.12"}}}', "utf-16")
+    assert load_fleet(str(file)) == merged
+    assert list(merged.workers) == ["a", "b.1"]

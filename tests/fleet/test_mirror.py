@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote, urljoin
 import pytest
 
 from agent_torch.fleet import mirror_folder
+from agent_torch.index.pages import parse_page
 from agent_torch.model.paths import local_path
-from agent_torch.wheels.pages import parse_page
 from tests.downloads.server import Files
 from tests.fleet.conftest import OLD_DRIVER, PLATFORM
 from tests.support.tools import installer_environ

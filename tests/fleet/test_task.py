@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from agent_torch.fleet.task import task_requirements
 from agent_torch.model.errors import InputError, InstallError
+from agent_torch.server.tasks import task_requirements
 from tests.support.agent_server import ApiServer
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import agent_torch
 from agent_torch.cli.main import main
+from agent_torch.downloads.wheel_cache import cached_wheels
 from agent_torch.model.settings import Settings
-from agent_torch.wheels.wheel_cache import cached_wheels
 
 
 @pytest.fixture(params=["1"])

@@ -16,8 +16,8 @@ SEEDS = (
 
 
 def check(data):
-    from agent_torch.wheels.bucket import read_listing
-    from agent_torch.wheels.pages import PageError
+    from agent_torch.index.bucket import read_listing
+    from agent_torch.index.pages import PageError
 
     def get(url):
         assert url.startswith("https://storage.example/pytorch-xla-releases?prefix=")

@@ -12,8 +12,8 @@ import atheris
 
 from tests.doctor.libraries import sample_libraries
 
-with atheris.instrument_imports(include=["agent_torch.runtime.doctor.elf"]):
-    from agent_torch.runtime.doctor import elf
+with atheris.instrument_imports(include=["agent_torch.compat.elf"]):
+    from agent_torch.compat import elf
 
 
 def read(data):

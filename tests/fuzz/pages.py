@@ -21,7 +21,7 @@ SEEDS = (
 
 
 def check(data):
-    from agent_torch.wheels.pages import PageError, parse_page
+    from agent_torch.index.pages import PageError, parse_page
 
     try:
         page = parse_page(data, PAGE_URL)
@@ -34,11 +34,11 @@ def check_links(page):
     """Each link makes exactly one requirement, on HTTPS and without credentials."""
     from packaging.requirements import Requirement
 
+    from agent_torch.index.listing import MergedListing, Rows
     from agent_torch.model.credentials import hide_credentials
-    from agent_torch.wheels.listing import MergedListing, Part
 
     for project, releases in page.projects.items():
-        listing = MergedListing([Part(releases, str, "index")])
+        listing = MergedListing([Rows(releases, str, "index")])
         for version in listing.versions:
             for wheel in listing.wheels(version):
                 assert wheel.name == project

@@ -23,8 +23,8 @@ SEEDS = (
 
 @functools.lru_cache(maxsize=None)
 def surroundings():
+    from agent_torch.index.catalog import Catalog
     from agent_torch.model.settings import Settings
-    from agent_torch.wheels.catalog import Catalog
     from agent_torch.worker.description import load_worker
 
     settings = Settings(offline=True)

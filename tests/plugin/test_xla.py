@@ -1,4 +1,4 @@
-"""The XLA runtime and the checks, on tiny wheels. tests/runtime has the same with real ones."""
+"""The XLA runtime and the checks, on tiny wheels. tests/install has the same with real ones."""
 
 from pathlib import Path
 

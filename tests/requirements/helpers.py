@@ -7,8 +7,8 @@ import attrs
 from packaging.utils import canonicalize_name
 
 from agent_torch import pipeline
+from agent_torch.index.catalog import Catalog
 from agent_torch.model.settings import Settings
-from agent_torch.wheels.catalog import Catalog
 from agent_torch.worker.description import load_worker
 
 # Offline, nothing is written there.

@@ -11,9 +11,9 @@ from agent_torch.choice.needs import Surroundings, needs_of
 from agent_torch.choice.packages import known_wheels
 from agent_torch.model.backend import backend_named
 from agent_torch.model.errors import NoBuildError
+from agent_torch.model.markers import applies
 from agent_torch.model.plan import Choice, Pick
 from agent_torch.model.request import Request
-from agent_torch.requirements.markers import applies
 from tests.requirements.helpers import (
     CATALOG,
     HASH,

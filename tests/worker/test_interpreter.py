@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from agent_torch.environment.distributions import installed_packages, parse_backend
+from agent_torch.environment.interpreter import inspect_interpreter
+from agent_torch.environment.programs import run
 from agent_torch.model.errors import InputError
-from agent_torch.worker.distributions import parse_backend
-from agent_torch.worker.interpreter import inspect_interpreter, installed_packages
-from agent_torch.worker.programs import run
 from tests.worker.environments import VirtualEnvironment
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from agent_torch.inputs.line import Line
 from agent_torch.requirements.edit import Context, Edit, Substitution
-from agent_torch.requirements.line import Line
 from agent_torch.requirements.substitutions.caps import Caps
 from agent_torch.requirements.substitutions.compiled import CompiledElsewhere
 from agent_torch.requirements.substitutions.index_options import IndexOptions

@@ -8,10 +8,10 @@ from typing import Iterator
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from agent_torch.inputs.line import Line
 from agent_torch.model.plan import Cap
+from agent_torch.model.versions import parse_versions, pinned_version
 from agent_torch.requirements.edit import Edit, Substitution, add, keep, replace, requirement
-from agent_torch.requirements.line import Line
-from agent_torch.requirements.versions import parse_versions, pinned_version
 
 
 class Caps(Substitution):

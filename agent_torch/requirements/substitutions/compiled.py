@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from urllib.parse import unquote
 
+from agent_torch.inputs.line import Line
 from agent_torch.requirements.edit import Edit, Substitution, keep
-from agent_torch.requirements.line import Line
 
 _COMPILED = re.compile(
     r"flash-attn(-3)?|flashinfer(-python)?|cupy-(cuda|rocm).+|spconv-cu\d+|intel-extension-for-pytorch"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import re
 
+from agent_torch.inputs.line import SOURCE_OPTIONS, Line, Option
+from agent_torch.inputs.origins import on_index, on_pytorch_host
 from agent_torch.model.backend import Backend, backend_named
 from agent_torch.model.settings import DEFAULT_INDEX_URL
 from agent_torch.requirements.edit import Edit, Substitution, drop, keep, replace
-from agent_torch.requirements.line import SOURCE_OPTIONS, Line, Option
-from agent_torch.requirements.origins import on_index, on_pytorch_host
 
 # The index has a build of each for every back end, and we do not choose it.
 _FOUND_BY_THE_INSTALLER = re.compile(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator, Mapping
 
+from agent_torch.inputs.line import Line
 from agent_torch.model.names import TRITONS, runtime_kind
 from agent_torch.model.needs import Pin
 from agent_torch.requirements.edit import (
@@ -16,7 +17,6 @@ from agent_torch.requirements.edit import (
     requirement,
     with_hashes,
 )
-from agent_torch.requirements.line import Line
 
 
 class LockedNeeds(Substitution):

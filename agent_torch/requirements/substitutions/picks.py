@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Iterator, Mapping, Sequence
 
+from agent_torch.inputs.line import Line
+from agent_torch.inputs.wants import MISNAMED_TORCH
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.plan import Pick
+from agent_torch.model.versions import pinned_version
 from agent_torch.requirements.edit import (
     Edit,
     Substitution,
@@ -17,9 +20,6 @@ from agent_torch.requirements.edit import (
     requirement,
     with_hashes,
 )
-from agent_torch.requirements.line import Line
-from agent_torch.requirements.versions import pinned_version
-from agent_torch.requirements.wants import MISNAMED_TORCH
 
 _MISNAMED = "the project's name is torch; PyPI's `pytorch` only fails to install"
 

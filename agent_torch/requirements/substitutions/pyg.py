@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
+from agent_torch.inputs.line import Line
 from agent_torch.model.backend import CPU
+from agent_torch.model.versions import pinned_version
 from agent_torch.requirements.edit import Edit, Substitution, keep, replace, requirement
-from agent_torch.requirements.line import Line
-from agent_torch.requirements.versions import pinned_version
 
 _PAGE = re.compile(r"((?:data\.pyg\.org|pytorch-geometric\.com)/whl/torch-)[\w.%+]+(\.html)", re.IGNORECASE)
 _EXTENSIONS = ("pyg-lib", "torch-scatter", "torch-sparse", "torch-cluster", "torch-spline-conv")

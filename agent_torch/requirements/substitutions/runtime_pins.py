@@ -7,12 +7,12 @@ import functools
 import re
 from typing import Mapping
 
+from agent_torch.inputs.line import Line
+from agent_torch.inputs.recorded import toolkit_of
 from agent_torch.model.backend import Backend
 from agent_torch.model.names import runtime_kind
+from agent_torch.model.versions import conflicts, pinned_version
 from agent_torch.requirements.edit import Edit, Substitution, drop, keep
-from agent_torch.requirements.line import Line
-from agent_torch.requirements.recorded import toolkit_of
-from agent_torch.requirements.versions import conflicts, pinned_version
 
 # Packages with a life outside torch, and the first release whose builds depend on each.
 _GENERAL_CUDA = {"cuda-bindings": (2, 10), "cuda-pathfinder": (2, 10), "cuda-toolkit": (2, 11)}

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from agent_torch.inputs.line import Line
+from agent_torch.inputs.locations import is_elsewhere
+from agent_torch.inputs.origins import on_index
 from agent_torch.model.names import TRITONS
+from agent_torch.model.versions import conflicts, pinned_version
 from agent_torch.requirements.edit import Edit, Substitution, drop, keep
-from agent_torch.requirements.line import Line
-from agent_torch.requirements.origins import on_index
-from agent_torch.requirements.paths import is_elsewhere
-from agent_torch.requirements.versions import conflicts, pinned_version
 
 
 class OtherTritons(Substitution):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
+from agent_torch.inputs.line import Line
 from agent_torch.model.names import LIBTPU, brings_own_xla
 from agent_torch.requirements.edit import Edit, Substitution, drop, keep
-from agent_torch.requirements.line import Line
 
 _CUDA_PLUGIN = "torch-xla-cuda-plugin"
 

@@ -1,0 +1,1 @@
+"""Whether a build runs on a worker: its tags, its kernels and its binaries."""

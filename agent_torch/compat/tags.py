@@ -1,0 +1,135 @@
+"""Whether a wheel's tags fit a worker, and if not, why.
+
+packaging lists the tags of the running machine, but has no glibc ladder for another one, and a list
+could not say which part of a tag was wrong.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Iterable, Sequence
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.tags import Tag
+
+from agent_torch.choice.unfit import Unfit
+from agent_torch.model.backend import dotted, numbers
+from agent_torch.model.wheel import Wheel
+from agent_torch.model.wording import enumerated, python_name
+from agent_torch.model.worker import Worker
+
+_VERSIONED = re.compile(r"(manylinux|musllinux|macosx)_(\d+)_(\d+)_(.+)")
+_INTERPRETER = re.compile(r"(cp|py)(\d)(\d{0,3})")
+_LEGACY_GLIBC = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
+_WINDOWS = {"x86_64": "win_amd64", "aarch64": "win_arm64"}
+_MACOS = {"x86_64": ("x86_64", "intel", "universal2"), "aarch64": ("arm64", "universal2")}
+
+
+def best_fitting(wheels: Sequence[Wheel], worker: Worker) -> Wheel:
+    """The wheel that pip would prefer; of equals, the first. Raises Unfit if none fits."""
+    require_fit([tag for wheel in wheels for tag in wheel.tags], worker)
+
+    def preference(wheel: Wheel) -> tuple[object, ...]:
+        closeness = max(_closeness(tag, worker) for tag in wheel.tags if _fits(tag, worker))
+        return wheel.origin == "find-links", wheel.backend is not None, closeness, wheel.build
+
+    fitting = [wheel for wheel in wheels if fits(wheel, worker)]
+    if not fitting:
+        needed = next(each.requires_python for each in wheels if not _allows_python(each, worker))
+        raise Unfit("python", f"it needs Python {needed}, and this worker has {worker.python}")
+    return max(fitting, key=preference)
+
+
+def best_or_none(wheels: Sequence[Wheel], worker: Worker) -> Wheel | None:
+    return best_fitting(wheels, worker) if any(fits(wheel, worker) for wheel in wheels) else None
+
+
+def fits(wheel: Wheel, worker: Worker) -> bool:
+    return any(_fits(tag, worker) for tag in wheel.tags) and _allows_python(wheel, worker)
+
+
+def require_fit(tags: Iterable[Tag], worker: Worker) -> None:
+    here = {tag: need for tag in tags if (need := _system_needed(tag.platform, worker)) is not None}
+    if not here:
+        system = "linux without glibc" if worker.os == "linux" and not worker.glibc else worker.os
+        raise Unfit("platform", f"no wheel for {system} {worker.arch}")
+    needs = [need for tag, need in here.items() if _python_fits(tag, worker)]
+    if not needs:
+        raise Unfit("python", f"no wheel for Python {python_name(worker)}{_pythons_served(here)}")
+    require_system(min(needs), worker)
+
+
+def require_system(needed: tuple[int, ...], worker: Worker, subject: str = "it") -> None:
+    """Raises Unfit if the worker's glibc or macOS is older than needed."""
+    if needed > _system(worker):
+        cause, name = ("macos", "macOS") if worker.os == "macos" else ("glibc", "glibc")
+        has = worker.macos or worker.glibc or "none"
+        raise Unfit(cause, f"{subject} needs {name} {dotted(needed)}, and this worker has {has}")
+
+
+def _fits(tag: Tag, worker: Worker) -> bool:
+    if not _python_fits(tag, worker):
+        return False
+    needed = _system_needed(tag.platform, worker)
+    return needed is not None and needed <= _system(worker)
+
+
+def _allows_python(wheel: Wheel, worker: Worker) -> bool:
+    """Where the worker's patch release is unknown, a late one stands for it."""
+    if not wheel.requires_python:
+        return True
+    try:
+        allowed = SpecifierSet(wheel.requires_python)
+    except InvalidSpecifier:
+        return True  # So says pip.
+    return allowed.contains(worker.python) or (
+        worker.python.count(".") == 1 and f"{worker.python}.99" in allowed
+    )
+
+
+def _closeness(tag: Tag, worker: Worker) -> tuple[object, ...]:
+    return tag.platform != "any", tag.abi.startswith("cp"), _system_needed(tag.platform, worker)
+
+
+def _system(worker: Worker) -> tuple[int, ...]:
+    version = worker.macos or worker.glibc
+    return (*numbers(version), 0) if version else ()
+
+
+def _system_needed(platform: str, worker: Worker) -> tuple[int, ...] | None:
+    """The glibc or macOS that a platform tag asks of this kind of worker; None if it is for another kind."""
+    if platform == "any":
+        return ()
+    if worker.os == "windows":
+        return () if platform == _WINDOWS.get(worker.arch) else None
+    if match := _VERSIONED.fullmatch(platform):
+        family, major, minor, arch = match.groups()
+        if worker.os == "macos":
+            fitting = family == "macosx" and arch in _MACOS.get(worker.arch, ())
+        else:
+            fitting = arch == worker.arch and family == ("manylinux" if worker.glibc else "musllinux")
+        return (() if family == "musllinux" else (int(major), int(minor))) if fitting else None
+    family, _, arch = platform.partition("_")
+    if worker.os != "linux" or arch != worker.arch:
+        return None
+    return () if family == "linux" else _LEGACY_GLIBC.get(family) if worker.glibc else None
+
+
+def _python_fits(tag: Tag, worker: Worker) -> bool:
+    match = _INTERPRETER.fullmatch(tag.interpreter)
+    major, minor = worker.python_release
+    if not match or int(match[2]) != major:
+        return False
+    built_for = int(match[3] or 0)
+    if match[1] == "py":
+        return tag.abi == "none" and built_for <= minor
+    if tag.abi in ("abi3", "abi3t"):
+        return built_for <= minor and tag.abi.endswith("t") == worker.free_threaded
+    # torch tags its macOS wheels cp313-none, though they need the GIL.
+    return built_for == minor and tag.abi.endswith("t") == worker.free_threaded
+
+
+def _pythons_served(tags: Iterable[Tag]) -> str:
+    matches = (_INTERPRETER.fullmatch(tag.interpreter) for tag in tags)
+    served = sorted({(int(match[2]), int(match[3])) for match in matches if match and match[3]})
+    return f", only for {enumerated(map(dotted, served))}" if served else ""

@@ -1,0 +1,192 @@
+"""A dry run of glibc's dynamic loader: which files an import would load, and which it would not find."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import Iterator, Mapping, Sequence
+
+import attrs
+
+from agent_torch.compat.elf import ElfError, Linkage, read_linkage, read_symbols
+from agent_torch.environment.interpreter import Interpreter
+from agent_torch.worker.host import Host
+
+_SYSTEM_FOLDERS = (
+    *(f"{top}/{arch}-linux-gnu" for top in ("/lib", "/usr/lib") for arch in ("x86_64", "aarch64")),
+    *("/lib64", "/usr/lib64", "/lib", "/usr/lib"),
+)
+_PRINT_MAPS = "print(open('/proc/self/maps', encoding='ascii', errors='replace').read())"
+
+
+@attrs.frozen
+class Library:
+    path: Path
+    linkage: Linkage
+
+    def expand(self, folders: Sequence[str]) -> list[str]:
+        origin = str(self.path.parent)
+        return [folder.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for folder in folders]
+
+    @property
+    def rpath(self) -> list[str]:
+        """Unlike a RUNPATH, it serves what this library loads in turn. A RUNPATH switches it off."""
+        return [] if self.linkage.runpath else self.expand(self.linkage.rpath)
+
+
+@attrs.frozen
+class Problem:
+    """Why loading fails.
+
+    kind: ``missing``, ``damaged`` or ``old``.
+    library: the name of the library at fault.
+    """
+
+    kind: str
+    library: str
+    text: str
+
+
+class Loader:
+    """Starts with what the interpreter has loaded once its start-up files have run.
+
+    ``last_resort`` holds folders that the importing code searches by itself.
+    """
+
+    def __init__(
+        self, interpreter: Interpreter, environ: Mapping[str, str], last_resort: Sequence[Path]
+    ) -> None:
+        host = Host(os="linux", environ=environ, time_limit=60)
+        self._library_path = [
+            folder for folder in re.split("[:;]", environ.get("LD_LIBRARY_PATH", "")) if folder
+        ]
+        self._last_resort = [str(folder) for folder in last_resort]
+        ldconfig = host.run("ldconfig", "-p", also_in=("sbin", "usr/sbin"))
+        self._system = parse_ldconfig(ldconfig.stdout if ldconfig else "")
+        self._loaded: dict[str, Library] = {}
+        self._exports: dict[Path, frozenset[str]] = {}
+        self._program_rpath: list[str] = []
+
+        with contextlib.suppress(ElfError):  # It may be a wrapper script.
+            program = Path(os.path.realpath(interpreter.executable))
+            self._program_rpath = Library(program, read_linkage(program)).rpath
+        maps = host.run(interpreter.executable, "-c", _PRINT_MAPS)
+        for path in parse_maps(maps.stdout if maps else ""):
+            with contextlib.suppress(ElfError):
+                self._add(Library(path, read_linkage(path)))
+
+    def load(self, path: Path) -> list[Problem]:
+        """Loads a file and, breadth first, all that it needs."""
+        try:
+            root = Library(path, read_linkage(path))
+        except ElfError as error:
+            return [_damaged(path, error)]
+        self._add(root)
+        problems: dict[str, Problem] = {}
+        waiting = collections.deque([(root, self._program_rpath)])
+        while waiting:
+            library, inherited = waiting.popleft()
+            rpath = [*library.rpath, *inherited]
+            for name in library.linkage.needed:
+                found = self._loaded.get(name) or self._find(name, library, rpath)
+                if isinstance(found, Problem):
+                    problems.setdefault(name, found)
+                    continue
+                if name not in self._loaded:
+                    self._add(found, name)
+                    waiting.append((found, rpath))
+                if outdated := _outdated(library, name, found):
+                    problems.setdefault(name, outdated)
+        return list(problems.values())
+
+    def unresolved(self, symbols: frozenset[str]) -> frozenset[str]:
+        """The symbols that no loaded library exports."""
+        paths = {library.path for library in self._loaded.values()}
+        for path in sorted(paths, key=lambda path: not path.name.startswith(("libtorch", "libc10"))):
+            if not symbols:
+                break
+            if path not in self._exports:
+                try:
+                    self._exports[path] = read_symbols(path).exported
+                except ElfError:  # Its symbol table is out of our reach, so it cannot vouch for any.
+                    self._exports[path] = frozenset()
+            symbols -= self._exports[path]
+        return symbols
+
+    def can_find(self, pattern: str) -> bool:
+        """Whether a library with such a name is loaded, or could be opened by name."""
+        folders = [*self._library_path, *self._program_rpath, *_SYSTEM_FOLDERS]
+        return any(Path(name).match(pattern) for name in (*self._loaded, *self._system)) or any(
+            any(Path(folder).glob(pattern)) for folder in folders
+        )
+
+    def _add(self, library: Library, *names: str) -> None:
+        for name in (*names, library.linkage.soname or str(library.path)):
+            self._loaded.setdefault(name, library)
+
+    def _find(self, name: str, user: Library, rpath: Sequence[str]) -> Library | Problem:
+        for path in self._candidates(name, user, rpath):
+            if not os.path.isfile(path):
+                continue
+            try:
+                linkage = read_linkage(path)
+            except ElfError as error:
+                if _is_32_bit(path):
+                    continue
+                return _damaged(path, error)
+            if linkage.machine == user.linkage.machine:
+                return Library(path, linkage)
+        return Problem("missing", name, f"{user.path.name} needs {name}, which is not found")
+
+    def _candidates(self, name: str, user: Library, rpath: Sequence[str]) -> Iterator[Path]:
+        runpath = user.expand(user.linkage.runpath)
+        (name,) = user.expand([name])
+        for folder in (*([] if runpath else rpath), *self._library_path, *runpath):
+            yield Path(folder, name)
+        yield from self._system.get(name, [])
+        for folder in (*_SYSTEM_FOLDERS, *self._last_resort):
+            yield Path(folder, name)
+
+
+def parse_ldconfig(listing: str) -> dict[str, list[Path]]:
+    """The system's libraries by name, from lines such as::
+
+    libz.so.1 (libc6,x86-64) => /lib/x86_64-linux-gnu/libz.so.1
+    """
+    libraries: dict[str, list[Path]] = {}
+    for name, path in re.findall(r"^\s+(\S+) \(.*\) => (/.+)$", listing, re.MULTILINE):
+        libraries.setdefault(name, []).append(Path(path))
+    return libraries
+
+
+def parse_maps(maps: str) -> list[Path]:
+    """The files that a process has mapped, from lines such as::
+
+    7f0c5e200000-7f0c5e226000 r--p 00000000 fe:00 1234    /usr/lib/x86_64-linux-gnu/libc.so.6
+    """
+    return [Path(path) for path in dict.fromkeys(re.findall(r"^(?:\S+ +){5}(/.+)$", maps, re.MULTILINE))]
+
+
+def _outdated(user: Library, name: str, found: Library) -> Problem | None:
+    # A library without any versions satisfies the loader.
+    defined = found.linkage.versions_defined
+    lacking = user.linkage.versions_needed.get(name, frozenset()) - defined
+    if not lacking or not defined:
+        return None
+    newest = max(lacking, key=lambda version: [part.zfill(9) for part in re.split("[._]", version)])
+    return Problem("old", name, f"{user.path.name} needs {newest}, which {found.path} is too old to have")
+
+
+def _damaged(path: Path, error: ElfError) -> Problem:
+    return Problem("damaged", path.name, f"{path} cannot be loaded: {error}")
+
+
+def _is_32_bit(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return file.read(5) == b"\x7fELF\x01"
+    except OSError:
+        return False

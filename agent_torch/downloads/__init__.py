@@ -1,0 +1,1 @@
+"""Fetching wheels, and keeping them on the worker."""

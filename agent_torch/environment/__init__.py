@@ -1,0 +1,1 @@
+"""An interpreter, and what is installed for it."""

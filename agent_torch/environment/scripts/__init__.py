@@ -1,0 +1,1 @@
+"""Programs that run in another process. They use only the standard library."""

@@ -1,0 +1,1 @@
+"""Which wheels exist: index pages, Google's buckets and the static table."""

@@ -1,0 +1,291 @@
+"""Which wheels exist: the fresh cache, then the index, then the expired cache, then the static table."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from typing import TYPE_CHECKING, Callable, Iterable, Mapping, Sequence
+
+import attrs
+from packaging.version import Version
+
+from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
+from agent_torch.index.index_urls import Index
+from agent_torch.index.layouts import Survey
+from agent_torch.index.listing import MergedListing, Rows
+from agent_torch.index.page_reader import Found, PageReader
+from agent_torch.index.repositories import IN_STORAGE, Repositories, Repository
+from agent_torch.index.wheel_probes import WheelProbes
+from agent_torch.model.backend import Backend
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Listing, Wheel
+from agent_torch.net.hosts import Hosts
+from agent_torch.net.network import MAX_PARALLEL, SHORT_TRY, Network
+from agent_torch.net.outcomes import OFFLINE, Deadline, Failure
+from agent_torch.net.page_cache import PageCache
+from agent_torch.net.parallel import Background, in_parallel
+
+if TYPE_CHECKING:
+    from agent_torch.index.table import Table
+
+# PyTorch stopped writing torch_stable.html just before this release.
+_FIRST_NOT_ON_FLAT_PAGES = Version("2.4")
+_REFRESH = "refresh it with `agent-torch table build`"
+
+
+@attrs.frozen
+class Lookup:
+    """``listings`` has every project that was asked for.
+
+    warnings: project -> why its listing is a fallback. Projects that failed alike have the same sentence.
+    range_warnings: project -> why its listing may lack newer releases, which is no concern for a pin.
+    notes: worth saying, but no reason to fail under ``strict``.
+    """
+
+    listings: Mapping[str, Listing]
+    warnings: Mapping[str, str] = attrs.field(factory=dict)
+    range_warnings: Mapping[str, str] = attrs.field(factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+@attrs.define
+class _Answer:
+    """What is gathered for one project."""
+
+    project: str
+    nightly: bool = False
+    parts: list[Rows] = attrs.field(factory=list)
+    warnings: list[str] = attrs.field(factory=list)
+    range_warning: str | None = None
+    from_table: bool = False
+
+    def add(self, repository: Repository, survey: Survey, origin: str | None = None) -> None:
+        for found in survey.pages.get(self.project, ()):
+            page, source = found.page, origin or ("cache" if found.cached else "index")
+            self.parts.append(Rows(page.projects[self.project], repository.locate, source, page.signatures))
+
+    def warn(self, repository: Repository, failure: Failure, instead: str) -> None:
+        if failure != OFFLINE:
+            self.warnings.append(f"cannot read {repository.name} ({failure.reason}); {instead}")
+
+
+class Catalog:
+    """One instance may serve many rewrites, and fetches each page at most once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._hosts = Hosts(settings)
+        self._repositories = Repositories(settings)
+        self._cache = PageCache(settings.cache_dir)
+        network = Network(settings, self._cache)
+        self._pages = PageReader(network, self._cache)
+        self._probes = WheelProbes(network, self._cache, settings.timeout)
+        self._lock = threading.RLock()
+        self._lookups: dict[object, Lookup] = {}
+        self._local_listings: dict[str, Listing] = {}
+        self._table_releases: dict[str, Mapping[str, str]] = {}
+        self._table_listings: dict[object, Listing] = {}
+        self._failed_indexes: set[Index | None] = set()
+        self._unanswered: set[str] = set()
+        self._listed_on: dict[tuple[str, bool], Sequence[Found]] = {}
+        self._signatures: dict[str | None, str] = {}
+
+    def lookup(
+        self, projects: Sequence[str], *, backends: Sequence[Backend] = (), nightly: bool = False
+    ) -> Lookup:
+        """``backends`` are the folders worth trying where a mirror has no root pages."""
+        question = (tuple(dict.fromkeys(projects)), tuple(backends), nightly)
+        with self._lock:
+            if question not in self._lookups:
+                self._lookups[question] = self._look_up(*question)
+            return self._lookups[question]
+
+    def local(self, project: str) -> Listing:
+        """The ``find_links`` wheels alone."""
+        with self._lock:
+            if project not in self._local_listings:
+                answer = _Answer(project)
+                self._add_find_links(answer, self._survey(self._repositories.find_links([project])))
+                self._local_listings[project] = MergedListing(answer.parts)
+            return self._local_listings[project]
+
+    def table(self, project: str) -> Listing:
+        """The static table's rows, on the settings' hosts. ``confirm`` tells which are there."""
+        indexes = tuple(sorted(self._repositories.indexes, key=self._failed_indexes.__contains__))
+        if (project, indexes) not in self._table_listings:
+            self._table_listings[project, indexes] = MergedListing([self._table_part(project, indexes)])
+        return self._table_listings[project, indexes]
+
+    def confirm(self, wheels: Iterable[Wheel]) -> frozenset[Wheel]:
+        """Those that a HEAD request finds. Where there is nobody to ask, the table is the last word."""
+        wheels = frozenset(wheels)
+        with self._lock:
+            doubtful = [
+                wheel
+                for wheel in wheels
+                if wheel.url.startswith("file:")
+                or not (self._settings.offline or wheel.name in self._unanswered)
+            ]
+            present = self._probes.present([wheel.url for wheel in doubtful])
+        return wheels - {wheel for wheel in doubtful if wheel.url not in present}
+
+    def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
+        """The wheel's Requires-Dist lines, if they can be had without downloading it."""
+        with self._lock:
+            return self._probes.requires(wheel)
+
+    def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
+        """The page for a find-links line."""
+        storage = self._repositories.storage
+        if project in IN_STORAGE:
+            return (
+                f"{storage}/{XLA_BUCKET}/index.html"
+                if project in XLA_PROJECTS
+                else f"{storage}/{LIBTPU_PAGES[0]}"
+            )
+        folder = str(backend) if backend else None
+        seen = [found.url for found in self._listed_on.get((project, nightly), ())]
+        if seen:
+            return next((url for url in seen if f"/{folder}/" in url), seen[0])
+        indexes = self._repositories.indexes
+        index = next((index for index in indexes if index.covers(folder)), indexes[0])
+        index = index.nightly() if nightly else index
+        if index.is_page:
+            return index.url
+        return "/".join(filter(None, (index.url, None if index.folder else folder, project))) + "/"
+
+    def authorized(self, url: str) -> str:
+        """The URL with the credentials that it needs: for the installer's eyes only."""
+        bare, mark, fragment = url.partition("#")
+        return self._hosts.authorized(bare + self._signatures.get(bare, "")) + mark + fragment
+
+    def _look_up(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> Lookup:
+        links = self._repositories.find_links(projects)
+        wait_for_extra = self._ask_extra_soon([] if nightly else projects)
+        surveyed = self._survey([*links, *self._repositories.main(projects, backends, nightly)])
+        main = surveyed[len(links) :]
+        failed = {project for repository, survey in main if repository.index for project in survey.failures}
+        unlisted = sorted(failed.difference(*(survey.pages for _, survey in main)))
+        wait_for_extra(bool(unlisted))
+        extra = [] if nightly else self._survey(self._repositories.extra(unlisted))
+
+        answers = {project: _Answer(project, nightly and project not in IN_STORAGE) for project in projects}
+        for project, answer in answers.items():
+            self._add_find_links(answer, surveyed[: len(links)])
+            asked = [(repository, survey) for repository, survey in main if project in repository.projects]
+            self._add_pages(answer, asked + [pair for pair in extra if project in pair[1].pages])
+        notes = [self._cache.trouble]
+        if self._settings.offline and any(a.from_table for a in answers.values()) and self._table.is_old:
+            notes.append(f"the static table of {self._table.date} is over a year old; {_REFRESH}")
+        return Lookup(
+            {project: MergedListing(answer.parts) for project, answer in answers.items()},
+            {project: "; ".join(answer.warnings) for project, answer in answers.items() if answer.warnings},
+            {project: answer.range_warning for project, answer in answers.items() if answer.range_warning},
+            tuple(filter(None, notes)),
+        )
+
+    def _ask_extra_soon(self, projects: Sequence[str]) -> Callable[[bool], None]:
+        """While the indexes are silent, the extra ones use the rest of the same time.
+
+        Call the result when the indexes are done, with whether the extra ones are needed.
+        """
+        extra = self._repositories.extra([project for project in projects if project not in IN_STORAGE])
+        if not extra:
+            return lambda needed: None
+        done, head_start = threading.Event(), self._settings.timeout * SHORT_TRY
+        asking = Background(lambda: done.wait(head_start) or self._survey(extra, late_by=head_start))
+
+        def finish(needed: bool) -> None:
+            done.set()
+            if needed:
+                asking.result()
+
+        return finish
+
+    def _survey(
+        self, repositories: Sequence[Repository], late_by: float = 0
+    ) -> list[tuple[Repository, Survey]]:
+        def surveyed(repository: Repository) -> tuple[Repository, Survey]:
+            deadline = Deadline(self._settings.timeout - late_by)
+            get = functools.partial(self._pages.current, deadline=deadline)
+            survey = repository.survey(get)
+            if survey.witness and not self._pages.settle_missing(survey.missing, survey.witness, deadline):
+                survey = repository.survey(get)
+            for found in (found for pages in survey.pages.values() for found in pages):
+                signatures = found.page.signatures
+                self._signatures.update(zip(map(repository.locate, signatures), signatures.values()))
+            return repository, survey
+
+        return in_parallel(surveyed, repositories, MAX_PARALLEL)
+
+    def _add_find_links(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Survey]]) -> None:
+        for repository, survey in surveyed:
+            if failure := survey.failures.get(answer.project):
+                survey = repository.survey(self._pages.last_known)
+                answer.warn(
+                    repository, failure, "going on without it" if survey.failures else "using the cache"
+                )
+            answer.add(repository, survey, "find-links")
+
+    def _add_pages(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Survey]]) -> None:
+        """What servers list now comes first. A failed one needs a fallback unless another stands in."""
+        project = answer.project
+        listing = [(repository, survey) for repository, survey in surveyed if project in survey.pages]
+        failing = [(repository, survey) for repository, survey in surveyed if project in survey.failures]
+        self._listed_on[project, answer.nightly] = [
+            page for _, each in listing for page in each.pages[project]
+        ]
+        for repository, survey in listing:
+            answer.add(repository, survey)
+        if listing and all(_is_frozen(survey) for _, survey in listing):
+            answer.range_warning = (
+                f"{listing[0][0].name} has only a flat page that ends before torch "
+                f"{_FIRST_NOT_ON_FLAT_PAGES}, so newer releases may be missing"
+            )
+        for repository, survey in failing:
+            failure = survey.failures[project]
+            self._failed_indexes.add(repository.index)
+            if survey.barren and failure.is_absent and len(failing) < len(surveyed):
+                continue
+            stand_in = next((other for other, _ in listing if other.stands_in_for(repository)), None)
+            answer.warn(
+                repository,
+                failure,
+                f"using {stand_in.name}" if stand_in else self._fall_back(answer, repository),
+            )
+
+    def _fall_back(self, answer: _Answer, repository: Repository) -> str:
+        """Adds the best that is left, and says what that is."""
+        if not answer.nightly:
+            self._unanswered.add(answer.project)
+        survey = repository.survey(self._pages.last_known)
+        if answer.project not in survey.failures and survey.pages:
+            answer.add(repository, survey, "cache")
+            stored_at = min(found.stored_at for pages in survey.pages.values() for found in pages)
+            return f"using the expired cache of {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(stored_at))}"
+        if answer.nightly:
+            return "no nightly build is known"
+        answer.parts.append(self._table_part(answer.project, [repository.index] if repository.index else []))
+        answer.from_table = True
+        age = f", which is over a year old; {_REFRESH}" if self._table.is_old else ""
+        return f"using the static table of {self._table.date}{age}"
+
+    def _table_part(self, project: str, indexes: Sequence[Index]) -> Rows:
+        if project not in self._table_releases:
+            self._table_releases[project] = self._table.releases(project)
+        locate = functools.partial(self._repositories.locate_row, project, indexes=indexes)
+        return Rows(self._table_releases[project], locate, "table")
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        from agent_torch.index.table import Table
+
+        return Table(self._settings.table)
+
+
+def _is_frozen(survey: Survey) -> bool:
+    """An operator may keep a page of that name up to date."""
+    pages = [found.page for pages in survey.pages.values() for found in pages if survey.frozen]
+    releases = [Version(release) for page in pages for release in page.projects.get("torch", ())]
+    return survey.frozen and all(release < _FIRST_NOT_ON_FLAT_PAGES for release in releases)

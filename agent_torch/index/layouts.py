@@ -1,0 +1,172 @@
+"""Result the pages that list a project, however a server is laid out."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping, Sequence
+
+import attrs
+
+from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, listing_urls
+from agent_torch.index.index_urls import Index
+from agent_torch.index.page_reader import NO_WHEEL, Found, GetPages, PageOutcome
+from agent_torch.model.backend import Backend
+from agent_torch.net.outcomes import Failure, FailureKind
+
+# For how long the pages of the layouts that a server does not have are not asked for again.
+LAYOUT_SECONDS = 600
+
+# Project -> the pages that would list it.
+Layout = Mapping[str, Sequence[str]]
+
+
+@attrs.frozen
+class Survey:
+    """What one server has. A project that is in neither ``pages`` nor ``failures`` is absent from it.
+
+    missing: the URLs that were taken for missing, and for how many seconds that may be remembered.
+    witness: a page which shows that the server works.
+    barren: whether the server works but has no torch, which is a failure only where no other has it.
+    frozen: whether the pages are those that PyTorch no longer updates.
+    """
+
+    pages: Mapping[str, Sequence[Found]] = attrs.field(factory=dict)
+    failures: Mapping[str, Failure] = attrs.field(factory=dict)
+    missing: Mapping[str, float] = attrs.field(factory=dict)
+    witness: Found | None = None
+    barren: bool = False
+    frozen: bool = False
+
+
+def survey_index(index: Index, projects: Sequence[str], backends: Sequence[Backend], get: GetPages) -> Survey:
+    """Each layout is tried only when the one before has given nothing but "not here"."""
+    search = _Search(projects, get)
+    for layout in _index_layouts(index, projects, [str(backend) for backend in backends], search):
+        if survey := search.attempt(layout):
+            if "torch" in projects and "torch" not in {*survey.pages, *survey.failures}:
+                return Survey(survey.pages, {**survey.failures, "torch": search.first_failure}, barren=True)
+            frozen = any(url.endswith(("_stable.html", "_nightly.html")) for url in layout[projects[0]])
+            return attrs.evolve(survey, frozen=frozen)
+    home = search.seen.get(f"{index.url}/")
+    has_home = isinstance(home, Found) or home == NO_WHEEL
+    return search.give_up(barren=has_home and search.first_failure.is_absent)
+
+
+def survey_xla_bucket(
+    storage: str, projects: Sequence[str], backends: Sequence[Backend], get: GetPages
+) -> Survey:
+    search = _Search(projects, get)
+    listings = [] if storage.startswith("file:") else listing_urls(storage, backends)
+    return (
+        search.attempt(dict.fromkeys(projects, listings), any_page=True)
+        or search.attempt(dict.fromkeys(projects, (f"{storage}/{XLA_BUCKET}/index.html",)))
+        or search.give_up()
+    )
+
+
+def survey_libtpu(storage: str, projects: Sequence[str], get: GetPages) -> Survey:
+    search = _Search(projects, get)
+    pages = [f"{storage}/{page}" for page in LIBTPU_PAGES]
+    return search.attempt(dict.fromkeys(projects, pages)) or search.give_up()
+
+
+def survey_find_links(url: str, projects: Sequence[str], get: GetPages) -> Survey:
+    search = _Search(projects, get)
+    return search.attempt(dict.fromkeys(projects, (url,)), any_page=True) or search.give_up()
+
+
+def survey_extra_index(index: Index, projects: Sequence[str], get: GetPages) -> Survey:
+    """An index that may well be a copy of PyPI. It counts only for projects of which it has other builds."""
+    outcomes = get([f"{index.url}/{project}/" for project in projects])
+    pages = {}
+    for project, outcome in zip(projects, outcomes.values()):
+        # PyPI takes no version with a suffix.
+        if isinstance(outcome, Found) and "%2B" in "".join(outcome.page.projects.get(project, {}).values()):
+            pages[project] = [outcome]
+    return Survey(pages)
+
+
+def _index_layouts(
+    index: Index, projects: Sequence[str], folders: Sequence[str], search: _Search
+) -> Iterator[Layout]:
+    if index.is_page:
+        yield dict.fromkeys(projects, (index.url,))
+        return
+
+    def project_pages(bases: Sequence[str], names: Sequence[str]) -> Layout:
+        return {name: [f"{base}/{name}/" for base in bases] for name in names}
+
+    # Any index has torch, so its page tells a project that is absent from a layout that is.
+    with_torch = [*projects, "torch"]
+    yield project_pages([index.url], projects)
+    yield project_pages([index.url], with_torch)
+
+    # Only the folders that have torch are asked for the rest, which spares a blocked index many requests.
+    bases = [] if index.folder else [f"{index.url}/{folder}" for folder in folders]
+    probes = search.get([f"{base}/torch/" for base in bases])
+    yield project_pages([base for base in bases if not _not_here(probes[f"{base}/torch/"])], with_torch)
+
+    # The index's own page may be flat, or a web server's list of the files and folders that it has.
+    home = search.get([f"{index.url}/"])[f"{index.url}/"]
+    linked = [folder for folder in home.page.folders if folder in folders] if isinstance(home, Found) else []
+    flat = [f"{index.url}/", *(f"{index.url}/{folder}/" for folder in linked)]
+    yield dict.fromkeys(with_torch, flat)
+
+    name = "torch_nightly.html" if index.channel == "nightly" else "torch_stable.html"
+    yield dict.fromkeys(with_torch, (f"{index.url}/{name}",))
+
+
+class _Search:
+    def __init__(self, projects: Sequence[str], get: GetPages) -> None:
+        self._projects = projects
+        self._get = get
+        self._ruled_out: set[str] = set()
+        self.seen: dict[str, PageOutcome] = {}
+
+    def get(self, urls: Sequence[str]) -> Mapping[str, PageOutcome]:
+        self.seen.update(self._get(list(dict.fromkeys(urls))))
+        return self.seen
+
+    def attempt(self, layout: Layout, *, any_page: bool = False) -> Survey | None:
+        """None if the server does not have this layout. ``any_page``: one without wheels shows it too."""
+        urls = [url for pages in layout.values() for url in pages]
+        outcomes = self.get(urls)
+        found = [outcome for url in urls if isinstance(outcome := outcomes[url], Found)]
+        works = [each for each in found if any_page or each.page.projects]
+        if not works and all(isinstance(outcomes[url], Found) or _not_here(outcomes[url]) for url in urls):
+            self._ruled_out.update(url for url, outcome in outcomes.items() if _not_here(outcome))
+            return None
+        pages, failures = {}, {}
+        for project in self._projects:
+            own = [outcomes[url] for url in layout[project]]
+            listing = [each for each in own if isinstance(each, Found) and project in each.page.projects]
+            # Half an answer would look like a back end that does not exist.
+            failure = _failure(own if works else [outcomes[url] for url in urls], complete=bool(listing))
+            if failure:
+                failures[project] = failure
+            elif listing:
+                pages[project] = listing
+        if not works:
+            return Survey(pages, failures)
+        return Survey(pages, failures, self._missing(urls, works), min(works, key=lambda each: each.cached))
+
+    def _missing(self, urls: Sequence[str], works: Sequence[Found]) -> Mapping[str, float]:
+        """A mirror that gains a project or a back end shows it as soon as its other pages would."""
+        brief = min(each.max_age for each in works)
+        absent = [url for url, each in self.seen.items() if isinstance(each, Failure) and each.is_absent]
+        return {**dict.fromkeys(absent, brief), **dict.fromkeys(self._ruled_out - set(urls), LAYOUT_SECONDS)}
+
+    @property
+    def first_failure(self) -> Failure:
+        return next((outcome for outcome in self.seen.values() if isinstance(outcome, Failure)), NO_WHEEL)
+
+    def give_up(self, *, barren: bool = False) -> Survey:
+        return Survey(failures=dict.fromkeys(self._projects, self.first_failure), barren=barren)
+
+
+def _not_here(outcome: PageOutcome) -> bool:
+    return isinstance(outcome, Failure) and outcome.kind in (FailureKind.ABSENT, FailureKind.EMPTY)
+
+
+def _failure(outcomes: Sequence[PageOutcome], *, complete: bool) -> Failure | None:
+    failures = [each for each in outcomes if isinstance(each, Failure) and not each.is_absent]
+    return next((each for each in failures if not (complete and each.kind is FailureKind.EMPTY)), None)

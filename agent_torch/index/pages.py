@@ -1,0 +1,255 @@
+"""Index pages (PEP 503) and flat find-links pages: text goes in, plain data comes out.
+
+html.parser would take ten times as long, so a few expressions pick out the tags that matter. None of them
+can fail after reading far ahead, which keeps the time linear on any input.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections import defaultdict
+from typing import Callable, Iterator, Mapping
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+import attrs
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from agent_torch.model.backend import backend_named
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS
+from agent_torch.net.hosts import host_of
+
+MAX_LINKS = 200_000
+MAX_LINK_LENGTH = 4096
+MAX_FOLDER_LENGTH = 512
+NO_HASH = "-"
+HAS_METADATA = "m"
+
+_FLAGS = re.IGNORECASE | re.ASCII
+_TAG = re.compile(
+    r"""<(?:!--|(a|base|meta|/?html|script|style)(?![^\s>])"""
+    r"""([^>=]*(?:=\s*(?:"[^"]*"?|'[^']*'?)?[^>=]*){0,64})(>?))""",
+    _FLAGS,
+)
+_END_OF = {"": "-->", "script": "</script", "style": "</style"}
+_VALUE = r"""\s*=\s*(?:"([^"]*)|'([^']*)|(\S*))"""
+_HREF = re.compile(rf"\shref{_VALUE}", _FLAGS)
+_DATA = re.compile(
+    rf"data-(?<=\sdata-)(yanked|requires-python|core-metadata|dist-info-metadata)(?![^\s=/])(?:{_VALUE})?"
+)
+_LATER_API = re.compile(r"""\scontent\s*=\s*["']?([2-9]|[1-9][0-9]{1,5})\.""", _FLAGS)
+_SPECIFIERS = re.compile(r"[<>=!~][\w<>=!~.,*]{1,200}", re.ASCII)
+# Ignoring case in the digest too would be five times slower.
+_SHA256 = re.compile(r"(?:.*&)??(?i:sha256)=([0-9a-fA-F]{64})(?:&|$)", re.ASCII)
+# Dots multiply the tags that a name stands for, so their number is limited.
+_WHEEL_NAME = re.compile(
+    r"([\w.]+)-([\w.!]+)(?:\+[\w.]+)?(?:-\d\w*)?(?:-\w+(?:\.\w+){0,7}){3}\.whl", re.ASCII
+)
+# The end of one link and the next, exactly as PyTorch writes them. Reading nearly all of a page this way
+# takes half the time. It admits only what the general way would leave as it is.
+_USUAL_LINK = re.compile(
+    r'[^<]*</a><br/>\s*<a href="([\w:/.-]{0,500}/)'
+    r"((\w{1,40})-([\w.]{1,30})(?:%2B[\w.]{1,40})?(?:-\d)?(?:-\w{1,40}){3}\.whl)"
+    r'(?:#sha256=([0-9a-f]{64}))?"( data-dist-info-metadata="sha256=\w+" data-core-metadata="sha256=\w+")?'
+    r'(?: data-upload-time="[\w:-]+")?>',
+    re.ASCII,
+)
+_SERVER = re.compile(r"(?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d{1,5})?", _FLAGS)
+# Without spaces, "#", ";", "@" and "${", nothing in a URL means anything to a requirements file.
+_PLAIN = "/%+:=,"
+_KNOWN_HOSTS = (*PYTORCH_HOSTS, host_of(DEFAULT_STORAGE_URL))
+
+
+class PageError(Exception):
+    """A reply that is not a whole page or listing. The text says what is wrong with it."""
+
+
+@attrs.frozen
+class Page:
+    """The wheels that a page links to, in a form that is quick to store and to load.
+
+    projects: normalised name -> public version -> one line for each file: its URL, its SHA-256 or ``-``,
+        ``m`` if it has PEP 658 metadata, and the Pythons that it is for if the page tells them.
+    folders: the back-end folders that the page links to.
+    signatures: for links whose query holds a secret, URL -> that query. Such a page is never stored.
+    """
+
+    projects: Mapping[str, Mapping[str, str]] = attrs.field(factory=dict)
+    folders: tuple[str, ...] = ()
+    signatures: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+
+
+class PageBuilder:
+    """Collects links that are relative to ``url``, and leaves out all but safe links to wheels."""
+
+    def __init__(self, url: str) -> None:
+        self._page_url = self._base = url
+        self._rows: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._folders: set[str] = set()
+        self._signatures: dict[str, str] = {}
+        # Thousands of links share a few dozen folders, and resolving one is the slow part.
+        self._resolved: dict[str, str | None] = {}
+        self._links = 0
+
+    def set_base(self, href: str) -> None:
+        self._base = self._safe_url(href) or self._base
+        self._resolved.clear()
+
+    def add(self, href: str, has_metadata: bool = False, pythons: str = "") -> None:
+        """Raises PageError past the limit."""
+        self._count_link()
+        link, _, fragment = href.partition("#")
+        path, _, query = link.partition("?")
+        folder, slash, name = path.rpartition("/")
+        name = name.replace("%2B", "+")
+        if "%" in name:
+            name = unquote(name)
+        wheel = _WHEEL_NAME.fullmatch(name) if len(name) < 256 else None
+        if not wheel:
+            self._add_folder(path.rstrip("/").rpartition("/")[2])
+            return
+        base = self._folder_url(folder + slash)
+        if not base:
+            return
+        url = base + name.replace("+", "%2B")
+        if query:
+            query = "?" + quote(query, f"{_PLAIN}&", errors="replace")
+            if hide_credentials(query) == query:
+                url += query
+            else:
+                self._signatures[url] = query
+        digest = _SHA256.match(fragment)
+        row = f"{url} {digest[1].lower() if digest else NO_HASH}"
+        if has_metadata:
+            row += f" {HAS_METADATA}"
+        if pythons and _SPECIFIERS.fullmatch(pythons):
+            row += f" {pythons}"
+        self._rows[wheel[1], wheel[2]].add(row)
+
+    def add_usual_links(self, text: str, position: int) -> int:
+        """Those that follow one another from a position. Returns where they end."""
+        while link := _USUAL_LINK.match(text, position):
+            self._count_link()
+            folder, name, project, version, digest, metadata = link.groups()
+            if base := self._folder_url(folder):
+                row = f"{base}{name} {digest or NO_HASH}"
+                self._rows[project, version].add(f"{row} {HAS_METADATA}" if metadata else row)
+            position = link.end()
+        return position
+
+    def page(self) -> Page:
+        releases: dict[str, dict[str, list[str]]] = defaultdict(dict)
+        for (name, version), rows in sorted(self._rows.items()):
+            try:
+                public = str(Version(version))
+            except InvalidVersion:
+                continue  # torch_xla-nightly-..., which no current installer takes.
+            releases[canonicalize_name(name)].setdefault(public, []).extend(rows)
+        projects = {
+            project: {version: "\n".join(sorted(rows)) for version, rows in versions.items()}
+            for project, versions in releases.items()
+        }
+        return Page(projects, tuple(sorted(self._folders)), self._signatures)
+
+    def _count_link(self) -> None:
+        self._links += 1
+        if self._links > MAX_LINKS:
+            raise PageError(f"the page has more than the limit of {MAX_LINKS} links")
+
+    def _folder_url(self, folder: str) -> str | None:
+        if folder not in self._resolved:
+            url = self._safe_url(folder or "./")
+            self._resolved[folder] = url if url and url.endswith("/") else None
+        return self._resolved[folder]
+
+    def _add_folder(self, name: str) -> None:
+        backend = backend_named(name)
+        if backend and str(backend) == name:
+            self._folders.add(name)
+
+    def _safe_url(self, href: str) -> str | None:
+        try:
+            target, page = urlsplit(urljoin(self._base, href)), urlsplit(self._page_url)
+        except ValueError:
+            return None
+        scheme, server = target.scheme, target.netloc.rpartition("@")[2]
+        if scheme == "http" and page.scheme == "https":
+            # A mirror behind a TLS proxy often links to itself over HTTP.
+            if target.hostname == page.hostname:
+                server = page.netloc.rpartition("@")[2]
+            elif target.hostname not in _KNOWN_HOSTS:
+                return None
+            scheme = "https"
+        if len(server + target.path) > MAX_FOLDER_LENGTH or ".." in unquote(target.path).split("/"):
+            return None
+        local = scheme == page.scheme == "file" and server in ("", page.netloc)
+        if local or (scheme in ("http", "https") and _SERVER.fullmatch(server)):
+            return f"{scheme}://{server}{quote(target.path, _PLAIN, errors='replace')}"
+        return None
+
+
+def parse_page(data: bytes, url: str) -> Page:
+    """Raises PageError for a page that is cut short, or of a later kind."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8", errors="replace")
+    builder = PageBuilder(url)
+    inside_html = has_base = False
+    for name, attributes in _tags(text, builder.add_usual_links):
+        if name == "a":
+            _add_anchor(builder, attributes)
+        elif name == "meta":
+            # PEP 629.
+            if "pypi:repository-version" in attributes and (later := _LATER_API.search(attributes)):
+                raise PageError(f"the page follows version {later[1]} of the index API, and we read 1")
+        elif name == "base" and not has_base:
+            builder.set_base(_href(attributes))
+            has_base = True
+        elif name.endswith("html"):
+            inside_html = name == "html"
+    if inside_html:
+        raise PageError("the page is cut short")
+    return builder.page()
+
+
+def _add_anchor(builder: PageBuilder, attributes: str) -> None:
+    data = {name: a or b or c for name, a, b, c in _DATA.findall(attributes.lower())}
+    if "yanked" not in data and (href := _href(attributes)):
+        # PEP 714's name for the attribute beats PEP 658's.
+        metadata = data.get("core-metadata", data.get("dist-info-metadata", "false"))
+        pythons = "".join(_unescaped(data["requires-python"]).split()) if "requires-python" in data else ""
+        builder.add(href, metadata != "false", pythons)
+
+
+def _tags(text: str, take: Callable[[str, int], int]) -> Iterator[tuple[str, str]]:
+    """Name and attributes of each tag that matters, outside comments, scripts and styles.
+
+    ``take`` may deal with the text from a position on, and returns where it has stopped.
+    """
+    position = 0
+    while tag := _TAG.search(text, take(text, position)):
+        name, position = (tag[1] or "").lower(), tag.end()
+        if name in _END_OF:
+            end = re.compile(_END_OF[name], _FLAGS).search(text, position)
+            position = end.end() if end else len(text)
+        elif tag[3]:
+            yield name, tag[2]
+        elif position == len(text):
+            raise PageError("the page is cut short")
+
+
+def _href(attributes: str) -> str:
+    found = _HREF.search(attributes)
+    href = (found[1] or found[2] or found[3] or "").strip() if found else ""
+    return _unescaped(href)
+
+
+def _unescaped(value: str) -> str:
+    if len(value) > MAX_LINK_LENGTH:
+        return ""
+    if "&" in value:
+        from html import unescape
+
+        return unescape(value)
+    return value

@@ -1,0 +1,83 @@
+"""Questions about one wheel that need no download: is it there, and what does it require?"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Sequence
+
+from agent_torch.model.metadata import metadata_in, parse_requires
+from agent_torch.model.paths import local_path
+from agent_torch.model.wheel import Wheel
+from agent_torch.net.network import Network
+from agent_torch.net.outcomes import Deadline, Failure, FailureKind, FetchError
+from agent_torch.net.page_cache import CacheEntry, PageCache
+
+if TYPE_CHECKING:
+    from agent_torch.net.lookup_client import LookupClient
+
+_BRIEFLY = 600
+_FOR_EVER = 1e10
+
+
+class WheelProbes:
+    def __init__(self, network: Network, cache: PageCache, timeout: float) -> None:
+        self._network = network
+        self._cache = cache
+        self._timeout = timeout
+        self._present: dict[str, bool] = {}
+        self._requires: dict[str, tuple[str, ...] | None] = {}
+
+    def present(self, urls: Sequence[str]) -> set[str]:
+        """Where the server gives no answer, its last one stands."""
+        remote = {}
+        for url in set(urls) - set(self._present):
+            if path := local_path(url):
+                self._present[url] = path.is_file()
+                continue
+            entry = self._cache.load(f"head {url}")
+            self._present[url] = bool(entry and entry.content)
+            if not (entry and entry.fresh):
+                remote[url] = entry
+        for url, outcome in self._network.fetch(
+            list(remote), _head, Deadline(self._timeout), files=True
+        ).items():
+            if not isinstance(outcome, Failure) or outcome.is_absent:
+                self._present[url] = outcome is True
+                self._cache.store(f"head {url}", CacheEntry(outcome is True, _BRIEFLY))
+        return {url for url in urls if self._present[url]}
+
+    def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
+        if wheel.hashed_url not in self._requires:
+            path = local_path(wheel.url)
+            self._requires[wheel.hashed_url] = (
+                parse_requires(metadata_in(path)) if path else self._remote_requires(wheel)
+            )
+        return self._requires[wheel.hashed_url]
+
+    def _remote_requires(self, wheel: Wheel) -> tuple[str, ...] | None:
+        key = f"requires {wheel.hashed_url}"
+        entry = self._cache.load(key)
+        if wheel.has_metadata and not (entry and entry.fresh):
+            path, mark, query = (wheel.url + wheel.signature).partition("?")
+            url = f"{path}.metadata{mark}{query}"
+            outcome = self._network.fetch([url], _metadata, Deadline(self._timeout), files=True)[url]
+            if not isinstance(outcome, Failure):
+                # Only a hash ties the answer to the file: nightlies are overwritten.
+                entry = CacheEntry(outcome, _FOR_EVER if wheel.sha256 else _BRIEFLY)
+                self._cache.store(key, entry)
+            elif outcome.is_absent and not (entry and entry.content is not None):
+                self._cache.store(key, CacheEntry(None, _BRIEFLY))
+        return tuple(entry.content) if entry and entry.content is not None else None
+
+
+def _head(client: LookupClient, url: str) -> bool:
+    headers = client.request(url, method="HEAD").headers
+    if "html" in headers.get("Content-Type", "") and headers.get("Content-Length") != "0":
+        raise FetchError(FailureKind.FAULT, "a page stands in for the file")
+    return True
+
+
+def _metadata(client: LookupClient, url: str) -> tuple[str, ...]:
+    requires = parse_requires(client.request(url).body)
+    if requires is None:
+        raise FetchError(FailureKind.FAULT, "the reply is not a wheel's metadata")
+    return requires

@@ -1,0 +1,1 @@
+"""Users' files as documents, and what a document asks of the stack."""

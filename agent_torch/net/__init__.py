@@ -1,0 +1,1 @@
+"""HTTP for look-ups: sessions, credentials, deadlines and the page cache."""

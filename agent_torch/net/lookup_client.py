@@ -1,0 +1,128 @@
+"""The requests for one page or file: retries, the size limit and the pace."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import Callable, Mapping, TypeVar
+
+import attrs
+import requests
+
+from agent_torch.model.settings import Settings
+from agent_torch.net.http import (
+    REQUEST_ERRORS,
+    ForeignRedirect,
+    Session,
+    describe,
+    header_number,
+    is_dropped,
+    is_timeout,
+    retry_after,
+)
+from agent_torch.net.outcomes import MAX_PAGE_BYTES, TOO_LARGE, Deadline, Failure, FailureKind, FetchError
+
+MAX_AGE = 24 * 3600
+RETRY_PAUSES = (0.1, 0.4)
+# This much of a page is progress, and renews the deadline. Less is a trickle.
+PROGRESS_BYTES = 256 * 1024
+
+_RETRIED = (408, 429, 500, 502, 503, 504, *range(520, 525))
+_ABSENT = (403, 404, 410)
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Reply:
+    """``url`` is where the redirects ended. ``body`` is None where the server says "not modified"."""
+
+    url: str
+    body: bytes | None
+    headers: Mapping[str, str]
+
+    @property
+    def etag(self) -> str | None:
+        etag = self.headers.get("ETag", "").strip()
+        return etag if re.fullmatch(r"[ -~]{1,200}", etag) else None
+
+    @property
+    def max_age(self) -> float:
+        """For how long the reply is fresh. A server that does not say is asked each time."""
+        control = self.headers.get("Cache-Control", "").lower()
+        limit = re.search(r"max-age=\"?([0-9]{1,12})", control)
+        if not limit or "no-store" in control or "no-cache" in control:
+            return 0
+        return min(int(limit[1]) - (header_number(self.headers, "Age") or 0), MAX_AGE)
+
+
+class LookupClient:
+    """``answered`` tells whether the server has sent so much as a status line."""
+
+    def __init__(self, settings: Settings, deadline: Deadline) -> None:
+        self._session = Session(settings, named_hosts_only=True)
+        self._deadline = deadline
+        self.answered = False
+
+    def run(self, read: Callable[[LookupClient, str], T], url: str) -> T | Failure:
+        with self._session:
+            try:
+                return read(self, url)
+            except FetchError as error:
+                return error.failure
+
+    def too_slow(self) -> FetchError:
+        what = "the reply was still incomplete after" if self.answered else "no answer in"
+        return FetchError(FailureKind.OUTAGE, f"{what} {self._deadline.seconds:g} s")
+
+    def request(self, url: str, *, method: str = "GET", etag: str | None = None) -> Reply:
+        """Raises FetchError."""
+        # gzip alone: other encodings can make gigabytes of one chunk.
+        headers = {"Accept": "text/html, */*;q=0.1", "Accept-Encoding": "gzip"}
+        if etag:
+            headers["If-None-Match"] = etag
+        pauses = list(RETRY_PAUSES)
+        while (left := self._deadline.left()) > 0:
+            asked_to_wait = 0.0
+            try:
+                with self._session.request(method, url, headers=headers, stream=True, timeout=left) as reply:
+                    self.answered = True
+                    status = reply.status_code
+                    if status == 200 or (etag and status == 304):
+                        body = self._body(reply) if status == 200 else None
+                        return Reply(reply.url, body, reply.headers)
+                    reason = f"HTTP {status}" + (", check the credentials" if status == 401 else "")
+                    if status not in _RETRIED:
+                        kind = FailureKind.ABSENT if status in _ABSENT else FailureKind.FAULT
+                        raise FetchError(kind, reason, status)
+                    asked_to_wait = retry_after(reply.headers)
+            except ForeignRedirect as error:
+                # pypiserver sends unknown projects to PyPI, and a sign-in service lies on a host of its own.
+                raise FetchError(FailureKind.ABSENT, describe(error)) from None
+            except REQUEST_ERRORS as error:
+                reason = describe(error)
+                if is_timeout(error):
+                    continue
+                if not is_dropped(error):
+                    raise FetchError(FailureKind.FAULT, reason) from None
+            pause = max(pauses.pop(0), asked_to_wait) if pauses else None
+            if pause is None or pause >= self._deadline.left():
+                raise FetchError(FailureKind.OUTAGE if asked_to_wait else FailureKind.FAULT, reason)
+            time.sleep(pause)
+        raise self.too_slow()
+
+    def _body(self, reply: requests.Response) -> bytes:
+        chunks, size = [], 0
+        for chunk in reply.iter_content(16 * 1024):
+            chunks.append(chunk)
+            if size % PROGRESS_BYTES + len(chunk) >= PROGRESS_BYTES:
+                self._deadline.renew()
+            size += len(chunk)
+            if size > MAX_PAGE_BYTES:
+                raise FetchError(FailureKind.FAULT, TOO_LARGE)
+            if self._deadline.left() <= 0:
+                raise self.too_slow()
+        # urllib3 1 does not hold a body to its Content-Length.
+        if reply.raw.length_remaining:
+            raise requests.exceptions.ChunkedEncodingError
+        return b"".join(chunks)

@@ -1,1 +1,0 @@
-"""What exists: index pages, the XLA bucket, the static table, caches and downloads."""
