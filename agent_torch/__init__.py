@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from agent_torch.api import detect, resolve
     from agent_torch.model.errors import AgentTorchError, CheckError, InputError, InstallError, NoBuildError
-    from agent_torch.model.plan import Plan
     from agent_torch.model.worker import Worker
+    from agent_torch.plan import Plan
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 __all__ = [
     "AgentTorchError",
     "CheckError",
@@ -27,7 +27,7 @@ __all__ = [
     "resolve",
 ]
 
-_MODULES = {"detect": "api", "resolve": "api", "Plan": "model.plan", "Worker": "model.worker"}
+_MODULES = {"detect": "api", "resolve": "api", "Plan": "plan", "Worker": "model.worker"}
 
 
 def __getattr__(name: str) -> object:

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 
 from agent_torch import pipeline
-from agent_torch.model.plan import Plan
-from agent_torch.model.text import read_text
+from agent_torch.inputs.formats import read_document, read_file
 from agent_torch.model.worker import Worker
+from agent_torch.plan import Plan
 from agent_torch.settings import load_settings
 from agent_torch.worker import worker_for
 from agent_torch.worker.description import worker_from
@@ -30,10 +30,12 @@ def resolve(
     loaded = load_settings(settings)
     # A Worker that a program built gets the checks and spellings of one that was read from a file.
     target = worker_from(worker.to_json(), "worker") if isinstance(worker, Worker) else worker_for(loaded)
-    if isinstance(requirements, str):
-        return pipeline.rewrite(requirements, target, loaded, base=Path())
-    path = Path(requirements)
-    return pipeline.rewrite(read_text(path), target, loaded, origin=str(path), base=path.parent)
+    is_text = isinstance(requirements, str)
+    document = read_document(str(requirements), folder=Path()) if is_text else read_file(Path(requirements))
+    plan = pipeline.rewrite(document, target, loaded)
+    # Writing it can fail, and that should not wait for the caller's first look.
+    _ = plan.text
+    return plan
 
 
 def detect(python: str | os.PathLike[str] | None = None) -> Worker:

@@ -1,103 +1,155 @@
-"""The whole job, top to bottom: read, look up, choose, substitute, write."""
+"""The whole job, top to bottom: a document goes in, and a plan comes out."""
 
 from __future__ import annotations
 
-import functools
-from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Iterable, Mapping, Sequence
 
-from agent_torch.choice.choose import choose
-from agent_torch.choice.job import Job
-from agent_torch.context import context_for
-from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.line import Line, without_hashes
+from agent_torch.choice.choose import choose, likely_backends, likely_projects
+from agent_torch.index.catalog import Catalog, Lookup
 from agent_torch.inputs.locations import paths_elsewhere
-from agent_torch.inputs.reader import read_document
-from agent_torch.inputs.wants import active_lines, is_hash_locked, request_from
+from agent_torch.inputs.wants import active_lines, needs_torch, request_from
+from agent_torch.model.choice import Build, Request
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.errors import CheckError, NoBuildError
-from agent_torch.model.plan import Change, Choice, Plan
+from agent_torch.model.entry import Action
+from agent_torch.model.errors import NoBuildError
+from agent_torch.model.findings import Code, Finding, Level, messages
+from agent_torch.model.line import Document, is_hash_locked
+from agent_torch.model.requires import Need
 from agent_torch.model.settings import Settings
-from agent_torch.model.wheel import Installed
+from agent_torch.model.versions import Backend
+from agent_torch.model.wheel import Installed, Listing, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.requirements.constraints import store_constraints
-from agent_torch.requirements.edit import Edit
+from agent_torch.plan import Plan
+from agent_torch.projects.base import Context, Query
 from agent_torch.requirements.substitutions import substitute
-from agent_torch.requirements.writer import write
-from agent_torch.sources import CatalogSources
 
 
-def rewrite(
-    text: str,
+def rewrite(document: Document, worker: Worker, settings: Settings, catalog: Catalog | None = None) -> Plan:
+    """Plan a list for a worker, and fail on the findings that the settings forbid.
+
+    A ``catalog`` that is shared between rewrites fetches each page once.
+    """
+    plan = plan_for(document, worker, settings, catalog or Catalog(settings))
+    settings.enforce(plan.findings)
+    return plan
+
+
+def plan_for(
+    document: Document,
     worker: Worker,
     settings: Settings,
+    catalog: Catalog,
     *,
-    origin: str = "requirements",
-    base: Path | None = None,
-    catalog: Catalog | None = None,
+    needs: Sequence[Need] = (),
     keep: Mapping[str, Installed] | None = None,
+    neighbours: Iterable[str] = (),
     from_pypi: bool = False,
 ) -> Plan:
-    """Rewrite requirements for a worker.
+    """Read the request, choose, and substitute. The keywords tell what an environment adds to the list.
 
-    origin: the file's name, for messages.
-    base: the folder that includes start from; without one, they are not followed.
-    catalog: shared between rewrites, it fetches each page once.
-    keep: installed distributions that may stay, if they satisfy the lines and run here.
-    from_pypi: choose among PyPI's own builds alone.
+    needs: what the list's packages need.
+    keep: installed distributions that may stay, if they satisfy the request and run here.
+    neighbours: other installed projects, which the result must not disturb.
+    from_pypi: whether to choose among PyPI's own builds alone.
     """
-    document = read_document(text, origin, base)
-    hash_locked = is_hash_locked(document.all_lines())
-    lines = active_lines(document.all_lines(), worker)
-    request, warnings = request_from(lines, settings, base, hash_locked=hash_locked)
-    warnings += document.warnings
-    choice: Choice | None = None
-    edits: dict[Line, Edit] = {}
-    additions: list[Edit] = []
-    notes: Sequence[str] = ()
+    lines = document.flattened()
+    active = active_lines(lines, worker)
+    request, findings = request_from(active, settings, needs, hash_locked=is_hash_locked(lines))
+    findings += document.findings
 
-    if request:
-        catalog = catalog or Catalog(settings)
-        sources = CatalogSources(catalog, request, worker, settings)
-        job = Job(request=request, worker=worker, settings=settings, sources=sources, keep=keep or {})
-        try:
-            choice = choose(job, from_pypi=from_pypi)
-            edits, additions = substitute(context_for(job, choice, lines, base, catalog))
-        except NoBuildError as refusal:
-            raise _with_causes(refusal, [*warnings, *sources.warnings]) from None
-        warnings += [*sources.warnings, *choice.warnings]
-        warnings += filter(None, (edit.warning for edit in (*edits.values(), *additions)))
-        untouched = [line for line in lines if line not in edits or edits[line].action == "kept"]
-        notes = [*sources.notes, *choice.notes, *paths_elsewhere(untouched, base)]
-
-    warnings = [hide_credentials(warning) for warning in dict.fromkeys(warnings)]
-    if warnings and settings.strict:
-        listed = "".join(f"\n  {warning}" for warning in warnings)
-        raise CheckError(f"strict mode allows no warning:{listed}", "mend the cause, or run without strict")
-    edits = {line: edit for line, edit in edits.items() if edit.action != "kept" and edit.code != line.code}
-    return Plan(
+    finder = CatalogFinder(catalog, settings)
+    query = Query(
+        request=request,
         worker=worker,
-        text=write(document, edits, additions, functools.partial(store_constraints, settings.cache_dir)),
+        settings=settings,
+        finder=finder,
+        keep=keep or {},
+        neighbours=frozenset(neighbours),
+    )
+    is_pinned = request.torch.pin is not None
+    try:
+        choice = choose(query, from_pypi=from_pypi) if needs_torch(request) else None
+        entries = substitute(Context(query, choice, active), lines)
+    except NoBuildError as refusal:
+        raise _with_warnings(refusal, [*findings, *finder.findings(is_pinned=is_pinned)]) from None
+
+    findings += finder.findings(is_pinned=is_pinned)
+    findings += choice.findings if choice else ()
+    findings += [entry.finding for entry in entries if entry.finding]
+    kept = [entry.line for entry in entries if entry.line and entry.applies and entry.action is Action.KEPT]
+    plan = Plan(
+        worker=worker,
+        entries=tuple(entries),
         choice=choice,
-        changes=(*(_change(edit, line) for line, edit in edits.items()), *map(_change, additions)),
-        warnings=tuple(warnings),
-        notes=tuple(notes),
-        hash_locked=hash_locked,
+        request=request,
+        document=document,
+        cache_dir=settings.cache_dir,
     )
+    return plan.with_findings(*findings, *paths_elsewhere(kept))
 
 
-def _with_causes(refusal: NoBuildError, warnings: Sequence[str]) -> NoBuildError:
-    """An outage or an unreadable line may be the real reason."""
-    message = refusal.message + "".join(f"\n  note: {warning}" for warning in warnings)
-    return NoBuildError(hide_credentials(message), *refusal.hints, rejected=refusal.rejected)
+def query_for(request: Request, worker: Worker, settings: Settings, catalog: Catalog) -> Query:
+    """A question to the choice that no list has asked, such as which releases run."""
+    query = Query(request=request, worker=worker, settings=settings, finder=CatalogFinder(catalog, settings))
+    query.finder.expect(likely_projects(query), likely_backends(query))
+    return query
 
 
-def _change(edit: Edit, line: Line | None = None) -> Change:
-    return Change(
-        action=edit.action,
-        name=line.name if line else edit.name,
-        location=line.location if line else None,
-        before=hide_credentials(line.requirement) if line else None,
-        after=hide_credentials(without_hashes(edit.code)) or None,
-        reason=edit.reason,
-    )
+def _with_warnings(refusal: NoBuildError, findings: Sequence[Finding]) -> NoBuildError:
+    """Add the warnings to a refusal: an outage or an unreadable line may be the real reason."""
+    notes = "".join(f"\n  note: {warning}" for warning in dict.fromkeys(messages(findings, Level.WARNING)))
+    return NoBuildError(hide_credentials(refusal.message + notes), *refusal.hints, rejected=refusal.rejected)
+
+
+class CatalogFinder:
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog = catalog
+        self._projects: Sequence[str] = ("torch",)
+        self._backends: Sequence[Backend] = ()
+        self._consulted: dict[tuple[str, bool], Lookup] = {}
+        self._confirmed: dict[Wheel, bool] = {}
+        self._has_remote_links = any(link.startswith(("http:", "https:")) for link in settings.find_links)
+        self.table = catalog.table
+        self.requires = catalog.requires
+        self.authorized = catalog.authorized
+
+    def expect(self, projects: Sequence[str], backends: Sequence[Backend]) -> None:
+        self._projects, self._backends = projects, backends
+
+    def listing(self, project: str, nightly: bool = False) -> Listing:
+        if (project, nightly) not in self._consulted:
+            # torch always comes along: beside its page, a 403 means absent and not blocked.
+            projects = self._projects if project in self._projects else ("torch", project)
+            lookup = self._catalog.lookup(projects, backends=self._backends, nightly=nightly)
+            self._consulted[project, nightly] = lookup
+        return self._consulted[project, nightly].listings[project]
+
+    def listings(self, projects: Sequence[str], build: Build) -> Mapping[str, Listing]:
+        return self._catalog.listings_for(build, projects)
+
+    def local(self, project: str) -> Listing:
+        if self._has_remote_links:
+            # In the same round as the index, so that a dead network is waited for once.
+            self._catalog.lookup(self._projects, backends=self._backends)
+        return self._catalog.local(project)
+
+    def exists(self, wheel: Wheel) -> bool:
+        if wheel not in self._confirmed:
+            self._confirmed[wheel] = wheel in self._catalog.confirm([wheel])
+        return self._confirmed[wheel]
+
+    def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
+        # Where the page is depends on the index's layout, which only a look-up reveals.
+        self.listing(project, nightly)
+        return self._catalog.page_url(project, backend, nightly)
+
+    def findings(self, *, is_pinned: bool) -> list[Finding]:
+        warnings: list[str | None] = []
+        notes: list[Finding] = []
+        for (project, _), lookup in self._consulted.items():
+            warnings.append(lookup.warnings.get(project))
+            # A page that ends early is no concern for a pin.
+            if project == "torch" and not is_pinned:
+                warnings.append(lookup.range_warnings.get(project))
+            notes += lookup.notes
+        return [*(Code.INDEX_FALLBACK.warning(text) for text in warnings if text), *notes]

@@ -20,8 +20,8 @@ from urllib.parse import unquote
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from agent_torch.facts.stack import FAMILY, TRITONS
 from agent_torch.index.catalog import Catalog
-from agent_torch.model.names import FAMILY, TRITONS
 from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
 from tests.support.index import Index

@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md, checked against the source."""
 
 import ast
+import collections
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,14 @@ import agent_torch
 ROOT = Path(agent_torch.__file__).parent
 MODULES = sorted(ROOT.rglob("*.py"))
 LAYERS = (
-    ("model", "inputs"),
-    ("net", "environment", "settings", "choice", "compat"),
-    ("index", "downloads", "worker", "server", "requirements"),
-    ("sources", "context"),
+    ("model",),
+    ("facts",),
+    ("compat", "net", "environment", "settings", "inputs"),
+    ("index", "downloads", "worker", "server", "projects"),
+    ("choice", "requirements", "doctor"),
+    ("plan",),
     ("pipeline",),
-    ("fleet", "install", "doctor", "api"),
+    ("fleet", "install", "api"),
     ("plugin",),
     ("cli",),
     ("__init__", "__main__"),
@@ -27,6 +30,10 @@ def part_of(module):
     return module.relative_to(ROOT).with_suffix("").parts[0]
 
 
+def name_of(module):
+    return ".".join(module.relative_to(ROOT.parent).with_suffix("").parts).replace(".__init__", "")
+
+
 def imports_of(module):
     for node in ast.walk(ast.parse(module.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
@@ -36,11 +43,11 @@ def imports_of(module):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def importers_of(*packages):
+def importers_of(*names):
+    """The parts that import one of these modules, or something from one."""
+    starts = tuple(f"{name}." for name in names)
     return {
-        part_of(module)
-        for module in MODULES
-        if any(name.split(".")[0] in packages for name in imports_of(module))
+        part_of(each) for each in MODULES if any(f"{name}.".startswith(starts) for name in imports_of(each))
     }
 
 
@@ -50,20 +57,53 @@ def test_imports_run_one_way():
         for module in MODULES
         for name in imports_of(module)
         if name.startswith("agent_torch.") and name != "agent_torch.__version__"
-        if LEVELS[name.split(".")[1]] > LEVELS[part_of(module)]
+        if (part := name.split(".")[1]) != part_of(module) and LEVELS[part] >= LEVELS[part_of(module)]
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and for annotations count too."""
+    names = set(map(name_of, MODULES)) - {"agent_torch"}
+    imported = {
+        name_of(module): {name if name in names else name.rpartition(".")[0] for name in imports_of(module)}
+        for module in MODULES
+    }
+    while leaves := {name for name in names if not imported[name] & names}:
+        names -= leaves
+    assert names == set()
 
 
 def test_only_the_plugin_imports_the_agent():
     assert importers_of("clearml_agent") <= {"plugin"}
 
 
-@pytest.mark.parametrize("part", ["choice", "requirements", "model"])
+@pytest.mark.parametrize("part", ["model", "facts", "compat", "inputs", "choice", "requirements"])
 def test_the_core_neither_fetches_nor_runs_programs(part):
-    assert part not in importers_of("requests", "socket", "http", "subprocess", "ctypes")
+    outside = ("requests", "socket", "http", "subprocess", "ctypes")
+    assert part not in importers_of(
+        *outside, "agent_torch.net", "agent_torch.environment", "agent_torch.index"
+    )
+
+
+def test_only_the_facts_open_the_data_folder():
+    assert importers_of("agent_torch.facts.DATA", "agent_torch.facts.read_facts") == {"facts"}
+
+
+def test_requires_dist_has_one_reader():
+    assert importers_of("packaging.requirements") == set()
+
+
+def test_nothing_after_the_way_in_reads_requirements():
+    assert importers_of("agent_torch.inputs.formats") == {"api", "cli", "plugin"}
+
+
+def test_no_two_modules_have_one_name():
+    """Outside cli/, where a module is named after its command."""
+    names = collections.Counter(module.stem for module in MODULES if part_of(module) != "cli")
+    assert [name for name, count in names.items() if count > 1] == ["__init__"]
 
 
 def test_no_module_has_outgrown_one_job():
-    lengths = {module: module.read_text(encoding="utf-8").count("\n") for module in MODULES}
+    lengths = {name_of(module): module.read_text(encoding="utf-8").count("\n") for module in MODULES}
     assert {name: length for name, length in lengths.items() if length > 400} == {}

@@ -28,7 +28,7 @@ FLAGS = {
 }
 SETTINGS = (
     "enabled worker backend index_url storage_url find_links table cache_dir timeout wheel_cache_gb offline "
-    "nearest strict xla xla_device verify"
+    "nearest strict fail_on xla xla_device verify"
 )
 
 
@@ -133,7 +133,7 @@ def test_the_exit_statuses_and_that_a_failure_leaves_the_output_alone(tmp_path, 
 
 def test_the_plans_json(printed):
     plan = printed("resolve in.txt --worker h100 --offline")
-    keys = "format worker backend xla_device packages changes rejected warnings notes requirements"
+    keys = "format worker backend xla_device packages changes rejected warnings notes findings requirements"
     assert (set(plan), plan["format"]) == (set(keys.split()), 1)
     assert set(plan["packages"][0]) == {"name", "version", "source", "url", "sha256", "added"}
     assert set(plan["changes"][0]) == {"action", "name", "location", "before", "after", "reason"}

@@ -1,1 +1,1 @@
-"""What runs: compatibility rules, ranking and the reasons for a refusal. Nothing here fetches or prints."""
+"""The joint choice over torch and the projects. It reads pages only through the query's finder."""

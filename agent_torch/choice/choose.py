@@ -1,114 +1,120 @@
-"""The joint choice, top to bottom: each way of satisfying a request, in the order in which they are tried."""
+"""The joint choice, top to bottom: each strategy for a request, in the order in which they are tried."""
 
 from __future__ import annotations
 
 from typing import Callable, Sequence
 
 import attrs
-from packaging.version import Version
 
-from agent_torch.choice.facts import base, facts, releases
-from agent_torch.choice.job import Job
-from agent_torch.choice.nearest import nearest_choices
-from agent_torch.choice.present import installed_torch, own_torch
-from agent_torch.choice.refusal import pins, reasons_for, refusal
-from agent_torch.choice.search import Loss, on_pypi, search
-from agent_torch.choice.settle import settle
-from agent_torch.model.backend import CPU
-from agent_torch.model.names import COMPANIONS, FAMILY, FOLLOWERS
-from agent_torch.model.plan import Choice
+from agent_torch.choice.normalize import normalize
+from agent_torch.choice.refusal import nearest_choices, pins, reasons_for, refusal
+from agent_torch.choice.search import installed_torch, on_pypi, own_torch, search
+from agent_torch.compat.hardware import may_run
+from agent_torch.facts.releases import TABLE_COMPLETE_THROUGH, Release, releases
+from agent_torch.facts.stack import COMPANIONS, FAMILY
+from agent_torch.model.choice import Cause, Choice, Rejection, Want
+from agent_torch.model.findings import Code
+from agent_torch.model.versions import CPU, Backend, backend_named, distance, public_version, release_of
+from agent_torch.model.worker import Worker
+from agent_torch.projects import involved
+from agent_torch.projects.base import Query
 
-Way = Callable[[Job, "list[Loss]"], "Choice | None"]
-
-
-def choose(job: Job, *, from_pypi: bool = False) -> Choice:
-    """Raises NoBuildError. ``from_pypi`` leaves the index out."""
-    job, warnings = settle(job)
-    if job.request.torch.own:
-        return _with_warnings(own_torch(job), *warnings)
-    losses: list[Loss] = []
-    ways = (installed_torch, _any_on_pypi) if from_pypi else _WAYS
-    choice = next(filter(None, (way(job, losses) for way in ways)), None)
-    losses = _latest(losses)
-    choice = choice or _nearest_or_refusal(job, losses, [] if from_pypi else nearest_choices(job, losses))
-    rejected = tuple(loss.rejection for loss in losses if not _won_after_all(loss, choice))
-    return attrs.evolve(_with_warnings(choice, *warnings), rejected=rejected)
+# A strategy adds the builds that it rules out to the list.
+Strategy = Callable[[Query, "list[Rejection]"], "Choice | None"]
 
 
-def _asked_nightly(job: Job, losses: list[Loss]) -> Choice | None:
-    """The file has ``--pre`` and the nightly index, so pip would take the newest nightly."""
-    if not job.request.nightly or job.request.torch.pin:
+def choose(query: Query, *, from_pypi: bool = False) -> Choice:
+    """Choose torch and what goes with it. Raises NoBuildError. ``from_pypi`` leaves the index out."""
+    query.finder.expect(likely_projects(query), likely_backends(query))
+    query, findings = normalize(query)
+    if query.request.torch.own:
+        return own_torch(query).with_findings(*findings)
+    rejected: list[Rejection] = []
+    strategies = (installed_torch, _any_on_pypi) if from_pypi else _STRATEGIES
+    choice = next(filter(None, (strategy(query, rejected) for strategy in strategies)), None)
+    rejected = _latest(rejected)
+    if choice is None:
+        choice = _nearest_or_refusal(query, rejected, [] if from_pypi else nearest_choices(query, rejected))
+    # A build that lost in one strategy may win in a later one.
+    losers = tuple(each for each in rejected if each.build != choice.build)
+    return attrs.evolve(choice.with_findings(*findings), rejected=losers)
+
+
+def _asked_nightly(query: Query, rejected: list[Rejection]) -> Choice | None:
+    """Take the newest nightly, as pip would for a file with ``--pre`` and the nightly index."""
+    if not query.request.nightly or query.request.torch.pin:
         return None
-    return search(attrs.evolve(job, nightly=True), losses)
+    return search(attrs.evolve(query, nightly=True), rejected)
 
 
-def _unlisted(job: Job, losses: list[Loss]) -> Choice | None:
-    """Table rows that the page lacks. A whole page alone decides a range, so this needs a pin."""
-    widened = _widened(job)
-    return search(widened, losses) if widened.unlisted != job.unlisted else None
+def _from_the_table(query: Query, rejected: list[Rejection]) -> Choice | None:
+    """Try table rows that the page lacks. A whole page alone decides a range, so this needs a pin."""
+    widened = _widened(query)
+    return search(widened, rejected) if widened.from_table != query.from_table else None
 
 
-def _newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
-    """A pinned release of which no source knows better than PyPI."""
-    want = job.request.torch
+def _newer_than_the_index(query: Query, rejected: list[Rejection]) -> Choice | None:
+    """Take PyPI's build of a pinned release of which no source knows better."""
+    want = query.request.torch
     version = want.version
-    if version is None or version.is_prerelease or job.is_on_a_page("torch", version):
+    if version is None or version.is_prerelease or query.is_on_a_page("torch", version):
         return None
-    table_is_complete = version <= Version(facts("releases")["table_complete_through"])
-    if table_is_complete and job.sources.listing("torch", False).wheels(version):
+    if version <= TABLE_COMPLETE_THROUGH and query.finder.listing("torch").wheels(version):
         return None
-    unheard_of = base(version) not in releases()
-    if unheard_of and (want.inexact or version < max([*releases(), *job.versions("torch")[:1]])):
+    is_unheard_of = release_of(version) not in releases()
+    if is_unheard_of and (want.inexact or version < max([*releases(), *query.versions("torch")[:1]])):
         return None
-    choice = on_pypi(job, version, losses)
-    if choice and unheard_of:
+    choice = on_pypi(query, version, rejected)
+    if choice and is_unheard_of:
         doubt = f"torch {version} is unknown; assuming that it exists, and is like {max(releases())}"
-        choice = _with_warnings(choice, doubt)
-    return choice and _explained_as_pypis(job, choice, f"torch {version}")
+        choice = choice.with_findings(Code.ASSUMED_SUPPORT.warning(doubt))
+    return choice and _explained_as_pypis(query, choice, f"torch {version}")
 
 
-def _companion_newer_than_the_index(job: Job, losses: list[Loss]) -> Choice | None:
-    """PyPI's companion needs the libraries of PyPI's torch, so the whole family comes from there."""
-    for want in job.companions:
-        if want.name not in COMPANIONS or want.version is None or want.own or job.nightly:
+def _companion_newer_than_the_index(query: Query, rejected: list[Rejection]) -> Choice | None:
+    """Take the whole family from PyPI, whose companion needs the libraries of PyPI's torch."""
+    for want in query.beside_torch:
+        if want.name not in FAMILY or want.version is None or want.own or query.nightly:
             continue
-        if job.is_ahead_of_the_pages(want.name, want.version):
-            choice = _any_on_pypi(job, [])
-            return choice and _explained_as_pypis(job, choice, f"{want.name} {want.version}")
+        if query.is_ahead_of_the_pages(want.name, want.version):
+            choice = _any_on_pypi(query, [])
+            return choice and _explained_as_pypis(query, choice, f"{want.name} {want.version}")
     return None
 
 
-def _recorded_cpu_build(job: Job, losses: list[Loss]) -> Choice | None:
-    if job.request.recorded != CPU or job.kind == "cpu" or job.settings.backend:
+def _recorded_cpu_build(query: Query, rejected: list[Rejection]) -> Choice | None:
+    if query.request.recorded != CPU or query.kind == "cpu" or query.forced:
         return None
-    choice = _on_the_cpu(job)
+    choice = _on_the_cpu(query)
     if choice is None:
         return None
-    reasons = "; ".join(reasons_for(job, _latest(losses)))
-    return _with_warnings(choice, f"keeping the recorded cpu build, as no GPU build runs here: {reasons}")
+    reasons = "; ".join(reasons_for(query, _latest(rejected)))
+    message = f"keeping the recorded cpu build, as no GPU build runs here: {reasons}"
+    return choice.with_findings(Code.IDLE_ACCELERATOR.warning(message))
 
 
-def _doubtful(job: Job, losses: list[Loss]) -> Choice | None:
-    """Assumed facts cause no refusal, and a forced back end is obeyed."""
-    if not job.settings.backend and not any(loss.cause == "unknown" for loss in losses):
+def _doubtful(query: Query, rejected: list[Rejection]) -> Choice | None:
+    """Admit builds that may not run: assumed facts cause no refusal, and a forced back end is obeyed."""
+    if not query.forced and not any(each.cause is Cause.UNKNOWN for each in rejected):
         return None
-    return search(_widened(job), [], lenient=True)
+    return search(_widened(query), [], lenient=True)
 
 
-def _allowed_nightly(job: Job, losses: list[Loss]) -> Choice | None:
-    """The agent's ``torch_nightly``, or a range that names a pre-release."""
-    want = job.request.torch
-    if want.pin or not (job.settings.nightly or want.range.prereleases):
+def _allowed_nightly(query: Query, rejected: list[Rejection]) -> Choice | None:
+    """Take a nightly, for the agent's ``torch_nightly`` or a range that names a pre-release."""
+    want = query.request.torch
+    if want.pin or not (query.settings.nightly or want.range.prereleases):
         return None
-    choice = search(attrs.evolve(job, nightly=True), losses)
-    return choice and _with_warnings(choice, f"no release satisfies {want.asked} here; using a nightly")
+    choice = search(attrs.evolve(query, nightly=True), rejected)
+    message = f"no release satisfies {want.asked} here; using a nightly"
+    return choice and choice.with_findings(Code.VERSION_MOVED.warning(message))
 
 
-_WAYS: tuple[Way, ...] = (
+_STRATEGIES: tuple[Strategy, ...] = (
     installed_torch,
     _asked_nightly,
     search,
-    _unlisted,
+    _from_the_table,
     _newer_than_the_index,
     _companion_newer_than_the_index,
     _recorded_cpu_build,
@@ -117,59 +123,79 @@ _WAYS: tuple[Way, ...] = (
 )
 
 
-def _any_on_pypi(job: Job, losses: list[Loss]) -> Choice | None:
-    want = job.request.torch
+def _any_on_pypi(query: Query, rejected: list[Rejection]) -> Choice | None:
+    want = query.request.torch
     versions = [want.version] if want.version else sorted(filter(want.allows, releases()), reverse=True)
-    return next(filter(None, (on_pypi(job, version, losses) for version in versions)), None)
+    return next(filter(None, (on_pypi(query, version, rejected) for version in versions)), None)
 
 
-def _explained_as_pypis(job: Job, choice: Choice, missing: str) -> Choice:
-    """The version is the recorded one, so only a needless download is worth a warning."""
-    sentence = f"the index has no {missing} for this worker; using PyPI's own build"
-    if job.kind == "cpu" and choice.backend != CPU:
-        return _with_warnings(
-            choice, f"{sentence}, {choice.backend}, which brings gigabytes of CUDA libraries"
-        )
-    return attrs.evolve(choice, notes=(sentence, *choice.notes))
+def _explained_as_pypis(query: Query, choice: Choice, missing: str) -> Choice:
+    """Say why PyPI serves. The version is the recorded one, so only a needless download is a warning."""
+    message = f"the index has no {missing} for this worker; using PyPI's own build"
+    if query.kind == "cpu" and choice.backend != CPU:
+        message += f", {choice.backend}, which brings gigabytes of CUDA libraries"
+        return choice.with_findings(Code.INDEX_FALLBACK.warning(message))
+    return choice.with_findings(Code.INDEX_FALLBACK.note(message))
 
 
-def _on_the_cpu(job: Job) -> Choice | None:
-    settings = attrs.evolve(job.settings, backend=CPU)
-    return search(attrs.evolve(_widened(job), settings=settings), [])
+def _on_the_cpu(query: Query) -> Choice | None:
+    return search(attrs.evolve(_widened(query), forced=CPU), [])
 
 
-def _widened(job: Job) -> Job:
-    pinned = any(want.pin for want in (job.request.torch, *job.companions))
-    return job.with_table(*FAMILY, *FOLLOWERS) if pinned else job
+def _widened(query: Query) -> Query:
+    indexed = ("torch", *COMPANIONS)
+    is_pinned = any(want.pin for want in (query.request.torch, *query.beside_torch) if want.name in indexed)
+    return query.with_table(*indexed) if is_pinned else query
 
 
-def _nearest_or_refusal(job: Job, losses: Sequence[Loss], nearest: Sequence[Choice]) -> Choice:
-    if not (nearest and job.settings.nearest):
-        raise refusal(job, losses, nearest, runs_on_cpu=job.kind != "cpu" and bool(_on_the_cpu(job)))
-    choice = nearest[0]
-    moved = [
-        want.asked
-        for pick in choice.picks
-        if pick.version and (want := job.request.wants.get(pick.name)) and want.asked
-        if not want.allows(Version(pick.version.public))
-    ]
-    asked = ", ".join(moved) or "the requirements"
-    return _with_warnings(choice, f"{asked} cannot run here; using the nearest that can: {pins(choice)}")
+def _nearest_or_refusal(query: Query, rejected: Sequence[Rejection], nearest: Sequence[Choice]) -> Choice:
+    if not (nearest and query.settings.nearest):
+        raise refusal(query, rejected, nearest, runs_on_cpu=query.kind != "cpu" and bool(_on_the_cpu(query)))
+    choice, moved = nearest[0], []
+    for pick in choice.picks:
+        want = query.request.wants.get(pick.name)
+        if want and pick.version and not want.allows(public_version(pick.version)):
+            moved.append(want.asked)
+    asked = ", ".join(filter(None, moved)) or "the requirements"
+    message = f"{asked} cannot run here; using the nearest that can: {pins(query, choice)}"
+    return choice.with_findings(Code.VERSION_MOVED.warning(message))
 
 
-def _latest(losses: Sequence[Loss]) -> list[Loss]:
-    """One for each build: a later way knows more about it than an earlier one."""
-    return list({(loss.version, loss.build): loss for loss in losses}.values())
+def _latest(rejected: Sequence[Rejection]) -> list[Rejection]:
+    """One rejection for each build: a later strategy knows more about it than an earlier one."""
+    return list({(each.version, each.build): each for each in rejected}.values())
 
 
-def _won_after_all(loss: Loss, choice: Choice) -> bool:
-    """A build that lost in one way may win in a later one."""
-    version = choice.torch.version
-    return version is not None and (loss.version, loss.build) == (
-        Version(version.public),
-        str(choice.backend),
-    )
+def likely_projects(query: Query) -> list[str]:
+    return ["torch", *(name for project in involved(query) for name in project.pages(query))]
 
 
-def _with_warnings(choice: Choice, *warnings: str) -> Choice:
-    return attrs.evolve(choice, warnings=(*warnings, *choice.warnings))
+def likely_backends(query: Query) -> list[Backend]:
+    """The folders to try on a mirror that has no root pages, the likeliest first."""
+    if query.forced:
+        return [query.forced]
+    if query.kind in ("cpu", "xpu"):
+        found = {Backend(query.kind)}
+    else:
+        # If none of the wanted releases can run, the refusal needs the folders of those that can.
+        want = query.request.torch
+        found = _runnable(query, want) or _runnable(query, want.relaxed())
+    backends = sorted(found, reverse=True)
+    return [*backends, CPU] if query.request.recorded == CPU and CPU not in found else backends
+
+
+def _runnable(query: Query, want: Want) -> set[Backend]:
+    names = {name for release in _likely_releases(want, query.worker) for name in release.backends}
+    backends = filter(None, [*map(backend_named, names), query.request.recorded])
+    return {backend for backend in backends if may_run(backend, query.worker)}
+
+
+def _likely_releases(want: Want, worker: Worker) -> list[Release]:
+    known = releases()
+    if want.version:
+        # Its neighbours too, since the facts do not know every build.
+        pin = release_of(want.version)
+        return sorted(known.values(), key=lambda release: distance(release.version, pin))[:3]
+    python = "cp{}{}".format(*worker.python_release)
+    allowed = [release for release in known.values() if want.allows(release.version)]
+    return [each for each in allowed if {python, f"{python}m"} & set(each.abis)] or [known[max(known)]]

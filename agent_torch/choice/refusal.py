@@ -1,96 +1,165 @@
-"""The words of a refusal: what was asked, what rules it out, and what would run."""
+"""What to say when nothing runs: what was asked, what rules it out, and the nearest releases that do run."""
 
 from __future__ import annotations
 
-import re
-from typing import Sequence
+import contextlib
+from typing import Collection, Iterable, Iterator, Sequence
 
-from packaging.version import Version
+import attrs
+from packaging.version import InvalidVersion, Version
 
-from agent_torch.choice import xla
-from agent_torch.choice.job import Job
-from agent_torch.choice.nearest import most_wanted
-from agent_torch.choice.search import Loss
+from agent_torch.choice.search import best_of
 from agent_torch.compat.cuda import has_embedded_gpu
+from agent_torch.facts.stack import CHOSEN, COMPANIONS
+from agent_torch.model.choice import Cause, Choice, Rejection, Source, Want
 from agent_torch.model.errors import NoBuildError
-from agent_torch.model.plan import Choice
-from agent_torch.model.wording import enumerated, spelled
+from agent_torch.model.findings import enumerated, spelled
+from agent_torch.model.versions import distance
+from agent_torch.projects import project_named
+from agent_torch.projects.base import Query
 
 XLA_ON_THE_CPU = "to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu"
+
 # A build that lost for one of these could not even be installed.
-_EARLY_CAUSES = {"accelerator", "platform", "python", "glibc", "macos"}
-_FLAVOURED = re.compile(r"\.[a-z]")
-_GPU_CAUSES = {"driver", "kernels", "accelerator", "platform", "setting", "unknown"}
+_EARLY_CAUSES = {Cause.ACCELERATOR, Cause.PLATFORM, Cause.PYTHON, Cause.GLIBC, Cause.MACOS}
+_GPU_CAUSES = {Cause.DRIVER, Cause.KERNELS, Cause.ACCELERATOR, Cause.PLATFORM, Cause.SETTING, Cause.UNKNOWN}
 
 
-def refusal(job: Job, losses: Sequence[Loss], nearest: Sequence[Choice], runs_on_cpu: bool) -> NoBuildError:
-    wants = [job.request.torch, *job.companions, job.request.listed("torch-xla")]
-    lines = [f"nothing that the requirements allow runs on this worker ({job.worker})"]
-    lines += [f"  asked for {want.asked}" for want in wants if want and want.asked]
-    lines += [f"  {reason}" for reason in reasons_for(job, losses)]
-    if others := len({loss.version for loss in losses}) - len(_telling_releases(job, losses)):
+def nearest_choices(query: Query, rejected: Sequence[Rejection]) -> list[Choice]:
+    """The nearest first, then the nearest on its other side; or only the wanted torch, if that runs."""
+    query = attrs.evolve(query, nightly=False, from_table=frozenset())
+    versions = [version for version in query.versions("torch") if not version.is_prerelease]
+    if not versions:
+        return []
+    wanted = most_wanted(query, rejected) or versions[0]
+    if wanted in versions and (same := _first_running(query, [wanted])):
+        return [same]
+    # An older release may run by its PTX, but its cuDNN and cuBLAS predate the GPU: no advice to give.
+    older = _first_running(query, [version for version in versions if version < wanted], native=True)
+    later = [version for version in reversed(versions) if version > wanted]
+    newer = _first_running(query, later, native=True) or _first_running(query, later)
+    found = [choice for choice in (newer, older) if choice]
+    return sorted(found, key=lambda choice: distance(choice.torch.version or wanted, wanted)[:2])
+
+
+def most_wanted(query: Query, rejected: Sequence[Rejection]) -> Version | None:
+    """The torch that a failed request was after: its pin, the newest that got furthest, or a bound."""
+    want = query.request.torch
+    if want.version:
+        return want.version
+    if tried := [each.version for each in rejected if each.build]:
+        return max(tried)
+    if ruled_out := [each.version for each in rejected]:
+        # Its companions have ruled out every release between them, so the first of them decides.
+        first = [each for each in query.beside_torch if each.name in COMPANIONS][:1]
+        paired = [torch for torch in ruled_out if all(_can_stay(each, torch) for each in first)]
+        return max(paired or ruled_out)
+    for clause in want.range:
+        with contextlib.suppress(InvalidVersion):
+            return Version(clause.version.rstrip(".*"))
+    return None
+
+
+def _first_running(query: Query, versions: Iterable[Version], *, native: bool = False) -> Choice | None:
+    choices = (
+        best_of(moved, version, [], native=native)
+        for version in versions
+        for moved in _moved_to(query, version)
+    )
+    return next(filter(None, choices), None)
+
+
+def _moved_to(query: Query, version: Version) -> Iterator[Query]:
+    """The query for another torch: with the pins that could stay, then without those that rule builds out."""
+    torch, wants = query.request.torch, query.beside_torch
+    query = query.wanting(attrs.evolve(torch.relaxed(), pin=version, inexact=version != torch.version))
+    least_moved = query.wanting(*(want.relaxed() for want in wants if not _can_stay(want, version)))
+    yield least_moved
+    most_moved = least_moved.wanting(*(want.relaxed() for want in wants if CHOSEN[want.name].required))
+    if most_moved.request != least_moved.request:
+        yield most_moved
+
+
+def _can_stay(want: Want, torch: Version) -> bool:
+    return project_named(want.name).can_stay(want, torch)
+
+
+def refusal(
+    query: Query, rejected: Sequence[Rejection], nearest: Sequence[Choice], *, runs_on_cpu: bool
+) -> NoBuildError:
+    lines = [f"nothing that the requirements allow runs on this worker ({query.worker})"]
+    for want in (query.request.torch, *query.beside_torch):
+        if want.asked:
+            lines.append(want.asked if want.owner else f"asked for {want.asked}")
+    lines += reasons_for(query, rejected)
+    if others := len({each.version for each in rejected}) - len(_telling_releases(query, rejected)):
         lines.append(
-            f"  --explain shows why {others} more {'release fails' if others == 1 else 'releases fail'}"
+            f"--explain shows why {others} more {'release fails' if others == 1 else 'releases fail'}"
         )
-    hints = _hints(job, losses, nearest, runs_on_cpu)
-    return NoBuildError("\n".join(lines), *hints, rejected=[loss.rejection for loss in losses])
+    causes = {each.cause for each in rejected}
+    hints = _hints(query, causes, nearest)
+    if runs_on_cpu and causes & _GPU_CAUSES:
+        hints.append("to run on the CPU instead, pass --backend cpu (backend: cpu)")
+    return NoBuildError("\n  ".join(lines), *hints, rejected=rejected)
 
 
-def pins(choice: Choice) -> str:
-    moved = [pick for pick in choice.picks if pick.version and (pick is choice.torch or not pick.added)]
-    return " ".join(f"{pick.name}=={pick.version.public}" for pick in moved if pick.version)
+def pins(query: Query, choice: Choice) -> str:
+    """The lines that would give this choice."""
+    asked = [pick for pick in choice.picks if pick is choice.torch or pick.name in query.request.projects]
+    return " ".join(f"{pick.name}=={pick.version.public}" for pick in asked if pick.version)
 
 
-def reasons_for(job: Job, losses: Sequence[Loss]) -> list[str]:
-    want = job.request.torch
-    if not losses:
+def reasons_for(query: Query, rejected: Sequence[Rejection]) -> list[str]:
+    want = query.request.torch
+    if not rejected:
         return [f"the index has no {f'torch {want.version}' if want.pin else spelled('torch', want.range)}"]
-    versions = _telling_releases(job, losses)
-    return [reason for version in versions for reason in _release_reasons(job, version, losses)]
+    reasons = []
+    for version in _telling_releases(query, rejected):
+        reasons += _release_reasons(query, version, [each for each in rejected if each.version == version])
+    return reasons
 
 
-def _telling_releases(job: Job, losses: Sequence[Loss]) -> list[Version]:
-    """The most wanted, and the newest with a build that could be installed."""
-    installable = [loss.version for loss in losses if loss.build and loss.cause not in _EARLY_CAUSES]
-    telling = {most_wanted(job, losses), max(installable, default=None)}
-    return sorted({loss.version for loss in losses if loss.version in telling}, reverse=True)
+def _telling_releases(query: Query, rejected: Sequence[Rejection]) -> list[Version]:
+    """The most wanted release, and the newest with a build that could be installed."""
+    installable = [each.version for each in rejected if each.build and each.cause not in _EARLY_CAUSES]
+    telling = {most_wanted(query, rejected), max(installable, default=None)}
+    return sorted({each.version for each in rejected if each.version in telling}, reverse=True)
 
 
-def _release_reasons(job: Job, version: Version, losses: Sequence[Loss]) -> list[str]:
-    own = sorted((loss for loss in losses if loss.version == version), key=lambda loss: loss.build)
+def _release_reasons(query: Query, version: Version, rejected: Sequence[Rejection]) -> list[str]:
     # Special builds, such as cpu.cxx11.abi, fail as their ordinary ones do.
-    own = [loss for loss in own if not _FLAVOURED.search(loss.build)] or own
+    ordinary = [each for each in rejected if not (each.build and each.build.flavour)]
+    rejected = sorted(ordinary or rejected, key=lambda each: each.name)
     builds_by_reason: dict[str, list[str]] = {}
-    for loss in own:
-        if loss.cause != "accelerator":
-            builds_by_reason.setdefault(loss.reason, []).append(loss.build)
+    for each in rejected:
+        if each.cause is not Cause.ACCELERATOR:
+            builds_by_reason.setdefault(each.reason, []).append(each.build.name if each.build else "")
     if not builds_by_reason:
-        found = enumerated(loss.build for loss in sorted(own, key=lambda loss: " " in loss.build))
-        return [f"found no {job.settings.backend or job.kind} build of torch {version}, only {found}"]
+        builds = [each.build for each in rejected if each.build]
+        builds.sort(key=lambda build: build.source is not Source.WHEEL)
+        found = enumerated(build.name for build in builds)
+        return [f"found no {query.forced or query.kind} build of torch {version}, only {found}"]
     return [
-        f"torch {version} {', '.join(builds)}".rstrip() + f": {reason}"
-        for reason, builds in builds_by_reason.items()
+        f"torch {version} {', '.join(names)}".rstrip() + f": {reason}"
+        for reason, names in builds_by_reason.items()
     ]
 
 
-def _hints(job: Job, losses: Sequence[Loss], nearest: Sequence[Choice], runs_on_cpu: bool) -> list[str]:
-    causes = {loss.cause for loss in losses}
+def _hints(query: Query, causes: Collection[Cause], nearest: Sequence[Choice]) -> list[str]:
     hints = []
     if nearest:
-        options = enumerated((f"{pins(choice)} ({choice.backend})" for choice in nearest), "or")
+        options = enumerated((f"{pins(query, choice)} ({choice.backend})" for choice in nearest), "or")
         hints.append(f"the nearest that runs here is {options}; pin that, or pass --nearest (nearest: true)")
-    if has_embedded_gpu(job.worker):
+    if has_embedded_gpu(query.worker):
         hints.append("a Jetson runs NVIDIA's own wheels: name them by URL, or put them in find_links")
-    elif "driver" in causes:
+    elif Cause.DRIVER in causes:
         hints.append("a newer NVIDIA driver would run more builds")
-    if "kernels" in causes and job.kind == "rocm":
+    if Cause.KERNELS in causes and query.kind == "rocm":
         hints.append("if this GPU runs the code of a related target, say so with HSA_OVERRIDE_GFX_VERSION")
-    if "xla" in causes and xla.xla_device(job) == "cuda":
+    if Cause.XLA in causes and query.kind == "cuda" and query.settings.xla_device in ("auto", "cuda"):
         hints.append(XLA_ON_THE_CPU)
-    if "xla" in causes and not hints:
+    if Cause.XLA in causes and not hints:
         hints.append(
             "remove torch_xla from the requirements, or queue the task for a worker that has a build"
         )
-    if runs_on_cpu and causes & _GPU_CAUSES:
-        hints.append("to run on the CPU instead, pass --backend cpu (backend: cpu)")
     return hints

@@ -1,4 +1,4 @@
-"""The search for one torch build that runs and has all its companions."""
+"""The search for one torch that runs and that every project can follow: published, own or installed."""
 
 from __future__ import annotations
 
@@ -7,158 +7,122 @@ from typing import Iterator, Sequence
 import attrs
 from packaging.version import Version
 
-from agent_torch.choice import xla
-from agent_torch.choice.addition import Addition
-from agent_torch.choice.builds import (
-    Build,
-    builds_of,
-    examine,
-    examine_on_pypi,
-    is_recorded,
-    pypi_build,
-    ranked,
-    why_it_lost,
-)
-from agent_torch.choice.companions import companion_for, holds_torch
-from agent_torch.choice.facts import caps, nearest_release
-from agent_torch.choice.job import Job
-from agent_torch.choice.pairing import could_pair, mismatch
-from agent_torch.choice.triton import pypi_triton, triton_for
-from agent_torch.choice.unfit import Unfit
-from agent_torch.compat.hardware import lacks_xccl
-from agent_torch.model.names import XLA_RUNTIME
-from agent_torch.model.plan import Choice, Pick, Rejection
+from agent_torch.choice.builds import examine_on_pypi, is_recorded, pypi_build, running_builds, why_it_lost
+from agent_torch.compat.hardware import check_hardware, check_kind, why_unfit
+from agent_torch.facts.releases import FIRST, caps_for, nearest_release
+from agent_torch.facts.stack import COMPANIONS
+from agent_torch.model.choice import Build, Cause, Choice, Pick, Rejection, Source, Unfit
+from agent_torch.model.findings import Code, Finding
+from agent_torch.model.versions import CPU, Backend, dotted, public_version, series
+from agent_torch.model.wheel import Installed
+from agent_torch.model.worker import Worker
+from agent_torch.projects import involved
+from agent_torch.projects.base import Part, Query
 
 
-@attrs.frozen
-class Loss:
-    """A build that lost; with an empty ``build``, all those of the release."""
-
-    version: Version
-    build: str
-    cause: str
-    reason: str
-
-    @classmethod
-    def of(cls, version: Version, build: Build | None, unfit: Unfit) -> Loss:
-        return cls(version, build.name if build else "", unfit.cause, unfit.reason)
-
-    @property
-    def rejection(self) -> Rejection:
-        return Rejection(f"torch {self.version} {self.build}".rstrip(), self.cause, self.reason)
-
-
-def allowed_versions(job: Job) -> Iterator[Version]:
-    """Those that the operator built first, then the newest first."""
-    want = job.request.torch
-    own = job.sources.local("torch").versions
-    prereleases = want.pin is not None or job.nightly
-    yield from (version for version in own if version.is_prerelease and want.allows(version))
-    for version in job.versions("torch"):
-        if want.allows(version) and (not version.is_prerelease or (prereleases and version not in own)):
-            yield version
-
-
-def search(job: Job, losses: list[Loss], *, lenient: bool = False) -> Choice | None:
-    """The best choice among the index's wheels. ``lenient`` admits builds that probably do not run."""
-    choices = (best_of(job, version, losses, lenient=lenient) for version in allowed_versions(job))
+def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) -> Choice | None:
+    """Find the best choice among the index's wheels. ``lenient`` admits builds that probably do not run."""
+    choices = (best_of(query, version, rejected, lenient=lenient) for version in _allowed_versions(query))
     return next(filter(None, choices), None)
 
 
 def best_of(
-    job: Job, version: Version, losses: list[Loss], *, lenient: bool = False, native: bool = False
+    query: Query, version: Version, rejected: list[Rejection], *, lenient: bool = False, native: bool = False
 ) -> Choice | None:
-    """``native`` leaves out builds whose kernels the driver would have to compile."""
+    """Find the best choice of one release. ``native`` leaves out builds that run only by their PTX."""
     try:
-        check_pairs(job, version)
+        check_release(query, version)
     except Unfit as unfit:
-        losses.append(Loss.of(version, None, unfit))
+        rejected.append(Rejection(version, None, unfit.cause, unfit.reason))
         return None
-    running = []
-    for build, wheels in builds_of(job, version).items():
-        try:
-            running.append(examine(job, build, wheels, lenient=lenient))
-        except Unfit as unfit:
-            losses.append(Loss.of(version, build, unfit))
-    running = [build for build in running if not (native and build.fit.compiles)]
-    return _best_complete(job, version, ranked(job, running), losses)
+    builds = running_builds(query, version, rejected, lenient=lenient)
+    return _best_complete(query, [each for each in builds if not (native and each.fit.compiles)], rejected)
 
 
-def on_pypi(job: Job, version: Version, losses: list[Loss]) -> Choice | None:
-    build = pypi_build(job, version)
+def on_pypi(query: Query, version: Version, rejected: list[Rejection]) -> Choice | None:
+    build = pypi_build(query, version)
     try:
-        check_pairs(job, version)
-        return complete(job, examine_on_pypi(job, build, version), version)[0]
+        check_release(query, version)
+        build = examine_on_pypi(query, build)
+        return assemble(query, build, parts_for(query, build))
     except Unfit as unfit:
-        losses.append(Loss.of(version, build, unfit))
+        rejected.append(Rejection.of(build, unfit))
         return None
 
 
-def check_pairs(job: Job, version: Version) -> None:
+def check_release(query: Query, version: Version) -> None:
     """Rule a release out by the facts alone, before any of its wheels is read."""
-    for want in job.companions:
-        if holds_torch(job, want) and not could_pair(version, want):
-            raise Unfit("companion", mismatch(version, want))
-    xla.check_series(job, version)
+    for project in involved(query):
+        project.check_release(query, version)
 
 
-def complete(job: Job, build: Build, version: Version) -> tuple[Choice, bool]:
-    """The choice that has this torch, and whether a companion could not follow it. Raises Unfit."""
-    if build.source == "wheel" and build.wheel and not job.exists(build.wheel):
-        raise Unfit("missing", "the index does not have it")
-    parts = [companion_for(job, build, version, want) for want in job.companions]
-    parts += [xla.runtime_for(job, build, version), triton_for(job, build, version)]
-    return assemble(job, build, parts), any(part.stranded for part in parts)
+def parts_for(query: Query, build: Build) -> list[Part]:
+    """What each project adds to this torch. Raises Unfit."""
+    if build.source is Source.WHEEL and build.wheel and not query.exists(build.wheel):
+        raise Unfit(Cause.MISSING, "the index does not have it")
+    return [project.select(query, build) for project in involved(query)]
 
 
-def assemble(job: Job, build: Build, parts: Sequence[Addition]) -> Choice:
-    want, version = job.request.torch, build.version
-    installed = job.keep["torch"].version if build.source == "installed" else None
-    torch = Pick(
-        name="torch",
-        version=installed or (build.wheel.version if build.wheel else version),
-        source=build.source,
-        wheel=build.wheel,
-        added=not want.listed,
-    )
-    picks = (torch, *(pick for part in parts for pick in part.picks))
-    # The facts describe published builds only.
-    ours = version if build.source in ("wheel", "pypi") else None
-    release = want.version or version
-    warnings = [f"torch {version} {build.name}: {build.fit.assumption}"] if build.fit.assumption else []
+def assemble(query: Query, build: Build, parts: Sequence[Part]) -> Choice:
+    request, want = query.request, query.request.torch
+    version = build.wheel.version if build.wheel else build.version
+    picks = [Pick(name="torch", version=version, source=build.source, wheel=build.wheel)]
+    if build.source is Source.INSTALLED:
+        picks = list(Part.kept(query.keep["torch"]).picks)
+    caps = list(caps_for(build.version, query.worker.os)) if build.source.is_published else []
+    findings = list(_findings(build, query.worker))
+    for part in parts:
+        picks += part.picks
+        caps += part.caps
+        findings += part.findings
     return Choice(
-        picks=picks,
-        backend=build.backend,
-        xla_device=xla.xla_device(job) if any(pick.name in XLA_RUNTIME for pick in picks) else None,
-        recorded=job.request.recorded or (nearest_release(release).pypi_backend() if release else None),
-        as_pinned=want.version is not None and want.version == version and not want.inexact,
-        triton=pypi_triton(build, ours) if ours else None,
-        caps=(*(caps(ours, job.worker.os) if ours else ()), *(cap for part in parts for cap in part.caps)),
-        warnings=(*warnings, *(warning for part in parts for warning in part.warnings)),
-        notes=tuple(_notes(job, build, ours)) if ours else (),
+        picks=tuple(attrs.evolve(pick, added=pick.name not in request.projects) for pick in picks),
+        build=build,
+        xla_device=next((part.xla_device for part in parts if part.xla_device), None),
+        recorded=request.recorded or nearest_release(want.version or build.version).pypi_backend(),
+        as_pinned=want.version == build.version and not want.inexact,
+        caps=tuple(caps),
+        findings=tuple(findings),
     )
 
 
-def _notes(job: Job, build: Build, version: Version) -> Iterator[str]:
-    if build.backend and build.backend.kind == "xpu" and lacks_xccl(version, job.worker):
-        yield f"torch {version} lacks XCCL, the collectives for several Intel GPUs, which came with 2.8"
+def _allowed_versions(query: Query) -> Iterator[Version]:
+    """The wanted releases: those that the operator built first, then the newest first."""
+    want = query.request.torch
+    own = query.finder.local("torch").versions
+    takes_prereleases = want.pin is not None or query.nightly
+    yield from (version for version in own if version.is_prerelease and want.allows(version))
+    for version in filter(want.allows, query.versions("torch")):
+        if not version.is_prerelease or (takes_prereleases and version not in own):
+            yield version
+
+
+def _findings(build: Build, worker: Worker) -> Iterator[Finding]:
+    torch = f"torch {build.version}"
+    if build.fit.assumption:
+        yield Code.ASSUMED_SUPPORT.warning(f"{torch} {build.name}: {build.fit.assumption}")
+    is_xpu = build.source.is_published and build.backend == Backend("xpu")
+    if is_xpu and worker.os == "linux" and series(build.version) < FIRST.xccl:
+        lack = f"lacks XCCL, the collectives for several Intel GPUs, which came with {dotted(FIRST.xccl)}"
+        yield Code.LIMITED_SUPPORT.note(f"{torch} {lack}")
     if build.fit.compiles:
-        yield f"torch {version} predates this GPU: the driver compiles its kernels, which can take minutes"
+        delay = "the driver compiles its kernels, which can take minutes"
+        yield Code.LIMITED_SUPPORT.note(f"{torch} predates this GPU: {delay}")
 
 
-def _best_complete(job: Job, version: Version, builds: Sequence[Build], losses: list[Loss]) -> Choice | None:
-    """The first that its followers can follow; else the first. The record outranks them: it ran as it is."""
-    completed: dict[Build, Choice] = {}
+def _best_complete(query: Query, builds: Sequence[Build], rejected: list[Rejection]) -> Choice | None:
+    """Take the first build for which no project falls back, else the first. The record ran as it is."""
+    completed: dict[Build, list[Part]] = {}
     failed = set()
     winner = None
     for build in builds:
         try:
-            completed[build], stranded = complete(job, build, version)
+            completed[build] = parts_for(query, build)
         except Unfit as unfit:
-            losses.append(Loss.of(version, build, unfit))
+            rejected.append(Rejection.of(build, unfit))
             failed.add(build)
             continue
-        if not stranded or is_recorded(job, build):
+        if is_recorded(query, build) or not any(part.fell_back for part in completed[build]):
             winner = build
             break
     winner = winner or next(iter(completed), None)
@@ -167,7 +131,63 @@ def _best_complete(job: Job, version: Version, builds: Sequence[Build], losses: 
     for build in builds:
         if build is not winner and build not in failed:
             reason = (
-                why_it_lost(job, build, winner) or f"more of the other packages have {winner.name} builds"
+                why_it_lost(query, build, winner) or f"more of the other packages have {winner.name} builds"
             )
-            losses.append(Loss(version, build.name, "preference", reason))
-    return completed[winner]
+            rejected.append(Rejection(build.version, build, Cause.PREFERENCE, reason))
+    return assemble(query, winner, completed[winner])
+
+
+def own_torch(query: Query) -> Choice:
+    """Keep it whatever we think of it, and each companion that we cannot match to it."""
+    want = query.request.torch
+    if want.pin is None:
+        wants = [want, *(each for each in query.beside_torch if each.name in COMPANIONS)]
+        return Choice(picks=tuple(Part.left_alone(each).picks[0] for each in wants))
+    # The facts and the index's companions hold for a copy of a published build.
+    is_copy = want.backend is not None and want.pin.local == str(want.backend)
+    version = public_version(want.pin)
+    build = Build(
+        version=version, backend=want.backend, source=Source.OWN, foreign=not is_copy, wheel=want.wheel
+    )
+    choice = assemble(query, build, parts_for(query, build))
+    if is_copy and query.kind != "cpu" and (reason := why_unfit(version, want.backend, query.worker)):
+        message = f"{want.asked} stays, as it is your own, but {reason}"
+        return choice.with_findings(Code.IDLE_ACCELERATOR.warning(message))
+    return choice
+
+
+def installed_torch(query: Query, rejected: list[Rejection]) -> Choice | None:
+    """Keep it, if it satisfies the request and runs here."""
+    present = query.installed(query.request.torch)
+    if present is None:
+        return None
+    version, foreign = public_version(present.version), not _is_official(query, present)
+    build = Build(version=version, backend=present.backend, source=Source.INSTALLED, foreign=foreign)
+    try:
+        _check_installed(query, build)
+        if not foreign:
+            check_release(query, version)
+        return assemble(query, build, parts_for(query, build))
+    except Unfit as unfit:
+        rejected.append(Rejection.of(build, unfit))
+        return None
+
+
+def _check_installed(query: Query, build: Build) -> None:
+    backend = build.backend or CPU
+    if query.kind == "cpu":
+        return
+    if query.forced and backend != query.forced:
+        raise Unfit(Cause.SETTING, f"the back end is set to {query.forced}")
+    check_kind(backend, query.kind)
+    # A vendor's build has kernels of its own, of which the facts say nothing.
+    if not (query.forced or build.foreign):
+        check_hardware(build.version, backend, query.worker)
+
+
+def _is_official(query: Query, present: Installed) -> bool:
+    if present.version.is_prerelease:
+        return False
+    if present.version.local:
+        return present.version.local == str(present.backend)
+    return present.backend == query.pypi_backend(present.version)

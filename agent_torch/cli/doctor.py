@@ -12,10 +12,11 @@ import attrs
 from agent_torch.cli.options import add_config_option, settings_from
 from agent_torch.cli.output import emit, emit_json
 from agent_torch.doctor import Result, running_checks, static_checks
-from agent_torch.install.variables import task_variables
+from agent_torch.environment.distributions import installed_packages
 from agent_torch.model.errors import DriverError
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
+from agent_torch.projects.xla.variables import variables_for
 from agent_torch.worker import worker_for
 
 REPORT_FORMAT = 1
@@ -54,7 +55,7 @@ def _worker(settings: Settings, python: str) -> tuple[Worker, Result]:
 def _findings(python: str, worker: Worker, about_worker: Result, settings: Settings) -> Iterator[Result]:
     """Lazily, so that the quick ones show while torch is starting."""
     yield about_worker
-    environ = {**os.environ, **task_variables(python, worker, settings, os.environ)}
+    environ = {**os.environ, **variables_for(installed_packages(python), worker, settings, os.environ)}
     yield from static_checks(python, worker, environ)
     yield from running_checks(python, worker, environ)
 

@@ -7,8 +7,7 @@ import argparse
 from agent_torch.cli.options import add_choice_options, add_fleet_option, add_lookup_options, settings_from
 from agent_torch.cli.output import emit, emit_json
 from agent_torch.cli.resolve import add_requirements_arguments, requirements_from
-from agent_torch.fleet.matrix import Requirements, build_matrix
-from agent_torch.fleet.matrix_text import matrix_text
+from agent_torch.fleet.matrix import build_matrix, matrix_text
 from agent_torch.fleet.members import load_fleet
 
 
@@ -22,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings, fleet = settings_from(args), load_fleet(args.fleet)
-    matrix = build_matrix(Requirements(*requirements_from(args)), fleet, settings)
+    matrix = build_matrix(requirements_from(args), fleet, settings)
     if args.json:
         emit_json(matrix.to_json())
     else:

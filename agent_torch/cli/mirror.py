@@ -12,10 +12,9 @@ from agent_torch.cli.options import add_choice_options, add_fleet_option, add_lo
 from agent_torch.cli.output import emit, report
 from agent_torch.cli.resolve import read_requirements
 from agent_torch.downloads.progress import size_text
-from agent_torch.fleet.matrix import Requirements
 from agent_torch.fleet.members import load_fleet
 from agent_torch.fleet.mirror import MirrorReport, Needed, estimate, mirror
-from agent_torch.fleet.mirror_layout import INDEX, STORAGE
+from agent_torch.fleet.mirror_folder import INDEX, STORAGE
 from agent_torch.model.errors import InputError
 
 
@@ -34,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings, fleet = settings_from(args), load_fleet(args.fleet)
-    files = [Requirements(*read_requirements(file)) for file in dict.fromkeys(args.files)]
+    files = [read_requirements(file) for file in dict.fromkeys(args.files)]
     root = Path(os.path.abspath(os.path.expanduser(args.dest)))
     if not args.dest or "://" in args.dest or (os.path.exists(root) and not os.path.isdir(root)):
         raise InputError(f"--dest {args.dest!r} is not a folder")
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         outcome = mirror(files, fleet, settings, root, report)
     emit("".join(f"{line}\n" for line in _lines(outcome, root, args.dry_run)))
     for warning in outcome.warnings:
-        report(f"warning: {warning}")
+        report(warning)
     for problem in outcome.problems:
         report(f"error: {problem}")
     return 1 if outcome.problems else 0

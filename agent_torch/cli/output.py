@@ -19,5 +19,5 @@ def emit_json(value: Any) -> None:
     emit(json.dumps(value, indent=2) + "\n")
 
 
-def report(message: str) -> None:
-    print(hide_credentials(message), file=sys.stderr, flush=True)
+def report(message: object) -> None:
+    print(hide_credentials(str(message)), file=sys.stderr, flush=True)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 from pathlib import Path
+from typing import Iterator, Sequence
 
 from agent_torch import pipeline
-from agent_torch.cli.explain import add_explain_option, explain, explaining_a_refusal
 from agent_torch.cli.options import add_choice_options, add_lookup_options, add_worker_options, settings_from
 from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.index.catalog import Catalog
-from agent_torch.model.errors import InputError
-from agent_torch.model.summary import summary
-from agent_torch.model.text import MAX_FILE_BYTES, decode, read_text, write_atomically
+from agent_torch.inputs.formats import read_document, read_file
+from agent_torch.model.choice import Rejection
+from agent_torch.model.errors import CheckError, InputError, NoBuildError
+from agent_torch.model.files import MAX_FILE_BYTES, decode, write_atomically
+from agent_torch.model.line import Document
+from agent_torch.plan import PLAN_FORMAT, Plan, explanation, summary
 from agent_torch.worker import worker_for
 
 
@@ -37,25 +41,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
-    text, origin, base = requirements_from(args)
+    document = requirements_from(args, skip_steering=args.steer)
     catalog = Catalog(settings)
-    with explaining_a_refusal(args):
-        plan = pipeline.rewrite(
-            text, worker_for(settings), settings, origin=origin, base=base, catalog=catalog
-        )
+    try:
+        with explaining_a_refusal(args):
+            plan = pipeline.rewrite(document, worker_for(settings), settings, catalog)
+    except (NoBuildError, CheckError) as error:
+        if args.json:
+            emit_json({"format": PLAN_FORMAT, "error": error.to_json()})
+        raise
     if args.steer:
-        from agent_torch.install.steering import steered
+        from agent_torch.install.steer import steered
 
-        plan = steered(plan, settings, catalog, base)
+        plan = steered(plan, settings, catalog)
+        settings.enforce(plan.findings)
+    text = plan.text
     explain(args, plan)
     report("\n".join(summary(plan)))
     to_file = args.output not in (None, "-")
     if to_file:
-        _save(Path(args.output), plan.text)
+        _save(Path(args.output), text)
     if args.json:
         emit_json(plan.to_json())
     elif not to_file:
-        emit(plan.text)
+        emit(text)
     return 0
 
 
@@ -67,20 +76,21 @@ def add_requirements_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--task", metavar="ID", help="take the requirements of this ClearML task instead")
 
 
-def requirements_from(args: argparse.Namespace) -> tuple[str, str, Path | None]:
+def requirements_from(args: argparse.Namespace, *, skip_steering: bool = False) -> Document:
     if args.task is None:
-        return read_requirements(args.file)
+        return read_requirements(args.file, skip_steering=skip_steering)
     from agent_torch.server.tasks import task_requirements
 
     # A task's includes lie in its repository, which is not here.
-    return task_requirements(args.task, args.config), f"task {args.task.strip()}", None
+    text = task_requirements(args.task, args.config)
+    return read_document(text, f"task {args.task.strip()}", skip_steering=skip_steering)
 
 
-def read_requirements(file: str) -> tuple[str, str, Path]:
-    """The text, its name for messages, and the folder that its includes start from."""
-    if file == "-":
-        return decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input"), "<stdin>", Path()
-    return read_text(file), file, Path(file).parent
+def read_requirements(file: str, *, skip_steering: bool = False) -> Document:
+    if file != "-":
+        return read_file(file, skip_steering=skip_steering)
+    text = decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
+    return read_document(text, "<stdin>", Path(), skip_steering=skip_steering)
 
 
 def _save(path: Path, text: str) -> None:
@@ -93,3 +103,25 @@ def _save(path: Path, text: str) -> None:
         write_atomically(Path(os.path.realpath(path)), data)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}", "choose another path for -o") from None
+
+
+def add_explain_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--explain", action="store_true", help="show each build that lost, and why")
+
+
+@contextlib.contextmanager
+def explaining_a_refusal(args: argparse.Namespace) -> Iterator[None]:
+    try:
+        yield
+    except NoBuildError as refusal:
+        _show(args, refusal.rejected)
+        raise
+
+
+def explain(args: argparse.Namespace, plan: Plan) -> None:
+    _show(args, plan.choice.rejected if plan.choice else ())
+
+
+def _show(args: argparse.Namespace, rejected: Sequence[Rejection]) -> None:
+    if args.explain and rejected:
+        report("\n".join(explanation(rejected)))

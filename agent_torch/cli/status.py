@@ -12,12 +12,12 @@ import attrs
 from agent_torch import __version__
 from agent_torch.cli.options import add_config_option
 from agent_torch.cli.output import emit, emit_json
-from agent_torch.model.backend import dotted
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.settings import Settings
-from agent_torch.plugin import status
+from agent_torch.model.versions import dotted
+from agent_torch.plugin import activation
 from agent_torch.settings import load_settings
-from agent_torch.settings.agent_files import agent_config_files
+from agent_torch.settings.load import agent_config_files
 
 STATUS_FORMAT = 1
 
@@ -30,14 +30,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config_file = next(reversed(agent_config_files(args.config, os.environ)), None)
     settings = load_settings(config_file=config_file)
-    reason, hint = status.obstacle() or _switched_off(settings) or (None, None)
+    reason, hint = activation.why_inactive() or _switched_off(settings) or (None, None)
     facts = {
         "format": STATUS_FORMAT,
         "active": reason is None,
         "reason": reason,
         "hint": hint,
         "version": __version__,
-        "agent": status.agent_version(),
+        "agent": activation.agent_version(),
         "python": sys.executable,
         "config": config_file,
         "settings": dict(_described(settings)),

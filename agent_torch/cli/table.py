@@ -11,9 +11,9 @@ from packaging.version import Version
 from agent_torch.cli.options import add_config_option, settings_from
 from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.index.table import TABLE_FORMAT, Table
-from agent_torch.model.backend import backend_named
 from agent_torch.model.errors import InputError
-from agent_torch.model.paths import local_path
+from agent_torch.model.files import local_path
+from agent_torch.model.versions import backend_named
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

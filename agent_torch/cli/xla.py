@@ -8,9 +8,9 @@ from agent_torch.cli.install import add_install_options, carry_out
 from agent_torch.cli.options import settings_from
 from agent_torch.cli.output import report
 from agent_torch.environment.distributions import installed_packages
-from agent_torch.install import xla
-from agent_torch.install.build import prepare
 from agent_torch.install.installer import installer_for
+from agent_torch.install.session import InstallSession
+from agent_torch.install.xla_command import plan_runtime, settings_for
 from agent_torch.worker import worker_for
 
 
@@ -25,13 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_from(args)
     installer = installer_for(args.python)
-    installed = installed_packages(installer.python)
-    torch = xla.installed_torch(installed, installer.python)
-    settings = xla.settings_for(torch, settings)
-    worker = worker_for(settings, installer.python)
-    text = xla.requirements_for(torch, installed)
-    build = prepare(text, installer, worker, settings, report, origin="installed", choose=xla.choose_runtime)
-    carry_out(build, as_json=args.json)
+    settings = settings_for(installed_packages(installer.python), installer.python, settings_from(args))
+    with InstallSession(installer, worker_for(settings, installer.python), settings, report) as session:
+        plan_runtime(session)
+        carry_out(session, settings, as_json=args.json)
     return 0

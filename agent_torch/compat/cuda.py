@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from packaging.version import Version
 
-from agent_torch.choice.facts import base, distance, facts
-from agent_torch.choice.fit import Fit, assumed
-from agent_torch.choice.unfit import Unfit
-from agent_torch.model.backend import Backend, backend_named, dotted, numbers
-from agent_torch.model.wording import enumerated
+from agent_torch.facts.devices import (
+    CudaKernels,
+    can_target,
+    cuda_kernels,
+    has_minor_compatibility,
+    toolkit_drivers,
+)
+from agent_torch.model.choice import Cause, Fit, Unfit
+from agent_torch.model.findings import enumerated
+from agent_torch.model.versions import Backend, backend_named, distance, dotted, numbers, release_of
 from agent_torch.model.worker import Worker
 
-_FIRST_WITH_MINOR_COMPATIBILITY = 11
 # Embedded chips run only code built for exactly them; from CUDA 13.2 torch lifts that for two.
 _EMBEDDED = {(5, 3), (6, 2), (7, 2), (8, 7)}
 _ORDINARY_FROM_13_2 = {(7, 2), (8, 7)}
@@ -23,11 +27,11 @@ _RENUMBERED: Mapping[tuple[int, ...], tuple[int, ...]] = {(10, 1): (11, 0)}
 
 def check_cuda(version: Version, backend: Backend, worker: Worker) -> Fit:
     driver = check_driver(backend.toolkit, worker)
-    row, known = _kernels(base(version), backend, f"{worker.os} {worker.arch}")
+    row, known = _kernels(release_of(version), backend, f"{worker.os} {worker.arch}")
     lacking = [
         device
         for device in dict.fromkeys(worker.devices)
-        if not _has_machine_code(row["sass"], _capability(device), backend.toolkit)
+        if not _has_machine_code(row.sass, _capability(device), backend.toolkit)
     ]
     if known:
         kernels = _by_its_own_row(row, lacking, driver)
@@ -46,55 +50,56 @@ def has_embedded_gpu(worker: Worker) -> bool:
 
 
 def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
-    toolkits = {numbers(name): row for name, row in facts("drivers")["toolkits"].items()}
+    toolkits = toolkit_drivers(worker.os)
     same_major = [known for known in toolkits if known[0] == toolkit[0]]
     nearest = min(
         same_major or toolkits, key=lambda known: (abs(known[0] - toolkit[0]), abs(known[1] - toolkit[1]))
     )
-    needs = toolkits[nearest]["windows" if worker.os == "windows" else "linux"]
+    needs = toolkits[nearest]
     # From 11.1, a whole major shares one floor.
     cuda = dotted(toolkit[:1] if toolkit >= (11, 1) else toolkit)
-    needed = f"CUDA {cuda} needs driver {needs['floor']} or newer"
+    needed = f"CUDA {cuda} needs driver {needs.floor} or newer"
 
     # libcuda's own answer also covers forward compatibility, WSL2 and toolkits newer than the facts.
     if worker.driver_cuda:
         supported = numbers(worker.driver_cuda)[:2]
-        if supported < toolkit and not _FIRST_WITH_MINOR_COMPATIBILITY <= toolkit[0] == supported[0]:
+        is_compatible = toolkit[0] == supported[0] and has_minor_compatibility(toolkit)
+        if supported < toolkit and not is_compatible:
             needed = needed if same_major else f"it needs CUDA {dotted(toolkit)}"
             has = f"driver {worker.driver}" if worker.driver else "a driver"
-            raise Unfit("driver", f"{needed}, and this worker has {has}, for CUDA {worker.driver_cuda}")
+            raise Unfit(Cause.DRIVER, f"{needed}, and this worker has {has}, for CUDA {worker.driver_cuda}")
         return Fit(limited=supported < toolkit)
     if not worker.driver:
         return Fit(assumption=f"the worker's driver is unknown, and {needed}; assuming that it is")
     driver = numbers(worker.driver)
-    if driver < numbers(needs["floor"]):
-        raise Unfit("driver", f"{needed}, and this worker has {worker.driver}")
+    if driver < numbers(needs.floor):
+        raise Unfit(Cause.DRIVER, f"{needed}, and this worker has {worker.driver}")
     if toolkit[0] > nearest[0]:
         unknown = f"the driver that CUDA {dotted(toolkit)} needs is unknown; assuming that this one will do"
         return Fit(assumption=unknown, doubtful=True, limited=True)
-    return Fit(limited=driver < numbers(needs["minimum"]) or toolkit > nearest)
+    return Fit(limited=driver < numbers(needs.minimum) or toolkit > nearest)
 
 
-def _by_its_own_row(row: Mapping[str, Any], lacking: Sequence[str], driver: Fit) -> Fit:
+def _by_its_own_row(row: CudaKernels, lacking: Sequence[str], driver: Fit) -> Fit:
     if not lacking:
         return Fit()
     reason = _no_kernels(lacking)
     if not _may_have_ptx(row, lacking):
-        raise Unfit("kernels", f"{reason}, only for {enumerated(row['sass'])}")
+        raise Unfit(Cause.KERNELS, f"{reason}, only for {enumerated(row.sass)}")
     # A driver cannot compile PTX from a toolkit newer than itself.
     if driver.limited:
-        raise Unfit("kernels", f"{reason}, and the driver is too old to compile them from PTX")
-    if row["ptx"] is None:
+        raise Unfit(Cause.KERNELS, f"{reason}, and the driver is too old to compile them from PTX")
+    if row.ptx is None:
         return Fit(assumption=f"it has {reason}; assuming that it has PTX, which is unknown", doubtful=True)
     return Fit(compiles=True)
 
 
 def _by_another_row(
-    row: Mapping[str, Any], lacking: Sequence[str], driver: Fit, version: Version, toolkit: tuple[int, ...]
+    row: CudaKernels, lacking: Sequence[str], driver: Fit, version: Version, toolkit: tuple[int, ...]
 ) -> Fit:
     """Only what holds for every build of a toolkit can rule this one out."""
-    release = min(row["torch"], key=lambda other: distance(Version(other), version))
-    stand_in = f"torch {release} {row['backend']} on {row['platform']}"
+    release = min(row.torch, key=lambda other: distance(Version(other), version))
+    stand_in = f"torch {release} {row.backend} on {row.platform}"
     if not lacking:
         return assumed(stand_in, None)
     # PTX comes and goes between releases, so another build's is a doubtful thing to rely on.
@@ -102,9 +107,9 @@ def _by_another_row(
         return assumed(stand_in, f"at most PTX for compute capability {enumerated(lacking)}")
     reason, devices = _no_kernels(lacking), [_capability(device) for device in lacking]
     if any(_needs_its_own_code(device, toolkit) for device in devices):
-        raise Unfit("kernels", f"{reason}, an embedded chip that needs its vendor's build")
-    if not all(_can_target(toolkit, device) for device in devices):
-        raise Unfit("kernels", f"{reason}, which CUDA {dotted(toolkit)} cannot target")
+        raise Unfit(Cause.KERNELS, f"{reason}, an embedded chip that needs its vendor's build")
+    if not all(can_target(toolkit, device) for device in devices):
+        raise Unfit(Cause.KERNELS, f"{reason}, which CUDA {dotted(toolkit)} cannot target")
     return assumed(stand_in, reason)
 
 
@@ -113,22 +118,22 @@ def _no_kernels(devices: Sequence[str]) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernels(version: Version, backend: Backend, platform: str) -> tuple[Mapping[str, Any], bool]:
+def _kernels(version: Version, backend: Backend, platform: str) -> tuple[CudaKernels, bool]:
     """The row for a build, or the nearest row; and whether it is the build's own."""
-    rows = facts("kernels")["builds"]
+    rows = cuda_kernels()
     release = ".".join(map(str, (*version.release, 0, 0)[:3]))
     for row in rows:
-        if row["backend"] == str(backend) and row["platform"] == platform and release in row["torch"]:
+        if row.backend == str(backend) and row.platform == platform and release in row.torch:
             return row, True
 
-    def unlikeness(row: Mapping[str, Any]) -> tuple[object, ...]:
-        major, minor = (backend_named(row["backend"]) or backend).toolkit
+    def unlikeness(row: CudaKernels) -> tuple[object, ...]:
+        major, minor = (backend_named(row.backend) or backend).toolkit
         return (
-            row["platform"].split()[1] != platform.split()[1],
+            row.platform.split()[1] != platform.split()[1],
             abs(major - backend.toolkit[0]),
             abs(minor - backend.toolkit[1]),
-            row["platform"] != platform,
-            min(distance(Version(other), version) for other in row["torch"]),
+            row.platform != platform,
+            min(distance(Version(other), version) for other in row.torch),
         )
 
     return min(rows, key=unlikeness), False
@@ -141,9 +146,9 @@ def _has_machine_code(sass: Sequence[str], device: tuple[int, ...], toolkit: tup
     return any(target[0] == device[0] and target <= device for target in targets)
 
 
-def _may_have_ptx(row: Mapping[str, Any], devices: Sequence[str]) -> bool:
+def _may_have_ptx(row: CudaKernels, devices: Sequence[str]) -> bool:
     """Where a build's PTX is unknown, it could only be that of its newest target."""
-    targets = row["sass"][-1:] if row["ptx"] is None else row["ptx"]
+    targets = row.sass[-1:] if row.ptx is None else row.ptx
     return any(all(_capability(target) <= _capability(device) for device in devices) for target in targets)
 
 
@@ -155,7 +160,8 @@ def _capability(text: str) -> tuple[int, ...]:
     return _RENUMBERED.get(numbers(text), numbers(text))
 
 
-def _can_target(toolkit: tuple[int, ...], device: tuple[int, ...]) -> bool:
-    known, generation = facts("kernels"), str(device[0])
-    first = numbers(known["first_toolkit"].get(generation, "0"))
-    return first <= toolkit and bool(toolkit[0] <= known["last_toolkit_major"].get(generation, toolkit[0]))
+def assumed(stand_in: str, objection: str | None) -> Fit:
+    """The fit of a build that the facts lack, by the nearest one that they have."""
+    verdict = f"has {objection}" if objection else "would run"
+    assumption = f"its kernels are unknown; assuming those of {stand_in}, which {verdict}"
+    return Fit(assumption=assumption, doubtful=objection is not None)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
-
 import attrs
 from packaging.version import Version
 
-from agent_torch.choice.facts import distance, facts, nearest_release, series
-from agent_torch.choice.fit import Fit, assumed
-from agent_torch.choice.unfit import Unfit
-from agent_torch.compat.cuda import check_cuda, check_driver
-from agent_torch.model.backend import Backend, backend_named, dotted
-from agent_torch.model.wording import enumerated
+from agent_torch.compat.cuda import assumed, check_cuda, check_driver
+from agent_torch.facts.devices import RocmKernels, rocm_kernels, xpu_families
+from agent_torch.facts.releases import nearest_release
+from agent_torch.model.choice import Cause, Fit, Unfit
+from agent_torch.model.findings import enumerated
+from agent_torch.model.versions import Backend, backend_named, distance, series
 from agent_torch.model.worker import Worker
 
 _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
@@ -20,14 +18,9 @@ _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
 _XPU_ALIASES = {"ats": "dg2", "xe": "mtl"}
 
 
-def kind_for(worker: Worker) -> str:
-    """The kind of back end that a worker takes. A TPU is driven by XLA, from a CPU build."""
-    return worker.accelerator if worker.accelerator in _VENDORS else "cpu"
-
-
 def check_hardware(version: Version, backend: Backend, worker: Worker) -> Fit:
-    """Raises Unfit if the build is known not to run on the accelerator."""
-    check_kind(backend, kind_for(worker))
+    """Judge how well a build suits the accelerator. Raises Unfit if it is known not to run there."""
+    check_kind(backend, worker.backend_kind)
     if backend.kind in ("cuda", "rocm") and not worker.devices:
         fit = check_driver(backend.toolkit, worker) if backend.kind == "cuda" else Fit()
         return attrs.evolve(
@@ -42,19 +35,30 @@ def check_hardware(version: Version, backend: Backend, worker: Worker) -> Fit:
     return Fit()
 
 
+def may_run(backend: Backend, worker: Worker) -> bool:
+    """Whether a back end is for this kind of worker, and its driver accepts it."""
+    try:
+        check_kind(backend, worker.backend_kind)
+        if backend.kind == "cuda":
+            check_driver(backend.toolkit, worker)
+    except Unfit:
+        return False
+    return True
+
+
 def check_kind(backend: Backend, wanted: str) -> None:
     if backend.kind == wanted:
         return
     if backend.kind == "cpu":
-        raise Unfit("accelerator", f"it would not use the {_VENDORS[wanted]} GPU")
-    raise Unfit("accelerator", f"it is built for {_VENDORS[backend.kind]} GPUs")
+        raise Unfit(Cause.ACCELERATOR, f"it would not use the {_VENDORS[wanted]} GPU")
+    raise Unfit(Cause.ACCELERATOR, f"it is built for {_VENDORS[backend.kind]} GPUs")
 
 
-def objection(version: Version, backend: Backend | None, worker: Worker) -> str | None:
+def why_unfit(version: Version, backend: Backend | None, worker: Worker) -> str | None:
     """Why a build that someone else chose would not use the accelerator. None stands for PyPI's build."""
     backend = backend or nearest_release(version).pypi_backend(worker.os, worker.arch)
     # Every build computes on the CPU.
-    if backend is None or kind_for(worker) == "cpu":
+    if backend is None or worker.backend_kind == "cpu":
         return None
     try:
         check_hardware(version, backend, worker)
@@ -63,45 +67,41 @@ def objection(version: Version, backend: Backend | None, worker: Worker) -> str 
     return None
 
 
-def lacks_xccl(version: Version, worker: Worker) -> bool:
-    return worker.os == "linux" and series(version) < series(Version(facts("xpu")["xccl_from"]))
-
-
 def _check_rocm(version: Version, backend: Backend, worker: Worker) -> Fit:
-    rows = facts("rocm")["builds"]
+    rows = rocm_kernels()
 
-    def unlikeness(row: Mapping[str, Any]) -> tuple[object, ...]:
-        apart = min(distance(Version(other), version)[:2] for other in row["torch"])
-        newest = backend_named(row["backends"][-1]) or backend
-        return str(backend) not in row["backends"], apart, [-part for part in newest.toolkit]
+    def unlikeness(row: RocmKernels) -> tuple[object, ...]:
+        apart = min(distance(Version(other), version)[:2] for other in row.torch)
+        newest = backend_named(row.backends[-1]) or backend
+        return str(backend) not in row.backends, apart, [-part for part in newest.toolkit]
 
     row = min(rows, key=unlikeness)
     known = unlikeness(row)[:2] == (False, (0, 0))
-    lacking = [device for device in dict.fromkeys(worker.devices) if device not in row["targets"]]
+    lacking = [device for device in dict.fromkeys(worker.devices) if device not in row.targets]
     reason = f"no kernels for {enumerated(lacking)}" if lacking else None
     if not known:
-        return assumed(f"torch {row['torch'][-1]} {row['backends'][-1]}", reason)
+        return assumed(f"torch {row.torch[-1]} {row.backends[-1]}", reason)
     if not lacking:
         return Fit()
-    ruled_out = {target for other in rows for target in other["targets"]} - set(row.get("perhaps", ()))
+    ruled_out = {target for other in rows for target in other.targets} - set(row.perhaps)
     if ruled_out.intersection(lacking):
-        raise Unfit("kernels", f"{reason}, only for {enumerated(row['targets'])}")
+        raise Unfit(Cause.KERNELS, f"{reason}, only for {enumerated(row.targets)}")
     return Fit(
         assumption=f"assuming that it has kernels for {enumerated(lacking)}, which is unknown", doubtful=True
     )
 
 
 def _check_xpu(version: Version, worker: Worker) -> Fit:
-    """The driver can compile kernels for a family that has none built in, so nothing is ruled out."""
-    families = facts("xpu")["families"]
-    nearest = min(families, key=lambda other: distance(Version(other), version))
+    """Judge an XPU build. The driver can compile kernels for any family, so none is ruled out."""
+    families = xpu_families()
+    nearest = min(families, key=lambda other: distance(other, version))
     built = {_xpu_family(family) for family in families[nearest]}
     lacking = [device for device in dict.fromkeys(worker.devices) if _xpu_family(device) not in built]
     if lacking:
         return Fit(
             assumption=f"it has no precompiled kernels for {enumerated(lacking)}; assuming that they compile"
         )
-    if nearest != dotted(series(version)):
+    if series(nearest) != series(version):
         return assumed(f"torch {nearest}", None)
     return Fit()
 

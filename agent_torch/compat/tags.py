@@ -12,10 +12,10 @@ from typing import Iterable, Sequence
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag
 
-from agent_torch.choice.unfit import Unfit
-from agent_torch.model.backend import dotted, numbers
-from agent_torch.model.wheel import Wheel
-from agent_torch.model.wording import enumerated, python_name
+from agent_torch.model.choice import Cause, Unfit
+from agent_torch.model.findings import enumerated
+from agent_torch.model.versions import dotted, numbers
+from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 
 _VERSIONED = re.compile(r"(manylinux|musllinux|macosx)_(\d+)_(\d+)_(.+)")
@@ -31,12 +31,12 @@ def best_fitting(wheels: Sequence[Wheel], worker: Worker) -> Wheel:
 
     def preference(wheel: Wheel) -> tuple[object, ...]:
         closeness = max(_closeness(tag, worker) for tag in wheel.tags if _fits(tag, worker))
-        return wheel.origin == "find-links", wheel.backend is not None, closeness, wheel.build
+        return wheel.origin is Origin.FIND_LINKS, wheel.backend is not None, closeness, wheel.build
 
     fitting = [wheel for wheel in wheels if fits(wheel, worker)]
     if not fitting:
         needed = next(each.requires_python for each in wheels if not _allows_python(each, worker))
-        raise Unfit("python", f"it needs Python {needed}, and this worker has {worker.python}")
+        raise Unfit(Cause.PYTHON, f"it needs Python {needed}, and this worker has {worker.python}")
     return max(fitting, key=preference)
 
 
@@ -52,17 +52,17 @@ def require_fit(tags: Iterable[Tag], worker: Worker) -> None:
     here = {tag: need for tag in tags if (need := _system_needed(tag.platform, worker)) is not None}
     if not here:
         system = "linux without glibc" if worker.os == "linux" and not worker.glibc else worker.os
-        raise Unfit("platform", f"no wheel for {system} {worker.arch}")
+        raise Unfit(Cause.PLATFORM, f"no wheel for {system} {worker.arch}")
     needs = [need for tag, need in here.items() if _python_fits(tag, worker)]
     if not needs:
-        raise Unfit("python", f"no wheel for Python {python_name(worker)}{_pythons_served(here)}")
+        raise Unfit(Cause.PYTHON, f"no wheel for Python {worker.python_name}{_pythons_served(here)}")
     require_system(min(needs), worker)
 
 
 def require_system(needed: tuple[int, ...], worker: Worker, subject: str = "it") -> None:
     """Raises Unfit if the worker's glibc or macOS is older than needed."""
     if needed > _system(worker):
-        cause, name = ("macos", "macOS") if worker.os == "macos" else ("glibc", "glibc")
+        cause, name = (Cause.MACOS, "macOS") if worker.os == "macos" else (Cause.GLIBC, "glibc")
         has = worker.macos or worker.glibc or "none"
         raise Unfit(cause, f"{subject} needs {name} {dotted(needed)}, and this worker has {has}")
 
@@ -75,16 +75,10 @@ def _fits(tag: Tag, worker: Worker) -> bool:
 
 
 def _allows_python(wheel: Wheel, worker: Worker) -> bool:
-    """Where the worker's patch release is unknown, a late one stands for it."""
-    if not wheel.requires_python:
-        return True
     try:
-        allowed = SpecifierSet(wheel.requires_python)
+        return not wheel.requires_python or worker.python_version in SpecifierSet(wheel.requires_python)
     except InvalidSpecifier:
         return True  # So says pip.
-    return allowed.contains(worker.python) or (
-        worker.python.count(".") == 1 and f"{worker.python}.99" in allowed
-    )
 
 
 def _closeness(tag: Tag, worker: Worker) -> tuple[object, ...]:
@@ -112,7 +106,9 @@ def _system_needed(platform: str, worker: Worker) -> tuple[int, ...] | None:
     family, _, arch = platform.partition("_")
     if worker.os != "linux" or arch != worker.arch:
         return None
-    return () if family == "linux" else _LEGACY_GLIBC.get(family) if worker.glibc else None
+    if family == "linux":
+        return ()
+    return _LEGACY_GLIBC.get(family) if worker.glibc else None
 
 
 def _python_fits(tag: Tag, worker: Worker) -> bool:

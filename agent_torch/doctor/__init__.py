@@ -1,6 +1,6 @@
 """Does an environment work on this worker? First from its files, then by running it."""
 
-from agent_torch.doctor.result import Result
+from agent_torch.doctor.examined import Result
 from agent_torch.doctor.running import running_checks
 from agent_torch.doctor.static import static_checks
 

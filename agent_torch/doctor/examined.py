@@ -1,17 +1,19 @@
-"""The environment under examination."""
+"""The environment under examination, and the result of one check."""
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Literal, Mapping
 
 import attrs
 
 from agent_torch.environment.distributions import Distribution, distributions
 from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
-from agent_torch.install.variables import variables_for
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
+from agent_torch.projects.xla.variables import variables_for
+
+Status = Literal["ok", "warning", "failed", "skipped"]
 
 
 @attrs.frozen(kw_only=True)
@@ -58,3 +60,13 @@ def examine(python: str, worker: Worker, environ: Mapping[str, str]) -> Examined
     return Examined(
         interpreter=interpreter, worker=worker, distributions=found, environ={**environ, **variables}
     )
+
+
+@attrs.frozen
+class Result:
+    """``check`` is a stable name for programs. Every warning and failure has a ``fix``."""
+
+    check: str
+    status: Status
+    message: str
+    fix: str | None = None

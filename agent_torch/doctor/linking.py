@@ -7,26 +7,21 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from agent_torch.compat.elf import ElfError, read_symbols
-from agent_torch.doctor.examined import Examined
+from agent_torch.doctor.examined import Examined, Result, Status
 from agent_torch.doctor.loader import Loader, Problem
-from agent_torch.doctor.result import Result, Status
 from agent_torch.environment.distributions import Distribution
+from agent_torch.facts.releases import FIRST
+from agent_torch.facts.stack import PROJECTS
 
 # The files that importing each package loads, in order. Optional ones, such as codecs, are left out.
 _TORCH_FILES = ("torch/lib/libtorch_global_deps.so", "torch/_C.*so")
 _XLA_SHIM = "_XLAC_cuda_functions.*so"
-_EXTENSIONS = {
-    "torch-xla": ("_XLAC.*so",),
-    "torchvision": ("torchvision/_C.*so", "torchvision/_C_stable.*so"),
-    "torchaudio": ("torchaudio/lib/libtorchaudio.*so", "torchaudio/_torchaudio.*so"),
-    "torchtext": ("torchtext/lib/libtorchtext.*so", "torchtext/_torchtext.*so"),
-}
+_EXTENSIONS = {row.name: row.libraries for row in PROJECTS if row.libraries}
 # torch opens these folders by itself when the loader fails, wherever on sys.path they lie.
 _RUNTIME_FOLDERS = ("nvidia/*/lib", "cusparselt/lib", "_rocm_sdk*/lib", "_rocm_sdk*/lib/*/lib")
 # Names in torch's C++ namespaces (with their vtables, type info and thunks), and its stable C interface.
 _TORCH_SYMBOL = re.compile(r"_Z(T[VISHW]|Thn\d+_)?N[KRO]*(2at|3c10|5torch|6caffe2)|(aoti_)?torch_")
 _CUDA_LIBRARY = re.compile(r"lib(cu[a-zA-Z]+|nccl|nv[a-zA-Z_]+)\.so")
-_FIRST_XCCL = (2, 8)
 
 
 def check_linking(environment: Examined) -> Iterator[Result]:
@@ -153,7 +148,7 @@ def _check_cudnn(loader: Loader) -> Result:
 
 def _check_xccl(loader: Loader, environment: Examined) -> Result:
     version = environment.torch.version
-    if version.release[:2] < _FIRST_XCCL:
+    if version.release[:2] < FIRST.xccl:
         message = f"torch {version} has no XCCL, so no collectives between XPU devices"
         return Result("xccl", "warning", message, "use torch 2.8 or later for distributed training")
     if oneccl := environment.packages.get("oneccl"):

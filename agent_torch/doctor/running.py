@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Iterator, Mapping
 
-from agent_torch.doctor import collectives, exercise
-from agent_torch.doctor.examined import Examined, examine
-from agent_torch.doctor.result import Result
+from agent_torch.doctor import exercise
+from agent_torch.doctor.examined import Examined, Result, examine
 from agent_torch.environment.programs import Outcome, run
 from agent_torch.model.worker import Worker
 
@@ -46,7 +45,7 @@ def _checks(environment: Examined, limit: float) -> Iterator[Result]:
         yield computed
         if computed.status == "ok":
             yield from _numpy(outcome, environment)
-            yield from collectives.check_all_reduce(kind, len(devices or ()), environment, limit)
+            yield from exercise.check_all_reduce(kind, len(devices or ()), environment, limit)
         elif kind == "cpu":
             return
     accelerator = environment.worker.accelerator

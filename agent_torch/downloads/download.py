@@ -21,7 +21,7 @@ from agent_torch.downloads.progress import Progress, size_text
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InstallError
 from agent_torch.model.settings import PYTORCH_HOSTS, Settings
-from agent_torch.model.wheel import Wheel
+from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.net.hosts import host_of
 from agent_torch.net.http import Session
 from agent_torch.net.parallel import in_parallel
@@ -34,10 +34,10 @@ _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30
 _PLAIN_FILENAME = re.compile(r"[A-Za-z0-9][\w.+!-]*\.whl", re.ASCII)
 _HASH_ORIGINS = {
-    "index": "the index page",
-    "cache": "the cached index page",
-    "table": "the static table",
-    "find-links": "the find-links page",
+    Origin.INDEX: "the index page",
+    Origin.CACHE: "the cached index page",
+    Origin.TABLE: "the static table",
+    Origin.FIND_LINKS: "the find-links page",
 }
 
 _Item = TypeVar("_Item")
@@ -272,3 +272,12 @@ def _announcement(wheel: Wheel, stream: Stream) -> str:
 def _unavailable(failures: dict[str, StreamFailed]) -> Unavailable:
     causes = "; ".join(f"{hide_credentials(url)}: {failure}" for url, failure in failures.items())
     return Unavailable(f"cannot download {causes}")
+
+
+def why_unavailable(wheel: Wheel, settings: Settings) -> str | None:
+    """Ask for a wheel without downloading it, and without waiting for a slow mirror."""
+    try:
+        Downloader(settings, Progress(lambda message: None)).look_at(wheel, patient=False)
+    except Unavailable as error:
+        return error.message
+    return None

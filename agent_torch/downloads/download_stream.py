@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator
 import attrs
 import requests
 
-from agent_torch.model.paths import local_path
+from agent_torch.model.files import local_path
 from agent_torch.net.http import (
     REQUEST_ERRORS,
     RefusedRedirect,

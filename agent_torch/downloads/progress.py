@@ -8,6 +8,8 @@ import threading
 import time
 from typing import Callable
 
+from agent_torch.model.findings import Finding, Report
+
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_FRAMES = 0.1
 _BAR_WIDTH = 24
@@ -22,7 +24,7 @@ def size_text(size: float) -> str:
 class Progress:
     """Shared by the downloading threads. Messages go through ``say``, so that they do not tear the bar."""
 
-    def __init__(self, report: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, report: Report, clock: Callable[[], float] = time.monotonic) -> None:
         self._report = report
         self._clock = clock
         self._terminal = sys.stderr if sys.stderr and sys.stderr.isatty() else None
@@ -36,7 +38,7 @@ class Progress:
     def __contains__(self, key: str) -> bool:
         return key in self._files
 
-    def say(self, message: str) -> None:
+    def say(self, message: str | Finding) -> None:
         with self._lock:
             self._erase()
             self._report(message)

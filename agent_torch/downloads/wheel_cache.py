@@ -14,7 +14,7 @@ import re
 import shutil
 import time
 from pathlib import Path
-from typing import Callable, ContextManager, Iterable, Mapping
+from typing import ContextManager, Iterable, Mapping
 
 import attrs
 
@@ -28,9 +28,9 @@ from agent_torch.downloads.download import (
 )
 from agent_torch.downloads.locks import hold_until_exit, lock, remove_unless_held, try_lock
 from agent_torch.downloads.progress import Progress, size_text
-from agent_torch.model.paths import local_path
+from agent_torch.model.files import local_path, write_atomically
+from agent_torch.model.findings import Code, Report
 from agent_torch.model.settings import Settings
-from agent_torch.model.text import write_atomically
 from agent_torch.model.wheel import Wheel
 
 # The layout's version is in the folder's name, so releases with different layouts never meet.
@@ -40,12 +40,10 @@ _PATIENCE_SECONDS = 300
 _KEY = re.compile(r"[0-9a-f]{32}")
 
 
-def cached_wheels(
-    wheels: Iterable[Wheel], settings: Settings, report: Callable[[str], None]
-) -> Mapping[Wheel, Path]:
+def cached_wheels(wheels: Iterable[Wheel], settings: Settings, report: Report) -> Mapping[Wheel, Path]:
     """A verified file for each wheel, which stays for as long as this process runs.
 
-    A wheel that cannot be downloaded or stored is left out, with a warning: the installer may yet get it.
+    A wheel that cannot be downloaded or stored is left out, with a note: the installer may yet get it.
     One that arrives with another hash raises InstallError.
     """
     if not settings.wheel_cache_gb:
@@ -58,6 +56,23 @@ def cached_wheels(
         progress.finish()
     cache.evict()
     return {wheel: path for wheel, path in paths.items() if path}
+
+
+def is_cached(wheel: Wheel, settings: Settings) -> bool:
+    with contextlib.suppress(Unavailable):
+        return bool(settings.wheel_cache_gb) and os.path.exists(_place_of(wheel, settings)[1])
+    return False
+
+
+def _root_of(settings: Settings) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(settings.cache_dir)), FOLDER)
+
+
+def _place_of(wheel: Wheel, settings: Settings) -> tuple[_Entry, Path]:
+    # With a hash, the host does not matter: a mirror's copy and the origin's are one entry.
+    name = Path(str(wheel.backend or "any"), plain_filename(wheel))
+    key = hashlib.sha256(f"{wheel.sha256 or wheel.url} {name.as_posix()}".encode()).hexdigest()[:32]
+    return _Entry(_root_of(settings) / key), _root_of(settings) / key / name
 
 
 @attrs.frozen
@@ -109,9 +124,9 @@ class _Entry:
 
 class _Cache:
     def __init__(self, settings: Settings, progress: Progress) -> None:
-        self._root = Path(os.path.abspath(os.path.expanduser(settings.cache_dir)), FOLDER)
+        self._settings = settings
+        self._root = _root_of(settings)
         self._limit = int(settings.wheel_cache_gb * 1e9)
-        self._offline = settings.offline
         self._downloader = Downloader(settings, progress)
         self._say = progress.say
 
@@ -122,7 +137,7 @@ class _Cache:
             cause = error.message
         except OSError as error:
             cause = f"cannot use the wheel cache in {self._root}: {error.strerror or error}"
-        self._say(f"warning: {cause}; the installer will fetch {wheel.name} itself")
+        self._say(Code.CACHE_UNUSABLE.note(f"{cause}; the installer will fetch {wheel.name} itself"))
         return None
 
     def evict(self, room: int = 0) -> None:
@@ -142,14 +157,12 @@ class _Cache:
             except OSError as error:
                 failures.append(f"{entry.folder}: {error.strerror or error}")
         if failures and excess > 0:
-            self._say(f"warning: the wheel cache stays over its limit: cannot remove {failures[0]}")
+            self._say(
+                Code.CACHE_UNUSABLE.note(f"the wheel cache stays over its limit: cannot remove {failures[0]}")
+            )
 
     def _provide(self, wheel: Wheel) -> Path | None:
-        # With a hash, the host does not matter: a mirror's copy and the origin's are one entry.
-        name = Path(str(wheel.backend or "any"), plain_filename(wheel))
-        key = hashlib.sha256(f"{wheel.sha256 or wheel.url} {name.as_posix()}".encode()).hexdigest()[:32]
-        entry = _Entry(self._root / key)
-        path = entry.folder / name
+        entry, path = _place_of(wheel, self._settings)
         seen = _identity(path)
         if seen and self._is_usable(wheel, entry, path):
             return path
@@ -163,7 +176,7 @@ class _Cache:
         return path
 
     def _may_fetch(self, wheel: Wheel) -> bool:
-        return not self._offline or bool(local_path(wheel.url))
+        return not self._settings.offline or bool(local_path(wheel.url))
 
     def _is_usable(self, wheel: Wheel, entry: _Entry, path: Path) -> bool:
         """Whether the stored file is the wheel. If it is, nobody evicts it from now on."""
@@ -175,7 +188,9 @@ class _Cache:
             os.utime(path)
         try:
             if file_sha256(path) != expected.lower():
-                self._say(f"warning: the cached {path.name} is damaged; downloading it again")
+                self._say(
+                    Code.CACHE_UNUSABLE.note(f"the cached {path.name} is damaged; downloading it again")
+                )
                 return False
             hold_until_exit(path)
             path.stat()
@@ -191,7 +206,7 @@ class _Cache:
             try:
                 size, revision = self._downloader.look_at(wheel)
             except Unavailable as error:
-                self._say(f"warning: {error.message}; the cached copy may be out of date")
+                self._say(Code.CACHE_UNUSABLE.note(f"{error.message}; the cached copy may be out of date"))
             else:
                 if not revision or revision != receipt.revision or size not in (None, receipt.size):
                     return None

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 from pathlib import Path
-from typing import Mapping
+from typing import Iterator, Mapping
 
 import attrs
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
-from agent_torch.model.backend import CPU, Backend, backend_named, numbers
+from agent_torch.facts.stack import FAMILY
+from agent_torch.model.requires import metadata_fields
+from agent_torch.model.versions import CPU, NEWEST, Backend, backend_named, numbers
 from agent_torch.model.wheel import Installed
 
+STAND_IN_SUMMARY = "A stand-in of agent-torch's, without files"
+
 _ASSIGNMENT = re.compile(r"""^(\w+)[ \t]*(?::[^=\n]+)?=[ \t]*['"]([^'"\n]+)['"]""", re.MULTILINE)
-# A build reads the environment several times, and email.parser is slow on licences and classifiers.
-_FIELD = re.compile(r"\n(name|version|requires-dist):(.*(?:\n[ \t].*)*)", re.IGNORECASE | re.ASCII)
 # The constructor of c10::Error takes a std::string, whose mangled name depends on the ABI.
 _ERROR_CONSTRUCTOR = re.compile(rb"_ZN3c105ErrorC[12]ENS_14SourceLocationE(?:RK)?(Ss|NSt7__cxx11)")
 
@@ -29,6 +32,7 @@ class Distribution:
 
     installed: Installed
     info: Path
+    is_stand_in: bool = False
 
     @property
     def folder(self) -> Path:
@@ -37,18 +41,50 @@ class Distribution:
 
 
 def distributions(interpreter: Interpreter) -> dict[str, Distribution]:
-    """By normalised name. The first on the path wins, as for imports; like pip, we skip broken metadata."""
+    """The real distributions by normalised name. The first on the path wins, as for imports."""
     found: dict[str, Distribution] = {}
-    for folder in interpreter.path:
-        infos = _metadata_in(folder)
-        inherited = bool(infos) and interpreter.is_virtual and not _is_within(folder, interpreter.prefix)
-        for info in infos:
-            installed = _read_metadata(info, inherited)
-            if installed and installed.name not in found:
-                if installed.name == "torch":
-                    installed = _with_build(installed, info.parent / "torch")
-                found[installed.name] = Distribution(installed, info)
+    for distribution in all_distributions(interpreter):
+        if not distribution.is_stand_in:
+            found.setdefault(distribution.installed.name, distribution)
     return found
+
+
+def all_distributions(interpreter: Interpreter) -> Iterator[Distribution]:
+    """In the order of the path, hidden ones too. Like pip, we skip broken metadata."""
+    for folder in dict.fromkeys(interpreter.path):
+        infos = metadata_folders(folder)
+        inherited = bool(infos) and interpreter.is_virtual and not _is_within(folder, interpreter.prefix)
+        yield from filter(None, (read_distribution(info, inherited=inherited) for info in infos))
+
+
+def read_distribution(info: Path, *, inherited: bool = False) -> Distribution | None:
+    fields = metadata_fields(_text(info / "METADATA") or _text(info / "PKG-INFO") or _text(info))
+    try:
+        name, version = canonicalize_name(fields["name"][0]), Version(fields["version"][0])
+    except (IndexError, InvalidVersion):
+        return None
+    requires = tuple(fields["requires-dist"]) or _egg_requires(info)
+    package = Installed(
+        name=name, version=version, url=_direct_url(info), inherited=inherited, requires=requires
+    )
+    # Release 1.0 marked its stand-ins by their folder, or by their version where pip recorded no URL.
+    is_old_stand_in = "/agent-torch-placeholders/" in (package.url or "") or (
+        name in FAMILY and version == NEWEST
+    )
+    if is_old_stand_in or fields["summary"] == [STAND_IN_SUMMARY]:
+        return Distribution(package, info, is_stand_in=True)
+    return Distribution(_with_build(package, info.parent / "torch") if name == "torch" else package, info)
+
+
+def _egg_requires(info: Path) -> tuple[str, ...]:
+    """What an ``.egg-info`` of an older setuptools keeps in a file of its own."""
+    if not os.path.isfile(info / "requires.txt"):
+        return ()
+    import importlib.metadata
+
+    with contextlib.suppress(OSError, ValueError):
+        return tuple(importlib.metadata.PathDistribution(info).requires or ())
+    return ()
 
 
 def installed_packages(python: str | None, environ: Mapping[str, str] | None = None) -> dict[str, Installed]:
@@ -61,7 +97,7 @@ def _is_within(path: str, folder: str) -> bool:
     return Path(os.path.realpath(folder)) in Path(os.path.realpath(path)).parents
 
 
-def _metadata_in(folder: str) -> list[Path]:
+def metadata_folders(folder: str | Path) -> list[Path]:
     try:
         names = [
             name for name in os.listdir(folder or ".") if name.lower().endswith((".dist-info", "egg-info"))
@@ -70,26 +106,6 @@ def _metadata_in(folder: str) -> list[Path]:
         return []
     # An interrupted pip leaves ~orch-2.1.dist-info behind.
     return [Path(folder, name) for name in sorted(names) if not name.startswith("~")]
-
-
-def _read_metadata(info: Path, inherited: bool) -> Installed | None:
-    text = _text(info / "METADATA") or _text(info / "PKG-INFO") or _text(info)
-    found = _FIELD.findall("\n" + text.partition("\n\n")[0])
-    fields = [(key.lower(), value.strip()) for key, value in found]
-    first = dict(reversed(fields))
-    try:
-        version = Version(first.get("version", ""))
-    except InvalidVersion:
-        return None
-    if not first.get("name"):
-        return None
-    return Installed(
-        name=canonicalize_name(first["name"]),
-        version=version,
-        url=_direct_url(info),
-        inherited=inherited,
-        requires=tuple(value for key, value in fields if key == "requires-dist"),
-    )
 
 
 def _direct_url(info: Path) -> str | None:

@@ -1,43 +1,34 @@
-"""What each worker of a fleet would make of a requirements file, before the task is enqueued."""
+"""What each worker of a fleet would make of a requirements file, as JSON and as a table."""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any, Mapping
+import textwrap
+from typing import Any, Iterator, Mapping, Sequence
 
 import attrs
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch import pipeline
+from agent_torch.choice.choose import choose
+from agent_torch.facts.stack import NEEDING_TORCH
 from agent_torch.fleet.members import Fleet, Kind
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.reader import read_document
 from agent_torch.inputs.wants import active_lines
-from agent_torch.model.errors import CheckError, NoBuildError
-from agent_torch.model.names import NEEDING_TORCH, brings_own_xla
-from agent_torch.model.plan import Choice, Plan
+from agent_torch.model.choice import Choice, Pick, Request, Source, Want
+from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError
+from agent_torch.model.findings import Level, abridged, messages
+from agent_torch.model.line import Document
 from agent_torch.model.settings import Settings
+from agent_torch.model.worker import Worker
+from agent_torch.pipeline import query_for
+from agent_torch.plan import Plan
 
 MATRIX_FORMAT = 1
-_PLAN_KEYS = ("backend", "xla_device", "packages", "warnings", "notes")
 
-
-@attrs.frozen
-class Requirements:
-    """A file's text, its name for messages, and the folder that its includes start from."""
-
-    text: str = attrs.field(repr=False)
-    origin: str = "requirements"
-    base: Path | None = None
-
-
-@attrs.frozen
-class Refusal:
-    """Why a worker cannot run something. ``causes`` has one word for each kind of obstacle."""
-
-    message: str
-    hints: tuple[str, ...]
-    causes: tuple[str, ...]
+_HEADINGS = ("WORKER", "MACHINE", "PYTHON", "BUILD", "PACKAGES")
+_NAMES_SHOWN = 3
+_SOURCES = {Source.PYPI: " (PyPI)", Source.OWN: " (yours)"}
 
 
 @attrs.frozen
@@ -52,7 +43,7 @@ class Common:
 @attrs.frozen
 class Matrix:
     fleet: Fleet
-    answers: Mapping[Kind, Plan | Refusal]
+    answers: Mapping[Kind, Plan | AgentTorchError]
     newest: Common | None
 
     def runs_on(self, worker: str) -> bool:
@@ -78,65 +69,51 @@ class Matrix:
         }
 
 
-def build_matrix(requirements: Requirements, fleet: Fleet, settings: Settings) -> Matrix:
-    """Each kind of worker is resolved once, and each page is fetched once."""
+def build_matrix(document: Document, fleet: Fleet, settings: Settings) -> Matrix:
+    """Plan the list for each kind of worker once, and fetch each page once."""
     catalog = Catalog(settings)
-    answers = {kind: answer_for(requirements, kind, settings, catalog) for kind in fleet.kinds}
-    return Matrix(fleet, answers, _newest_on_all(requirements, fleet, settings, catalog))
+    answers = {kind: answer_for(document, kind, settings, catalog) for kind in fleet.kinds}
+    return Matrix(fleet, answers, _newest_on_all(document, fleet, settings, catalog))
 
 
 def answer_for(
-    requirements: Requirements, kind: Kind, settings: Settings, catalog: Catalog
-) -> Plan | Refusal:
-    """Raises InputError: a line that cannot be read is no worker's fault."""
-    text, origin, base = requirements.text, requirements.origin, requirements.base
+    document: Document, kind: Kind, settings: Settings, catalog: Catalog
+) -> Plan | AgentTorchError:
+    """Plan the list for one kind of worker. Raises InputError: an unreadable line is no worker's fault."""
     try:
-        return pipeline.rewrite(
-            text, kind.worker, kind.settings(settings), origin=origin, base=base, catalog=catalog
-        )
-    except NoBuildError as error:
-        return Refusal(error.message, error.hints, _causes(error))
-    except CheckError as error:
-        return Refusal(error.message, error.hints, ("strict",))
+        return pipeline.rewrite(document, kind.worker, kind.settings(settings), catalog)
+    except (NoBuildError, CheckError) as refusal:
+        return refusal
 
 
-def _causes(error: NoBuildError) -> tuple[str, ...]:
-    """That the other vendors' builds do not run goes without saying, unless there are no others."""
-    causes = dict.fromkeys(rejection.cause for rejection in error.rejected)
-    return tuple(cause for cause in causes if cause != "accelerator" or len(causes) == 1)
-
-
-def _newest_on_all(
-    requirements: Requirements, fleet: Fleet, settings: Settings, catalog: Catalog
-) -> Common | None:
-    """With the file's pins lifted, a ceiling comes down to the oldest worker's newest until all agree.
+def _newest_on_all(document: Document, fleet: Fleet, settings: Settings, catalog: Catalog) -> Common | None:
+    """With the file's pins lifted, bring a ceiling down to the oldest worker's newest until all agree.
 
     A release that runs with a warning, such as one that leaves a TPU idle, loses to an older one without.
     """
-    lines = read_document(requirements.text, requirements.origin, requirements.base).all_lines()
-    unpinned = {}
+    lines, queries = document.flattened(), []
     for kind in fleet.kinds:
-        names = [line.name for line in active_lines(lines, kind.worker) if line.name and not line.constraint]
-        if any(name in NEEDING_TORCH for name in names):
-            kept = [name for name in names if name in NEEDING_TORCH or brings_own_xla([name])]
-            unpinned[kind] = [name for name in dict.fromkeys(kept) if name != "torch"]
-    settings = attrs.evolve(settings, nearest=False, strict=False, nightly=False)
-
+        names = frozenset(
+            line.name for line in active_lines(lines, kind.worker) if line.name and line.installs
+        )
+        if wanted := names.intersection(NEEDING_TORCH):
+            request = Request(wants={name: Want(name=name) for name in {"torch", *wanted}}, projects=names)
+            releases_only = attrs.evolve(kind.settings(settings), nearest=False, nightly=False)
+            queries.append(query_for(request, kind.worker, releases_only, catalog))
     found: list[tuple[int, Common]] = []
     ceiling = ""
-    while unpinned:
-        choices = []
-        for kind, names in unpinned.items():
-            answer = answer_for(Requirements("\n".join([f"torch{ceiling}", *names])), kind, settings, catalog)
-            if isinstance(answer, Plan) and answer.choice:
-                choices.append(answer.choice)
-        if len(choices) < len(unpinned):
+    while queries:
+        try:
+            choices = [
+                choose(query.wanting(Want(name="torch", range=SpecifierSet(ceiling)))) for query in queries
+            ]
+        except NoBuildError:
             break
-        versions = {Version(choice.torch.version.public) for choice in choices if choice.torch.version}
+        versions = {choice.build.version for choice in choices if choice.build}
         if len(versions) > 1:
             ceiling = f"<={min(versions)}"
             continue
-        warned = sum(bool(choice.warnings) for choice in choices)
+        warned = sum(bool(messages(choice.findings, Level.WARNING)) for choice in choices)
         found.append((warned, _common(min(versions), choices)))
         if not warned:
             break
@@ -145,22 +122,84 @@ def _newest_on_all(
 
 
 def _common(version: Version, choices: list[Choice]) -> Common:
-    releases: dict[str, set[str]] = {}
+    versions: dict[str, set[str]] = {"torch": {version.public}}
     for pick in (pick for choice in choices for pick in choice.picks):
-        if pick.version and not pick.added:
-            releases.setdefault(pick.name, set()).add(pick.version.public)
-    pins = tuple(f"{name}=={min(each)}" if len(each) == 1 else name for name, each in releases.items())
-    warnings = dict.fromkeys(warning for choice in choices for warning in choice.warnings)
-    return Common(version, pins, tuple(warnings))
+        if pick.version and not pick.added and pick.name in NEEDING_TORCH:
+            versions.setdefault(pick.name, set()).add(pick.version.public)
+    pins = tuple(f"{name}=={min(each)}" if len(each) == 1 else name for name, each in versions.items())
+    findings = dict.fromkeys(finding for choice in choices for finding in choice.findings)
+    return Common(version, pins, messages(findings, Level.WARNING))
 
 
-def _answer_json(kind: Kind, answer: Plan | Refusal) -> Mapping[str, Any]:
-    """Both answers have the same keys."""
-    runs = isinstance(answer, Plan)
-    plan = (answer if isinstance(answer, Plan) else Plan(worker=kind.worker, text="")).to_json()
-    return {
-        "runs": runs,
-        "worker": plan["worker"],
-        **{key: plan[key] for key in _PLAN_KEYS},
-        "error": attrs.asdict(answer) if isinstance(answer, Refusal) else None,
+def _answer_json(kind: Kind, answer: Plan | AgentTorchError) -> Mapping[str, Any]:
+    """A plan or a refusal, with the same keys for both."""
+    if isinstance(answer, Plan):
+        return {"runs": True, **answer.outcome_json(), "error": None}
+    return {"runs": False, **Plan(worker=kind.worker).outcome_json(), "error": answer.to_json()}
+
+
+def matrix_text(matrix: Matrix) -> str:
+    """A row for each worker. What is too long for a row becomes a numbered note, which workers share."""
+    notes: dict[str, int] = {}
+    cells = {}
+    for kind, answer in matrix.answers.items():
+        marks = "".join(f" [{notes.setdefault(note, len(notes) + 1)}]" for note in _notes(answer))
+        build, packages = _outcome(answer)
+        python = kind.worker.python + "t" * kind.worker.free_threaded
+        cells[kind] = (_machine(kind.worker), python, build, packages + marks)
+    rows = [_HEADINGS, *((name, *cells[kind]) for name, kind in matrix.fleet.workers.items())]
+    paragraphs = [
+        _aligned(rows),
+        "\n".join(f"[{number}] {textwrap.indent(note, '    ').lstrip()}" for note, number in notes.items()),
+        "\n".join(_verdict(matrix)),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _machine(worker: Worker) -> str:
+    unusual = [part for part in (worker.os, worker.arch) if part not in ("linux", "x86_64")]
+    text = " ".join([*unusual, worker.accelerator, "+".join(dict.fromkeys(worker.devices))]).rstrip()
+    return f"{text}, driver {worker.driver.partition('.')[0]}" if worker.driver else text
+
+
+def _outcome(answer: Plan | AgentTorchError) -> tuple[str, str]:
+    if isinstance(answer, AgentTorchError):
+        return "-", f"CANNOT RUN: {', '.join(answer.causes[:_NAMES_SHOWN])}".rstrip(": ")
+    if answer.choice is None:
+        return "-", "nothing of the torch family"
+    return str(answer.choice.backend or "own"), ", ".join(map(_package, answer.choice.picks))
+
+
+def _package(pick: Pick) -> str:
+    return (f"{pick.name} {pick.version.public}" if pick.version else pick.name) + _SOURCES.get(
+        pick.source, ""
+    )
+
+
+def _notes(answer: Plan | AgentTorchError) -> list[str]:
+    if isinstance(answer, AgentTorchError):
+        return [str(answer)]
+    return list(map(str, sorted(answer.findings, key=lambda finding: finding.level is Level.NOTE)))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _verdict(matrix: Matrix) -> Iterator[str]:
+    workers = matrix.fleet.workers
+    yield f"Workers that can run it: {sum(map(matrix.runs_on, workers))} of {len(workers)}"
+    failing = {
+        queue: [name for name in members if not matrix.runs_on(name)]
+        for queue, members in matrix.fleet.queues.items()
     }
+    if able := [queue for queue, names in failing.items() if not names]:
+        yield f"Queues that can: {', '.join(able)}"
+    if unable := [f"{queue} ({abridged(names, _NAMES_SHOWN)})" for queue, names in failing.items() if names]:
+        yield f"Queues that cannot: {', '.join(unable)}"
+    if matrix.newest:
+        yield f"Newest torch that runs on all: {' '.join(matrix.newest.pins)}"
+        yield from (f"  warning: {warning}" for warning in matrix.newest.warnings)
+    elif not all(isinstance(answer, Plan) and answer.choice is None for answer in matrix.answers.values()):
+        yield "No torch on the index runs on all of them"

@@ -13,8 +13,8 @@ from typing import Any, Mapping
 import attrs
 
 from agent_torch.model.errors import InputError
+from agent_torch.model.files import MAX_FILE_BYTES, read_text
 from agent_torch.model.settings import Settings
-from agent_torch.model.text import MAX_FILE_BYTES, read_text
 from agent_torch.model.worker import Worker
 from agent_torch.settings import values
 from agent_torch.worker.description import load_worker, worker_from

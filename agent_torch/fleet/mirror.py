@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import attrs
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
-from packaging.version import Version
 
-from agent_torch.compat.tags import best_fitting, fits
+from agent_torch.compat.tags import best_or_none
 from agent_torch.downloads.download import Downloader, for_each
 from agent_torch.downloads.progress import Progress
-from agent_torch.fleet.matrix import Refusal, Requirements, answer_for
-from agent_torch.fleet.matrix_text import refusal_text, some
+from agent_torch.fleet.matrix import answer_for
 from agent_torch.fleet.members import Fleet, Kind
-from agent_torch.fleet.mirror_folder import MirrorFolder, writing
-from agent_torch.fleet.mirror_layout import INDEX, STORAGE, Mirrored, path_for
+from agent_torch.fleet.mirror_folder import INDEX, STORAGE, Mirrored, MirrorFolder, path_for, writing
 from agent_torch.index.catalog import Catalog
-from agent_torch.index.index_urls import quoted_address
-from agent_torch.model.errors import InstallError
-from agent_torch.model.markers import applies
-from agent_torch.model.metadata import metadata_in, parse_requires
-from agent_torch.model.plan import Choice, Pick, Plan
+from agent_torch.index.layouts import quoted_address
+from agent_torch.model.choice import Build, Pick, Source
+from agent_torch.model.errors import AgentTorchError, InstallError
+from agent_torch.model.findings import Finding, Level, Report, abridged
+from agent_torch.model.line import Document
+from agent_torch.model.requires import metadata_in, parse_requires, read_needs
 from agent_torch.model.settings import Settings
-from agent_torch.model.wheel import Wheel
+from agent_torch.model.versions import public_version
+from agent_torch.model.wheel import Origin, Wheel
+from agent_torch.model.worker import Worker
+from agent_torch.plan import Plan
 
 
 @attrs.frozen
@@ -51,7 +50,7 @@ class MirrorReport:
     pins: Sequence[str]
     dependencies: Sequence[str]
     own: Sequence[str]
-    warnings: Sequence[str]
+    warnings: Sequence[Finding]
     problems: Sequence[str]
 
 
@@ -59,13 +58,13 @@ class MirrorReport:
 class _Case:
     """One file on one kind of worker. ``label`` names both."""
 
-    requirements: Requirements
+    document: Document
     kind: Kind
     label: str
 
 
 def mirror(
-    files: Sequence[Requirements], fleet: Fleet, settings: Settings, root: Path, report: Callable[[str], None]
+    files: Sequence[Document], fleet: Fleet, settings: Settings, root: Path, report: Report
 ) -> MirrorReport:
     """Raises InstallError, and then no page has changed."""
     progress = Progress(report)
@@ -79,7 +78,7 @@ def mirror(
         progress.finish()
 
 
-def estimate(files: Sequence[Requirements], fleet: Fleet, settings: Settings, root: Path) -> MirrorReport:
+def estimate(files: Sequence[Document], fleet: Fleet, settings: Settings, root: Path) -> MirrorReport:
     """What ``mirror`` would do. Nothing is written to ``root``."""
     downloader = Downloader(settings, Progress(lambda message: None))
 
@@ -138,10 +137,10 @@ class _Needs:
     """
 
     def __init__(
-        self, files: Sequence[Requirements], fleet: Fleet, settings: Settings, folder: MirrorFolder
+        self, files: Sequence[Document], fleet: Fleet, settings: Settings, folder: MirrorFolder
     ) -> None:
         self._cases = [
-            _Case(file, kind, f"{file.origin} on {some(names)}")
+            _Case(file, kind, f"{file.origin} on {abridged(names, 3)}")
             for file in files
             for kind, names in fleet.kinds.items()
         ]
@@ -155,75 +154,67 @@ class _Needs:
         self.certain: set[str] = set()
         self._problems: list[str] = []
         for case in self._cases:
-            answer = answer_for(case.requirements, case.kind, self._settings, self._catalog)
-            if isinstance(answer, Refusal):
-                self._problems.append(f"{case.label}: {refusal_text(answer)}")
+            answer = answer_for(case.document, case.kind, self._settings, self._catalog)
+            if isinstance(answer, AgentTorchError):
+                self._problems.append(f"{case.label}: {answer}")
                 continue
             self.plans[case] = answer
-            if answer.choice:
-                self._gather(case, answer.choice)
+            if answer.choice and answer.choice.build:
+                self._gather(case, answer.picks, answer.choice.build)
 
     def outcome(self, wheels: Sequence[Needed]) -> MirrorReport:
-        picks = [(pick, plan) for plan in self.plans.values() if plan.choice for pick in plan.choice.picks]
+        picks = [(pick, plan) for plan in self.plans.values() for pick in plan.picks]
         required = {name for pick, plan in picks for name in self._dependencies(pick, plan)}
         return MirrorReport(
             wheels=wheels,
-            pins=sorted({f"{pick.name}=={pick.version}" for pick, _ in picks if pick.source == "pypi"}),
+            pins=sorted({f"{pick.name}=={pick.version}" for pick, _ in picks if pick.source is Source.PYPI}),
             dependencies=sorted(required),
             own=sorted(
                 {pick.wheel.filename if pick.wheel else pick.name for pick, _ in picks if _is_own(pick)}
             ),
-            warnings=list(dict.fromkeys(text for plan in self.plans.values() for text in plan.warnings)),
+            warnings=list(dict.fromkeys(each for plan in self.plans.values() for each in _warnings(plan))),
             problems=self._problems,
         )
 
-    def _gather(self, case: _Case, choice: Choice) -> None:
-        nightly = bool(choice.torch.version and choice.torch.version.is_devrelease)
-        for pick in choice.picks:
-            if _is_own(pick) or pick.source == "pypi":
+    def _gather(self, case: _Case, picks: Sequence[Pick], build: Build) -> None:
+        for pick in picks:
+            if _is_own(pick) or pick.source is Source.PYPI:
                 continue
-            wheel = pick.wheel or self._from_its_page(pick, choice, case.kind, nightly)
+            wheel = pick.wheel or self._from_its_page(pick, build, case.kind.worker)
             if not wheel:
                 self._problems.append(f"{case.label}: {pick.page} has no {pick} for this worker")
                 continue
-            path = self._catalog.path_for(wheel, nightly)
+            path = self._catalog.path_for(wheel, build.version.is_devrelease)
             self.wheels.setdefault(path, wheel)
             if pick.wheel:
                 self.certain.add(path)
 
-    def _from_its_page(self, pick: Pick, choice: Choice, kind: Kind, nightly: bool) -> Wheel | None:
+    def _from_its_page(self, pick: Pick, build: Build, worker: Worker) -> Wheel | None:
         """What an installer would take from the page that a find-links line names."""
-        backends = [choice.backend] if choice.backend else []
-        lookup = self._catalog.lookup(["torch", pick.name], backends=backends, nightly=nightly)
-        listing = lookup.listings[pick.name]
-        for version in [Version(pick.version.public)] if pick.version else listing.versions:
+        listing = self._catalog.listings_for(build, [pick.name])[pick.name]
+        for version in [public_version(pick.version)] if pick.version else listing.versions:
             wheels = [
-                wheel
-                for wheel in listing.wheels(version)
-                if fits(wheel, kind.worker) and pick.version in (None, version, wheel.version)
+                each for each in listing.wheels(version) if pick.version in (None, version, each.version)
             ]
-            if wheels:
-                return best_fitting(wheels, kind.worker)
+            if wheel := best_or_none(wheels, worker):
+                return wheel
         return None
 
-    def _dependencies(self, pick: Pick, plan: Plan) -> Iterator[str]:
-        mirrored = pick.source == "wheel" and not _is_own(pick)
-        for line in (self._catalog.requires(pick.wheel) if mirrored and pick.wheel else None) or ():
-            try:
-                requirement = Requirement(line)
-            except InvalidRequirement:
-                continue  # The installer will say what is wrong with it.
-            name = canonicalize_name(requirement.name)
-            if (
-                applies(str(requirement.marker or ""), plan.worker)
-                and plan.choice
-                and not plan.choice.pick(name)
-            ):
-                yield name
+    def _dependencies(self, pick: Pick, plan: Plan) -> set[str]:
+        if pick.wheel is None or _is_own(pick):
+            return set()
+        needs = read_needs(self._catalog.requires(pick.wheel) or ())
+        return {need.name for need in needs if need.applies_to(plan.worker)} - {
+            each.name for each in plan.picks
+        }
+
+
+def _warnings(plan: Plan) -> list[Finding]:
+    return [finding for finding in plan.findings if finding.level is Level.WARNING]
 
 
 def _is_own(pick: Pick) -> bool:
-    return pick.source == "own" or bool(pick.wheel and pick.wheel.origin == "find-links")
+    return pick.source is Source.OWN or bool(pick.wheel and pick.wheel.origin is Origin.FIND_LINKS)
 
 
 def _rehearsed(
@@ -237,26 +228,25 @@ def _rehearsed(
     catalog = Catalog(settings)
     problems, warnings = list(outcome.problems), list(outcome.warnings)
     for case, plan in plans.items():
-        answer = answer_for(case.requirements, case.kind, settings, catalog)
+        answer = answer_for(case.document, case.kind, settings, catalog)
         where = f"{case.label}, with the mirror"
-        if isinstance(answer, Refusal):
-            problems.append(f"{where}: {refusal_text(answer)}")
+        if isinstance(answer, AgentTorchError):
+            problems.append(f"{where}: {answer}")
         elif _builds(answer) != _builds(plan):
             problems.append(f"{where}: {_builds(answer)}, where the origin gives {_builds(plan)}")
         else:
-            warnings += [f"{where}: {text}" for text in answer.warnings if text not in plan.warnings]
+            new = [each for each in _warnings(answer) if each not in plan.findings]
+            warnings += [each.code.warning(f"{where}: {each.message}") for each in new]
     return attrs.evolve(outcome, problems=problems, warnings=warnings)
 
 
 def _builds(plan: Plan) -> str:
-    picks = plan.choice.picks if plan.choice else ()
-    return ", ".join(
-        f"{pick.wheel.backend or ''}/{pick.wheel.filename}".lstrip("/")
-        + " (not from an index)" * _is_own(pick)
-        if pick.wheel
-        else str(pick)
-        for pick in picks
-    )
+    """The plan's files, spelled so that a mirror's copy equals the original."""
+    names = []
+    for pick in plan.picks:
+        name = f"{pick.wheel.backend or ''}/{pick.wheel.filename}".lstrip("/") if pick.wheel else str(pick)
+        names.append(f"{name} (not from an index)" if pick.wheel and _is_own(pick) else name)
+    return ", ".join(names)
 
 
 def _disk_failure(root: Path, error: OSError) -> InstallError:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Callable, Sequence
 from urllib.parse import quote
 
+from agent_torch.facts.stack import Publisher, published_by
 from agent_torch.index.pages import Page, PageBuilder, PageError
-from agent_torch.model.backend import Backend
+from agent_torch.model.versions import Backend
 
 XLA_BUCKET = "pytorch-xla-releases"
-XLA_PROJECTS = ("torch-xla", "torch-xla-cuda-plugin")
+XLA_PROJECTS = published_by(Publisher.XLA_BUCKET)
+LIBTPU = published_by(Publisher.LIBTPU_PAGES)
 LIBTPU_PAGES = ("libtpu-releases/index.html", "libtpu-wheels/index.html")
 MAX_LISTING_PAGES = 50
 

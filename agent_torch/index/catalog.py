@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Callable, Iterable, Mapping, Sequence
 import attrs
 from packaging.version import Version
 
+from agent_torch.facts.releases import FIRST
 from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
-from agent_torch.index.index_urls import Index
-from agent_torch.index.layouts import Survey
-from agent_torch.index.listing import MergedListing, Rows
+from agent_torch.index.layouts import Index, Survey
 from agent_torch.index.page_reader import Found, PageReader
+from agent_torch.index.pages import MergedListing, Rows
 from agent_torch.index.repositories import IN_STORAGE, Repositories, Repository
 from agent_torch.index.wheel_probes import WheelProbes
-from agent_torch.model.backend import Backend
+from agent_torch.model.choice import Build
+from agent_torch.model.findings import Code, Finding
 from agent_torch.model.settings import Settings
-from agent_torch.model.wheel import Listing, Wheel
+from agent_torch.model.versions import Backend, dotted, series
+from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.net.hosts import Hosts
 from agent_torch.net.network import MAX_PARALLEL, SHORT_TRY, Network
 from agent_torch.net.outcomes import OFFLINE, Deadline, Failure
@@ -29,8 +31,6 @@ from agent_torch.net.parallel import Background, in_parallel
 if TYPE_CHECKING:
     from agent_torch.index.table import Table
 
-# PyTorch stopped writing torch_stable.html just before this release.
-_FIRST_NOT_ON_FLAT_PAGES = Version("2.4")
 _REFRESH = "refresh it with `agent-torch table build`"
 
 
@@ -46,7 +46,7 @@ class Lookup:
     listings: Mapping[str, Listing]
     warnings: Mapping[str, str] = attrs.field(factory=dict)
     range_warnings: Mapping[str, str] = attrs.field(factory=dict)
-    notes: tuple[str, ...] = ()
+    notes: tuple[Finding, ...] = ()
 
 
 @attrs.define
@@ -60,9 +60,9 @@ class _Answer:
     range_warning: str | None = None
     from_table: bool = False
 
-    def add(self, repository: Repository, survey: Survey, origin: str | None = None) -> None:
+    def add(self, repository: Repository, survey: Survey, origin: Origin | None = None) -> None:
         for found in survey.pages.get(self.project, ()):
-            page, source = found.page, origin or ("cache" if found.cached else "index")
+            page, source = found.page, origin or (Origin.CACHE if found.cached else Origin.INDEX)
             self.parts.append(Rows(page.projects[self.project], repository.locate, source, page.signatures))
 
     def warn(self, repository: Repository, failure: Failure, instead: str) -> None:
@@ -100,6 +100,12 @@ class Catalog:
             if question not in self._lookups:
                 self._lookups[question] = self._look_up(*question)
             return self._lookups[question]
+
+    def listings_for(self, build: Build, projects: Sequence[str]) -> Mapping[str, Listing]:
+        """The pages of some projects in the folder and the channel of a torch build."""
+        # torch comes along: beside its page, a 403 means absent and not blocked.
+        backends, nightly = [build.backend] if build.backend else [], build.version.is_devrelease
+        return self.lookup(["torch", *projects], backends=backends, nightly=nightly).listings
 
     def local(self, project: str) -> Listing:
         """The ``find_links`` wheels alone."""
@@ -175,14 +181,15 @@ class Catalog:
             self._add_find_links(answer, surveyed[: len(links)])
             asked = [(repository, survey) for repository, survey in main if project in repository.projects]
             self._add_pages(answer, asked + [pair for pair in extra if project in pair[1].pages])
-        notes = [self._cache.trouble]
+        notes = [Code.CACHE_UNUSABLE.note(self._cache.trouble)] if self._cache.trouble else []
         if self._settings.offline and any(a.from_table for a in answers.values()) and self._table.is_old:
-            notes.append(f"the static table of {self._table.date} is over a year old; {_REFRESH}")
+            message = f"the static table of {self._table.date} is over a year old; {_REFRESH}"
+            notes.append(Code.INDEX_FALLBACK.note(message))
         return Lookup(
             {project: MergedListing(answer.parts) for project, answer in answers.items()},
             {project: "; ".join(answer.warnings) for project, answer in answers.items() if answer.warnings},
             {project: answer.range_warning for project, answer in answers.items() if answer.range_warning},
-            tuple(filter(None, notes)),
+            tuple(notes),
         )
 
     def _ask_extra_soon(self, projects: Sequence[str]) -> Callable[[bool], None]:
@@ -226,7 +233,7 @@ class Catalog:
                 answer.warn(
                     repository, failure, "going on without it" if survey.failures else "using the cache"
                 )
-            answer.add(repository, survey, "find-links")
+            answer.add(repository, survey, Origin.FIND_LINKS)
 
     def _add_pages(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Survey]]) -> None:
         """What servers list now comes first. A failed one needs a fallback unless another stands in."""
@@ -241,7 +248,7 @@ class Catalog:
         if listing and all(_is_frozen(survey) for _, survey in listing):
             answer.range_warning = (
                 f"{listing[0][0].name} has only a flat page that ends before torch "
-                f"{_FIRST_NOT_ON_FLAT_PAGES}, so newer releases may be missing"
+                f"{dotted(FIRST.missing_from_flat_pages)}, so newer releases may be missing"
             )
         for repository, survey in failing:
             failure = survey.failures[project]
@@ -261,7 +268,7 @@ class Catalog:
             self._unanswered.add(answer.project)
         survey = repository.survey(self._pages.last_known)
         if answer.project not in survey.failures and survey.pages:
-            answer.add(repository, survey, "cache")
+            answer.add(repository, survey, Origin.CACHE)
             stored_at = min(found.stored_at for pages in survey.pages.values() for found in pages)
             return f"using the expired cache of {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(stored_at))}"
         if answer.nightly:
@@ -275,7 +282,7 @@ class Catalog:
         if project not in self._table_releases:
             self._table_releases[project] = self._table.releases(project)
         locate = functools.partial(self._repositories.locate_row, project, indexes=indexes)
-        return Rows(self._table_releases[project], locate, "table")
+        return Rows(self._table_releases[project], locate, Origin.TABLE)
 
     @functools.cached_property
     def _table(self) -> Table:
@@ -285,7 +292,7 @@ class Catalog:
 
 
 def _is_frozen(survey: Survey) -> bool:
-    """An operator may keep a page of that name up to date."""
+    """Whether it is a flat page that PyTorch no longer updates, and that no operator has kept up either."""
     pages = [found.page for pages in survey.pages.values() for found in pages if survey.frozen]
     releases = [Version(release) for page in pages for release in page.projects.get("torch", ())]
-    return survey.frozen and all(release < _FIRST_NOT_ON_FLAT_PAGES for release in releases)
+    return survey.frozen and all(series(release) < FIRST.missing_from_flat_pages for release in releases)

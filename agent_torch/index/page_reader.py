@@ -12,7 +12,7 @@ import attrs
 
 from agent_torch.index.bucket import XLA_BUCKET, NotAListing, read_listing
 from agent_torch.index.pages import Page, PageBuilder, PageError, parse_page
-from agent_torch.model.paths import local_path
+from agent_torch.model.files import local_path
 from agent_torch.net.network import Network
 from agent_torch.net.outcomes import MAX_PAGE_BYTES, TOO_LARGE, Deadline, Failure, FailureKind, FetchError
 from agent_torch.net.page_cache import CacheEntry, PageCache

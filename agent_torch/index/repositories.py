@@ -7,10 +7,13 @@ from typing import Callable, Sequence
 
 import attrs
 
-from agent_torch.index.bucket import XLA_BUCKET, XLA_PROJECTS
-from agent_torch.index.index_urls import Index, index_at, quoted_address, rebased_on_storage
+from agent_torch.index.bucket import LIBTPU, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.index.layouts import (
+    Index,
     Survey,
+    index_at,
+    quoted_address,
+    rebased_on_storage,
     survey_extra_index,
     survey_find_links,
     survey_index,
@@ -18,10 +21,9 @@ from agent_torch.index.layouts import (
     survey_xla_bucket,
 )
 from agent_torch.index.page_reader import GetPages
-from agent_torch.model.backend import Backend
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.names import LIBTPU
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import Backend
 from agent_torch.model.wheel import wheel_at
 
 IN_STORAGE = (*XLA_PROJECTS, *LIBTPU)

@@ -21,12 +21,12 @@ from typing import Iterator, Mapping
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from agent_torch.facts import SHIPPED_TABLE
 from agent_torch.index.pages import NO_HASH
 from agent_torch.model.errors import InputError
-from agent_torch.model.text import read_text
+from agent_torch.model.files import read_text
 
 TABLE_FORMAT = 1
-SHIPPED_TABLE = Path(__file__).parent.parent / "data" / "wheels.txt"
 OLD_AFTER_DAYS = 365
 
 _HINT = "make it with `agent-torch table build`, or unset the `table` setting to use the shipped one"

@@ -8,22 +8,21 @@ import tempfile
 from pathlib import Path
 from typing import Callable, Dict, Iterator, Mapping, Optional, Sequence
 
-from agent_torch.index.bucket import XLA_PROJECTS
-from agent_torch.index.listing import MergedListing, Rows
+from agent_torch.facts.stack import PUBLISHERS
 from agent_torch.index.page_reader import Found, GetPages, PageReader
+from agent_torch.index.pages import MergedListing, Rows
 from agent_torch.index.repositories import Repositories, Repository
 from agent_torch.index.table import Table, is_row_path, table_text
-from agent_torch.model.backend import Backend, backend_named
 from agent_torch.model.errors import InputError, InstallError
-from agent_torch.model.names import FAMILY, FOLLOWERS, LIBTPU, TRITONS
+from agent_torch.model.files import write_atomically
 from agent_torch.model.settings import Settings
-from agent_torch.model.text import write_atomically
-from agent_torch.model.wheel import Wheel
+from agent_torch.model.versions import Backend, backend_named
+from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.net.network import Network
 from agent_torch.net.outcomes import Deadline
 from agent_torch.net.page_cache import PageCache
 
-PROJECTS = (*FAMILY, *FOLLOWERS, *TRITONS, *XLA_PROJECTS, *LIBTPU)
+_PROJECTS = ("torch", *PUBLISHERS)
 # Nobody's task waits for this, so a slow server gets more time than in a lookup.
 _PATIENCE = 6
 
@@ -61,7 +60,7 @@ def _listed(settings: Settings, report: Callable[[str], None]) -> _Rows:
         def get_pages() -> GetPages:
             return functools.partial(reader.current, deadline=Deadline(settings.timeout * _PATIENCE))
 
-        for repository in repositories.main(PROJECTS, _backends(repositories, get_pages()), nightly=False):
+        for repository in repositories.main(_PROJECTS, _backends(repositories, get_pages()), nightly=False):
             survey = repository.survey(get_pages())
             for failure in list(survey.failures.values())[:1]:
                 problem = f"cannot read {repository.name} ({failure.reason})"
@@ -81,7 +80,7 @@ def _listed(settings: Settings, report: Callable[[str], None]) -> _Rows:
 
 def _stable_wheels(project: str, repository: Repository, pages: Sequence[Found]) -> Iterator[Wheel]:
     listing = MergedListing(
-        [Rows(found.page.projects[project], repository.locate, "index") for found in pages]
+        [Rows(found.page.projects[project], repository.locate, Origin.INDEX) for found in pages]
     )
     for version in listing.versions:
         # Old torch_xla releases pin one libtpu-nightly each, and it has only development versions.

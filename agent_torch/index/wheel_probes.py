@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Sequence
 
-from agent_torch.model.metadata import metadata_in, parse_requires
-from agent_torch.model.paths import local_path
+from agent_torch.model.files import local_path
+from agent_torch.model.requires import metadata_in, parse_requires
 from agent_torch.model.wheel import Wheel
 from agent_torch.net.network import Network
 from agent_torch.net.outcomes import Deadline, Failure, FailureKind, FetchError

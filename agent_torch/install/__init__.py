@@ -1,1 +1,1 @@
-"""Acting on an environment: installing, finishing the XLA runtime, and checking."""
+"""Installing a plan into an environment. ``session`` has the steps, in order."""

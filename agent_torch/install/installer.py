@@ -6,16 +6,17 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Protocol, Sequence
 
 import attrs
 
 from agent_torch.environment.distributions import installed_packages
-from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
+from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
+from agent_torch.model.files import store_text
+from agent_torch.model.line import Line, is_hash_locked
 
 # pip 20.3 brought the backtracking resolver, and tags such as manylinux_2_28 and macosx_11_0.
 MODERN_PIP = (20, 3)
@@ -23,22 +24,22 @@ _STDERR = 2
 
 
 class Installer(Protocol):
-    """Changes the packages of one environment. Both methods raise when the installer fails."""
+    """Changes the packages of one environment. Both methods raise InstallError when the installer fails."""
 
     @property
     def python(self) -> str:
         """The environment's interpreter."""
 
     @property
-    def kind(self) -> str:
-        """``pip`` or ``uv``."""
+    def legacy(self) -> bool:
+        """Whether it is pip with its legacy resolver."""
 
     @property
-    def legacy(self) -> bool:
-        """Whether pip uses its legacy resolver."""
+    def sees_system_packages(self) -> bool:
+        """Whether it counts what a virtual environment inherits as installed. uv does not."""
 
-    def install(self, text: str) -> None:
-        """Install a requirements file, given as its text, exactly as it is written."""
+    def install(self, lines: Sequence[Line], scratch: Path) -> None:
+        """Install exactly these lines. Files that may hold credentials go to ``scratch``."""
 
     def uninstall(self, names: Sequence[str]) -> None:
         """Remove installed packages."""
@@ -50,15 +51,15 @@ class Pip:
 
     python: str
     legacy: bool
-    kind = "pip"
+    sees_system_packages = True
 
-    def install(self, text: str) -> None:
+    def install(self, lines: Sequence[Line], scratch: Path) -> None:
         # A pip that we had to upgrade keeps its resolver. One that is too old ignores the variable.
         resolver = {"PIP_USE_DEPRECATED": "legacy-resolver"} if self.legacy else {}
-        _install(self.kind, [self.python, "-m", "pip", "install"], text, resolver)
+        _install("pip", [self.python, "-m", "pip", "install"], lines, scratch, resolver)
 
     def uninstall(self, names: Sequence[str]) -> None:
-        _run(self.kind, [self.python, "-m", "pip", "uninstall", "--yes", *names], {})
+        _run("pip", [self.python, "-m", "pip", "uninstall", "--yes", *names], {})
 
 
 @attrs.frozen(kw_only=True)
@@ -67,16 +68,24 @@ class Uv:
 
     python: str
     program: str
-    kind = "uv"
     legacy = False
+    sees_system_packages = False
 
-    def install(self, text: str) -> None:
+    def install(self, lines: Sequence[Line], scratch: Path) -> None:
         # One hash makes pip demand them all. uv has to be told.
-        hashes = ["--require-hashes"] if demands_hashes(text) else []
-        _install(self.kind, [self.program, "pip", "install", "--python", self.python, *hashes], text, {})
+        hashes = ["--require-hashes"] if is_hash_locked(lines) else []
+        _install("uv", [self.program, "pip", "install", "--python", self.python, *hashes], lines, scratch, {})
 
     def uninstall(self, names: Sequence[str]) -> None:
-        _run(self.kind, [self.program, "pip", "uninstall", "--python", self.python, *names], {})
+        _run("uv", [self.program, "pip", "uninstall", "--python", self.python, *names], {})
+
+
+def render(lines: Sequence[Line], scratch: Path) -> str:
+    """The text of a requirements file, without comments. Its constraints are written to ``scratch``."""
+    codes = [line.code for line in lines if not line.constraint]
+    if constraints := "".join(f"{line.code}\n" for line in lines if line.constraint):
+        codes.insert(0, f"-c {store_text(scratch, _marked(constraints), '.txt')}")
+    return "".join(f"{code}\n" for code in codes)
 
 
 def installer_for(python: str) -> Installer:
@@ -93,30 +102,24 @@ def installer_for(python: str) -> Installer:
     return Uv(python=python, program=program)
 
 
-def interpreter_at(python: str) -> Interpreter:
-    """Without PYTHONPATH: the agent's pip runs without it, and no installer can change what lies on it."""
-    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    return inspect_interpreter(python, environ)
-
-
-def demands_hashes(text: str) -> bool:
-    code = (line.partition(" #")[0] for line in text.splitlines() if not line.lstrip().startswith("#"))
-    return any(word.startswith(("--hash", "--require-hashes")) for line in code for word in line.split())
-
-
 def _prefers_legacy_resolver(python: str) -> bool:
     # The list covers pip's variables as well as its files.
     options = subprocess.run([python, "-m", "pip", "config", "list"], capture_output=True).stdout
     return b"legacy-resolver" in options
 
 
-def _install(name: str, command: Sequence[str], text: str, variables: dict[str, str]) -> None:
-    # The text may hold credentials. Only its owner can enter this folder.
-    with tempfile.TemporaryDirectory(prefix="agent-torch-") as folder:
-        path = Path(folder, "requirements.txt")
-        # Without the mark, pip decodes by the locale.
-        path.write_text(text, encoding="utf-8" if text.isascii() else "utf-8-sig")
-        _run(name, [*command, "-r", str(path)], variables, has_secrets=hide_credentials(text) != text)
+def _marked(text: str) -> str:
+    """The text with a byte-order mark where it needs one: without, pip decodes by the locale."""
+    return text if text.isascii() else f"\ufeff{text}"
+
+
+def _install(
+    name: str, command: Sequence[str], lines: Sequence[Line], scratch: Path, variables: dict[str, str]
+) -> None:
+    path = scratch / "requirements.txt"
+    path.write_text(_marked(render(lines, scratch)), encoding="utf-8", errors="replace")
+    has_secrets = any(hide_credentials(line.code) != line.code for line in lines)
+    _run(name, [*command, "-r", str(path)], variables, has_secrets=has_secrets)
 
 
 def _run(name: str, command: Sequence[str], variables: dict[str, str], has_secrets: bool = False) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-_USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
+# `git@` is the account that every user of a git server shares.
+_USER_INFO = re.compile(r"(?<=://)(?!git@[^/\s@]*(?:[/\s]|$))[^/\s]+@")
 _LEADING_USER_INFO = re.compile(r"^([\w+.-]+://)([^/]*)@")
 _SECRET_PARAMETER = re.compile(
     r"([?&][\w.-]{0,40}(?:token|key|secret|password|signature|credential|sig|auth)=)[^&#\s'\"]+",

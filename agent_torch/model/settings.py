@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Mapping, Sequence
 
 import attrs
 
-from agent_torch.model.backend import Backend
+from agent_torch.model.errors import StrictError
+from agent_torch.model.findings import Code, Finding, Level, messages
+from agent_torch.model.versions import Backend
 
 DEFAULT_INDEX_URL = "https://download.pytorch.org/whl"
 DEFAULT_STORAGE_URL = "https://storage.googleapis.com"
@@ -34,6 +36,7 @@ class Settings:
     offline: bool = False
     nearest: bool = False
     strict: bool = False
+    fail_on: tuple[Code, ...] = ()
     xla: str = "auto"
     xla_device: str = "auto"
     verify: bool = False
@@ -43,3 +46,12 @@ class Settings:
     cuda_ceiling: tuple[int, int] | None = None
 
     sources: Mapping[str, str] = attrs.field(factory=dict, eq=False, repr=False)
+
+    def enforce(self, findings: Sequence[Finding]) -> None:
+        """Raise CheckError for the findings that ``strict`` or ``fail_on`` forbids."""
+        if self.strict and (warnings := messages(findings, Level.WARNING)):
+            message = "\n  ".join(["strict mode allows no warning:", *warnings])
+            raise StrictError(message, "mend the cause, or run without strict")
+        if forbidden := [str(finding) for finding in findings if finding.code in self.fail_on]:
+            message = "\n  ".join(["fail_on forbids these findings:", *forbidden])
+            raise StrictError(message, "mend the cause, or take its code out of fail_on")

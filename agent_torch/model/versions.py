@@ -1,21 +1,68 @@
-"""Version clauses, with the spellings that older pips took read as they were meant."""
+"""Versions, ranges, and the back ends that their suffixes name.
+
+The spellings that older pips took are read as they were meant.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import re
-from typing import Iterator
+from typing import Iterator, Sequence
 from urllib.parse import unquote
 
 import attrs
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
-from agent_torch.inputs.line import Line
-from agent_torch.model.wheel import wheel_at
+# A name may go on after the back end: cu121_full, cpu-cxx11-abi, rocm7.2.1.lw.gitff65f5bc.
+_NAME = re.compile(r"(?:(cpu|xpu)|cu(\d{1,2})(\d)|rocm(\d{1,2}(?:\.\d{1,2}){1,2}))(?![a-z\d])")
 
 MAX_CLAUSES = 50
+# Newer than any release.
+NEWEST = Version("9999")
 
 _CLAUSE = re.compile(r"(===?|~=|!=|<=|>=|<|>)\s*([\w.!*+%-]{1,200})[\s,]*")
+
+
+@attrs.frozen(order=True)
+class Backend:
+    """``kind`` is cpu, cuda, rocm or xpu. ``toolkit`` orders numerically, which PEP 440 suffixes do not."""
+
+    kind: str
+    toolkit: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        if self.kind == "cuda":
+            return "cu" + "".join(map(str, self.toolkit))
+        return self.kind + ".".join(map(str, self.toolkit))
+
+
+CPU = Backend("cpu")
+
+
+@functools.lru_cache(maxsize=256)
+def backend_named(text: str) -> Backend | None:
+    """The back end that a folder name or a version suffix starts with, if any."""
+    match = _NAME.match(text.lower())
+    if not match:
+        return None
+    plain, cuda_major, cuda_minor, rocm = match.groups()
+    if plain:
+        return Backend(plain)
+    if rocm:
+        return Backend("rocm", numbers(rocm))
+    return Backend("cuda", (int(cuda_major), int(cuda_minor)))
+
+
+def numbers(dotted: str) -> tuple[int, ...]:
+    """A driver, toolkit or glibc version in comparable form."""
+    return tuple(int(part) for part in dotted.split("."))
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
 
 
 @attrs.frozen
@@ -26,9 +73,14 @@ class Versions:
     range: SpecifierSet = attrs.field(factory=SpecifierSet)
     suffix: str = ""
 
+    @property
+    def specifier(self) -> SpecifierSet:
+        """The range together with the pins."""
+        return self.range & ",".join(f"=={pin}" for pin in self.pins)
+
 
 def parse_versions(text: str) -> Versions:
-    """Raises ValueError."""
+    """Read what follows a requirement's name. Raises ValueError."""
     pins, clauses, suffix = [], [], ""
     for operator, written in _clauses(text):
         version, _, local = unquote(written).partition("+")
@@ -41,26 +93,59 @@ def parse_versions(text: str) -> Versions:
     return Versions(tuple(pins), SpecifierSet(",".join(filter(None, clauses))), suffix)
 
 
-def pinned_version(line: Line) -> Version | None:
-    """The one version that a line admits, if it can be read."""
-    if line.url:
-        wheel = wheel_at(line.url.partition("#")[0])
-        return wheel.version if wheel else None
-    try:
-        return next(iter(parse_versions(line.versions).pins), None)
-    except ValueError:
-        return None
+def public_version(version: Version) -> Version:
+    """The version without its suffix."""
+    return Version(version.public) if version.local else version
 
 
-def conflicts(line: Line, needed: SpecifierSet) -> bool:
-    """Whether a line rules out what is needed, as far as either names a version."""
-    if version := pinned_version(line):
-        return not needed.contains(version, prereleases=True)
-    try:
-        allowed, pins = parse_versions(line.versions).range, parse_versions(str(needed)).pins
-    except ValueError:
-        return False
-    return not all(allowed.contains(pin, prereleases=True) for pin in pins)
+def release_of(version: Version) -> Version:
+    """The release that a nightly, a vendor's build or a re-upload stands for."""
+    return Version(version.base_version)
+
+
+def series(version: Version) -> tuple[int, int]:
+    return version.major, version.minor
+
+
+def distance(one: Version, other: Version) -> tuple[int, int, int]:
+    """A measure that is smaller for releases that are more alike."""
+    if one.major != other.major:
+        # 1.13 is next to 2.0.
+        older, newer = sorted((one, other))
+        return newer.major - older.major, newer.minor - older.minor, -older.micro
+    if one.minor != other.minor:
+        return 0, abs(one.minor - other.minor), one.micro if one > other else -one.micro
+    return 0, 0, abs(one.micro - other.micro)
+
+
+def without_suffixes(versions: SpecifierSet) -> SpecifierSet:
+    return SpecifierSet(",".join(str(clause).partition("+")[0] for clause in versions), prereleases=True)
+
+
+def overlap(*ranges: SpecifierSet) -> bool:
+    """Whether some release lies in all of the ranges."""
+    return version_within(*ranges) is not None
+
+
+def version_within(*ranges: SpecifierSet) -> Version | None:
+    """Any one release that lies in all of the ranges."""
+    return max(_samples(ranges, within=ranges), default=None)
+
+
+def lies_within(inner: SpecifierSet, outer: SpecifierSet) -> bool:
+    return all(version in without_suffixes(outer) for version in _samples([inner, outer], within=[inner]))
+
+
+def _samples(ranges: Sequence[SpecifierSet], within: Sequence[SpecifierSet]) -> Iterator[Version]:
+    """Versions at and next to every bound: enough to tell how the ranges overlap."""
+    candidates = [Version("0"), NEWEST]
+    for clause in itertools.chain(*ranges):
+        with contextlib.suppress(InvalidVersion):
+            bound = public_version(Version(clause.version.rstrip(".*")))
+            following = Version(f"{bound.major}.{bound.minor + 1}")
+            candidates += [bound, Version(f"{bound.base_version}.0.0.1"), following]
+    allowed = [without_suffixes(versions) for versions in within]
+    return (version for version in candidates if all(version in versions for versions in allowed))
 
 
 def _clauses(text: str) -> Iterator[tuple[str, str]]:
@@ -86,3 +171,13 @@ def _modern(operator: str, version: str) -> str:
     following = ".".join(map(str, (*leading, last + 1)))
     meant = {">=": f">={prefix}", "<": f"<{prefix}", "<=": f"<{following}", ">": f">={following}"}
     return meant.get(operator, f"=={version}")
+
+
+def has_usual_suffix(version: Version) -> bool:
+    """Whether it has none, or one that just names a back end."""
+    return version.local is None or version.local == str(backend_named(version.local))
+
+
+def is_plain(version: Version) -> bool:
+    """Whether it is spelled like a published release."""
+    return has_usual_suffix(version) and not (version.is_prerelease or version.is_postrelease)

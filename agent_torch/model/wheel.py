@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Protocol, Sequence
 from urllib.parse import unquote, urlsplit
 
@@ -10,9 +11,20 @@ from packaging.tags import Tag
 from packaging.utils import BuildTag, InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from agent_torch.model.backend import Backend, backend_named, numbers
+from agent_torch.model.findings import Word
+from agent_torch.model.versions import Backend, backend_named, numbers, public_version, release_of
 
 _MAX_FILENAME = 255
+
+
+class Origin(Word):
+    """How we know of a wheel."""
+
+    INDEX = "index"
+    CACHE = "cache"
+    TABLE = "table"
+    FIND_LINKS = "find-links"
+    BUCKET = "bucket"  # The user's line names a nightly in an XLA bucket.
 
 
 @attrs.frozen(kw_only=True)
@@ -24,7 +36,6 @@ class Wheel:
     folder: the last folder of the URL's path, such as ``cu121_full`` or ``whl``.
     backend: what the folder or else the version's suffix names; None if neither does.
     has_metadata: whether the page offers PEP 658 metadata.
-    origin: index, cache, table or find-links.
     requires_python: the page's ``data-requires-python``, or nothing.
     signature: the link's query, with its ``?``, where that holds a secret.
     """
@@ -38,7 +49,7 @@ class Wheel:
     backend: Backend | None
     sha256: str | None = None
     has_metadata: bool = False
-    origin: str = "index"
+    origin: Origin = Origin.INDEX
     requires_python: str = ""
     signature: str = attrs.field(default="", eq=False, repr=False)
 
@@ -50,9 +61,25 @@ class Wheel:
     def hashed_url(self) -> str:
         return f"{self.url}#sha256={self.sha256}" if self.sha256 else self.url
 
+    @property
+    def flavour(self) -> str:
+        """What follows the back end in its suffix or folder, such as ``cxx11.abi``."""
+        for name in (self.version.local or "", self.folder.lower()):
+            if backend_named(name) and (rest := re.sub(r"^[a-z]+(\d+(\.\d+)*)?[._-]?", "", name)):
+                return re.sub(r"[_-]", ".", rest)
+        return ""
+
+    @property
+    def is_self_built(self) -> bool:
+        """Whether it lies in ``find_links``, and is no copy of a published wheel."""
+        if self.origin is not Origin.FIND_LINKS or self.backend:
+            return False
+        unaudited = any(tag.platform.startswith("linux_") for tag in self.tags)
+        return bool(self.version.local) or self.version.is_prerelease or unaudited
+
 
 def wheel_at(
-    url: str, *, sha256: str | None = None, has_metadata: bool = False, origin: str = "index"
+    url: str, *, sha256: str | None = None, has_metadata: bool = False, origin: Origin = Origin.INDEX
 ) -> Wheel | None:
     """The wheel that a URL names, or None if its file name is not a valid wheel's."""
     try:
@@ -114,3 +141,8 @@ class Installed:
     cxx11_abi: bool | None = None
     inherited: bool = False
     requires: tuple[str, ...] = ()
+
+    @property
+    def stands_for(self) -> list[Version]:
+        """The releases that it satisfies. NVIDIA's containers call their 2.1.0 ``2.1.0a0``."""
+        return [public_version(self.version), *([release_of(self.version)] if self.version.pre else [])]

@@ -43,6 +43,21 @@ class Worker:
         major, minor = self.python.split(".")[:2]
         return int(major), int(minor)
 
+    @property
+    def python_version(self) -> str:
+        """Three numbers. Where the patch release is unknown, a late one stands for it."""
+        return self.python if self.python.count(".") > 1 else f"{self.python}.99"
+
+    @property
+    def python_name(self) -> str:
+        """Such as ``3.11``, or ``3.13t`` without the GIL."""
+        return "{}.{}{}".format(*self.python_release, "t" if self.free_threaded else "")
+
+    @property
+    def backend_kind(self) -> str:
+        """The kind of back end that it takes. A TPU is driven by XLA, from a CPU build."""
+        return "cpu" if self.accelerator == "tpu" else self.accelerator
+
     def to_json(self) -> dict[str, Any]:
         fields = attrs.asdict(self, filter=lambda _, value: bool(value))
         if self.os == "linux":

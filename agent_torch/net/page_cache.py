@@ -18,7 +18,7 @@ from typing import Any
 import attrs
 
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.text import write_atomically
+from agent_torch.model.files import write_atomically
 
 CACHE_FORMAT = 1
 _ABANDONED_AFTER = 3600

@@ -99,9 +99,7 @@ class Hooks:
         """Follows a build and a cache hit alike."""
         freeze = call.proceed()
         if self.task and not self.task.was_built:
-            from agent_torch.plugin.cached import review
-
-            review(self.task)
+            self.task.review_cached_venv()
         return self.task.portable(freeze) if self.task else freeze
 
     def task_variables(self, call: Call) -> Any:

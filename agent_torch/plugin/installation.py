@@ -6,46 +6,43 @@ import contextlib
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
-import attrs
 from clearml_agent.helper.package.base import PackageManager
 from clearml_agent.helper.package.conda_api import CondaAPI
 from clearml_agent.helper.package.pytorch import PytorchRequirement
 from packaging.utils import canonicalize_name
 
-from agent_torch.inputs.line import Line
-from agent_torch.install import build
-from agent_torch.model.summary import summary
-from agent_torch.model.worker import Worker
-from agent_torch.plugin import lines, locked
-from agent_torch.plugin.conda import CondaDetour
-from agent_torch.plugin.failures import described, explained, optional
-from agent_torch.plugin.installer import AgentInstaller
-from agent_torch.plugin.log import hiding_credentials, say
+from agent_torch.facts.stack import NEEDING_TORCH
+from agent_torch.install.installer import render
+from agent_torch.install.session import InstallSession
+from agent_torch.model.errors import StrictError
+from agent_torch.model.findings import Code
+from agent_torch.model.line import Document, Line
+from agent_torch.plan import summary
+from agent_torch.plugin.agent_installer import (
+    AgentInstaller,
+    as_text,
+    loose_lines,
+    may_name_torch,
+    read_section,
+    split,
+)
+from agent_torch.plugin.log import described, explained, hiding_credentials, optional, say
+from agent_torch.plugin.managers import CondaDetour, review_lock_file
 from agent_torch.plugin.task import Task
 
 Rewrite = Callable[[str], str]
-
 # The agent's default priority packages, none of which needs torch.
 _BUILD_TOOLS = ("cython", "numpy", "pygobject", "setuptools", "uv")
 
 
-@attrs.frozen(kw_only=True)
-class _Pending:
-    """A list that has been prepared, and not yet finished."""
-
-    text: str = attrs.field(repr=False)
-    recorded: list[Line] = attrs.field(repr=False)
-    build: build.Build
-    installer: AgentInstaller
-    worker: Worker
-
-
 class Installation:
+    """The agent's own install is the first pass of a session, and ``post_install`` finishes it."""
+
     def __init__(self, task: Task, cwd: str | None) -> None:
         self._task = task
-        self._base = Path(cwd or ".").absolute()
-        self._pending: _Pending | None = None
-        self.conda = CondaDetour(task, self._base)
+        self._folder = Path(cwd or ".").absolute()
+        self._session: InstallSession | None = None
+        self.conda = CondaDetour(task, self._folder)
 
     def run(self, install: Callable[[], Any]) -> Any:
         self._task.was_built = True
@@ -53,16 +50,15 @@ class Installation:
             try:
                 result = install()
             finally:
-                self._abandon()
-            locked.review(self._task)
+                self._close()
+            review_lock_file(self._task)
         return result
 
     def replace(self, manager: Any, section: str | Sequence[str], stock: Rewrite) -> str:
         """The text for the installer. ``stock`` is the rewrite of ``manager``, the agent's own."""
-        text = lines.as_text(section)
+        text = as_text(section)
         if self._task.is_left_alone:
             return stock(text)
-        text = lines.without_missing_includes(text, self._base)
         with _without_stock_torch(manager):
             if isinstance(PackageManager._selected_manager, CondaAPI):
                 # A repository's file: the agent hands it on to conda, where we meet it again.
@@ -71,69 +67,71 @@ class Installation:
             return self._rewrite(self.conda.take_family() + text, stock)
 
     def post_install(self, manager: Any, stock: Callable[[], Any]) -> None:
-        """The agent goes on to checkouts, local folders and post packages, whose builds may import torch."""
+        """Finish the list before the agent's checkouts and post packages, whose builds may import torch."""
+        session = self._session
         has_more = any(getattr(handler, "post_install_req", None) for handler in manager.handlers)
-        pending = self._finish(is_last=not has_more)
-        if not (pending and has_more):
+        self._finish(is_last=not has_more)
+        if not (session and has_more) or session.plan.request.hash_locked:
             stock()
             return
-        # They may also be the first to need torch or a companion, so they are steered like a list.
+        # They may also be the first to need torch or a companion, so they are a first pass too.
         with explained():
-            self._pending = self._prepare(pending.text, pending.installer, report=lambda repeated: None)
-            ours, _ = self._split(self._pending)
-        with pending.installer.with_options(lines.joined(line for line in ours if not line.name)):
+            session = self._begin(session.plan.document)
+            ours, _ = split(session.first_pass())
+        with self._installer.alongside(ours, session.scratch):
             stock()
-        self._finish()
+        self._finish(is_last=True)
 
     def _rewrite(self, text: str, stock: Rewrite) -> str:
         with explained():
-            try:
-                installer = AgentInstaller(PackageManager._selected_manager)
-                pending = self._pending = self._prepare(text, installer)
-                ours, theirs = self._split(pending)
-                self._note(pending)
-            except Exception as error:
-                if lines.may_name_torch(text, self._base):
-                    raise
-                say(f"warning: a torch that a package pulls in will be PyPI's own: {described(error)}")
-                pending = None
-        if not pending:
-            self._task.is_degraded = True
-            self._task.asked += map(lines.single_line, text.splitlines())
-            self._abandon()
+            session = self._plan_or_degrade(text)
+            lines = self._first_pass(session) if session else []
+        if session is None:
             return stock(text)
-        if pending.build.plan.hash_locked:
-            return lines.joined([*ours, *theirs])
-        if not self._has_priority_packages([*ours, *theirs]):
-            return lines.joined(ours) + stock(lines.joined(theirs))
-        # The agent installs those while it rewrites, and they must find the right torch.
-        options = lines.joined(line for line in ours if not line.name)
-        if any(line.name for line in ours):
-            installer.install(lines.joined(ours))
-        with installer.with_options(options):
-            return options + stock(lines.joined(theirs))
+        ours, theirs = split(lines)
+        if session.plan.request.hash_locked:
+            return render([*ours, *theirs], session.scratch)
+        # The agent installs its priority packages while it rewrites.
+        is_early = self._has_priority_packages(theirs)
+        with self._installer.alongside(ours, session.scratch) if is_early else contextlib.nullcontext():
+            return render(ours, session.scratch) + stock(render(theirs, session.scratch))
 
-    def _prepare(self, text: str, installer: AgentInstaller, report: Callable[[str], None] = say) -> _Pending:
-        worker, settings = self._task.worker(installer.interpreter), self._task.settings
-        prepared = build.prepare(
-            text, installer, worker, settings, report, origin=lines.ORIGIN, base=self._base
+    def _plan_or_degrade(self, text: str) -> InstallSession | None:
+        """None where planning has failed for a task that may well need no torch."""
+        task, lines = self._task, None
+        try:
+            document = read_section(text, self._folder)
+            lines = document.flattened()
+            session = self._begin(document)
+        except Exception as error:
+            lines = loose_lines(text) if lines is None else lines
+            if may_name_torch(lines) or isinstance(error, StrictError):
+                raise
+            self._close()
+            task.report(
+                Code.CHECK_FAILED.warning(
+                    f"a torch that a package pulls in will be PyPI's own: {described(error)}"
+                )
+            )
+            task.is_degraded = True
+            return None
+        finally:
+            task.asked += lines or ()
+        say("\n".join(summary(session.plan)))
+        return session
+
+    def _begin(self, document: Document) -> InstallSession:
+        installer = self._installer = AgentInstaller(PackageManager._selected_manager)
+        self._session = InstallSession(
+            installer, self._task.worker(installer.interpreter), self._task.settings, say
         )
-        report("\n".join(summary(prepared.plan)))
-        recorded = lines.flattened(text, self._base)
-        return _Pending(text=text, recorded=recorded, build=prepared, installer=installer, worker=worker)
+        self._session.make_plan(document)
+        return self._session
 
-    def _note(self, pending: _Pending) -> None:
-        self._task.asked += pending.recorded
-        torch = pending.build.before.get("torch")
-        self._task.has_leftover_torch = bool(torch and not torch.inherited and not pending.build.plan.choice)
-
-    def _split(self, pending: _Pending) -> tuple[list[Line], list[Line]]:
-        choice = pending.build.plan.choice
-        return lines.split(
-            lines.flattened(pending.build.text, self._base),
-            recorded=pending.recorded,
-            chosen=[pick.name for pick in choice.picks] if choice else (),
-        )
+    def _first_pass(self, session: InstallSession) -> list[Line]:
+        if session.plan.choice and self._has_priority_packages(session.plan.lines):
+            session.install_stack_now()
+        return session.first_pass()
 
     def _has_priority_packages(self, listed: Sequence[Line]) -> bool:
         keys = ("package_manager.priority_packages", "package_manager.priority_optional_packages")
@@ -141,25 +139,27 @@ class Installation:
         # A task's own pin may take pip back to one that is too old for the wheels.
         return any(line.name in {"pip", *names} and line.name not in _BUILD_TOOLS for line in listed)
 
-    def _finish(self, is_last: bool = True) -> _Pending | None:
-        pending, task = self._pending, self._task
-        settings = attrs.evolve(task.settings, verify=task.settings.verify and is_last)
-        if pending:
-            with explained():
-                shortfall = build.finish(
-                    pending.build, pending.installer, pending.worker, settings, say, task.environ
-                )
-            if shortfall:
-                say("note: this venv will not be cached, so the next task tries again")
-                task.is_degraded = True
-        self._pending = None
-        return pending
+    def _finish(self, *, is_last: bool) -> None:
+        session, task = self._session, self._task
+        if session is None:
+            return
+        with explained():
+            plan = session.finish(task.environ, is_last=is_last)
+        if session.is_degraded:
+            say("this venv will not be cached, so the next task tries again")
+            task.is_degraded = True
+        torch = session.before.get("torch")
+        is_leftover = (
+            torch is not None and not torch.inherited and torch == session.environment.installed.get("torch")
+        )
+        task.has_leftover_torch = is_leftover and plan.request.projects.isdisjoint(NEEDING_TORCH)
+        self._close()
 
-    def _abandon(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending:
+    def _close(self) -> None:
+        session, self._session = self._session, None
+        if session:
             with optional("clean up"):
-                build.abandon(pending.build, pending.installer)
+                session.close()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The task's log, which is this process's output. Everyone who can see the task can read it."""
+"""The task's log, which everyone who can see the task can read, and how our failures appear in it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 from typing import Iterator
 
 from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.errors import AgentTorchError
 
 PREFIX = "agent-torch: "
 
@@ -16,9 +18,11 @@ _OUTPUTS = (1, 2)
 # A build may leave a server running that holds the pipe open for ever.
 _DRAIN_SECONDS = 5
 
+_WAY_OUT = "hint: AGENT_TORCH_ENABLED=false leaves torch to the agent"
 
-def say(message: str) -> None:
-    print(prefixed(message), flush=True)
+
+def say(message: object) -> None:
+    print(prefixed(str(message)), flush=True)
 
 
 def prefixed(message: str) -> str:
@@ -57,3 +61,33 @@ def _copy(source: int, target: int) -> None:
 def _flush() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
+
+
+class TaskError(Exception):
+    """The agent prints this and fails the task."""
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """For the steps that decide what is installed. Going on without them could install a wrong build."""
+    try:
+        yield
+    except TaskError:
+        raise
+    except Exception as error:  # noqa: BLE001 (a bug too must fail the task, and say whose it is)
+        raise TaskError("\n" + prefixed(f"error: {described(error)}")) from None
+
+
+@contextlib.contextmanager
+def optional(purpose: str) -> Iterator[None]:
+    """For the steps that a task can run without."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 (reported in full)
+        say(f"warning: could not {purpose}: {described(error)}")
+
+
+def described(error: Exception) -> str:
+    if isinstance(error, AgentTorchError):
+        return str(error)
+    return f"this is a bug in agent-torch\n{traceback.format_exc()}{_WAY_OUT}"

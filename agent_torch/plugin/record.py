@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import re
-from typing import Callable, Iterable, Mapping, Sequence
+from typing import Iterable, Mapping, Sequence
 from urllib.parse import unquote
 
-from packaging.utils import canonicalize_name
-
-from agent_torch.inputs.line import Line
-from agent_torch.inputs.locations import is_elsewhere
-from agent_torch.inputs.origins import on_index
-from agent_torch.model.backend import backend_named
-from agent_torch.model.names import FAMILY, FOLLOWERS, TRITONS, XLA_BRIDGES, XLA_RUNTIME, runtime_kind
-from agent_torch.model.paths import local_path
+from agent_torch.facts.stack import (
+    COMPANIONS,
+    NEEDING_TORCH,
+    XLA,
+    in_stack,
+    is_torchs_library,
+)
+from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.inputs.locations import is_elsewhere, on_index
+from agent_torch.model.files import local_path
+from agent_torch.model.line import Line
+from agent_torch.model.requires import Need, needs_from, read_needs
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
-from agent_torch.plugin.lines import is_checkout, single_line
 
 # In a container the freeze sees the agent's environment too. No index has this project.
 _OURSELVES = "clearml-agent-torch"
@@ -26,14 +30,14 @@ _LITERAL_LOGIN = re.compile(r"(?<=://)(?![^/\s]*\$\{)[^/\s]+@")
 def portable(
     freeze: Iterable[str], asked: Sequence[Line], installed: Mapping[str, Installed], settings: Settings
 ) -> list[str]:
-    """It goes by the task's lines and the environment alone, so a cached venv gives the same record."""
+    """Rewrite a freeze by the task's lines and the environment alone, so a cached venv gives the same."""
     listed = {line.name for line in asked if line.name and _was_obeyed(line, installed.get(line.name))}
     unwanted = {_OURSELVES, *_only_for_this_worker(installed, listed)}
     record = []
     for text in freeze:
-        frozen = single_line(text)
+        frozen = parse_line(text)
         package = installed.get(frozen.name or "")
-        if package and _gets_a_pin(package) and not is_checkout(frozen):
+        if package and _gets_a_pin(package) and not frozen.is_checkout:
             lines = [line for line in asked if line.name == package.name]
             text = _own_wheel(package, lines, settings) or _pin(package, lines)
         if frozen.name not in unwanted:
@@ -42,24 +46,20 @@ def portable(
 
 
 def _gets_a_pin(package: Installed) -> bool:
-    """Not conda's build of a library: PyPI may lack its version, and the agent reads its line as any."""
+    """Whether it is the stack's, and no library that conda built: PyPI may lack that one's version."""
     is_from_source = package.url is not None and ".whl" not in package.url
-    is_library = _is_runtime(package.name) and package.name not in XLA_BRIDGES
-    return _is_chosen(package.name) and not (is_library and is_from_source)
-
-
-def _is_chosen(name: str) -> bool:
-    return name in FAMILY or name in FOLLOWERS or _is_runtime(name)
+    is_library = _is_runtime(package.name) and package.name not in NEEDING_TORCH
+    return in_stack(package.name) and not (is_library and is_from_source)
 
 
 def _is_runtime(name: str) -> bool:
-    return name in XLA_RUNTIME or name in TRITONS or runtime_kind(name) is not None
+    return name in XLA.names or is_torchs_library(name)
 
 
 def _was_obeyed(line: Line, package: Installed | None) -> bool:
     """False for a library that was pinned for another build of torch, and is here in this build's version."""
     pin = re.fullmatch(r"==\s*([\w.+]+)", line.versions)
-    if not (package and pin and _is_runtime(package.name)) or package.name in XLA_BRIDGES:
+    if not (package and pin and _is_runtime(package.name)) or package.name in NEEDING_TORCH:
         return True
     return pin[1].lower() in (str(package.version), package.version.public)
 
@@ -70,7 +70,7 @@ def _own_wheel(package: Installed, lines: Sequence[Line], settings: Settings) ->
     for line in lines:
         url = line.url or ""
         # Such as the folder in which conda built an image's torch.
-        is_gone = local_path(url) and is_elsewhere(url, None)
+        is_gone = local_path(url) and is_elsewhere(line)
         if filename and filename in unquote(url) and not (is_gone or on_index(url, settings)):
             # One --hash would make pip demand them for the whole record.
             return _LITERAL_LOGIN.sub("", line.requirement)
@@ -88,29 +88,17 @@ def _pin(package: Installed, lines: Sequence[Line]) -> str:
 def _only_for_this_worker(installed: Mapping[str, Installed], listed: set[str]) -> set[str]:
     """The runtimes that came with the chosen builds, and whatever only they need."""
 
-    def brought(package: Installed) -> Iterable[str]:
-        return _names(line for line in package.requires if "extra" not in line.partition(";")[2])
+    def declared_by(need: Need) -> list[Need]:
+        return read_needs(installed[need.name].requires) if need.name in installed else []
 
-    def wanted(package: Installed) -> Iterable[str]:
+    def brought(need: Need) -> list[Need]:
+        return [each for each in declared_by(need) if not each.is_for_an_extra]
+
+    def wanted(need: Need) -> list[Need]:
         # Which extras were asked for is not recorded, so all count: jax[tpu] keeps its libtpu.
-        names = _names(package.requires)
-        return (name for name in names if not (_is_chosen(package.name) and _is_runtime(name)))
+        return [each for each in declared_by(need) if not (in_stack(need.name) and _is_runtime(each.name))]
 
-    runtimes = _closure(filter(_is_runtime, installed), installed, brought) - {*FAMILY, *FOLLOWERS}
-    return runtimes - _closure(listed | (set(installed) - runtimes), installed, wanted)
-
-
-def _closure(
-    names: Iterable[str], installed: Mapping[str, Installed], needs: Callable[[Installed], Iterable[str]]
-) -> set[str]:
-    found, waiting = set(), list(names)
-    while waiting:
-        name = waiting.pop()
-        if name in installed and name not in found:
-            found.add(name)
-            waiting.extend(needs(installed[name]))
-    return found
-
-
-def _names(requirements: Iterable[str]) -> list[str]:
-    return [canonicalize_name(re.split(r"[^\w.-]", line.strip())[0]) for line in requirements]
+    runtimes = {need.name for need in needs_from(map(Need, filter(_is_runtime, installed)), brought)}
+    runtimes -= {"torch", *COMPANIONS}
+    users = listed | (set(installed) - runtimes)
+    return runtimes.intersection(installed) - {need.name for need in needs_from(map(Need, users), wanted)}

@@ -9,18 +9,18 @@ from typing import Any, Callable, Mapping
 import attrs
 
 from agent_torch.environment.interpreter import Interpreter
-from agent_torch.inputs.line import Line
-from agent_torch.install.variables import variables_for
+from agent_torch.environment.site import Environment
+from agent_torch.facts.stack import FAMILY, XLA
 from agent_torch.model.errors import AgentTorchError
-from agent_torch.model.names import FAMILY
+from agent_torch.model.findings import Finding
+from agent_torch.model.line import Line
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plugin import cache_key, record
-from agent_torch.plugin.failures import explained, optional
-from agent_torch.plugin.installer import installed_for, python_of
-from agent_torch.plugin.lines import as_text, flattened
-from agent_torch.plugin.log import say
+from agent_torch.plugin.agent_installer import as_text, python_of, read_section
+from agent_torch.plugin.log import explained, optional, say
+from agent_torch.projects.xla.variables import variables_for
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 from agent_torch.worker import worker_for
 
@@ -46,7 +46,7 @@ class Task:
 
     asked: the requirement lines that the task came with.
     was_built: whether the agent installed them, instead of taking a venv from its cache.
-    is_degraded: whether it runs after a failure: unsteered, or without an unasked TPU runtime.
+    is_degraded: whether it runs after a failure: without us, or without an optional TPU runtime.
     has_leftover_torch: whether the venv has an earlier task's torch, and this task listed none.
     is_left_alone: whether a lock file or its own conda packages decide what it gets.
     project_python: the interpreter of the environment that a lock file made, if one did.
@@ -78,6 +78,12 @@ class Task:
             return worker_for(self.settings, None, self.environ, cpu_only=True)
         return machine
 
+    def report(self, news: str | Finding) -> None:
+        """Write to the task's log. Raises CheckError for a finding that the settings forbid."""
+        if isinstance(news, Finding):
+            self.settings.enforce([news])
+        say(news)
+
     def worker(self, interpreter: Interpreter) -> Worker:
         return attrs.evolve(self.machine, python=interpreter.version, free_threaded=interpreter.free_threaded)
 
@@ -93,6 +99,22 @@ class Task:
         except AgentTorchError:
             return []
 
+    def review_cached_venv(self) -> None:
+        """Say what a cached venv holds. Its key says that it fits, but not that the devices work today."""
+        packages = []
+        with optional("read the environment"):
+            packages = [self.installed[name] for name in (*FAMILY, *XLA.names) if name in self.installed]
+        if packages:
+            say(f"reusing {', '.join(f'{package.name} {package.version}' for package in packages)}")
+        if packages and self.settings.verify:
+            from agent_torch.install.checks import Checker
+
+            with explained():
+                environment = Environment(self.python)
+                worker = self.worker(environment.interpreter)
+                checker = Checker(environment, worker, self.settings, self.environ, self.report)
+                checker.check(must_pass=True, computes=True)
+
     def portable(self, freeze: Mapping[str, Any]) -> Mapping[str, Any]:
         self._freeze = freeze
         if not self.is_left_alone and freeze and freeze.get("pip"):
@@ -104,7 +126,7 @@ class Task:
     @functools.cached_property
     def variables(self) -> dict[str, str]:
         with optional("set the XLA variables"):
-            if "torch-xla" in self.installed:
+            if XLA.name in self.installed:
                 variables = variables_for(self.installed, self.machine, self.settings, self.environ)
                 for name, value in variables.items():
                     say(f"set {name}={value}")
@@ -118,17 +140,18 @@ class Task:
     def _asked(self) -> list[Line]:
         if self.was_built:
             return self.asked
-        return flattened(as_text((getattr(self._record.script, "requirements", None) or {}).get("pip")), None)
+        requirements = getattr(self._record.script, "requirements", None) or {}
+        return read_section(as_text(requirements.get("pip")), None).flattened()
 
     @functools.cached_property
     def installed(self) -> Mapping[str, Installed]:
         """What the finished environment holds."""
-        return installed_for(self.python)
+        return Environment(self.python).installed
 
     @functools.cached_property
     def _image(self) -> list[Installed]:
         """The system's torch family, if the venv will see it. An image keeps its name when it is updated."""
         if not self.config("package_manager.system_site_packages") or self.agent.is_conda:
             return []
-        installed = installed_for(str(self.agent.package_api.python))
+        installed = Environment(str(self.agent.package_api.python)).installed
         return [installed[name] for name in FAMILY if name in installed]

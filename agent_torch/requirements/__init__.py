@@ -1,1 +1,1 @@
-"""Lines in, lines out: the reader, the ordered substitutions and the writer."""
+"""From a choice to the entries of a plan, and from those to text."""

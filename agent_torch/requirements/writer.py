@@ -1,36 +1,35 @@
-"""A document with its edits, as text. A line without an edit keeps its own."""
+"""A document with its entries, as text. A line that is kept keeps its own."""
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import Callable, Iterator, Mapping, Sequence
 
-from agent_torch.inputs.line import Line
-from agent_torch.inputs.locations import path_at
-from agent_torch.inputs.reader import Document, continues
+from agent_torch.inputs.locations import with_absolute_options
+from agent_torch.inputs.requirements_txt import continues
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.requirements.edit import Edit
+from agent_torch.model.entry import Action, Entry
+from agent_torch.model.line import Document, Line
 
 Store = Callable[[str], str]
 
 
-def write(document: Document, edits: Mapping[Line, Edit], additions: Sequence[Edit], store: Store) -> str:
-    """An included file that changed is written in place of its ``-r`` line.
+def write(document: Document, entries: Sequence[Entry], store: Store) -> str:
+    """Write a document as its entries change it. An included file that changed replaces its ``-r`` line.
 
     Constraints cannot stand among requirements, so ``store`` saves their new text and returns its URL.
     """
-    lines = list(_Writer(edits, store).lines(document, moved=False))
+    changes = {each.original: each for each in entries if each.original and each.action is not Action.KEPT}
+    lines = list(_Writer(changes, store).lines(document, moved=False))
+    added = [entry.line.code for entry in entries if entry.line and entry.action is Action.ADDED]
     # A backslash at the end of the file would swallow the next line.
-    if additions and lines and continues(lines[-1]):
+    if added and lines and continues(lines[-1]):
         lines.append("")
-    lines += [edit.code for edit in additions]
-    return "".join(f"{line}\n" for line in lines)
+    return "".join(f"{line}\n" for line in (*lines, *added))
 
 
 class _Writer:
-    def __init__(self, edits: Mapping[Line, Edit], store: Store) -> None:
-        self._edits = edits
+    def __init__(self, changes: Mapping[Line, Entry], store: Store) -> None:
+        self._changes = changes
         self._store = store
         self._written: set[Document] = set()
         self._changed: dict[Document, bool] = {}
@@ -43,10 +42,11 @@ class _Writer:
                 yield from self._changed_include(line, included)
             elif included and included.path and moved:
                 yield f"{'-r' if line.values('--requirement') else '-c'} {included.path.as_uri()}"
-            elif edit := self._edits.get(line):
-                yield _edited(line, edit)
+            elif entry := self._changes.get(line):
+                yield _changed(line, entry)
             else:
-                yield _moved(line, document.path.parent) if moved and document.path else line.text
+                anchored = with_absolute_options(line) if moved else line
+                yield anchored.text or anchored.code
         if moved and document.lines and continues(document.lines[-1].text):
             yield ""
 
@@ -66,17 +66,16 @@ class _Writer:
 
     def _is_changed(self, document: Document) -> bool:
         if document not in self._changed:
-            self._changed[document] = any(line in self._edits for line in document.lines) or any(
-                map(self._is_changed, document.includes.values())
-            )
+            has_change = any(line in self._changes for line in document.lines)
+            self._changed[document] = has_change or any(map(self._is_changed, document.includes.values()))
         return self._changed[document]
 
 
-def _edited(line: Line, edit: Edit) -> str:
-    if edit.action == "dropped":
-        return _comment(line, edit.reason)
+def _changed(line: Line, entry: Entry) -> str:
+    if entry.line is None:
+        return _comment(line, entry.reason)
     comment = _on_one_line(hide_credentials(line.comment))
-    return f"{edit.code}  {comment}" if comment else edit.code.rstrip("\\")
+    return f"{entry.line.code}  {comment}" if comment else entry.line.code.rstrip("\\")
 
 
 def _comment(line: Line, reason: str) -> str:
@@ -84,13 +83,5 @@ def _comment(line: Line, reason: str) -> str:
 
 
 def _on_one_line(text: str) -> str:
-    """For any reader: pip also breaks lines at a form feed, and a last backslash swallows the next one."""
+    """Make it one line for any reader: pip breaks at a form feed, and a last backslash swallows the next."""
     return " ".join(text.splitlines()).rstrip("\\ \t\xa0")
-
-
-def _moved(line: Line, folder: Path) -> str:
-    for option in line.options:
-        path = path_at(option.value) if option.name == "--find-links" else None
-        if path and not path.is_absolute() and os.path.exists(folder / path):
-            return line.code.replace(option.text, f"--find-links {(folder / path).as_uri()}")
-    return line.text

@@ -13,13 +13,13 @@ import requests
 
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
+from agent_torch.model.files import MAX_FILE_BYTES, decode
 from agent_torch.model.settings import Settings
-from agent_torch.model.text import MAX_FILE_BYTES, decode
 from agent_torch.net.http import REQUEST_ERRORS, Session, describe
 from agent_torch.settings import values
-from agent_torch.settings.agent_files import agent_config_files
 from agent_torch.settings.hocon import read_hocon
 from agent_torch.settings.layers import package_manager_section, with_config_variables
+from agent_torch.settings.load import agent_config_files
 
 _TIMEOUT = 20
 _SET_UP = "run `clearml-agent init`, or give --config a clearml.conf with an `api` block"

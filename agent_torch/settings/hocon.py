@@ -15,7 +15,7 @@ from pyparsing import ParseBaseException
 
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError
-from agent_torch.model.text import read_text
+from agent_torch.model.files import read_text
 
 
 def read_hocon(path: str | Path, max_megabytes: int = 1) -> Mapping[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any, Iterator, Mapping
 
 import attrs
 
-from agent_torch.model.backend import backend_named
 from agent_torch.model.errors import InputError
+from agent_torch.model.versions import backend_named
 from agent_torch.settings import values
 
 SECTION = "agent.package_manager"

@@ -76,3 +76,10 @@ def _value_of(entry: layers.RawSetting) -> object:
         # A malformed URL may hold a password where hide_credentials would not look for one.
         shown = f"'****@{shown.rpartition('@')[2]}" if "@" in shown else hide_credentials(shown)
         raise entry.error(f"{entry.source} cannot be {shown}: {error}") from None
+
+
+def agent_config_files(named: str | None, environ: Mapping[str, str]) -> list[str]:
+    """The named file, else the one that a variable names, else the usual ones. A later file overrules."""
+    if named := named or environ.get("CLEARML_CONFIG_FILE") or environ.get("TRAINS_CONFIG_FILE"):
+        return [os.path.expanduser(os.path.expandvars(named))]
+    return list(filter(os.path.isfile, map(os.path.expanduser, ("~/trains.conf", "~/clearml.conf"))))

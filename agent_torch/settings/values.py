@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Callable, Mapping
 from urllib.parse import urlsplit
 
-from agent_torch.model.backend import Backend, backend_named
+from agent_torch.model.findings import Code
+from agent_torch.model.versions import Backend, backend_named
 
 Reader = Callable[[object], object]
 
@@ -56,6 +57,14 @@ def xla_device(value: object) -> str:
     if word not in ("auto", "tpu", "cuda", "cpu"):
         raise ValueError("expected auto, tpu, cuda or cpu")
     return word
+
+
+def codes(value: object) -> tuple[Code, ...]:
+    words = " ".join(items(value)).lower().replace(",", " ").replace("_", "-").split()
+    try:
+        return tuple(sorted(set(map(Code, words))))
+    except ValueError:
+        raise ValueError(f"expected some of {', '.join(Code)}") from None
 
 
 def seconds(value: object) -> float:
@@ -154,6 +163,7 @@ KEYS: Mapping[str, Reader] = {
     "offline": boolean,
     "nearest": boolean,
     "strict": boolean,
+    "fail_on": codes,
     "xla": xla,
     "xla_device": xla_device,
     "verify": boolean,

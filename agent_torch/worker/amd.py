@@ -6,10 +6,9 @@ import re
 
 import attrs
 
+from agent_torch.facts.devices import device_ids
 from agent_torch.model.errors import DriverError, InputError
-from agent_torch.worker.device_ids import device_ids
-from agent_torch.worker.host import Absent, Accelerator, Host
-from agent_torch.worker.masks import visible_positions
+from agent_torch.worker.host import Absent, Accelerator, Host, visible_positions
 
 _VENDOR = "1002"
 _NODES = "sys/class/kfd/kfd/topology/nodes"
@@ -91,10 +90,10 @@ def _masks(host: Host, applied_by_source: bool) -> list[str]:
 
 
 def _accelerator(targets: list[str], source: str, override: str) -> Accelerator | Absent:
-    known = device_ids()["amd"]
+    known = device_ids()
     # Nothing before gfx900 ever had kernels in a wheel.
-    usable = [name for name in targets if name not in known["display_only"] and int(name[3:-2]) >= 9]
-    cards = [name for name in usable if name not in known["integrated"]]
+    usable = [name for name in targets if name not in known.amd_display_only and int(name[3:-2]) >= 9]
+    cards = [name for name in usable if name not in known.amd_integrated]
     devices = cards or usable or (targets if override else [])
     if not devices:
         return Absent(f"the AMD {targets[0]} is a display chip, which counts only if {_OVERRIDE} is set")

@@ -5,17 +5,16 @@ from __future__ import annotations
 import json
 import os
 import re
-from pathlib import Path
 from typing import Iterable, Mapping, NoReturn
 
 import attrs
 
+from agent_torch.facts import NAMED_WORKERS
 from agent_torch.model.errors import InputError
-from agent_torch.model.text import read_text
+from agent_torch.model.files import read_text
 from agent_torch.model.worker import WORKER_FORMAT, Worker
 from agent_torch.worker import spellings
 
-_NAMED_WORKERS = Path(__file__).parent.parent / "data" / "workers"
 _KEYS = ("format", *attrs.fields_dict(Worker))
 _MAX_DEVICES = 1024
 _DETECT_HINT = "`agent-torch detect --json` on the worker prints its description"
@@ -28,7 +27,7 @@ _SYSTEMS_WITH = {
 
 
 def worker_names() -> list[str]:
-    return sorted(path.stem for path in _NAMED_WORKERS.glob("*.json"))
+    return sorted(path.stem for path in NAMED_WORKERS.glob("*.json"))
 
 
 def load_worker(file_or_name: str) -> Worker:
@@ -73,7 +72,7 @@ def _locate(file_or_name: str) -> str:
     name, names = re.sub(r"[\s_-]", "", file_or_name).lower(), worker_names()
     for known in names:
         if known.replace("-", "") == name:
-            return str(_NAMED_WORKERS / f"{known}.json")
+            return str(NAMED_WORKERS / f"{known}.json")
     raise InputError(
         f"the worker {file_or_name!r} is neither a file nor a known name",
         *_suggestion(name, names),

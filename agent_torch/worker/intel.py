@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from typing import Mapping
 
+from agent_torch.facts.devices import device_ids
 from agent_torch.model.errors import DriverError
-from agent_torch.worker.device_ids import device_ids
 from agent_torch.worker.host import Absent, Accelerator, Host, PciDevice
 
 _VENDOR = "8086"
@@ -15,8 +16,8 @@ _LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/loc
 
 def probe(host: Host) -> Accelerator | Absent:
     gpus = [device for device in host.pci_devices(_VENDOR) if device.is_gpu]
-    cards = _families(gpus, "cards")
-    found = cards or _families(gpus, "integrated")
+    cards = _families(gpus, device_ids().intel_cards)
+    found = cards or _families(gpus, device_ids().intel_integrated)
     if not found:
         return Absent()
     if not cards and not _has_compute_runtime(host):
@@ -38,13 +39,8 @@ def probe(host: Host) -> Accelerator | Absent:
     return Accelerator(kind="xpu", devices=tuple(devices), sources=sources, integrated=not cards)
 
 
-def _families(gpus: list[PciDevice], group: str) -> list[tuple[PciDevice, str]]:
-    return [
-        (gpu, family)
-        for gpu in gpus
-        for family, ids in device_ids()["intel"][group].items()
-        if gpu.device in ids.split()
-    ]
+def _families(gpus: list[PciDevice], known: Mapping[str, str]) -> list[tuple[PciDevice, str]]:
+    return [(gpu, family) for gpu in gpus for family, ids in known.items() if gpu.device in ids.split()]
 
 
 def _has_compute_runtime(host: Host) -> bool:

@@ -6,8 +6,7 @@ import re
 from typing import Sequence
 
 from agent_torch.model.errors import DriverError
-from agent_torch.worker.host import Absent, Accelerator, Host
-from agent_torch.worker.masks import parse_mask, visible_positions
+from agent_torch.worker.host import Absent, Accelerator, Host, parse_mask, visible_positions
 from agent_torch.worker.nvidia_readings import Fault, Gpu, Reading, ask_kernel, ask_libraries, ask_smi
 
 _VENDOR = "10de"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from agent_torch.worker.device_ids import device_ids
-from agent_torch.worker.host import Absent, Accelerator, Host, PciDevice
-from agent_torch.worker.masks import visible_positions
+from agent_torch.facts.devices import device_ids
+from agent_torch.worker.host import Absent, Accelerator, Host, PciDevice, visible_positions
 
 _VENDOR = "1ae0"
 _MASK = "TPU_VISIBLE_CHIPS"
@@ -30,5 +29,5 @@ def probe(host: Host) -> Accelerator | Absent:
 
 
 def _generation(device: PciDevice) -> str | None:
-    generations: dict[str, str] = device_ids()["tpu"]["generations"]
+    generations = device_ids().tpu_generations
     return generations.get(f"{device.device}:{device.subsystem}") or generations.get(device.device)

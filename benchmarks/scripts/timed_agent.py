@@ -75,7 +75,7 @@ def time_the_hooks():
         is_wrapped = isinstance(member, (classmethod, staticmethod))
         setattr(owner, point.member, type(member)(timed(member.__func__)) if is_wrapped else timed(member))
     Call.proceed = charged_to("agent")(Call.proceed)
-    pipeline.rewrite = charged_to("rewrite")(pipeline.rewrite)
+    pipeline.plan_for = charged_to("rewrite")(pipeline.plan_for)
     interpreter._ask = charged_to("interpreter")(interpreter._ask)
     # The function that the interpreter calls for each module that is not loaded yet.
     find_and_load = importlib._bootstrap._find_and_load

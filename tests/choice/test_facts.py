@@ -1,33 +1,32 @@
 """Checks that catch a slip when the facts are edited."""
 
-from pathlib import Path
+import json
 
 import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.choice import facts as module
-from agent_torch.choice.facts import facts, releases
-from agent_torch.choice.pairing import known_pairs
-from agent_torch.model.backend import backend_named
+from agent_torch.facts import DATA
+from agent_torch.facts.devices import cuda_kernels, toolkit_drivers
+from agent_torch.facts.releases import releases
+from agent_torch.model.versions import backend_named
+from agent_torch.projects.pairing import known_pairs
 
-SUBJECTS = sorted(file.stem for file in (Path(module.__file__).parent.parent / "data/facts").glob("*.json"))
+FILES = sorted([*DATA.glob("facts/*.json"), *DATA.glob("projects/*.json")])
 
 
-@pytest.mark.parametrize("subject", SUBJECTS)
-def test_each_file_says_what_it_is_and_where_it_is_from(subject):
-    known = facts(subject)
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_each_file_says_what_it_is_and_where_it_is_from(file):
+    known = json.loads(file.read_text())
     assert known["about"]
-    assert known.get("sources") or all(row["source"] for row in known[subject])
+    assert known.get("sources") or all(row["source"] for row in known[file.stem])
 
 
 def test_each_build_has_one_row_of_kernels_and_a_driver_row():
-    rows = facts("kernels")["builds"]
-    builds = [(version, row["backend"], row["platform"]) for row in rows for version in row["torch"]]
+    builds = [(version, row.backend, row.platform) for row in cuda_kernels() for version in row.torch]
     assert len(builds) == len(set(builds))
     assert {Version(version) for version, _, _ in builds} <= set(releases())
-    toolkits = {"{}.{}".format(*backend_named(backend).toolkit) for _, backend, _ in builds}
-    assert toolkits <= set(facts("drivers")["toolkits"])
+    assert {backend_named(backend).toolkit for _, backend, _ in builds} <= set(toolkit_drivers("linux"))
 
 
 def test_each_release_has_a_torchvision_and_readable_tritons():

@@ -4,9 +4,11 @@ import pytest
 from packaging.version import Version
 
 from agent_torch import NoBuildError, pipeline
-from agent_torch.compat.hardware import objection
-from agent_torch.model.backend import backend_named
+from agent_torch.compat.hardware import why_unfit
+from agent_torch.index.catalog import Catalog
+from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
 from tests.choice.test_scenarios import described, worker_of
 
@@ -25,7 +27,9 @@ def picks(tmp_path):
             for name, version, backend in map(str.split, installed)
         }
         settings = Settings(**{"offline": True, "cache_dir": str(tmp_path), **settings})
-        plan = pipeline.rewrite(text, worker, settings, keep=keep, from_pypi=from_pypi)
+        plan = pipeline.plan_for(
+            read_document(text), worker, settings, Catalog(settings), keep=keep, from_pypi=from_pypi
+        )
         return [described(pick) for pick in plan.choice.picks]
 
     return rewrite
@@ -91,9 +95,9 @@ def test_a_table_row_that_the_page_lacks_counts_once_a_head_request_finds_it(pic
 
 
 def test_objection_judges_pypis_build_when_no_back_end_is_named():
-    assert "driver 580" in objection(Version("2.12.0"), None, A100)
-    assert objection(Version("2.8.0"), None, A100) is None
-    assert objection(Version("2.12.0"), None, worker_of("cpu")) is None
+    assert "driver 580" in why_unfit(Version("2.12.0"), None, A100)
+    assert why_unfit(Version("2.8.0"), None, A100) is None
+    assert why_unfit(Version("2.12.0"), None, worker_of("cpu")) is None
 
 
 def test_a_refusal_from_a_mirror_with_only_back_end_pages_blames_no_outage(picks, index):

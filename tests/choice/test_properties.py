@@ -7,10 +7,13 @@ from packaging import tags
 from packaging.version import Version
 
 from agent_torch import NoBuildError, Worker, pipeline
-from agent_torch.choice.facts import facts, releases
+from agent_torch.facts import read_facts
+from agent_torch.facts.releases import releases
 from agent_torch.index.catalog import Catalog
-from agent_torch.model.backend import numbers
+from agent_torch.inputs.formats import read_document
+from agent_torch.model.findings import Level, messages
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import numbers
 from tests.support.index import Index
 
 OFFLINE = Settings(offline=True, cache_dir="/nonexistent/agent-torch")
@@ -41,7 +44,7 @@ requests = st.builds(
 
 def choice_for(text, worker):
     try:
-        return pipeline.rewrite(text, worker, OFFLINE, catalog=CATALOG).choice
+        return pipeline.rewrite(read_document(text), worker, OFFLINE, catalog=CATALOG).choice
     except NoBuildError:
         return None
 
@@ -69,14 +72,14 @@ def test_every_chosen_wheel_installs_on_the_worker_and_shares_torchs_back_end(te
 @given(requests, nvidia)
 def test_a_choice_without_a_warning_has_a_driver_and_kernels_for_every_gpu(text, worker):
     choice = choice_for(text, worker)
-    if choice is None or choice.warnings:
+    if choice is None or messages(choice.findings, Level.WARNING):
         return
     assert choice.backend.kind == "cuda"
     toolkit = ".".join(map(str, choice.backend.toolkit))
-    assert numbers(worker.driver) >= numbers(facts("drivers")["toolkits"][toolkit]["linux"]["floor"])
+    assert numbers(worker.driver) >= numbers(read_facts("drivers")["toolkits"][toolkit]["linux"]["floor"])
     (row,) = (
         row
-        for row in facts("kernels")["builds"]
+        for row in read_facts("kernels")["builds"]
         if choice.torch.version.base_version in row["torch"]
         and (row["backend"], row["platform"]) == (str(choice.backend), f"linux {worker.arch}")
     )
@@ -94,7 +97,7 @@ def test_a_pinned_version_stays_or_is_refused(version, worker):
 @given(st.sampled_from(VERSIONS), nvidia)
 def test_what_a_refusal_recommends_does_run(version, worker):
     try:
-        pipeline.rewrite(f"torch=={version}\ntorchvision\n", worker, OFFLINE, catalog=CATALOG)
+        pipeline.rewrite(read_document(f"torch=={version}\ntorchvision\n"), worker, OFFLINE, catalog=CATALOG)
     except NoBuildError as refusal:
         for hint in (hint for hint in refusal.hints if hint.startswith("the nearest")):
             advice = [word for word in hint.partition("(")[0].split() if "==" in word]
@@ -128,7 +131,7 @@ def test_the_order_of_links_never_matters(tmp_path_factory):
             page = "".join([*lines[:3], *links, *lines[-2:]]).encode()
             index.intercept = lambda handler: handler.reply(200, page, {"Content-Type": "text/html"})
             settings = Settings(index_url=(index.url,), cache_dir=str(tmp_path_factory.mktemp("cache")))
-            wheel = pipeline.rewrite("torch\n", worker, settings).choice.torch.wheel
+            wheel = pipeline.rewrite(read_document("torch\n"), worker, settings).choice.torch.wheel
             assert (
                 wheel.url == f"{index.url}/cu128/torch-2.7.1%2Bcu128-1-cp311-cp311-manylinux_2_28_x86_64.whl"
             )

@@ -33,12 +33,12 @@ if fault == "read-only":
 else:
     with contextlib.suppress(OSError):
         pathlib.Path(folder, "filler").write_bytes(bytes(4 << 20))
-print(json.dumps(task("torch", "torchvision")))
+print(json.dumps(task("torch", "torchvision"), default=str))
 """
 
 
 @pytest.mark.parametrize(("fault", "words"), [("read-only", "read-only"), ("full", "no (space|room)")])
-def test_what_is_cached_is_used_and_the_rest_costs_a_warning(index, tmp_path, fault, words):
+def test_what_is_cached_is_used_and_the_rest_costs_a_note(index, tmp_path, fault, words):
     mount = [*NAMESPACE, "mount", "-t", "tmpfs", "none", tmp_path]
     if not shutil.which("unshare") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("this user cannot mount a tmpfs")
@@ -46,7 +46,7 @@ def test_what_is_cached_is_used_and_the_rest_costs_a_warning(index, tmp_path, fa
     publish(index, "/whl/cpu/torchvision-0.19.0+cpu-py3-none-any.whl")
     command = [*NAMESPACE, sys.executable, "-c", PROGRAM, index.url, tmp_path, fault]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    [warning], [note] = [line for line in result["log"] if line.startswith("warning")], result["notes"]
+    [warning], [note] = [line for line in result["log"] if line.startswith("note")], result["notes"]
     assert (result["cached"], result["warnings"]) == (["torch"], {})
     assert re.search(f"{words}.*the installer will fetch torchvision", warning.lower())
     assert re.search(f"cannot write the page cache.*{words}", note.lower())

@@ -65,8 +65,8 @@ def go(process):
     process.stdin.flush()
 
 
-def warnings(log):
-    return [line for line in log if line.startswith("warning: ")]
+def notes(log):
+    return [line.message for line in log if getattr(line, "code", None) == "cache-unusable"]
 
 
 def stored(cache):
@@ -114,12 +114,12 @@ def test_a_mirrors_copy_is_the_same_entry(index, get):
         assert not mirror.requests
 
 
-def test_a_damaged_entry_costs_a_warning(index, get, log):
+def test_a_damaged_entry_costs_a_note(index, get, log):
     wheel = publish(index, TORCH)
     path = get(wheel)[wheel]
     path.write_bytes(bytes(path.stat().st_size))
     assert get(wheel)[wheel].read_bytes() == body_of(index, wheel)
-    assert warnings(log) == [f"warning: the cached {wheel.filename} is damaged; downloading it again"]
+    assert notes(log) == [f"the cached {wheel.filename} is damaged; downloading it again"]
 
 
 def test_another_hash_fails_and_stores_nothing(index, get, cache):
@@ -132,7 +132,7 @@ def test_a_wheel_that_is_not_to_be_had_is_left_to_the_installer(index, get, cach
     present, absent = releases(index, 2)
     del index.files["/whl/cpu/torch-2.1-py3-none-any.whl"]
     assert list(get(present, absent)) == [present]
-    assert "HTTP 403; the installer will fetch torch itself" in warnings(log)[0]
+    assert "HTTP 403; the installer will fetch torch itself" in notes(log)[0]
     assert len(list(cache.glob("*/*.lock"))) == 1
 
 
@@ -142,14 +142,14 @@ def test_offline_uses_what_is_there_and_asks_nothing(index, get, log):
     get(known, nightly)
     index.requests.clear()
     assert list(get(known, unknown, nightly, offline=True)) == [known, nightly]
-    assert not index.requests and not warnings(log)
+    assert not index.requests and not notes(log)
 
 
 def test_nothing_is_written_outside_the_cache(index, get, tmp_path, log):
     wheel = publish(index, TORCH)
     index.intercept = lambda handler: handler.reply(200, body_of(index, wheel))
     assert get(attrs.evolve(wheel, url=f"{index.url}/{'..%2F' * 4}{wheel.filename}")) == {}
-    assert "refusing to store" in warnings(log)[0]
+    assert "refusing to store" in notes(log)[0]
     assert list(tmp_path.iterdir()) == []
 
 
@@ -181,7 +181,7 @@ class TestWheelsWithoutAHash:
         paths = get(wheel)
         index.intercept = lambda handler: handler.reply(503)
         assert get(wheel) == paths
-        assert "HTTP 503; the cached copy may be out of date" in warnings(log)[0]
+        assert "HTTP 503; the cached copy may be out of date" in notes(log)[0]
 
     @pytest.mark.parametrize(
         "junk", [b"", b"[]", b'{"sha256": 1}', b'{"sha256": 1, "size": 1, "revision": 1}']
@@ -240,14 +240,14 @@ class TestTheSizeLimit:
 
     def test_a_wheel_larger_than_the_cache_is_left_to_the_installer(self, index, get, log):
         assert get(publish(index, TORCH), wheel_cache_gb=10e-6) == {}
-        assert "has 51 kB, more than wheel_cache_gb allows" in warnings(log)[0]
+        assert "has 51 kB, more than wheel_cache_gb allows" in notes(log)[0]
 
 
 class TestABadDisk:
-    def test_a_cache_that_cannot_be_made_costs_a_warning(self, index, get, cache, log):
+    def test_a_cache_that_cannot_be_made_costs_a_note(self, index, get, cache, log):
         cache.write_text("a file in the way")
         assert get(publish(index, TORCH)) == {}
-        assert len(warnings(log)) == 1 and "cannot use the wheel cache" in log[0]
+        assert len(notes(log)) == 1 and "cannot use the wheel cache" in notes(log)[0]
 
     def test_a_read_only_cache_serves_what_it_has(self, index, get, log, monkeypatch):
         def refuse(*arguments, **options):
@@ -262,15 +262,15 @@ class TestABadDisk:
         )
         monkeypatch.setattr(os, "utime", refuse)
         assert get(known, unknown) == paths
-        assert len(warnings(log)) == 1 and "Read-only file system" in warnings(log)[0]
+        assert len(notes(log)) == 1 and "Read-only file system" in notes(log)[0]
         assert get(known, wheel_cache_gb=10e-6) == paths
-        assert len(warnings(log)) == 1 and "stays over its limit" in warnings(log)[0]
+        assert len(notes(log)) == 1 and "stays over its limit" in notes(log)[0]
 
     def test_a_wheel_that_would_fill_the_disk_is_not_started(self, index, get, cache, log, monkeypatch):
         usage = shutil.disk_usage(ROOT)._replace(free=1000)
         monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
         assert get(publish(index, TORCH)) == {}
-        assert "no room on the disk" in warnings(log)[0]
+        assert "no room on the disk" in notes(log)[0]
         assert list(cache.glob("*/*")) == []
 
     def test_a_write_that_fails_midway_gives_the_room_back(self, index, get, cache, log):
@@ -282,7 +282,7 @@ class TestABadDisk:
             assert get(wheel) == {}
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        assert "File too large" in warnings(log)[0]
+        assert "File too large" in notes(log)[0]
         assert not list(cache.rglob("partial"))
 
 
@@ -292,7 +292,7 @@ def test_a_task_that_is_stuck_is_not_waited_for_for_ever(index, get, cache, log,
     monkeypatch.setattr(wheel_cache, "_PATIENCE_SECONDS", 0.3)
     with try_lock(next(cache.glob("*/*.lock"))) as locked:
         assert locked and get(wheel) == {}
-    assert log[0].startswith("waiting for another task") and "has stopped moving" in log[1]
+    assert log[0].startswith("waiting for another task") and "has stopped moving" in log[1].message
 
 
 def test_32_tasks_share_one_download_while_those_that_write_are_killed(index, cache, tasks):
@@ -319,7 +319,7 @@ def test_32_tasks_share_one_download_while_those_that_write_are_killed(index, ca
 
     for survivor in survivors:
         output, errors = survivor.communicate(timeout=120)
-        assert survivor.returncode == 0 and "warning" not in errors, errors
+        assert survivor.returncode == 0 and "note:" not in errors, errors
         assert [Path(line).read_bytes() for line in output.splitlines()] == [
             body_of(index, w) for w in wheels
         ]

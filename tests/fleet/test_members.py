@@ -5,9 +5,9 @@ import attrs
 import pytest
 
 from agent_torch.fleet.members import load_fleet
-from agent_torch.model.backend import backend_named
 from agent_torch.model.errors import InputError
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import backend_named
 from agent_torch.worker.description import load_worker
 
 EXAMPLE = Path(__file__).parents[2] / "configs" / "fleet.conf"

@@ -13,7 +13,7 @@ import pytest
 
 from agent_torch.fleet import mirror_folder
 from agent_torch.index.pages import parse_page
-from agent_torch.model.paths import local_path
+from agent_torch.model.files import local_path
 from tests.downloads.server import Files
 from tests.fleet.conftest import OLD_DRIVER, PLATFORM
 from tests.support.tools import installer_environ

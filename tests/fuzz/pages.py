@@ -34,7 +34,7 @@ def check_links(page):
     """Each link makes exactly one requirement, on HTTPS and without credentials."""
     from packaging.requirements import Requirement
 
-    from agent_torch.index.listing import MergedListing, Rows
+    from agent_torch.index.pages import MergedListing, Rows
     from agent_torch.model.credentials import hide_credentials
 
     for project, releases in page.projects.items():

@@ -4,6 +4,7 @@ import functools
 import importlib
 import re
 
+from agent_torch.inputs.formats import read_document
 from tests.fuzz.pages import fuzz
 
 WORKERS = ("cpu", "a100", "v100", "mi300x", "intel-max", "tpu-v5e", "mac", "windows")
@@ -35,7 +36,7 @@ def check(data):
     """Only our own errors come out, a file without a change keeps its text, and a line stays one."""
     from agent_torch import pipeline
     from agent_torch.model.errors import AgentTorchError
-    from agent_torch.model.text import decode
+    from agent_torch.model.files import decode
 
     settings, catalog, workers = surroundings()
     worker = workers[data[0] % len(workers) if data else 0]
@@ -44,7 +45,7 @@ def check(data):
         # An absolute include would be read from this machine.
         if re.search(r"""-[-a-z]*[rct][\s='"\\]*(/|file:)""", text.replace("\\\n", ""), re.IGNORECASE):
             return
-        plan = pipeline.rewrite(text, worker, settings, catalog=catalog)
+        plan = pipeline.rewrite(read_document(text), worker, settings, catalog=catalog)
     except AgentTorchError as error:
         str(error)
         return
@@ -52,7 +53,7 @@ def check(data):
     if not plan.changes:
         assert plan.text.rstrip("\n") == text.rstrip("\n")
     for change in plan.changes:
-        assert "\n" not in (change.after or "")
+        assert "\n" not in (change.line.code if change.line else "")
 
 
 if __name__ == "__main__":

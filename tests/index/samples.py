@@ -1,7 +1,7 @@
 import datetime
 from urllib.parse import unquote
 
-from agent_torch.model.backend import backend_named
+from agent_torch.model.versions import backend_named
 
 TAGS = "cp311-cp311-linux_x86_64.whl"
 CPU = f"cpu/torch-2.4.0+cpu-{TAGS}"

@@ -12,6 +12,7 @@ from email.utils import formatdate
 import pytest
 
 from agent_torch import pipeline
+from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.net import lookup_client, network, outcomes
 from agent_torch.worker.description import load_worker
@@ -188,7 +189,7 @@ def test_a_rewrite_asks_remote_find_links_and_the_index_at_once(site, other, tmp
     other.intercept = lambda handler: both.wait() + 1 and handler.reply(200, flat(VISION))
     site.intercept = lambda handler: len(site.requests) == 1 and both.wait() < 0
     settings = Settings(index_url=(site.url,), find_links=(other.url,), cache_dir=str(tmp_path), timeout=30)
-    assert not pipeline.rewrite("torch<2.5\n", load_worker("cpu"), settings).warnings
+    assert not pipeline.rewrite(read_document("torch<2.5\n"), load_worker("cpu"), settings).warnings
     assert not both.broken
 
 

@@ -6,8 +6,8 @@ import threading
 import pytest
 from packaging.version import Version
 
-from agent_torch.index.index_urls import index_at
-from agent_torch.model.backend import backend_named
+from agent_torch.index.layouts import index_at
+from agent_torch.model.versions import backend_named
 from tests.index.samples import (
     BACKENDS,
     CPU,

@@ -92,7 +92,7 @@ def test_a_cache_folder_that_cannot_be_made_costs_a_note(site, catalog, tmp_path
     (tmp_path / "cache").touch()
     found = catalog()
     assert torch_paths(found, site) == [CPU, CUDA]
-    assert found.lookup(["torch"]).notes[0].startswith("cannot write the page cache")
+    assert found.lookup(["torch"]).notes[0].message.startswith("cannot write the page cache")
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
@@ -105,7 +105,7 @@ def test_a_full_or_read_only_disk_keeps_the_old_entry(site, catalog, tmp_path, m
     site.max_age = 0
     catalog().lookup(["torch"])
     monkeypatch.setattr(Path, "write_bytes", fail_midway)
-    assert catalog().lookup(["torch"]).notes[0].endswith(os.strerror(code))
+    assert catalog().lookup(["torch"]).notes[0].message.endswith(os.strerror(code))
     assert len(os.listdir(tmp_path / "cache" / "pages")) == 1
     assert torch_paths(catalog(offline=True), site) == [CPU, CUDA]
 

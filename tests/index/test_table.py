@@ -3,9 +3,10 @@ import json
 import pytest
 
 from agent_torch.cli.main import main
-from agent_torch.index.table import SHIPPED_TABLE, Table, table_text
+from agent_torch.facts import SHIPPED_TABLE
+from agent_torch.facts.stack import FAMILY, TRITONS
+from agent_torch.index.table import Table, table_text
 from agent_torch.model.errors import InputError
-from agent_torch.model.names import FAMILY, TRITONS
 from tests.index.samples import (
     CPU,
     CUDA,
@@ -78,7 +79,7 @@ def test_an_old_table_says_so_but_does_not_fail_offline_builds(index, catalog, t
     (tmp_path / "table.txt").write_text(TABLE.replace(str(TODAY), "2020-01-01"))
     assert "of 2020-01-01, which is over a year old" in catalog().lookup(["torch"]).warnings["torch"]
     offline = catalog(offline=True).lookup(["torch"])
-    assert "over a year old" in offline.notes[0]
+    assert "over a year old" in offline.notes[0].message
     assert not offline.warnings
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from agent_torch.cli.main import main
 from agent_torch.environment.distributions import installed_packages
-from agent_torch.model.backend import backend_named, dotted
+from agent_torch.model.versions import backend_named, dotted
 from tests.support import tools
 
 # The agent's pip on Python 3.8, on 3.11, and a current one.
@@ -81,6 +81,7 @@ class Environment:
 
     def __init__(self, folder, installer, index, monkeypatch, capfd):
         self.folder, self.installer, self.index, self._capfd = folder, installer, index, capfd
+        self._monkeypatch = monkeypatch
         base = _base_python(installer)
         subprocess.run([base, "-m", "venv", "--without-pip", folder / "venv"], check=True)
         self.python = str(folder / "venv" / "bin" / "python")
@@ -132,7 +133,8 @@ class Environment:
         self._capfd.readouterr()
         outcome = main([*map(str, arguments), *options])
         self.output, log = self._capfd.readouterr()
-        assert outcome == status, log
+        self.status = outcome
+        assert outcome in (status if isinstance(status, tuple) else [status]), log
         return log
 
     def install(self, text, *options, **keywords):
@@ -151,6 +153,13 @@ class Environment:
     def put(self, *requirements):
         result = self.run_installer("--no-deps", *requirements)
         assert result.returncode == 0, result.stderr
+
+    def forget(self, *names, cache):
+        """Start without these packages, and without what we have seen of the index."""
+        for name in names:
+            for path in [self.site / name, *self.site.glob(f"{name}-*.dist-info")]:
+                shutil.rmtree(path, ignore_errors=True)
+        self._monkeypatch.setenv("AGENT_TORCH_CACHE_DIR", str(self.folder / f"cache-{cache}"))
 
     def inherit(self, *requirements):
         """Install into a folder outside the environment, which sees it as it would an image's packages."""

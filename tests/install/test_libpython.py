@@ -6,8 +6,8 @@ import attrs
 import pytest
 
 from agent_torch.environment.interpreter import inspect_interpreter
-from agent_torch.install.libpython import START_UP_FILE, empty_library, provide_libpython
 from agent_torch.model.errors import InstallError
+from agent_torch.projects.xla.libpython import START_UP_FILE, empty_library, provide_libpython
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torch_xla exists only for Linux")
 

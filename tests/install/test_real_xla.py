@@ -11,7 +11,7 @@ import pytest
 from agent_torch.doctor import static_checks
 from agent_torch.environment.distributions import installed_packages
 from agent_torch.environment.interpreter import inspect_interpreter
-from agent_torch.install.libpython import provide_libpython
+from agent_torch.projects.xla.libpython import provide_libpython
 from agent_torch.worker.description import load_worker
 from tests.support import real_torch, tools
 from tests.support.agent import Cluster

@@ -1,11 +1,11 @@
 import pytest
 from packaging.version import Version
 
-from agent_torch.install.variables import variables_for
-from agent_torch.model.backend import CPU, backend_named
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import CPU, backend_named
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
+from agent_torch.projects.xla.variables import variables_for
 
 DEVICES = {"cpu": (), "tpu": ("v5e",) * 4, "cuda": ("8.0", "8.0"), "rocm": ("gfx942",)}
 

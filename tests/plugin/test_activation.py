@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from agent_torch.cli.main import main
-from agent_torch.plugin import status
+from agent_torch.plugin import activation
 from tests.support.agent import AGENTS, ROOT, agent_environment
 
 START_UP = """\
@@ -50,7 +50,7 @@ def test_the_agent_runs_on_when_the_plugin_cannot_be_imported(run_with_hook, tmp
 
 
 def test_status_without_an_agent_says_so_and_still_shows_the_settings(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(status, "agent_version", lambda: None)
+    monkeypatch.setattr(activation, "agent_version", lambda: None)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("AGENT_TORCH_INDEX_URL", "https://me:hunter2@mirror.test")
     (tmp_path / "clearml.conf").write_text("agent.package_manager.agent_torch.backend: cu126")

@@ -2,8 +2,8 @@ import attrs
 import pytest
 from packaging.version import Version
 
-from agent_torch.model.backend import CPU
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import CPU
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plugin.cache_key import salted

@@ -1,9 +1,9 @@
 import pytest
 from packaging.version import Version
 
+from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
-from agent_torch.plugin.lines import flattened
 from agent_torch.plugin.record import portable
 
 MIRROR = "https://mirror.test/whl"
@@ -19,7 +19,7 @@ def record(asked, *packages):
         f"{each.name} @ {each.url}" if each.url else f"{each.name}=={each.version}" for each in packages
     ]
     installed = {each.name: each for each in packages}
-    return portable(freeze, flattened(asked, None), installed, Settings(index_url=(MIRROR,)))
+    return portable(freeze, read_document(asked).flattened(), installed, Settings(index_url=(MIRROR,)))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ try:
 except ImportError:
     pass
 else:
-    agent_torch.pipeline.rewrite = lambda *args, **kwargs: 1 / 0
+    agent_torch.pipeline.plan_for = lambda *args, **kwargs: 1 / 0
 """
 
 

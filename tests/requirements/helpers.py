@@ -8,6 +8,7 @@ from packaging.utils import canonicalize_name
 
 from agent_torch import pipeline
 from agent_torch.index.catalog import Catalog
+from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
 
@@ -29,10 +30,9 @@ def rewrite(text, on="cpu", base=None, **settings):
     if not isinstance(text, str):
         text = "".join(f"{line}\n" for line in text)
     return pipeline.rewrite(
-        text,
+        read_document(text, folder=base),
         worker(on) if isinstance(on, str) else on,
         attrs.evolve(OFFLINE, **settings),
-        base=base,
         catalog=None if {"index_url", "table", "offline"} & set(settings) else CATALOG,
     )
 

@@ -6,7 +6,7 @@ from urllib.request import url2pathname
 
 import pytest
 
-from agent_torch.inputs import reader
+from agent_torch.inputs import requirements_txt as reader
 from agent_torch.model.errors import InputError, NoBuildError
 from tests.requirements.helpers import build, code, installs, options, rewrite, warned
 
@@ -32,7 +32,7 @@ def test_an_included_file_that_changes_is_written_in_place(project, line):
     plan = project(f"first\n{line}\nlast\n", a="six\ntorch==2.5.1\n")
     assert list(installs(plan)) == ["first", "six", "torch", "last"]
     assert options(plan) == []
-    assert plan.changes[0].location.endswith("a.txt:2")
+    assert plan.changes[0].original.location.endswith("a.txt:2")
 
 
 def test_an_included_file_that_does_not_change_stays_a_reference(project):
@@ -77,7 +77,13 @@ def test_constraints_with_credentials_are_never_stored(project):
     safe = "torch<2.5\n-f https://user:${TOKEN}@a.example\n"
     assert "${TOKEN}" in stored(options(project("torch\n-c c.txt\n", c=safe))[0])
     with pytest.raises(InputError, match="credentials"):
-        project("torch\n-c c.txt\n", c=f"{safe}-f https://user:secret@b.example\n")
+        options(project("torch\n-c c.txt\n", c=f"{safe}-f https://user:secret@b.example\n"))
+
+
+def test_the_shared_account_of_a_git_server_is_no_credential(project):
+    checkout = "mylib @ git+ssh://git@git.example/acme/mylib.git@v1"
+    assert checkout in stored(options(project("-c c.txt\ntorch\n", c=f"torch==2.5.1+cu124\n{checkout}\n"))[0])
+    assert checkout in project(f"torch\n{checkout}\n").to_json()["requirements"]
 
 
 def test_a_missing_file_is_rejected_with_the_line_that_names_it(project):

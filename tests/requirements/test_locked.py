@@ -5,15 +5,14 @@ import re
 import pytest
 from packaging.version import Version
 
-from agent_torch.choice.facts import facts, releases
-from agent_torch.choice.job import Job
-from agent_torch.choice.needs import Surroundings, needs_of
-from agent_torch.choice.packages import known_wheels
-from agent_torch.model.backend import backend_named
+from agent_torch.facts import read_facts
+from agent_torch.facts.dependencies import known_wheels
+from agent_torch.facts.releases import releases
+from agent_torch.model.choice import Build, Choice, Pick, Request, Source
 from agent_torch.model.errors import NoBuildError
-from agent_torch.model.markers import applies
-from agent_torch.model.plan import Choice, Pick
-from agent_torch.model.request import Request
+from agent_torch.model.versions import backend_named
+from agent_torch.projects.base import Context, Query
+from agent_torch.requirements.locked import closure_of
 from tests.requirements.helpers import (
     CATALOG,
     HASH,
@@ -194,7 +193,7 @@ def test_a_lock_of_a_release_newer_than_the_facts_stays_as_it_is():
 
 
 def known_builds():
-    listed = [name for row in facts("runtime_builds")["builds"] for name in row["builds"]]
+    listed = [name for row in read_facts("runtime_builds")["builds"] for name in row["builds"]]
     newer = (version for version in releases() if version >= Version("2.0"))
     return [*listed, *(f"{version}+{releases()[version].pypi_backend()}" for version in newer)]
 
@@ -202,13 +201,9 @@ def known_builds():
 @pytest.mark.parametrize("name", known_builds())
 def test_the_facts_complete_a_lock_for_every_build_that_they_list(name):
     version, on = Version(name), worker("a100")
-    job = Job(request=Request(wants={}, hash_locked=True), worker=on, settings=OFFLINE, sources=CATALOG)
-    choice = Choice(
-        picks=(Pick(name="torch", version=version, source="wheel"),), backend=backend_named(version.local)
-    )
-    around = Surroundings(
-        listed={}, applies=lambda marker, extra: applies(marker, on, extra), on_index=None, look_up=None
-    )
-    needs = needs_of(job, choice, around)
-    assert needs.pins.keys() == needs.ranges.keys() > {"sympy", "mpmath"}
-    assert all(known_wheels(pin.name, pin.version, on) for pin in needs.pins.values())
+    query = Query(request=Request(wants={}, hash_locked=True), worker=on, settings=OFFLINE, finder=CATALOG)
+    build = Build(version=Version(version.public), backend=backend_named(version.local))
+    choice = Choice(picks=(Pick(name="torch", version=version, source=Source.WHEEL),), build=build)
+    closure = closure_of(Context(query, choice, []), choice)
+    assert closure.pins.keys() == closure.ranges.keys() > {"sympy", "mpmath"}
+    assert all(pin.hashes and known_wheels(pin.name, pin.version) for pin in closure.pins.values())

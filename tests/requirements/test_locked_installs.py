@@ -77,7 +77,7 @@ def install(installer, plan, index, folder):
     file.write_text(plan.text)
     python = ["--python", sys.executable] if installer == "uv" else []
     command = [*(["uv"] if installer == "uv" else []), "pip", "install", *python]
-    command += ["--require-hashes"] * plan.hash_locked
+    command += ["--require-hashes"] * plan.request.hash_locked
     result = subprocess.run(
         [sys.executable, "-m", *command, "--target", str(target), "-r", str(file)],
         env=installer_environ(index),

@@ -101,4 +101,4 @@ def test_a_locked_file_stays_locked_and_gains_no_line_without_a_hash(file, on):
     if plan and HASH in text:
         new = [line for line in code(plan.text) if line not in code(text) and not line.startswith("-")]
         assert all(" --hash=sha256:" in line for line in new)
-        assert rewrite(plan.text, on).hash_locked
+        assert rewrite(plan.text, on).request.hash_locked

@@ -5,9 +5,9 @@ import codecs
 import pytest
 from pip._internal.req.req_file import get_line_parser, preprocess
 
-from agent_torch.inputs import reader
+from agent_torch.inputs import requirements_txt as reader
 from agent_torch.model.errors import InputError, NoBuildError
-from agent_torch.model.text import decode
+from agent_torch.model.files import decode
 from tests.requirements.helpers import HASH, INDEX, build, code, installs, options, rewrite, warned
 
 WHEEL = "torch-2.5.1%2Bcu121-cp310-cp310-win_amd64.whl"
@@ -212,7 +212,7 @@ def test_other_projects_paths_of_another_machine_stay_and_are_noted():
     ],
 )
 def test_a_file_is_hash_locked_when_pip_thinks_so(lines, locked):
-    assert rewrite(lines).hash_locked is locked
+    assert rewrite(lines).request.hash_locked is locked
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from agent_torch.model.backend import backend_named
 from agent_torch.model.errors import CheckError
+from agent_torch.model.versions import backend_named
 from tests.requirements.helpers import INDEX, build, code, installs, options, rewrite, warned
 
 FREEZE = [

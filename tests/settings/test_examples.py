@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_torch.model.backend import CPU
+from agent_torch.model.versions import CPU
 from agent_torch.settings import load_settings
 from agent_torch.settings.layers import INDEX_KEYS
 from agent_torch.settings.values import KEYS

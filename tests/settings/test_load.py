@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from agent_torch.model.backend import CPU, Backend
 from agent_torch.model.errors import InputError
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import CPU, Backend
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from agent_torch.cli.main import main
 from agent_torch.environment.interpreter import inspect_interpreter
-from agent_torch.model.backend import CPU
 from agent_torch.model.errors import CheckError
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import CPU
 from agent_torch.worker import worker_for
 from agent_torch.worker.description import worker_from
 from agent_torch.worker.detection import detect, without_accelerator

@@ -124,4 +124,4 @@ def test_metadata_fields_may_be_folded_and_in_any_case(env):
     text = "name: a\nLicense: MIT\n Name: b\n Version: 9\nVERSION:1.0\nRequires-Dist: c\n  >=2\n"
     env.write("a-1.0.dist-info/METADATA", text)
     found = installed_packages(env.python)["a"]
-    assert (str(found.version), found.requires) == ("1.0", ("c\n  >=2",))
+    assert (str(found.version), found.requires) == ("1.0", ("c >=2",))

@@ -3,8 +3,7 @@
 import pytest
 
 from agent_torch.model.errors import CheckError
-from agent_torch.worker.host import Absent
-from agent_torch.worker.masks import parse_mask
+from agent_torch.worker.host import Absent, parse_mask
 from agent_torch.worker.nvidia_readings import parse_kernel_version, parse_smi_banner
 
 A100 = "10de:20b0"

@@ -1,37 +1,72 @@
-"""The ordered substitutions. A new one is a small module and a line in ``SUBSTITUTIONS``."""
+"""The ordered substitutions: each line goes to the first that has something to say about it."""
 
 from __future__ import annotations
 
-from agent_torch.inputs.line import Line
-from agent_torch.requirements.edit import Context, Edit, Substitution
+from typing import Sequence
+
+import attrs
+
+from agent_torch.facts.stack import in_stack, library_kind
+from agent_torch.model.entry import Action, Entry, Stage, keep
+from agent_torch.model.line import Line
+from agent_torch.projects import projects_for
+from agent_torch.projects.base import Context, Substitution
 from agent_torch.requirements.substitutions.caps import Caps
-from agent_torch.requirements.substitutions.compiled import CompiledElsewhere
 from agent_torch.requirements.substitutions.index_options import IndexOptions
-from agent_torch.requirements.substitutions.locked import LockedNeeds
+from agent_torch.requirements.substitutions.library_pins import LibraryPins
 from agent_torch.requirements.substitutions.picks import Picks
-from agent_torch.requirements.substitutions.pyg import PyG
-from agent_torch.requirements.substitutions.runtime_pins import RuntimePins
-from agent_torch.requirements.substitutions.triton import OtherTritons
-from agent_torch.requirements.substitutions.xla import OtherXlaRuntimes
-
-SUBSTITUTIONS: tuple[type[Substitution], ...] = (
-    Picks,
-    LockedNeeds,
-    OtherTritons,
-    OtherXlaRuntimes,
-    RuntimePins,
-    Caps,
-    IndexOptions,
-    PyG,
-    CompiledElsewhere,
-)
 
 
-def substitute(context: Context) -> tuple[dict[Line, Edit], list[Edit]]:
-    """The edit of each line that one of them matches, and the lines to add."""
-    substitutions = [kind(context) for kind in SUBSTITUTIONS]
-    edits = {}
-    for line in context.lines:
-        if substitution := next((each for each in substitutions if each.match(line)), None):
-            edits[line] = substitution.replace(line)
-    return edits, [edit for substitution in substitutions for edit in substitution.additions()]
+def substitute(context: Context, lines: Sequence[Line]) -> list[Entry]:
+    """An entry for each line, whether it applies or not, and then the lines to add."""
+    substitutions, active, entries = _substitutions(context), set(context.lines), []
+    for line in lines:
+        inactive = Entry(Action.KEPT, line, line, applies=False)
+        entries.append(_entry(context, substitutions, line) if line in active else inactive)
+    entries += [entry for substitution in substitutions for entry in substitution.additions()]
+    torch_is_built = context.choice is not None and context.build is None
+    return [_staged(entry, torch_is_built=torch_is_built) for entry in entries]
+
+
+def _substitutions(context: Context) -> list[Substitution]:
+    choice, locked = context.choice, context.request.hash_locked
+    if choice is None:
+        return [LibraryPins(context, None), IndexOptions(context)]
+    if not (locked or any(library_kind(line.name) for line in context.lines)):
+        return [Picks(context, choice), IndexOptions(context), Caps(context, choice)]
+    # Only freezes and locked files get here, so other runs need not load it.
+    from agent_torch.requirements.locked import LockedNeeds, closure_of
+
+    closure = closure_of(context, choice)
+    needs = [LockedNeeds(context, closure)] if locked else []
+    return [
+        Picks(context, choice),
+        *needs,
+        LibraryPins(context, closure),
+        IndexOptions(context),
+        Caps(context, choice),
+    ]
+
+
+def _entry(context: Context, substitutions: Sequence[Substitution], line: Line) -> Entry:
+    for substitution in substitutions:
+        if entry := substitution.rewrite(line):
+            return entry
+    for project in projects_for(line, context.query.settings):
+        entry = project.rewrite(context, line)
+        if entry.action is not Action.KEPT or entry.finding:
+            return entry
+    return keep(line)
+
+
+def _staged(entry: Entry, *, torch_is_built: bool) -> Entry:
+    """Say when the entry is installed. No stand-in can be made for what has no version until it is built."""
+    line = entry.line or entry.original
+    if torch_is_built or line is None or not entry.applies:
+        return entry
+    if entry.pick and entry.pick.optional:
+        return attrs.evolve(entry, stage=Stage.OPTIONAL)
+    is_built = "${" in line.versions or (line.url is not None and line.wheel is None)
+    if is_built and entry.line and line.installs:
+        return entry
+    return attrs.evolve(entry, stage=Stage.STACK) if entry.pick or in_stack(line.name) else entry

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import re
+from typing import Sequence
 
-from agent_torch.inputs.line import SOURCE_OPTIONS, Line, Option
-from agent_torch.inputs.origins import on_index, on_pytorch_host
-from agent_torch.model.backend import Backend, backend_named
+from agent_torch.compat.hardware import may_run
+from agent_torch.inputs.locations import on_index, on_pytorch_host
+from agent_torch.model.choice import Pick, Source
+from agent_torch.model.entry import Entry, drop, replace
+from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, option_line
 from agent_torch.model.settings import DEFAULT_INDEX_URL
-from agent_torch.requirements.edit import Edit, Substitution, drop, keep, replace
+from agent_torch.model.versions import Backend, backend_named
+from agent_torch.projects.base import Substitution
 
 # The index has a build of each for every back end, and we do not choose it.
 _FOUND_BY_THE_INSTALLER = re.compile(
@@ -18,56 +22,70 @@ _FOUND_BY_THE_INSTALLER = re.compile(
 
 
 class IndexOptions(Substitution):
-    def match(self, line: Line) -> bool:
-        return line.is_options and any(map(self._is_stale, line.options))
-
-    def replace(self, line: Line) -> Edit:
+    def rewrite(self, line: Line) -> Entry | None:
+        if not (line.is_options and any(map(self._is_stale, line.options))):
+            return None
         # What looks like a marker is only words to pip, and it ignores them.
         options = [option for option in line.options if option.name.startswith("-")]
-        words = [self._repointed(option) if self._is_stale(option) else option.text for option in options]
-        code = " ".join(filter(None, words))
-        if code == line.code:
-            return keep()
+        kept = [self._repointed(option) if self._is_stale(option) else option for option in options]
         reason = f"{self.context.torch} does not come from there"
-        return replace(code, reason) if code else drop(reason)
+        return replace(line, option_line(*filter(None, kept)), reason) if any(kept) else drop(line, reason)
 
     def _is_stale(self, option: Option) -> bool:
-        context, url = self.context, option.value
-        if option.name not in SOURCE_OPTIONS or not on_index(url, context.settings):
+        context, settings, url = self.context, self.context.query.settings, option.value
+        if option.name not in SOURCE_OPTIONS or not on_index(url, settings):
             return False
-        if context.choice.torch.source == "own" or self._is_a_picks_page(url):
+        if context.torch_source is Source.OWN or self._is_a_picks_page(url):
+            return False
+        # A lock without torch installs the same everywhere, and may have the hashes of this index's files.
+        if context.choice is None and context.request.hash_locked:
             return False
         if option.name == "--index-url" and self._takes_from_pypi:
             return True
-        mirrored = DEFAULT_INDEX_URL not in context.settings.index_url
-        return (mirrored and on_pytorch_host(url)) or _backend_in(url) not in (None, context.backend)
+        if DEFAULT_INDEX_URL not in settings.index_url and on_pytorch_host(url):
+            return True
+        return _backend_in(url) not in (None, self._backend_for(url))
+
+    def _backend_for(self, url: str) -> Backend | None:
+        """The back end that an option should name. Until torch is chosen, any that runs here will do."""
+        query, named = self.context.query, _backend_in(url)
+        if self.context.choice:
+            return self.context.backend
+        if query.forced or query.kind in ("cpu", "xpu"):
+            return query.forced or Backend(query.kind)
+        return named if named and may_run(named, query.worker) else None
 
     def _is_a_picks_page(self, url: str) -> bool:
-        return any(
-            pick.page and self.context.authorized(pick.page) == url for pick in self.context.choice.picks
-        )
+        pages = [pick.page for pick in self._picks if pick.page]
+        return url in map(self.context.query.finder.authorized, pages)
 
-    def _repointed(self, option: Option) -> str:
-        """Nothing, unless another line needs the index: PyPI has the rest, and newer."""
-        context = self.context
-        index = context.settings.index_url[0]
-        if not (self._is_needed and context.backend and "://" in index) or option.name == "--find-links":
-            return ""
+    def _repointed(self, option: Option) -> Option | None:
+        """The option for the right folder, if another line needs the index. PyPI has the rest, and newer."""
+        index, backend = self.context.query.settings.index_url[0], self._backend_for(option.value)
+        if option.name == "--find-links" or backend is None or "://" not in index:
+            return None
+        is_only_unmirrored = self.context.choice is None and backend == _backend_in(option.value)
+        if not (self._is_needed or is_only_unmirrored):
+            return None
         if _backend_in(index) is None:
-            index += f"{'/nightly' * ('/nightly' in option.value)}/{context.backend}"
+            index += f"/nightly/{backend}" if "/nightly" in option.value else f"/{backend}"
         name = "--extra-index-url" if self._takes_from_pypi else option.name
-        return f"{name} {index}" if _backend_in(index) == context.backend else ""
+        return Option(name, index) if _backend_in(index) == backend else None
+
+    @property
+    def _picks(self) -> Sequence[Pick]:
+        return self.context.choice.picks if self.context.choice else ()
 
     @functools.cached_property
     def _is_needed(self) -> bool:
-        """In a locked file, the hashes may be those of the index's copies, which can differ from PyPI's."""
+        """Whether the installer needs the index. A lock may have the hashes of its copies of PyPI's files."""
         request = self.context.request
         return request.hash_locked or any(map(_FOUND_BY_THE_INSTALLER.fullmatch, request.projects))
 
-    @functools.cached_property
+    @property
     def _takes_from_pypi(self) -> bool:
         """Whether the result needs PyPI, which ``--index-url`` would shut out."""
-        return any(pick.source in ("pypi", "page") for pick in self.context.choice.picks)
+        return any(pick.source in (Source.PYPI, Source.PAGE) for pick in self._picks)
 
 
 def _backend_in(url: str) -> Backend | None:

@@ -2,130 +2,130 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
-from agent_torch.inputs.line import Line
-from agent_torch.inputs.wants import MISNAMED_TORCH
+import attrs
+
+from agent_torch.inputs.wants import project_of
+from agent_torch.model.choice import Choice, Pick, Source
+from agent_torch.model.entry import Entry, add, drop, keep, replace
 from agent_torch.model.errors import NoBuildError
-from agent_torch.model.plan import Pick
-from agent_torch.model.versions import pinned_version
-from agent_torch.requirements.edit import (
-    Edit,
-    Substitution,
-    add,
-    drop,
-    keep,
-    replace,
-    requirement,
-    with_hashes,
-)
+from agent_torch.model.findings import Code
+from agent_torch.model.line import Line, Option, hash_options, option_line, requirement_line
+from agent_torch.projects.base import Context, Substitution
 
 _MISNAMED = "the project's name is torch; PyPI's `pytorch` only fails to install"
 
 
 class Picks(Substitution):
-    def match(self, line: Line) -> bool:
-        return _project(line) in self._lines
+    def __init__(self, context: Context, choice: Choice) -> None:
+        super().__init__(context)
+        self._picks = {pick.name: pick for pick in choice.picks}
+        self._lines: dict[str, list[Line]] = {name: [] for name in self._picks}
+        for line in context.lines:
+            self._lines.get(project_of(line) or "", []).append(line)
+        self._main = {pick.name: self._main_line(pick) for pick in choice.picks}
 
-    def replace(self, line: Line) -> Edit:
-        pick = self.context.choice.pick(_project(line))
-        assert pick is not None
-        warning = f"{line.requirement} ({line.location}): {_MISNAMED}" if line.name != pick.name else None
-        if pick.source == "installed":
-            return drop(f"{pick} is installed already", warning)
-        # pip's legacy resolver takes neither a second line nor a constraint beside a URL.
-        if line is not self._main[pick.name]:
-            stays = pick.source == "own" and not warning and not self._main_has_url(pick)
-            return keep() if stays else drop(f"{pick} is chosen on another line", warning)
-        if pick.source == "own":
-            return self._own(pick, line, warning)
-        if pick.version is None:
-            unchanged = self.context.as_recorded and not line.url
-            return keep() if unchanged else drop(f"{self.context.torch} pins its own")
-        extras = self._extras(pick)
-        if self._is_its_pin(pick, line) and extras == list(line.extras) and not self._lacks_hash(line):
-            return keep()
-        return replace(self._code(pick, extras, line.marker), self._reason(pick), warning)
+    def rewrite(self, line: Line) -> Entry | None:
+        pick = self._picks.get(project_of(line) or "")
+        if pick is None:
+            return None
+        entry = self._rewrite_main(pick, line) if line is self._main[pick.name] else self._other(pick, line)
+        if line.name != pick.name:
+            finding = Code.LINE_MENDED.warning(f"{line.requirement} ({line.location}): {_MISNAMED}")
+            entry = attrs.evolve(entry, finding=finding)
+        return attrs.evolve(entry, pick=pick)
 
-    def additions(self) -> Iterator[Edit]:
+    def additions(self) -> Iterator[Entry]:
         context = self.context
-        listed_pages = {
-            url for line in context.lines if line.is_options for url in line.values("--find-links")
-        }
-        for pick in context.choice.picks:
-            if pick.page and (page := context.authorized(pick.page)) not in listed_pages:
-                yield add(None, f"--find-links {page}", f"PyPI lacks {pick.name}")
-            if pick.source in ("own", "installed"):
+        pages = {url for line in context.lines if line.is_options for url in line.values("--find-links")}
+        for pick in self._picks.values():
+            if pick.page and (page := context.query.finder.authorized(pick.page)) not in pages:
+                line = option_line(Option("--find-links", page))
+                yield attrs.evolve(add(line, f"PyPI lacks {pick.name}"), pick=pick)
+            if pick.source.is_given:
                 continue
-            if pick.version and not self._main[pick.name]:
-                yield add(pick.name, self._code(pick, (), ""), self._reason(pick))
-            stays = context.as_recorded and self._main[pick.name]
-            if context.request.hash_locked and not (pick.version or stays):
+            main = self._main[pick.name]
+            if pick.version and not main:
+                yield attrs.evolve(add(self._line(pick, ""), self._reason(pick)), pick=pick)
+            if context.request.hash_locked and not (pick.version or (main and context.as_recorded)):
                 raise _no_hash(pick)
 
-    @functools.cached_property
-    def _lines(self) -> Mapping[str, Sequence[Line]]:
-        found: dict[str, list[Line]] = {pick.name: [] for pick in self.context.choice.picks}
-        for line in self.context.lines:
-            found.get(_project(line), []).append(line)
-        return found
+    def _main_line(self, pick: Pick) -> Line | None:
+        """The one line that installs a pick: the first with its right name, and with an own source."""
+        lines = [line for line in self._lines[pick.name] if line.installs]
+        lines = [line for line in lines if line.name == pick.name] or lines
+        sourced = [line for line in lines if line.url and pick.source is Source.OWN]
+        return next(iter(sourced or lines), None)
 
-    @functools.cached_property
-    def _main(self) -> Mapping[str, Line | None]:
-        """The one line that installs each pick: the first with its right name, and with an own source."""
-        found = {}
-        for pick in self.context.choice.picks:
-            lines = [line for line in self._lines[pick.name] if not line.constraint]
-            lines = [line for line in lines if line.name == pick.name] or lines
-            sourced = [line for line in lines if line.url and pick.source == "own"]
-            found[pick.name] = next(iter(sourced or lines), None)
-        return found
+    def _rewrite_main(self, pick: Pick, line: Line) -> Entry:
+        extras = self._extras(pick)
+        if pick.source is Source.INSTALLED:
+            if not extras:
+                return drop(line, f"{pick} is installed already")
+            pin = requirement_line(pick.name, f"=={pick.version}", extras=extras, marker=line.marker)
+            return replace(line, pin, f"{pick} is installed already, but its extras may not be")
+        if pick.source is Source.OWN:
+            return _own(pick, line)
+        if pick.version is None:
+            is_unchanged = self.context.as_recorded and not line.url
+            return keep(line) if is_unchanged else drop(line, f"{self.context.torch} pins its own")
+        lacks_hash = self.context.request.hash_locked and not line.hashes
+        if _is_its_pin(pick, line) and extras == list(line.extras) and not lacks_hash:
+            return keep(line)
+        return replace(line, self._line(pick, line.marker), self._reason(pick))
 
-    def _main_has_url(self, pick: Pick) -> bool:
+    def _other(self, pick: Pick, line: Line) -> Entry:
+        """Drop a second line or a constraint, which pip's legacy resolver does not take beside a URL."""
+        if pick.source is Source.INSTALLED:
+            return drop(line, f"{pick} is installed already")
         main = self._main[pick.name]
-        return main is not None and main.url is not None
+        if pick.source is Source.OWN and line.name == pick.name and not (main and main.url):
+            return keep(line)
+        return drop(line, f"{pick} is chosen on another line")
 
     def _extras(self, pick: Pick) -> list[str]:
-        extras = (extra for line in self._lines[pick.name] if not line.constraint for extra in line.extras)
+        extras = [extra for line in self._lines[pick.name] if line.installs for extra in line.extras]
+        for need in self.context.request.needs:
+            extras += need.extras if need.name == pick.name else ()
         return [extra for extra in dict.fromkeys(extras) if extra not in pick.broken_extras]
 
-    def _own(self, pick: Pick, line: Line, warning: str | None) -> Edit:
-        broken = pick.broken_extras.intersection(line.extras)
-        if not broken or "://" not in (line.url or "") or line.values("--editable"):
-            return keep(warning)
-        extras = [extra for extra in line.extras if extra not in broken]
-        code = requirement(pick.name, extras, f" @ {line.url}", line.marker)
-        return replace(" ".join([code, *line.hashes]), "its tpu extra does not suit this worker")
+    def _line(self, pick: Pick, marker: str) -> Line:
+        extras = self._extras(pick)
+        hashes = self._hashes(pick) if self.context.request.hash_locked else ()
+        if pick.source is Source.WHEEL and pick.wheel:
+            url = self.context.query.finder.authorized(pick.wheel.hashed_url)
+            return requirement_line(pick.name, url=url, extras=extras, marker=marker, options=hashes)
+        return requirement_line(pick.name, f"=={pick.version}", extras=extras, marker=marker, options=hashes)
 
-    def _is_its_pin(self, pick: Pick, line: Line) -> bool:
-        by_name = pick.source != "wheel" and not line.url and line.name == pick.name
-        return by_name and pinned_version(line) == pick.version
+    def _hashes(self, pick: Pick) -> Sequence[Option]:
+        from agent_torch.requirements.locked import hashes_of
 
-    def _lacks_hash(self, line: Line) -> bool:
-        return self.context.request.hash_locked and not line.hashes
-
-    def _code(self, pick: Pick, extras: Sequence[str], marker: str) -> str:
-        wheel = pick.wheel if pick.source == "wheel" else None
-        source = f" @ {self.context.authorized(wheel.hashed_url)}" if wheel else f"=={pick.version}"
-        code = requirement(pick.name, extras, source, marker)
-        if not self.context.request.hash_locked:
-            return code
         # The record's hashes hold where the file is the same: this URL, or this version from PyPI.
+        unhashed_url = pick.wheel.url if pick.wheel and not pick.wheel.sha256 else None
         for line in self._lines[pick.name]:
-            same_file = wheel and not wheel.sha256 and (line.url or "").partition("#")[0] == wheel.url
-            if line.hashes and (same_file or self._is_its_pin(pick, line)):
-                return " ".join([code, *line.hashes])
-        if digests := self.context.hashes(pick):
-            return with_hashes(code, digests)
+            is_same_file = (line.url or "").partition("#")[0] == unhashed_url
+            if line.hashes and (is_same_file or _is_its_pin(pick, line)):
+                return line.hashes
+        if digests := hashes_of(self.context.query, pick):
+            return hash_options(digests)
         raise _no_hash(pick)
 
     def _reason(self, pick: Pick) -> str:
         return "the build for this worker" if pick.name == "torch" else f"it goes with {self.context.torch}"
 
 
-def _project(line: Line) -> str:
-    return "torch" if line.name == MISNAMED_TORCH else line.name or ""
+def _own(pick: Pick, line: Line) -> Entry:
+    extras = [extra for extra in line.extras if extra not in pick.broken_extras]
+    if extras == list(line.extras) or "://" not in (line.url or "") or line.values("--editable"):
+        return keep(line)
+    new = requirement_line(pick.name, url=line.url, extras=extras, marker=line.marker, options=line.hashes)
+    return replace(line, new, "its tpu extra does not suit this worker")
+
+
+def _is_its_pin(pick: Pick, line: Line) -> bool:
+    is_by_name = pick.source is not Source.WHEEL and not line.url and line.name == pick.name
+    return is_by_name and line.pin == pick.version
 
 
 def _no_hash(pick: Pick) -> NoBuildError:

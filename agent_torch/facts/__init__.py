@@ -1,0 +1,21 @@
+"""What we know, as typed rows over ``data/``. Each file there names its sources.
+
+The rows are named tuples, which take a fraction of the time that attrs needs to define a class.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+DATA = Path(__file__).parent.parent / "data"
+SHIPPED_TABLE = DATA / "wheels.txt"
+NAMED_WORKERS = DATA / "workers"
+
+
+@functools.lru_cache(maxsize=None)
+def read_facts(subject: str) -> Any:
+    """A file of ``data/facts``, for the modules of this package."""
+    return json.loads((DATA / "facts" / f"{subject}.json").read_bytes())

@@ -1,0 +1,105 @@
+"""What torch's builds depend on, and what those packages need in turn."""
+
+from __future__ import annotations
+
+import functools
+from typing import Mapping, NamedTuple, Sequence
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.facts import DATA, read_facts
+from agent_torch.facts.devices import rocm_comes_in_packages
+from agent_torch.facts.releases import FIRST, nearest_release
+from agent_torch.facts.stack import TRITONS
+from agent_torch.model.choice import Build, Source
+from agent_torch.model.versions import Backend, distance, release_of, series
+from agent_torch.model.wheel import Origin, Wheel, wheel_at
+from agent_torch.model.worker import Worker
+
+
+class Requires(NamedTuple):
+    """Requires-Dist lines. ``inferred``: whether they were put together from neighbouring builds."""
+
+    lines: Sequence[str]
+    inferred: bool = False
+
+
+def build_requires(build: Build, worker: Worker) -> Requires | None:
+    """What the facts say that a build needs; None if they do not know it."""
+    version, backend = build.version, build.backend
+    if backend is None:
+        return None
+    on_pypi = _requires_by_version("torch").get(version)
+    shared = [line for line in on_pypi or () if not line.startswith(("nvidia-", "cuda-", "triton"))]
+    if not _takes_packages(version, backend, worker):
+        return Requires(shared)
+    if on_pypi is None or build.flavour:
+        return None
+    if backend.kind == "cuda":
+        shared += [line for line in on_pypi if line.startswith("triton")]
+        if worker.arch != "x86_64" and series(version) < FIRST.libraries_on_arm:
+            return Requires(shared, inferred=True)
+    if build.source is not Source.PYPI and series(version) < FIRST.libraries_on_the_index:
+        return Requires(shared)
+    if backend == nearest_release(version).pypi_backend():
+        return Requires(on_pypi)
+    known = read_facts("runtime_builds")
+    for row in known["builds"]:
+        if f"{version}+{backend}" in row["builds"]:
+            libraries = known["libraries"].get(row.get("libraries"), ())
+            return Requires([*shared, *libraries, *row["needs"]], row.get("inferred", False))
+    return None
+
+
+def package_requires(name: str, version: Version) -> Requires:
+    """What a package needs; inferred from the nearest known version where the facts lack this one."""
+    listed = read_facts("runtime_builds")["tritons"].get(f"{name}=={version}")
+    if listed is not None:
+        return Requires(listed)
+    # The other tritons are built from the same source.
+    known = _requires_by_version("triton" if name in TRITONS else name)
+    if version in known:
+        return Requires(known[version])
+    nearest = min(known, key=lambda other: distance(other, release_of(version)), default=None)
+    return Requires(known[nearest] if nearest else (), inferred=True)
+
+
+def known_versions(name: str, worker: Worker) -> list[Version]:
+    """The known versions of a package that the worker's Python can have, newest first."""
+    rows = read_facts("runtime_packages")["packages"]
+    return [
+        version
+        for version in sorted(_requires_by_version(name), reverse=True)
+        if worker.python_version in SpecifierSet(rows[f"{name}=={version}"].get("python", ""))
+    ]
+
+
+def known_wheels(name: str, version: Version) -> list[Wheel]:
+    """PyPI's files, by name and hash alone."""
+    rows = _wheel_rows().get(name.replace("-", "_"), ())
+    wheels = (wheel_at(filename, sha256=digest, origin=Origin.TABLE) for filename, digest in rows)
+    return [wheel for wheel in wheels if wheel and wheel.version == version]
+
+
+def _takes_packages(version: Version, backend: Backend, worker: Worker) -> bool:
+    """Whether a build needs more than every build does. A triton from the index is a pick already."""
+    if backend.kind != "cuda":
+        return backend.kind == "xpu" or rocm_comes_in_packages(backend.toolkit)
+    first = FIRST.libraries_on_pypi if worker.arch == "x86_64" else FIRST.triton_on_arm
+    return worker.os == "linux" and series(version) >= first
+
+
+@functools.lru_cache(maxsize=256)
+def _requires_by_version(name: str) -> Mapping[Version, Sequence[str]]:
+    rows = read_facts("runtime_packages")["packages"]
+    pins = (pin for pin in rows if pin.startswith(f"{name}=="))
+    return {Version(pin.partition("==")[2]): rows[pin]["needs"] for pin in pins}
+
+
+@functools.lru_cache(maxsize=1)
+def _wheel_rows() -> Mapping[str, Sequence[Sequence[str]]]:
+    rows: dict[str, list[Sequence[str]]] = {}
+    for line in (DATA / "facts" / "runtime_wheels.txt").read_text(encoding="ascii").splitlines():
+        rows.setdefault(line.partition("-")[0].lower(), []).append(line.split())
+    return rows

@@ -1,0 +1,108 @@
+"""The projects that go with torch: one file each in ``data/projects``, and the vendors' runtime libraries."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Iterable, Mapping, NamedTuple, Sequence
+
+from agent_torch.facts import DATA
+from agent_torch.model.findings import Word
+
+
+class Publisher(Word):
+    """Who lists a project's builds."""
+
+    INDEX = "index"
+    XLA_BUCKET = "xla-bucket"
+    LIBTPU_PAGES = "libtpu-pages"
+
+
+class ProjectFacts(NamedTuple):
+    """A file of ``data/projects``. docs/architecture.md describes its keys."""
+
+    name: str
+    kind: str
+    names: Sequence[str]
+    need_torch: Sequence[str]
+    hosts: Mapping[str, Publisher]
+    order: int = 50
+    chosen: bool = True
+    required: bool = False
+    declares_torch: bool = True
+    also_read: Sequence[str] = ()
+    flavours: Sequence[str] = ()
+    added_on: Sequence[str] = ()
+    switch: str | None = None
+    pattern: str | None = None
+    libraries: Sequence[str] = ()
+    pairs: Mapping[str, str] = {}
+    device_free: bool = False
+    one_build: str | None = None
+    same_toolkit: Sequence[str] = ()
+    loose_numbering: bool = False
+    ranges_from_pypi: bool = False
+
+
+def _read(path: Path) -> ProjectFacts:
+    row = json.loads(path.read_bytes())
+    del row["about"], row["sources"]
+    names = row.setdefault("names", [path.stem])
+    chosen = names if row.get("chosen", True) else []
+    row.setdefault("need_torch", chosen)
+    hosts = row.pop("hosts", dict.fromkeys(chosen, Publisher.INDEX))
+    return ProjectFacts(name=path.stem, hosts={name: Publisher(hosts[name]) for name in hosts}, **row)
+
+
+PROJECTS = sorted(map(_read, (DATA / "projects").glob("*.json")), key=lambda row: (row.order, row.name))
+# The projects whose builds we choose, by each of their names.
+CHOSEN = {name: row for row in PROJECTS if row.chosen for name in row.names}
+PUBLISHERS = {name: host for row in PROJECTS for name, host in row.hosts.items()}
+NEEDING_TORCH = ("torch", *(name for row in PROJECTS for name in row.need_torch))
+COMPANIONS = tuple(row.name for row in PROJECTS if row.kind == "companion")
+# torch, and the companions that load only beside the build that they were made for.
+FAMILY = ("torch", *(name for name in COMPANIONS if CHOSEN[name].required))
+TRITONS = CHOSEN["triton"].names
+XLA = CHOSEN["torch-xla"]
+
+# Frameworks that bring their own XLA runtime.
+_XLA_USERS = re.compile(
+    r"jax|jaxlib|(tensorflow|tf-nightly)(-(cpu|gpu|tpu))?|(torch-)?neuronx?(-.+)?|libneuronxla"
+)
+_NVIDIA_LIBRARIES = (
+    "cublas|cuda-cupti|cuda-nvrtc|cuda-runtime|cudnn|cufft|cufile|curand|cusolver|cusparse|cusparselt"
+    "|nccl|nvjitlink|nvshmem|nvtx"
+)
+_LIBRARIES = {
+    "cuda": re.compile(rf"nvidia-({_NVIDIA_LIBRARIES})(-cu\d+)?|cuda-(toolkit|bindings|pathfinder)"),
+    "rocm": re.compile(r"rocm|rocm-sdk-(core|(libraries|device)(-.+)?)"),
+    "xpu": re.compile(
+        r"intel-(cmplr-(lib-rt|lib-ur|lic-rt)|sycl-rt|opencl-rt|pti|openmp)|dpcpp-cpp-rt|impi-rt"
+        r"|oneccl(-devel)?|onemkl-(sycl-.+|license)|mkl|tbb|tcmlib|umf|pyzes"
+    ),
+}
+
+
+def library_kind(name: str | None) -> str | None:
+    """The kind of back end (cuda, rocm or xpu) whose torch builds depend on this project, if any."""
+    return next((kind for kind, names in _LIBRARIES.items() if names.fullmatch(name or "")), None)
+
+
+def is_torchs_library(name: str | None) -> bool:
+    """Whether a GPU build of torch may bring this project along."""
+    return name in TRITONS or library_kind(name) is not None
+
+
+def in_stack(name: str | None) -> bool:
+    """Whether the project is torch, one that is chosen with it, or one of its runtime libraries."""
+    return name == "torch" or name in CHOSEN or library_kind(name) is not None
+
+
+def published_by(publisher: Publisher) -> tuple[str, ...]:
+    return tuple(name for name in PUBLISHERS if PUBLISHERS[name] is publisher)
+
+
+def other_xla_user(names: Iterable[str]) -> str | None:
+    """The first of the projects that has its own claim on libtpu and ``PJRT_DEVICE``."""
+    return next(filter(_XLA_USERS.fullmatch, names), None)

@@ -1,0 +1,81 @@
+"""Checks on the result of an install."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Iterator, Mapping, Sequence
+
+import attrs
+
+from agent_torch.environment.site import Environment, Packages
+from agent_torch.facts.stack import CHOSEN, in_stack
+from agent_torch.model.errors import CheckError
+from agent_torch.model.findings import Code, Finding, Report, abridged
+from agent_torch.model.requires import Need, installed_needs
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import public_version
+from agent_torch.model.worker import Worker
+from agent_torch.plan import Plan
+from agent_torch.projects.xla.variables import variables_for
+
+if TYPE_CHECKING:
+    from agent_torch.doctor.examined import Result
+
+
+def touched(plan: Plan, before: Packages, installed: Packages) -> list[str]:
+    """The installed projects that the plan has chosen, or that the install has changed."""
+    picked = {pick.name for pick in plan.picks}
+    names = [name for name in CHOSEN if name in installed]
+    return list(
+        {CHOSEN[name].name: None for name in names if name in picked or installed[name] != before.get(name)}
+    )
+
+
+def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
+    """A warning for each pin outside the stack that is installed in another version."""
+    for entry in plan.entries:
+        line = entry.line
+        if not (line and line.installs and entry.applies) or in_stack(line.name) or line.url:
+            continue
+        package, pin = installed.get(line.name or ""), line.pin
+        if package is None or pin is None or pin in (package.version, public_version(package.version)):
+            continue
+        needs = installed_needs(map(Need, installed), installed, plan.worker)
+        rivals = [str(need) for need in needs if need.name == package.name and not need.admits(pin)]
+        reason = abridged(rivals) or "a later install, or a setting of the installer's, has overruled it"
+        message = f"{line.requirement} ({line.location}) is installed as {package.version}: {reason}"
+        yield Code.PIN_NOT_KEPT.warning(message)
+
+
+@attrs.frozen
+class Checker:
+    """The doctor's checks, for a task with these variables."""
+
+    environment: Environment
+    worker: Worker
+    settings: Settings
+    environ: Mapping[str, str]
+    report: Report
+
+    def check(self, *, must_pass: bool, computes: bool) -> None:
+        """Check the files, and run torch too if ``computes``. Raises CheckError only if ``must_pass``."""
+        from agent_torch.doctor import running_checks, static_checks
+
+        installed, python = self.environment.installed, self.environment.python
+        if "torch" not in installed:
+            return
+        environ = {**variables_for(installed, self.worker, self.settings, self.environ), **self.environ}
+        self._judge(static_checks(python, self.worker, environ), must_pass, computes)
+        if computes:
+            self._judge(running_checks(python, self.worker, environ), must_pass, computes)
+
+    def _judge(self, results: Sequence[Result], must_pass: bool, is_verbose: bool) -> None:
+        for result in results:
+            if result.status == "warning" or (result.status == "failed" and not must_pass):
+                self.report(Code.CHECK_FAILED.warning(f"{result.message}\nhint: {result.fix}"))
+            elif result.status == "ok" and is_verbose:
+                self.report(f"checked: {result.message}")
+        failed = [result for result in results if result.status == "failed"]
+        if failed and must_pass:
+            causes = "".join(f"\n  {result.message}" for result in failed)
+            fixes = dict.fromkeys(result.fix for result in failed if result.fix)
+            raise CheckError(f"the environment does not work on this worker:{causes}", *fixes)

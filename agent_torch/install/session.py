@@ -1,0 +1,267 @@
+"""One install, in the order of its steps: plan, settle, fetch, swap and finish.
+
+The command and the plugin differ in the ``Installer`` that they pass, and in who runs the first pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import tempfile
+from pathlib import Path
+from typing import Collection, Mapping, Sequence
+
+import attrs
+from packaging.version import Version
+
+from agent_torch.downloads.wheel_cache import cached_wheels
+from agent_torch.environment.site import Environment, Packages
+from agent_torch.facts.releases import FIRST
+from agent_torch.facts.stack import NEEDING_TORCH, XLA
+from agent_torch.install.checks import Checker, broken_pins, touched
+from agent_torch.install.installer import MODERN_PIP, Installer
+from agent_torch.install.old_nightlies import with_installable_nightlies
+from agent_torch.install.planner import Planner
+from agent_torch.install.reconcile import irreplaceable, paired
+from agent_torch.install.settle import FirstPass, StandIn, list_lines, needs_after
+from agent_torch.install.swap import Swap, holding_lines, limiting_constraints
+from agent_torch.model.choice import Pick, Source
+from agent_torch.model.entry import Entry, Stage
+from agent_torch.model.errors import InstallError
+from agent_torch.model.findings import Code, Finding, Report, abridged, enumerated
+from agent_torch.model.line import Document, Line, requirement_line
+from agent_torch.model.requires import Need
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import NEWEST, dotted, series
+from agent_torch.model.worker import Worker
+from agent_torch.plan import Plan, summary
+from agent_torch.projects import project_named
+
+# The last pip that the agent allows on any Python before 3.12.
+_NEWER_PIP = f">={dotted(MODERN_PIP)},<22.3"
+_NEW_PLATFORM_TAG = re.compile(r"manylinux_\d|macosx_(1[1-9]|[2-9]\d)_")
+
+
+class InstallSession(contextlib.ExitStack):
+    """Call ``make_plan``, then ``install``; or install ``first_pass`` yourself, and then call ``finish``.
+
+    Closing it cleans up, and brings the old stack back if the new one did not arrive.
+
+    before: what the environment held at the start.
+    scratch: a private folder, for files that may hold credentials.
+    is_degraded: whether an optional part is missing, which the next install should try again.
+    """
+
+    plan: Plan
+
+    def __init__(self, installer: Installer, worker: Worker, settings: Settings, show: Report) -> None:
+        super().__init__()
+        self._installer, self._worker, self._settings, self._show = installer, worker, settings, show
+        self.is_degraded = self._is_finished = False
+        self._findings: list[Finding] = []
+        self._given: Collection[Line] = ()
+        self._replaced: set[str] = set()
+        self._torches: Sequence[Version] = ()
+        self.environment = Environment(installer.python)
+        # An install that was killed could not do it.
+        self.environment.restore()
+        self.before = self.environment.installed
+        self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="agent-torch-")))
+        self.callback(self._clean_up)
+
+    def make_plan(
+        self, document: Document, *, keep: Packages | None = None, neighbours: Sequence[str] = ()
+    ) -> Plan:
+        """Plan the list by its lines. A refusal ends here, and nothing has changed."""
+        document = with_installable_nightlies(
+            document, self._worker, self._settings, self.scratch, self._report
+        )
+        self._planner = Planner(
+            document=document,
+            worker=self._worker,
+            settings=self._settings,
+            installed=self.before,
+            neighbours=neighbours,
+        )
+        self._keep = irreplaceable(self.environment, document.flattened()) if keep is None else keep
+        self.plan = self._planner.plan(self._keep)
+        self._settings.enforce(self.plan.findings)
+        return self.plan
+
+    def install(self, environ: Mapping[str, str]) -> Plan:
+        if lines := self.first_pass():
+            self._installer.install(lines, self.scratch)
+        return self.finish(environ)
+
+    def first_pass(self) -> list[Line]:
+        """Put stand-ins in the stack's place, and return the lines that install the rest of the list."""
+        plan, environment, legacy = self.plan, self.environment, self._installer.legacy
+        if not any(map(_is_the_users, plan.entries)):
+            return []
+        self._given = set(list_lines(plan))
+        # The legacy resolver would take any installed package for the checkout that the list names.
+        self._replaced = Swap(plan, Stage.STACK, environment, self._installer).outdated
+        self._replaced &= {line.name for line in self._given if line.installs}
+        if plan.choice and plan.choice.build is None:
+            environment.park(self._replaced)
+            return list_lines(plan)
+        self._torches = self._planner.torches(plan, legacy=legacy)
+        torch_needs = self._planner.torch_needs(plan) if plan.request.torch.pin else []
+        first = FirstPass(plan, self._torches, torch_needs, legacy=legacy)
+        lines = first.lines(self.scratch, environment.installed)
+        environment.park({*first.names, *self._replaced})
+        # A build that asks for torch's version, or a resolver that prefers what is there, finds the same.
+        for name in first.names.intersection(environment.installed):
+            environment.place(StandIn(name, environment.installed[name].version).files)
+        return lines
+
+    def install_stack_now(self) -> None:
+        """Install the plan's stack ahead of the list, for packages that need the real torch to build."""
+        self._swap(Stage.STACK, [line for line in list_lines(self.plan) if not line.installs])
+
+    def finish(self, environ: Mapping[str, str], *, is_last: bool = True) -> Plan:
+        """Settle the releases, install the stack, and check the result. ``environ`` has the task's variables.
+
+        Returns the plan that was carried out, with all that was found on the way.
+        """
+        self._settle(self.environment.restore(self._replaced))
+        self._swap(Stage.STACK, self._holding())
+        if any(pick.optional for pick in self.plan.picks):
+            self._add_optional()
+        if is_last:
+            for finding in broken_pins(self.plan, self.environment.installed):
+                self._report(finding)
+        new = touched(self.plan, self.before, self.environment.installed)
+        for project in map(project_named, new):
+            if done := project.after_install(self.environment.interpreter):
+                self._show(done)
+        verify = self._settings.verify and is_last
+        if verify or XLA.name in new:
+            # A runtime that nobody asked for must not cost the task its run.
+            is_asked = any(pick.name in XLA.names and not pick.optional for pick in self.plan.picks)
+            checker = Checker(self.environment, self._worker, self._settings, environ, self._report)
+            checker.check(must_pass=verify or is_asked, computes=verify)
+        self._is_finished = True
+        return self.plan.with_findings(*self._findings)
+
+    def _settle(self, stood_in: Collection[str]) -> None:
+        """Plan the whole list again, with what its packages have turned out to need."""
+        first, installed = self.plan, self.environment.installed
+        self._torches = ()
+        if not self._given:
+            return
+        needs = needs_after(first, self.before, installed, stood_in)
+        is_fixed = first.request.hash_locked or (first.choice is not None and first.choice.build is None)
+        if is_fixed or not (first.choice or any(need.name in NEEDING_TORCH for need in needs)):
+            self.plan = attrs.evolve(first, request=attrs.evolve(first.request, needs=needs))
+            return
+        # A torch that no line asks for stays, as it would with any installer, if it runs here.
+        keep = self._keep if first.choice else paired(self.before)
+        keep = {name: each for name, each in keep.items() if each.inherited or each == installed.get(name)}
+        self._planner.installed = installed
+        self.plan = self._planner.settled(needs, keep, legacy=self._installer.legacy)
+        self._settings.enforce(self.plan.findings)
+        shown = summary(first)
+        if news := [line for line in summary(self.plan) if line not in shown]:
+            self._show("\n".join([f"{_reasons(needs)}:", *news]))
+
+    def _holding(self) -> list[Line]:
+        installed = self.environment.installed
+        if not self._installer.sees_system_packages:
+            installed = {name: package for name, package in installed.items() if not package.inherited}
+        return holding_lines(self.plan, self._given, self.before, installed)
+
+    def _swap(self, stage: Stage, rest: Sequence[Line]) -> None:
+        """Fetch what a stage lacks, and install it beside ``rest``. The old files go only after that."""
+        environment = self.environment
+        swap = Swap(self.plan, stage, environment, self._installer)
+        wheels = [pick.wheel for pick in swap.missing if pick.wheel and pick.source is Source.WHEEL]
+        swap.use(cached_wheels(wheels, self._settings, self._report))
+        if present := [str(pick) for pick in swap.present if pick.optional == (stage is Stage.OPTIONAL)]:
+            self._show(f"installed already: {', '.join(present)}")
+        if not swap.is_due(rest):
+            return
+        self._upgrade_pip_for(swap.missing, [line for line in rest if line.is_options])
+        if swap.outdated:
+            old = ", ".join(f"{name} {environment.installed[name].version}" for name in sorted(swap.outdated))
+            self._show(f"replacing or removing what does not go with {self.plan.picks[0]}: {old}")
+        # Only its installer knows the files of a package that has no RECORD.
+        own = environment.own(swap.outdated)
+        if unrecorded := {each.installed.name for each in own if not (each.info / "RECORD").exists()}:
+            self._installer.uninstall(sorted(unrecorded))
+            environment.restore()
+        environment.park({*swap.outdated, *swap.kept})
+        # pip takes the system's package for the chosen one if their versions agree, and cannot remove it.
+        hidden = [StandIn(pick.name, NEWEST) for pick in swap.missing if pick.name in environment.inherited]
+        for stand_in in (*hidden, *swap.stand_ins):
+            environment.place(stand_in.files)
+        self._installer.install([*swap.lines(self.scratch), *rest], self.scratch)
+        environment.restore(swap.outdated)
+        if swap.loses_extras:
+            self._swap(stage, rest)
+
+    def _add_optional(self) -> None:
+        """Install a runtime that nobody asked for. It displaces nothing, and its failure costs a warning."""
+        optional = [pick for pick in self.plan.picks if pick.optional]
+        self._given = set(list_lines(self.plan))
+        rest = self._holding()
+        try:
+            self._swap(Stage.OPTIONAL, [*rest, *limiting_constraints(self.plan.request.needs, rest)])
+        except InstallError as error:
+            # An earlier task may have left the other half.
+            self.environment.restore()
+            self.environment.park({pick.name for pick in optional})
+            self.environment.restore({pick.name for pick in optional})
+            cause = f"{enumerated(optional)} could not be installed: {error.message}"
+            hint = "hint: set xla: off to stop trying, or xla: on to make this an error"
+            message = f"torch gets no TPU runtime and will use the CPU: {cause}\n{hint}"
+            self._report(Code.IDLE_ACCELERATOR.warning(message))
+            self.is_degraded = True
+
+    def _upgrade_pip_for(self, picks: Sequence[Pick], options: Sequence[Line]) -> None:
+        pip = self.environment.installed.get("pip")
+        if not self._installer.legacy or pip is None or pip.version.release >= MODERN_PIP:
+            return
+        if pick := next(filter(_has_only_new_tags, picks), None):
+            self._show(f"pip {pip.version} is too old for the wheel of {pick}; installing pip{_NEWER_PIP}")
+            indexes = [line for line in options if not line.values("--requirement", "--require-hashes")]
+            self._installer.install([*indexes, requirement_line("pip", _NEWER_PIP)], self.scratch)
+
+    def _report(self, news: str | Finding) -> None:
+        if isinstance(news, Finding):
+            self._settings.enforce([news])
+            self._findings.append(news)
+        self._show(news)
+
+    def _clean_up(self) -> None:
+        if self._is_finished:
+            return
+        self.environment.restore()
+        if len(self._torches) > 1:
+            shown = abridged(list(map(str, self._torches)), 8)
+            self._show(f"for the installer, torch was limited to the builds that run here: {shown}")
+
+
+def _is_the_users(entry: Entry) -> bool:
+    """Whether it is a line of the user's, outside the stack, that may install something."""
+    if not (entry.original and entry.line) or entry.stage is not Stage.LIST:
+        return False
+    return entry.line.installs or bool(entry.line.values("--requirement"))
+
+
+def _reasons(needs: Sequence[Need]) -> str:
+    """The needs that limit a version, and the first for each project that has no such."""
+    needs = [need for need in needs if need.name in NEEDING_TORCH]
+    first = {need.name: need for need in reversed(needs)}
+    limiting = [need for need in needs if need.versions]
+    others = [need for name, need in first.items() if all(each.name != name for each in limiting)]
+    return abridged(list(map(str, [*limiting, *others]))) or "with the other packages in"
+
+
+def _has_only_new_tags(pick: Pick) -> bool:
+    if pick.wheel:
+        return all(_NEW_PLATFORM_TAG.match(tag.platform) for tag in pick.wheel.tags)
+    if pick.source is not Source.PYPI or pick.version is None:
+        return False
+    is_new_torch = pick.name == "torch" and series(pick.version) >= FIRST.manylinux_2_28_on_pypi
+    return is_new_torch or pick.name in XLA.names

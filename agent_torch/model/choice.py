@@ -1,0 +1,270 @@
+"""What a list asks of the stack, the builds that were considered, and the packages that were chosen."""
+
+from __future__ import annotations
+
+from typing import Mapping, Sequence
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.model.findings import Finding, Word
+from agent_torch.model.requires import Need
+from agent_torch.model.versions import Backend, public_version
+from agent_torch.model.wheel import Installed, Wheel
+
+
+@attrs.frozen(kw_only=True)
+class Want:
+    """All that the lines say of one project.
+
+    asked: those lines and their places, for messages.
+    pin: the exact version, with its suffix. Without one, ``range`` applies.
+    backend: what the suffix or the URL says it was built for.
+    own: whether the line names a source of the user's; ``wheel`` is that source if it is a wheel.
+    required: whether a line or a package asks for it. A constraint does not.
+    inexact: whether ``pin`` is our reading of a version that no index has.
+    owner: the package that needs it, where no line does.
+    """
+
+    name: str
+    asked: str = ""
+    pin: Version | None = None
+    range: SpecifierSet = attrs.field(factory=SpecifierSet)
+    backend: Backend | None = None
+    own: bool = False
+    wheel: Wheel | None = None
+    required: bool = True
+    inexact: bool = False
+    owner: str | None = None
+
+    @property
+    def version(self) -> Version | None:
+        """The pin without its suffix."""
+        return self.pin and public_version(self.pin)
+
+    @property
+    def specifier(self) -> SpecifierSet:
+        return SpecifierSet(f"=={self.version}") if self.pin else self.range
+
+    def allows(self, version: Version) -> bool:
+        """Whether a version without a suffix satisfies the lines, be it a pre-release or not."""
+        return version == self.version if self.pin else self.range.contains(version, prereleases=True)
+
+    def relaxed(self) -> Want:
+        return attrs.evolve(self, pin=None, range=SpecifierSet(), own=False, wheel=None)
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """The wants of one file, for one worker.
+
+    wants: by name. torch is always there.
+    projects: every project that the file installs.
+    needs: what the file's packages need, once they are installed and can tell.
+    recorded: the back end that the file was recorded with, if it tells.
+    nightly: whether the file asks for pre-releases from the nightly channel.
+    hash_locked: whether the installer will demand a hash for every package.
+    """
+
+    wants: Mapping[str, Want]
+    projects: frozenset[str] = frozenset()
+    needs: Sequence[Need] = ()
+    recorded: Backend | None = None
+    nightly: bool = False
+    hash_locked: bool = False
+
+    @property
+    def torch(self) -> Want:
+        return self.wants["torch"]
+
+    def required(self, name: str) -> Want | None:
+        want = self.wants.get(name)
+        return want if want and want.required else None
+
+    def replacing(self, *wants: Want) -> Request:
+        return attrs.evolve(self, wants={**self.wants, **{want.name: want for want in wants}})
+
+
+class Source(Word):
+    """Where a package comes from."""
+
+    WHEEL = "wheel"  # A URL.
+    PYPI = "pypi"  # An exact pin.
+    PAGE = "page"  # The installer finds it on a find-links page.
+    OWN = "own"  # The user's line stays.
+    INSTALLED = "installed"
+
+    @property
+    def is_published(self) -> bool:
+        """Whether we chose the file, so that the facts describe it."""
+        return self in (Source.WHEEL, Source.PYPI)
+
+    @property
+    def is_given(self) -> bool:
+        return self in (Source.OWN, Source.INSTALLED)
+
+
+class Cause(Word):
+    """Why a build lost."""
+
+    ACCELERATOR = "accelerator"
+    PLATFORM = "platform"
+    PYTHON = "python"
+    GLIBC = "glibc"
+    MACOS = "macos"
+    DRIVER = "driver"
+    KERNELS = "kernels"
+    UNKNOWN = "unknown"
+    COMPANION = "companion"
+    XLA = "xla"
+    SETTING = "setting"
+    MISSING = "missing"
+    PREFERENCE = "preference"
+
+
+class Unfit(Exception):
+    """A rule rules a build out. ``reason`` is a clause for people."""
+
+    def __init__(self, cause: Cause, reason: str) -> None:
+        super().__init__(reason)
+        self.cause = cause
+        self.reason = reason
+
+
+@attrs.frozen(kw_only=True)
+class Fit:
+    """How well a build suits the hardware. The default is a build that is known to run.
+
+    assumption: what was taken for granted because the facts are silent.
+    doubtful: whether the build would not run if the nearest known facts held for it.
+    limited: whether it runs only by CUDA's minor-version compatibility.
+    compiles: whether the driver has to compile its kernels from PTX.
+    """
+
+    assumption: str | None = None
+    doubtful: bool = False
+    limited: bool = False
+    compiles: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Build:
+    """A torch that could be the one.
+
+    version: without a suffix.
+    backend: None for a build of the user's or the operator's own that does not tell it.
+    flavour: what follows the back end in a special folder's name, such as ``cxx11.abi``.
+    foreign: whether it is a vendor's or the user's own make, which published wheels do not link against.
+    """
+
+    version: Version
+    backend: Backend | None
+    source: Source = Source.WHEEL
+    flavour: str = ""
+    foreign: bool = False
+    wheel: Wheel | None = attrs.field(default=None, eq=False)
+    fit: Fit = attrs.field(factory=Fit, eq=False)
+
+    @property
+    def name(self) -> str:
+        if self.source is Source.PYPI:
+            return f"PyPI's {self.backend or 'own'} build"
+        kind = ".".join(filter(None, [str(self.backend or "self-built"), self.flavour]))
+        return f"installed {kind}" if self.source is Source.INSTALLED else kind
+
+
+@attrs.frozen
+class Rejection:
+    """A build that lost; without a ``build``, all those of the release."""
+
+    version: Version
+    build: Build | None
+    cause: Cause
+    reason: str
+
+    @classmethod
+    def of(cls, build: Build, unfit: Unfit) -> Rejection:
+        return cls(build.version, build, unfit.cause, unfit.reason)
+
+    @property
+    def name(self) -> str:
+        return f"torch {self.version} {self.build.name}" if self.build else f"torch {self.version}"
+
+
+@attrs.frozen(kw_only=True)
+class Pick:
+    """One package of the joint choice.
+
+    version: None where an own line does not tell it, or only torch's metadata would.
+    kept: the distribution, for one that is installed already.
+    added: whether the requirements did not list it, so that it is there for this worker alone.
+    optional: whether nothing asked for it, so that the task may run without it.
+    broken_extras: extras that would not resolve, or would bring what this worker must not have.
+    """
+
+    name: str
+    version: Version | None
+    source: Source
+    wheel: Wheel | None = None
+    page: str | None = None
+    kept: Installed | None = None
+    added: bool = False
+    optional: bool = False
+    broken_extras: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, wheel: Wheel) -> Pick:
+        return cls(name=wheel.name, version=wheel.version, source=Source.WHEEL, wheel=wheel)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}" if self.version else self.name
+
+
+@attrs.frozen
+class Cap:
+    """A range of another project that the choice needs and does not declare."""
+
+    name: str
+    range: SpecifierSet
+    reason: str
+
+
+@attrs.frozen(kw_only=True)
+class Choice:
+    """One torch, one back end, and all that goes with them.
+
+    picks: torch first.
+    build: None where the user's own torch does not tell its version.
+    xla_device: tpu, cuda or cpu, if an XLA runtime is among the picks.
+    recorded: the back end that the requirements were recorded with; PyPI's own if they do not tell.
+    as_pinned: whether torch was pinned, and that very version was chosen.
+    """
+
+    picks: tuple[Pick, ...]
+    build: Build | None = None
+    xla_device: str | None = None
+    recorded: Backend | None = None
+    as_pinned: bool = False
+    caps: tuple[Cap, ...] = ()
+    rejected: tuple[Rejection, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def torch(self) -> Pick:
+        return self.picks[0]
+
+    @property
+    def backend(self) -> Backend | None:
+        return self.build.backend if self.build else None
+
+    @property
+    def is_nightly(self) -> bool:
+        return self.build is not None and self.build.version.is_devrelease
+
+    def pick(self, *names: str) -> Pick | None:
+        """The first pick that has one of the names."""
+        return next((pick for pick in self.picks if pick.name in names), None)
+
+    def with_findings(self, *findings: Finding) -> Choice:
+        return attrs.evolve(self, findings=(*findings, *self.findings))

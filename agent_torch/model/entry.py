@@ -1,0 +1,70 @@
+"""What a plan does with one line."""
+
+from __future__ import annotations
+
+import enum
+
+import attrs
+
+from agent_torch.model.choice import Pick
+from agent_torch.model.findings import Finding, Word
+from agent_torch.model.line import Line
+
+
+class Action(Word):
+    KEPT = "kept"
+    REPLACED = "replaced"
+    DROPPED = "dropped"
+    ADDED = "added"
+
+
+class Stage(enum.Enum):
+    """When an entry is installed."""
+
+    LIST = enum.auto()  # First, beside stand-ins for the stack.
+    STACK = enum.auto()  # Once torch's release is settled.
+    OPTIONAL = enum.auto()  # Last and alone, so that it may fail.
+
+
+@attrs.frozen
+class Entry:
+    """A line of the user's, or a line of ours, and what becomes of it.
+
+    original: None for an added line.
+    line: what the installer gets; None for a dropped line.
+    pick: the package of the choice that the line is there for.
+    applies: false for a line whose marker does not hold on the worker. It stays as it is.
+    """
+
+    action: Action
+    original: Line | None
+    line: Line | None
+    reason: str = ""
+    finding: Finding | None = None
+    pick: Pick | None = None
+    stage: Stage = Stage.LIST
+    applies: bool = True
+
+    @property
+    def name(self) -> str | None:
+        """The project that the line is about, as the user spelled it; None for options."""
+        line = self.original or self.line
+        return line.name if line else None
+
+
+def keep(line: Line, finding: Finding | None = None) -> Entry:
+    return Entry(Action.KEPT, line, line, finding=finding)
+
+
+def drop(line: Line, reason: str, finding: Finding | None = None) -> Entry:
+    return Entry(Action.DROPPED, line, None, reason, finding)
+
+
+def replace(line: Line, new: Line, reason: str, finding: Finding | None = None) -> Entry:
+    if new.code == line.code:
+        return keep(line, finding)
+    return Entry(Action.REPLACED, line, attrs.evolve(new, constraint=line.constraint), reason, finding)
+
+
+def add(line: Line, reason: str, finding: Finding | None = None) -> Entry:
+    return Entry(Action.ADDED, None, line, reason, finding)

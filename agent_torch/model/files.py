@@ -1,0 +1,82 @@
+"""Files: text as people save it, writes that are whole or absent, and ``file:`` URLs."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from agent_torch.model.errors import InputError
+
+MAX_FILE_BYTES = 16 * 1024 * 1024
+
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+# Another host stays in the path, which makes it a Windows share.
+_FILE_URL = re.compile(r"file:(?://(?:localhost)?(?=/))?([^#?]*)", re.IGNORECASE)
+
+
+def read_text(path: str | Path) -> str:
+    """A user's file, in whatever encoding it has, with ``\\n`` line ends."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    return decode(data, str(path))
+
+
+def decode(data: bytes, name: str) -> str:
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(
+            f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MB", "is it the right file?"
+        )
+    wide = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
+    if not wide and b"\0" in data[:2]:
+        wide = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(wide or "utf-8")
+    except UnicodeDecodeError:
+        # What matters in these files is ASCII, so any legacy encoding reads well enough as Windows' own.
+        text = "\0" if wide else data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{name} is not a text file", "save it as UTF-8")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def store_text(folder: Path, text: str, suffix: str) -> str:
+    """Save text in a file that is named by its hash, so that runs can share it. Returns its URL."""
+    import hashlib
+
+    data = text.encode(errors="replace")
+    path = folder / f"{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, data)
+    return path.as_uri()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one, never a part. Raises OSError."""
+    temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
+    try:
+        temporary.write_bytes(data)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def local_path(url: str) -> Path | None:
+    """The path that a ``file:`` URL names; None for any other URL."""
+    found = _FILE_URL.match(url)
+    if not found:
+        return None
+    path = unquote(found[1], errors="surrogateescape").replace("\0", "")
+    return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)

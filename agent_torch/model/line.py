@@ -1,0 +1,183 @@
+"""A list of requirements as values: documents, their lines, and the lines' options."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, Iterable, Iterator, Mapping
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.model.findings import Finding
+from agent_torch.model.requires import Need
+from agent_torch.model.versions import Versions, overlap, parse_versions
+from agent_torch.model.wheel import Wheel, wheel_at
+
+SOURCE_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
+
+_VCS = re.compile(r"(git|hg|svn|bzr)[+:]", re.IGNORECASE)
+
+
+@attrs.frozen
+class Option:
+    """``name`` is the long form; ``text`` is the option and its value as they were written."""
+
+    name: str
+    value: str
+    text: str = attrs.Factory(lambda self: f"{self.name} {self.value}", takes_self=True)
+
+
+@attrs.frozen(kw_only=True, cache_hash=True)
+class Line:
+    """One logical line of pip's requirements format.
+
+    code: joined, without the comment.
+    text: as written, with its continuations. Empty for a line that we made, as is ``location``.
+    folder: that of its file, where relative paths start.
+    name: normalised; None for a comment, options alone, or a source that does not tell it.
+    versions: what follows the name and extras, if it is no URL. Not validated.
+    url: a URL or a path.
+    constraint: whether it was reached through ``-c``.
+    via: what needs it, as the ``# via`` comments of pip-compile and uv tell.
+    """
+
+    code: str = ""
+    text: str = ""
+    location: str = ""
+    folder: Path | None = None
+    comment: str = ""
+    name: str | None = None
+    extras: tuple[str, ...] = ()
+    versions: str = ""
+    url: str | None = None
+    marker: str = ""
+    options: tuple[Option, ...] = ()
+    constraint: bool = False
+    via: tuple[str, ...] = ()
+
+    def values(self, *options: str) -> list[str]:
+        return [option.value for option in self.options if option.name in options]
+
+    @property
+    def is_options(self) -> bool:
+        """Whether it has options alone. On a requirement's line, pip ignores all but that one's own."""
+        return self.code.startswith("-") and self.url is None
+
+    @property
+    def installs(self) -> bool:
+        return bool(self.code) and not (self.is_options or self.constraint)
+
+    @property
+    def is_checkout(self) -> bool:
+        return bool(self.values("--editable") or _VCS.match(self.url or ""))
+
+    @property
+    def hashes(self) -> tuple[Option, ...]:
+        return tuple(option for option in self.options if option.name == "--hash")
+
+    @property
+    def requirement(self) -> str:
+        """The code without its hashes, which would drown any message."""
+        return " ".join(re.sub(r"--hash[= ]\s*\S+", "", self.code).split())
+
+    @property
+    def wheel(self) -> Wheel | None:
+        return wheel_at(self.url.partition("#")[0]) if self.url else None
+
+    @property
+    def allowed(self) -> Versions | None:
+        """The versions that it admits; None for a URL, or where they cannot be read."""
+        try:
+            return None if self.url else parse_versions(self.versions)
+        except ValueError:
+            return None
+
+    @property
+    def pin(self) -> Version | None:
+        """The one version that it admits, if it tells."""
+        if wheel := self.wheel:
+            return wheel.version
+        allowed = self.allowed
+        return allowed.pins[0] if allowed and allowed.pins else None
+
+    @property
+    def need(self) -> Need:
+        """What it asks for. A source, or a version that cannot be read, admits any."""
+        allowed = self.allowed
+        return Need(self.name or "", allowed.specifier if allowed else SpecifierSet(), self.extras)
+
+    def conflicts_with(self, needed: SpecifierSet) -> bool:
+        """Whether it rules out all that is needed."""
+        if pin := self.pin:
+            return not needed.contains(pin, prereleases=True)
+        allowed = self.allowed
+        return allowed is not None and not overlap(allowed.range, needed)
+
+    def with_part(self, old: str, new: str, **fields: Any) -> Line:
+        """The line with one part respelled, and the fields that hold that part."""
+        return attrs.evolve(self, code=self.code.replace(old, new, 1), text="", **fields)
+
+
+def requirement_line(
+    name: str,
+    versions: str = "",
+    *,
+    url: str | None = None,
+    extras: Iterable[str] = (),
+    marker: str = "",
+    options: Iterable[Option] = (),
+    constraint: bool = False,
+) -> Line:
+    extras, options = tuple(dict.fromkeys(extras)), tuple(options)
+    code = f"{name}[{','.join(extras)}]" if extras else name
+    code += f" @ {url}" if url else versions
+    # After a URL, the space before the semicolon is part of the syntax.
+    code += f" ; {marker}" if marker else ""
+    code = " ".join([code, *(option.text for option in options)])
+    parts = Line(name=name, versions=versions, url=url, extras=extras, marker=marker, options=options)
+    return attrs.evolve(parts, code=code, constraint=constraint)
+
+
+def option_line(*options: Option) -> Line:
+    return Line(code=" ".join(option.text for option in options), options=options)
+
+
+def hash_options(digests: Iterable[str]) -> list[Option]:
+    """The options for SHA-256 digests. A URL's fragment alone would not keep pip in hash mode."""
+    return [Option("--hash", f"sha256:{digest}", f"--hash=sha256:{digest}") for digest in digests]
+
+
+def is_hash_locked(lines: Iterable[Line]) -> bool:
+    """Whether pip would demand a hash for every package. It heeds a line whose marker is false, too."""
+    return any(line.values("--require-hashes" if line.is_options else "--hash") for line in lines)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Document:
+    """A file of requirements.
+
+    origin: its name, for messages.
+    path: where it lies, if it is an included file.
+    includes: the file of each ``-r`` or ``-c`` line that was followed. A file is read once.
+    """
+
+    lines: tuple[Line, ...] = ()
+    origin: str = "requirements"
+    path: Path | None = None
+    includes: Mapping[Line, Document] = attrs.field(factory=dict)
+    findings: tuple[Finding, ...] = ()
+
+    def flattened(self) -> list[Line]:
+        """The lines that have code, in pip's order. An included file stands in the place of its line."""
+        return list(self._walk(set()))
+
+    def _walk(self, seen: set[Document]) -> Iterator[Line]:
+        seen.add(self)
+        for line in self.lines:
+            included = self.includes.get(line)
+            if included is None and line.code:
+                yield line
+            elif included and included not in seen:
+                yield from included._walk(seen)

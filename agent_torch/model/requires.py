@@ -1,0 +1,195 @@
+"""Packages' metadata: the one reader of Requires-Dist, and what packages need of one another.
+
+Markers are evaluated for a worker, and never for the machine that we run on.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from pathlib import Path
+from typing import Callable, Iterable, Mapping
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from agent_torch.model.files import MAX_FILE_BYTES
+from agent_torch.model.findings import spelled
+from agent_torch.model.versions import parse_versions, public_version, without_suffixes
+from agent_torch.model.wheel import Installed
+from agent_torch.model.worker import Worker
+
+_SYSTEMS = {
+    "linux": ("posix", "linux", "Linux"),
+    "windows": ("nt", "win32", "Windows"),
+    "macos": ("posix", "darwin", "Darwin"),
+}
+_MACHINES = {("windows", "x86_64"): "AMD64", ("windows", "aarch64"): "ARM64", ("macos", "aarch64"): "arm64"}
+_MAX_LENGTH = 20_000
+
+# A build reads the environment several times, and email.parser is slow on licences and classifiers.
+_FIELD = re.compile(
+    r"\n(metadata-version|name|version|summary|requires-dist|requires-python):(.*(?:\n[ \t].*)*)",
+    re.IGNORECASE | re.ASCII,
+)
+
+# packaging's parser is slow to load, and refuses the spellings of old wheels.
+_REQUIREMENT = re.compile(
+    r"\s*([A-Za-z0-9][\w.-]*)\s*(?:\[([\w\s,.-]*)\])?\s*(?:@\s*(\S+?)(?=;?\s|$)|([^;@]*))\s*(?:;(.*))?",
+    re.ASCII | re.DOTALL,
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def applies(marker: str, worker: Worker, extra: str = "") -> bool | None:
+    """Evaluate a marker. None for one that is malformed or cannot be evaluated."""
+    if not marker:
+        return True
+    if len(marker) >= _MAX_LENGTH:
+        return None
+    from packaging.markers import Marker
+
+    try:
+        return Marker(marker).evaluate({**_environment(worker), "extra": extra})
+    except (ValueError, KeyError, SyntaxError, RecursionError):
+        return None
+
+
+def _environment(worker: Worker) -> dict[str, str]:
+    os_name, platform, system = _SYSTEMS[worker.os]
+    full_version = worker.python_version
+    return {
+        "os_name": os_name,
+        "sys_platform": platform,
+        "platform_system": system,
+        "platform_machine": _MACHINES.get((worker.os, worker.arch), worker.arch),
+        "platform_release": "0",
+        "platform_version": "",
+        "platform_python_implementation": "CPython",
+        "implementation_name": "cpython",
+        "implementation_version": full_version,
+        "python_version": full_version.rpartition(".")[0],
+        "python_full_version": full_version,
+    }
+
+
+def metadata_in(wheel: Path) -> bytes | None:
+    """Read a wheel's METADATA. None for a file that is absent or no sound wheel."""
+    import zipfile
+    import zlib
+
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            for member in archive.infolist():
+                if re.fullmatch(r"[^/]+\.dist-info/METADATA", member.filename):
+                    return archive.read(member) if member.file_size <= MAX_FILE_BYTES else None
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return None
+    return None
+
+
+def metadata_fields(text: str) -> Mapping[str, list[str]]:
+    """The values of the fields that we use, by lower-case name. A field that is absent has none."""
+    fields = collections.defaultdict(list)
+    for name, value in _FIELD.findall("\n" + text.replace("\r\n", "\n").partition("\n\n")[0]):
+        fields[name.lower()].append(" ".join(value.split()))
+    return fields
+
+
+def field_values(metadata: bytes | None, field: str) -> list[str]:
+    return metadata_fields((metadata or b"").decode("utf-8-sig", errors="replace"))[field.lower()]
+
+
+def parse_requires(metadata: bytes | None) -> tuple[str, ...] | None:
+    """The Requires-Dist lines; None for what is no METADATA file, such as a sign-in page."""
+    if not field_values(metadata, "Metadata-Version"):
+        return None
+    return tuple(field_values(metadata, "Requires-Dist"))
+
+
+@attrs.frozen
+class Need:
+    """A project that ``owner`` needs. Without an owner, the list itself asks for it."""
+
+    name: str
+    versions: SpecifierSet = attrs.field(factory=SpecifierSet)
+    extras: tuple[str, ...] = ()
+    marker: str = ""
+    url: str | None = None
+    owner: str | None = None
+
+    def admits(self, version: Version) -> bool:
+        return self.versions.contains(version, prereleases=True)
+
+    def admits_release(self, version: Version) -> bool:
+        """Whether it admits some build of that version."""
+        return public_version(version) in without_suffixes(self.versions)
+
+    def applies_to(self, worker: Worker, extras: Iterable[str] = ()) -> bool:
+        """Whether it counts on the worker, when its owner is installed with these extras."""
+        return any(applies(self.marker, worker, extra) for extra in ("", *extras))
+
+    @property
+    def is_for_an_extra(self) -> bool:
+        return "extra" in self.marker
+
+    @property
+    def requirement(self) -> str:
+        extras = f"[{','.join(self.extras)}]" if self.extras else ""
+        return spelled(self.name + extras, self.versions)
+
+    def __str__(self) -> str:
+        return f"{self.owner or 'the list'} needs {self.requirement}"
+
+
+def read_needs(requires: Iterable[str], owner: str | None = None) -> list[Need]:
+    """Read Requires-Dist lines. The installer will say what is wrong with those that are left out."""
+    return [need for text in requires if (need := _read_need(text, owner))]
+
+
+def declared(name: str, requires: Iterable[str]) -> Need | None:
+    """What Requires-Dist lines ask of one project, extras aside."""
+    named = (need for need in read_needs(requires) if need.name == name)
+    return next((need for need in named if not need.is_for_an_extra), None)
+
+
+def needs_from(roots: Iterable[Need], further: Callable[[Need], Iterable[Need]]) -> list[Need]:
+    """The roots and all that they lead to, the nearest first. ``further`` tells what one need brings."""
+    found = dict.fromkeys(roots)
+    waiting = collections.deque(found)
+    visited = set()
+    while waiting:
+        need = waiting.popleft()
+        if (need.name, need.extras) not in visited:
+            visited.add((need.name, need.extras))
+            more = list(further(need))
+            found.update(dict.fromkeys(more))
+            waiting.extend(more)
+    return list(found)
+
+
+def installed_needs(roots: Iterable[Need], installed: Mapping[str, Installed], worker: Worker) -> list[Need]:
+    """The roots, and what they need according to the metadata of the installed packages."""
+
+    def further(need: Need) -> list[Need]:
+        needs = read_needs(installed[need.name].requires, need.name) if need.name in installed else []
+        return [each for each in needs if each.applies_to(worker, need.extras)]
+
+    return needs_from(roots, further)
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_need(text: str, owner: str | None) -> Need | None:
+    found = _REQUIREMENT.fullmatch(" ".join(text.split()))
+    if not found:
+        return None
+    name, extras, url, clauses, marker = found.groups("")
+    try:
+        versions = parse_versions(clauses.strip()).specifier
+    except ValueError:
+        return None
+    wanted = tuple(map(canonicalize_name, extras.replace(",", " ").split()))
+    return Need(canonicalize_name(name), versions, wanted, marker.strip(), url or None, owner)

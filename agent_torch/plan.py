@@ -1,0 +1,177 @@
+"""The result of a rewrite. The text, the JSON and the agent's log are views of it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+from typing import Any, Iterable, Mapping
+
+import attrs
+
+from agent_torch.model.choice import Build, Choice, Pick, Rejection, Request, Source
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.entry import Action, Entry
+from agent_torch.model.errors import InputError
+from agent_torch.model.files import store_text
+from agent_torch.model.findings import Finding, Level, abridged, messages
+from agent_torch.model.line import Document, Line
+from agent_torch.model.wheel import Origin
+from agent_torch.model.worker import Worker
+from agent_torch.requirements.writer import write
+
+PLAN_FORMAT = 1
+
+# `user:${TOKEN}@` and `?token=${TOKEN}` hold no secret.
+_VARIABLE = re.compile(r"(?<=://)(?:[^/\s:@]*:)?\$\{\w+\}@|\$\{\w+\}")
+
+_SOURCES = {Source.PYPI: "from PyPI", Source.OWN: "your own, kept", Source.INSTALLED: "installed already"}
+_ORIGINS = {Origin.TABLE: "from the static table", Origin.FIND_LINKS: "from find_links"}
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class Plan:
+    """What becomes of each line of a list on one worker, and why.
+
+    entries: in pip's order, with the lines of included files in place, and then the added ones.
+    choice: None where nothing is known to need torch.
+    cache_dir: where ``text`` keeps a rewritten constraints file.
+    """
+
+    worker: Worker
+    entries: tuple[Entry, ...] = attrs.field(default=(), repr=False)
+    choice: Choice | None = None
+    findings: tuple[Finding, ...] = ()
+    request: Request = attrs.field(factory=lambda: Request(wants={}), eq=False, repr=False)
+    document: Document = attrs.field(factory=Document, eq=False, repr=False)
+    cache_dir: str = attrs.field(default="", eq=False, repr=False)
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The rewritten requirements."""
+        return write(self.document, self.entries, self._store_constraints)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return messages(self.findings, Level.WARNING)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return messages(self.findings, Level.NOTE)
+
+    @property
+    def picks(self) -> tuple[Pick, ...]:
+        return self.choice.picks if self.choice else ()
+
+    @property
+    def build(self) -> Build | None:
+        return self.choice.build if self.choice else None
+
+    @property
+    def lines(self) -> list[Line]:
+        """What an installer is given, of the lines that apply on the worker."""
+        return [entry.line for entry in self.entries if entry.line and entry.applies]
+
+    @property
+    def changes(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.action is not Action.KEPT]
+
+    def with_findings(self, *findings: Finding) -> Plan:
+        return attrs.evolve(self, findings=tuple(dict.fromkeys([*self.findings, *findings])))
+
+    def outcome_json(self) -> dict[str, Any]:
+        """The keys that tell what the worker gets, which ``matrix`` shows too."""
+        backend = self.build and self.build.backend
+        return {
+            "worker": self.worker.to_json(),
+            "backend": str(backend) if backend else None,
+            "xla_device": self.choice and self.choice.xla_device,
+            "packages": list(map(_pick_json, self.picks)),
+            "warnings": list(self.warnings),
+            "notes": list(self.notes),
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+    def to_json(self) -> Mapping[str, Any]:
+        return {
+            "format": PLAN_FORMAT,
+            **self.outcome_json(),
+            "changes": list(map(_change_json, self.changes)),
+            "rejected": list(map(_rejection_json, self.choice.rejected if self.choice else ())),
+            "requirements": hide_credentials(self.text),
+        }
+
+    def _store_constraints(self, text: str) -> str:
+        literal = _VARIABLE.sub("", text)
+        if hide_credentials(literal) != literal:
+            raise InputError(
+                "a constraints file must be rewritten, but it holds credentials, which we never store",
+                "move them to netrc, or write them as ${VARIABLES}",
+            )
+        return store_in_cache(self.cache_dir, "constraints", text, ".txt")
+
+
+def store_in_cache(cache_dir: str, kind: str, text: str, suffix: str) -> str:
+    """Save a file that the rewritten requirements name. Returns its URL."""
+    folder = Path(cache_dir).expanduser().absolute() / kind
+    try:
+        return store_text(folder, text, suffix)
+    except OSError as error:
+        raise InputError(
+            f"cannot store the rewritten {kind} in {folder}: {error.strerror}",
+            "set cache_dir to a folder that can be written",
+        ) from None
+
+
+def _pick_json(pick: Pick) -> Mapping[str, Any]:
+    return {
+        "name": pick.name,
+        "version": str(pick.version) if pick.version else None,
+        "source": pick.source.value,
+        "url": pick.wheel.url if pick.wheel else None,
+        "sha256": pick.wheel.sha256 if pick.wheel else None,
+        "added": pick.added,
+    }
+
+
+def _change_json(entry: Entry) -> Mapping[str, Any]:
+    before, after = entry.original, entry.line
+    return {
+        "action": entry.action.value,
+        "name": entry.name,
+        "location": before and before.location,
+        "before": before and hide_credentials(before.requirement),
+        "after": after and hide_credentials(after.requirement),
+        "reason": entry.reason,
+    }
+
+
+def _rejection_json(rejection: Rejection) -> Mapping[str, Any]:
+    return {"build": rejection.name, "cause": rejection.cause.value, "reason": rejection.reason}
+
+
+def summary(plan: Plan) -> list[str]:
+    lines = [f"  {_described(pick)}" for pick in plan.picks] or ["nothing of the torch family is listed"]
+    picked = {pick.name for pick in plan.picks}
+    others = [entry for entry in plan.changes if entry.name not in picked]
+    dropped = [entry.original for entry in others if entry.original and not entry.line]
+    if dropped:
+        lines.append(f"  dropped {abridged([line.name or line.requirement for line in dropped])}")
+    lines += [f"  {entry.line.requirement}: {entry.reason}" for entry in others if entry.line]
+    lines += map(str, sorted(plan.findings, key=lambda finding: finding.level is Level.WARNING))
+    return [hide_credentials(line) for line in (f"worker: {plan.worker}", *lines)]
+
+
+def explanation(rejected: Iterable[Rejection]) -> list[str]:
+    return [hide_credentials(f"not {rejection.name}: {rejection.reason}") for rejection in rejected]
+
+
+def _described(pick: Pick) -> str:
+    details = [_SOURCES.get(pick.source), pick.page and f"from {pick.page}"]
+    if pick.source is Source.WHEEL and pick.wheel:
+        if pick.wheel.backend and not pick.wheel.version.local:
+            details.append(str(pick.wheel.backend))
+        details.append(_ORIGINS.get(pick.wheel.origin))
+    if pick.added:
+        details.append("added")
+    return f"{pick} ({', '.join(filter(None, details))})" if any(details) else str(pick)

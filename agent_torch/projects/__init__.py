@@ -1,0 +1,61 @@
+"""The packages that go with torch, behind one protocol.
+
+A file in ``data/projects`` describes each package and names its kind. A kind is a module of this package
+with a ``PROJECT`` class, and is imported only when a list, or the worker, brings such a package in.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from typing import Iterator
+from urllib.parse import unquote
+
+from agent_torch.facts.stack import PROJECTS, ProjectFacts
+from agent_torch.model.line import Line
+from agent_torch.model.settings import Settings
+from agent_torch.projects.base import Project, Query
+
+
+@functools.lru_cache(maxsize=None)
+def project_named(name: str) -> Project:
+    """The project of a file in ``data/projects``."""
+    facts = next(row for row in PROJECTS if row.name == name)
+    kind: type[Project] = importlib.import_module(f"{__name__}.{facts.kind}").PROJECT
+    return kind(facts)
+
+
+def involved(query: Query) -> list[Project]:
+    """The projects that have a say in a choice, in the order of their picks."""
+    return [project_named(row.name) for row in PROJECTS if row.chosen and _is_involved(row, query)]
+
+
+def projects_for(line: Line, settings: Settings) -> Iterator[Project]:
+    """The projects that name the line's package, or whose pattern the line matches."""
+    subject = _subject(line)
+    for row in PROJECTS:
+        concerns_it = line.name in row.names or (
+            row.pattern and re.search(row.pattern, subject, re.IGNORECASE)
+        )
+        if concerns_it and _switch(row, settings) != "off":
+            yield project_named(row.name)
+
+
+def _is_involved(row: ProjectFacts, query: Query) -> bool:
+    switch = _switch(row, query.settings)
+    if switch != "auto":
+        return switch == "on"
+    if query.kind in row.added_on or query.worker.accelerator in row.added_on:
+        return True
+    return any(map(query.request.required, row.names))
+
+
+def _switch(row: ProjectFacts, settings: Settings) -> str:
+    return str(getattr(settings, row.switch)) if row.switch else "auto"
+
+
+def _subject(line: Line) -> str:
+    """What patterns are searched in: the name, then the version or file name, then any find-links pages."""
+    source = unquote(line.url.rpartition("/")[2]) if line.url else line.versions
+    return " ".join([line.name or "", source, *line.values("--find-links")])

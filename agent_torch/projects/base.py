@@ -1,0 +1,284 @@
+"""The protocol of a project: what it is asked, and what it answers."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Iterable, Mapping, Protocol, Sequence
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.facts.releases import nearest_release
+from agent_torch.facts.stack import PROJECTS, ProjectFacts
+from agent_torch.inputs.freezes import Users
+from agent_torch.model.choice import Build, Cap, Choice, Pick, Request, Source, Want
+from agent_torch.model.entry import Entry, keep
+from agent_torch.model.findings import Code, Finding
+from agent_torch.model.line import Line
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import Backend, has_usual_suffix, public_version
+from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
+from agent_torch.model.worker import Worker
+
+if TYPE_CHECKING:
+    from agent_torch.environment.interpreter import Interpreter
+
+
+class Finder(Protocol):
+    """Where wheels come from. The pipeline provides it, so that the choice itself does no I/O."""
+
+    def expect(self, projects: Sequence[str], backends: Sequence[Backend]) -> None:
+        """Name the pages that are fetched together when the first of them is needed."""
+
+    def listing(self, project: str, nightly: bool = False) -> Listing:
+        """What the index has, or whatever stands in for it, after the ``find_links`` wheels."""
+
+    def listings(self, projects: Sequence[str], build: Build) -> Mapping[str, Listing]:
+        """The pages of some of a build's dependencies, in one round."""
+
+    def local(self, project: str) -> Listing:
+        """The ``find_links`` wheels alone."""
+
+    def table(self, project: str) -> Listing:
+        """The static table's rows."""
+
+    def exists(self, wheel: Wheel) -> bool:
+        """Whether a table row that the index does not list is there all the same."""
+
+    def requires(self, wheel: Wheel) -> Sequence[str] | None:
+        """The wheel's Requires-Dist lines, if they can be had without downloading it."""
+
+    def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
+        """The page for a find-links line."""
+
+    def findings(self, *, is_pinned: bool) -> list[Finding]:
+        """What was wrong with the pages that were consulted."""
+
+    def authorized(self, url: str) -> str:
+        """The URL with the credentials that the installer needs for it."""
+
+
+@attrs.frozen(kw_only=True)
+class Query:
+    """One request for one worker.
+
+    forced: the back end to take, whether it can run or not.
+    keep: installed distributions that may stay.
+    neighbours: projects beside the request's own that the result must not disturb.
+    nightly: whether wheels come from the nightly channel.
+    from_table: the projects for which table rows count that the index does not list.
+    """
+
+    request: Request
+    worker: Worker
+    settings: Settings
+    finder: Finder
+    forced: Backend | None = attrs.Factory(lambda self: self.settings.backend, takes_self=True)
+    keep: Mapping[str, Installed] = attrs.field(factory=dict)
+    neighbours: frozenset[str] = frozenset()
+    nightly: bool = False
+    from_table: frozenset[str] = frozenset()
+
+    @property
+    def kind(self) -> str:
+        """The kind of back end to look for."""
+        return self.forced.kind if self.forced else self.worker.backend_kind
+
+    @property
+    def beside_torch(self) -> list[Want]:
+        """The required wants that must follow torch's release, one for each project."""
+        return [want for row in PROJECTS if row.chosen and (want := self.request.required(row.name))]
+
+    def wanting(self, *wants: Want) -> Query:
+        return attrs.evolve(self, request=self.request.replacing(*wants))
+
+    def with_table(self, *projects: str) -> Query:
+        """The query with these projects' table rows, unless it is for nightlies, which the table lacks."""
+        return self if self.nightly else attrs.evolve(self, from_table=self.from_table.union(projects))
+
+    def installed(self, want: Want) -> Installed | None:
+        """The distribution that may stay, if it satisfies the want."""
+        present = self.keep.get(want.name)
+        return present if present and any(map(want.allows, present.stands_for)) else None
+
+    def pypi_backend(self, torch: Version) -> Backend | None:
+        """The back end of PyPI's own build for this worker; None where it is not known."""
+        return nearest_release(torch).pypi_backend(self.worker.os, self.worker.arch)
+
+    def versions(self, project: str) -> Sequence[Version]:
+        """The project's releases, newest first."""
+        listed = self.finder.listing(project, self.nightly).versions
+        if project not in self.from_table:
+            return listed
+        return sorted({*listed, *self.finder.table(project).versions}, reverse=True)
+
+    def wheels(self, project: str, version: Version) -> Sequence[Wheel]:
+        listed = self.finder.listing(project, self.nightly).wheels(version)
+        if project not in self.from_table:
+            return listed
+        urls = {wheel.url for wheel in listed}
+        rows = [row for row in self.finder.table(project).wheels(version) if row.url not in urls]
+        # The table has no Requires-Python, and a build's wheels share theirs.
+        pythons = {wheel.version: wheel.requires_python for wheel in listed if wheel.requires_python}
+        return [*listed, *(attrs.evolve(row, requires_python=pythons.get(row.version, "")) for row in rows)]
+
+    def has_build(self, project: str, pin: Version) -> bool:
+        """Whether any build of the release is listed; or that very one, if the pin names a special one."""
+        wheels = self.wheels(project, public_version(pin))
+        return any(has_usual_suffix(pin) or wheel.version == pin for wheel in wheels)
+
+    def is_on_a_page(self, project: str, version: Version) -> bool:
+        return any(wheel.origin is not Origin.TABLE for wheel in self.finder.listing(project).wheels(version))
+
+    def is_ahead_of_the_pages(self, project: str, version: Version) -> bool:
+        """Whether a release is so new that a missing wheel of it may exist all the same."""
+        newest = self.finder.listing(project).versions[:1]
+        return all(version >= each for each in newest) and not self.is_on_a_page(project, version)
+
+    def exists(self, wheel: Wheel) -> bool:
+        """Whether a wheel is listed, or else is a table row that a request finds."""
+        listed = self.finder.listing(wheel.name, self.nightly).wheels(public_version(wheel.version))
+        return wheel in listed or self.finder.exists(wheel)
+
+
+@attrs.frozen
+class Part:
+    """What one project adds to a choice.
+
+    fell_back: whether it could not follow the build as it was asked to, so that another build may be better.
+    """
+
+    picks: tuple[Pick, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    caps: tuple[Cap, ...] = ()
+    fell_back: bool = False
+    xla_device: str | None = None
+
+    @classmethod
+    def left_alone(cls, want: Want) -> Part:
+        return cls((Pick(name=want.name, version=want.pin, source=Source.OWN, wheel=want.wheel),))
+
+    @classmethod
+    def pinned(cls, name: str, version: Version) -> Part:
+        return cls((Pick(name=name, version=version, source=Source.PYPI),))
+
+    @classmethod
+    def kept(cls, package: Installed) -> Part:
+        return cls((Pick(name=package.name, version=package.version, source=Source.INSTALLED, kept=package),))
+
+    def with_findings(self, *findings: Finding) -> Part:
+        return attrs.evolve(self, findings=(*self.findings, *findings))
+
+
+class Context:
+    """What a line is rewritten by: the choice, and the lines as they were before any was changed.
+
+    choice: None where nothing is known to need torch.
+    lines: those that apply on the worker, from included files too.
+    requirements: the first line that installs each project.
+    """
+
+    def __init__(self, query: Query, choice: Choice | None, lines: Sequence[Line]) -> None:
+        self.query = query
+        self.request = query.request
+        self.worker = query.worker
+        self.choice = choice
+        self.build = choice.build if choice else None
+        self.backend = choice.backend if choice else None
+        self.lines = lines
+        self.requirements = {line.name: line for line in reversed(lines) if line.name and line.installs}
+
+    @property
+    def torch(self) -> str:
+        """The chosen torch, for reasons."""
+        if self.choice is None:
+            return "this worker's torch"
+        pick = self.choice.torch
+        has_suffix = pick.version is not None and pick.version.local is not None
+        return str(pick) if has_suffix or not self.backend else f"{pick} ({self.backend})"
+
+    @property
+    def torch_source(self) -> Source | None:
+        return self.choice.torch.source if self.choice else None
+
+    @property
+    def as_recorded(self) -> bool:
+        return self.choice is not None and self.choice.as_pinned and self.backend == self.choice.recorded
+
+    def pick(self, *names: str) -> Pick | None:
+        return self.choice.pick(*names) if self.choice else None
+
+    @functools.cached_property
+    def users(self) -> Users:
+        return Users(self.requirements, locked=self.request.hash_locked)
+
+    def torch_wins(self, line: Line, user: str | None, code: Code = Code.PACKAGE_DROPPED) -> Finding | None:
+        """The warning for a pin that something else needs, and that has to give way."""
+        if user is None:
+            return None
+        advice = ", so install with --no-deps or lock again" if self.request.hash_locked else ""
+        conflict = f"{line.requirement} is needed by {user}, but does not go with {self.torch}"
+        return code.warning(f"{conflict}; torch wins{advice}")
+
+
+class Project:
+    """One package, or a few that are chosen together. A kind overrides the steps that concern it."""
+
+    def __init__(self, facts: ProjectFacts) -> None:
+        self.facts = facts
+        self.name = facts.name
+
+    def pages(self, query: Query) -> Sequence[str]:
+        """The projects whose pages ``select`` will probably read, so that one round fetches them all."""
+        return ()
+
+    def is_vendors(self, query: Query, want: Want) -> bool:
+        """Whether the pin means a build on a vendor's own index, which the rest of the file leads to."""
+        return False
+
+    def published(self, query: Query, want: Want, pin: Version) -> Want:
+        """The want itself, or one for the nearest release if no index has the pinned version."""
+        return want
+
+    def table_pages(self, query: Query, pin: Version) -> Sequence[str]:
+        """The projects whose table rows must count beside the index's pages for the pin to be met."""
+        return () if query.has_build(self.name, pin) else [self.name]
+
+    def check_release(self, query: Query, torch: Version) -> None:
+        """Raise Unfit if the facts alone rule out every build of this torch."""
+
+    def select(self, query: Query, build: Build) -> Part:
+        """Choose what goes with a torch build. Raises Unfit to rule the build out."""
+        return Part()
+
+    def can_stay(self, want: Want, torch: Version) -> bool:
+        """Whether the want can hold when ``nearest`` moves to this torch."""
+        return True
+
+    def known_releases(self) -> Mapping[Version, SpecifierSet]:
+        """The torch that each known release takes. An installer gets a stand-in for each."""
+        return {}
+
+    def rewrite(self, context: Context, line: Line) -> Entry:
+        """Decide on a line of this project's that is none of the choice's picks."""
+        return keep(line)
+
+    def after_install(self, interpreter: Interpreter) -> str | None:
+        """Complete an environment that has just got the package. Returns what was done, if anything."""
+        return None
+
+
+class Substitution:
+    """A rule for the lines that belong to no one project, such as index options."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def rewrite(self, line: Line) -> Entry | None:
+        """Decide on a line; None passes it on."""
+        raise NotImplementedError
+
+    def additions(self) -> Iterable[Entry]:
+        """Lines for the end of the file."""
+        return ()

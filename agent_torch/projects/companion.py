@@ -1,0 +1,283 @@
+"""Packages that are compiled against one torch: from the index if it has the build, else from PyPI.
+
+A required companion, such as torchvision, rules out a build that it cannot follow. Any other, such as
+xformers, only ranks the builds.
+"""
+
+from __future__ import annotations
+
+from typing import Mapping, Sequence
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.compat.tags import best_fitting, fits
+from agent_torch.facts.releases import backend_of, releases
+from agent_torch.facts.stack import CHOSEN
+from agent_torch.model.choice import Build, Cap, Cause, Pick, Source, Unfit, Want
+from agent_torch.model.findings import Code, Finding, spelled
+from agent_torch.model.requires import declared
+from agent_torch.model.versions import has_usual_suffix, public_version, release_of
+from agent_torch.model.wheel import Wheel
+from agent_torch.projects.base import Part, Project, Query
+from agent_torch.projects.pairing import (
+    could_pair,
+    goes_with,
+    is_pure,
+    is_series,
+    known_pairs,
+    mismatch,
+    newest_partner,
+    oldest_torch,
+    torch_for,
+)
+
+
+class Companion(Project):
+    def pages(self, query: Query) -> Sequence[str]:
+        return () if self._want(query).own else [self.name]
+
+    def published(self, query: Query, want: Want, pin: Version) -> Want:
+        required, torch = self.facts.required, query.request.torch.version
+        # conda numbers its builds of the family as post-releases, such as 2.5.1.post303.
+        is_rebuilt = required and pin.is_postrelease and not is_pure(self.name, pin)
+        if has_usual_suffix(pin) and not (pin.is_prerelease or is_rebuilt):
+            return want
+        if query.with_table(self.name).has_build(self.name, pin):
+            return want
+        version = release_of(pin) if required or pin.is_prerelease else public_version(pin)
+        release = attrs.evolve(want, pin=version, inexact=True)
+        if self.facts.loose_numbering and torch_for(self.name, version) is None:
+            return release.relaxed()
+        if not (torch and pin.is_prerelease):
+            return release
+        # Vendors pair snapshots whose releases do not go together, and a nightly torch takes no release.
+        return release if could_pair(torch, release) and not query.nightly else release.relaxed()
+
+    def check_release(self, query: Query, torch: Version) -> None:
+        want = self._want(query)
+        if self._holds_torch(query, want) and not could_pair(torch, want):
+            raise Unfit(Cause.COMPANION, mismatch(torch, want))
+
+    def select(self, query: Query, build: Build) -> Part:
+        want = self._want(query)
+        if want.own:
+            return Part.left_alone(want)
+        if build.source is Source.INSTALLED and (present := query.installed(want)):
+            return Part.kept(present)
+        if build.foreign:
+            return self._beside_foreign(query, build, want)
+        try:
+            return (_required if self.facts.required else _optional)(query, build, want)
+        except Unfit:
+            if build.source is Source.OWN:
+                return Part.left_alone(want)
+            raise
+
+    def can_stay(self, want: Want, torch: Version) -> bool:
+        is_unknown = want.version is not None and torch_for(self.name, want.version) is None
+        return not (self.facts.required and is_unknown) and could_pair(torch, want)
+
+    def known_releases(self) -> Mapping[Version, SpecifierSet]:
+        return known_pairs(self.name)
+
+    def _want(self, query: Query) -> Want:
+        return query.request.wants[self.name]
+
+    def _holds_torch(self, query: Query, want: Want) -> bool:
+        """Whether a mismatch rules a torch out. Against a pinned torch, only what pip would refuse too."""
+        if not query.request.torch.pin:
+            return True
+        if want.own:
+            return False
+        return self.facts.required or (want.pin is not None and self.facts.declares_torch)
+
+    def _beside_foreign(self, query: Query, build: Build, want: Want) -> Part:
+        """No published wheel links against a vendor's or the user's build, so none is chosen."""
+        if not self.facts.required:
+            return Part.left_alone(want)
+        if build.source is Source.INSTALLED:
+            # pip would replace that torch to satisfy a published companion, unless the pin can only mean it.
+            pin = query.request.torch.pin
+            if pin != query.keep["torch"].version or not (pin.is_prerelease or pin.local):
+                raise Unfit(Cause.COMPANION, f"{want.asked} is not installed beside it")
+        elif not (want.pin or build.version.is_prerelease):
+            # Left open, torchaudio would become 2.11.0, which declares no torch but needs its own.
+            version = newest_partner(build.version, want)
+            return Part.pinned(self.name, version) if version else Part.left_alone(want)
+        return Part.left_alone(want)
+
+
+PROJECT = Companion
+
+
+def _required(query: Query, build: Build, want: Want) -> Part:
+    version = want.version or newest_partner(build.version, want)
+    # The index has only some of the pure-Python releases, and they are the same everywhere.
+    if version and is_pure(want.name, version) and not query.wheels(want.name, version):
+        return Part.pinned(want.name, version)
+    if build.source is not Source.PYPI:
+        try:
+            return newest_on_index(query, build, want)
+        except Unfit:
+            if version is None or not _pypi_will_do(query, build, want.name, version):
+                raise
+    return _required_from_pypi(query, build.version, want, version)
+
+
+def _pypi_will_do(query: Query, build: Build, name: str, version: Version) -> bool:
+    device_free = CHOSEN[name].device_free
+    if not ((device_free and build.backend) or _is_like_pypis(query, build)):
+        return False
+    if query.is_ahead_of_the_pages(name, version):
+        return True
+    # Of an older release, a wheel that no source has was never built.
+    wheels = query.wheels(name, version)
+    alike = [wheel for wheel in wheels if device_free or wheel.backend in (None, build.backend)]
+    return not wheels or any(fits(wheel, query.worker) for wheel in alike)
+
+
+def _required_from_pypi(query: Query, torch: Version, want: Want, version: Version | None) -> Part:
+    if version is None or version.is_prerelease or torch.is_prerelease:
+        raise absent(want)
+    takes = torch_for(want.name, version)
+    if takes is None:
+        # Only a release newer than all that we know of is taken on trust.
+        known = [*known_pairs(want.name), *query.versions(want.name)[:1]]
+        if want.inexact or any(version <= each for each in known):
+            raise absent(want)
+    elif str(version) in CHOSEN[want.name].same_toolkit:
+        built_for = query.pypi_backend(oldest_torch(takes))
+        if built_for != query.pypi_backend(torch):
+            raise Unfit(
+                Cause.COMPANION, f"PyPI's {want.name} {version} loads only beside a {built_for} build"
+            )
+    return Part.pinned(want.name, version).with_findings(*doubts(torch, want.name, version))
+
+
+def _optional(query: Query, build: Build, want: Want) -> Part:
+    facts, torch = CHOSEN[want.name], build.version
+    if facts.ranges_from_pypi and not want.pin:
+        return Part()
+    findings = []
+    if want.pin and not could_pair(torch, want):
+        findings.append(Code.CONFLICT.warning(mismatch(torch, want)))
+    from_pypi = _optional_from_pypi(torch, want).with_findings(*findings)
+    if build.source is Source.PYPI:
+        return from_pypi
+    try:
+        if want.version is None:
+            return newest_on_index(query, build, want)
+        return Part((Pick.of(wheel_for(query, build, want.name, want.version)),), tuple(findings))
+    except Unfit as unfit:
+        # Without a GPU nothing is lost: its GPU code stays unused.
+        if facts.device_free or query.kind == "cpu" or _is_like_pypis(query, build):
+            return from_pypi
+        message = f"{unfit.reason}, so {want.name} comes from PyPI, whose GPU code is for another back end"
+        return attrs.evolve(from_pypi.with_findings(Code.FOREIGN_BUILD.warning(message)), fell_back=True)
+
+
+def _optional_from_pypi(torch: Version, want: Want) -> Part:
+    version = want.version or newest_partner(torch, want)
+    if version is None:
+        return Part()
+    if want.pin or not is_series(want.name, version):
+        return Part.pinned(want.name, version)
+    # Facts by series name no release to pin.
+    reason = f"other releases of {want.name} may not load with torch {torch}"
+    return Part(caps=(Cap(want.name, SpecifierSet(f"=={version.major}.{version.minor}.*"), reason),))
+
+
+def _is_like_pypis(query: Query, build: Build) -> bool:
+    return (
+        build.backend is not None and build.backend == query.pypi_backend(build.version) and not build.flavour
+    )
+
+
+def newest_on_index(query: Query, build: Build, want: Want) -> Part:
+    """Choose the newest wanted release that has a wheel. Raises Unfit with the newest candidate's reason."""
+    failures = []
+    for version in query.versions(want.name):
+        if want.allows(version) and _is_candidate(build, want, version):
+            try:
+                wheel = wheel_for(query, build, want.name, version)
+                return Part((Pick.of(wheel),), _check_pair(query, build.version, want, wheel))
+            except Unfit as unfit:
+                failures.append(unfit)
+    raise failures[0] if failures else absent(want)
+
+
+def wheel_for(query: Query, build: Build, name: str, version: Version) -> Wheel:
+    """Find a release's wheel for this build and worker. Raises Unfit."""
+    wheels = [wheel for wheel in query.wheels(name, version) if _serves(wheel, build)]
+    if not wheels:
+        raise Unfit(Cause.COMPANION, f"the index has no {build.name} build of {name} {version}")
+    try:
+        wheel = best_fitting(wheels, query.worker)
+    except Unfit as unfit:
+        raise Unfit(Cause.COMPANION, f"{name} {version}: {unfit.reason}") from None
+    if not query.exists(wheel):
+        raise Unfit(Cause.COMPANION, f"the index has no {wheel.filename}")
+    return wheel
+
+
+def absent(want: Want) -> Unfit:
+    if want.version:
+        return Unfit(Cause.COMPANION, f"the index has no {want.name} {want.version}")
+    return Unfit(Cause.COMPANION, f"the index has no {spelled(want.name, want.range)} that goes with it")
+
+
+def doubts(torch: Version, name: str, version: Version) -> tuple[Finding, ...]:
+    if torch_for(name, version) is not None:
+        return ()
+    message = f"nothing tells whether {name} {version} goes with torch {torch}; assuming that it does"
+    return (Code.ASSUMED_SUPPORT.warning(message),)
+
+
+def _is_candidate(build: Build, want: Want, version: Version) -> bool:
+    """Whether a release is worth reading, as far as the facts tell."""
+    takes, torch = torch_for(want.name, version), release_of(build.version)
+    if want.pin or build.backend is None:
+        return takes is None or torch in takes
+    if version.is_prerelease:
+        return build.version.is_devrelease and version.dev == build.version.dev
+    if takes is not None:
+        return goes_with(build.version, want, version)
+    known = known_pairs(want.name)
+    if not known:
+        return True
+    # A release newer than the facts can only be for a torch that is as new as theirs.
+    newest = max(known)
+    return version > newest and (torch in known[newest] or torch not in releases())
+
+
+def _serves(wheel: Wheel, build: Build) -> bool:
+    if wheel.backend:
+        return (wheel.backend, wheel.flavour) == (build.backend, build.flavour)
+    if wheel.is_self_built or is_pure(wheel.name, wheel.version):
+        return True
+    if build.backend is None or build.flavour:
+        return False
+    facts = CHOSEN[wheel.name]
+    if facts.device_free or (facts.one_build and wheel.version in SpecifierSet(facts.one_build)):
+        return True
+    return backend_of(wheel, build.version) == build.backend
+
+
+def _check_pair(query: Query, torch: Version, want: Want, wheel: Wheel) -> tuple[Finding, ...]:
+    """Warn if nothing confirms the pair. Raises Unfit if the wheel's metadata denies it."""
+    version = public_version(wheel.version)
+    is_known = torch_for(want.name, version) is not None and not torch.is_devrelease
+    if wheel.is_self_built or is_known:
+        return ()
+    if need := declared("torch", query.finder.requires(wheel) or ()):
+        if not need.admits_release(torch):
+            raise Unfit(Cause.COMPANION, f"{want.name} {version} needs {need.requirement}")
+        return ()
+    if torch.is_devrelease or not known_pairs(want.name):
+        return ()
+    if not want.pin and release_of(torch) in releases() and newest_partner(torch, want):
+        # A known partner is further down the page.
+        raise Unfit(Cause.COMPANION, f"nothing tells which torch {want.name} {version} needs")
+    return doubts(torch, want.name, version)

@@ -1,0 +1,204 @@
+"""The XLA runtime that goes with a torch build. No torch_xla wheel declares which torch it needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Mapping, Sequence
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.facts.releases import xla_release, xla_releases
+from agent_torch.facts.stack import XLA, other_xla_user
+from agent_torch.model.choice import Build, Cap, Cause, Pick, Source, Unfit, Want
+from agent_torch.model.entry import Entry, drop, keep
+from agent_torch.model.findings import Code
+from agent_torch.model.line import Line
+from agent_torch.model.versions import dotted, has_usual_suffix, public_version, release_of, series
+from agent_torch.projects.base import Context, Part, Project, Query
+from agent_torch.projects.xla.variables import CUDA_PLUGIN, device_for
+from agent_torch.projects.xla.wheels import (
+    NEW_ABI_SUFFIX,
+    cuda_plugin,
+    libtpu_for,
+    published_runtime,
+    published_versions,
+    self_built,
+    successor_for,
+)
+
+if TYPE_CHECKING:
+    from agent_torch.environment.interpreter import Interpreter
+
+_TPU_EXTRAS = frozenset({"tpu", "tpuvm"})
+
+
+class XlaRuntime(Project):
+    def pages(self, query: Query) -> Sequence[str]:
+        on_cuda = query.kind == _device(query) == "cuda"
+        return [self.name, CUDA_PLUGIN] if on_cuda and query.request.required(self.name) else []
+
+    def is_vendors(self, query: Query, want: Want) -> bool:
+        return not query.request.projects.isdisjoint({"torch-neuronx", "libneuronxla"})
+
+    def published(self, query: Query, want: Want, pin: Version) -> Want:
+        if _is_published(query, pin):
+            return want
+        return attrs.evolve(want, pin=release_of(pin), inexact=True)
+
+    def table_pages(self, query: Query, pin: Version) -> Sequence[str]:
+        # It needs torch's cpu.cxx11.abi build, which has left the pages but is still served.
+        return ["torch"] if pin.local == NEW_ABI_SUFFIX else []
+
+    def check_release(self, query: Query, torch: Version) -> None:
+        want = query.request.required(self.name)
+        if want is None:
+            return
+        if want.version and not self.can_stay(want, torch):
+            needed = dotted(series(want.version))
+            raise Unfit(Cause.XLA, f"torch_xla {want.version} links only against torch {needed}")
+        if not (want.own or query.installed(want) or self_built(query, torch, want)):
+            published_versions(torch, want)
+
+    def select(self, query: Query, build: Build) -> Part:
+        try:
+            self.check_release(query, build.version)
+            part = self._runtime_if_wanted(query, build)
+        except Unfit as unfit:
+            if build.source is not Source.OWN:
+                raise
+            message = f"the XLA runtime is left as it is listed: {unfit.reason}"
+            return Part().with_findings(Code.CONFLICT.warning(message))
+        return attrs.evolve(part, xla_device=_device(query)) if part.picks else part
+
+    def can_stay(self, want: Want, torch: Version) -> bool:
+        return want.version is None or series(want.version) == series(torch)
+
+    def known_releases(self) -> Mapping[Version, SpecifierSet]:
+        return {version: SpecifierSet(f"=={dotted(series(version))}.*") for version in xla_releases()}
+
+    def rewrite(self, context: Context, line: Line) -> Entry:
+        if line.name == CUDA_PLUGIN:
+            return _cuda_plugin_entry(context, line)
+        return _libtpu_entry(context, line) if line.name in XLA.flavours else keep(line)
+
+    def after_install(self, interpreter: Interpreter) -> str | None:
+        from agent_torch.environment.distributions import distributions
+        from agent_torch.projects.xla.libpython import provide_libpython
+
+        return provide_libpython(interpreter) if self.name in distributions(interpreter) else None
+
+    def _runtime_if_wanted(self, query: Query, build: Build) -> Part:
+        request = query.request
+        if query.settings.xla == "on" or request.required(self.name):
+            return _runtime(query, build)
+        if query.worker.accelerator != "tpu":
+            return Part()
+        if request.required("torch-tpu"):
+            return successor_for(query, build.version)
+        if other_xla_user(request.projects):
+            return Part()
+        if rival := other_xla_user([*(need.name for need in request.needs), *sorted(query.neighbours)]):
+            message = f"{rival} is installed here and has its own XLA runtime, so none is added"
+            return Part().with_findings(Code.RUNTIME_SKIPPED.note(message))
+        return _optional_runtime(query, build)
+
+
+PROJECT = XlaRuntime
+
+
+def _device(query: Query) -> str:
+    return device_for(query.settings, query.worker, has_cuda=query.kind == "cuda")
+
+
+def _is_published(query: Query, pin: Version) -> bool:
+    version = public_version(pin)
+    if query.finder.local(XLA.name).wheels(version):
+        return True
+    if not pin.is_prerelease:
+        return has_usual_suffix(pin) or pin.local == NEW_ABI_SUFFIX
+    # A nightly links only against a nightly torch, and a release candidate tells no torch by itself.
+    has_its_torch = query.nightly if pin.is_devrelease else query.request.torch.pin is not None
+    return has_its_torch and bool(query.finder.listing(XLA.name).wheels(version))
+
+
+def _optional_runtime(query: Query, build: Build) -> Part:
+    """The runtime for a TPU that nobody asked for, which rules no build out."""
+    try:
+        if query.request.hash_locked:
+            raise Unfit(Cause.XLA, "the file is locked with hashes, and does not list torch_xla")
+        part = _runtime(query, build)
+    except Unfit as unfit:
+        message = f"torch {build.version} gets no TPU runtime and will use the CPU: {unfit.reason}"
+        return Part().with_findings(Code.IDLE_ACCELERATOR.warning(message))
+    picks = (attrs.evolve(pick, optional=pick.name not in query.request.projects) for pick in part.picks)
+    return attrs.evolve(part, picks=tuple(picks))
+
+
+def _runtime(query: Query, build: Build) -> Part:
+    want = query.request.wants.get(XLA.name) or Want(name=XLA.name, required=False)
+    device, torch = _device(query), build.version
+    present = query.installed(want) if build.source is Source.INSTALLED else None
+    if present and series(present.version) == series(torch):
+        return Part.kept(present)
+    if want.own:
+        (pick,) = Part.left_alone(want).picks
+    elif wheel := self_built(query, torch, want):
+        pick = Pick.of(wheel)
+    elif device == "tpu" and not want.required and series(torch) > series(max(xla_releases())):
+        return successor_for(query, torch)
+    else:
+        pick = published_runtime(query, build, want, device)
+    runtime = _with_its_needs(query, pick, device)
+    if want.pin and want.pin.local == NEW_ABI_SUFFIX and pick.source is Source.PYPI:
+        message = f"{want.asked} needs a torch with the C++11 ABI; using PyPI's build, which has the old one"
+        return attrs.evolve(runtime.with_findings(Code.VERSION_MOVED.warning(message)), fell_back=True)
+    return runtime
+
+
+def _with_its_needs(query: Query, pick: Pick, device: str) -> Part:
+    """Add what the device needs beside torch_xla, and what the release fails to declare."""
+    without_extras = attrs.evolve(pick, broken_extras=_TPU_EXTRAS)
+    if pick.version is None or pick.version.is_prerelease or release_of(pick.version) not in xla_releases():
+        # Only its own metadata knows its libtpu.
+        return Part((pick if device == "tpu" else without_extras,))
+    version = release_of(pick.version)
+    release = xla_release(version)
+    needs = Part()
+    if device == "tpu":
+        needs = libtpu_for(query, version)
+    elif device == "cuda":
+        needs = _for_cuda(query, pick, version)
+    has_its_pin = any(f"{each.name}=={each.version}" == release.libtpu for each in needs.picks)
+    bridge = pick if release.extra_resolves and has_its_pin else without_extras
+    caps = tuple(Cap(name, SpecifierSet(), f"torch_xla {version} imports it") for name in release.undeclared)
+    return Part((bridge, *needs.picks), needs.findings, caps)
+
+
+def _for_cuda(query: Query, pick: Pick, version: Version) -> Part:
+    plugin = cuda_plugin(query, pick.wheel) if pick.source is Source.WHEEL and pick.wheel else None
+    part = Part((Pick.of(plugin),) if plugin else ())
+    if limit := xla_release(version).cuda_limit:
+        return part.with_findings(Code.LIMITED_SUPPORT.warning(f"torch_xla {version} {limit}"))
+    return part
+
+
+def _cuda_plugin_entry(context: Context, line: Line) -> Entry:
+    runtime = context.pick(XLA.name)
+    if not (context.choice and runtime):
+        return keep(line)
+    if context.choice.xla_device == "cuda" and runtime.source.is_given:
+        return keep(line)
+    return drop(line, f"{runtime} has no CUDA plugin for this worker")
+
+
+def _libtpu_entry(context: Context, line: Line) -> Entry:
+    if libtpu := context.pick(*XLA.flavours):
+        return drop(line, f"{libtpu} takes its place")
+    device = context.choice and context.choice.xla_device
+    if (device or context.worker.accelerator) == "tpu" or other_xla_user(context.request.projects):
+        return keep(line)
+    # A lock without torch lists it for a package that we do not know.
+    if context.choice is None and context.request.hash_locked:
+        return keep(line)
+    return drop(line, "nothing drives a TPU on this worker")

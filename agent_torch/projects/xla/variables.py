@@ -1,0 +1,75 @@
+"""Which device XLA computes on, and the environment variables that tell torch_xla so."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+from agent_torch.facts.stack import XLA, other_xla_user
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import CPU, series
+from agent_torch.model.wheel import Installed
+from agent_torch.model.worker import Worker
+
+CUDA_PLUGIN = "torch-xla-cuda-plugin"
+
+_DEVICE_SELECTORS = ("PJRT_DEVICE", "XRT_TPU_CONFIG", "XRT_DEVICE_MAP", "XRT_WORKERS")
+
+# Before 2.0 the runtime was XRT, which finds its devices through a service in the same process.
+_XRT = {
+    "tpu": {"XRT_TPU_CONFIG": "localservice;0;localhost:51011"},
+    "cuda": {},
+    "cpu": {
+        "XRT_DEVICE_MAP": "CPU:0;/job:localservice/replica:0/task:0/device:XLA_CPU:0",
+        "XRT_WORKERS": "localservice:0;grpc://localhost:51011",
+    },
+}
+
+
+def device_for(settings: Settings, worker: Worker, *, has_cuda: bool) -> str:
+    """tpu, cuda or cpu."""
+    if settings.xla_device != "auto":
+        return settings.xla_device
+    if worker.accelerator == "tpu":
+        return "tpu"
+    return "cuda" if has_cuda else "cpu"
+
+
+def variables_for(
+    installed: Mapping[str, Installed], worker: Worker, settings: Settings, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """What to add to ``environ`` for a task in this environment; never a name that it has already."""
+    xla = installed.get(XLA.name)
+    if not xla or settings.xla == "off" or other_xla_user(claimants(installed)):
+        return {}
+    device = device_for(settings, worker, has_cuda=worker.accelerator == "cuda" and _may_have_cuda(installed))
+    release = series(xla.version)
+    if release < (2, 0) or xla.version.local == "xrt":
+        variables = dict(_XRT[device])
+    else:
+        variables = {"PJRT_DEVICE": "GPU" if device == "cuda" and release < (2, 2) else device.upper()}
+    if any(name in environ and environ[name] != variables.get(name) for name in _DEVICE_SELECTORS):
+        # The user has chosen another device, and the rest of ours would contradict it.
+        return {}
+    if device == "cuda":
+        variables["GPU_NUM_DEVICES"] = str(len(worker.devices) or 1)
+        if CUDA_PLUGIN in installed:
+            variables["XLA_REGISTER_INSTALLED_PLUGINS"] = "1"
+    return {name: value for name, value in variables.items() if name not in environ}
+
+
+def claimants(installed: Mapping[str, Installed]) -> list[str]:
+    """The installed projects whose claim on the device counts, if they have one.
+
+    Images ship JAX and TensorFlow whether or not a task uses them. Neuron is there only for its hardware.
+    """
+    return [name for name, package in installed.items() if "neuron" in name or not package.inherited]
+
+
+def _may_have_cuda(installed: Mapping[str, Installed]) -> bool:
+    """Guess by its company whether torch_xla is a CUDA build, which has the plain one's name and version."""
+    xla, torch = installed[XLA.name], installed.get("torch")
+    if CUDA_PLUGIN in installed or "/cuda/" in (xla.url or ""):
+        return True
+    if torch and torch.backend == CPU:
+        return False
+    return series(xla.version) < (2, 6) or series(xla.version) == (2, 7)

@@ -1,0 +1,209 @@
+"""The files of an XLA runtime: the torch_xla that links against a torch build, its libtpu, and torch-tpu."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.compat.tags import best_fitting, best_or_none, fits, require_system
+from agent_torch.facts.releases import FIRST, first_to_know, torch_tpu, xla_release, xla_releases
+from agent_torch.facts.stack import XLA
+from agent_torch.model.choice import Build, Cause, Pick, Source, Unfit, Want
+from agent_torch.model.findings import Code, enumerated, spelled
+from agent_torch.model.versions import dotted, numbers, public_version, release_of, series
+from agent_torch.model.wheel import Wheel
+from agent_torch.projects.base import Part, Query
+from agent_torch.projects.xla.variables import CUDA_PLUGIN
+
+# Marks the bucket's builds with the C++11 ABI, of releases that PyPI has with the old one.
+NEW_ABI_SUFFIX = "cxx11"
+_TPU_FOLDER = "tpuvm"
+
+
+def self_built(query: Query, torch: Version, want: Want) -> Wheel | None:
+    local = query.finder.local(want.name)
+    versions = (each for each in local.versions if want.allows(each) and series(each) == series(torch))
+    return next(filter(None, (best_or_none(local.wheels(each), query.worker) for each in versions)), None)
+
+
+def published_versions(torch: Version, want: Want) -> list[Version]:
+    """Those that are wanted and link against this torch, newest first. Raises Unfit if there is none."""
+    if want.version and want.version.is_prerelease:
+        return [want.version]
+    known = xla_releases()
+    if versions := [each for each in known if series(each) == series(torch) and want.allows(each)]:
+        return sorted(versions, reverse=True)
+    if want.version:
+        missing = f"there is no torch_xla {want.version}"
+    else:
+        missing = f"no {spelled('torch_xla', want.range)} links against torch {dotted(series(torch))}"
+    raise Unfit(Cause.XLA, f"{missing}; its known releases are {min(known)} to {max(known)}")
+
+
+def published_runtime(query: Query, build: Build, want: Want, device: str) -> Pick:
+    """Choose the newest wanted release that runs. Raises Unfit with the newest one's reason."""
+    if (query.worker.os, query.worker.arch) != ("linux", "x86_64"):
+        raise Unfit(Cause.XLA, "torch_xla is built only for linux x86_64")
+    failures = []
+    for version in published_versions(build.version, want):
+        try:
+            _check_worker(query, version, device)
+            return _file_of(query, build, version, _abi_suffix(query, build, version), device)
+        except Unfit as unfit:
+            failures.append(unfit)
+    raise failures[0]
+
+
+def cuda_plugin(query: Query, runtime: Wheel) -> Wheel | None:
+    """Find the plugin for a CUDA runtime. It was built for one toolkit, and serves that whole major."""
+    wheels = _in_bucket(query, CUDA_PLUGIN, public_version(runtime.version))
+    major = runtime.backend.toolkit[:1] if runtime.backend else None
+    return best_or_none(
+        [each for each in wheels if each.backend and each.backend.toolkit[:1] == major], query.worker
+    )
+
+
+def _check_worker(query: Query, version: Version, device: str) -> None:
+    release, name = xla_release(version), f"torch_xla {version}"
+    for chip in query.worker.devices if device == "tpu" else ():
+        if (first := first_to_know(chip)) and series(version) < numbers(first):
+            raise Unfit(Cause.XLA, f"{name} does not know the {chip} TPU; {first} is the first that does")
+    if device == "cuda" and not release.cuda:
+        raise Unfit(Cause.XLA, f"{name} has no CUDA build; {_cuda_releases(query)}")
+    if release.glibc:
+        require_system(numbers(release.glibc), query.worker, name)
+
+
+def _abi_suffix(query: Query, build: Build, version: Version) -> str | None:
+    """The suffix of the release's build that has this torch's C++ ABI."""
+    new_abi = query.keep["torch"].cxx11_abi if build.source is Source.INSTALLED else None
+    if new_abi is None:
+        # In 2.6, the builds that had moved to manylinux_2_28 had moved to the new ABI too.
+        has_moved = build.wheel is not None and "manylinux_2_28" in build.wheel.filename
+        new_abi = series(build.version) >= FIRST.cxx11_abi or "cxx11" in build.flavour or has_moved
+    if new_abi == xla_release(version).cxx11_abi:
+        return None
+    if new_abi:
+        return NEW_ABI_SUFFIX
+    raise Unfit(Cause.XLA, f"torch_xla {version} needs a torch with the C++11 ABI")
+
+
+def _file_of(query: Query, build: Build, version: Version, suffix: str | None, device: str) -> Pick:
+    pythons, python = xla_release(version).pypi, query.worker.python_name
+    if device == "cuda":
+        return Pick.of(_cuda_wheel(query, build, version, suffix))
+    if suffix or version.is_prerelease or not pythons:
+        return Pick.of(_tpu_wheel(query, version, suffix))
+    if python not in pythons:
+        only = f"only for {enumerated(pythons)}"
+        raise Unfit(Cause.XLA, f"torch_xla {version} has no wheel for Python {python}, {only}")
+    return Pick(name="torch-xla", version=version, source=Source.PYPI)
+
+
+def _tpu_wheel(query: Query, version: Version, suffix: str | None) -> Wheel:
+    """Find the bucket's TPU build, which computes on the CPU as well."""
+    wheels = [
+        wheel for wheel in _in_bucket(query, "torch-xla", version, suffix) if wheel.folder == _TPU_FOLDER
+    ]
+    if wheel := best_or_none(wheels, query.worker):
+        return wheel
+    if suffix:
+        raise Unfit(Cause.XLA, f"this torch has the C++11 ABI, and torch_xla {version} has the old one")
+    raise Unfit(
+        Cause.XLA, f"the XLA bucket lists no torch_xla {version} for Python {query.worker.python_name}"
+    )
+
+
+def _cuda_wheel(query: Query, build: Build, version: Version, suffix: str | None) -> Wheel:
+    name, pythons, python = f"torch_xla {version}", xla_release(version).cuda, query.worker.python_name
+    wheels = [each for each in _in_bucket(query, "torch-xla", version, suffix) if fits(each, query.worker)]
+    backends = sorted({wheel.backend for wheel in wheels if wheel.backend})
+    if build.backend in backends:
+        return best_fitting([wheel for wheel in wheels if wheel.backend == build.backend], query.worker)
+    if backends:
+        raise Unfit(Cause.XLA, f"{name} has CUDA builds for Python {python} only with {enumerated(backends)}")
+    if python not in pythons:
+        only = f"only for Python {enumerated(pythons)}"
+        raise Unfit(Cause.XLA, f"{name} has CUDA builds {only}; {_cuda_releases(query)}")
+    abi = " with this torch's C++11 ABI" if suffix else ""
+    raise Unfit(Cause.XLA, f"the XLA bucket lists no CUDA build of {name} for Python {python}{abi}")
+
+
+def _cuda_releases(query: Query) -> str:
+    python = query.worker.python_name
+    built = {version: release.cuda for version, release in xla_releases().items() if release.cuda}
+    if here := [version for version, pythons in built.items() if python in pythons]:
+        return f"the releases that have one for Python {python} are {enumerated(here)}"
+    last = max(built)
+    return f"none has one for Python {python}, and the last, {last}, is for {enumerated(built[last])}"
+
+
+def _in_bucket(query: Query, name: str, version: Version, suffix: str | None = None) -> Sequence[Wheel]:
+    return [each for each in query.finder.listing(name).wheels(version) if each.version.local == suffix]
+
+
+def libtpu_for(query: Query, xla: Version) -> Part:
+    """Choose the exact libtpu of a torch_xla release: another one may abort the process."""
+    release, listed = xla_release(xla), _listed_libtpus(query)
+    by_python = release.libtpu_by_python
+    recorded = [pin for want in listed if (pin := f"{want.name}=={want.version}") in by_python.values()]
+    needed = recorded[0] if recorded else by_python.get(dotted(query.worker.python_release), release.libtpu)
+    name, _, number = needed.partition("==")
+    version = Version(number)
+    if release.libtpu_glibc:
+        require_system(numbers(release.libtpu_glibc), query.worker, f"{name} {version}")
+    findings = []
+    for want in listed:
+        if not want.allows(version) or (want.pin and want.name != name):
+            message = f"{want.asked} does not go with torch_xla {xla}, which needs {needed}"
+            findings.append(Code.VERSION_MOVED.warning(message))
+    for chip in dict.fromkeys(query.worker.devices):
+        if not first_to_know(chip):
+            message = f"the {chip} TPU is unknown; assuming that torch_xla {xla} drives it"
+            findings.append(Code.ASSUMED_SUPPORT.warning(message))
+    return Part((_pick(query, name, version),), tuple(findings))
+
+
+def successor_for(query: Query, torch: Version) -> Part:
+    """Choose torch-tpu. Raises Unfit outside the ranges that it declares."""
+    known, worker = torch_tpu(), query.worker
+    version, want = Version(known.version), query.request.required("torch-tpu")
+    if want and not want.allows(version):
+        # A release that the facts do not know declares its own needs.
+        return Part()
+    name = f"torch-tpu {version}"
+    takes, pythons, libtpus = map(SpecifierSet, (known.torch, known.python, known.libtpu_range))
+    if release_of(torch) not in takes:
+        subject = name if want else f"no torch_xla is that new, and its successor, {name},"
+        raise Unfit(Cause.XLA, f"{subject} needs {spelled('torch', takes)}")
+    if (worker.os, worker.arch) != ("linux", "x86_64") or worker.python_version not in pythons:
+        raise Unfit(Cause.XLA, f"{name} needs linux x86_64 and {spelled('Python', pythons)}")
+    require_system(numbers(known.glibc), worker, "its libtpu")
+    part = Part.pinned("torch-tpu", version)
+    if want is None:
+        message = f"no torch_xla goes with torch {torch}; adding its successor, {name}, a beta"
+        part = part.with_findings(Code.LIMITED_SUPPORT.warning(message))
+    stale = [each for each in _listed_libtpus(query) if each.version and each.version not in libtpus]
+    for each in stale:
+        message = f"{each.asked} is too old for torch-tpu, which needs libtpu{libtpus}"
+        part = part.with_findings(Code.VERSION_MOVED.warning(message))
+    libtpu = [_pick(query, "libtpu", Version(known.libtpu))] if stale else []
+    return attrs.evolve(part, picks=(*part.picks, *libtpu))
+
+
+def _listed_libtpus(query: Query) -> list[Want]:
+    """The wants for libtpu, without the empty libtpu-nightly by which torch_xla 2.6 removes the real one."""
+    listed = filter(None, map(query.request.required, XLA.flavours))
+    return [want for want in listed if not (want.pin and want.pin.local == "nightly.cleanup")]
+
+
+def _pick(query: Query, name: str, version: Version) -> Pick:
+    if name == "libtpu":
+        return Pick(name=name, version=version, source=Source.PYPI)
+    # PyPI has only a stub of libtpu-nightly.
+    if wheel := best_or_none(query.finder.listing(name).wheels(version), query.worker):
+        return Pick.of(wheel)
+    return Pick(name=name, version=version, source=Source.PAGE, page=query.finder.page_url(name, None, False))
