@@ -37,13 +37,13 @@ def compare():
             plan = agent_torch.resolve(FREEZE, worker=worker, offline=True, cache_dir=cache)
 
         def changed(action, plan=plan):
-            return [change for change in plan.changes if change.action == action]
+            return [change for change in plan.changes if change.action.value == action]
 
         savings[worker] = Saving(
             recorded=recorded,
             dropped={change.name: recorded[change.name] for change in changed("dropped")},
             replaced={change.name: recorded[change.name] for change in changed("replaced")},
-            added=sizes_on_pypi("".join(f"{change.after}\n" for change in changed("added"))),
+            added=sizes_on_pypi("".join(f"{change.line.requirement}\n" for change in changed("added"))),
         )
     return savings
 

@@ -237,7 +237,7 @@ class InstallSession(contextlib.ExitStack):
         if self._is_finished:
             return
         self.environment.restore()
-        if len(self._torches) > 1:
+        if self._torches and not (self._installer.legacy or self.plan.request.torch.pin):
             shown = abridged(list(map(str, self._torches)), 8)
             self._show(f"for the installer, torch was limited to the builds that run here: {shown}")
 

@@ -16,12 +16,12 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from agent_torch.model.files import MAX_FILE_BYTES
 from agent_torch.model.findings import spelled
 from agent_torch.model.versions import parse_versions, public_version, without_suffixes
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 
+_MAX_METADATA_BYTES = 16 * 1024 * 1024
 _SYSTEMS = {
     "linux": ("posix", "linux", "Linux"),
     "windows": ("nt", "win32", "Windows"),
@@ -85,7 +85,7 @@ def metadata_in(wheel: Path) -> bytes | None:
         with zipfile.ZipFile(wheel) as archive:
             for member in archive.infolist():
                 if re.fullmatch(r"[^/]+\.dist-info/METADATA", member.filename):
-                    return archive.read(member) if member.file_size <= MAX_FILE_BYTES else None
+                    return archive.read(member) if member.file_size <= _MAX_METADATA_BYTES else None
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
         return None
     return None
