@@ -19,7 +19,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend
 from agent_torch.model.wheel import Installed, Listing, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.plan import Plan
+from agent_torch.plan import Plan, storage_findings
 from agent_torch.projects.base import Context, Query
 from agent_torch.requirements.substitutions import substitute
 
@@ -30,6 +30,8 @@ def rewrite(document: Document, worker: Worker, settings: Settings, catalog: Cat
     A ``catalog`` that is shared between rewrites fetches each page once.
     """
     plan = plan_for(document, worker, settings, catalog or Catalog(settings))
+    if any(entry.original and entry.original.constraint for entry in plan.changes):
+        plan = plan.with_findings(*storage_findings(settings.cache_dir, "constraints"))
     settings.enforce(plan.findings)
     return plan
 

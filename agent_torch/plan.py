@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import re
+import os
 from pathlib import Path
 from typing import Any, Iterable, Mapping
 
 import attrs
 
 from agent_torch.model.choice import Build, Choice, Pick, Rejection, Request, Source
-from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.credentials import has_secrets, hide_credentials
 from agent_torch.model.entry import Action, Entry
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import store_text
-from agent_torch.model.findings import Finding, Level, abridged, messages
+from agent_torch.model.findings import Code, Finding, Level, abridged, messages
 from agent_torch.model.line import Document, Line
 from agent_torch.model.wheel import Origin
 from agent_torch.model.worker import Worker
@@ -22,8 +23,6 @@ from agent_torch.requirements.writer import write
 
 PLAN_FORMAT = 1
 
-# `user:${TOKEN}@` and `?token=${TOKEN}` hold no secret.
-_VARIABLE = re.compile(r"(?<=://)(?:[^/\s:@]*:)?\$\{\w+\}@|\$\{\w+\}")
 
 _SOURCES = {Source.PYPI: "from PyPI", Source.OWN: "your own, kept", Source.INSTALLED: "installed already"}
 _ORIGINS = {Origin.TABLE: "from the static table", Origin.FIND_LINKS: "from find_links"}
@@ -102,8 +101,7 @@ class Plan:
         }
 
     def _store_constraints(self, text: str) -> str:
-        literal = _VARIABLE.sub("", text)
-        if hide_credentials(literal) != literal:
+        if has_secrets(text):
             raise InputError(
                 "a constraints file must be rewritten, but it holds credentials, which we never store",
                 "move them to netrc, or write them as ${VARIABLES}",
@@ -113,14 +111,37 @@ class Plan:
 
 def store_in_cache(cache_dir: str, kind: str, text: str, suffix: str) -> str:
     """Save a file that the rewritten requirements name. Returns its URL."""
-    folder = Path(cache_dir).expanduser().absolute() / kind
+    with contextlib.suppress(OSError):
+        return store_text(_folder_for(cache_dir, kind), text, suffix)
+    import tempfile
+
     try:
-        return store_text(folder, text, suffix)
+        # Anyone could lay a folder of a fixed name in wait.
+        return store_text(Path(tempfile.mkdtemp(prefix=f"agent-torch.{kind}-")), text, suffix)
     except OSError as error:
         raise InputError(
-            f"cannot store the rewritten {kind} in {folder}: {error.strerror}",
+            f"cannot store the rewritten {kind} in {cache_dir} or in a temporary folder: {error.strerror}",
             "set cache_dir to a folder that can be written",
         ) from None
+
+
+def storage_findings(cache_dir: str, kind: str) -> list[Finding]:
+    """A note if ``store_in_cache`` has to take a temporary folder."""
+    folder = _folder_for(cache_dir, kind)
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if os.path.isdir(nearest) and os.access(nearest, os.W_OK) and _has_room(nearest):
+        return []
+    return [Code.CACHE_UNUSABLE.note(f"cannot write in {folder}; the {kind} file goes to a temporary folder")]
+
+
+def _has_room(folder: Path) -> bool:
+    import shutil
+
+    return shutil.disk_usage(folder).free > 0
+
+
+def _folder_for(cache_dir: str, kind: str) -> Path:
+    return Path(cache_dir).expanduser().absolute() / kind
 
 
 def _pick_json(pick: Pick) -> Mapping[str, Any]:

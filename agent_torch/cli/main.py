@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 import gc
 import importlib
-import os
+import signal
 import sys
 from typing import Sequence
 
 from agent_torch import __version__
 from agent_torch.cli.output import report
-from agent_torch.model.errors import AgentTorchError
+from agent_torch.model.errors import foreseen, unexpected
 
 COMMANDS = {
     "resolve": "rewrite a requirements file to the wheels that run on a worker",
@@ -24,7 +24,11 @@ COMMANDS = {
     "mirror": "download what a fleet needs into a static index",
     "table": "show or refresh the static wheel table",
 }
-_INTERRUPTED = 130
+_UNEXPECTED = 4
+# As shells report a program that a signal has ended.
+_SIGNALLED = 128
+_BROKEN_PIPE = 141
+_STOPPING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -34,24 +38,36 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(argv)
     # Start-up makes many objects and no garbage. Searching them, then and again at exit, is 7% of a run.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    for number in _STOPPING_SIGNALS:
+        # nohup has the command ignore SIGHUP.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _unwind)
     status = _run(sys.argv[1:])
     gc.freeze()
     return status
 
 
+def _unwind(number: int, _: object) -> None:
+    """Leave as on Ctrl-C, so that children stop and private files go. Further signals are ignored."""
+    for each in _STOPPING_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    raise SystemExit(_SIGNALLED + number)
+
+
 def _run(arguments: Sequence[str]) -> int:
-    args = build_parser(arguments[:1]).parse_args(arguments)
     try:
+        args = build_parser(arguments[:1]).parse_args(arguments)
         return int(args.run(args))
-    except AgentTorchError as error:
-        report(f"error: {error}")
-        return error.exit_status
+
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return _SIGNALLED + signal.SIGINT
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        # The reader has left, as `head` does.
+        return _BROKEN_PIPE
+    except Exception as error:  # noqa: BLE001 (the last resort: status 1 would mean that nothing runs here)
+        known = foreseen(error)
+        report(f"error: {known or unexpected(error)}")
+        return known.exit_status if known else _UNEXPECTED
 
 
 def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
@@ -60,7 +76,7 @@ def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
         prog="agent-torch",
         description="Rewrite torch requirements to the wheels that run on this worker.",
         epilog="exit status: 0 done; 1 nothing runs here, or a check failed; 2 bad input or settings; "
-        "3 a download or the installer failed",
+        "3 a download or the installer failed; 4 an unexpected error",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"agent-torch {__version__}")

@@ -15,6 +15,7 @@ from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.formats import read_document, read_file
 from agent_torch.model.choice import Rejection
+from agent_torch.model.credentials import has_secrets
 from agent_torch.model.errors import CheckError, InputError, NoBuildError
 from agent_torch.model.files import MAX_FILE_BYTES, decode, write_atomically
 from agent_torch.model.line import Document
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         emit_json(plan.to_json())
     elif not to_file:
-        emit(text)
+        emit(text, verbatim=True)
     return 0
 
 
@@ -100,7 +101,7 @@ def _save(path: Path, text: str) -> None:
             # /dev/stdout or a pipe cannot be replaced.
             path.write_bytes(data)
             return
-        write_atomically(Path(os.path.realpath(path)), data)
+        write_atomically(Path(os.path.realpath(path)), data, private=has_secrets(text))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}", "choose another path for -o") from None
 

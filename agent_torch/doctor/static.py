@@ -11,7 +11,16 @@ from packaging.version import Version
 from agent_torch.compat.hardware import why_unfit
 from agent_torch.doctor.examined import Examined, Result, examine
 from agent_torch.doctor.linking import check_linking
-from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, TRITONS, XLA, library_kind, other_xla_user
+from agent_torch.environment.site import Environment
+from agent_torch.facts.stack import (
+    FAMILY,
+    NEEDING_TORCH,
+    TRITONS,
+    XLA,
+    in_stack,
+    library_kind,
+    other_xla_user,
+)
 from agent_torch.model.requires import declared, read_needs
 from agent_torch.model.versions import parse_versions, release_of, without_suffixes
 from agent_torch.model.wheel import Installed, wheel_at
@@ -26,7 +35,15 @@ def static_checks(python: str, worker: Worker, environ: Mapping[str, str] | None
         message = f"torch is not installed for {environment.interpreter.executable}"
         fix = f"name another interpreter with --python, or run {environment.command('install FILE')}"
         return [Result("torch", "failed", message, fix)]
-    checks = (check_build, check_pairing, check_tritons, check_cuda_majors, check_libtpu, check_linking)
+    checks = (
+        check_build,
+        check_files,
+        check_pairing,
+        check_tritons,
+        check_cuda_majors,
+        check_libtpu,
+        check_linking,
+    )
     return [result for check in checks for result in check(environment)]
 
 
@@ -39,6 +56,13 @@ def check_build(environment: Examined) -> Iterator[Result]:
         yield Result("torch", "warning", f"{build} does not suit this worker: {reason}", fix)
     else:
         yield Result("torch", "ok", f"{build} is installed")
+
+
+def check_files(environment: Examined) -> Iterator[Result]:
+    damaged = Environment(environment.interpreter.executable, checks_files=True).damaged
+    for name in sorted(filter(in_stack, damaged)):
+        fix = f"{environment.command('install FILE')} installs it again"
+        yield Result("files", "warning", f"{name} is installed twice, or with files missing", fix)
 
 
 def check_pairing(environment: Examined) -> Iterator[Result]:

@@ -26,8 +26,8 @@ from agent_torch.downloads.download import (
     for_each,
     plain_filename,
 )
-from agent_torch.downloads.locks import hold_until_exit, lock, remove_unless_held, try_lock
 from agent_torch.downloads.progress import Progress, size_text
+from agent_torch.environment.locks import hold_until_exit, lock, remove_unless_held, try_lock
 from agent_torch.model.files import local_path, write_atomically
 from agent_torch.model.findings import Code, Report
 from agent_torch.model.settings import Settings
@@ -212,7 +212,7 @@ class _Cache:
                     return None
         return str(receipt.sha256) if receipt else None
 
-    def _locked(self, wheel: Wheel, entry: _Entry) -> ContextManager[None]:
+    def _locked(self, wheel: Wheel, entry: _Entry) -> ContextManager[object]:
         """Wait for another task's download for as long as it moves."""
         last_usage, since = None, time.monotonic()
 

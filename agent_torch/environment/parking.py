@@ -7,23 +7,28 @@ discarded: what the new packages have not overwritten of its files is deleted.
 from __future__ import annotations
 
 import contextlib
-import csv
 import errno
 import os
 import shutil
 from pathlib import Path
 from typing import Collection, Iterable, Iterator, Sequence
 
-from agent_torch.environment.distributions import Distribution, metadata_folders
+from agent_torch.environment.damage import payload, recorded_files
+from agent_torch.environment.distributions import metadata_folders
 
 _FOLDER = ".agent-torch-parked"
 
 
-def park(distribution: Distribution) -> None:
-    """Raises OSError."""
-    lot = distribution.folder / _FOLDER
+def park(info: Path) -> None:
+    """Move a distribution's metadata out of sight. Raises OSError."""
+    lot = info.parent / _FOLDER
     lot.mkdir(exist_ok=True)
-    distribution.info.rename(lot / distribution.info.name)
+    info.rename(lot / info.name)
+
+
+def site_of(info: Path) -> Path:
+    """The folder that a distribution's files lie in, whether it is parked or not."""
+    return info.parent.parent if info.parent.name == _FOLDER else info.parent
 
 
 def parked_in(folders: Iterable[str]) -> list[Path]:
@@ -35,16 +40,17 @@ def unpark(info: Path) -> None:
     _remove_if_empty(info.parent)
 
 
-def discard(parked: Sequence[Path], remaining: Iterable[Path], prefix: str) -> None:
-    """Delete parked distributions, except for the files that the ``remaining`` ones list as theirs."""
-    if not parked:
+def discard(infos: Sequence[Path], remaining: Iterable[Path], prefix: str) -> None:
+    """Delete distributions, except for the files that the ``remaining`` ones list as theirs."""
+    if not infos:
         return
-    in_use = {path for info in remaining for path in recorded_files(info, info.parent)}
-    for info in parked:
-        site = info.parent.parent
+    in_use = {path for info in remaining for path in recorded_files(info, site_of(info))}
+    for info in infos:
+        site = site_of(info)
         # A RECORD may name any path.
         allowed = (os.path.join(prefix, ""), os.path.join(site, ""))
-        files = {path for path in recorded_files(info, site) if path.startswith(allowed)}
+        # The metadata goes last, so that a run which is killed here can be taken up again.
+        files = {path for path in payload(info, site) if path.startswith(allowed)}
         folders = set(map(os.path.dirname, files))
         bytecode = [path for folder in folders for path in _bytecode_in(folder, files)]
         for path in {*files, *bytecode} - in_use:
@@ -56,18 +62,7 @@ def discard(parked: Sequence[Path], remaining: Iterable[Path], prefix: str) -> N
             shutil.rmtree(info)
         else:
             info.unlink()
-        _remove_if_empty(info.parent)
-
-
-def recorded_files(info: Path, site: Path) -> dict[str, Sequence[str]]:
-    """The hash and the size of each file in a distribution's RECORD, by absolute path."""
-    try:
-        with open(info / "RECORD", encoding="utf-8", errors="surrogateescape", newline="") as record:
-            return {
-                os.path.normpath(os.path.join(site, row[0])): row[1:] for row in csv.reader(record) if row
-            }
-    except (OSError, csv.Error):
-        return {}
+        _remove_if_empty(site / _FOLDER)
 
 
 def _bytecode_in(folder: str, sources: Collection[str]) -> Iterator[str]:

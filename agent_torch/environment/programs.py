@@ -14,6 +14,8 @@ from typing import IO, Any, Mapping, Sequence
 
 import attrs
 
+from agent_torch.model.errors import InputError
+
 # Start-up files and native libraries print too, so our scripts mark the lines that are answers.
 _ANSWER = "agent-torch-answer:"
 _MAX_OUTPUT_BYTES = 4 * 1024 * 1024
@@ -59,8 +61,8 @@ class Running:
 
     def __init__(self, command: Sequence[str], environ: Mapping[str, str] | None) -> None:
         with contextlib.ExitStack() as files:
-            self._stdout = files.enter_context(tempfile.TemporaryFile())
-            self._stderr = files.enter_context(tempfile.TemporaryFile())
+            self._stdout = files.enter_context(_temporary_file())
+            self._stderr = files.enter_context(_temporary_file())
             self._process = subprocess.Popen(
                 command,
                 env=environ,
@@ -112,6 +114,20 @@ def run(command: Sequence[str], environ: Mapping[str, str] | None, limit: float)
     with Running(command, environ) as program:
         program.wait(limit)
         return program.outcome(limit)
+
+
+def _temporary_file() -> IO[bytes]:
+    """In memory where the system can, so that a full or read-only disk stops no probe."""
+    with contextlib.suppress(AttributeError, OSError):
+        return open(os.memfd_create("output"), "w+b")
+    try:
+        return tempfile.TemporaryFile()
+    except OSError as error:
+        raise no_temporary_folder(error) from None
+
+
+def no_temporary_folder(error: OSError) -> InputError:
+    return InputError(f"cannot write a temporary file: {error.strerror}", "set TMPDIR to a folder with room")
 
 
 def _tail(file: IO[bytes]) -> str:

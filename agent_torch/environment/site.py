@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import shutil
 from pathlib import Path
-from typing import Collection, Iterator, Mapping
+from typing import Collection, Iterator, Mapping, Sequence
 
 from agent_torch.environment import parking
+from agent_torch.environment.damage import lacks_files
+from agent_torch.environment.direct_urls import remove_secrets
 from agent_torch.environment.distributions import (
     Distribution,
     all_distributions,
@@ -16,7 +19,11 @@ from agent_torch.environment.distributions import (
     read_distribution,
 )
 from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
-from agent_torch.model.errors import InstallError
+from agent_torch.environment.recovery import remove_debris
+from agent_torch.facts.stack import in_stack
+from agent_torch.model.credentials import without_secrets
+from agent_torch.model.errors import cannot_write
+from agent_torch.model.versions import has_usual_suffix
 from agent_torch.model.wheel import Installed
 
 Packages = Mapping[str, Installed]
@@ -29,20 +36,59 @@ def interpreter_at(python: str) -> Interpreter:
 
 
 class Environment:
-    """It is read once, and again after each ``restore``."""
+    """It is read once, and again after each ``restore``.
 
-    def __init__(self, python: str) -> None:
+    damaged: with ``checks_files``, the projects that are there twice, and those of the stack that lack files.
+        They do not count as installed, and are parked whenever anything is, so that an installer brings them.
+    """
+
+    def __init__(self, python: str, *, checks_files: bool = False) -> None:
         self.python = python
+        self._checks_files = checks_files
+        self._sound: set[Installed] = set()
         self._read()
 
     def _read(self) -> None:
         # An editable package may have added a folder to the path.
         self.interpreter = interpreter_at(self.python)
         self._found = list(all_distributions(self.interpreter))
-        real = [each.installed for each in reversed(self._found) if not each.is_stand_in]
-        self.installed: Packages = {package.name: package for package in real}
+        real = [each for each in reversed(self._found) if not each.is_stand_in]
+        self.damaged = self._damaged(real) if self._checks_files else set()
+        whole = [
+            each.installed
+            for each in real
+            if each.installed.inherited or each.installed.name not in self.damaged
+        ]
+        self.installed: Packages = {package.name: package for package in whole}
         # The system's packages, even those that the environment's own hide.
-        self.inherited: Packages = {package.name: package for package in real if package.inherited}
+        self.inherited: Packages = {package.name: package for package in whole if package.inherited}
+
+    def _damaged(self, real: Sequence[Distribution]) -> set[str]:
+        site = Path(self.interpreter.site_packages)
+        own = [each for each in real if each.folder == site and os.access(site, os.W_OK)]
+        copies = collections.Counter(each.installed.name for each in own if each.info.suffix == ".dist-info")
+        names = {name for name in copies if copies[name] > 1}
+        # An image may have stripped its torch on purpose, and no index has a build of the user's own.
+        for each in own if self.interpreter.is_virtual else ():
+            package = each.installed
+            if package not in self._sound and in_stack(package.name) and has_usual_suffix(package.version):
+                if lacks_files(each.info):
+                    names.add(package.name)
+                else:
+                    self._sound.add(package)
+        return names
+
+    def recover(self, since: float | None) -> list[str]:
+        """Remove what is half installed, restore the rest, and return what was removed.
+
+        since: when an install began that has failed, if one is known to have.
+        """
+        with self._changing():
+            removed = remove_debris(self.interpreter, since)
+        if removed or since is not None or parking.parked_in(self.interpreter.path):
+            self._sound.clear()
+        self.restore()
+        return removed
 
     def own(self, names: Collection[str]) -> list[Distribution]:
         """The distributions of these projects that are the environment's to change."""
@@ -52,8 +98,8 @@ class Environment:
     def park(self, names: Collection[str]) -> None:
         """Hide these projects from the installer until ``restore``."""
         with self._changing():
-            for distribution in self.own(names):
-                parking.park(distribution)
+            for distribution in self.own({*names, *self.damaged}):
+                parking.park(distribution.info)
 
     def place(self, files: Mapping[str, str]) -> None:
         """Install a stand-in's files. Where we may not write, an installer cannot remove anything either."""
@@ -65,8 +111,8 @@ class Environment:
 
     def restore(self, discarded: Collection[str] = ()) -> set[str]:
         """Bring back what is parked and was not replaced. Remove every stand-in, and return their names."""
-        self._read()
-        own = [each for each in self._found if not each.installed.inherited]
+        self.interpreter = interpreter_at(self.python)
+        own = [each for each in all_distributions(self.interpreter) if not each.installed.inherited]
         stand_ins, real = (
             [each for each in own if each.is_stand_in],
             [each for each in own if not each.is_stand_in],
@@ -85,8 +131,11 @@ class Environment:
                     parking.unpark(info)
             remaining = (info for folder in self.interpreter.path for info in metadata_folders(folder))
             parking.discard(gone, remaining, self.interpreter.prefix)
-        if stand_ins or parked:
-            self._read()
+            for each in real:
+                url = each.installed.url or ""
+                if without_secrets(url) != url and os.access(each.info, os.W_OK):
+                    remove_secrets(each.info)
+        self._read()
         return {each.installed.name for each in stand_ins}
 
     @contextlib.contextmanager
@@ -94,7 +143,4 @@ class Environment:
         try:
             yield
         except OSError as error:
-            where = error.filename or self.interpreter.site_packages
-            raise InstallError(
-                f"cannot change {where}: {error.strerror}", "mend that, and run again"
-            ) from None
+            raise cannot_write(error, self.interpreter.site_packages) from None

@@ -18,7 +18,7 @@ import attrs
 from packaging.utils import canonicalize_name
 
 from agent_torch.downloads.download import Downloader, file_sha256, plain_filename
-from agent_torch.downloads.locks import lock
+from agent_torch.environment.locks import lock
 from agent_torch.index.bucket import LIBTPU, LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
@@ -40,6 +40,7 @@ _PATH = re.compile(rf"(?:{INDEX}|{STORAGE})(?:/\w[\w.+!-]*)+\.whl", re.ASCII)
 MIRROR_FORMAT = 1
 MANIFEST = "mirror.json"
 _WORK = ".work"
+_TEXT = attrs.validators.instance_of(str)
 
 
 @attrs.frozen(kw_only=True)
@@ -54,10 +55,10 @@ class Mirrored:
 
     path: str = attrs.field(validator=attrs.validators.matches_re(_PATH))
     sha256: str = attrs.field(validator=attrs.validators.matches_re("[0-9a-f]{64}"))
-    size: int
-    source: str
-    metadata_sha256: str | None = None
-    requires_python: str = ""
+    size: int = attrs.field(validator=attrs.validators.instance_of(int))
+    source: str = attrs.field(validator=_TEXT)
+    metadata_sha256: str | None = attrs.field(default=None, validator=attrs.validators.optional(_TEXT))
+    requires_python: str = attrs.field(default="", validator=_TEXT)
 
     @property
     def project(self) -> str:

@@ -90,6 +90,7 @@ class Catalog:
         self._unanswered: set[str] = set()
         self._listed_on: dict[tuple[str, bool], Sequence[Found]] = {}
         self._signatures: dict[str | None, str] = {}
+        self._yanked: set[str | None] = set()
 
     def lookup(
         self, projects: Sequence[str], *, backends: Sequence[Backend] = (), nightly: bool = False
@@ -125,7 +126,7 @@ class Catalog:
 
     def confirm(self, wheels: Iterable[Wheel]) -> frozenset[Wheel]:
         """Those that a HEAD request finds. Where there is nobody to ask, the table is the last word."""
-        wheels = frozenset(wheels)
+        wheels = frozenset(wheel for wheel in wheels if wheel.url not in self._yanked)
         with self._lock:
             doubtful = [
                 wheel
@@ -222,6 +223,7 @@ class Catalog:
             for found in (found for pages in survey.pages.values() for found in pages):
                 signatures = found.page.signatures
                 self._signatures.update(zip(map(repository.locate, signatures), signatures.values()))
+                self._yanked.update(map(repository.locate, found.page.yanked))
             return repository, survey
 
         return in_parallel(surveyed, repositories, MAX_PARALLEL)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Mapping, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, Union
 from urllib.parse import quote
 
 import attrs
@@ -106,7 +106,8 @@ class PageReader:
 
     def _entry(self, url: str) -> CacheEntry | None:
         if url not in self._entries:
-            self._entries[url] = self._cache.load(url)
+            entry = self._cache.load(url)
+            self._entries[url] = entry if entry and _is_readable(entry.content) else None
         return self._entries[url]
 
     def _read_remote(self, client: LookupClient, url: str) -> Found:
@@ -123,12 +124,14 @@ class PageReader:
                     page, etag = _page(old), old.etag
                     max_age = max_age if "Cache-Control" in reply.headers else old.max_age
                 else:
+                    client.is_done = True
                     page = parse_page(reply.body or b"", reply.url)
         except PageError as error:
             raise FetchError(
                 FailureKind.EMPTY if isinstance(error, NotAListing) else FailureKind.FAULT, str(error)
             ) from None
-        entry = CacheEntry({"projects": page.projects, "folders": page.folders}, max_age, etag)
+        content = {"projects": page.projects, "folders": page.folders, "yanked": page.yanked}
+        entry = CacheEntry(content, max_age, etag)
         if not (page.projects or page.folders or is_listing):
             # A sign-in page must not take the place of the last good page.
             raise FetchError(FailureKind.EMPTY, NO_WHEEL.reason)
@@ -176,7 +179,19 @@ def _local_page(path: Path) -> Page:
 
 
 def _page(entry: CacheEntry) -> Page:
-    return Page(entry.content["projects"], tuple(entry.content["folders"]))
+    content = entry.content
+    return Page(content["projects"], tuple(content["folders"]), yanked=tuple(content.get("yanked", ())))
+
+
+def _is_readable(content: Any) -> bool:
+    """Whether a cache entry has the form that this release knows."""
+    try:
+        if missing := content.get("missing"):
+            return missing["kind"] in list(FailureKind) and isinstance(missing["reason"], str)
+        rows = [rows for releases in content["projects"].values() for rows in releases.values()]
+        return all(isinstance(text, str) for text in (*rows, *content["folders"], *content.get("yanked", ())))
+    except (AttributeError, KeyError, TypeError):
+        return False
 
 
 def _outcome(url: str, entry: CacheEntry) -> PageOutcome:

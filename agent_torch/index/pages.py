@@ -1,4 +1,4 @@
-"""Index pages (PEP 503) and flat find-links pages: text goes in, plain data comes out.
+"""Index pages (PEP 503, 691) and flat find-links pages: text goes in, plain data comes out.
 
 html.parser would take ten times as long, so a few expressions pick out the tags that matter. None of them
 can fail after reading far ahead, which keeps the time linear on any input.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import codecs
 import functools
+import json
 import re
 from collections import defaultdict
 from typing import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,6 @@ import attrs
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS
 from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Origin, Wheel, wheel_at
@@ -75,12 +75,14 @@ class Page:
     projects: normalised name -> public version -> one line for each file: its URL, its SHA-256 or ``-``,
         ``m`` if it has PEP 658 metadata, and the Pythons that it is for if the page tells them.
     folders: the back-end folders that the page links to.
-    signatures: for links whose query holds a secret, URL -> that query. Such a page is never stored.
+    signatures: for links with a query, which may be a secret, URL -> that query. Such a page is never stored.
+    yanked: the URLs of the files that the page has withdrawn.
     """
 
     projects: Mapping[str, Mapping[str, str]] = attrs.field(factory=dict)
     folders: tuple[str, ...] = ()
     signatures: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    yanked: tuple[str, ...] = ()
 
 
 class PageBuilder:
@@ -90,6 +92,7 @@ class PageBuilder:
         self._page_url = self._base = url
         self._rows: dict[tuple[str, str], set[str]] = defaultdict(set)
         self._folders: set[str] = set()
+        self._yanked: set[str] = set()
         self._signatures: dict[str, str] = {}
         # Thousands of links share a few dozen folders, and resolving one is the slow part.
         self._resolved: dict[str, str | None] = {}
@@ -99,7 +102,7 @@ class PageBuilder:
         self._base = self._safe_url(href) or self._base
         self._resolved.clear()
 
-    def add(self, href: str, has_metadata: bool = False, pythons: str = "") -> None:
+    def add(self, href: str, has_metadata: bool = False, pythons: str = "", *, yanked: bool = False) -> None:
         """Raises PageError past the limit."""
         self._count_link()
         link, _, fragment = href.partition("#")
@@ -116,12 +119,11 @@ class PageBuilder:
         if not base:
             return
         url = base + name.replace("+", "%2B")
+        if yanked:
+            self._yanked.add(url)
+            return
         if query:
-            query = "?" + quote(query, f"{_PLAIN}&", errors="replace")
-            if hide_credentials(query) == query:
-                url += query
-            else:
-                self._signatures[url] = query
+            self._signatures[url] = "?" + quote(query, f"{_PLAIN}&", errors="replace")
         digest = _SHA256.match(fragment)
         row = f"{url} {digest[1].lower() if digest else NO_HASH}"
         if has_metadata:
@@ -153,7 +155,7 @@ class PageBuilder:
             project: {version: "\n".join(sorted(rows)) for version, rows in versions.items()}
             for project, versions in releases.items()
         }
-        return Page(projects, tuple(sorted(self._folders)), self._signatures)
+        return Page(projects, tuple(sorted(self._folders)), self._signatures, tuple(sorted(self._yanked)))
 
     def _count_link(self) -> None:
         self._links += 1
@@ -197,6 +199,9 @@ def parse_page(data: bytes, url: str) -> Page:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8", errors="replace")
     builder = PageBuilder(url)
+    if text.lstrip().startswith("{") and '"api-version"' in text:
+        _add_json_files(builder, text)
+        return builder.page()
     inside_html = has_base = False
     for name, attributes in _tags(text, builder.add_usual_links):
         if name == "a":
@@ -217,11 +222,27 @@ def parse_page(data: bytes, url: str) -> Page:
 
 def _add_anchor(builder: PageBuilder, attributes: str) -> None:
     data = {name: a or b or c for name, a, b, c in _DATA.findall(attributes.lower())}
-    if "yanked" not in data and (href := _href(attributes)):
+    if href := _href(attributes):
         # PEP 714's name for the attribute beats PEP 658's.
         metadata = data.get("core-metadata", data.get("dist-info-metadata", "false"))
         pythons = "".join(_unescaped(data["requires-python"]).split()) if "requires-python" in data else ""
-        builder.add(href, metadata != "false", pythons)
+        builder.add(href, metadata != "false", pythons, yanked="yanked" in data)
+
+
+def _add_json_files(builder: PageBuilder, text: str) -> None:
+    """A project's page as PEP 691 has it."""
+    try:
+        page = json.loads(text)
+        if (api := page["meta"]["api-version"].partition(".")[0]) != "1":
+            raise PageError(f"the page follows version {api[:6]!a} of the index API, and we read 1")
+        for file in page.get("files", ()):
+            link, digest = file["url"].partition("#")[0], file["hashes"].get("sha256", "")
+            has_metadata = bool(file.get("core-metadata", file.get("dist-info-metadata")))
+            pythons = "".join((file.get("requires-python") or "").split())
+            if len(link) <= MAX_LINK_LENGTH:
+                builder.add(f"{link}#sha256={digest}", has_metadata, pythons, yanked=bool(file.get("yanked")))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise PageError("the reply is JSON, but no whole page of an index") from None
 
 
 def _tags(text: str, take: Callable[[str, int], int]) -> Iterator[tuple[str, str]]:

@@ -31,7 +31,7 @@ def read_requirements_txt(
     text: str, origin: str, folder: Path | None, *, skip_missing: bool, skip_steering: bool
 ) -> Document:
     reader = _Reader(skip_missing, skip_steering)
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\ufeff", "")
     itself = (Path(os.path.realpath(folder / Path(origin).name)),) if folder else ()
     document = reader.read(text, origin, folder, constraint=False, chain=itself)
     return attrs.evolve(document, findings=tuple(reader.findings))
@@ -50,14 +50,16 @@ class _Reader:
         self, text: str, origin: str, folder: Path | None, *, constraint: bool, chain: tuple[Path, ...]
     ) -> Document:
         self._size += len(text)
-        self._lines += text.count("\n")
+        # pip breaks lines where Python does: at a form feed too.
+        physical = text.splitlines()
+        self._lines += len(physical)
         if self._size > MAX_FILE_BYTES or self._lines > MAX_LINES or len(self._files) >= MAX_FILES:
             limits = f"{MAX_FILE_BYTES >> 20} MB, {MAX_LINES:,} lines and {MAX_FILES:,} files"
             raise InputError(
                 f"{origin} takes the requirements past the limit of {limits}", "is it the right file?"
             )
         lines = []
-        for written, joined, number in _logical_lines(text, origin):
+        for written, joined, number in _logical_lines(physical, origin):
             if self._skip_steering and joined.rstrip().endswith(STEERING_MARK):
                 continue
             blank = Line(text=written, location=f"{origin}:{number}", folder=folder, constraint=constraint)
@@ -113,11 +115,9 @@ def _check_chain(line: Line, file: Path, chain: tuple[Path, ...]) -> None:
         raise InputError(f"{line.location}: includes are nested deeper than the limit of {MAX_INCLUDE_DEPTH}")
 
 
-def _logical_lines(text: str, origin: str) -> Iterator[tuple[str, str, int]]:
+def _logical_lines(physical: list[str], origin: str) -> Iterator[tuple[str, str, int]]:
     """The text as written, the text with its continuations joined, and the first line's number."""
-    physical = text.split("\n")
-    if not physical[-1]:
-        physical.pop()
+
     parts: list[str] = []
     length = 0
     for number, part in enumerate(physical, 1):

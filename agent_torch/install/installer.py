@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Protocol, Sequence
 
@@ -13,7 +15,7 @@ import attrs
 
 from agent_torch.environment.distributions import installed_packages
 from agent_torch.environment.interpreter import inspect_interpreter
-from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.credentials import safe_output
 from agent_torch.model.errors import InputError, InstallError
 from agent_torch.model.files import store_text
 from agent_torch.model.line import Line, is_hash_locked
@@ -35,8 +37,8 @@ class Installer(Protocol):
         """Whether it is pip with its legacy resolver."""
 
     @property
-    def sees_system_packages(self) -> bool:
-        """Whether it counts what a virtual environment inherits as installed. uv does not."""
+    def is_uv(self) -> bool:
+        """uv sees none of the packages that a virtual environment inherits, and none of pip's settings."""
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         """Install exactly these lines. Files that may hold credentials go to ``scratch``."""
@@ -51,7 +53,7 @@ class Pip:
 
     python: str
     legacy: bool
-    sees_system_packages = True
+    is_uv = False
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         # A pip that we had to upgrade keeps its resolver. One that is too old ignores the variable.
@@ -69,7 +71,7 @@ class Uv:
     python: str
     program: str
     legacy = False
-    sees_system_packages = False
+    is_uv = True
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         # One hash makes pip demand them all. uv has to be told.
@@ -86,6 +88,13 @@ def render(lines: Sequence[Line], scratch: Path) -> str:
     if constraints := "".join(f"{line.code}\n" for line in lines if line.constraint):
         codes.insert(0, f"-c {store_text(scratch, _marked(constraints), '.txt')}")
     return "".join(f"{code}\n" for code in codes)
+
+
+def requirements_file(lines: Sequence[Line], scratch: Path) -> str:
+    """Write the lines to a new file in ``scratch``, and return its path."""
+    path = Path(tempfile.mkdtemp(dir=scratch), "requirements.txt")
+    path.write_text(_marked(render(lines, scratch)), encoding="utf-8", errors="replace")
+    return str(path)
 
 
 def installer_for(python: str) -> Installer:
@@ -116,15 +125,15 @@ def _marked(text: str) -> str:
 def _install(
     name: str, command: Sequence[str], lines: Sequence[Line], scratch: Path, variables: dict[str, str]
 ) -> None:
-    path = scratch / "requirements.txt"
-    path.write_text(_marked(render(lines, scratch)), encoding="utf-8", errors="replace")
-    has_secrets = any(hide_credentials(line.code) != line.code for line in lines)
-    _run(name, [*command, "-r", str(path)], variables, has_secrets=has_secrets)
+    path = requirements_file(lines, scratch)
+    is_plain = all(safe_output(line.code) == line.code for line in lines)
+    _run(name, [*command, "-r", path], {**variables, "TMPDIR": str(scratch)}, is_plain=is_plain)
 
 
-def _run(name: str, command: Sequence[str], variables: dict[str, str], has_secrets: bool = False) -> None:
-    # pip echoes URLs with their passwords. Its progress bars, though, need the terminal itself.
-    output = _STDERR if os.isatty(_STDERR) and not has_secrets else subprocess.PIPE
+def _run(name: str, command: Sequence[str], variables: dict[str, str], *, is_plain: bool = True) -> None:
+    """``is_plain``: whether the installer may echo its input, which has no secret or control character."""
+    # Its progress bars need the terminal itself.
+    output = _STDERR if os.isatty(_STDERR) and is_plain else subprocess.PIPE
     try:
         process = subprocess.Popen(
             command,
@@ -134,11 +143,30 @@ def _run(name: str, command: Sequence[str], variables: dict[str, str], has_secre
             env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
             text=True,
             errors="replace",
+            # It shares the claim on the environment.
+            close_fds=False,
         )
     except OSError as error:
         raise InstallError(f"cannot run {command[0]}: {error.strerror}") from None
     with process:
-        for line in process.stdout or ():
-            print(hide_credentials(line), end="", file=sys.stderr, flush=True)
+        try:
+            for line in process.stdout or ():
+                # A log that is full or closed must not stop an install halfway.
+                with contextlib.suppress(OSError):
+                    print(safe_output(line), end="", file=sys.stderr, flush=True)
+            process.wait()
+        except BaseException:
+            # Nothing of its own clean-up is lost: its temporary files lie in ours, and we remove the rest.
+            process.kill()
+            process.wait()
+            raise
     if process.returncode:
-        raise InstallError(f"{name} failed with exit status {process.returncode}; its output is above")
+        raise installer_failure(name, process.returncode)
+
+
+def installer_failure(name: str, status: int) -> InstallError:
+    if status < 0:
+        return InstallError(
+            f"{name} was ended by signal {-status}", "if memory ran out, free some and run again"
+        )
+    return InstallError(f"{name} failed with exit status {status}; its output is above")

@@ -88,6 +88,11 @@ def outdated(picks: Sequence[Pick], right: Collection[str], installed: Packages,
         names |= {name for name, package in own.items() if _is_linked(package)}.difference(right)
         if plan.choice and installed["torch"].backend != plan.choice.backend:
             names |= _orphaned_libraries(installed, plan.worker)
+    elif "torch" in names and (version := picks[0].version):
+        # What a torch that is gone has left.
+        torch = Installed(name="torch", version=version)
+        strays = {name for name, each in own.items() if name in FAMILY and not _goes_with(each, torch)}
+        names |= strays.difference(right)
     for row in PROJECTS:
         present = set(own).intersection(row.flavours)
         wanted = picked.intersection(row.flavours) or _implied_flavours(picks, row.flavours)

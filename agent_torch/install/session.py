@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import tempfile
 from pathlib import Path
 from typing import Collection, Mapping, Sequence
 
@@ -15,7 +14,8 @@ import attrs
 from packaging.version import Version
 
 from agent_torch.downloads.wheel_cache import cached_wheels
-from agent_torch.environment.site import Environment, Packages
+from agent_torch.environment.claim import claimed
+from agent_torch.environment.site import Environment, Packages, interpreter_at
 from agent_torch.facts.releases import FIRST
 from agent_torch.facts.stack import NEEDING_TORCH, XLA
 from agent_torch.install.checks import Checker, broken_pins, touched
@@ -34,6 +34,7 @@ from agent_torch.model.requires import Need
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import NEWEST, dotted, series
 from agent_torch.model.worker import Worker
+from agent_torch.net.trust import sharing_trust
 from agent_torch.plan import Plan, summary
 from agent_torch.projects import project_named
 
@@ -45,11 +46,12 @@ _NEW_PLATFORM_TAG = re.compile(r"manylinux_\d|macosx_(1[1-9]|[2-9]\d)_")
 class InstallSession(contextlib.ExitStack):
     """Call ``make_plan``, then ``install``; or install ``first_pass`` yourself, and then call ``finish``.
 
-    Closing it cleans up, and brings the old stack back if the new one did not arrive.
+    It has the environment to itself. Closing it removes what is half done, and brings the old stack back if
+    the new one did not arrive.
 
     before: what the environment held at the start.
     scratch: a private folder, for files that may hold credentials.
-    is_degraded: whether an optional part is missing, which the next install should try again.
+    is_degraded: whether a part is missing or damaged, which the next install should try again.
     """
 
     plan: Plan
@@ -57,16 +59,16 @@ class InstallSession(contextlib.ExitStack):
     def __init__(self, installer: Installer, worker: Worker, settings: Settings, show: Report) -> None:
         super().__init__()
         self._installer, self._worker, self._settings, self._show = installer, worker, settings, show
-        self.is_degraded = self._is_finished = False
+        self.is_degraded = False
         self._findings: list[Finding] = []
         self._given: Collection[Line] = ()
         self._replaced: set[str] = set()
         self._torches: Sequence[Version] = ()
-        self.environment = Environment(installer.python)
-        # An install that was killed could not do it.
-        self.environment.restore()
-        self.before = self.environment.installed
-        self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="agent-torch-")))
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
         self.callback(self._clean_up)
 
     def make_plan(
@@ -96,6 +98,7 @@ class InstallSession(contextlib.ExitStack):
     def first_pass(self) -> list[Line]:
         """Put stand-ins in the stack's place, and return the lines that install the rest of the list."""
         plan, environment, legacy = self.plan, self.environment, self._installer.legacy
+        self._claim.is_whole = False
         if not any(map(_is_the_users, plan.entries)):
             return []
         self._given = set(list_lines(plan))
@@ -106,8 +109,13 @@ class InstallSession(contextlib.ExitStack):
             environment.park(self._replaced)
             return list_lines(plan)
         self._torches = self._planner.torches(plan, legacy=legacy)
-        torch_needs = self._planner.torch_needs(plan) if plan.request.torch.pin else []
-        first = FirstPass(plan, self._torches, torch_needs, legacy=legacy)
+        return self._with_stand_ins(
+            self._torches, self._planner.torch_needs(plan) if plan.request.torch.pin else []
+        )
+
+    def _with_stand_ins(self, torches: Sequence[Version], torch_needs: Sequence[Need]) -> list[Line]:
+        environment = self.environment
+        first = FirstPass(self.plan, torches, torch_needs, legacy=self._installer.legacy)
         lines = first.lines(self.scratch, environment.installed)
         environment.park({*first.names, *self._replaced})
         # A build that asks for torch's version, or a resolver that prefers what is there, finds the same.
@@ -117,6 +125,7 @@ class InstallSession(contextlib.ExitStack):
 
     def install_stack_now(self) -> None:
         """Install the plan's stack ahead of the list, for packages that need the real torch to build."""
+        self._claim.is_whole = False
         self._swap(Stage.STACK, [line for line in list_lines(self.plan) if not line.installs])
 
     def finish(self, environ: Mapping[str, str], *, is_last: bool = True) -> Plan:
@@ -128,6 +137,9 @@ class InstallSession(contextlib.ExitStack):
         self._swap(Stage.STACK, self._holding())
         if any(pick.optional for pick in self.plan.picks):
             self._add_optional()
+        self._claim.is_whole = True
+        # Nothing has needed them, so nothing has brought them again.
+        self.is_degraded |= bool(self.environment.damaged)
         if is_last:
             for finding in broken_pins(self.plan, self.environment.installed):
                 self._report(finding)
@@ -141,7 +153,7 @@ class InstallSession(contextlib.ExitStack):
             is_asked = any(pick.name in XLA.names and not pick.optional for pick in self.plan.picks)
             checker = Checker(self.environment, self._worker, self._settings, environ, self._report)
             checker.check(must_pass=verify or is_asked, computes=verify)
-        self._is_finished = True
+
         return self.plan.with_findings(*self._findings)
 
     def _settle(self, stood_in: Collection[str]) -> None:
@@ -164,10 +176,17 @@ class InstallSession(contextlib.ExitStack):
         shown = summary(first)
         if news := [line for line in summary(self.plan) if line not in shown]:
             self._show("\n".join([f"{_reasons(needs)}:", *news]))
+        torch = self.plan.picks[0].version if self.plan.picks else None
+        if torch and not self._installer.legacy and self._planner.conflicts(self.plan, needs):
+            # Unless its flags allow the conflict, the installer refuses it now, before torch is downloaded.
+            self._installer.install(
+                self._with_stand_ins([torch], self._planner.torch_needs(self.plan)), self.scratch
+            )
+            self.environment.restore()
 
     def _holding(self) -> list[Line]:
         installed = self.environment.installed
-        if not self._installer.sees_system_packages:
+        if self._installer.is_uv:
             installed = {name: package for name, package in installed.items() if not package.inherited}
         return holding_lines(self.plan, self._given, self.before, installed)
 
@@ -208,8 +227,8 @@ class InstallSession(contextlib.ExitStack):
         try:
             self._swap(Stage.OPTIONAL, [*rest, *limiting_constraints(self.plan.request.needs, rest)])
         except InstallError as error:
+            self._recover(self._claim.since)
             # An earlier task may have left the other half.
-            self.environment.restore()
             self.environment.park({pick.name for pick in optional})
             self.environment.restore({pick.name for pick in optional})
             cause = f"{enumerated(optional)} could not be installed: {error.message}"
@@ -233,10 +252,29 @@ class InstallSession(contextlib.ExitStack):
             self._findings.append(news)
         self._show(news)
 
+    def _open(self) -> None:
+        """Wait for any other install, and clean up after one that was killed."""
+        interpreter = interpreter_at(self._installer.python)
+        self._claim = self.enter_context(claimed(Path(interpreter.site_packages), self._show))
+        self.scratch = self._claim.scratch
+        self.enter_context(sharing_trust(interpreter.prefix, self.scratch, with_uv=self._installer.is_uv))
+        self.environment = Environment(self._installer.python, checks_files=True)
+        self._recover(self._claim.since if self._claim.was_killed else None)
+        if damaged := sorted(self.environment.damaged):
+            self._show(f"installed twice, or with files missing: {', '.join(damaged)}")
+        self.before = self.environment.installed
+        self._claim.is_whole = True
+
+    def _recover(self, since: float | None) -> None:
+        if removed := self.environment.recover(since):
+            self._show(f"removed what an install has left half done: {', '.join(removed)}")
+
     def _clean_up(self) -> None:
-        if self._is_finished:
-            return
-        self.environment.restore()
+        if not self._claim.is_whole:
+            self._recover(self._claim.since)
+            self._claim.is_whole = True
+            if "torch" in self.before and "torch" not in self.environment.installed:
+                self._show("the environment has no torch now; run the install again")
         if self._torches and not (self._installer.legacy or self.plan.request.torch.pin):
             shown = abridged(list(map(str, self._torches)), 8)
             self._show(f"for the installer, torch was limited to the builds that run here: {shown}")

@@ -24,7 +24,7 @@ from agent_torch.model.line import Line, Option, requirement_line
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import public_version
 from agent_torch.pipeline import query_for
-from agent_torch.plan import Plan, store_in_cache
+from agent_torch.plan import Plan, storage_findings, store_in_cache
 from agent_torch.projects import project_named
 from agent_torch.projects.base import Query
 
@@ -52,6 +52,7 @@ def steered(plan: Plan, settings: Settings, catalog: Catalog) -> Plan:
     # A list that may need no torch does not fail for an outage, even under strict.
     outages = [each for each in query.finder.findings(is_pinned=False) if each not in plan.findings]
     notes = [attrs.evolve(outage, level=Level.NOTE) for outage in outages]
+    notes += storage_findings(settings.cache_dir, "steering") if options else []
     if not (options or plan.choice or plan.worker.os == "macos"):
         notes.append(Code.LIMITED_SUPPORT.note("no torch build is known to run here, so none is steered to"))
     head = [Line(text=f"{option.text}  {STEERING_MARK}") for option in dict.fromkeys(options)]

@@ -100,7 +100,7 @@ class Swap:
             is_right = package == pick.kept
         elif pick.source is Source.OWN:
             is_right = pick.name not in self._sources or is_from(package, self._sources[pick.name])
-        elif package.inherited and not self._installer.sees_system_packages:
+        elif package.inherited and self._installer.is_uv:
             is_right = False
         else:
             path = pick.wheel and self._cached.get(pick.wheel)

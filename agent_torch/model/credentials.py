@@ -1,28 +1,94 @@
-"""Keeping credentials out of everything that is shown or stored."""
+"""Keeping credentials, and control characters, out of everything that is shown or stored.
+
+A secret is known by its place in a URL, not by its name: all user info, and every value of a query.
+"""
 
 from __future__ import annotations
 
 import re
 
-# `git@` is the account that every user of a git server shares.
-_USER_INFO = re.compile(r"(?<=://)(?!git@[^/\s@]*(?:[/\s]|$))[^/\s]+@")
-_LEADING_USER_INFO = re.compile(r"^([\w+.-]+://)([^/]*)@")
-_SECRET_PARAMETER = re.compile(
-    r"([?&][\w.-]{0,40}(?:token|key|secret|password|signature|credential|sig|auth)=)[^&#\s'\"]+",
-    re.IGNORECASE,
-)
+_AFTER_SCHEME = re.compile(r"((?:\+\w{1,9})?://)((?:(?!(?:\+\w{1,9})?://)\S)*)")
+_QUERY = re.compile(r"(?<=[^\s?])\?([^\s#'\"<>?][^\s#'\"<>]*)")
+_SERVER = r"(?:[\w.-]+|\[[\w:.%]+\])(?::\d{1,5})?"
+_SOUND_SERVER = re.compile(rf"{_SERVER}|\$\{{\w+\}}(?::\d{{1,5}})?|")
+# What follows an `@` in a path may also be a version, or in a repository's URL a branch.
+_SHORT_NAME = re.compile(r"[a-z][\w-]*(?:/|$)", re.IGNORECASE)
+_DOMAIN = re.compile(r"(?:(?:[\w-]+\.)+[a-z][\w-]*|(?:\d+\.){3}\d+|[\w-]+(?=:\d))(?::\d+)?/", re.IGNORECASE)
+_SWITCH = re.compile(r"true|false|[01]?|\$\{\w+\}", re.IGNORECASE)
+_VARIABLE_LOGIN = re.compile(r"(?:[^:@]*:)?\$\{\w+\}")
+_STYLE = re.compile(r"\x1b\[[0-9;?]*[mKhl]")
+# All of C0 and C1 but tab and line feed, and the marks that reorder text.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Text for a terminal or a log: its control characters are spelled out."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def safe_output(text: str) -> str:
+    """Another program's output, without secrets or colours. A progress bar's states become lines."""
+    return printable(hide_credentials(re.sub(r"\r\n?", "\n", _STYLE.sub("", text))))
 
 
 def hide_credentials(text: str) -> str:
     """Any text, with the secrets of each URL in it starred out."""
-    return _SECRET_PARAMETER.sub(r"\1****", _USER_INFO.sub("****@", text))
+    return _QUERY.sub(_starred_query, _AFTER_SCHEME.sub(_starred_login, text))
+
+
+def without_secrets(url: str) -> str:
+    """A URL that may be stored. Variables stay, and so do switches such as ``?raw=true``."""
+    login = user_info_in(url)
+    if login != "git" and not _VARIABLE_LOGIN.fullmatch(login):
+        url = without_user_info(url)
+    address, mark, fragment = url.partition("#")
+    address, _, query = address.partition("?")
+    kept = [part for part in query.split("&") if "=" in part and _SWITCH.fullmatch(part.partition("=")[2])]
+    return address + "?" * bool(kept) + "&".join(kept) + mark + fragment
+
+
+def has_secrets(text: str) -> bool:
+    """Whether a URL in the text has a secret that is spelled out, and not left to a variable."""
+    return any(without_secrets(url) != url for url in re.findall(r"\w[\w+.-]{0,20}://\S+", text))
 
 
 def without_user_info(url: str) -> str:
-    return _LEADING_USER_INFO.sub(r"\1", url)
+    login = user_info_in(url)
+    return url.replace(f"://{login}@", "://", 1) if login else url
 
 
 def user_info_in(url: str) -> str:
     """``user:password`` as the URL spells it, or nothing."""
-    found = _LEADING_USER_INFO.match(url)
-    return found[2] if found else ""
+    scheme, _, rest = url.partition("://")
+    return _login(rest, is_vcs="+" in scheme) if re.fullmatch(r"[\w+.-]+", scheme) else ""
+
+
+def _login(rest: str, *, is_vcs: bool) -> str:
+    """The user info at the start of what follows ``://``. People paste passwords with a raw ``/``."""
+    authority = rest.partition("/")[0]
+    login, _, server = authority.rpartition("@")
+    later = rest.find("@", len(authority))
+    if not authority or later < 0:
+        return login
+    later += len(rest[later:].partition("/")[0].rpartition("@")[0])
+    if not _SOUND_SERVER.fullmatch(re.split(r"[?#]", server)[0]):
+        return rest[:later]
+    # `bob:123/secret@host` also reads as a server with a port, and `ab/secret@host` as one without.
+    is_doubtful = ("." not in server or (":" in server and not login)) and "?" not in rest[:later]
+    is_server = _DOMAIN.match(rest, later + 1) or (not is_vcs and _SHORT_NAME.match(rest, later + 1))
+    return rest[:later] if is_doubtful and is_server else login
+
+
+def _starred_login(found: re.Match[str]) -> str:
+    login = _login(found[2], is_vcs=found[1] != "://")
+    # `git@` is the account that every user of a git server shares.
+    return found[0] if login in ("", "git") else f"{found[1]}****{found[2][len(login) :]}"
+
+
+def _starred_query(found: re.Match[str]) -> str:
+    # What ends the sentence or the bracket around a URL is no part of it.
+    query = found[1].rstrip(".,:;)")
+    parts = [
+        f"{part.partition('=')[0]}=****" if "=" in part.rstrip("=") else "****" for part in query.split("&")
+    ]
+    return f"?{'&'.join(parts)}{found[1][len(query) :]}" if query else found[0]

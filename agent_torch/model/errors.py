@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import errno
+import os
 from typing import TYPE_CHECKING, Sequence
 
 from agent_torch.model.credentials import hide_credentials
 
 if TYPE_CHECKING:
     from agent_torch.model.choice import Rejection
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class AgentTorchError(Exception):
@@ -63,3 +67,31 @@ class InstallError(AgentTorchError):
     """A download or the installer failed."""
 
     exit_status = 3
+
+
+def unexpected(error: BaseException) -> str:
+    """An error that nothing has foreseen, with the places in this package that led to it."""
+    import traceback
+
+    package = os.path.dirname(os.path.dirname(__file__))
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(package)
+    ]
+    places = ", ".join(
+        f"{os.path.relpath(frame.filename, package)}:{frame.lineno}" for frame in frames[:-6:-1]
+    )
+    cause = f"{type(error).__name__}: {error}".rstrip(": ")
+    return f"this is a bug in agent-torch: {cause}\n  at {places}\nhint: please report it, with these lines"
+
+
+def cannot_write(error: OSError, place: object) -> InstallError:
+    """The error for a disk that fails during an install."""
+    fix = "make room there" if error.errno in _NO_ROOM else "mend that"
+    return InstallError(f"cannot write {error.filename or place}: {error.strerror}", f"{fix}, and run again")
+
+
+def foreseen(error: Exception) -> AgentTorchError | None:
+    """The error as one of ours. Any write may meet a full disk, so that is caught once for all."""
+    if isinstance(error, OSError) and error.errno in (*_NO_ROOM, errno.EROFS):
+        return cannot_write(error, "a temporary file")
+    return error if isinstance(error, AgentTorchError) else None

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import os
 import re
+import stat
+import sys
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -63,14 +66,36 @@ def store_text(folder: Path, text: str, suffix: str) -> str:
     return path.as_uri()
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part. Raises OSError."""
+def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    """Readers see the old file or the new one, never a part. Raises OSError.
+
+    A file that is replaced keeps its mode and, where we may set them, its owners. A new one is for its
+    owner's eyes only if it is ``private``.
+    """
     temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
     try:
-        temporary.write_bytes(data)
+        old = path.stat()
+    except FileNotFoundError:
+        old = None
+    mode = 0o600 if old or private else 0o666
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        if old:
+            _take_over(temporary, old)
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _take_over(path: Path, old: os.stat_result) -> None:
+    if sys.platform != "win32":
+        # Only root gives a file away, but any member of a group may keep it in that group.
+        with contextlib.suppress(OSError):
+            os.chown(path, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+    # Some shares have one mode for all files.
+    with contextlib.suppress(PermissionError):
+        path.chmod(stat.S_IMODE(old.st_mode))
 
 
 def local_path(url: str) -> Path | None:

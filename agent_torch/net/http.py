@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import re
 import socket
 import ssl
+import threading
 import time
+import warnings
 from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPException, IncompleteRead
-from typing import Iterator, Mapping
+from typing import Any, Iterator, Mapping
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 import requests
 import urllib3
+from requests.adapters import HTTPAdapter
 from requests.auth import HTTPBasicAuth
 
 from agent_torch import __version__
+from agent_torch.model.credentials import user_info_in
 from agent_torch.model.settings import Settings
 from agent_torch.net.hosts import Hosts, host_of
+from agent_torch.net.trust import Trust, certificates_in, configured_trust, public_authorities
 
 MAX_REDIRECTS = 10
 # What a request, or reading its body, can raise. requests' own errors are OSErrors, but it lets some of
 # urllib3's and http.client's through, and a ValueError for a malformed address or header.
 REQUEST_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError, HTTPException)
+_CONTEXT_LOCK = threading.Lock()
 _TIMEOUTS = (socket.timeout, requests.Timeout)
 _CUT_SHORT = (requests.exceptions.ChunkedEncodingError, IncompleteRead)
 
@@ -36,14 +44,56 @@ class ForeignRedirect(RefusedRedirect):
     """A redirect to a host that the settings do not name."""
 
 
+class Misconfigured(requests.RequestException):
+    """A setting of this machine's that lets no request out."""
+
+
+class _TrustingAdapter(HTTPAdapter):
+    def __init__(self, trust: Trust) -> None:
+        super().__init__()
+        self._trust = trust
+
+    def cert_verify(self, conn: Any, url: str, verify: object, cert: object) -> None:
+        """Give the pool a context that all threads share: loading one takes longer than a page."""
+        is_checked = not self._trust.is_insecure(url)
+        with _CONTEXT_LOCK:
+            conn.conn_kw["ssl_context"] = _tls_context(self._trust, is_checked)
+        conn.cert_reqs, conn.ca_certs = "CERT_REQUIRED" if is_checked else "CERT_NONE", None
+
+
+@functools.lru_cache(maxsize=4)
+def _tls_context(trust: Trust, is_checked: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if is_checked:
+        for certificate in certificates_in([*trust.authorities, *public_authorities()]):
+            # One that OpenSSL cannot read vouches for nobody, and must not spoil the others.
+            with contextlib.suppress(ssl.SSLError, UnicodeError):
+                context.load_verify_locations(cadata=certificate.decode("ascii"))
+    else:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        # The operator has asked for it, and pip is silent too.
+        warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+    try:
+        if trust.client_cert:
+            context.load_cert_chain(trust.client_cert, password="")
+    except OSError:
+        raise Misconfigured(
+            f"{trust.client_cert} is no client certificate with its unencrypted key"
+        ) from None
+    return context
+
+
 class Session(requests.Session):
-    """Proxies, netrc and CA bundles work as they do for pip. Use one per thread, and close it.
+    """Proxies, netrc and certificates work as they do for pip. Use one per thread, and close it.
 
     Give it URLs without credentials: it adds those of the configured address on the same server, also
     after a redirect, and to no other. With ``named_hosts_only``, redirects stay on the settings' hosts.
+    ``verify`` is False or a CA bundle, for a server that has a setting of its own.
     """
 
-    def __init__(self, settings: Settings, *, named_hosts_only: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, *, named_hosts_only: bool = False, verify: bool | str | None = None
+    ) -> None:
         super().__init__()
         self._hosts = Hosts(settings)
         self._named_hosts_only = named_hosts_only
@@ -51,8 +101,24 @@ class Session(requests.Session):
         # PyTorch's file host has refused the default names of HTTP libraries, and devpi gives its
         # pages at an index's plain address only to a client that mentions an installer.
         self.headers["User-Agent"] = f"agent-torch/{__version__} (like pip/24)"
-        # requests prefers REQUESTS_CA_BUNDLE and CURL_CA_BUNDLE to this.
-        self.verify = os.environ.get("PIP_CERT") or os.environ.get("SSL_CERT_FILE") or True
+        self._trust = configured_trust(os.environ)
+        self._verify = True if verify is None else verify
+        if self._verify is True:
+            self.mount("https://", _TrustingAdapter(self._trust))
+
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        if self._trust.proxy:
+            options["proxies"] = dict.fromkeys(("http", "https"), self._trust.proxy)
+        proxy = requests.utils.select_proxy(request.url or "", options.get("proxies") or {})
+        if proxy and "/" in user_info_in(proxy if "://" in proxy else f"http://{proxy}"):
+            raise Misconfigured("the proxy's address is malformed; percent-encode its password")
+        try:
+            # Not what requests has read in the environment: the adapter knows that, and more.
+            return super().send(request, **{**options, "verify": self._verify})
+        except requests.exceptions.InvalidSchema:
+            if not (proxy or "").lower().startswith("socks"):
+                raise
+            raise Misconfigured("a SOCKS proxy needs PySocks; install it beside agent-torch") from None
 
     def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
         return self._authorize(super().prepare_request(request))
@@ -98,7 +164,7 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 def describe(error: BaseException) -> str:
     """One of ``REQUEST_ERRORS`` in a few words, which hold no URL and so no credentials."""
-    if isinstance(error, RefusedRedirect):
+    if isinstance(error, (RefusedRedirect, Misconfigured)):
         return str(error)
     cause = _cause(_root(error)) or type(error).__name__
     return f"the proxy failed: {cause}" if isinstance(error, requests.exceptions.ProxyError) else cause
@@ -121,12 +187,24 @@ def _root(error: BaseException) -> BaseException:
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
-        error = error.__cause__ or error.__context__
+        # urllib3 passes some causes on as arguments.
+        wrapped = [
+            each for each in (*error.args, getattr(error, "reason", None)) if isinstance(each, BaseException)
+        ]
+        error = error.__cause__ or error.__context__ or next(iter(wrapped), None)
 
 
 def _cause(error: BaseException) -> str | None:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"TLS error: {error.verify_message}; for a private CA, set REQUESTS_CA_BUNDLE"
+        absent = [path for path in configured_trust(os.environ).authorities if not os.path.exists(path)]
+        fix = (
+            f"the CA bundle {absent[0]} does not exist"
+            if absent
+            else "for a private CA, set REQUESTS_CA_BUNDLE"
+        )
+        return f"TLS error: {error.verify_message}; {fix}"
+    if isinstance(error, ssl.SSLError) and "CERTIFICATE_REQUIRED" in str(error):
+        return "TLS error: the server wants a client certificate; set PIP_CLIENT_CERT"
     if isinstance(error, ssl.SSLError):
         return f"TLS error: {error.reason or 'the handshake failed'}"
     if isinstance(error, _TIMEOUTS):
@@ -145,6 +223,5 @@ def _cause(error: BaseException) -> str | None:
         return (error.strerror or "connection closed").lower()
     if tunnel := re.match(r"Tunnel connection failed: (\d+)", str(error)):
         return f"HTTP {tunnel[1]}"
-    if str(error).startswith("Could not find a suitable TLS CA"):
-        return "the CA bundle that the environment names does not exist"
+
     return error.strerror.lower() if isinstance(error, OSError) and isinstance(error.strerror, str) else None

@@ -27,6 +27,9 @@ RETRY_PAUSES = (0.1, 0.4)
 # This much of a page is progress, and renews the deadline. Less is a trickle.
 PROGRESS_BYTES = 256 * 1024
 
+_ACCEPTED = (
+    "text/html, application/vnd.pypi.simple.v1+html, application/vnd.pypi.simple.v1+json;q=0.5, */*;q=0.1"
+)
 _RETRIED = (408, 429, 500, 502, 503, 504, *range(520, 525))
 _ABSENT = (403, 404, 410)
 
@@ -57,12 +60,16 @@ class Reply:
 
 
 class LookupClient:
-    """``answered`` tells whether the server has sent so much as a status line."""
+    """``answered`` tells whether the server has sent so much as a status line.
+
+    is_done: set it once all has arrived. The rest is our own work, which no deadline cuts short.
+    """
 
     def __init__(self, settings: Settings, deadline: Deadline) -> None:
         self._session = Session(settings, named_hosts_only=True)
         self._deadline = deadline
         self.answered = False
+        self.is_done = False
 
     def run(self, read: Callable[[LookupClient, str], T], url: str) -> T | Failure:
         with self._session:
@@ -78,7 +85,7 @@ class LookupClient:
     def request(self, url: str, *, method: str = "GET", etag: str | None = None) -> Reply:
         """Raises FetchError."""
         # gzip alone: other encodings can make gigabytes of one chunk.
-        headers = {"Accept": "text/html, */*;q=0.1", "Accept-Encoding": "gzip"}
+        headers = {"Accept": _ACCEPTED, "Accept-Encoding": "gzip"}
         if etag:
             headers["If-None-Match"] = etag
         pauses = list(RETRY_PAUSES)

@@ -79,7 +79,7 @@ class Network:
         # A server that had little of the time is not to blame for missing the deadline.
         had_time = deadline.left() > deadline.seconds / 2
         running = Background(functools.partial(client.run, read, url))
-        while not running.finished(max(deadline.left(), 0)):
+        while not running.finished(max(deadline.left(), 0)) and not client.is_done:
             if deadline.left() <= 0:
                 result: T | Failure = client.too_slow().failure
                 break

@@ -53,7 +53,11 @@ class PageCache:
             return None
         if header != _header(key, body):
             return None
-        return CacheEntry(**json.loads(body))
+        try:
+            row = json.loads(body)
+            return CacheEntry(row["content"], float(row["max_age"]), row["etag"], float(row["stored_at"]))
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return None
 
     def store(self, key: str, entry: CacheEntry) -> None:
         body = json.dumps(attrs.asdict(entry, recurse=False)).encode()
@@ -65,7 +69,9 @@ class PageCache:
             self.trouble = f"cannot write the page cache in {self._folder}: {error.strerror or error}"
 
     def _path(self, key: str) -> Path:
-        readable = re.sub(r"[^A-Za-z0-9.]+", "-", hide_credentials(key))[-100:].strip("-.")
+        # The query of a bucket's listing is our own.
+        shown = key if re.fullmatch(r"[^?@]+\?prefix=[^&]*", key) else hide_credentials(key)
+        readable = re.sub(r"[^A-Za-z0-9.]+", "-", shown)[-100:].strip("-.")
         return self._folder / f"{readable}-{zlib.crc32(_bytes(key)):08x}"
 
     def _sweep(self) -> None:

@@ -17,8 +17,7 @@ from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
 from agent_torch.inputs.formats import read_document
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.wants import project_of
-from agent_torch.install.installer import MODERN_PIP, render
-from agent_torch.model.errors import InstallError
+from agent_torch.install.installer import MODERN_PIP, installer_failure, requirements_file
 from agent_torch.model.line import Document, Line
 
 _LEGACY_FLAG = "legacy-resolver"
@@ -78,9 +77,8 @@ def _is_uv(manager: Any) -> bool:
 class AgentInstaller:
     def __init__(self, manager: Any) -> None:
         self.python = python_of(manager)
-        self.kind = "uv" if _is_uv(manager) else "pip"
-        self.sees_system_packages = self.kind == "pip"
-        if self.kind == "uv":
+        self.is_uv = _is_uv(manager)
+        if self.is_uv:
             # Agent 3.0 leaves this unset in a venv that it reuses; uv would change the agent's own packages.
             manager.lock_config.set_venv_binary(self.python)
         self._manager = manager
@@ -90,28 +88,27 @@ class AgentInstaller:
     @property
     def legacy(self) -> bool:
         flags = self._manager.install_flags()
-        return self.kind == "pip" and (self._was_old or any(_LEGACY_FLAG in flag for flag in flags))
+        return not self.is_uv and (self._was_old or any(_LEGACY_FLAG in flag for flag in flags))
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         """Install without the task's own index lines, as the agent does."""
-        text = render([line for line in lines if not is_ignored(line)], scratch)
-        with self._failing_clearly(), self._manager.temp_file("agent-torch", text) as path:
+        path = requirements_file([line for line in lines if not is_ignored(line)], scratch)
+        with self._failing_clearly():
             self._manager.install_from_file(path)
         self._keep_resolver()
 
     @contextlib.contextmanager
     def alongside(self, lines: Sequence[Line], scratch: Path) -> Iterator[None]:
         """Add these lines to every install that the agent runs meanwhile."""
-        with self._manager.temp_file("agent-torch", render(lines, scratch)) as path:
-            flags = [f"--requirement={path}"]
-            self._manager.add_extra_install_flags(flags)
-            try:
-                yield
-            finally:
-                self._manager.remove_extra_install_flags(flags)
+        flags = [f"--requirement={requirements_file(lines, scratch)}"]
+        self._manager.add_extra_install_flags(flags)
+        try:
+            yield
+        finally:
+            self._manager.remove_extra_install_flags(flags)
 
     def uninstall(self, names: Sequence[str]) -> None:
-        confirmation = ["--yes"] if self.kind == "pip" else []
+        confirmation = [] if self.is_uv else ["--yes"]
         with self._failing_clearly():
             self._manager.run_with_env(("uninstall", *confirmation, *names))
 
@@ -120,8 +117,7 @@ class AgentInstaller:
         try:
             yield
         except subprocess.CalledProcessError as error:
-            message = f"{self.kind} failed with exit status {error.returncode}; its output is above"
-            raise InstallError(message) from None
+            raise installer_failure("uv" if self.is_uv else "pip", error.returncode) from None
 
     def _keep_resolver(self) -> None:
         """A pip that had to be upgraded must go on tolerating the conflicts that the old one did."""
@@ -129,5 +125,5 @@ class AgentInstaller:
             self._manager.add_extra_install_flags([f"--use-deprecated={_LEGACY_FLAG}"])
 
     def _pip_release(self) -> tuple[int, ...]:
-        pip = distributions(self.interpreter).get("pip") if self.kind == "pip" else None
+        pip = None if self.is_uv else distributions(self.interpreter).get("pip")
         return pip.installed.version.release if pip else MODERN_PIP

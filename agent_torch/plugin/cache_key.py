@@ -31,6 +31,6 @@ def salted(keys: Iterable[str], worker: Worker, settings: Settings, image: Itera
         sorted(f"{package.name} {package.version} {package.backend}" for package in image),
     ]
     # A new password changes no wheel.
-    salt = hide_credentials(json.dumps(facts, sort_keys=True))
+    salt = hide_credentials(json.dumps(facts, sort_keys=True, indent=0))
     # The agent joins the keys into a folder's name, so they stay as short as its own.
     return [hashlib.sha256(f"{key} {salt}".encode()).hexdigest()[:32] for key in keys]

@@ -31,6 +31,10 @@ class Call:
     def __getitem__(self, name: str) -> Any:
         return self._bound.arguments[name]
 
+    def get(self, name: str) -> Any:
+        """An argument that only some agents have."""
+        return self._bound.arguments.get(name)
+
     def proceed(self, **changed: Any) -> Any:
         """Run the agent's own method."""
         self._bound.arguments.update(changed)
@@ -84,11 +88,18 @@ class Hooks:
         )
 
     def replace(self, call: Call) -> Any:
-        if not self.installation:
+        installation = self.installation
+        if not installation:
             return call.proceed()
-        return self.installation.replace(
-            call["self"], call["requirements"], lambda text: call.proceed(requirements=text)
-        )
+
+        def stock(text: str) -> Any:
+            # Agent 3.0 skips the lines that a freeze of the venv has, and took that before we cleaned up.
+            if frozen := call.get("existing_packages"):
+                whole = [package for package in frozen if installation.is_whole(package.name or "")]
+                return call.proceed(requirements=text, existing_packages=whole)
+            return call.proceed(requirements=text)
+
+        return installation.replace(call["self"], call["requirements"], stock)
 
     def post_install(self, call: Call) -> Any:
         if not self.installation:

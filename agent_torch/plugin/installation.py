@@ -11,6 +11,8 @@ from clearml_agent.helper.package.conda_api import CondaAPI
 from clearml_agent.helper.package.pytorch import PytorchRequirement
 from packaging.utils import canonicalize_name
 
+from agent_torch.environment.claim import claimed
+from agent_torch.environment.site import Environment
 from agent_torch.facts.stack import NEEDING_TORCH
 from agent_torch.install.installer import render
 from agent_torch.install.session import InstallSession
@@ -42,6 +44,7 @@ class Installation:
         self._task = task
         self._folder = Path(cwd or ".").absolute()
         self._session: InstallSession | None = None
+        self._has_begun = False
         self.conda = CondaDetour(task, self._folder)
 
     def run(self, install: Callable[[], Any]) -> Any:
@@ -52,6 +55,8 @@ class Installation:
             finally:
                 self._close()
             review_lock_file(self._task)
+            if not (self._has_begun or self._task.is_left_alone):
+                self._recover()
         return result
 
     def replace(self, manager: Any, section: str | Sequence[str], stock: Rewrite) -> str:
@@ -65,6 +70,9 @@ class Installation:
                 family, rest = self.conda.split(text)
                 return family + stock(rest)
             return self._rewrite(self.conda.take_family() + text, stock)
+
+    def is_whole(self, project: str) -> bool:
+        return self._session is None or canonicalize_name(project) in self._session.environment.installed
 
     def post_install(self, manager: Any, stock: Callable[[], Any]) -> None:
         """Finish the list before the agent's checkouts and post packages, whose builds may import torch."""
@@ -120,7 +128,19 @@ class Installation:
         say("\n".join(summary(session.plan)))
         return session
 
+    def _recover(self) -> None:
+        """A task without requirements may get the venv of a killed one, and would have it cached."""
+        with optional("check the venv"):
+            environment = Environment(self._task.python, checks_files=True)
+            site = Path(environment.interpreter.site_packages)
+            with claimed(site, say) as claim:
+                environment.recover(claim.since if claim.was_killed else None)
+                claim.is_whole = True
+            self._task.is_degraded |= bool(environment.damaged)
+
     def _begin(self, document: Document) -> InstallSession:
+        self._close()
+        self._has_begun = True
         installer = self._installer = AgentInstaller(PackageManager._selected_manager)
         self._session = InstallSession(
             installer, self._task.worker(installer.interpreter), self._task.settings, say

@@ -6,11 +6,10 @@ import contextlib
 import os
 import sys
 import threading
-import traceback
 from typing import Iterator
 
-from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.errors import AgentTorchError
+from agent_torch.model.credentials import hide_credentials, printable, safe_output
+from agent_torch.model.errors import foreseen, unexpected
 
 PREFIX = "agent-torch: "
 
@@ -26,7 +25,7 @@ def say(message: object) -> None:
 
 
 def prefixed(message: str) -> str:
-    return "\n".join(PREFIX + line for line in hide_credentials(message).splitlines())
+    return "\n".join(PREFIX + line for line in printable(hide_credentials(message)).splitlines())
 
 
 @contextlib.contextmanager
@@ -53,7 +52,7 @@ def hiding_credentials() -> Iterator[None]:
 def _copy(source: int, target: int) -> None:
     with open(source, "rb") as lines, open(target, "wb") as output:
         for line in lines:
-            text = hide_credentials(line.decode(errors="surrogateescape"))
+            text = safe_output(line.decode(errors="surrogateescape"))
             output.write(text.encode(errors="surrogateescape"))
             output.flush()
 
@@ -88,6 +87,4 @@ def optional(purpose: str) -> Iterator[None]:
 
 
 def described(error: Exception) -> str:
-    if isinstance(error, AgentTorchError):
-        return str(error)
-    return f"this is a bug in agent-torch\n{traceback.format_exc()}{_WAY_OUT}"
+    return str(foreseen(error) or f"{unexpected(error)}\n{_WAY_OUT}")

@@ -44,7 +44,6 @@ POINTS = (
     Point(_PACKAGES, "_selected_manager"),
     Point(_PACKAGES, "add_extra_install_flags"),
     Point(_PACKAGES, "remove_extra_install_flags"),
-    Point(_PACKAGES, "temp_file", ("prefix", "contents")),
     Point(_PIP, "bin"),
     Point(_PIP, "install_flags"),
     Point(_PIP, "install_from_file"),

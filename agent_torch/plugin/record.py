@@ -15,6 +15,7 @@ from agent_torch.facts.stack import (
 )
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import is_elsewhere, on_index
+from agent_torch.model.credentials import without_secrets
 from agent_torch.model.files import local_path
 from agent_torch.model.line import Line
 from agent_torch.model.requires import Need, needs_from, read_needs
@@ -24,7 +25,6 @@ from agent_torch.model.wheel import Installed
 
 # In a container the freeze sees the agent's environment too. No index has this project.
 _OURSELVES = "clearml-agent-torch"
-_LITERAL_LOGIN = re.compile(r"(?<=://)(?![^/\s]*\$\{)[^/\s]+@")
 
 
 def portable(
@@ -73,7 +73,7 @@ def _own_wheel(package: Installed, lines: Sequence[Line], settings: Settings) ->
         is_gone = local_path(url) and is_elsewhere(line)
         if filename and filename in unquote(url) and not (is_gone or on_index(url, settings)):
             # One --hash would make pip demand them for the whole record.
-            return _LITERAL_LOGIN.sub("", line.requirement)
+            return line.requirement.replace(url, without_secrets(url))
     return None
 
 

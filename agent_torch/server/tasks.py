@@ -55,7 +55,7 @@ def task_requirements(task_id: str, config_file: str | None) -> str:
             _GIVE_THE_FILE,
         )
     server = _server(config)
-    with Session(Settings()) as session:
+    with Session(Settings(), verify=server.verify) as session:
         token = server.token or _call(session, server, "auth.login", {}, server.keys).get("token")
         query = {"id": [task_id], "only_fields": ["script.requirements"], "search_hidden": True}
         tasks = _call(session, server, "tasks.get_all", query, _Bearer(str(token))).get("tasks")
@@ -122,7 +122,6 @@ def _call(session: Session, server: _Server, endpoint: str, body: Any, auth: Any
             f"{server.url}/{endpoint}",
             json=body,
             auth=auth,
-            verify=server.verify,
             timeout=_TIMEOUT,
             allow_redirects=False,
             stream=True,

@@ -23,7 +23,8 @@ def probe(host: Host) -> Accelerator | Absent:
     if libcuda and libcuda.gpus and not libcuda.fault:
         return _accelerator(host, libcuda.gpus, libcuda, inventory)
 
-    inventory = inventory or ask_smi(host)
+    if inventory is None or inventory.has_crashed:
+        inventory = ask_smi(host) or inventory
     if inventory and inventory.gpus and not inventory.fault:
         return _from_inventory(host, inventory, libcuda)
     # Where both fail, NVML names the cause and libcuda only the symptom.

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import attrs
 
-from agent_torch.environment.programs import Outcome, run
+from agent_torch.environment.programs import Outcome, Running
 from agent_torch.worker.host import Host
 
 _SCRIPT = Path(__file__).parent / "scripts" / "nvidia_libraries.py"
+_NVML_GRACE_SECONDS = 2
 _DRIVER = r"[0-9]{3,4}(?:\.[0-9]{1,3}){1,2}"
 _REBOOT = "reboot, so that the kernel module and the libraries have the same version"
 _INSTALL = "install or reload the NVIDIA driver, until `nvidia-smi` lists the GPU"
@@ -49,6 +51,7 @@ class Reading:
     driver_cuda: str | None = None
     fault: Fault | None = None
     timed_out: bool = False
+    has_crashed: bool = False
 
 
 # nvidia-smi exits with NVML's codes.
@@ -74,9 +77,22 @@ _NO_DEVICE = {"libcuda": (100,), "NVML": (6, 28)}
 
 
 def ask_libraries(host: Host) -> dict[str, Reading]:
-    command = [sys.executable, "-I", "-S", str(_SCRIPT), *(str(host.root / name) for name in _folders(host))]
+    """Ask both at once. Once libcuda has listed the GPUs, NVML would add only the driver's version."""
+
+    def started(library: str) -> Running:
+        folders = [str(host.root / name) for name in _folders(host)]
+        return Running([sys.executable, "-I", "-S", str(_SCRIPT), library, *folders], host.environ)
+
+    deadline = time.monotonic() + host.time_limit
     try:
-        return parse_libraries(run(command, host.environ, host.time_limit))
+        with started("NVML") as nvml, started("libcuda") as libcuda:
+            libcuda.wait(host.time_limit)
+            readings = parse_libraries(libcuda.outcome(host.time_limit))
+            left = deadline - time.monotonic()
+            nvml.wait(
+                min(left, _NVML_GRACE_SECONDS) if any(each.gpus for each in readings.values()) else left
+            )
+            return {**parse_libraries(nvml.outcome(host.time_limit)), **readings}
     except OSError:
         return {}
 
@@ -138,10 +154,12 @@ def parse_smi_query(outcome: Outcome) -> Reading:
         # Some releases exit with 255 whatever the cause.
         status = 18 if "version mismatch" in printed else outcome.status
         return Reading(source=source, fault=_fault(_NVML_FAULTS, status))
+    if not rows:
+        return Reading(source=source, fault=Fault("it lists no GPU, and gives no reason"))
     return Reading(
         source=source,
         gpus=tuple(Gpu(_field(r"[0-9]{1,2}\.[0-9]", row), _field("GPU-.+", row)) for row in rows),
-        driver=_field(_DRIVER, rows[0]) or None if rows else None,
+        driver=_field(_DRIVER, rows[0]) or None,
     )
 
 
@@ -184,7 +202,9 @@ def _folders(host: Host) -> tuple[str, ...]:
 
 def _stopped(source: str, outcome: Outcome) -> Reading:
     fault = Fault(f"it {outcome.failure}", "reset the GPU or reboot", proves_gpu=True)
-    return Reading(source=source, fault=fault, timed_out=outcome.status is None)
+    return Reading(
+        source=source, fault=fault, timed_out=outcome.status is None, has_crashed=outcome.status is not None
+    )
 
 
 def _fault(known: dict[int, Fault], status: int) -> Fault:

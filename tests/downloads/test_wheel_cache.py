@@ -11,8 +11,8 @@ import attrs
 import pytest
 
 from agent_torch.downloads import wheel_cache
-from agent_torch.downloads.locks import try_lock
 from agent_torch.downloads.wheel_cache import GRACE_SECONDS, cached_wheels
+from agent_torch.environment.locks import try_lock
 from agent_torch.model.errors import InstallError
 from agent_torch.model.settings import Settings
 from tests.downloads.server import Files, body_of, publish

@@ -51,7 +51,7 @@ def check(data):
         return
     plan.to_json()
     if not plan.changes:
-        assert plan.text.rstrip("\n") == text.rstrip("\n")
+        assert plan.text.splitlines() == text.splitlines()
     for change in plan.changes:
         assert "\n" not in (change.line.code if change.line else "")
 

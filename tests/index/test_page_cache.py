@@ -97,15 +97,15 @@ def test_a_cache_folder_that_cannot_be_made_costs_a_note(site, catalog, tmp_path
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_full_or_read_only_disk_keeps_the_old_entry(site, catalog, tmp_path, monkeypatch, code):
-    def fail_midway(path, data):
-        with open(path, "wb") as file:
-            file.write(data[:10])
+    def fail_midway(path, *arguments, **keywords):
+        Path(path).write_bytes(b"the start")
         raise OSError(code, os.strerror(code))
 
     site.max_age = 0
     catalog().lookup(["torch"])
-    monkeypatch.setattr(Path, "write_bytes", fail_midway)
+    monkeypatch.setattr("agent_torch.model.files.open", fail_midway, raising=False)
     assert catalog().lookup(["torch"]).notes[0].message.endswith(os.strerror(code))
+    monkeypatch.delattr("agent_torch.model.files.open")
     assert len(os.listdir(tmp_path / "cache" / "pages")) == 1
     assert torch_paths(catalog(offline=True), site) == [CPU, CUDA]
 

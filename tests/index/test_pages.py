@@ -27,7 +27,7 @@ def urls(data, url=URL):
         (f"/files/{NAME}", f"https://mirror.example/files/{NAME}"),
         (f"//files.example/{NAME}", f"https://files.example/{NAME}"),
         (f"../../+f/3a5/{NAME}", f"https://mirror.example/+f/3a5/{NAME}"),
-        (f" {NAME}?a=1&amp;b=2 ", f"{URL}{NAME}?a=1&b=2"),
+        (f" {NAME}?a=1&amp;b=2 ", URL + NAME),
         (f"https://me:secret@files.example/{NAME}", f"https://files.example/{NAME}"),
         (f"http://mirror.example:8081/{NAME}", f"https://mirror.example/{NAME}"),
         ("torch-2.4.0+cpu-py3-none-any.whl", f"{URL}torch-2.4.0%2Bcpu-py3-none-any.whl"),

@@ -254,8 +254,6 @@ def test_credentials_reach_no_comment_change_or_warning():
         f"-i {INDEX}/cu121 -f https://a.example\xa0--trusted-host\xa0a.example",
         f"-i {INDEX}/cu121 -f 'https://a.example --trusted-host a.example'",
         "torch==2.5.1 --trusted-host a.example",
-        "torch==2.5.1  # a\x0c--trusted-host a.example",
-        "nvidia-nccl-cu12==2.21.5  # a\u2028--trusted-host a.example",
     ],
 )
 def test_what_was_no_option_does_not_become_one(line):

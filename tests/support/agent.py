@@ -148,6 +148,10 @@ class Daemon:
     def log(self):
         return (self.home / "daemon.log").read_text(errors="replace")
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def submit(self, requirements="", program="", **options):
         """Queue a task. See ApiServer.add_task for the options."""
         options.setdefault("binary", self._binary)

@@ -29,7 +29,7 @@ def build_wheel(filename, requires=(), files=None):
         **(files or {}),
     }
     contents = {path: data.encode() if isinstance(data, str) else data for path, data in contents.items()}
-    record = "".join(f"{path},sha256={_digest(data)},{len(data)}\n" for path, data in contents.items())
+    record = "".join(record_row(path, data) for path, data in contents.items())
     contents[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as wheel:
@@ -38,5 +38,6 @@ def build_wheel(filename, requires=(), files=None):
     return archive.getvalue()
 
 
-def _digest(data):
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+def record_row(path, data):
+    digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+    return f"{path},sha256={digest},{len(data)}\n"

@@ -268,3 +268,25 @@ def test_banners_of_every_age_give_the_drivers_version_not_the_tools(banner, ver
 )
 def test_the_kernel_modules_version_is_found_in_both_layouts(text, driver):
     assert parse_kernel_version(text) == driver
+
+
+@pytest.mark.parametrize("status", [-1, -2], ids=["hangs", "crashes"])
+def test_nvml_does_not_take_a_working_libcuda_down(machine, status):
+    machine.nvml(status=status)
+    machine.libcuda("80")
+    assert machine.find().devices == ("8.0",)
+
+
+def test_nvidia_smi_serves_where_nvml_crashes(machine):
+    machine.nvml(status=-2)
+    machine.program("nvidia-smi", ("*", "GPU-aa, 580.173.02, 8.0", 0))
+    assert machine.find().devices == ("8.0",)
+
+
+@pytest.mark.parametrize("printed", ["", "junk \x1b[2J"])
+def test_a_container_with_the_device_and_an_nvidia_smi_that_says_nothing_is_an_error(machine, printed):
+    machine.write(".dockerenv")
+    machine.write("dev/nvidia0")
+    machine.program("nvidia-smi", ("*", printed, 0))
+    with pytest.raises(CheckError, match="nvidia-smi: it lists no GPU"):
+        machine.find()

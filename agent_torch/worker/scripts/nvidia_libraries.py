@@ -1,6 +1,6 @@
-"""Prints what NVML and libcuda say, one after the other: either may crash or hang.
+"""Prints what NVML or libcuda says. Either may crash or hang, so each gets a process.
 
-The arguments are folders to try where the system's loader does not find a library.
+The arguments are its name, and folders to try where the system's loader does not find it.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ def ask_libcuda(cuda: ctypes.CDLL, answer: dict[str, Any]) -> None:
 
 
 def load(filename: str) -> ctypes.CDLL | None:
-    for folder in ["", *sys.argv[1:]]:
+    for folder in ["", *sys.argv[2:]]:
         try:
             return ctypes.CDLL(os.path.join(folder, filename))
         except OSError:
@@ -102,5 +102,7 @@ def report(name: str, filename: str, ask: Callable[[ctypes.CDLL, dict[str, Any]]
 
 if __name__ == "__main__":
     windows = os.name == "nt"
-    report("NVML", "nvml.dll" if windows else "libnvidia-ml.so.1", ask_nvml)
-    report("libcuda", "nvcuda.dll" if windows else "libcuda.so.1", ask_libcuda)
+    if sys.argv[1] == "NVML":
+        report("NVML", "nvml.dll" if windows else "libnvidia-ml.so.1", ask_nvml)
+    else:
+        report("libcuda", "nvcuda.dll" if windows else "libcuda.so.1", ask_libcuda)

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import BinaryIO, Callable, Iterator
 
 _POLL_SECONDS = 0.1
 
@@ -57,27 +57,25 @@ else:
 
 
 @contextlib.contextmanager
-def try_lock(path: Path) -> Iterator[bool]:
-    """Whether the lock was free, in which case the block has it. Threads exclude each other too.
+def try_lock(path: Path) -> Iterator[BinaryIO | None]:
+    """The lock's open file if it was free, in which case the block has it. Threads exclude each other too.
 
-    The lock's file may be removed by its holder: whoever locks the removed file is told to try again.
+    The file may be removed by its holder: whoever locks the removed file is told to try again.
     """
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
-    try:
-        yield _acquire(descriptor) and _is_at(descriptor, path)
-    finally:
-        os.close(descriptor)
+    with open(descriptor, "r+b", buffering=0) as file:
+        yield file if _acquire(descriptor) and _is_at(descriptor, path) else None
 
 
 @contextlib.contextmanager
 def lock(
     path: Path, on_wait: Callable[[], None], between_tries: Callable[[], None] = lambda: None
-) -> Iterator[None]:
+) -> Iterator[BinaryIO]:
     """``on_wait`` is called once if another has the lock. ``between_tries`` may raise to give up."""
     for attempt in itertools.count():
         with try_lock(path) as locked:
             if locked:
-                yield
+                yield locked
                 return
         if not attempt:
             on_wait()

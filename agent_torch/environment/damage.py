@@ -1,0 +1,128 @@
+"""Telling a whole distribution from one that an installer did not finish, or whose files have changed."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import hashlib
+import os
+import re
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+_CHUNK_BYTES = 1 << 20
+_CODE = re.compile(r"\.(py|pyd|dll|dylib|so(\.\d+)*)$")
+_SPARE = re.compile(r"(^|/)(tests?|include)/")
+_ELF_HEADER = struct.Struct("<40xQ10xHH")
+
+
+class Recorded(NamedTuple):
+    """A row of a RECORD. Bytecode has neither a digest nor a size."""
+
+    digest: str = ""
+    size: str = ""
+
+
+def recorded_files(info: Path, site: Path) -> dict[str, Recorded]:
+    """The files in a distribution's RECORD, by absolute path."""
+    try:
+        with open(info / "RECORD", encoding="utf-8", errors="surrogateescape", newline="") as record:
+            rows = [row for row in csv.reader(record) if row and "\0" not in row[0]]
+    except (OSError, csv.Error):
+        return {}
+    return {os.path.normpath(os.path.join(site, row[0])): Recorded(*row[1:3]) for row in rows}
+
+
+def record_digest(path: str | Path) -> str:
+    """A file's SHA-256 as a RECORD spells it."""
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return f"sha256={base64.urlsafe_b64encode(digest.digest()).rstrip(b'=').decode()}"
+
+
+def lacks_receipt(info: Path) -> bool:
+    """Whether a ``.dist-info`` lacks what an installer writes last. Some keep no RECORD, as rpm does."""
+    if info.suffix != ".dist-info":
+        return False
+    try:
+        installer = (info / "INSTALLER").read_bytes().strip()
+    except OSError:
+        return True
+    return not installer or (installer in (b"pip", b"uv") and not _size(info / "RECORD"))
+
+
+def lacks_files(info: Path) -> bool:
+    """Whether a module or a library is gone or cut short.
+
+    What someone has meant is no damage: an edited module, a stripped library, tests removed from an image.
+    """
+    for path, recorded in payload(info, info.parent).items():
+        # Empty files are shared, as nvidia/__init__.py is, and go with the first package that leaves.
+        expected = int(recorded.size) if recorded.size.isdecimal() else 0
+        if (size := _size(path)) >= expected or not _is_within(path, info.parent):
+            continue
+        name = Path(path).relative_to(info.parent).as_posix()
+        is_meant = size and (name.endswith(".py") or _is_whole_elf(path, size))
+        if _CODE.search(name) and not (is_meant or _SPARE.search(name)):
+            return True
+    return False
+
+
+def _is_whole_elf(path: str, size: int) -> bool:
+    """Whether its table of sections, which comes last, is all there."""
+    with open(path, "rb") as file:
+        header = file.read(_ELF_HEADER.size)
+    if len(header) < _ELF_HEADER.size or not header.startswith(b"\x7fELF"):
+        return False
+    start, entry_size, count = _ELF_HEADER.unpack(header)
+    return bool(start + entry_size * count <= size)
+
+
+def overwritten_since(time: float, info: Path, site: Path) -> bool:
+    """Whether a file of the distribution has got other content since that time."""
+    return any(
+        os.path.isfile(path) and is_newer(path, time) and record_digest(path) != recorded.digest
+        for path, recorded in payload(info, site).items()
+        if recorded.digest.startswith("sha256=")
+    )
+
+
+def removed_since(time: float, info: Path, site: Path) -> bool:
+    """Whether a file is gone from a folder that has changed since then, or that pip has stashed.
+
+    Files at the top do not count: projects share names such as ``tests``, and that folder always changes.
+    """
+    stashes = {name[1:] for name in os.listdir(site) if name[0] == "~" and is_newer(site / name, time)}
+    for path, recorded in payload(info, site).items():
+        if recorded.size not in ("", "0") and not os.path.lexists(path) and _is_within(path, site):
+            folder, top = os.path.dirname(path), Path(path).relative_to(site).parts[0]
+            if top[1:] in stashes or (
+                Path(folder) != site and os.path.isdir(folder) and is_newer(folder, time)
+            ):
+                return True
+    return False
+
+
+def is_newer(path: str | Path, time: float) -> bool:
+    # A file that uv has linked keeps the modification time that it has in the cache.
+    return os.lstat(path).st_ctime >= time
+
+
+def payload(info: Path, site: Path) -> dict[str, Recorded]:
+    """Its files outside its metadata."""
+    own = os.path.join(site, info.name, "")
+    return {path: row for path, row in recorded_files(info, site).items() if not path.startswith(own)}
+
+
+def _is_within(path: str, site: Path) -> bool:
+    return path.startswith(os.path.join(site, ""))
+
+
+def _size(path: str | Path) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0

@@ -1,0 +1,100 @@
+"""Removing what an installer has left half done. All of it can be run again after another interruption."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Iterable, Sequence
+
+from packaging.utils import canonicalize_name
+
+from agent_torch.environment import parking
+from agent_torch.environment.damage import (
+    is_newer,
+    lacks_files,
+    lacks_receipt,
+    overwritten_since,
+    removed_since,
+)
+from agent_torch.environment.distributions import metadata_folders, read_distribution
+from agent_torch.environment.interpreter import Interpreter
+from agent_torch.facts.stack import CHOSEN, FAMILY, XLA, in_stack
+
+
+def remove_debris(interpreter: Interpreter, since: float | None) -> list[str]:
+    """Delete the half-installed distributions, and return their names. Raises OSError.
+
+    since: when an install began that has failed, if one is known to have.
+    """
+    site = Path(interpreter.site_packages)
+    if not os.access(site, os.W_OK):
+        return []
+    present, parked = metadata_folders(site), parking.parked_in([str(site)])
+    broken = [info for info in present if _is_unfinished(info, interpreter, since)]
+    broken += [info for info in parked if _has_changed(info, site)]
+    if "torch" in map(_project_of, parked) and "torch" in map(_project_of, _real({*present} - {*broken})):
+        # The new torch is in, and these were built for the old one.
+        broken += [info for info in parked if _project_of(info) in (*FAMILY, XLA.name) and info not in broken]
+    whole = [info for info in (*present, *parked) if info not in broken]
+    # pip renames what it uninstalls, in any order. Metadata that went first still lists the rest.
+    stashed = [info for info in site.glob("~*.dist-info") if since is not None and is_newer(info, since)]
+    parking.discard([*broken, *stashed], whole, interpreter.prefix)
+    _remove_ownerless_folders(site, broken, whole, since)
+    return sorted({info.stem.replace("-", " ", 1) for info in broken})
+
+
+def _has_changed(parked: Path, site: Path) -> bool:
+    parked_at = parked.stat().st_ctime
+    return removed_since(parked_at, parked, site) or overwritten_since(parked_at, parked, site)
+
+
+def _is_unfinished(info: Path, interpreter: Interpreter, since: float | None) -> bool:
+    if info.suffix != ".dist-info":
+        return False
+    is_new = since is not None and is_newer(info, since)
+    # Outside a virtual environment, the system's own tools install without receipts.
+    is_judged = is_new or interpreter.is_virtual
+    distribution = read_distribution(info)
+    if distribution is None:
+        return is_judged and lacks_receipt(info)
+    if distribution.is_stand_in:
+        return False
+    if lacks_receipt(info):
+        is_ours = in_stack(distribution.installed.name)
+        if is_new or (is_judged and (is_ours or not (info / "RECORD").exists())):
+            return True
+        return (is_judged or is_ours) and lacks_files(info)
+    # An uninstall may have begun.
+    return since is not None and removed_since(since, info, info.parent)
+
+
+def _remove_ownerless_folders(
+    site: Path, broken: Sequence[Path], whole: Sequence[Path], since: float | None
+) -> None:
+    """What no RECORD lists: the start of a wheel whose metadata comes last, and pip's ``~`` stashes."""
+    if not broken and since is None:
+        return
+    owned = {_folder_of(_project_of(info)) for info in _real(whole)}
+    lost = {_folder_of(_project_of(info)) for info in broken}
+    for path in list(site.iterdir()):
+        name = _folder_of(path.name)
+        is_debris = path.name.startswith("~") or (in_stack(name) and name not in owned)
+        is_recent = is_debris and (name in lost or (since is not None and is_newer(path, since)))
+        if is_recent and path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+
+
+def _real(infos: Iterable[Path]) -> list[Path]:
+    return [each.info for each in map(read_distribution, infos) if each and not each.is_stand_in]
+
+
+def _project_of(info: Path) -> str:
+    return canonicalize_name(info.stem.partition("-")[0])
+
+
+def _folder_of(project: str) -> str:
+    """All flavours of a project write the folder that the first is named after."""
+    name = canonicalize_name(project)
+    row = CHOSEN.get(name)
+    return row.flavours[0] if row and name in row.flavours else name

@@ -1,0 +1,148 @@
+"""Whom this machine trusts, and how it proves itself, gathered from every tool's way of saying so.
+
+The lookups go by it, and the installer is told it in its own words. So both reach the same servers.
+"""
+
+from __future__ import annotations
+
+import configparser
+import contextlib
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Iterable, Iterator, Mapping
+from urllib.parse import urlsplit
+
+import attrs
+
+_BUNDLE_VARIABLES = ("PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+_PROXY_VARIABLES = ("https_proxy", "http_proxy", "all_proxy")
+
+
+@attrs.frozen(kw_only=True)
+class Trust:
+    """``authorities`` are files or folders of CA certificates, which count beside the public ones.
+
+    client_cert: one file with a certificate and its key.
+    insecure_hosts: ``host`` or ``host:port``, whose certificates are not checked.
+    proxy: pip's own, which outranks the usual variables.
+    """
+
+    authorities: tuple[str, ...] = ()
+    client_cert: str | None = None
+    insecure_hosts: tuple[str, ...] = ()
+    proxy: str | None = None
+
+    def is_insecure(self, url: str) -> bool:
+        parts = urlsplit(url)
+        server = parts.netloc.rpartition("@")[2].lower()
+        return not {server, parts.hostname, f"{parts.hostname}:{parts.port or 443}"}.isdisjoint(
+            self.insecure_hosts
+        )
+
+
+def configured_trust(environ: Mapping[str, str], prefix: str = sys.prefix) -> Trust:
+    """From pip's files and variables, and from those of requests, OpenSSL and uv."""
+    pip = _pip_settings(environ, prefix)
+    named = [
+        pip.get("cert"),
+        *map(environ.get, _BUNDLE_VARIABLES),
+        *environ.get("SSL_CERT_DIR", "").split(os.pathsep),
+    ]
+    client_cert = pip.get("client-cert") or environ.get("SSL_CLIENT_CERT")
+    hosts = f"{pip.get('trusted-host', '')} {environ.get('UV_INSECURE_HOST', '')}".lower().split()
+    proxy = pip.get("proxy")
+    return Trust(
+        authorities=tuple(dict.fromkeys(map(_absolute, filter(None, named)))),
+        client_cert=_absolute(client_cert) if client_cert else None,
+        insecure_hosts=tuple(dict.fromkeys(host.rpartition("://")[2].rstrip("/") for host in hosts)),
+        proxy=proxy and (proxy if "://" in proxy else f"http://{proxy}"),
+    )
+
+
+@contextlib.contextmanager
+def sharing_trust(prefix: str, scratch: Path, *, with_uv: bool) -> Iterator[None]:
+    """Set the variables that tell it to an environment's installer, and to our own lookups meanwhile."""
+    trust, variables = configured_trust(os.environ, prefix), {}
+    if trust.authorities:
+        bundle = scratch / "authorities.pem"
+        bundle.write_bytes(b"\n".join(certificates_in([*trust.authorities, *public_authorities()])))
+        variables.update(dict.fromkeys(_BUNDLE_VARIABLES, str(bundle)))
+    if trust.client_cert:
+        variables.update(PIP_CLIENT_CERT=trust.client_cert, SSL_CLIENT_CERT=trust.client_cert)
+    if hosts := " ".join(trust.insecure_hosts):
+        variables.update(PIP_TRUSTED_HOST=hosts, UV_INSECURE_HOST=hosts)
+    if trust.proxy:
+        variables["PIP_PROXY"] = trust.proxy
+    # git reads these too, so they are set only where the installer knows no others.
+    if trust.proxy and with_uv:
+        variables.update(dict.fromkeys([*_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES)], trust.proxy))
+    saved = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(saved)
+
+
+def public_authorities() -> list[str]:
+    """The bundle that requests and older pips carry, and the system's, which newer pips use."""
+    import ssl
+
+    import certifi
+
+    return [certifi.where(), *filter(os.path.isfile, [ssl.get_default_verify_paths().openssl_cafile])]
+
+
+def certificates_in(places: Iterable[str]) -> list[bytes]:
+    """Each PEM certificate once. Images preset these variables, so a place that is not there has none."""
+    found: dict[bytes, None] = {}
+    for place in map(Path, places):
+        for file in sorted(place.glob("*")) if os.path.isdir(place) else [place]:
+            with contextlib.suppress(OSError):
+                if file.is_file():
+                    found.update(dict.fromkeys(_CERTIFICATE.findall(file.read_bytes().replace(b"\r", b""))))
+    return list(found)
+
+
+def _pip_settings(environ: Mapping[str, str], prefix: str) -> dict[str, str]:
+    """As ``pip install`` would see them: a later file overrules, and a variable overrules all."""
+    files = configparser.RawConfigParser(strict=False)
+    for path in _pip_files(environ, prefix):
+        # pip reports a broken file itself.
+        with contextlib.suppress(configparser.Error, UnicodeError):
+            files.read(path, encoding="utf-8-sig")
+    rows = [
+        row for section in ("global", "install") if files.has_section(section) for row in files.items(section)
+    ]
+    rows += [(name[4:], value) for name, value in environ.items() if name.startswith("PIP_")]
+    return {name.lower().replace("_", "-").lstrip("-"): value for name, value in rows if value}
+
+
+def _pip_files(environ: Mapping[str, str], prefix: str) -> list[str]:
+    named = environ.get("PIP_CONFIG_FILE", "")
+    if named == os.devnull:
+        return []
+    if os.name == "nt":
+        name, system, user = (
+            "pip.ini",
+            [f"{environ.get('PROGRAMDATA')}/pip"],
+            ["~/pip", f"{environ.get('APPDATA')}/pip"],
+        )
+    else:
+        shared = (environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+        name, system = "pip.conf", [*(f"{folder}/pip" for folder in shared), "/etc"]
+        user = ["~/.pip", f"{environ.get('XDG_CONFIG_HOME') or '~/.config'}/pip"]
+        if sys.platform == "darwin":
+            system.append("/Library/Application Support/pip")
+            user.append("~/Library/Application Support/pip")
+    folders = [*system, *([] if os.path.exists(named) else user), prefix]
+    return [*(os.path.join(os.path.expanduser(folder), name) for folder in folders), named]
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
