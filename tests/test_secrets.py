@@ -39,7 +39,8 @@ PLAIN = [
     "https://cdn.example/pkg@1.0/a.whl",
     "http://[::1]:8080/a",
     "file:///home/bob@example.com/a.whl",
-    "is it the right file? Try again",
+    "is it in /tmp? Try again",
+    "return a?b=1:c;",
 ]
 
 

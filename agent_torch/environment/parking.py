@@ -13,17 +13,18 @@ import shutil
 from pathlib import Path
 from typing import Collection, Iterable, Iterator, Sequence
 
-from agent_torch.environment.damage import payload, recorded_files
+from agent_torch.environment.damage import is_newer, payload, recorded_files
 from agent_torch.environment.distributions import metadata_folders
 
 _FOLDER = ".agent-torch-parked"
+_BACKUP = "backup"
 
 
-def park(info: Path) -> None:
-    """Move a distribution's metadata out of sight. Raises OSError."""
+def park(info: Path) -> Path:
+    """Move a distribution's metadata out of sight, and return where it is now. Raises OSError."""
     lot = info.parent / _FOLDER
     lot.mkdir(exist_ok=True)
-    info.rename(lot / info.name)
+    return info.rename(lot / info.name)
 
 
 def site_of(info: Path) -> Path:
@@ -35,16 +36,54 @@ def parked_in(folders: Iterable[str]) -> list[Path]:
     return [info for folder in dict.fromkeys(folders) for info in metadata_folders(Path(folder, _FOLDER))]
 
 
+def back_up(parked: Path) -> None:
+    """Keep a second link to each of its files. Installers replace a file, and do not write into it."""
+    (parked / _BACKUP).mkdir(exist_ok=True)
+    for number, path in enumerate(payload(parked, site_of(parked))):
+        try:
+            os.link(path, parked / _BACKUP / str(number))
+        except OSError as error:
+            # Without links there is no way back from the swap, but a full disk would fail it for certain.
+            if error.errno == errno.ENOSPC:
+                raise
+    # Linking counts as a change, and changes are dated against this folder.
+    os.utime(parked)
+
+
+def roll_back(parked: Path, others: Iterable[Path]) -> None:
+    """Undo what an installer has begun to write over it, except for the files of ``others``."""
+    if not (parked / _BACKUP).is_dir():
+        return
+    site, parked_at = site_of(parked), parked.stat().st_ctime
+    files, theirs = payload(parked, site), _files_of(others)
+    for number, path in enumerate(files):
+        backup = parked / _BACKUP / str(number)
+        if path not in theirs and backup.exists() and not (os.path.exists(path) and backup.samefile(path)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            backup.replace(path)
+    packages = [os.path.dirname(path) for path in files if path.endswith("__init__.py")]
+    for package in (Path(each) for each in packages if os.path.dirname(each) == str(site)):
+        for new in [each for each in package.rglob("*") if each.is_file() and is_newer(each, parked_at)]:
+            if str(new) not in files and str(new) not in theirs:
+                new.unlink()
+                _remove_empty_folders(new.parent, site)
+
+
 def unpark(info: Path) -> None:
-    info.rename(info.parent.parent / info.name)
+    shutil.rmtree(info / _BACKUP, ignore_errors=True)
+    info.rename(site_of(info) / info.name)
     _remove_if_empty(info.parent)
+
+
+def _files_of(infos: Iterable[Path]) -> set[str]:
+    return {path for info in infos for path in recorded_files(info, site_of(info))}
 
 
 def discard(infos: Sequence[Path], remaining: Iterable[Path], prefix: str) -> None:
     """Delete distributions, except for the files that the ``remaining`` ones list as theirs."""
     if not infos:
         return
-    in_use = {path for info in remaining for path in recorded_files(info, site_of(info))}
+    in_use = _files_of(remaining)
     for info in infos:
         site = site_of(info)
         # A RECORD may name any path.

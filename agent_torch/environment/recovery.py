@@ -32,21 +32,34 @@ def remove_debris(interpreter: Interpreter, since: float | None) -> list[str]:
         return []
     present, parked = metadata_folders(site), parking.parked_in([str(site)])
     broken = [info for info in present if _is_unfinished(info, interpreter, since)]
-    broken += [info for info in parked if _has_changed(info, site)]
-    if "torch" in map(_project_of, parked) and "torch" in map(_project_of, _real({*present} - {*broken})):
-        # The new torch is in, and these were built for the old one.
-        broken += [info for info in parked if _project_of(info) in (*FAMILY, XLA.name) and info not in broken]
-    whole = [info for info in (*present, *parked) if info not in broken]
+    whole = [info for info in present if info not in broken]
     # pip renames what it uninstalls, in any order. Metadata that went first still lists the rest.
     stashed = [info for info in site.glob("~*.dist-info") if since is not None and is_newer(info, since)]
-    parking.discard([*broken, *stashed], whole, interpreter.prefix)
-    _remove_ownerless_folders(site, broken, whole, since)
-    return sorted({info.stem.replace("-", " ", 1) for info in broken})
+    parking.discard([*broken, *stashed], [*whole, *parked], interpreter.prefix)
+
+    lost = _beyond_recall(parked, whole, site)
+    whole += [info for info in parked if info not in lost]
+    parking.discard(lost, whole, interpreter.prefix)
+    _remove_ownerless_folders(site, [*broken, *lost], whole, since)
+    return sorted({info.stem.replace("-", " ", 1) for info in (*broken, *lost)})
 
 
-def _has_changed(parked: Path, site: Path) -> bool:
-    parked_at = parked.stat().st_ctime
-    return removed_since(parked_at, parked, site) or overwritten_since(parked_at, parked, site)
+def _beyond_recall(parked: Sequence[Path], whole: Sequence[Path], site: Path) -> list[Path]:
+    """Roll the parked distributions back, and return those for which it is too late."""
+    replaced = set(map(_project_of, _real(whole) if parked else ())).intersection(map(_project_of, parked))
+    if "torch" in replaced:
+        # They were built for the old one.
+        replaced |= {*FAMILY, XLA.name}
+    lost = []
+    for info in parked:
+        parked_at = info.stat().st_ctime
+        if _project_of(info) in replaced:
+            lost.append(info)
+            continue
+        parking.roll_back(info, [*whole, *(other for other in parked if other != info and other not in lost)])
+        if removed_since(parked_at, info, site) or overwritten_since(parked_at, info, site):
+            lost.append(info)
+    return lost
 
 
 def _is_unfinished(info: Path, interpreter: Interpreter, since: float | None) -> bool:

@@ -95,11 +95,15 @@ class Environment:
         named = [each for each in self._found if each.installed.name in names and not each.is_stand_in]
         return [each for each in named if not each.installed.inherited and os.access(each.folder, os.W_OK)]
 
-    def park(self, names: Collection[str]) -> None:
-        """Hide these projects from the installer until ``restore``."""
+    def park(self, names: Collection[str], *, back_up: bool = False) -> None:
+        """Hide these projects from the installer until ``restore``. ``back_up`` if it may overwrite them."""
         with self._changing():
-            for distribution in self.own({*names, *self.damaged}):
-                parking.park(distribution.info)
+            distributions = self.own({*names, *self.damaged})
+            self._found = [each for each in self._found if each not in distributions]
+            for distribution in distributions:
+                parked = parking.park(distribution.info)
+                if back_up and (parked / "RECORD").exists():
+                    parking.back_up(parked)
 
     def place(self, files: Mapping[str, str]) -> None:
         """Install a stand-in's files. Where we may not write, an installer cannot remove anything either."""

@@ -209,7 +209,8 @@ class InstallSession(contextlib.ExitStack):
         if unrecorded := {each.installed.name for each in own if not (each.info / "RECORD").exists()}:
             self._installer.uninstall(sorted(unrecorded))
             environment.restore()
-        environment.park({*swap.outdated, *swap.kept})
+        environment.park(swap.outdated, back_up=True)
+        environment.park(swap.kept)
         # pip takes the system's package for the chosen one if their versions agree, and cannot remove it.
         hidden = [StandIn(pick.name, NEWEST) for pick in swap.missing if pick.name in environment.inherited]
         for stand_in in (*hidden, *swap.stand_ins):

@@ -33,6 +33,8 @@ def settings_for(installed: Packages, python: str, settings: Settings) -> Settin
 
 
 def plan_runtime(session: InstallSession) -> Plan:
+    if "torch" not in session.before:
+        raise CheckError("the installed torch is not whole", "install it again with `agent-torch install`")
     installed, torch = session.before, session.before["torch"]
     # A torch_xla that goes with this torch is completed, not upgraded.
     xla = installed.get(XLA.name)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 
 _AFTER_SCHEME = re.compile(r"((?:\+\w{1,9})?://)((?:(?!(?:\+\w{1,9})?://)\S)*)")
-_QUERY = re.compile(r"(?<=[^\s?])\?([^\s#'\"<>?][^\s#'\"<>]*)")
+_QUERY = re.compile(r"(/[^\s/?]*\?)([^\s#'\"<>]+)")
 _SERVER = r"(?:[\w.-]+|\[[\w:.%]+\])(?::\d{1,5})?"
 _SOUND_SERVER = re.compile(rf"{_SERVER}|\$\{{\w+\}}(?::\d{{1,5}})?|")
 # What follows an `@` in a path may also be a version, or in a repository's URL a branch.
@@ -87,8 +87,8 @@ def _starred_login(found: re.Match[str]) -> str:
 
 def _starred_query(found: re.Match[str]) -> str:
     # What ends the sentence or the bracket around a URL is no part of it.
-    query = found[1].rstrip(".,:;)")
+    query = found[2].rstrip(".,:;)")
     parts = [
         f"{part.partition('=')[0]}=****" if "=" in part.rstrip("=") else "****" for part in query.split("&")
     ]
-    return f"?{'&'.join(parts)}{found[1][len(query) :]}" if query else found[0]
+    return found[1] + "&".join(parts) + found[2][len(query) :] if query else found[0]

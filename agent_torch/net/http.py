@@ -56,6 +56,9 @@ class _TrustingAdapter(HTTPAdapter):
     def cert_verify(self, conn: Any, url: str, verify: object, cert: object) -> None:
         """Give the pool a context that all threads share: loading one takes longer than a page."""
         is_checked = not self._trust.is_insecure(url)
+        if not is_checked:
+            # The operator has asked for it, and pip is silent too.
+            warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
         with _CONTEXT_LOCK:
             conn.conn_kw["ssl_context"] = _tls_context(self._trust, is_checked)
         conn.cert_reqs, conn.ca_certs = "CERT_REQUIRED" if is_checked else "CERT_NONE", None
@@ -71,8 +74,7 @@ def _tls_context(trust: Trust, is_checked: bool) -> ssl.SSLContext:
                 context.load_verify_locations(cadata=certificate.decode("ascii"))
     else:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        # The operator has asked for it, and pip is silent too.
-        warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+
     try:
         if trust.client_cert:
             context.load_cert_chain(trust.client_cert, password="")

@@ -76,7 +76,8 @@ def test_the_old_torch_outlives_a_fault_before_the_swap_and_one_more_run_mends_a
     finish(process, *([0] if (step, fault) == ("finish", "full disk") else statuses))
     assert not any(map(is_running, involved))
     assert fault == "SIGKILL" or not env.leftovers
-    if step in BEFORE_THE_SWAP:
+    # Only SIGKILL leaves no time to take a swap back.
+    if step in BEFORE_THE_SWAP or (step == "swap" and fault != "SIGKILL"):
         assert imported_version(env.python) == f"{old}+cpu"
 
     saboteur.repair()
@@ -85,6 +86,18 @@ def test_the_old_torch_outlives_a_fault_before_the_swap_and_one_more_run_mends_a
     assert (imported_version(env.python), imported_version(env.python, "plain")) == (f"{torch}+cpu", plain)
     assert flaws_in(env.site) == []
     assert not env.leftovers
+
+
+def test_after_a_kill_in_the_swap_the_next_run_has_the_old_torch_back(env, saboteur):
+    publish(env.index, "2.4.0", "2.0")
+    publish(env.index, "2.8.0", "3.0")
+    env.install("torch==2.4.0\nplain==2.0\n")
+    saboteur.lie_in_wait("swap", random.Random(SEED))
+    process = start(env, saboteur, "torch==2.8.0\nplain==2.0\n")
+    saboteur.strike("SIGKILL", lambda: process.pid, lambda: process.poll() is not None)
+    finish(process, -signal.SIGKILL)
+    assert "installed already: torch 2.4.0+cpu" in env.install("torch==2.4.0\nplain==2.0\n")
+    assert flaws_in(env.site) == []
 
 
 def test_a_second_install_waits_for_the_first(env, saboteur):

@@ -180,3 +180,9 @@ def test_an_install_needs_no_cache(uv_env, monkeypatch):
     )
     assert "the constraints file goes to a temporary folder [cache-unusable]" in log
     assert uv_env.run_installer("-r", "out.txt").returncode == 0
+
+
+def test_xla_install_names_a_torch_that_is_not_whole(uv_env):
+    uv_env.install("torch==2.8.0\n")
+    (uv_env.site / "torch" / "version.py").unlink()
+    assert "torch is not whole" in uv_env.command("xla", "install", status=1)
