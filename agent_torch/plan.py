@@ -149,7 +149,7 @@ def _pick_json(pick: Pick) -> Mapping[str, Any]:
         "name": pick.name,
         "version": str(pick.version) if pick.version else None,
         "source": pick.source.value,
-        "url": pick.wheel.url if pick.wheel else None,
+        "url": hide_credentials(pick.wheel.url) if pick.wheel else None,
         "sha256": pick.wheel.sha256 if pick.wheel else None,
         "added": pick.added,
     }

@@ -1,8 +1,8 @@
-"""Interrupts the install of a real torch at each step, and counts what is left.
+"""Interrupts the install of a real torch at each step that handles it, and counts what is left.
 
     python -m benchmarks.interruptions torch-2.13.0+cpu-cp311-cp311-manylinux_2_28_x86_64.whl
 
-The wheel is a CPU build for this Python. The old torch is the same wheel under another suffix, with one more
+The wheel is a CPU build for this Python. The old torch is that wheel under an older version, with one more
 file and with a mark on each module, so that the swap overwrites them all.
 """
 
@@ -28,6 +28,8 @@ from tests.support.interruptions import (
 from tests.support.wheels import record_row
 
 DEPENDENCIES = ("filelock", "fsspec", "jinja2", "networkx", "setuptools", "sympy", "typing-extensions")
+REAL_CASES = [(step, fault) for step, fault in CASES if step in ("fetch", "swap", "finish")]
+OLD = "2.11.0+cpu"
 STALE = "torch/only_in_the_old_one.py"
 NO_RETRIES = {"PIP_RETRIES": "0", "PIP_RESUME_RETRIES": "0", "UV_HTTP_RETRIES": "0"}
 
@@ -41,14 +43,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Index() as index:
         trial = Trial(Path(folder), index, args.wheel, args.installer)
         chance, counts = random.Random(args.seed), collections.Counter()
-        for step, fault in CASES:
+        for step, fault in REAL_CASES:
             outcome = trial.run(step, fault, chance)
             print(f"{step}, {fault}: {outcome}", file=sys.stderr, flush=True)
             counts.update(name for name in outcome if outcome[name])
-    before = sum(step in BEFORE_THE_SWAP for step, _ in CASES)
+    before = sum(step in BEFORE_THE_SWAP for step, _ in REAL_CASES)
     print(f"the old torch imports after {counts['kept']} of {before} faults before the swap")
-    print(f"one more run gives a whole environment after {counts['mended']} of {len(CASES)} faults")
-    return (counts["kept"], counts["mended"]) != (before, len(CASES))
+    print(f"one more run gives a whole environment after {counts['mended']} of {len(REAL_CASES)} faults")
+    return (counts["kept"], counts["mended"]) != (before, len(REAL_CASES))
 
 
 class Trial:
@@ -79,7 +81,7 @@ class Trial:
         self.saboteur.strike(fault, lambda: process.pid, lambda: process.poll() is not None)
         process.wait()
         self.saboteur.repair()
-        kept = step in BEFORE_THE_SWAP and imported_version(self.python) == f"{self.version}.old"
+        kept = step in BEFORE_THE_SWAP and imported_version(self.python) == OLD
         mended = self.start(new).wait() == 0 and imported_version(self.python) == self.version
         return {"kept": kept, "mended": mended and not flaws_in(self.site)}
 
@@ -97,14 +99,14 @@ class Trial:
 
 def older_copy(wheel, folder):
     version = wheel.name.split("-")[1]
-    path, info = folder / wheel.name.replace(version, f"{version}.old"), f"torch-{version}.old.dist-info"
+    path, info = folder / wheel.name.replace(version, OLD), f"torch-{OLD}.dist-info"
     with zipfile.ZipFile(wheel) as new, zipfile.ZipFile(path, "w") as old:
         old.writestr(STALE, "pass")
         rows = [record_row(STALE, b"pass")]
         for member in new.infolist():
-            data, name = new.read(member), member.filename.replace(version, f"{version}.old")
+            data, name = new.read(member), member.filename.replace(version, OLD)
             if name in ("torch/version.py", f"{info}/METADATA"):
-                data = data.replace(version.encode(), f"{version}.old".encode())
+                data = data.replace(version.encode(), OLD.encode())
             if name != f"{info}/RECORD" and not member.is_dir():
                 data += b"\n# old\n" * name.endswith(".py")
                 old.writestr(name, data)

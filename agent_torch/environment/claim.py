@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -54,13 +55,16 @@ def claimed(site: Path, report: Report) -> Iterator[Claim]:
         with lock(path, lambda: report(waiting)) as file:
             # An installer that outlives us then keeps the next install waiting.
             os.set_inheritable(file.fileno(), True)
+            # Whoever may install here must be able to wait for it.
+            with contextlib.suppress(OSError):
+                path.chmod(site.stat().st_mode & 0o666)
             earlier = os.fsdecode(file.read(1 << 16)).splitlines()
             if not earlier:
                 os.utime(path)
             before = path.stat()
             claim = Claim(before.st_mtime, Path(scratch), was_killed=bool(earlier))
             for folder in earlier:
-                if os.path.basename(folder).startswith(_SCRATCH_PREFIX):
+                if re.fullmatch(rf"{_SCRATCH_PREFIX}\w{{8}}", os.path.basename(folder)):
                     shutil.rmtree(folder, ignore_errors=True)
             # On a full disk, cleaning up after the last install is what makes room.
             with contextlib.suppress(OSError):

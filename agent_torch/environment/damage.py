@@ -9,7 +9,9 @@ import os
 import re
 import struct
 from pathlib import Path
-from typing import NamedTuple
+from typing import Collection, NamedTuple
+
+PIP_AND_UV = ("pip", "uv")
 
 _CHUNK_BYTES = 1 << 20
 _CODE = re.compile(r"\.(py|pyd|dll|dylib|so(\.\d+)*)$")
@@ -43,15 +45,34 @@ def record_digest(path: str | Path) -> str:
     return f"sha256={base64.urlsafe_b64encode(digest.digest()).rstrip(b'=').decode()}"
 
 
+def installer_of(info: Path) -> str:
+    return _text(info / "INSTALLER").strip()
+
+
 def lacks_receipt(info: Path) -> bool:
     """Whether a ``.dist-info`` lacks what an installer writes last. Some keep no RECORD, as rpm does."""
-    if info.suffix != ".dist-info":
-        return False
+    installer = installer_of(info)
+    is_complete = installer and (installer not in PIP_AND_UV or _size(info / "RECORD"))
+    return info.suffix == ".dist-info" and not is_complete
+
+
+def top_level(info: Path, site: Path) -> set[str]:
+    """The names in ``site`` that a distribution has files under."""
+    start = len(os.path.join(site, ""))
+    recorded = {path[start:].partition(os.sep)[0] for path in payload(info, site) if _is_within(path, site)}
+    return recorded or set(_text(info / "top_level.txt").split())
+
+
+def _text(path: Path) -> str:
     try:
-        installer = (info / "INSTALLER").read_bytes().strip()
+        return path.read_text(encoding="utf-8", errors="replace")
     except OSError:
-        return True
-    return not installer or (installer in (b"pip", b"uv") and not _size(info / "RECORD"))
+        return ""
+
+
+def _is_code(path: str, site: Path) -> bool:
+    name = Path(path).relative_to(site).as_posix() if _is_within(path, site) else ""
+    return bool(_CODE.search(name)) and not _SPARE.search(name)
 
 
 def lacks_files(info: Path) -> bool:
@@ -62,11 +83,9 @@ def lacks_files(info: Path) -> bool:
     for path, recorded in payload(info, info.parent).items():
         # Empty files are shared, as nvidia/__init__.py is, and go with the first package that leaves.
         expected = int(recorded.size) if recorded.size.isdecimal() else 0
-        if (size := _size(path)) >= expected or not _is_within(path, info.parent):
+        if (size := _size(path)) >= expected or not _is_code(path, info.parent):
             continue
-        name = Path(path).relative_to(info.parent).as_posix()
-        is_meant = size and (name.endswith(".py") or _is_whole_elf(path, size))
-        if _CODE.search(name) and not (is_meant or _SPARE.search(name)):
+        if not (size and (path.endswith(".py") or _is_whole_elf(path, size))):
             return True
     return False
 
@@ -81,23 +100,23 @@ def _is_whole_elf(path: str, size: int) -> bool:
     return bool(start + entry_size * count <= size)
 
 
-def overwritten_since(time: float, info: Path, site: Path) -> bool:
+def overwritten_since(time: float, info: Path, site: Path, intact: Collection[str]) -> bool:
     """Whether a file of the distribution has got other content since that time."""
     return any(
         os.path.isfile(path) and is_newer(path, time) and record_digest(path) != recorded.digest
         for path, recorded in payload(info, site).items()
-        if recorded.digest.startswith("sha256=")
+        if recorded.digest.startswith("sha256=") and path not in intact
     )
 
 
 def removed_since(time: float, info: Path, site: Path) -> bool:
-    """Whether a file is gone from a folder that has changed since then, or that pip has stashed.
+    """Whether a module or a library is gone from a folder that changed since then, or that pip stashed.
 
     Files at the top do not count: projects share names such as ``tests``, and that folder always changes.
     """
     stashes = {name[1:] for name in os.listdir(site) if name[0] == "~" and is_newer(site / name, time)}
     for path, recorded in payload(info, site).items():
-        if recorded.size not in ("", "0") and not os.path.lexists(path) and _is_within(path, site):
+        if recorded.size not in ("", "0") and not os.path.lexists(path) and _is_code(path, site):
             folder, top = os.path.dirname(path), Path(path).relative_to(site).parts[0]
             if top[1:] in stashes or (
                 Path(folder) != site and os.path.isdir(folder) and is_newer(folder, time)

@@ -46,6 +46,12 @@ class Interpreter:
     def is_virtual(self) -> bool:
         return self.prefix != self.base_prefix
 
+    @property
+    def target(self) -> Path:
+        """Where an installer writes: pip takes the user's own folder if the system's is read-only."""
+        folders = [self.site_packages, *(folder for folder in self.path if folder.endswith("site-packages"))]
+        return Path(next((folder for folder in folders if os.access(folder, os.W_OK)), self.site_packages))
+
 
 def inspect_interpreter(python: str | None = None, environ: Mapping[str, str] | None = None) -> Interpreter:
     """Asks an interpreter, given as a path or a command name; None is the running one."""
@@ -99,4 +105,8 @@ def _ask(python: str, environ: Mapping[str, str]) -> Interpreter:
 
 
 def _interpreter(facts: Mapping[str, Any]) -> Interpreter:
-    return Interpreter(**{**facts, "path": tuple(facts["path"])})
+    # Where lib64 is a link to lib, the path has one folder twice.
+    folders = {os.path.realpath(folder): folder for folder in facts["path"]}
+    if (site := os.path.realpath(facts["site_packages"])) in folders:
+        folders[site] = facts["site_packages"]
+    return Interpreter(**{**facts, "path": tuple(folders.values())})

@@ -13,7 +13,7 @@ import shutil
 from pathlib import Path
 from typing import Collection, Iterable, Iterator, Sequence
 
-from agent_torch.environment.damage import is_newer, payload, recorded_files
+from agent_torch.environment.damage import is_newer, payload, recorded_files, top_level
 from agent_torch.environment.distributions import metadata_folders
 
 _FOLDER = ".agent-torch-parked"
@@ -24,7 +24,18 @@ def park(info: Path) -> Path:
     """Move a distribution's metadata out of sight, and return where it is now. Raises OSError."""
     lot = info.parent / _FOLDER
     lot.mkdir(exist_ok=True)
+    if info.is_symlink():
+        # A relative link would lead nowhere from there.
+        (lot / info.name).symlink_to(info.resolve())
+        info.unlink()
+        return lot / info.name
     return info.rename(lot / info.name)
+
+
+def link_in(info: Path) -> Path | None:
+    """One of a distribution's folders that is a symbolic link, as into a store that others share."""
+    folders = [info, *(info.parent / name for name in top_level(info, info.parent))]
+    return next((folder for folder in folders if folder.is_symlink() and folder.is_dir()), None)
 
 
 def site_of(info: Path) -> Path:
@@ -50,23 +61,29 @@ def back_up(parked: Path) -> None:
     os.utime(parked)
 
 
-def roll_back(parked: Path, others: Iterable[Path]) -> None:
-    """Undo what an installer has begun to write over it, except for the files of ``others``."""
+def roll_back(parked: Path, others: Iterable[Path]) -> set[str]:
+    """Undo an installer's writes to it, except to the files of ``others``. Returns the intact files."""
+    intact: set[str] = set()
     if not (parked / _BACKUP).is_dir():
-        return
+        return intact
     site, parked_at = site_of(parked), parked.stat().st_ctime
     files, theirs = payload(parked, site), _files_of(others)
     for number, path in enumerate(files):
         backup = parked / _BACKUP / str(number)
-        if path not in theirs and backup.exists() and not (os.path.exists(path) and backup.samefile(path)):
+        # An installer that has to copy may write into the file after all.
+        if path in theirs or not backup.exists() or backup.stat().st_mtime >= parked_at:
+            continue
+        if not (os.path.exists(path) and backup.samefile(path)):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             backup.replace(path)
+        intact.add(path)
     packages = [os.path.dirname(path) for path in files if path.endswith("__init__.py")]
     for package in (Path(each) for each in packages if os.path.dirname(each) == str(site)):
         for new in [each for each in package.rglob("*") if each.is_file() and is_newer(each, parked_at)]:
             if str(new) not in files and str(new) not in theirs:
                 new.unlink()
                 _remove_empty_folders(new.parent, site)
+    return intact
 
 
 def unpark(info: Path) -> None:
@@ -86,18 +103,20 @@ def discard(infos: Sequence[Path], remaining: Iterable[Path], prefix: str) -> No
     in_use = _files_of(remaining)
     for info in infos:
         site = site_of(info)
-        # A RECORD may name any path.
-        allowed = (os.path.join(prefix, ""), os.path.join(site, ""))
-        # The metadata goes last, so that a run which is killed here can be taken up again.
-        files = {path for path in payload(info, site) if path.startswith(allowed)}
-        folders = set(map(os.path.dirname, files))
+        # A RECORD may name any path, and a link may lead anywhere.
+        allowed = tuple(os.path.join(os.path.realpath(top), "") for top in (prefix, site))
+        recorded = payload(info, site)
+        folders = set(map(os.path.dirname, recorded))
+        folders = {each for each in folders if os.path.join(os.path.realpath(each), "").startswith(allowed)}
+        files = {path for path in recorded if os.path.dirname(path) in folders}
         bytecode = [path for folder in folders for path in _bytecode_in(folder, files)]
         for path in {*files, *bytecode} - in_use:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 os.unlink(path)
         for folder in sorted(folders, reverse=True):
             _remove_empty_folders(Path(folder, "__pycache__"), site)
-        if info.is_dir():
+        # The metadata goes last, so that a run which is killed here can be taken up again.
+        if info.is_dir() and not info.is_symlink():
             shutil.rmtree(info)
         else:
             info.unlink()

@@ -11,11 +11,14 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.environment import parking
 from agent_torch.environment.damage import (
+    PIP_AND_UV,
+    installer_of,
     is_newer,
     lacks_files,
     lacks_receipt,
     overwritten_since,
     removed_since,
+    top_level,
 )
 from agent_torch.environment.distributions import metadata_folders, read_distribution
 from agent_torch.environment.interpreter import Interpreter
@@ -27,9 +30,14 @@ def remove_debris(interpreter: Interpreter, since: float | None) -> list[str]:
 
     since: when an install began that has failed, if one is known to have.
     """
-    site = Path(interpreter.site_packages)
-    if not os.access(site, os.W_OK):
-        return []
+    sites = dict.fromkeys([interpreter.target, *map(parking.site_of, parking.parked_in(interpreter.path))])
+    removed = [
+        info for site in sites if os.access(site, os.W_OK) for info in _clean(site, interpreter, since)
+    ]
+    return sorted({info.stem.replace("-", " ", 1) for info in removed})
+
+
+def _clean(site: Path, interpreter: Interpreter, since: float | None) -> list[Path]:
     present, parked = metadata_folders(site), parking.parked_in([str(site)])
     broken = [info for info in present if _is_unfinished(info, interpreter, since)]
     whole = [info for info in present if info not in broken]
@@ -41,7 +49,7 @@ def remove_debris(interpreter: Interpreter, since: float | None) -> list[str]:
     whole += [info for info in parked if info not in lost]
     parking.discard(lost, whole, interpreter.prefix)
     _remove_ownerless_folders(site, [*broken, *lost], whole, since)
-    return sorted({info.stem.replace("-", " ", 1) for info in (*broken, *lost)})
+    return [*broken, *lost]
 
 
 def _beyond_recall(parked: Sequence[Path], whole: Sequence[Path], site: Path) -> list[Path]:
@@ -52,34 +60,33 @@ def _beyond_recall(parked: Sequence[Path], whole: Sequence[Path], site: Path) ->
         replaced |= {*FAMILY, XLA.name}
     lost = []
     for info in parked:
-        parked_at = info.stat().st_ctime
+        parked_at = info.lstat().st_ctime
         if _project_of(info) in replaced:
             lost.append(info)
             continue
-        parking.roll_back(info, [*whole, *(other for other in parked if other != info and other not in lost)])
-        if removed_since(parked_at, info, site) or overwritten_since(parked_at, info, site):
+        intact = parking.roll_back(info, [*whole, *(other for other in parked if other not in (info, *lost))])
+        if removed_since(parked_at, info, site) or overwritten_since(parked_at, info, site, intact):
             lost.append(info)
     return lost
 
 
 def _is_unfinished(info: Path, interpreter: Interpreter, since: float | None) -> bool:
-    if info.suffix != ".dist-info":
+    if info.suffix != ".dist-info" or info.is_symlink():
         return False
-    is_new = since is not None and is_newer(info, since)
-    # Outside a virtual environment, the system's own tools install without receipts.
-    is_judged = is_new or interpreter.is_virtual
     distribution = read_distribution(info)
-    if distribution is None:
-        return is_judged and lacks_receipt(info)
-    if distribution.is_stand_in:
+    if distribution and distribution.is_stand_in:
         return False
-    if lacks_receipt(info):
-        is_ours = in_stack(distribution.installed.name)
-        if is_new or (is_judged and (is_ours or not (info / "RECORD").exists())):
-            return True
-        return (is_judged or is_ours) and lacks_files(info)
-    # An uninstall may have begun.
-    return since is not None and removed_since(since, info, info.parent)
+    if not lacks_receipt(info):
+        # An uninstall may have begun.
+        return (
+            since is not None and installer_of(info) in PIP_AND_UV and removed_since(since, info, info.parent)
+        )
+    if since is not None and is_newer(info, since):
+        return True
+    # Other tools install without receipts: the system's keep no RECORD, and PyPA's installer names none.
+    if interpreter.is_virtual:
+        return distribution is None or not (info / "RECORD").exists() or lacks_files(info)
+    return in_stack(_project_of(info)) and lacks_files(info)
 
 
 def _remove_ownerless_folders(
@@ -88,11 +95,13 @@ def _remove_ownerless_folders(
     """What no RECORD lists: the start of a wheel whose metadata comes last, and pip's ``~`` stashes."""
     if not broken and since is None:
         return
-    owned = {_folder_of(_project_of(info)) for info in _real(whole)}
+    owned = {
+        _folder_of(name) for info in _real(whole) for name in (_project_of(info), *top_level(info, site))
+    }
     lost = {_folder_of(_project_of(info)) for info in broken}
     for path in list(site.iterdir()):
         name = _folder_of(path.name)
-        is_debris = path.name.startswith("~") or (in_stack(name) and name not in owned)
+        is_debris = path.name.startswith("~") or (name in ("torch", *CHOSEN) and name not in owned)
         is_recent = is_debris and (name in lost or (since is not None and is_newer(path, since)))
         if is_recent and path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

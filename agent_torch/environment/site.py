@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Collection, Iterator, Mapping, Sequence
 
 from agent_torch.environment import parking
-from agent_torch.environment.damage import lacks_files
+from agent_torch.environment.damage import lacks_files, lacks_receipt
 from agent_torch.environment.direct_urls import remove_secrets
 from agent_torch.environment.distributions import (
     Distribution,
@@ -22,7 +22,7 @@ from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
 from agent_torch.environment.recovery import remove_debris
 from agent_torch.facts.stack import in_stack
 from agent_torch.model.credentials import without_secrets
-from agent_torch.model.errors import cannot_write
+from agent_torch.model.errors import InstallError, cannot_write
 from agent_torch.model.versions import has_usual_suffix
 from agent_torch.model.wheel import Installed
 
@@ -64,15 +64,15 @@ class Environment:
         self.inherited: Packages = {package.name: package for package in whole if package.inherited}
 
     def _damaged(self, real: Sequence[Distribution]) -> set[str]:
-        site = Path(self.interpreter.site_packages)
+        site = self.interpreter.target
         own = [each for each in real if each.folder == site and os.access(site, os.W_OK)]
         copies = collections.Counter(each.installed.name for each in own if each.info.suffix == ".dist-info")
         names = {name for name in copies if copies[name] > 1}
-        # An image may have stripped its torch on purpose, and no index has a build of the user's own.
+        # An image's torch is the image's business, and no index has a build of the user's own.
         for each in own if self.interpreter.is_virtual else ():
             package = each.installed
             if package not in self._sound and in_stack(package.name) and has_usual_suffix(package.version):
-                if lacks_files(each.info):
+                if lacks_receipt(each.info) or lacks_files(each.info):
                     names.add(package.name)
                 else:
                     self._sound.add(package)
@@ -101,6 +101,11 @@ class Environment:
             distributions = self.own({*names, *self.damaged})
             self._found = [each for each in self._found if each not in distributions]
             for distribution in distributions:
+                if back_up and (link := parking.link_in(distribution.info)):
+                    raise InstallError(
+                        f"{link} is a link, so the installer would write over {os.path.realpath(link)}",
+                        f"remove the links of {distribution.installed.name}, and run again",
+                    )
                 parked = parking.park(distribution.info)
                 if back_up and (parked / "RECORD").exists():
                     parking.back_up(parked)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-from pathlib import Path
 from typing import Collection, Mapping, Sequence
 
 import attrs
@@ -256,7 +255,7 @@ class InstallSession(contextlib.ExitStack):
     def _open(self) -> None:
         """Wait for any other install, and clean up after one that was killed."""
         interpreter = interpreter_at(self._installer.python)
-        self._claim = self.enter_context(claimed(Path(interpreter.site_packages), self._show))
+        self._claim = self.enter_context(claimed(interpreter.target, self._show))
         self.scratch = self._claim.scratch
         self.enter_context(sharing_trust(interpreter.prefix, self.scratch, with_uv=self._installer.is_uv))
         self.environment = Environment(self._installer.python, checks_files=True)

@@ -6,14 +6,17 @@ A secret is known by its place in a URL, not by its name: all user info, and eve
 from __future__ import annotations
 
 import re
+from typing import Sequence
 
 _AFTER_SCHEME = re.compile(r"((?:\+\w{1,9})?://)((?:(?!(?:\+\w{1,9})?://)\S)*)")
-_QUERY = re.compile(r"(/[^\s/?]*\?)([^\s#'\"<>]+)")
+_QUERY = re.compile(r"(/[^\s/?]*\?)([^\s#\"<>]+)")
 _SERVER = r"(?:[\w.-]+|\[[\w:.%]+\])(?::\d{1,5})?"
 _SOUND_SERVER = re.compile(rf"{_SERVER}|\$\{{\w+\}}(?::\d{{1,5}})?|")
 # What follows an `@` in a path may also be a version, or in a repository's URL a branch.
 _SHORT_NAME = re.compile(r"[a-z][\w-]*(?:/|$)", re.IGNORECASE)
-_DOMAIN = re.compile(r"(?:(?:[\w-]+\.)+[a-z][\w-]*|(?:\d+\.){3}\d+|[\w-]+(?=:\d))(?::\d+)?/", re.IGNORECASE)
+_DOMAIN = re.compile(
+    r"(?:(?:[\w-]+\.)+[a-z][\w-]*|(?:\d+\.){3}\d+|[\w-]+(?=:\d))(?::\d+)?(?:/|$)", re.IGNORECASE
+)
 _SWITCH = re.compile(r"true|false|[01]?|\$\{\w+\}", re.IGNORECASE)
 _VARIABLE_LOGIN = re.compile(r"(?:[^:@]*:)?\$\{\w+\}")
 _STYLE = re.compile(r"\x1b\[[0-9;?]*[mKhl]")
@@ -39,7 +42,8 @@ def hide_credentials(text: str) -> str:
 def without_secrets(url: str) -> str:
     """A URL that may be stored. Variables stay, and so do switches such as ``?raw=true``."""
     login = user_info_in(url)
-    if login != "git" and not _VARIABLE_LOGIN.fullmatch(login):
+    is_account = login == "git" or (":" not in login and url.partition("://")[0].endswith("ssh"))
+    if not (is_account or _VARIABLE_LOGIN.fullmatch(login)):
         url = without_user_info(url)
     address, mark, fragment = url.partition("#")
     address, _, query = address.partition("?")
@@ -60,11 +64,15 @@ def without_user_info(url: str) -> str:
 def user_info_in(url: str) -> str:
     """``user:password`` as the URL spells it, or nothing."""
     scheme, _, rest = url.partition("://")
-    return _login(rest, is_vcs="+" in scheme) if re.fullmatch(r"[\w+.-]+", scheme) else ""
+    return _login(rest) if re.fullmatch(r"[\w+.-]+", scheme) else ""
 
 
-def _login(rest: str, *, is_vcs: bool) -> str:
-    """The user info at the start of what follows ``://``. People paste passwords with a raw ``/``."""
+def _login(rest: str, looks_like_server: Sequence[re.Pattern[str]] = ()) -> str:
+    """The user info at the start of what follows ``://``. People paste passwords with a raw ``/``.
+
+    ``bob:123/secret@host`` is also a sound address with a port, so it counts only if what follows the ``@``
+    matches one of ``looks_like_server``.
+    """
     authority = rest.partition("/")[0]
     login, _, server = authority.rpartition("@")
     later = rest.find("@", len(authority))
@@ -73,21 +81,21 @@ def _login(rest: str, *, is_vcs: bool) -> str:
     later += len(rest[later:].partition("/")[0].rpartition("@")[0])
     if not _SOUND_SERVER.fullmatch(re.split(r"[?#]", server)[0]):
         return rest[:later]
-    # `bob:123/secret@host` also reads as a server with a port, and `ab/secret@host` as one without.
     is_doubtful = ("." not in server or (":" in server and not login)) and "?" not in rest[:later]
-    is_server = _DOMAIN.match(rest, later + 1) or (not is_vcs and _SHORT_NAME.match(rest, later + 1))
+    is_server = any(pattern.match(rest, later + 1) for pattern in looks_like_server)
     return rest[:later] if is_doubtful and is_server else login
 
 
 def _starred_login(found: re.Match[str]) -> str:
-    login = _login(found[2], is_vcs=found[1] != "://")
+    """In doubt it hides too much, which costs nothing where a URL is only shown."""
+    login = _login(found[2], [_DOMAIN, _SHORT_NAME] if found[1] == "://" else [_DOMAIN])
     # `git@` is the account that every user of a git server shares.
     return found[0] if login in ("", "git") else f"{found[1]}****{found[2][len(login) :]}"
 
 
 def _starred_query(found: re.Match[str]) -> str:
     # What ends the sentence or the bracket around a URL is no part of it.
-    query = found[2].rstrip(".,:;)")
+    query = found[2].rstrip(".,:;)]}'")
     parts = [
         f"{part.partition('=')[0]}=****" if "=" in part.rstrip("=") else "****" for part in query.split("&")
     ]

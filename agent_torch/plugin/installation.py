@@ -132,8 +132,7 @@ class Installation:
         """A task without requirements may get the venv of a killed one, and would have it cached."""
         with optional("check the venv"):
             environment = Environment(self._task.python, checks_files=True)
-            site = Path(environment.interpreter.site_packages)
-            with claimed(site, say) as claim:
+            with claimed(environment.interpreter.target, say) as claim:
                 environment.recover(claim.since if claim.was_killed else None)
                 claim.is_whole = True
             self._task.is_degraded |= bool(environment.damaged)

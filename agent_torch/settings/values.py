@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Callable, Mapping
 from urllib.parse import urlsplit
 
-from agent_torch.model.credentials import user_info_in
 from agent_torch.model.findings import Code
 from agent_torch.model.versions import Backend, backend_named
 
@@ -112,8 +111,7 @@ def url(value: object) -> str:
         has_place = parts.path if parts.scheme == "file" else parts.hostname and parts.port != 0
     except ValueError:
         raise ValueError("expected a valid host and port; percent-encode a password") from None
-    if "/" in user_info_in(address):
-        raise ValueError("expected a valid host and port; percent-encode a password")
+
     if parts.scheme not in ("http", "https", "file") or not has_place:
         raise ValueError("expected a URL that starts with https://, http:// or file://, or a folder")
     if " " in address or not address.isprintable():

@@ -92,12 +92,15 @@ def test_after_a_kill_in_the_swap_the_next_run_has_the_old_torch_back(env, sabot
     publish(env.index, "2.4.0", "2.0")
     publish(env.index, "2.8.0", "3.0")
     env.install("torch==2.4.0\nplain==2.0\n")
+    edited = {path: f"{path.read_text()}# edited\n" for path in (env.site / "torch").glob("*.py")}
+    for path, text in edited.items():
+        path.write_text(text)
     saboteur.lie_in_wait("swap", random.Random(SEED))
     process = start(env, saboteur, "torch==2.8.0\nplain==2.0\n")
     saboteur.strike("SIGKILL", lambda: process.pid, lambda: process.poll() is not None)
     finish(process, -signal.SIGKILL)
     assert "installed already: torch 2.4.0+cpu" in env.install("torch==2.4.0\nplain==2.0\n")
-    assert flaws_in(env.site) == []
+    assert {path: path.read_text() for path in (env.site / "torch").glob("*.py")} == edited
 
 
 def test_a_second_install_waits_for_the_first(env, saboteur):

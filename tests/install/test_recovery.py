@@ -1,6 +1,7 @@
 """What a failed install keeps, and what the next one mends."""
 
 import json
+import os
 import shutil
 import zipfile
 from io import BytesIO
@@ -124,6 +125,45 @@ def test_packages_that_other_tools_installed_without_receipts_stay_even_after_a_
     uv_env.install("torch==2.4.0\n")
     assert set(uv_env.versions) == {"torch", "plain", "by-rpm", "shares"}
     assert (uv_env.site / "mine").is_dir()
+
+
+def test_a_folder_with_the_name_of_one_of_the_stacks_stays_if_another_package_owns_it(uv_env, index):
+    index.add(
+        "/simple/triton_windows-1.0-py3-none-any.whl", files={"triton/a.py": "pass", "mkl/a.py": "pass"}
+    )
+    failing(index, 404)
+    uv_env.install("torch==2.4.0\ntriton-windows\n", status=3)
+    assert (uv_env.site / "triton" / "a.py").exists() and (uv_env.site / "mkl" / "a.py").exists()
+
+
+def test_a_whole_torch_of_the_users_own_needs_no_receipt(uv_env, index):
+    uv_env.put(add_torch(index, "/own", "2.1.0a0+git123", backend="cpu"))
+    (uv_env.site / "torch-2.1.0a0+git123.dist-info" / "INSTALLER").unlink()
+    uv_env.install("plain\n")
+    assert uv_env.versions["torch"] == "2.1.0a0+git123"
+
+
+def test_a_torch_that_is_linked_from_a_shared_folder_is_used_and_never_written_over(env):
+    env.install("torch==2.4.0\n")
+    (shared := env.folder / "shared").mkdir()
+    for name in ("torch", INFO):
+        (env.site / name).rename(shared / name)
+        (env.site / name).symlink_to(os.path.relpath(shared / name, env.site))
+    assert "installed already" in env.install("torch==2.4.0\nplain\n")
+    assert "is a link" in env.install("torch==2.8.0\nplain\n", status=3)
+    assert flaws_in(shared, ["torch"]) == []
+    assert env.versions["torch"] == "2.4.0+cpu"
+
+
+def test_a_venv_whose_path_has_its_folder_twice_can_change_its_torch(env):
+    """As on Fedora and its kin."""
+    lib64 = env.folder / "venv" / "lib64"
+    if not lib64.exists():
+        lib64.symlink_to("lib")
+    (env.site / "lib64.pth").write_text(f"{lib64 / env.site.relative_to(env.folder / 'venv' / 'lib')}\n")
+    for version in ("2.4.0", "2.8.0"):
+        env.install(f"torch=={version}\nplain\n")
+    assert flaws_in(env.site) == []
 
 
 def test_an_images_torch_without_a_record_is_kept(env, index):

@@ -156,7 +156,7 @@ def _with_metadata_last(wheel):
 
 def imported_version(python, name="torch"):
     program = f"import {name}; print({name}.__version__)"
-    return subprocess.run([python, "-B", "-c", program], capture_output=True, text=True).stdout.strip()
+    return subprocess.run([python, "-c", program], capture_output=True, text=True).stdout.strip()
 
 
 def flaws_in(site, names=("torch", "plain")):
