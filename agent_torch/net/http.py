@@ -67,13 +67,15 @@ class _TrustingAdapter(HTTPAdapter):
 @functools.lru_cache(maxsize=4)
 def _tls_context(trust: Trust, is_checked: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # urllib3 then matches the name itself. Its release 1 tells OpenSSL no name that is an IP address.
+    context.check_hostname = False
     if is_checked:
         for certificate in certificates_in([*trust.authorities, *public_authorities()]):
             # One that OpenSSL cannot read vouches for nobody, and must not spoil the others.
             with contextlib.suppress(ssl.SSLError, UnicodeError):
                 context.load_verify_locations(cadata=certificate.decode("ascii"))
     else:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.verify_mode = ssl.CERT_NONE
 
     try:
         if trust.client_cert:
@@ -209,6 +211,8 @@ def _cause(error: BaseException) -> str | None:
         return "TLS error: the server wants a client certificate; set PIP_CLIENT_CERT"
     if isinstance(error, ssl.SSLError):
         return f"TLS error: {error.reason or 'the handshake failed'}"
+    if type(error).__name__ == "CertificateError":
+        return "TLS error: the certificate is for another host"
     if isinstance(error, _TIMEOUTS):
         return "timed out"
     if isinstance(error, socket.gaierror):

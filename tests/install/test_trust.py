@@ -118,6 +118,12 @@ def test_a_trusted_host_serves_both_and_no_other_host(env, tls, monkeypatch, pla
     assert_both_get_through(env)
 
 
+def test_a_trusted_authoritys_certificate_for_another_host_is_refused(env, tls, keys, monkeypatch):
+    monkeypatch.setenv("PIP_CERT", str(keys / "ca" / "ca.pem"))
+    monkeypatch.setattr(env.index, "url", env.index.url.replace("127.0.0.1", "localhost"))
+    assert "the certificate is for another host" in env.install("torch==2.4.0\n", "--strict", status=1)
+
+
 def test_pips_proxy_serves_both(env, index, monkeypatch):
     def as_proxy(handler):
         is_proxied = handler.path.startswith("http://")
