@@ -182,7 +182,7 @@ def test_an_images_snapshot_meets_a_need_for_its_release(env, index):
 
 
 def test_a_release_that_only_pypi_has_is_taken_for_a_package_that_needs_it(env, index):
-    if env.installer == "pip-20.1.1":
+    if env.site.parent.name in ("python3.8", "python3.9", "python3.10"):
         pytest.skip("torch 2.16 is not made for this Python")
     add_package(index, "trainer", "torch>=2.16")
     assert "using PyPI's own build" in env.install("trainer\n")
