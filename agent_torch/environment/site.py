@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Collection, Iterator, Mapping, Sequence
@@ -28,10 +29,13 @@ from agent_torch.model.wheel import Installed
 
 Packages = Mapping[str, Installed]
 
+# An install sets the network's variables, and that is no reason to ask the interpreter again.
+_LEFT_OUT = re.compile(r"PYTHONPATH|(PIP|UV|SSL)_.*|.*_(CA_BUNDLE|PROXY|proxy)")
+
 
 def interpreter_at(python: str) -> Interpreter:
     """Inspect it without PYTHONPATH, as the agent's pip runs. No installer changes what lies there."""
-    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environ = {name: value for name, value in os.environ.items() if not _LEFT_OUT.fullmatch(name)}
     return inspect_interpreter(python, environ)
 
 
