@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import errno
-import hashlib
 import os
 import re
 import shutil
@@ -16,10 +15,11 @@ from typing import BinaryIO, Callable, Iterable, TypeVar
 
 import attrs
 
-from agent_torch.downloads.download_stream import CHUNK_BYTES, Stream, StreamFailed, open_stream
+from agent_torch.downloads.download_stream import Stream, StreamFailed, open_stream
 from agent_torch.downloads.progress import Progress, size_text
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InstallError
+from agent_torch.model.files import file_sha256
 from agent_torch.model.settings import PYTORCH_HOSTS, Settings
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.net.hosts import host_of
@@ -215,14 +215,6 @@ def plain_filename(wheel: Wheel) -> str:
     if not _PLAIN_FILENAME.fullmatch(wheel.filename):
         raise Unavailable(f"refusing to store a wheel named {wheel.filename!a}")
     return wheel.filename
-
-
-def file_sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def _fault_in(wheel: Wheel, url: str, path: Path, receipt: Receipt) -> InstallError | None:

@@ -22,13 +22,12 @@ from agent_torch.downloads.download import (
     Downloader,
     Receipt,
     Unavailable,
-    file_sha256,
     for_each,
     plain_filename,
 )
 from agent_torch.downloads.progress import Progress, size_text
 from agent_torch.environment.locks import hold_until_exit, lock, remove_unless_held, try_lock
-from agent_torch.model.files import local_path, write_atomically
+from agent_torch.model.files import file_sha256, local_path, write_atomically
 from agent_torch.model.findings import Code, Report
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Wheel

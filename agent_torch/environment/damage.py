@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import base64
 import csv
-import hashlib
 import os
 import re
 import struct
 from pathlib import Path
 from typing import Collection, NamedTuple
 
+from agent_torch.environment.distributions import text_if_any
+from agent_torch.model.files import file_sha256
+
 PIP_AND_UV = ("pip", "uv")
 
-_CHUNK_BYTES = 1 << 20
+
 _CODE = re.compile(r"\.(py|pyd|dll|dylib|so(\.\d+)*)$")
 _SPARE = re.compile(r"(^|/)(tests?|include)/")
 _ELF_HEADER = struct.Struct("<40xQ10xHH")
@@ -38,15 +40,11 @@ def recorded_files(info: Path, site: Path) -> dict[str, Recorded]:
 
 def record_digest(path: str | Path) -> str:
     """A file's SHA-256 as a RECORD spells it."""
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return f"sha256={base64.urlsafe_b64encode(digest.digest()).rstrip(b'=').decode()}"
+    return f"sha256={base64.urlsafe_b64encode(bytes.fromhex(file_sha256(path))).rstrip(b'=').decode()}"
 
 
 def installer_of(info: Path) -> str:
-    return _text(info / "INSTALLER").strip()
+    return text_if_any(info / "INSTALLER").strip()
 
 
 def lacks_receipt(info: Path) -> bool:
@@ -60,14 +58,7 @@ def top_level(info: Path, site: Path) -> set[str]:
     """The names in ``site`` that a distribution has files under."""
     start = len(os.path.join(site, ""))
     recorded = {path[start:].partition(os.sep)[0] for path in payload(info, site) if _is_within(path, site)}
-    return recorded or set(_text(info / "top_level.txt").split())
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
+    return recorded or set(text_if_any(info / "top_level.txt").split())
 
 
 def _is_code(path: str, site: Path) -> bool:

@@ -58,7 +58,9 @@ def all_distributions(interpreter: Interpreter) -> Iterator[Distribution]:
 
 
 def read_distribution(info: Path, *, inherited: bool = False) -> Distribution | None:
-    fields = metadata_fields(_text(info / "METADATA") or _text(info / "PKG-INFO") or _text(info))
+    fields = metadata_fields(
+        text_if_any(info / "METADATA") or text_if_any(info / "PKG-INFO") or text_if_any(info)
+    )
     try:
         name, version = canonicalize_name(fields["name"][0]), Version(fields["version"][0])
     except (IndexError, InvalidVersion):
@@ -110,13 +112,13 @@ def metadata_folders(folder: str | Path) -> list[Path]:
 
 def _direct_url(info: Path) -> str | None:
     try:
-        return str(json.loads(_text(info / "direct_url.json"))["url"]).partition("#")[0]
+        return str(json.loads(text_if_any(info / "direct_url.json"))["url"]).partition("#")[0]
     except (KeyError, TypeError, ValueError):
         return None
 
 
 def _with_build(torch: Installed, package: Path) -> Installed:
-    backend = parse_backend(_text(package / "version.py")) or backend_named(torch.version.local or "")
+    backend = parse_backend(text_if_any(package / "version.py")) or backend_named(torch.version.local or "")
     return attrs.evolve(torch, backend=backend, cxx11_abi=_cxx11_abi(package / "lib" / "libc10.so"))
 
 
@@ -146,7 +148,7 @@ def _cxx11_abi(libc10: Path) -> bool | None:
     return constructor[1] != b"Ss" if constructor else None
 
 
-def _text(path: Path) -> str:
+def text_if_any(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError:

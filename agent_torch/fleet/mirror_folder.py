@@ -17,12 +17,12 @@ from urllib.parse import quote, unquote
 import attrs
 from packaging.utils import canonicalize_name
 
-from agent_torch.downloads.download import Downloader, file_sha256, plain_filename
+from agent_torch.downloads.download import Downloader, plain_filename
 from agent_torch.environment.locks import lock
 from agent_torch.index.bucket import LIBTPU, LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
-from agent_torch.model.files import read_text, write_atomically
+from agent_torch.model.files import file_sha256, read_text, write_atomically
 from agent_torch.model.findings import Report
 from agent_torch.model.requires import field_values, metadata_in
 from agent_torch.model.versions import backend_named, dotted

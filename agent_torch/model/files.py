@@ -105,3 +105,13 @@ def local_path(url: str) -> Path | None:
         return None
     path = unquote(found[1], errors="surrogateescape").replace("\0", "")
     return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)
+
+
+def file_sha256(path: str | Path) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

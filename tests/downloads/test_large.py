@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from agent_torch.downloads.download import file_sha256
+from agent_torch.model.files import file_sha256
 from tests.downloads.large import BLOCK_BYTES, interrupted_download
 
 
