@@ -62,7 +62,7 @@ def targets(compared, agent, pth_seconds, scaled):
         ("", "at most 10 times the memory", f"{memory_growth:.1f} times", memory_growth <= 10),
     ]
     verdicts = [(*row, "yes" if is_met else "**no**") for *row, is_met in rows]
-    return _table(("Measure", "Target", "Result", "Met"), verdicts, numeric=False)
+    return table(("Measure", "Target", "Result", "Met"), verdicts, numeric=False)
 
 
 def peers_table(compared):
@@ -88,17 +88,17 @@ def peers_table(compared):
         )
         for name, (cold, warm) in compared.items()
     ]
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def phases_table(phases):
-    return _table(
+    return table(
         ("Phase", "Cold, ms", "Warm, ms"), [(name, *map(_ms, pair)) for name, pair in phases.items()]
     )
 
 
 def agent_table(agent):
-    return _table(("Step", "ms"), [(name, _ms(seconds)) for name, seconds in agent.items()])
+    return table(("Step", "ms"), [(name, _ms(seconds)) for name, seconds in agent.items()])
 
 
 def scale_table(scaled):
@@ -110,7 +110,7 @@ def scale_table(scaled):
         )
         for name, (usual, large) in scaled.items()
     ]
-    return _table(("Input", "Usual, ms", "Tenfold, ms", "Ratio", "Usual, MB", "Tenfold, MB", "Ratio"), rows)
+    return table(("Input", "Usual, ms", "Tenfold, ms", "Ratio", "Usual, MB", "Tenfold, MB", "Ratio"), rows)
 
 
 def savings_table(savings):
@@ -124,14 +124,14 @@ def savings_table(savings):
         row("Replaced by `+cpu` builds: torch, torchvision", lambda saving: saving.replaced),
         row("Added: the XLA runtime", lambda saving: saving.added),
     ]
-    return _table(("MB (wheels)", *(f"`--worker {name}`" for name in savings)), rows)
+    return table(("MB (wheels)", *(f"`--worker {name}`" for name in savings)), rows)
 
 
 def transcript(command, output):
     return f"```console\n$ {command}\n{output.rstrip()}\n```"
 
 
-def _table(header, rows, *, numeric=True):
+def table(header, rows, *, numeric=True):
     rule = ["---", *["---:" if numeric else "---"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 

@@ -27,7 +27,7 @@ from agent_torch.net.http import Session
 from agent_torch.net.parallel import in_parallel
 
 MAX_WHEEL_BYTES = 32 * 10**9
-_AT_ONCE = 4
+_AT_ONCE = 8
 _FAILURES_IN_A_ROW = 3
 _MAX_ATTEMPTS = 100
 _FIRST_PAUSE = 0.25

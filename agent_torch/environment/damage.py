@@ -43,6 +43,11 @@ def record_digest(path: str | Path) -> str:
     return f"sha256={base64.urlsafe_b64encode(bytes.fromhex(file_sha256(path))).rstrip(b'=').decode()}"
 
 
+def record_row(path: Path) -> str:
+    """The RECORD's row for a file of a ``.dist-info``."""
+    return f"{path.parent.name}/{path.name},{record_digest(path)},{path.stat().st_size}"
+
+
 def installer_of(info: Path) -> str:
     return text_if_any(info / "INSTALLER").strip()
 

@@ -6,7 +6,7 @@ import json
 import re
 from pathlib import Path
 
-from agent_torch.environment.damage import record_digest
+from agent_torch.environment.damage import record_row
 from agent_torch.model.credentials import without_secrets
 from agent_torch.model.files import write_atomically
 
@@ -18,6 +18,6 @@ def remove_secrets(info: Path) -> None:
     data = json.dumps({**origin, "url": without_secrets(origin["url"])}).encode()
     write_atomically(path, data)
     if record.exists():
-        row = f"{info.name}/{path.name},{record_digest(path)},{len(data)}".encode()
+        row = record_row(path).encode()
         old_row = re.escape(f"{info.name}/{path.name},".encode()) + rb"[^\r\n]*"
         write_atomically(record, re.sub(old_row, lambda _: row, record.read_bytes()))

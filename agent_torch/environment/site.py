@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Collection, Iterator, Mapping, Sequence
 
 from agent_torch.environment import parking
+from agent_torch.environment.claim import Claim, claimed
 from agent_torch.environment.damage import lacks_files, lacks_receipt
 from agent_torch.environment.direct_urls import remove_secrets
 from agent_torch.environment.distributions import (
@@ -20,10 +21,12 @@ from agent_torch.environment.distributions import (
     read_distribution,
 )
 from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
+from agent_torch.environment.links import is_edited, link_of
 from agent_torch.environment.recovery import remove_debris
 from agent_torch.facts.stack import in_stack
 from agent_torch.model.credentials import without_secrets
 from agent_torch.model.errors import InstallError, cannot_write
+from agent_torch.model.findings import Report
 from agent_torch.model.versions import has_usual_suffix
 from agent_torch.model.wheel import Installed
 
@@ -51,6 +54,16 @@ class Environment:
         self._checks_files = checks_files
         self._sound: set[Installed] = set()
         self._read()
+
+    @classmethod
+    @contextlib.contextmanager
+    def claimed(cls, python: str, report: Report) -> Iterator[tuple[Environment, Claim]]:
+        """Wait for any other install, and clean up after one that was killed."""
+        with claimed(interpreter_at(python).target, report) as claim:
+            environment = cls(python, checks_files=True)
+            environment.recover(claim.since if claim.was_killed else None, report)
+            claim.is_whole = True
+            yield environment, claim
 
     def _read(self) -> None:
         # An editable package may have added a folder to the path.
@@ -82,17 +95,33 @@ class Environment:
                     self._sound.add(package)
         return names
 
-    def recover(self, since: float | None) -> list[str]:
-        """Remove what is half installed, restore the rest, and return what was removed.
+    def recover(self, since: float | None, report: Report) -> None:
+        """Remove what is half installed, and restore the rest.
 
         since: when an install began that has failed, if one is known to have.
         """
         with self._changing():
             removed = remove_debris(self.interpreter, since)
-        if removed or since is not None or parking.parked_in(self.interpreter.path):
+        if removed:
+            report(f"removed what an install has left half done: {', '.join(removed)}")
+        is_stale = bool(removed or since is not None or parking.parked_in(self.interpreter.path))
+        if is_stale:
             self._sound.clear()
-        self.restore()
-        return removed
+        if is_stale or any(each.is_stand_in or _has_secret(each) for each in self._found):
+            self.restore()
+
+    def remove_edited(self, report: Report) -> None:
+        """Remove each package from the store whose files have changed, so that it is linked afresh."""
+        edited = [
+            each.info for each in self.own(self.installed) if link_of(each.info) and is_edited(each.info)
+        ]
+        if edited:
+            report(f"removing what an earlier task has changed: {', '.join(info.stem for info in edited)}")
+            with self._changing():
+                others = [each.info for each in self._found if each.info not in edited]
+                parking.discard(edited, others, self.interpreter.prefix)
+            self._sound.clear()
+            self._read()
 
     def own(self, names: Collection[str]) -> list[Distribution]:
         """The distributions of these projects that are the environment's to change."""
@@ -122,21 +151,28 @@ class Environment:
                 (site / name).parent.mkdir(exist_ok=True)
                 (site / name).write_text(text, encoding="utf-8")
 
-    def restore(self, discarded: Collection[str] = ()) -> set[str]:
-        """Bring back what is parked and was not replaced. Remove every stand-in, and return their names."""
+    def remove_stand_ins(self) -> set[str]:
+        """Returns their names."""
         self.interpreter = interpreter_at(self.python)
-        own = [each for each in all_distributions(self.interpreter) if not each.installed.inherited]
-        stand_ins, real = (
-            [each for each in own if each.is_stand_in],
-            [each for each in own if not each.is_stand_in],
-        )
-        parked = parking.parked_in(self.interpreter.path)
-        replaced = {*discarded, *(each.installed.name for each in real)}
-        gone = []
+        found = list(all_distributions(self.interpreter))
+        stand_ins = [each for each in found if each.is_stand_in and not each.installed.inherited]
         with self._changing():
             for stand_in in stand_ins:
                 shutil.rmtree(stand_in.info)
-            for info in parked:
+        self._found = [each for each in found if not each.is_stand_in]
+        return {each.installed.name for each in stand_ins}
+
+    def restore(self, discarded: Collection[str] = ()) -> set[str]:
+        """Tidy up after an installer, and return the names of the stand-ins that it had.
+
+        What is parked comes back, unless it was replaced or is ``discarded``. No URL keeps a secret.
+        """
+        stood_in = self.remove_stand_ins()
+        own = [each for each in self._found if not each.installed.inherited]
+        replaced = {*discarded, *(each.installed.name for each in own)}
+        gone = []
+        with self._changing():
+            for info in parking.parked_in(self.interpreter.path):
                 distribution = read_distribution(info)
                 if distribution is None or distribution.installed.name in replaced:
                     gone.append(info)
@@ -144,12 +180,10 @@ class Environment:
                     parking.unpark(info)
             remaining = (info for folder in self.interpreter.path for info in metadata_folders(folder))
             parking.discard(gone, remaining, self.interpreter.prefix)
-            for each in real:
-                url = each.installed.url or ""
-                if without_secrets(url) != url and os.access(each.info, os.W_OK):
-                    remove_secrets(each.info)
+            for each in filter(_has_secret, own):
+                remove_secrets(each.info)
         self._read()
-        return {each.installed.name for each in stand_ins}
+        return stood_in
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -157,3 +191,8 @@ class Environment:
             yield
         except OSError as error:
             raise cannot_write(error, self.interpreter.site_packages) from None
+
+
+def _has_secret(distribution: Distribution) -> bool:
+    url = distribution.installed.url or ""
+    return without_secrets(url) != url and os.access(distribution.info, os.W_OK)

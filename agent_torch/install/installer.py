@@ -15,14 +15,17 @@ import attrs
 
 from agent_torch.environment.distributions import installed_packages
 from agent_torch.environment.interpreter import inspect_interpreter
+from agent_torch.environment.uv import uv_program
 from agent_torch.model.credentials import safe_output
-from agent_torch.model.errors import InputError, InstallError
+from agent_torch.model.errors import InstallError
 from agent_torch.model.files import store_text
 from agent_torch.model.line import Line, is_hash_locked
+from agent_torch.net.trust import pip_settings
 
 # pip 20.3 brought the backtracking resolver, and tags such as manylinux_2_28 and macosx_11_0.
 MODERN_PIP = (20, 3)
 _STDERR = 2
+_PIP_LISTS = ("extra-index-url", "find-links", "constraint", "trusted-host", "use-deprecated")
 
 
 class Installer(Protocol):
@@ -40,6 +43,13 @@ class Installer(Protocol):
     def is_uv(self) -> bool:
         """uv sees none of the packages that a virtual environment inherits, and none of pip's settings."""
 
+    @property
+    def flags(self) -> Sequence[str]:
+        """Its command line's flags, after those that pip's configuration stands for."""
+
+    def heeds(self, line: Line) -> bool:
+        """Whether a line of options counts."""
+
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         """Install exactly these lines. Files that may hold credentials go to ``scratch``."""
 
@@ -53,7 +63,11 @@ class Pip:
 
     python: str
     legacy: bool
+    flags: Sequence[str] = ()
     is_uv = False
+
+    def heeds(self, line: Line) -> bool:
+        return True
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         # A pip that we had to upgrade keeps its resolver. One that is too old ignores the variable.
@@ -71,7 +85,11 @@ class Uv:
     python: str
     program: str
     legacy = False
+    flags: Sequence[str] = ()
     is_uv = True
+
+    def heeds(self, line: Line) -> bool:
+        return True
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         # One hash makes pip demand them all. uv has to be told.
@@ -98,23 +116,25 @@ def requirements_file(lines: Sequence[Line], scratch: Path) -> str:
 
 
 def installer_for(python: str) -> Installer:
-    """The interpreter's own pip where it has one, else uv."""
-    python = inspect_interpreter(python).executable
-    pip = installed_packages(python).get("pip")
-    if pip:
-        return Pip(python=python, legacy=pip.version.release < MODERN_PIP or _prefers_legacy_resolver(python))
-    program = shutil.which("uv") or shutil.which("uv", path=os.path.dirname(sys.executable))
-    if not program:
-        raise InputError(
-            f"{python} has no pip, and uv is not on the PATH", f"run `{python} -m ensurepip`, or install uv"
-        )
-    return Uv(python=python, program=program)
+    """The interpreter's own pip where it has one, else the user's uv, else ours."""
+    interpreter = inspect_interpreter(python)
+    python = interpreter.executable
+    if pip := installed_packages(python).get("pip"):
+        flags = pip_flags(interpreter.prefix)
+        legacy = pip.version.release < MODERN_PIP or "--use-deprecated=legacy-resolver" in flags
+        return Pip(python=python, legacy=legacy, flags=flags)
+    return Uv(python=python, program=shutil.which("uv") or uv_program())
 
 
-def _prefers_legacy_resolver(python: str) -> bool:
-    # The list covers pip's variables as well as its files.
-    options = subprocess.run([python, "-m", "pip", "config", "list"], capture_output=True).stdout
-    return b"legacy-resolver" in options
+def pip_flags(prefix: str) -> list[str]:
+    """The flags that stand for the files and variables of an environment's pip."""
+    flags = []
+    for name, value in pip_settings(os.environ, prefix).items():
+        if value.lower() in ("1", "true", "yes", "on"):
+            flags.append(f"--{name}")
+        elif value.lower() not in ("0", "false", "no", "off"):
+            flags += [f"--{name}={each}" for each in (value.split() if name in _PIP_LISTS else [value])]
+    return flags
 
 
 def _marked(text: str) -> str:

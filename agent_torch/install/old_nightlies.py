@@ -12,8 +12,6 @@ import attrs
 from packaging.version import InvalidVersion, Version
 
 from agent_torch.compat.tags import fits
-from agent_torch.downloads.download import Downloader
-from agent_torch.downloads.progress import Progress
 from agent_torch.facts.stack import FAMILY, XLA
 from agent_torch.inputs.wants import active_lines
 from agent_torch.model.errors import InstallError
@@ -48,6 +46,9 @@ def with_installable_nightlies(
 
 def _fetched(wheel: Wheel, tags: str, settings: Settings, scratch: Path, report: Report) -> Path:
     """Download it. An undated nightly changes every day, so only its bytes tell whether it is installed."""
+    from agent_torch.downloads.download import Downloader
+    from agent_torch.downloads.progress import Progress
+
     download, progress = scratch / f"{wheel.name}.whl", Progress(report)
     try:
         receipt = Downloader(settings, progress).download(wheel, scratch / "partial", download)

@@ -12,8 +12,6 @@ from packaging.version import Version
 from agent_torch import pipeline
 from agent_torch.choice.builds import running_releases
 from agent_torch.choice.search import installed_torch
-from agent_torch.downloads.download import why_unavailable
-from agent_torch.downloads.wheel_cache import is_cached
 from agent_torch.environment.site import Packages
 from agent_torch.facts.dependencies import Requires, build_requires
 from agent_torch.facts.releases import releases
@@ -22,7 +20,7 @@ from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.locations import on_pytorch_host
 from agent_torch.install.reconcile import is_pick
 from agent_torch.install.settle import listed_needs
-from agent_torch.model.choice import Request, Source
+from agent_torch.model.choice import Build, Request, Source
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.line import Document
@@ -95,14 +93,24 @@ class Planner:
         build = plan.build
         if build is None or build.source is Source.OWN:
             return []
-        metadata = self.catalog.requires(build.wheel) if build.wheel else None
-        if kept := plan.picks[0].kept:
-            # An image's dependencies are the image's business.
-            metadata = () if kept.inherited or build.foreign else kept.requires
-        known = build_requires(build, self.worker) if metadata is None else Requires(metadata)
+        metadata = self._torch_metadata(plan, build)
+        known = self.torch_requires(plan)
         needs = read_needs(known.lines if known else (), f"torch {build.version}")
         needs = [need for need in needs if need.applies_to(self.worker) and not need.url]
         return [need for need in needs if metadata is not None or need.name in plan.request.projects]
+
+    def torch_requires(self, plan: Plan) -> Requires | None:
+        """The chosen torch's Requires-Dist lines, by its metadata or else by the facts."""
+        if plan.build is None:
+            return None
+        metadata = self._torch_metadata(plan, plan.build)
+        return build_requires(plan.build, self.worker) if metadata is None else Requires(metadata)
+
+    def _torch_metadata(self, plan: Plan, build: Build) -> Sequence[str] | None:
+        if kept := plan.picks[0].kept:
+            # An image's dependencies are the image's business.
+            return () if kept.inherited or build.foreign else kept.requires
+        return self.catalog.requires(build.wheel) if build.wheel else None
 
     def conflicts(self, plan: Plan, needs: Sequence[Need]) -> list[tuple[Need, Need]]:
         """Each need of torch's that the list, or an upper limit of one of its packages, rules out."""
@@ -182,7 +190,10 @@ class Planner:
             wheel, present = pick.wheel, self.installed.get(pick.name)
             if pick.source is not Source.WHEEL or not (wheel and on_pytorch_host(wheel.url)):
                 continue
-            if (present and is_pick(present, pick)) or is_cached(wheel, self.settings):
+            from agent_torch.downloads.download import why_unavailable
+            from agent_torch.downloads.store import is_stored
+
+            if (present and is_pick(present, pick)) or is_stored(wheel, self.settings):
                 continue
             if host_of(wheel.url) not in self._outages:
                 self._outages[host_of(wheel.url)] = why_unavailable(wheel, self.settings)

@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Collection, Mapping, Sequence
 
 import attrs
 from packaging.version import Version
 
-from agent_torch.downloads.wheel_cache import cached_wheels
-from agent_torch.environment.claim import claimed
-from agent_torch.environment.site import Environment, Packages, interpreter_at
+from agent_torch.environment.site import Environment, Packages
 from agent_torch.facts.releases import FIRST
 from agent_torch.facts.stack import NEEDING_TORCH, XLA
 from agent_torch.install.checks import Checker, broken_pins, touched
@@ -37,6 +35,9 @@ from agent_torch.net.trust import sharing_trust
 from agent_torch.plan import Plan, summary
 from agent_torch.projects import project_named
 
+if TYPE_CHECKING:
+    from agent_torch.install.fetch import Fetch
+
 # The last pip that the agent allows on any Python before 3.12.
 _NEWER_PIP = f">={dotted(MODERN_PIP)},<22.3"
 _NEW_PLATFORM_TAG = re.compile(r"manylinux_\d|macosx_(1[1-9]|[2-9]\d)_")
@@ -48,6 +49,7 @@ class InstallSession(contextlib.ExitStack):
     It has the environment to itself. Closing it removes what is half done, and brings the old stack back if
     the new one did not arrive.
 
+    keeps_edits: whether a package from the store stays although someone has changed its files.
     before: what the environment held at the start.
     scratch: a private folder, for files that may hold credentials.
     is_degraded: whether a part is missing or damaged, which the next install should try again.
@@ -55,16 +57,25 @@ class InstallSession(contextlib.ExitStack):
 
     plan: Plan
 
-    def __init__(self, installer: Installer, worker: Worker, settings: Settings, show: Report) -> None:
+    def __init__(
+        self,
+        installer: Installer,
+        worker: Worker,
+        settings: Settings,
+        show: Report,
+        *,
+        keeps_edits: bool = True,
+    ) -> None:
         super().__init__()
         self._installer, self._worker, self._settings, self._show = installer, worker, settings, show
         self.is_degraded = False
+        self._may_link = True
         self._findings: list[Finding] = []
         self._given: Collection[Line] = ()
         self._replaced: set[str] = set()
         self._torches: Sequence[Version] = ()
         try:
-            self._open()
+            self._open(keeps_edits)
         except BaseException:
             self.close()
             raise
@@ -193,31 +204,75 @@ class InstallSession(contextlib.ExitStack):
         """Fetch what a stage lacks, and install it beside ``rest``. The old files go only after that."""
         environment = self.environment
         swap = Swap(self.plan, stage, environment, self._installer)
-        wheels = [pick.wheel for pick in swap.missing if pick.wheel and pick.source is Source.WHEEL]
-        swap.use(cached_wheels(wheels, self._settings, self._report))
+        fetch = self._fetch(swap, rest)
         if present := [str(pick) for pick in swap.present if pick.optional == (stage is Stage.OPTIONAL)]:
             self._show(f"installed already: {', '.join(present)}")
-        if not swap.is_due(rest):
+        needs_installer = swap.needs_installer(rest)
+        if not (needs_installer or swap.outdated or swap.linked):
             return
-        self._upgrade_pip_for(swap.missing, [line for line in rest if line.is_options])
+        self._upgrade_pip_for(swap.unlinked, [line for line in rest if line.is_options])
+        self._set_aside(swap)
+        if needs_installer:
+            self._install_beside_stand_ins(swap, rest)
+        # The links come last, as they cannot fail for a typo or a server.
+        is_linked = self._link(fetch, swap) if fetch and swap.linked else True
+        if is_linked:
+            environment.restore(swap.outdated)
+        if swap.loses_extras or not is_linked:
+            self._swap(stage, rest)
+
+    def _fetch(self, swap: Swap, rest: Sequence[Line]) -> Fetch | None:
+        if not (self._settings.wheel_cache_gb and (swap.missing or swap.lacking({}))):
+            return None
+        # A list without torch never gets here, and need not load the downloader.
+        from agent_torch.install.fetch import Fetch
+        from agent_torch.install.indexes import indexes_of
+
+        fetch = Fetch(
+            plan=self.plan,
+            planner=self._planner,
+            indexes=indexes_of(self._installer, [*rest, *swap.options]),
+            interpreter=self.environment.interpreter if self._may_link else None,
+            scratch=self.scratch,
+            report=self._report,
+        )
+        fetch.run(swap, rest)
+        return fetch
+
+    def _set_aside(self, swap: Swap) -> None:
+        environment = self.environment
         if swap.outdated:
             old = ", ".join(f"{name} {environment.installed[name].version}" for name in sorted(swap.outdated))
             self._show(f"replacing or removing what does not go with {self.plan.picks[0]}: {old}")
         # Only its installer knows the files of a package that has no RECORD.
-        own = environment.own(swap.outdated)
+        leaving = {*swap.outdated, *swap.linked}
+        own = environment.own(leaving)
         if unrecorded := {each.installed.name for each in own if not (each.info / "RECORD").exists()}:
             self._installer.uninstall(sorted(unrecorded))
             environment.restore()
-        environment.park(swap.outdated, back_up=True)
+        environment.park(leaving, back_up=True)
+
+    def _install_beside_stand_ins(self, swap: Swap, rest: Sequence[Line]) -> None:
+        environment = self.environment
         environment.park(swap.kept)
         # pip takes the system's package for the chosen one if their versions agree, and cannot remove it.
-        hidden = [StandIn(pick.name, NEWEST) for pick in swap.missing if pick.name in environment.inherited]
+        hidden = [StandIn(pick.name, NEWEST) for pick in swap.unlinked if pick.name in environment.inherited]
         for stand_in in (*hidden, *swap.stand_ins):
             environment.place(stand_in.files)
         self._installer.install([*swap.lines(self.scratch), *rest], self.scratch)
-        environment.restore(swap.outdated)
-        if swap.loses_extras:
-            self._swap(stage, rest)
+        environment.remove_stand_ins()
+
+    def _link(self, fetch: Fetch, swap: Swap) -> bool:
+        """False where that has failed and was taken back, so that the installer must do it."""
+        from agent_torch.downloads.store import CannotLink
+
+        try:
+            fetch.link(swap.linked)
+        except CannotLink as error:
+            self._report(Code.CACHE_UNUSABLE.note(f"{error.message}; the installer will install the stack"))
+            self.environment.recover(self._claim.since, self._show)
+            self._may_link = False
+        return self._may_link
 
     def _add_optional(self) -> None:
         """Install a runtime that nobody asked for. It displaces nothing, and its failure costs a warning."""
@@ -227,7 +282,7 @@ class InstallSession(contextlib.ExitStack):
         try:
             self._swap(Stage.OPTIONAL, [*rest, *limiting_constraints(self.plan.request.needs, rest)])
         except InstallError as error:
-            self._recover(self._claim.since)
+            self.environment.recover(self._claim.since, self._show)
             # An earlier task may have left the other half.
             self.environment.park({pick.name for pick in optional})
             self.environment.restore({pick.name for pick in optional})
@@ -252,26 +307,22 @@ class InstallSession(contextlib.ExitStack):
             self._findings.append(news)
         self._show(news)
 
-    def _open(self) -> None:
-        """Wait for any other install, and clean up after one that was killed."""
-        interpreter = interpreter_at(self._installer.python)
-        self._claim = self.enter_context(claimed(interpreter.target, self._show))
+    def _open(self, keeps_edits: bool) -> None:
+        self.environment, self._claim = self.enter_context(
+            Environment.claimed(self._installer.python, self._show)
+        )
         self.scratch = self._claim.scratch
-        self.enter_context(sharing_trust(interpreter.prefix, self.scratch, with_uv=self._installer.is_uv))
-        self.environment = Environment(self._installer.python, checks_files=True)
-        self._recover(self._claim.since if self._claim.was_killed else None)
+        prefix = self.environment.interpreter.prefix
+        self.enter_context(sharing_trust(prefix, self.scratch, with_uv=self._installer.is_uv))
+        if not keeps_edits:
+            self.environment.remove_edited(self._show)
         if damaged := sorted(self.environment.damaged):
             self._show(f"installed twice, or with files missing: {', '.join(damaged)}")
         self.before = self.environment.installed
-        self._claim.is_whole = True
-
-    def _recover(self, since: float | None) -> None:
-        if removed := self.environment.recover(since):
-            self._show(f"removed what an install has left half done: {', '.join(removed)}")
 
     def _clean_up(self) -> None:
         if not self._claim.is_whole:
-            self._recover(self._claim.since)
+            self.environment.recover(self._claim.since, self._show)
             self._claim.is_whole = True
             if "torch" in self.before and "torch" not in self.environment.installed:
                 self._show("the environment has no torch now; run the install again")

@@ -60,7 +60,9 @@ class StandIn:
         """Its ``.dist-info``. METADATA comes first, so that a half-written one is known for what it is."""
         fields = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
         fields.append(f"Summary: {STAND_IN_SUMMARY}")
-        fields += [f"Requires-Dist: {need.requirement}" for need in self.needs]
+        fields += [
+            f"Requires-Dist: {need.requirement}{f' @ {need.url}' * bool(need.url)}" for need in self.needs
+        ]
         info = f"{self.stem}.dist-info"
         files = {
             f"{info}/METADATA": "\n".join([*fields, ""]),

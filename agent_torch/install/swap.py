@@ -8,7 +8,7 @@ from typing import Collection, Mapping, Sequence
 from packaging.specifiers import SpecifierSet
 
 from agent_torch.environment.site import Environment, Packages
-from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, in_stack
+from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, in_stack, is_torchs_library
 from agent_torch.inputs.locations import path_at
 from agent_torch.install.installer import Installer
 from agent_torch.install.reconcile import is_from, is_pick, is_same_url, outdated
@@ -17,7 +17,7 @@ from agent_torch.model.choice import Pick, Source
 from agent_torch.model.entry import Stage
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Need, applies, installed_needs, read_needs
-from agent_torch.model.versions import NEWEST, is_plain, version_within
+from agent_torch.model.versions import NEWEST, is_plain, overlap, version_within
 from agent_torch.model.wheel import Installed, Wheel
 from agent_torch.plan import Plan
 
@@ -27,6 +27,7 @@ class Swap:
 
     missing: the picks that the environment lacks.
     outdated: the names of the packages that must go.
+    linked: what comes from the store, and not from the installer.
     """
 
     def __init__(self, plan: Plan, stage: Stage, environment: Environment, installer: Installer) -> None:
@@ -37,12 +38,40 @@ class Swap:
         self._picks = [pick for pick in plan.picks if stage is Stage.OPTIONAL or not pick.optional]
         self._sources = {line.name: relocated(line) for line in plan.lines if line.url and line.installs}
         self._cached: Mapping[Wheel, Path] = {}
+        self.linked: Packages = {}
         self._survey()
 
-    def use(self, cached: Mapping[Wheel, Path]) -> None:
-        """Install these wheels from this machine's files."""
+    def use(self, cached: Mapping[Wheel, Path], linkable: Packages) -> None:
+        """Take these wheels from this machine's files, and link what is needed of the ``linkable``."""
         self._cached = cached
         self._survey()
+        needs, missing = self._needs(linkable), {pick.name for pick in self.missing}
+        libraries = {need.name for need in needs if self._is_by_name(need)}
+        # Where needs contradict each other, each installer has its own way out.
+        libraries -= {need.name for need in needs if not self._is_met(need, self._after(linkable))}
+        self.linked = {name: package for name, package in linkable.items() if name in missing | libraries}
+
+    def lacking(self, coming: Packages) -> list[Need]:
+        """What the installer's indexes must supply of the stack beside these: one need for each project."""
+        packages, needs = self._after(coming), self._needs(coming)
+        # A torch that is only expected has yet to be found.
+        unmet = [need for need in needs if need.name == "torch" or not self._is_met(need, packages)]
+        lacking = []
+        for name in dict.fromkeys(need.name for need in unmet if self._is_by_name(need)):
+            same = [need for need in needs if need.name == name]
+            if overlap(*(need.versions for need in same)) and not any(need.url for need in same):
+                lacking.append(Need(name, SpecifierSet(",".join(str(need.versions) for need in same))))
+        return lacking
+
+    def allows(self, name: str, sha256: str) -> bool:
+        """Whether the list's hashes, if it has any, admit this file."""
+        hashes = [option.value for line, _ in self._lines if line.name == name for option in line.hashes]
+        return not self._plan.request.hash_locked or f"sha256:{sha256}" in map(str.lower, hashes)
+
+    @property
+    def unlinked(self) -> list[Pick]:
+        """The missing picks that are left to the installer."""
+        return [pick for pick in self.missing if pick.name not in self.linked]
 
     @property
     def present(self) -> list[Pick]:
@@ -52,29 +81,31 @@ class Swap:
         ]
 
     @property
+    def options(self) -> list[Line]:
+        return [line for line, _ in self._lines if line.is_options]
+
+    @property
     def kept(self) -> list[str]:
         return [pick.name for pick in self._picks if pick.source is Source.INSTALLED]
 
-    def is_due(self, rest: Sequence[Line]) -> bool:
+    def needs_installer(self, rest: Sequence[Line]) -> bool:
         """Whether the installer has anything to do, for the stack or for the rest of the list."""
-        if self.missing or self.outdated or any(self._may_change(*pair) for pair in self._lines):
+        if self.unlinked or any(self._may_change(*pair) for pair in self._lines):
             return True
-        roots = [need for need in self._plan.request.needs if in_stack(need.name)]
-        roots += [line.need for line, _ in self._lines if line.installs]
-        replaceable = {name: package for name, package in self._installed.items() if name not in self.kept}
-        needs = [*installed_needs(roots, replaceable, self._plan.worker), *self._needs_of_kept()]
-        return not all(map(self._is_met, [*needs, *(line.need for line in rest if line.installs)]))
+        needs = [*self._needs(self.linked), *(line.need for line in rest if line.installs)]
+        packages = self._after(self.linked)
+        return not all(self._is_met(need, packages) for need in needs)
 
     @property
     def loses_extras(self) -> bool:
         """Whether a line becomes a bare URL, which has no extras. A lock lists what they would bring."""
-        bare = [line for line, pick in self._lines if pick in self.missing and self._needs_bare_url(line)]
+        bare = [line for line, pick in self._lines if pick in self.unlinked and self._needs_bare_url(line)]
         return any(line.extras for line in bare) and not self._plan.request.hash_locked
 
     @property
     def stand_ins(self) -> list[StandIn]:
         """Those that last through this pass, for packages that the installer must leave as they are."""
-        return [*map(self._holding, self.kept), *self._other_flavours()]
+        return [*map(self._holding, self.kept), *self._of_linked(), *self._other_flavours()]
 
     def lines(self, scratch: Path) -> list[Line]:
         hashed, stand_ins = self._plan.request.hash_locked, self.stand_ins
@@ -107,10 +138,41 @@ class Swap:
             is_right = is_pick(package, pick) or bool(path and is_same_url(package.url or "", path.as_uri()))
         return pick.name if is_right else None
 
-    def _is_met(self, need: Need) -> bool:
+    def _after(self, coming: Packages) -> Packages:
+        """What the environment holds once the outdated packages have made way for these."""
+        staying = {name: package for name, package in self._installed.items() if name not in self.outdated}
+        # A missing pick that is there is the system's, and will be hidden.
+        for pick in self.missing:
+            staying.pop(pick.name, None)
+        return {**staying, **coming}
+
+    def _needs(self, coming: Packages) -> list[Need]:
+        """All that the stack needs then, of its own projects and of others."""
+        roots = [need for need in self._plan.request.needs if in_stack(need.name)]
+        roots += [line.need for line, _ in self._lines if line.installs]
+        replaceable = {
+            name: package for name, package in self._after(coming).items() if name not in self.kept
+        }
+        return [*installed_needs(roots, replaceable, self._plan.worker), *self._needs_of_kept()]
+
+    def _is_by_name(self, need: Need) -> bool:
+        """Whether an installer would look this project of the stack up in its indexes."""
+        pick = next((pick for pick in self._picks if pick.name == need.name), None)
+        if pick:
+            return pick in self.missing and pick.source in (Source.PYPI, Source.PAGE)
+        return is_torchs_library(need.name) and need.name not in self._sources
+
+    def _of_linked(self) -> list[StandIn]:
+        needs = [need for need in self._needs(self.linked) if need.name not in (*self.linked, *NEEDING_TORCH)]
+        return [
+            StandIn(name, package.version, [need for need in needs if need.owner == name])
+            for name, package in self.linked.items()
+        ]
+
+    def _is_met(self, need: Need, packages: Packages) -> bool:
         if self._is_covered(need):
             return True
-        package = self._installed.get(need.name)
+        package = packages.get(need.name)
         return package is not None and any(map(need.admits_release, package.stands_for))
 
     def _is_covered(self, need: Need) -> bool:

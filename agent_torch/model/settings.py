@@ -32,7 +32,7 @@ class Settings:
     table: str | None = None
     cache_dir: str = "~/.cache/agent-torch"
     timeout: float = 5.0
-    wheel_cache_gb: float = 0.0
+    wheel_cache_gb: float = 40.0
     offline: bool = False
     nearest: bool = False
     strict: bool = False

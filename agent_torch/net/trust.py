@@ -45,7 +45,7 @@ class Trust:
 
 def configured_trust(environ: Mapping[str, str], prefix: str = sys.prefix) -> Trust:
     """From pip's files and variables, and from those of requests, OpenSSL and uv."""
-    pip = _pip_settings(environ, prefix)
+    pip = pip_settings(environ, prefix)
     named = [
         pip.get("cert"),
         *map(environ.get, _BUNDLE_VARIABLES),
@@ -77,8 +77,8 @@ def sharing_trust(prefix: str, scratch: Path, *, with_uv: bool) -> Iterator[None
     if trust.proxy:
         variables["PIP_PROXY"] = trust.proxy
     # git reads these too, so they are set only where the installer knows no others.
-    if trust.proxy and with_uv:
-        variables.update(dict.fromkeys([*_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES)], trust.proxy))
+    if with_uv:
+        variables.update(proxy_variables(trust))
     saved = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -87,6 +87,12 @@ def sharing_trust(prefix: str, scratch: Path, *, with_uv: bool) -> Iterator[None
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(saved)
+
+
+def proxy_variables(trust: Trust) -> dict[str, str]:
+    """pip's proxy, as other programs are told it."""
+    names = [*_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES)]
+    return dict.fromkeys(names, trust.proxy) if trust.proxy else {}
 
 
 def public_authorities() -> list[str]:
@@ -109,7 +115,7 @@ def certificates_in(places: Iterable[str]) -> list[bytes]:
     return list(found)
 
 
-def _pip_settings(environ: Mapping[str, str], prefix: str) -> dict[str, str]:
+def pip_settings(environ: Mapping[str, str], prefix: str) -> dict[str, str]:
     """As ``pip install`` would see them: a later file overrules, and a variable overrules all."""
     files = configparser.RawConfigParser(strict=False)
     for path in _pip_files(environ, prefix):

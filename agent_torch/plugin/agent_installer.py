@@ -17,7 +17,7 @@ from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
 from agent_torch.inputs.formats import read_document
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.wants import project_of
-from agent_torch.install.installer import MODERN_PIP, installer_failure, requirements_file
+from agent_torch.install.installer import MODERN_PIP, installer_failure, pip_flags, requirements_file
 from agent_torch.model.line import Document, Line
 
 _LEGACY_FLAG = "legacy-resolver"
@@ -90,9 +90,16 @@ class AgentInstaller:
         flags = self._manager.install_flags()
         return not self.is_uv and (self._was_old or any(_LEGACY_FLAG in flag for flag in flags))
 
+    @property
+    def flags(self) -> list[str]:
+        return [*([] if self.is_uv else pip_flags(self.interpreter.prefix)), *self._manager.install_flags()]
+
+    def heeds(self, line: Line) -> bool:
+        return not is_ignored(line)
+
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         """Install without the task's own index lines, as the agent does."""
-        path = requirements_file([line for line in lines if not is_ignored(line)], scratch)
+        path = requirements_file(list(filter(self.heeds, lines)), scratch)
         with self._failing_clearly():
             self._manager.install_from_file(path)
         self._keep_resolver()

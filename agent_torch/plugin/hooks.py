@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import inspect
 import io
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from agent_torch.model.credentials import hide_credentials
+from agent_torch.plugin.log import explained
 
 if TYPE_CHECKING:
     from agent_torch.plugin.installation import Installation
@@ -68,6 +70,15 @@ class Hooks:
             call["requirements_list"], lambda sections: call.proceed(requirements_list=sections)
         )
 
+    def restore_venv(self, call: Call) -> Any:
+        venv = call.proceed()
+        if not (self.task and venv):
+            return venv
+        from agent_torch.plugin.venv_cache import complete_venv
+
+        with explained():
+            return venv if complete_venv(Path(str(venv)), self.task.settings) else None
+
     def install(self, call: Call) -> Any:
         """Not reached on a cache hit, so there the next three hooks have nothing to do."""
         if not self.task:
@@ -112,6 +123,13 @@ class Hooks:
         if self.task and not self.task.was_built:
             self.task.review_cached_venv()
         return self.task.portable(freeze) if self.task else freeze
+
+    def cache_venv(self, call: Call) -> Any:
+        if not (self.task and call["self"].is_cached_enabled()):
+            return call.proceed()
+        from agent_torch.plugin.venv_cache import add_venv
+
+        return add_venv(Path(str(call["source_folder"])), call.proceed)
 
     def task_variables(self, call: Call) -> Any:
         """The last step before the task starts. The agent may ask twice."""

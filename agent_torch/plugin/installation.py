@@ -11,7 +11,6 @@ from clearml_agent.helper.package.conda_api import CondaAPI
 from clearml_agent.helper.package.pytorch import PytorchRequirement
 from packaging.utils import canonicalize_name
 
-from agent_torch.environment.claim import claimed
 from agent_torch.environment.site import Environment
 from agent_torch.facts.stack import NEEDING_TORCH
 from agent_torch.install.installer import render
@@ -130,20 +129,17 @@ class Installation:
 
     def _recover(self) -> None:
         """A task without requirements may get the venv of a killed one, and would have it cached."""
-        with optional("check the venv"):
-            environment = Environment(self._task.python, checks_files=True)
-            with claimed(environment.interpreter.target, say) as claim:
-                environment.recover(claim.since if claim.was_killed else None)
-                claim.is_whole = True
+        with optional("check the venv"), Environment.claimed(self._task.python, say) as (environment, _):
+            environment.remove_edited(say)
             self._task.is_degraded |= bool(environment.damaged)
 
     def _begin(self, document: Document) -> InstallSession:
         self._close()
-        self._has_begun = True
         installer = self._installer = AgentInstaller(PackageManager._selected_manager)
-        self._session = InstallSession(
-            installer, self._task.worker(installer.interpreter), self._task.settings, say
-        )
+        worker = self._task.worker(installer.interpreter)
+        # An edit that is there before this task's build is an earlier task's.
+        keeps_edits, self._has_begun = self._has_begun, True
+        self._session = InstallSession(installer, worker, self._task.settings, say, keeps_edits=keeps_edits)
         self._session.make_plan(document)
         return self._session
 

@@ -33,6 +33,9 @@ def portable(
     """Rewrite a freeze by the task's lines and the environment alone, so a cached venv gives the same."""
     listed = {line.name for line in asked if line.name and _was_obeyed(line, installed.get(line.name))}
     unwanted = {_OURSELVES, *_only_for_this_worker(installed, listed)}
+    if "uv" in installed and installed["uv"].inherited and "uv" not in listed:
+        # It came with this package, and the agent would take its pin for the uv to build with.
+        unwanted.add("uv")
     record = []
     for text in freeze:
         frozen = parse_line(text)

@@ -38,7 +38,15 @@ def begin(agent: Any, record: Any) -> Task | None:
         except AgentKeyError as error:
             say(f"warning: not active, so torch is left to the agent: {error}")
             return None
-    return Task(agent, record, settings, environ)
+    return Task(agent, record, _with_lasting_cache(settings, config), environ)
+
+
+def _with_lasting_cache(settings: Settings, config: Any) -> Settings:
+    """In docker mode the home folder ends with the container, and the agent mounts its download cache."""
+    mount = os.path.expanduser(str(config.get("agent.pip_download_cache.path", None) or ""))
+    if "cache_dir" in settings.sources or not os.path.ismount(mount) or os.path.ismount(settings.cache_dir):
+        return settings
+    return attrs.evolve(settings, cache_dir=os.path.join(mount, "agent-torch"))
 
 
 class Task:

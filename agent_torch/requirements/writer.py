@@ -10,10 +10,10 @@ from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.entry import Action, Entry
 from agent_torch.model.line import Document, Line
 
-Store = Callable[[str], str]
+SaveText = Callable[[str], str]
 
 
-def write(document: Document, entries: Sequence[Entry], store: Store) -> str:
+def write(document: Document, entries: Sequence[Entry], store: SaveText) -> str:
     """Write a document as its entries change it. An included file that changed replaces its ``-r`` line.
 
     Constraints cannot stand among requirements, so ``store`` saves their new text and returns its URL.
@@ -28,7 +28,7 @@ def write(document: Document, entries: Sequence[Entry], store: Store) -> str:
 
 
 class _Writer:
-    def __init__(self, changes: Mapping[Line, Entry], store: Store) -> None:
+    def __init__(self, changes: Mapping[Line, Entry], store: SaveText) -> None:
         self._changes = changes
         self._store = store
         self._written: set[Document] = set()

@@ -5,7 +5,7 @@ It says "ready", waits for a line on stdin, prints each wheel's path, and lives 
 
 import sys
 
-from agent_torch.downloads.wheel_cache import cached_wheels
+from agent_torch.downloads.store import Store
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import wheel_at
 
@@ -15,6 +15,6 @@ if __name__ == "__main__":
     settings = Settings(index_url=(wheels[0].url.partition("/whl")[0],), cache_dir=cache, wheel_cache_gb=10)
     print("ready", flush=True)
     sys.stdin.readline()
-    for path in cached_wheels(wheels, settings, lambda line: print(line, file=sys.stderr)).values():
-        print(path, flush=True)
+    for stored in Store(settings, lambda line: print(line, file=sys.stderr)).fetch(wheels).values():
+        print(stored.path, flush=True)
     sys.stdin.read()

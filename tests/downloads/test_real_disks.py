@@ -15,7 +15,7 @@ PROGRAM = """
 import contextlib, json, pathlib, subprocess, sys
 from agent_torch.model.settings import Settings
 from agent_torch.index.catalog import Catalog
-from agent_torch.downloads.wheel_cache import cached_wheels
+from agent_torch.downloads.store import Store
 
 index, folder, fault = sys.argv[1:]
 settings = Settings(index_url=(index,), cache_dir=folder, wheel_cache_gb=1)
@@ -23,7 +23,7 @@ settings = Settings(index_url=(index,), cache_dir=folder, wheel_cache_gb=1)
 def task(*projects):
     lookup, log = Catalog(settings).lookup(projects), []
     wheels = [each.wheels(each.versions[0])[0] for each in lookup.listings.values()]
-    cached = [wheel.name for wheel in cached_wheels(wheels, settings, log.append)]
+    cached = [wheel.name for wheel in Store(settings, log.append).fetch(wheels)]
     return {"cached": cached, "log": log, "warnings": lookup.warnings, "notes": lookup.notes}
 
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", folder], check=True)

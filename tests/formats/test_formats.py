@@ -9,7 +9,7 @@ import pytest
 
 import agent_torch
 from agent_torch.cli.main import main
-from agent_torch.downloads.wheel_cache import cached_wheels
+from agent_torch.downloads.store import Store
 from agent_torch.model.settings import Settings
 
 
@@ -58,4 +58,4 @@ def test_the_page_cache_and_the_wheel_cache(stored):
 
     wheel = plan.choice.torch.wheel
     gone = attrs.evolve(wheel, url=(stored / "gone" / wheel.filename).as_uri())
-    assert cached_wheels([gone], Settings(cache_dir=cache_dir, wheel_cache_gb=1), print)[gone].is_file()
+    assert Store(Settings(cache_dir=cache_dir), print).fetch([gone])[gone].path.is_file()

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from agent_torch.downloads.wheel_cache import cached_wheels
+from agent_torch.downloads.store import Store
 from agent_torch.model.settings import Settings
 from agent_torch.net.hosts import Hosts
 from tests.index.samples import (
@@ -81,7 +81,9 @@ def test_a_signed_link_opens_the_metadata_and_the_download_also_on_a_copy_under_
     assert found.authorized(wheel.url) == f"{wheel.url}?token=s3cr"
     assert found.requires(wheel) == ("sympy",)
     settings = Settings(index_url=(index.url,), cache_dir=str(tmp_path / "cache"), wheel_cache_gb=1)
-    assert cached_wheels([wheel], settings, log.append)[wheel].read_bytes() == index.files[f"/copy/whl/{CPU}"]
+    assert (
+        Store(settings, log.append).fetch([wheel])[wheel].path.read_bytes() == index.files[f"/copy/whl/{CPU}"]
+    )
     assert "s3cr" not in f"{wheel!r} {log}" and b"s3cr" not in cached_bytes(tmp_path)
 
 

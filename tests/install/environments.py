@@ -22,7 +22,13 @@ PIPS = {
     "pip": ("3.12", "pip>=25"),
 }
 SLOW_PIPS = [pytest.param(name, marks=pytest.mark.slow) for name in PIPS]
-INSTALLERS = ["uv", *SLOW_PIPS]
+# Without the store, the installer brings the stack itself. So it does after any failure of the store.
+ALONE = " alone"
+INSTALLERS = [
+    "uv",
+    *SLOW_PIPS,
+    *(pytest.param(name + ALONE, marks=pytest.mark.slow) for name in ("uv", "pip")),
+]
 
 LINUX = {"os": "linux", "arch": "x86_64", "glibc": "2.35", "python": "3.11"}
 WORKERS = {
@@ -80,6 +86,9 @@ class Environment:
     """A new virtual environment. ``installer`` is uv, a key of PIPS, or ``local-pip[-legacy]``."""
 
     def __init__(self, folder, installer, index, monkeypatch, capfd):
+        if installer.endswith((ALONE, "20.1.1")):
+            monkeypatch.setenv("AGENT_TORCH_WHEEL_CACHE_GB", "0")
+        installer = installer.replace(ALONE, "")
         self.folder, self.installer, self.index, self._capfd = folder, installer, index, capfd
         self._monkeypatch = monkeypatch
         base = _base_python(installer)

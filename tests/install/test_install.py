@@ -2,7 +2,6 @@ import base64
 import hashlib
 import io
 import json
-import sys
 
 import pytest
 
@@ -74,10 +73,10 @@ def test_an_empty_file_installs_nothing(env, index):
     assert not index.requests
 
 
-def test_an_environment_with_no_installer_gets_a_clear_error(uv_env, monkeypatch, tmp_path):
+def test_an_environment_with_no_installer_gets_the_uv_that_came_with_us(uv_env, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(sys, "executable", uv_env.python)
-    assert "ensurepip" in uv_env.install("plain\n", status=2)
+    uv_env.install("plain\n")
+    assert uv_env.versions == {"plain": "1.0"}
 
 
 def test_a_missing_interpreter_gets_a_clear_error(tmp_path, capsys):

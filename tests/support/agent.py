@@ -88,7 +88,7 @@ class Daemon:
     settings: more keys for the ``agent_torch`` block; None leaves a key out. The hosts are the index's.
     config: HOCON that follows the basic configuration, such as
         ``agent.package_manager.system_site_packages: true``.
-    environ, arguments: more variables and options for the daemon.
+    environ, arguments: more variables and options for the daemon. None leaves a variable out.
     path: folders with more programs for it, such as uv.
     version, python: the agent's release, and the interpreter that it and its tasks run on.
     python_binary: another interpreter for its tasks, such as one whose system packages hold a torch.
@@ -126,7 +126,8 @@ class Daemon:
         self._binary = "python" if python_binary else f"python{self._release}"
         (self.home / "tmp").mkdir(parents=True)
         self.config_file.write_text(f"{self._basic_config(worker, settings, python_binary)}\n{config}\n")
-        self.environ = {**self._basic_environ(registries, path), **(environ or {})}
+        environ = {**self._basic_environ(registries, path), **(environ or {})}
+        self.environ = {name: value for name, value in environ.items() if value is not None}
         cluster.server.queues[queue].clear()
         self._process = None
         if started:

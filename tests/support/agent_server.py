@@ -123,7 +123,11 @@ class ApiServer(LoopbackServer):
             }
         if endpoint == "queues.get_next_task":
             queue = self.queues[request["queue"]]
-            return {"entry": {"task": queue.popleft().id}} if queue else {}
+            if not queue:
+                return {}
+            task = queue.popleft()
+            task.taken_at = time.time()
+            return {"entry": {"task": task.id}}
         if endpoint == "workers.get_runtime_properties":
             return {"runtime_properties": []}
         if endpoint == "workers.get_all":

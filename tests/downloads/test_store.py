@@ -10,8 +10,9 @@ from pathlib import Path
 import attrs
 import pytest
 
-from agent_torch.downloads import wheel_cache
-from agent_torch.downloads.wheel_cache import GRACE_SECONDS, cached_wheels
+from agent_torch.downloads import store
+from agent_torch.downloads.store import Store
+from agent_torch.downloads.store_folder import FOLDER, GRACE_SECONDS
 from agent_torch.environment.locks import try_lock
 from agent_torch.model.errors import InstallError
 from agent_torch.model.settings import Settings
@@ -37,7 +38,8 @@ def get(index, cache, log):
     def run(*wheels, **changes):
         settings = Settings(index_url=(index.url,), cache_dir=str(cache), wheel_cache_gb=1)
         log.clear()
-        return cached_wheels(wheels, attrs.evolve(settings, **changes), log.append)
+        fetched = Store(attrs.evolve(settings, **changes), log.append).fetch(wheels)
+        return {wheel: each.path for wheel, each in fetched.items()}
 
     return run
 
@@ -74,7 +76,8 @@ def stored(cache):
 
 
 def age(path, seconds):
-    os.utime(path, (time.time() - seconds,) * 2)
+    for file in (path, *Path(path).parents[1].glob("verified")):
+        os.utime(file, (time.time() - seconds,) * 2)
 
 
 def releases(index, count):
@@ -86,7 +89,7 @@ def left_by_a_finished_task(tasks, *wheels):
     return [Path(line) for line in task.communicate("\n")[0].splitlines()]
 
 
-def test_the_cache_is_off_unless_it_has_a_size(index, get, cache):
+def test_a_size_of_zero_switches_it_off(index, get, cache):
     assert get(publish(index, TORCH), wheel_cache_gb=0) == {}
     assert not cache.exists() and not index.requests
 
@@ -98,7 +101,7 @@ def test_the_second_use_asks_nothing(index, get, log):
     assert path.parts[-2:] == ("cpu", wheel.filename)
     assert get(wheel) == {wheel: path}
     assert len(index.requests) == 1
-    assert log == [f"using the cached {wheel.filename}"]
+    assert log == []
 
 
 def test_one_name_with_other_bytes_is_another_entry(index, get):
@@ -119,7 +122,7 @@ def test_a_damaged_entry_costs_a_note(index, get, log):
     path = get(wheel)[wheel]
     path.write_bytes(bytes(path.stat().st_size))
     assert get(wheel)[wheel].read_bytes() == body_of(index, wheel)
-    assert notes(log) == [f"the cached {wheel.filename} is damaged; downloading it again"]
+    assert notes(log) == [f"the stored {wheel.filename} is damaged; downloading it again"]
 
 
 def test_another_hash_fails_and_stores_nothing(index, get, cache):
@@ -181,7 +184,7 @@ class TestWheelsWithoutAHash:
         paths = get(wheel)
         index.intercept = lambda handler: handler.reply(503)
         assert get(wheel) == paths
-        assert "HTTP 503; the cached copy may be out of date" in notes(log)[0]
+        assert "HTTP 503; the stored copy may be out of date" in notes(log)[0]
 
     @pytest.mark.parametrize(
         "junk", [b"", b"[]", b'{"sha256": 1}', b'{"sha256": 1, "size": 1, "revision": 1}']
@@ -230,7 +233,7 @@ class TestTheSizeLimit:
         abandoned, new = releases(index, 2)
         Files(index, cuts=[40_000, 0, 0, 0])
         get(abandoned)
-        foreign = cache / wheel_cache.FOLDER / "mine" / "notes"
+        foreign = cache / FOLDER / "mine" / "notes"
         foreign.parent.mkdir()
         foreign.write_bytes(bytes(100_000))
         for path in (foreign, *cache.rglob("partial*")):
@@ -247,7 +250,7 @@ class TestABadDisk:
     def test_a_cache_that_cannot_be_made_costs_a_note(self, index, get, cache, log):
         cache.write_text("a file in the way")
         assert get(publish(index, TORCH)) == {}
-        assert len(notes(log)) == 1 and "cannot use the wheel cache" in notes(log)[0]
+        assert len(notes(log)) == 1 and "cannot use the store" in notes(log)[0]
 
     def test_a_read_only_cache_serves_what_it_has(self, index, get, log, monkeypatch):
         def refuse(*arguments, **options):
@@ -289,7 +292,7 @@ class TestABadDisk:
 def test_a_task_that_is_stuck_is_not_waited_for_for_ever(index, get, cache, log, monkeypatch):
     wheel = publish(index, TORCH)
     get(wheel)[wheel].unlink()
-    monkeypatch.setattr(wheel_cache, "_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 0.3)
     with try_lock(next(cache.glob("*/*.lock"))) as locked:
         assert locked and get(wheel) == {}
     assert log[0].startswith("waiting for another task") and "has stopped moving" in log[1].message

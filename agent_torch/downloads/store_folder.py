@@ -1,0 +1,174 @@
+"""The store on disk: an entry for each wheel, and the room that they may take.
+
+A wheel appears under its name only when it is whole and verified, so reading one takes no lock and works
+on a read-only disk. Downloading, unpacking, linking or evicting an entry takes that entry's lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import re
+import shutil
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import attrs
+
+from agent_torch.downloads import unpacked
+from agent_torch.downloads.download import Receipt, plain_filename
+from agent_torch.downloads.progress import size_text
+from agent_torch.environment.locks import remove_unless_held, try_lock
+from agent_torch.model.files import file_sha256, write_atomically
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Wheel
+
+# The layout's version is in the folder's name, so releases with different layouts never meet.
+FOLDER = "wheels-1"
+GRACE_SECONDS = 600
+_FREE_SHARE = 0.05
+_MOST_FREE_BYTES = 5 * 10**9
+_KEY = re.compile(r"[0-9a-f]{32}")
+
+
+class Usage(NamedTuple):
+    last_use: float
+    size: int
+
+
+@attrs.frozen
+class Entry:
+    """The folder of one wheel. Its files' times tell when it was last used."""
+
+    folder: Path
+
+    @classmethod
+    def of(cls, wheel: Path) -> Entry:
+        return cls(wheel.parents[1])
+
+    @property
+    def lock(self) -> Path:
+        return self.folder.with_suffix(".lock")
+
+    @property
+    def partial(self) -> Path:
+        return self.folder / "partial"
+
+    def receipt(self) -> Receipt | None:
+        try:
+            return Receipt(**json.loads((self.folder / "receipt.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def keep(self, receipt: Receipt) -> None:
+        write_atomically(self.folder / "receipt.json", json.dumps(attrs.asdict(receipt)).encode())
+
+    def verify(self, wheel: Path, sha256: str, *, is_hashed: bool = False) -> bool:
+        """Whether the file has this hash, which counts as a use. It is read again only after a change."""
+        status, mark = wheel.stat(), self.folder / "verified"
+        state = f"{sha256} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
+        with contextlib.suppress(OSError):
+            is_hashed = is_hashed or mark.read_bytes() == state
+        if not is_hashed and file_sha256(wheel) != sha256:
+            return False
+        # On a read-only disk nothing is evicted either.
+        with contextlib.suppress(OSError):
+            write_atomically(mark, state)
+        return True
+
+    def usage(self) -> Usage:
+        times, size = [0.0], 0
+        for folder, folders, names in os.walk(self.folder):
+            # Its ten thousand files were added up once.
+            if os.path.basename(folder).startswith(unpacked.PREFIX) and (
+                seal := unpacked.seal_of(Path(folder))
+            ):
+                size += seal.size
+                folders.clear()
+                continue
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.lstat(os.path.join(folder, name))
+                    times.append(status.st_mtime)
+                    size += status.st_size
+        return Usage(max(times), size)
+
+    def remove_if_idle(self) -> bool:
+        with try_lock(self.lock) as locked:
+            if not locked or abs(time.time() - self.usage().last_use) < GRACE_SECONDS:
+                return False
+            if not all(map(remove_unless_held, self.folder.glob("*/*.whl"))):
+                return False
+            # Another task may have been quicker.
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self.folder)
+            # Windows removes no open file, so the empty lock stays there.
+            with contextlib.suppress(PermissionError):
+                self.lock.unlink()
+            return True
+
+
+class StoreFolder:
+    """``trouble`` says why the store stays over its limit, if an entry could not be removed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.root = Path(os.path.abspath(os.path.expanduser(settings.cache_dir)), FOLDER)
+        self.limit = int(settings.wheel_cache_gb * 1e9)
+        self.trouble: str | None = None
+        self._promised: dict[Entry, int] = {}
+        self._lock = threading.Lock()
+
+    def place_of(self, wheel: Wheel) -> Path:
+        """Raises Unavailable for a name that could lead elsewhere."""
+        # With a hash, the host does not matter: a mirror's copy and the origin's are one entry.
+        name = Path(str(wheel.backend or "any"), plain_filename(wheel))
+        key = hashlib.sha256(f"{wheel.sha256 or wheel.url} {name.as_posix()}".encode()).hexdigest()[:32]
+        return self.root / key / name
+
+    def reserve(self, entry: Entry, more: int, *, may_exceed: bool = False) -> None:
+        """Make room for an entry to grow, until ``release``. Raises OSError where there is none.
+
+        may_exceed: whether the entries that are in use may take the store over its limit.
+        """
+        with self._lock:
+            self._promised[entry] = entry.usage().size + more
+            excess, shortage = self.evict()
+        if shortage > 0:
+            raise OSError(errno.ENOSPC, f"no room on the disk for {size_text(more)} more")
+        if excess > 0 and not may_exceed:
+            raise OSError(errno.EDQUOT, f"{size_text(more)} more would exceed wheel_cache_gb")
+
+    def release(self, entry: Entry) -> None:
+        with self._lock:
+            self._promised.pop(entry, None)
+
+    def evict(self) -> tuple[int, int]:
+        """Remove the entries unused for longest until the rest fits, or is in use.
+
+        Returns by how much the store would still exceed its limit, and the disk lack its free room.
+        """
+        if not os.path.isdir(self.root):
+            return 0, 0
+        entries = [Entry(self.root / name) for name in os.listdir(self.root) if _KEY.fullmatch(name)]
+        usage = {entry: entry.usage() for entry in {*entries, *self._promised}}
+        coming = sum(max(0, size - usage[entry].size) for entry, size in self._promised.items())
+        excess = sum(each.size for each in usage.values()) + coming - self.limit
+        shortage = self._shortage(coming)
+        for entry in sorted(entries, key=usage.__getitem__):
+            try:
+                if (excess > 0 or shortage > 0 or not usage[entry].size) and entry.remove_if_idle():
+                    # Files that an environment still links to give no room back.
+                    excess, shortage = excess - usage[entry].size, self._shortage(coming)
+            except OSError as error:
+                if excess > 0:
+                    self.trouble = f"cannot remove {entry.folder}: {error.strerror or error}"
+        return excess, shortage
+
+    def _shortage(self, coming: int) -> int:
+        disk = shutil.disk_usage(self.root)
+        return coming + min(int(disk.total * _FREE_SHARE), _MOST_FREE_BYTES) - disk.free

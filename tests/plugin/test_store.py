@@ -1,0 +1,64 @@
+"""The store under a real daemon: its venv cache, its reused venv, and its containers' mounts."""
+
+import shutil
+
+import pytest
+
+from tests.plugin.conftest import NEW_GPU, said
+from tests.support.agent import AGENTS
+from tests.support.agent_wheels import torch_downloads
+
+pytestmark = pytest.mark.slow
+
+TASK = "torch==2.4.0\ntorchvision\nplain"
+IMPORT = "import torch, nvidia_cublas_cu12; assert torch.__version__ == '2.4.0+cu124'\n"
+EDITS = {
+    "in place": "open(torch.__file__, 'a').write('raise SystemExit(9)')",
+    "by renaming": "import os; os.remove(torch.__file__); open(torch.__file__, 'w').write('exit(9)')",
+}
+
+
+def cached_packages(daemon):
+    sites = (daemon.home / ".clearml" / "venvs-cache").glob("*/lib/*/site-packages")
+    return {path.name.partition("-")[0] for site in sites for path in site.iterdir()}
+
+
+@pytest.mark.parametrize("version", AGENTS)
+def test_the_venv_cache_holds_nothing_that_the_store_has_and_a_hit_links_it(cluster, index, version):
+    daemon = cluster.daemon(worker=NEW_GPU, version=version)
+    first = daemon.run(TASK, IMPORT)
+    assert "plain" in cached_packages(daemon)
+    assert not cached_packages(daemon) & {"torch", "torchvision", "triton", "nvidia_cublas_cu12"}
+    daemon.run("torch==2.6.0")
+    index.requests.clear()
+    again = daemon.run(TASK, IMPORT)
+    assert "Using Cached environment" in again.log and "unpacking" not in again.log
+    assert not index.requests
+    assert (again.installed, again.record) == (first.installed, first.record)
+
+
+def test_a_cached_venv_whose_stack_was_evicted_is_built_again(cluster, index):
+    daemon = cluster.daemon(worker=NEW_GPU)
+    first = daemon.run(TASK, IMPORT)
+    shutil.rmtree(daemon.home / ".cache" / "agent-torch" / "wheels-1")
+    again = daemon.run(TASK, IMPORT)
+    assert "the cached venv is built again: the store no longer has its torch stack" in said(again)
+    assert again.installed == first.installed
+    assert "Using Cached environment" in daemon.run(TASK, IMPORT).log
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_tasks_edit_reaches_no_later_task(cluster, index, edit):
+    daemon = cluster.daemon(worker=NEW_GPU)
+    daemon.run(TASK, IMPORT + EDITS[edit])
+    in_the_same_venv = daemon.run(f"{TASK}\ntrainer", IMPORT + EDITS[edit])
+    assert "removing what an earlier task has changed: torch-2.4.0+cu124" in said(in_the_same_venv)
+    assert "Using Cached environment" in daemon.run(TASK, IMPORT).log
+    assert torch_downloads(index) == ["/whl/cu124 2.4.0+cu124"]
+
+
+def test_the_agents_extra_index_supplies_a_library(cluster, index):
+    wheel = "nvidia_cublas_cu12-12.4.2.65-py3-none-any.whl"
+    index.files[f"/private/{wheel}"] = index.files.pop(f"/simple/{wheel}")
+    config = f'agent.package_manager.extra_index_url: ["{index.origin}/private"]'
+    assert f"unpacking {wheel}" in said(cluster.daemon(worker=NEW_GPU, config=config).run(TASK, IMPORT))
