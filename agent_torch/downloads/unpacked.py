@@ -93,7 +93,7 @@ class Unpacked:
         # Bytecode that goes by its source's hash stays valid in a copy, and gives way to an edit.
         environ = {**unconfigured_environ(), "PYC_INVALIDATION_MODE": "CHECKED_HASH"}
         options = ["--target", self._tree, "--link-mode=hardlink", "--compile-bytecode"]
-        run_uv([*self._install_command, *options], environ, lock=lock)
+        run_uv([*self._install_command, *self._base_python, *options], environ, lock=lock)
         sizes = {status.st_ino: status.st_size for _, status in _files_in(str(self._folder))}
         seal = Seal(self._survey(), sum(sizes.values()))
         write_atomically(self._folder / _SEAL, json.dumps(seal._asdict()).encode())
@@ -103,7 +103,11 @@ class Unpacked:
         # uv copies where it cannot link.
         copies = os.environ.get("UV_LINK_MODE") in ("copy", "clone")
         mode = os.environ["UV_LINK_MODE"] if copies else "hardlink"
-        run_uv([*self._install_command, f"--link-mode={mode}"], unconfigured_environ())
+        # uv starts any Python that is new to a cache, as a venv's is. Only scripts need to know that one.
+        place = [*self._base_python, "--prefix", self._interpreter.prefix]
+        if any((self._tree / folder).exists() for folder in ("bin", "Scripts")):
+            place = ["--python", self._interpreter.executable]
+        run_uv([*self._install_command, *place, f"--link-mode={mode}"], unconfigured_environ())
         site = Path(self._interpreter.site_packages)
         info = next(each.name for each in metadata_folders(self._tree) if each.suffix == ".dist-info")
         return site / info, [path for path in self._bytecode if self._add_bytecode(path, site, copies)]
@@ -111,8 +115,12 @@ class Unpacked:
     @property
     def _install_command(self) -> list[object]:
         source = ["--offline", "--no-index", "--find-links", self._wheel.parent.as_uri()]
-        places = ["--cache-dir", self._folder / "uv", "--python", self._interpreter.executable]
-        return ["pip", "install", "--quiet", "--no-deps", *source, *places, f"{self._name}=={self._version}"]
+        options = ["--quiet", "--no-deps", "--cache-dir", self._folder / "uv"]
+        return ["pip", "install", *options, *source, f"{self._name}=={self._version}"]
+
+    @property
+    def _base_python(self) -> list[str]:
+        return ["--python", os.path.realpath(self._interpreter.executable)]
 
     def _add_bytecode(self, path: str, site: Path, copies: bool) -> bool:
         """uv keeps none in its cache. False for that of a script or a data file, which lies elsewhere."""

@@ -19,6 +19,7 @@ from agent_torch.model.credentials import without_secrets
 from agent_torch.model.findings import Code, Report, abridged
 from agent_torch.model.line import Line
 from agent_torch.model.requires import Need
+from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed, Wheel
 from agent_torch.plan import Plan
 
@@ -45,9 +46,7 @@ class Fetch:
         """Fetch, and tell the swap what it may link and which files it has."""
         chosen = [pick.wheel for pick in swap.missing if pick.wheel and pick.source is Source.WHEEL]
         self._origins = {wheel.name: without_secrets(wheel.url) for wheel in chosen}
-        settings = self.planner.settings
-        # The downloader finds a server's credentials in the addresses that the settings name.
-        settings = attrs.evolve(settings, extra_index_url=(*settings.extra_index_url, *self.indexes.urls))
+        settings = self._settings
         self._store = Store(settings, self.report, self._where_to_link())
 
         # Torch's libraries need not wait for torch, if its needs are known without it.
@@ -68,6 +67,12 @@ class Fetch:
             self._store.link_to(self._stored[name], self._origins.get(name)) for name in names
         ]
         self._store.link(links)
+
+    @property
+    def _settings(self) -> Settings:
+        """A server's credentials are found in the addresses that the settings name."""
+        settings = self.planner.settings
+        return attrs.evolve(settings, extra_index_url=(*settings.extra_index_url, *self.indexes.urls))
 
     def _where_to_link(self) -> Interpreter | None:
         if self.interpreter and self.indexes.unusual:
@@ -101,8 +106,12 @@ class Fetch:
             return []
         self._asked.update(needs)
         try:
-            return self.indexes.find(needs, rest, self.plan.worker, self.scratch)
+            wheels = self.indexes.find(needs, rest, self.plan.worker, self._settings, self.scratch)
+            cause = "no wheel was found on the pages of its indexes"
         except UvError as error:
-            names = abridged([need.name for need in needs])
-            self.report(Code.CACHE_UNUSABLE.note(f"the installer will fetch {names} itself: {error.message}"))
-            return []
+            wheels, cause = [], error.message
+        if names := sorted({need.name for need in needs} - {wheel.name for wheel in wheels}):
+            self.report(
+                Code.CACHE_UNUSABLE.note(f"the installer will fetch {abridged(names)} itself: {cause}")
+            )
+        return wheels

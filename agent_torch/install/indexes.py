@@ -5,33 +5,30 @@ from __future__ import annotations
 import argparse
 import os
 import re
-import sys
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 import attrs
+from packaging.version import Version
 
 from agent_torch.compat.tags import best_or_none
 from agent_torch.environment.uv import run_uv, unconfigured_environ
+from agent_torch.index.other_indexes import Release, wheels_of
 from agent_torch.install.installer import Installer, requirements_file
-from agent_torch.model.credentials import without_user_info
 from agent_torch.model.line import Line, Option, option_line, requirement_line
 from agent_torch.model.requires import Need
-from agent_torch.model.wheel import Wheel, wheel_at
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.net.hosts import host_of
 from agent_torch.net.trust import Trust, configured_trust, proxy_variables
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 # With these, the installer does something else than put a project's best wheel into the environment.
 _UNUSUAL = re.compile(
     r"-t|--(target|prefix|root|user|platform|abi|implementation|python-(version|platform)|no-deps"
     r"|no-dependencies|no-binary|dry-run|uploaded-prior-to|exclude-newer|overrides?|torch-backend|use-feature)"
 )
+_PIN = re.compile(r"^([\w.-]+)==(\S+)\n\s+# from (\S+)", re.MULTILINE)
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
 
 
@@ -58,17 +55,20 @@ class Indexes:
         return [url for url in (self.main, *self.extra, *self.find_links) if url and "://" in url]
 
     def find(
-        self, needs: Iterable[Need], lines: Sequence[Line], worker: Worker, scratch: Path
+        self, needs: Iterable[Need], lines: Sequence[Line], worker: Worker, settings: Settings, scratch: Path
     ) -> list[Wheel]:
-        """The wheel for each project that has one, within the constraints among ``lines``. Raises UvError."""
+        """The wheel for each project that has one, within the constraints among ``lines``. Raises UvError.
+
+        uv tells the release and its index. It would tell the file only with a hash, and download it for that.
+        """
         asked = [requirement_line(need.name, str(need.versions)) for need in needs]
         listed = [*map(option_line, self._options()), *asked, *(line for line in lines if line.constraint)]
-        command = ["pip", "compile", "--quiet", "--no-deps", "--format=pylock.toml", *self.switches]
-        command += [f"--index-strategy={self.strategy}"] if self.strategy else []
+        command = ["pip", "compile", "--quiet", "--no-deps", "--no-annotate", "--emit-index-annotation"]
+        command += [*self.switches, *([f"--index-strategy={self.strategy}"] if self.strategy else [])]
         places = ["--python", self.installer.python, "--cache-dir", scratch / "uv"]
-        lock = tomllib.loads(run_uv([*command, *places, requirements_file(listed, scratch)], self._environ()))
-        files = (filter(None, map(_wheel, each.get("wheels", ()))) for each in lock.get("packages", ()))
-        return list(filter(None, (best_or_none(list(wheels), worker) for wheels in files)))
+        answer = run_uv([*command, *places, requirements_file(listed, scratch)], self._environ())
+        releases = [Release(name, Version(version), source) for name, version, source in _PIN.findall(answer)]
+        return list(filter(None, (best_or_none(wheels, worker) for wheels in wheels_of(releases, settings))))
 
     def _options(self) -> Iterator[Option]:
         sources = {
@@ -139,10 +139,3 @@ def _parse(flags: Sequence[str], earlier: argparse.Namespace | None = None) -> a
     for theirs, uvs in (("--no-index", "--no-index"), ("--pre", "--prerelease=allow")):
         parser.add_argument(theirs, dest="switches", action="append_const", const=uvs, default=[])
     return parser.parse_known_args(flags, earlier)[0]
-
-
-def _wheel(row: Any) -> Wheel | None:
-    """A wheel of a ``pylock.toml``."""
-    url, mark, query = (row.get("url") or Path(row["path"]).absolute().as_uri()).partition("?")
-    wheel = wheel_at(without_user_info(url), sha256=row.get("hashes", {}).get("sha256"))
-    return wheel and attrs.evolve(wheel, signature=mark + query)

@@ -125,7 +125,7 @@ class Hooks:
         return self.task.portable(freeze) if self.task else freeze
 
     def cache_venv(self, call: Call) -> Any:
-        if not (self.task and call["self"].is_cached_enabled()):
+        if not (self.task and self.task.was_built and call["self"].is_cached_enabled()):
             return call.proceed()
         from agent_torch.plugin.venv_cache import add_venv
 

@@ -14,6 +14,7 @@ import pytest
 from agent_torch.downloads import unpacked
 from agent_torch.environment import uv
 from agent_torch.environment.uv import UvError
+from tests.downloads.server import Files
 from tests.install.environments import SLOW_PIPS, WORKERS, Environment, add_torch
 from tests.install.test_interruptions import finish
 from tests.support.index import Index
@@ -74,6 +75,19 @@ def test_nothing_is_fetched_or_unpacked_twice(env, another, index):
     assert second.versions == env.versions and second.versions["nvidia-cublas-cu12"] == "12.6.4.1"
     assert flaws_in(second.site, STACK) == []
     assert not is_linked(second, "plain")
+
+
+def test_a_script_runs_in_the_environment_that_it_was_linked_into(uv_env, another, index):
+    files = {
+        "torch/run.py": "import sys\ndef main(): print(sys.prefix)\n",
+        "torch-2.8.0+cpu.dist-info/entry_points.txt": "[console_scripts]\ntorchrun = torch.run:main\n",
+    }
+    index.add("/whl/cpu/torch-2.8.0+cpu-py3-none-any.whl", files=files)
+    for env in (uv_env, another()):
+        env.install("torch==2.8.0\n")
+        assert (
+            subprocess.check_output([env.folder / "venv/bin/torchrun"], text=True) == f"{env.folder}/venv\n"
+        )
 
 
 def test_the_first_import_compiles_nothing(uv_env):
@@ -197,6 +211,17 @@ class TestTheInstallersSettings:
         log = install(env, "--extra-index-url ${PRIVATE}\n" * (way == "line") + TEXT)
         assert is_linked(env, "nvidia_cublas_cu12") and "s3cret" not in log
         assert not [path for path in store.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
+
+    def test_a_page_without_hashes_costs_no_second_download(self, uv_env, another, index):
+        index.files[f"/flat/{CUBLAS}"] = index.files.pop(f"/simple/{CUBLAS}")
+        index.files["/flat/links.html"] = f'<a href="{CUBLAS}">{CUBLAS}</a>'.encode()
+        Files(index)
+        text = f"--find-links {index.origin}/flat/links.html\n{TEXT}"
+        install(uv_env, text)
+        assert stack_downloads(index) == sorted(STACK)
+        second = another()
+        install(second, text)
+        assert stack_downloads(index) == [] and inodes(second) == inodes(uv_env)
 
     def test_pip_is_not_led_by_uvs_settings(self, new_environment, monkeypatch):
         env = new_environment("local-pip")
