@@ -69,6 +69,9 @@ class Environment:
         # An editable package may have added a folder to the path.
         self.interpreter = interpreter_at(self.python)
         self._found = list(all_distributions(self.interpreter))
+        self._take_stock()
+
+    def _take_stock(self) -> None:
         real = [each for each in reversed(self._found) if not each.is_stand_in]
         self.damaged = self._damaged(real) if self._checks_files else set()
         whole = [
@@ -170,9 +173,10 @@ class Environment:
         stood_in = self.remove_stand_ins()
         own = [each for each in self._found if not each.installed.inherited]
         replaced = {*discarded, *(each.installed.name for each in own)}
+        parked, secretive = parking.parked_in(self.interpreter.path), list(filter(_has_secret, own))
         gone = []
         with self._changing():
-            for info in parking.parked_in(self.interpreter.path):
+            for info in parked:
                 distribution = read_distribution(info)
                 if distribution is None or distribution.installed.name in replaced:
                     gone.append(info)
@@ -180,9 +184,12 @@ class Environment:
                     parking.unpark(info)
             remaining = (info for folder in self.interpreter.path for info in metadata_folders(folder))
             parking.discard(gone, remaining, self.interpreter.prefix)
-            for each in filter(_has_secret, own):
+            for each in secretive:
                 remove_secrets(each.info)
-        self._read()
+        if parked or secretive:
+            self._read()
+        else:
+            self._take_stock()
         return stood_in
 
     @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Callable, Sequence
 from urllib.parse import quote
 
 from agent_torch.facts.stack import Publisher, published_by
-from agent_torch.index.pages import Page, PageBuilder, PageError
+from agent_torch.index.listing import Page, PageError
 from agent_torch.model.versions import Backend
 
 XLA_BUCKET = "pytorch-xla-releases"
@@ -34,6 +34,8 @@ def listing_urls(storage: str, backends: Sequence[Backend]) -> list[str]:
 def read_listing(url: str, get: Callable[[str], bytes]) -> Page:
     """Follows a listing through its pages. Raises PageError, and what ``get`` raises."""
     from furl import furl
+
+    from agent_torch.index.pages import PageBuilder
 
     builder = PageBuilder(url.partition("?")[0] + "/")
     following = url

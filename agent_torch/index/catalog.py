@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from typing import TYPE_CHECKING, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import attrs
 from packaging.version import Version
@@ -13,8 +13,8 @@ from packaging.version import Version
 from agent_torch.facts.releases import FIRST
 from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.index.layouts import Index, Survey
+from agent_torch.index.listing import MergedListing, Rows
 from agent_torch.index.page_reader import Found, PageReader
-from agent_torch.index.pages import MergedListing, Rows
 from agent_torch.index.repositories import IN_STORAGE, Repositories, Repository
 from agent_torch.index.wheel_probes import WheelProbes
 from agent_torch.model.choice import Build
@@ -34,8 +34,7 @@ if TYPE_CHECKING:
 _REFRESH = "refresh it with `agent-torch table build`"
 
 
-@attrs.frozen
-class Lookup:
+class Lookup(NamedTuple):
     """``listings`` has every project that was asked for.
 
     warnings: project -> why its listing is a fallback. Projects that failed alike have the same sentence.
@@ -44,8 +43,8 @@ class Lookup:
     """
 
     listings: Mapping[str, Listing]
-    warnings: Mapping[str, str] = attrs.field(factory=dict)
-    range_warnings: Mapping[str, str] = attrs.field(factory=dict)
+    warnings: Mapping[str, str] = {}
+    range_warnings: Mapping[str, str] = {}
     notes: tuple[Finding, ...] = ()
 
 

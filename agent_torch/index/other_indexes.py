@@ -8,8 +8,8 @@ import attrs
 from packaging.version import Version
 
 from agent_torch.index.layouts import quoted_address
+from agent_torch.index.listing import MergedListing, Rows
 from agent_torch.index.page_reader import Found, PageOutcome, PageReader
-from agent_torch.index.pages import MergedListing, Rows
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import public_version
 from agent_torch.model.wheel import Origin, Wheel

@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence, Union
 from urllib.parse import quote
 
-import attrs
-
 from agent_torch.index.bucket import XLA_BUCKET, NotAListing, read_listing
-from agent_torch.index.pages import Page, PageBuilder, PageError, parse_page
+from agent_torch.index.listing import Page, PageError
 from agent_torch.model.files import local_path
 from agent_torch.net.network import Network
 from agent_torch.net.outcomes import MAX_PAGE_BYTES, TOO_LARGE, Deadline, Failure, FailureKind, FetchError
@@ -27,8 +25,7 @@ _LISTING_MAX_AGE = 600.0
 _NO_LISTINGS = (400, 405, 501)
 
 
-@attrs.frozen
-class Found:
+class Found(NamedTuple):
     """A page, and the facts of its cache entry. ``cached``: whether the server was not asked."""
 
     url: str
@@ -111,6 +108,8 @@ class PageReader:
         return self._entries[url]
 
     def _read_remote(self, client: LookupClient, url: str) -> Found:
+        from agent_torch.index.pages import parse_page
+
         old = self._entries[url]
         is_listing = f"/{XLA_BUCKET}?prefix=" in url
         try:
@@ -163,6 +162,8 @@ def _listing_page(client: LookupClient, url: str) -> bytes:
 
 def _local_page(path: Path) -> Page:
     """A page, a folder with an index.html, a folder of wheels, or one wheel."""
+    from agent_torch.index.pages import PageBuilder, parse_page
+
     if (path / "index.html").is_file():
         path /= "index.html"
     if path.is_file() and path.suffix != ".whl":

@@ -22,7 +22,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from agent_torch.facts import SHIPPED_TABLE
-from agent_torch.index.pages import NO_HASH
+from agent_torch.index.listing import NO_HASH
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Callable, Dict, Iterator, Mapping, Optional, Sequence
 
 from agent_torch.facts.stack import PUBLISHERS
+from agent_torch.index.listing import MergedListing, Rows
 from agent_torch.index.page_reader import Found, GetPages, PageReader
-from agent_torch.index.pages import MergedListing, Rows
 from agent_torch.index.repositories import Repositories, Repository
 from agent_torch.index.table import Table, is_row_path, table_text
 from agent_torch.model.errors import InputError, InstallError

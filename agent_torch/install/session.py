@@ -260,12 +260,12 @@ class InstallSession(contextlib.ExitStack):
         for stand_in in (*hidden, *swap.stand_ins):
             environment.place(stand_in.files)
         self._installer.install([*swap.lines(self.scratch), *rest], self.scratch)
-        environment.remove_stand_ins()
 
     def _link(self, fetch: Fetch, swap: Swap) -> bool:
         """False where that has failed and was taken back, so that the installer must do it."""
         from agent_torch.downloads.store import CannotLink
 
+        self.environment.remove_stand_ins()
         try:
             fetch.link(swap.linked)
         except CannotLink as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -174,8 +174,7 @@ class Build:
         return f"installed {kind}" if self.source is Source.INSTALLED else kind
 
 
-@attrs.frozen
-class Rejection:
+class Rejection(NamedTuple):
     """A build that lost; without a ``build``, all those of the release."""
 
     version: Version
@@ -221,8 +220,7 @@ class Pick:
         return f"{self.name} {self.version}" if self.version else self.name
 
 
-@attrs.frozen
-class Cap:
+class Cap(NamedTuple):
     """A range of another project that the choice needs and does not declare."""
 
     name: str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Protocol, Sequence
 from urllib.parse import unquote, urlsplit
@@ -82,8 +83,10 @@ def wheel_at(
     url: str, *, sha256: str | None = None, has_metadata: bool = False, origin: Origin = Origin.INDEX
 ) -> Wheel | None:
     """The wheel that a URL names, or None if its file name is not a valid wheel's."""
+    # A release has hundreds of wheels, in a few folders.
+    location, slash, filename = re.split(r"[?#]", url, maxsplit=1)[0].rpartition("/")
     try:
-        parent, folder, filename = ["", "", *unquote(urlsplit(url).path).split("/")][-3:]
+        parent, folder, filename = [*_folders_of(location + slash), *unquote(filename).split("/")][-3:]
         if len(filename) > _MAX_FILENAME:
             return None
         name, version, build, tags = parse_wheel_filename(filename)
@@ -101,6 +104,11 @@ def wheel_at(
         has_metadata=has_metadata,
         origin=origin,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _folders_of(location: str) -> tuple[str, ...]:
+    return ("", "", *unquote(urlsplit(location).path).split("/")[:-1])
 
 
 def _folder_backend(parent: str, folder: str) -> Backend | None:

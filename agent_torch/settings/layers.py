@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Iterator, Mapping
-
-import attrs
+from typing import Any, Iterator, Mapping, NamedTuple
 
 from agent_torch.model.errors import InputError
 from agent_torch.model.versions import backend_named
@@ -32,8 +30,7 @@ class AgentKeyError(InputError):
     """One of the agent's own keys has a value that we cannot use, though the agent may."""
 
 
-@attrs.frozen
-class RawSetting:
+class RawSetting(NamedTuple):
     """A raw value for a field of Settings. ``source`` names the flag, variable or key that holds it."""
 
     field: str

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Iterable, Mapping, NoReturn
+from typing import Iterable, Mapping, NamedTuple, NoReturn
 
 import attrs
 
@@ -142,8 +142,7 @@ def _devices(given: _Fields, accelerator: str) -> tuple[str, ...]:
     return tuple(given.read("devices", device, spelling) for device in devices)
 
 
-@attrs.frozen
-class _Fields:
+class _Fields(NamedTuple):
     values: Mapping[str, object]
     where: str
 

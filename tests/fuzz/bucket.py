@@ -17,7 +17,7 @@ SEEDS = (
 
 def check(data):
     from agent_torch.index.bucket import read_listing
-    from agent_torch.index.pages import PageError
+    from agent_torch.index.listing import PageError
 
     def get(url):
         assert url.startswith("https://storage.example/pytorch-xla-releases?prefix=")

@@ -21,7 +21,8 @@ SEEDS = (
 
 
 def check(data):
-    from agent_torch.index.pages import PageError, parse_page
+    from agent_torch.index.listing import PageError
+    from agent_torch.index.pages import parse_page
 
     try:
         page = parse_page(data, PAGE_URL)
@@ -34,7 +35,7 @@ def check_links(page):
     """Each link makes exactly one requirement, on HTTPS and without credentials."""
     from packaging.requirements import Requirement
 
-    from agent_torch.index.pages import MergedListing, Rows
+    from agent_torch.index.listing import MergedListing, Rows
     from agent_torch.model.credentials import hide_credentials
 
     for project, releases in page.projects.items():

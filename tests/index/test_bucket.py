@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent_torch.index.bucket import parse_listing
-from agent_torch.index.pages import PageError
+from agent_torch.index.listing import PageError
 from agent_torch.model.versions import CPU as CPU_BACKEND
 from tests.fuzz import bucket as fuzzer
 from tests.index.samples import (

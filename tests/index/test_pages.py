@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent_torch.index import pages
-from agent_torch.index.pages import MergedListing, PageError, Rows, parse_page
+from agent_torch.index.listing import MergedListing, PageError, Rows
+from agent_torch.index.pages import parse_page
 from tests.fuzz import pages as fuzzer
 from tests.index.samples import DIGEST, flat, wheels_of, whole
 
