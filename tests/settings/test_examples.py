@@ -10,9 +10,9 @@ from agent_torch.settings.values import KEYS
 ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     "cpu": {"backend": CPU},
-    "gpu": {"wheel_cache_gb": 40, "verify": True},
+    "gpu": {"wheel_cache_gb": 80, "verify": True},
     "tpu": {"xla": "on", "xla_device": "tpu", "nearest": True},
-    "docker": {"cache_dir": "/root/.clearml/pip-download-cache/agent-torch"},
+    "docker": {},
     "mirror": {
         "index_url": ("https://artifacts.example.com/pytorch/whl", "https://standby.example.com/whl"),
         "storage_url": "https://artifacts.example.com/google-storage",
