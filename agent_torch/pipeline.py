@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Iterable, Mapping, Sequence
 
+from packaging.version import Version
+
 from agent_torch.choice.choose import choose, likely_backends, likely_projects
 from agent_torch.index.catalog import Catalog, Lookup
 from agent_torch.inputs.locations import paths_elsewhere
 from agent_torch.inputs.wants import active_lines, needs_torch, request_from
 from agent_torch.model.choice import Build, Request
+from agent_torch.model.contents import Kernels
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.entry import Action
 from agent_torch.model.errors import NoBuildError
@@ -114,6 +117,18 @@ class CatalogFinder:
         self.table = catalog.table
         self.requires = catalog.requires
         self.authorized = catalog.authorized
+        self.in_folder = catalog.in_folder
+        self.contents = catalog.contents
+        self.yanked = catalog.yanked
+
+    @property
+    def complete_through(self) -> Version:
+        return self._catalog.facts.complete_through
+
+    def kernels(self, torch: Installed) -> Kernels | None:
+        from agent_torch.environment.distributions import kernels_of
+
+        return kernels_of(torch)
 
     def expect(self, projects: Sequence[str], backends: Sequence[Backend]) -> None:
         self._projects, self._backends = projects, backends

@@ -12,7 +12,7 @@ import attrs
 
 from agent_torch.model.choice import Build, Choice, Pick, Rejection, Request, Source
 from agent_torch.model.credentials import has_secrets, hide_credentials
-from agent_torch.model.entry import Action, Entry
+from agent_torch.model.entry import Action, Entry, Stage
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import store_text
 from agent_torch.model.findings import Code, Finding, Level, abridged, messages
@@ -61,6 +61,10 @@ class Plan:
     @property
     def picks(self) -> tuple[Pick, ...]:
         return self.choice.picks if self.choice else ()
+
+    @property
+    def spares(self) -> tuple[Pick, ...]:
+        return self.choice.spares if self.choice else ()
 
     @property
     def build(self) -> Build | None:
@@ -174,7 +178,9 @@ def _rejection_json(rejection: Rejection) -> Mapping[str, Any]:
 def summary(plan: Plan) -> list[str]:
     lines = [f"  {_described(pick)}" for pick in plan.picks] or ["nothing of the torch family is listed"]
     picked = {pick.name for pick in plan.picks}
-    others = [entry for entry in plan.changes if entry.name not in picked]
+    others = [entry for entry in plan.changes if entry.name not in picked and entry.stage is not Stage.SPARE]
+    if spares := [pick.name for pick in plan.spares]:
+        lines.append(f"  for other GPUs, and left out by `install` and the agent: {abridged(spares, 2)}")
     dropped = [entry.original for entry in others if entry.original and not entry.line]
     if dropped:
         lines.append(f"  dropped {abridged([line.name or line.requirement for line in dropped])}")

@@ -92,8 +92,8 @@ def main():
     args = parser.parse_args()
     samples = collections.defaultdict(list)
     with RealIndex() as index, tempfile.TemporaryDirectory() as folder, Cluster(index, folder) as cluster:
-        index.publish(_wheels(STACK), "cu128")
-        index.publish(_wheels(OTHER_STACK), "cu126")
+        index.publish(_wheels(STACK))
+        index.publish(_wheels(OTHER_STACK))
         for number in range(7):
             index.add(f"/simple/small{number}-1.0-py3-none-any.whl")
         contenders = args.only or CONTENDERS

@@ -23,7 +23,7 @@ class RealIndex(Index):
         self.intercept = self._answer
         self._wheels = {}
 
-    def publish(self, folder, backend):
+    def publish(self, folder, backend="cu128"):
         """All of a folder's wheels on PyPI, and torch and torchvision in the back end's folder too."""
         for wheel in folder.glob("*.whl"):
             digest = file_sha256(wheel)
@@ -50,7 +50,8 @@ class RealIndex(Index):
     def _answer(self, handler):
         wheel, digest = self._wheels.get(unquote(handler.path), (None, None))
         if wheel is None:
-            return False
+            # uv goes on to the next index after a 404, and after a 403 only on PyTorch's own host.
+            return handler.path.endswith("/") and self.page(handler.path) is None and handler.reply(404)
         size, part = (
             wheel.stat().st_size,
             re.fullmatch(r"bytes=(\d+)-(\d*)", handler.headers.get("Range", "")),

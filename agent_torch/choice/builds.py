@@ -11,9 +11,9 @@ from packaging.version import Version
 
 from agent_torch.compat.hardware import check_hardware, check_kind
 from agent_torch.compat.tags import best_fitting, require_fit, require_system
-from agent_torch.facts.releases import FIRST, backend_of, nearest_release, releases
+from agent_torch.facts.releases import FIRST, backend_of, flaws_of, has_cxx11_abi, nearest_release, releases
 from agent_torch.model.choice import Build, Cause, Fit, Rejection, Source, Unfit
-from agent_torch.model.versions import CPU, Backend, dotted, release_of, series
+from agent_torch.model.versions import CPU, Backend, backend_named, dotted, release_of, series
 from agent_torch.model.wheel import Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.projects.base import Query
@@ -35,7 +35,8 @@ def examine(query: Query, build: Build, wheels: Sequence[Wheel], *, lenient: boo
     if query.worker.os == "linux" and build.backend:
         # A plain linux tag says nothing of the glibc that it needs.
         require_system((2, 28) if series(build.version) >= FIRST.glibc_2_28 else (2, 5), query.worker)
-    return attrs.evolve(build, wheel=wheel, fit=_fit(query, build, lenient=lenient))
+    build = attrs.evolve(build, wheel=wheel)
+    return attrs.evolve(build, fit=_fit(query, build, lenient=lenient))
 
 
 def running_builds(
@@ -53,7 +54,7 @@ def running_builds(
 
 def running_releases(query: Query) -> list[Build]:
     """The best build of each wanted release that may run here: the index's, or else PyPI's."""
-    best = {}
+    best, query = {}, attrs.evolve(query, reads=False)
     for version in filter(query.request.torch.allows, releases()):
         with contextlib.suppress(Unfit):
             best[version] = examine_on_pypi(query, pypi_build(query, version))
@@ -62,6 +63,23 @@ def running_releases(query: Query) -> list[Build]:
             for build in running_builds(query, version, [], lenient=True)[:1]:
                 best[version] = build
     return list(best.values())
+
+
+def published_builds(query: Query, version: Version) -> list[Build]:
+    """The builds of a release that would run on the worker, by the facts alone."""
+    release, worker, running = releases().get(version), query.worker, []
+    systems = {"cuda": (worker.os,), "rocm": ("linux",), "xpu": ("linux", "windows")}.get(query.kind, ())
+    if release is None or worker.os not in systems or (query.kind != "cuda" and worker.arch != "x86_64"):
+        return []
+    for backend in filter(None, map(backend_named, [*release.backends, "xpu"])):
+        build = Build(version=version, backend=backend)
+        with contextlib.suppress(Unfit):
+            _check_wanted(query, build)
+            require_fit(_tags_on_pypi(version, worker), worker)
+            # Without a row of kernels, nothing says that there is such a build for this platform.
+            if backend.kind == "xpu" or not _fit(query, build, lenient=False).guessed:
+                running.append(build)
+    return running
 
 
 def pypi_build(query: Query, version: Version) -> Build:
@@ -98,15 +116,20 @@ def _ranks(query: Query, build: Build) -> list[tuple[tuple[int, ...], str]]:
     pypi = nearest_release(build.version).pypi_backend()
     major_matters = query.kind == "cuda" and build.version.major >= 2
     has_pypis_major = major_matters and pypi is not None and toolkit[:1] == pypi.toolkit[:1]
+    is_on_linux_x86 = (query.worker.os, query.worker.arch) == ("linux", "x86_64")
+    has_pypis_abi = has_cxx11_abi(build) == has_cxx11_abi(pypi_build(query, build.version))
     is_pinned_file = build.wheel is not None and build.wheel.version == query.request.torch.pin
     closeness = (tuple(-part for part in toolkit), "is closer to the driver")
     return [
         ((build.backend is None,), "comes from find_links"),
         ((not build.fit.doubtful,), "is more likely to run"),
+        ((not build.fit.predates,), "has a toolkit that knows every GPU"),
         ((is_recorded(query, build), is_pinned_file and _has_flavour_suffix(build)), "is the recorded build"),
         ((not build.flavour,), "is an ordinary build"),
         ((build.fit.assumption is None,), "is known to run"),
+        ((not flaws_of(build.version, build.backend, query.worker),), "has no known flaw on this worker"),
         ((has_pypis_major,), "has PyPI's CUDA major"),
+        ((major_matters and is_on_linux_x86 and has_pypis_abi,), "has PyPI's C++ ABI"),
         ((not build.fit.limited,), "is fully supported by the driver"),
         closeness if build.fit.limited else (toolkit, "is newer"),
     ]
@@ -140,10 +163,12 @@ def _check_wanted(query: Query, build: Build) -> None:
 
 
 def _fit(query: Query, build: Build, *, lenient: bool) -> Fit:
-    if build.backend is None or build.backend == CPU:
+    if build.backend is None:
+        return _fit_of_self_built(query, build)
+    if build.backend == CPU:
         return Fit()
     try:
-        fit = check_hardware(build.version, build.backend, query.worker)
+        fit = _fit_by_facts_or_wheel(query, build, build.backend)
     except Unfit as unfit:
         # No other release of another vendor's back end would run either, so there is nothing to wait for.
         if not (query.forced and (lenient or build.backend.kind != query.worker.backend_kind)):
@@ -152,3 +177,27 @@ def _fit(query: Query, build: Build, *, lenient: bool) -> Fit:
     if fit.doubtful and not lenient:
         raise Unfit(Cause.UNKNOWN, fit.assumption or "")
     return fit
+
+
+def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
+    fit = check_hardware(build.version, backend, query.worker)
+    if not (fit.guessed and query.reads and build.wheel and backend.kind != "xpu"):
+        return fit
+    contents = query.finder.contents(build.wheel)
+    if contents.kernels and contents.backend and contents.backend.kind == backend.kind:
+        return check_hardware(build.version, backend, query.worker, contents.kernels)
+    if contents.trouble:
+        return attrs.evolve(
+            fit, assumption=f"{fit.assumption}; the wheel cannot be read ({contents.trouble})"
+        )
+    return fit
+
+
+def _fit_of_self_built(query: Query, build: Build) -> Fit:
+    """Its name tells nothing, so it runs unless its files say otherwise."""
+    if query.kind == "cpu" or query.forced or build.wheel is None:
+        return Fit()
+    backend, kernels, *_ = query.finder.contents(build.wheel)
+    if backend:
+        check_kind(backend, query.kind)
+    return check_hardware(build.version, backend, query.worker, kernels) if backend and kernels else Fit()

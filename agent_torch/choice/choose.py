@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Callable, Sequence
 
 import attrs
+from packaging.version import Version
 
+from agent_torch.choice.gaps import gaps
 from agent_torch.choice.normalize import normalize
 from agent_torch.choice.refusal import nearest_choices, pins, reasons_for, refusal
 from agent_torch.choice.search import installed_torch, on_pypi, own_torch, search
 from agent_torch.compat.hardware import may_run
-from agent_torch.facts.releases import TABLE_COMPLETE_THROUGH, Release, releases
+from agent_torch.facts.releases import Release, releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY
 from agent_torch.model.choice import Cause, Choice, Rejection, Want
 from agent_torch.model.findings import Code
@@ -34,6 +36,7 @@ def choose(query: Query, *, from_pypi: bool = False) -> Choice:
     choice = next(filter(None, (strategy(query, rejected) for strategy in strategies)), None)
     rejected = _latest(rejected)
     if choice is None:
+        rejected = rejected if from_pypi else _latest([*rejected, *gaps(query, rejected)])
         choice = _nearest_or_refusal(query, rejected, [] if from_pypi else nearest_choices(query, rejected))
     # A build that lost in one strategy may win in a later one.
     losers = tuple(each for each in rejected if each.build != choice.build)
@@ -54,15 +57,24 @@ def _from_the_table(query: Query, rejected: list[Rejection]) -> Choice | None:
 
 
 def _newer_than_the_index(query: Query, rejected: list[Rejection]) -> Choice | None:
-    """Take PyPI's build of a pinned release of which no source knows better."""
+    """Take PyPI's build of a release of which no source knows better: the pin, or the newest in the range."""
     want = query.request.torch
-    version = want.version
-    if version is None or version.is_prerelease or query.is_on_a_page("torch", version):
+    if want.version:
+        return _unlisted_on_pypi(query, want.version, rejected)
+    recent = [each for each in releases() if want.allows(each) and each > query.finder.complete_through]
+    choices = (_unlisted_on_pypi(query, version, rejected) for version in sorted(recent, reverse=True))
+    return next(filter(None, choices), None)
+
+
+def _unlisted_on_pypi(query: Query, version: Version, rejected: list[Rejection]) -> Choice | None:
+    if version.is_prerelease or query.is_on_a_page("torch", version):
         return None
-    if version <= TABLE_COMPLETE_THROUGH and query.finder.listing("torch").wheels(version):
+    if version <= query.finder.complete_through and query.finder.listing("torch").wheels(version):
         return None
     is_unheard_of = release_of(version) not in releases()
-    if is_unheard_of and (want.inexact or version < max([*releases(), *query.versions("torch")[:1]])):
+    if is_unheard_of and (
+        query.request.torch.inexact or version < max([*releases(), *query.versions("torch")[:1]])
+    ):
         return None
     choice = on_pypi(query, version, rejected)
     if choice and is_unheard_of:
@@ -131,7 +143,7 @@ def _any_on_pypi(query: Query, rejected: list[Rejection]) -> Choice | None:
 
 def _explained_as_pypis(query: Query, choice: Choice, missing: str) -> Choice:
     """Say why PyPI serves. The version is the recorded one, so only a needless download is a warning."""
-    message = f"the index has no {missing} for this worker; using PyPI's own build"
+    message = f"{query.source} has no {missing} for this worker; using PyPI's own build"
     if query.kind == "cpu" and choice.backend != CPU:
         message += f", {choice.backend}, which brings gigabytes of CUDA libraries"
         return choice.with_findings(Code.INDEX_FALLBACK.warning(message))
@@ -150,7 +162,10 @@ def _widened(query: Query) -> Query:
 
 def _nearest_or_refusal(query: Query, rejected: Sequence[Rejection], nearest: Sequence[Choice]) -> Choice:
     if not (nearest and query.settings.nearest):
-        raise refusal(query, rejected, nearest, runs_on_cpu=query.kind != "cpu" and bool(_on_the_cpu(query)))
+        from agent_torch.choice.ways_out import ways_out
+
+        runs_on_cpu = query.kind != "cpu" and bool(_on_the_cpu(query))
+        raise refusal(query, rejected, nearest, ways_out(query, rejected, nearest), runs_on_cpu=runs_on_cpu)
     choice, moved = nearest[0], []
     for pick in choice.picks:
         want = query.request.wants.get(pick.name)

@@ -20,6 +20,9 @@ from agent_torch.projects.base import Query
 
 XLA_ON_THE_CPU = "to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu"
 
+_FILL_THE_TABLE = "let the worker reach the index, or refresh the table with `agent-torch table build`"
+_FILL_THE_MIRROR = "if the index is a mirror, add the missing files, as `agent-torch mirror` does"
+
 # A build that lost for one of these could not even be installed.
 _EARLY_CAUSES = {Cause.ACCELERATOR, Cause.PLATFORM, Cause.PYTHON, Cause.GLIBC, Cause.MACOS}
 _GPU_CAUSES = {Cause.DRIVER, Cause.KERNELS, Cause.ACCELERATOR, Cause.PLATFORM, Cause.SETTING, Cause.UNKNOWN}
@@ -85,7 +88,12 @@ def _can_stay(want: Want, torch: Version) -> bool:
 
 
 def refusal(
-    query: Query, rejected: Sequence[Rejection], nearest: Sequence[Choice], *, runs_on_cpu: bool
+    query: Query,
+    rejected: Sequence[Rejection],
+    nearest: Sequence[Choice],
+    ways_out: Sequence[str],
+    *,
+    runs_on_cpu: bool,
 ) -> NoBuildError:
     lines = [f"nothing that the requirements allow runs on this worker ({query.worker})"]
     for want in (query.request.torch, *query.beside_torch):
@@ -97,7 +105,10 @@ def refusal(
             f"--explain shows why {others} more {'release fails' if others == 1 else 'releases fail'}"
         )
     causes = {each.cause for each in rejected}
-    hints = _hints(query, causes, nearest)
+    if Cause.MISSING in causes:
+        # What the listed builds lack is beside the point.
+        causes = {Cause.MISSING}
+    hints = _hints(query, causes, nearest, ways_out)
     if runs_on_cpu and causes & _GPU_CAUSES:
         hints.append("to run on the CPU instead, pass --backend cpu (backend: cpu)")
     return NoBuildError("\n  ".join(lines), *hints, rejected=rejected)
@@ -112,7 +123,9 @@ def pins(query: Query, choice: Choice) -> str:
 def reasons_for(query: Query, rejected: Sequence[Rejection]) -> list[str]:
     want = query.request.torch
     if not rejected:
-        return [f"the index has no {f'torch {want.version}' if want.pin else spelled('torch', want.range)}"]
+        return [
+            f"{query.source} has no {f'torch {want.version}' if want.pin else spelled('torch', want.range)}"
+        ]
     reasons = []
     for version in _telling_releases(query, rejected):
         reasons += _release_reasons(query, version, [each for each in rejected if each.version == version])
@@ -129,7 +142,8 @@ def _telling_releases(query: Query, rejected: Sequence[Rejection]) -> list[Versi
 def _release_reasons(query: Query, version: Version, rejected: Sequence[Rejection]) -> list[str]:
     # Special builds, such as cpu.cxx11.abi, fail as their ordinary ones do.
     ordinary = [each for each in rejected if not (each.build and each.build.flavour)]
-    rejected = sorted(ordinary or rejected, key=lambda each: each.name)
+    absent = [each for each in rejected if each.cause in (Cause.MISSING, Cause.YANKED)]
+    rejected = sorted(absent or ordinary or rejected, key=lambda each: each.name)
     builds_by_reason: dict[str, list[str]] = {}
     for each in rejected:
         if each.cause is not Cause.ACCELERATOR:
@@ -145,11 +159,18 @@ def _release_reasons(query: Query, version: Version, rejected: Sequence[Rejectio
     ]
 
 
-def _hints(query: Query, causes: Collection[Cause], nearest: Sequence[Choice]) -> list[str]:
+def _hints(
+    query: Query, causes: Collection[Cause], nearest: Sequence[Choice], ways_out: Sequence[str]
+) -> list[str]:
     hints = []
+    if Cause.MISSING in causes:
+        hints.append(_FILL_THE_MIRROR if query.source == "the index" else _FILL_THE_TABLE)
+    if Cause.YANKED in causes:
+        hints.append("to install a yanked wheel all the same, put a copy of it in find_links")
     if nearest:
         options = enumerated((f"{pins(query, choice)} ({choice.backend})" for choice in nearest), "or")
         hints.append(f"the nearest that runs here is {options}; pin that, or pass --nearest (nearest: true)")
+    hints += ways_out
     if has_embedded_gpu(query.worker):
         hints.append("a Jetson runs NVIDIA's own wheels: name them by URL, or put them in find_links")
     elif Cause.DRIVER in causes:

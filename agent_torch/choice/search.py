@@ -7,11 +7,12 @@ from typing import Iterator, Sequence
 import attrs
 from packaging.version import Version
 
-from agent_torch.choice.builds import examine_on_pypi, is_recorded, pypi_build, running_builds, why_it_lost
+from agent_torch.choice.builds import examine_on_pypi, pypi_build, running_builds, why_it_lost
 from agent_torch.compat.hardware import check_hardware, check_kind, why_unfit
-from agent_torch.facts.releases import FIRST, caps_for, nearest_release
+from agent_torch.facts.releases import FIRST, caps_for, flaws_of, nearest_release
 from agent_torch.facts.stack import COMPANIONS
 from agent_torch.model.choice import Build, Cause, Choice, Pick, Rejection, Source, Unfit
+from agent_torch.model.contents import Contents
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import CPU, Backend, dotted, public_version, series
 from agent_torch.model.wheel import Installed
@@ -22,8 +23,17 @@ from agent_torch.projects.base import Part, Query
 
 def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) -> Choice | None:
     """Find the best choice among the index's wheels. ``lenient`` admits builds that probably do not run."""
-    choices = (best_of(query, version, rejected, lenient=lenient) for version in _allowed_versions(query))
-    return next(filter(None, choices), None)
+    idle: list[Choice] = []
+    passed_over: list[Rejection] = []
+    for version in _allowed_versions(query):
+        choice = best_of(query, version, passed_over if idle else rejected, lenient=lenient)
+        if choice and not choice.wants_older:
+            rejected += passed_over
+            return choice
+        if choice:
+            idle.append(choice)
+            passed_over.append(Rejection(version, None, Cause.XLA, "it would leave the TPU idle"))
+    return next(iter(idle), None)
 
 
 def best_of(
@@ -59,7 +69,7 @@ def check_release(query: Query, version: Version) -> None:
 def parts_for(query: Query, build: Build) -> list[Part]:
     """What each project adds to this torch. Raises Unfit."""
     if build.source is Source.WHEEL and build.wheel and not query.exists(build.wheel):
-        raise Unfit(Cause.MISSING, "the index does not have it")
+        raise Unfit(Cause.MISSING, f"{query.source} lacks {build.wheel.filename}")
     return [project.select(query, build) for project in involved(query)]
 
 
@@ -77,6 +87,8 @@ def assemble(query: Query, build: Build, parts: Sequence[Part]) -> Choice:
         findings += part.findings
     return Choice(
         picks=tuple(attrs.evolve(pick, added=pick.name not in request.projects) for pick in picks),
+        spares=tuple(spare for part in parts for spare in part.spares),
+        wants_older=any(part.wants_older for part in parts),
         build=build,
         xla_device=next((part.xla_device for part in parts if part.xla_device), None),
         recorded=request.recorded or nearest_release(want.version or build.version).pypi_backend(),
@@ -101,6 +113,11 @@ def _findings(build: Build, worker: Worker) -> Iterator[Finding]:
     torch = f"torch {build.version}"
     if build.fit.assumption:
         yield Code.ASSUMED_SUPPORT.warning(f"{torch} {build.name}: {build.fit.assumption}")
+    if build.fit.predates:
+        yield Code.LIMITED_SUPPORT.warning(f"{torch} {build.name}: {build.fit.predates}")
+    for flaw in flaws_of(build.version, build.backend, worker) if build.source.is_published else ():
+        report = Code.LIMITED_SUPPORT.warning if flaw.is_certain else Code.LIMITED_SUPPORT.note
+        yield report(f"{torch} {build.name} {flaw.effect}")
     is_xpu = build.source.is_published and build.backend == Backend("xpu")
     if is_xpu and worker.os == "linux" and series(build.version) < FIRST.xccl:
         lack = f"lacks XCCL, the collectives for several Intel GPUs, which came with {dotted(FIRST.xccl)}"
@@ -111,7 +128,7 @@ def _findings(build: Build, worker: Worker) -> Iterator[Finding]:
 
 
 def _best_complete(query: Query, builds: Sequence[Build], rejected: list[Rejection]) -> Choice | None:
-    """Take the first build for which no project falls back, else the first. The record ran as it is."""
+    """Take the first build for which no project falls back, else the first."""
     completed: dict[Build, list[Part]] = {}
     failed = set()
     winner = None
@@ -122,7 +139,7 @@ def _best_complete(query: Query, builds: Sequence[Build], rejected: list[Rejecti
             rejected.append(Rejection.of(build, unfit))
             failed.add(build)
             continue
-        if is_recorded(query, build) or not any(part.fell_back for part in completed[build]):
+        if not any(part.fell_back for part in completed[build]):
             winner = build
             break
     winner = winner or next(iter(completed), None)
@@ -150,10 +167,19 @@ def own_torch(query: Query) -> Choice:
         version=version, backend=want.backend, source=Source.OWN, foreign=not is_copy, wheel=want.wheel
     )
     choice = assemble(query, build, parts_for(query, build))
-    if is_copy and query.kind != "cpu" and (reason := why_unfit(version, want.backend, query.worker)):
+    if query.kind != "cpu" and (reason := _why_own_is_unfit(query, build)):
         message = f"{want.asked} stays, as it is your own, but {reason}"
         return choice.with_findings(Code.IDLE_ACCELERATOR.warning(message))
     return choice
+
+
+def _why_own_is_unfit(query: Query, build: Build) -> str | None:
+    if not build.foreign:
+        return why_unfit(build.version, build.backend, query.worker)
+    backend, kernels, *_ = query.finder.contents(build.wheel) if build.wheel else Contents()
+    if backend and (kernels or backend.kind != query.kind):
+        return why_unfit(build.version, backend, query.worker, kernels)
+    return None
 
 
 def installed_torch(query: Query, rejected: list[Rejection]) -> Choice | None:
@@ -180,9 +206,16 @@ def _check_installed(query: Query, build: Build) -> None:
     if query.forced and backend != query.forced:
         raise Unfit(Cause.SETTING, f"the back end is set to {query.forced}")
     check_kind(backend, query.kind)
-    # A vendor's build has kernels of its own, of which the facts say nothing.
-    if not (query.forced or build.foreign):
-        check_hardware(build.version, backend, query.worker)
+    if query.forced:
+        return
+    worker = query.worker
+    if build.foreign and backend.kind == "cuda":
+        # A vendor's image may bring a newer libcuda than the one that was asked.
+        worker = attrs.evolve(worker, driver_cuda=dotted(backend.toolkit))
+    # The facts say nothing of a vendor's build.
+    is_known = not (build.foreign or check_hardware(build.version, backend, worker).guessed)
+    if not is_known and (kernels := query.finder.kernels(query.keep["torch"])):
+        check_hardware(build.version, backend, worker, kernels)
 
 
 def _is_official(query: Query, present: Installed) -> bool:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 from typing import Mapping, Sequence
 
+import attrs
 from packaging.version import Version
 
 from agent_torch.facts.devices import (
     CudaKernels,
     can_target,
     cuda_kernels,
+    first_toolkit_for,
     has_minor_compatibility,
     toolkit_drivers,
 )
 from agent_torch.model.choice import Cause, Fit, Unfit
+from agent_torch.model.contents import Kernels
 from agent_torch.model.findings import enumerated
 from agent_torch.model.versions import Backend, backend_named, distance, dotted, numbers, release_of
 from agent_torch.model.worker import Worker
@@ -25,9 +28,12 @@ _ORDINARY_FROM_13_2 = {(7, 2), (8, 7)}
 _RENUMBERED: Mapping[tuple[int, ...], tuple[int, ...]] = {(10, 1): (11, 0)}
 
 
-def check_cuda(version: Version, backend: Backend, worker: Worker) -> Fit:
+def check_cuda(version: Version, backend: Backend, worker: Worker, read: Kernels | None = None) -> Fit:
+    """``read`` is what the build itself says, and outranks the facts."""
     driver = check_driver(backend.toolkit, worker)
     row, known = _kernels(release_of(version), backend, f"{worker.os} {worker.arch}")
+    if read:
+        row, known = row._replace(sass=read.code, ptx=read.ptx), True
     lacking = [
         device
         for device in dict.fromkeys(worker.devices)
@@ -37,12 +43,21 @@ def check_cuda(version: Version, backend: Backend, worker: Worker) -> Fit:
         kernels = _by_its_own_row(row, lacking, driver)
     else:
         kernels = _by_another_row(row, lacking, driver, version, backend.toolkit)
-    return Fit(
+    return attrs.evolve(
+        kernels,
         assumption=driver.assumption or kernels.assumption,
         doubtful=driver.doubtful or kernels.doubtful,
         limited=driver.limited,
-        compiles=kernels.compiles,
+        predates=_predates(backend.toolkit, worker),
     )
+
+
+def _predates(toolkit: tuple[int, ...], worker: Worker) -> str | None:
+    first, device = max((first_toolkit_for(_capability(device)), device) for device in worker.devices)
+    if toolkit >= first:
+        return None
+    older = f"CUDA {dotted(toolkit)} is older than compute capability {device}"
+    return f"{older}, which came with CUDA {dotted(first)}; NVRTC and cuFFT may reject the GPU"
 
 
 def has_embedded_gpu(worker: Worker) -> bool:
@@ -85,12 +100,13 @@ def _by_its_own_row(row: CudaKernels, lacking: Sequence[str], driver: Fit) -> Fi
         return Fit()
     reason = _no_kernels(lacking)
     if not _may_have_ptx(row, lacking):
-        raise Unfit(Cause.KERNELS, f"{reason}, only for {enumerated(row.sass)}")
+        raise Unfit(Cause.KERNELS, f"{reason}, only for {enumerated(row.sass or row.ptx or ())}")
     # A driver cannot compile PTX from a toolkit newer than itself.
     if driver.limited:
         raise Unfit(Cause.KERNELS, f"{reason}, and the driver is too old to compile them from PTX")
     if row.ptx is None:
-        return Fit(assumption=f"it has {reason}; assuming that it has PTX, which is unknown", doubtful=True)
+        assumption = f"it has {reason}; assuming that it has PTX, which is unknown"
+        return Fit(assumption=assumption, doubtful=True, guessed=True)
     return Fit(compiles=True)
 
 
@@ -140,7 +156,10 @@ def _kernels(version: Version, backend: Backend, platform: str) -> tuple[CudaKer
 
 
 def _has_machine_code(sass: Sequence[str], device: tuple[int, ...], toolkit: tuple[int, ...]) -> bool:
-    targets = [_capability(target) for target in sass]
+    # Code such as 9.0a uses features of that one chip.
+    targets = [
+        _capability(target) for target in sass if not target.endswith("a") or _capability(target) == device
+    ]
     if _needs_its_own_code(device, toolkit):
         return device in targets
     return any(target[0] == device[0] and target <= device for target in targets)
@@ -149,7 +168,8 @@ def _has_machine_code(sass: Sequence[str], device: tuple[int, ...], toolkit: tup
 def _may_have_ptx(row: CudaKernels, devices: Sequence[str]) -> bool:
     """Where a build's PTX is unknown, it could only be that of its newest target."""
     targets = row.sass[-1:] if row.ptx is None else row.ptx
-    return any(all(_capability(target) <= _capability(device) for device in devices) for target in targets)
+    portable = [_capability(target) for target in targets if target[-1].isdigit()]
+    return any(all(target <= _capability(device) for device in devices) for target in portable)
 
 
 def _needs_its_own_code(device: tuple[int, ...], toolkit: tuple[int, ...]) -> bool:
@@ -157,11 +177,12 @@ def _needs_its_own_code(device: tuple[int, ...], toolkit: tuple[int, ...]) -> bo
 
 
 def _capability(text: str) -> tuple[int, ...]:
-    return _RENUMBERED.get(numbers(text), numbers(text))
+    capability = numbers(text.rstrip("af"))
+    return _RENUMBERED.get(capability, capability)
 
 
 def assumed(stand_in: str, objection: str | None) -> Fit:
     """The fit of a build that the facts lack, by the nearest one that they have."""
     verdict = f"has {objection}" if objection else "would run"
     assumption = f"its kernels are unknown; assuming those of {stand_in}, which {verdict}"
-    return Fit(assumption=assumption, doubtful=objection is not None)
+    return Fit(assumption=assumption, doubtful=objection is not None, guessed=True)

@@ -6,11 +6,12 @@ import attrs
 from packaging.version import Version
 
 from agent_torch.compat.cuda import assumed, check_cuda, check_driver
-from agent_torch.facts.devices import RocmKernels, rocm_kernels, xpu_families
+from agent_torch.facts.devices import RocmKernels, last_rocm_for, rocm_kernels, sdk_targets, xpu_families
 from agent_torch.facts.releases import nearest_release
 from agent_torch.model.choice import Cause, Fit, Unfit
+from agent_torch.model.contents import Kernels
 from agent_torch.model.findings import enumerated
-from agent_torch.model.versions import Backend, backend_named, distance, series
+from agent_torch.model.versions import Backend, backend_named, distance, dotted, series
 from agent_torch.model.worker import Worker
 
 _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
@@ -18,8 +19,11 @@ _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
 _XPU_ALIASES = {"ats": "dg2", "xe": "mtl"}
 
 
-def check_hardware(version: Version, backend: Backend, worker: Worker) -> Fit:
-    """Judge how well a build suits the accelerator. Raises Unfit if it is known not to run there."""
+def check_hardware(version: Version, backend: Backend, worker: Worker, read: Kernels | None = None) -> Fit:
+    """Judge how well a build suits the accelerator. Raises Unfit if it is known not to run there.
+
+    read: what the build itself says of its kernels, which outranks the facts.
+    """
     check_kind(backend, worker.backend_kind)
     if backend.kind in ("cuda", "rocm") and not worker.devices:
         fit = check_driver(backend.toolkit, worker) if backend.kind == "cuda" else Fit()
@@ -27,9 +31,9 @@ def check_hardware(version: Version, backend: Backend, worker: Worker) -> Fit:
             fit, assumption="the worker's GPUs are unknown; assuming that it has their kernels"
         )
     if backend.kind == "cuda":
-        return check_cuda(version, backend, worker)
+        return check_cuda(version, backend, worker, read)
     if backend.kind == "rocm":
-        return _check_rocm(version, backend, worker)
+        return _check_rocm(version, backend, worker, read)
     if backend.kind == "xpu":
         return _check_xpu(version, worker)
     return Fit()
@@ -54,21 +58,26 @@ def check_kind(backend: Backend, wanted: str) -> None:
     raise Unfit(Cause.ACCELERATOR, f"it is built for {_VENDORS[backend.kind]} GPUs")
 
 
-def why_unfit(version: Version, backend: Backend | None, worker: Worker) -> str | None:
+def why_unfit(
+    version: Version, backend: Backend | None, worker: Worker, read: Kernels | None = None
+) -> str | None:
     """Why a build that someone else chose would not use the accelerator. None stands for PyPI's build."""
     backend = backend or nearest_release(version).pypi_backend(worker.os, worker.arch)
     # Every build computes on the CPU.
     if backend is None or worker.backend_kind == "cpu":
         return None
     try:
-        check_hardware(version, backend, worker)
+        check_hardware(version, backend, worker, read)
     except Unfit as unfit:
         return unfit.reason
     return None
 
 
-def _check_rocm(version: Version, backend: Backend, worker: Worker) -> Fit:
-    rows = rocm_kernels()
+def _check_rocm(version: Version, backend: Backend, worker: Worker, read: Kernels | None) -> Fit:
+    devices, rows = list(dict.fromkeys(worker.devices)), rocm_kernels()
+    for device in devices:
+        if (last := last_rocm_for(device)) and backend.toolkit[:2] > last:
+            raise Unfit(Cause.KERNELS, f"ROCm's libraries serve {device} only up to ROCm {dotted(last)}")
 
     def unlikeness(row: RocmKernels) -> tuple[object, ...]:
         apart = min(distance(Version(other), version)[:2] for other in row.torch)
@@ -76,19 +85,27 @@ def _check_rocm(version: Version, backend: Backend, worker: Worker) -> Fit:
         return str(backend) not in row.backends, apart, [-part for part in newest.toolkit]
 
     row = min(rows, key=unlikeness)
-    known = unlikeness(row)[:2] == (False, (0, 0))
-    lacking = [device for device in dict.fromkeys(worker.devices) if device not in row.targets]
+    targets = read.code if read else row.targets
+    lacking = [device for device in devices if device not in targets]
     reason = f"no kernels for {enumerated(lacking)}" if lacking else None
-    if not known:
+    if not (read or unlikeness(row)[:2] == (False, (0, 0))):
+        if any(backend.toolkit < _first_rocm_for(device) for device in lacking):
+            raise Unfit(Cause.KERNELS, f"{reason}, which ROCm {dotted(backend.toolkit)} cannot target")
         return assumed(f"torch {row.torch[-1]} {row.backends[-1]}", reason)
     if not lacking:
         return Fit()
-    ruled_out = {target for other in rows for target in other.targets} - set(row.perhaps)
-    if ruled_out.intersection(lacking):
-        raise Unfit(Cause.KERNELS, f"{reason}, only for {enumerated(row.targets)}")
-    return Fit(
-        assumption=f"assuming that it has kernels for {enumerated(lacking)}, which is unknown", doubtful=True
-    )
+    ruled_out = {*sdk_targets(), *(target for other in rows for target in other.targets)} - set(row.perhaps)
+    if read or ruled_out.intersection(lacking):
+        raise Unfit(Cause.KERNELS, f"{reason}, only for {enumerated(targets)}")
+    assumption = f"assuming that it has kernels for {enumerated(lacking)}, which is unknown"
+    return Fit(assumption=assumption, doubtful=True, guessed=True)
+
+
+def _first_rocm_for(target: str) -> tuple[int, ...]:
+    """The oldest ROCm that a torch has used for a target. One that the facts lack is newer than they are."""
+    rows = rocm_kernels()
+    having = [row for row in rows if target in (*row.targets, *row.perhaps)] or rows[-1:]
+    return min(backend.toolkit for row in having for backend in map(backend_named, row.backends) if backend)
 
 
 def _check_xpu(version: Version, worker: Worker) -> Fit:

@@ -11,6 +11,7 @@ from packaging.version import Version
 from agent_torch.compat.hardware import why_unfit
 from agent_torch.doctor.examined import Examined, Result, examine
 from agent_torch.doctor.linking import check_linking
+from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.site import Environment
 from agent_torch.facts.stack import (
     FAMILY,
@@ -21,6 +22,7 @@ from agent_torch.facts.stack import (
     library_kind,
     other_xla_user,
 )
+from agent_torch.model.findings import enumerated
 from agent_torch.model.requires import declared, read_needs
 from agent_torch.model.versions import parse_versions, release_of, without_suffixes
 from agent_torch.model.wheel import Installed, wheel_at
@@ -50,12 +52,14 @@ def static_checks(python: str, worker: Worker, environ: Mapping[str, str] | None
 def check_build(environment: Examined) -> Iterator[Result]:
     torch = environment.torch
     build = f"torch {torch.version} ({torch.backend or 'unknown back end'})"
-    # Only a warning: the facts describe published builds, and this may be someone's own. Running decides.
-    if torch.backend and (reason := why_unfit(torch.version, torch.backend, environment.worker)):
+    kernels = kernels_of(torch)
+    # Only a warning: an image may bring a newer libcuda than the one that was asked. Running decides.
+    if torch.backend and (reason := why_unfit(torch.version, torch.backend, environment.worker, kernels)):
         fix = f"{environment.command('install FILE')} replaces it with a build for this worker"
         yield Result("torch", "warning", f"{build} does not suit this worker: {reason}", fix)
     else:
-        yield Result("torch", "ok", f"{build} is installed")
+        targets = f", with kernels for {enumerated(kernels.code or kernels.ptx)}" if kernels else ""
+        yield Result("torch", "ok", f"{build} is installed{targets}")
 
 
 def check_files(environment: Examined) -> Iterator[Result]:

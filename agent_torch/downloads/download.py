@@ -20,6 +20,7 @@ from agent_torch.downloads.progress import Progress, size_text
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InstallError
 from agent_torch.model.files import file_sha256
+from agent_torch.model.requires import sdist_metadata
 from agent_torch.model.settings import PYTORCH_HOSTS, Settings
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.net.hosts import host_of
@@ -32,7 +33,7 @@ _FAILURES_IN_A_ROW = 3
 _MAX_ATTEMPTS = 100
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30
-_PLAIN_FILENAME = re.compile(r"[A-Za-z0-9][\w.+!-]*\.whl", re.ASCII)
+_PLAIN_FILENAME = re.compile(r"[A-Za-z0-9][\w.+!-]*\.(whl|tar\.gz)", re.ASCII)
 _HASH_ORIGINS = {
     Origin.INDEX: "the index page",
     Origin.CACHE: "the cached index page",
@@ -220,7 +221,8 @@ def plain_filename(wheel: Wheel) -> str:
 def _fault_in(wheel: Wheel, url: str, path: Path, receipt: Receipt) -> InstallError | None:
     url = hide_credentials(url)
     if not wheel.sha256:
-        return None if _is_sound_archive(path) else InstallError(f"{url} is not a sound wheel", _hint(path))
+        is_sound = _is_sound_sdist(path) if wheel.is_sdist else _is_sound_archive(path)
+        return None if is_sound else InstallError(f"{url} is not a sound wheel", _hint(path))
     if receipt.sha256 == wheel.sha256.lower():
         return None
     return InstallError(
@@ -240,9 +242,14 @@ def _is_sound_archive(path: Path) -> bool:
         return False
 
 
+def _is_sound_sdist(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return sdist_metadata(file) is not None
+
+
 def _hint(path: Path) -> str:
     with open(path, "rb") as file:
-        if file.read(2) != b"PK":
+        if file.read(2) not in (b"PK", b"\x1f\x8b"):
             return "what came is no archive at all: a proxy or a sign-in page may be in the way"
     return (
         "the file was replaced or damaged: compare the mirror with its origin, and refresh the page or table"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import time
 from pathlib import Path
 from typing import Any, Callable, Iterator
@@ -14,6 +13,7 @@ import requests
 
 from agent_torch.model.files import local_path
 from agent_torch.net.http import (
+    CONTENT_RANGE,
     REQUEST_ERRORS,
     RefusedRedirect,
     Session,
@@ -26,7 +26,6 @@ CHUNK_BYTES = 1 << 20
 _SLOWEST_BYTES_A_SECOND = 1000
 # A caching proxy may fetch much of a wheel before it sends the first byte.
 _SILENCE_IN_TIMEOUTS = 6
-_CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
 
 
 class StreamFailed(Exception):
@@ -96,7 +95,7 @@ def _from_server(
     # Offsets and hashes count the bytes of the file, not of a compressed copy.
     headers = {"Accept-Encoding": "identity", **({"Range": f"bytes={start}-"} if start else {})}
     reply = stack.enter_context(session.request(method, url, headers=headers, stream=True, timeout=timeouts))
-    part = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+    part = CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
     size: int | None
     if reply.status_code == 200:
         start, size = 0, header_number(reply.headers, "Content-Length")

@@ -15,13 +15,12 @@ from packaging.version import InvalidVersion, Version
 
 from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
 from agent_torch.facts.stack import FAMILY
+from agent_torch.model.contents import KERNEL_FILES, Kernels, kernels_in, parse_backend
 from agent_torch.model.requires import metadata_fields
-from agent_torch.model.versions import CPU, NEWEST, Backend, backend_named, numbers
+from agent_torch.model.stand_in import STAND_IN_SUMMARY
+from agent_torch.model.versions import NEWEST, backend_named
 from agent_torch.model.wheel import Installed
 
-STAND_IN_SUMMARY = "A stand-in of agent-torch's, without files"
-
-_ASSIGNMENT = re.compile(r"""^(\w+)[ \t]*(?::[^=\n]+)?=[ \t]*['"]([^'"\n]+)['"]""", re.MULTILINE)
 # The constructor of c10::Error takes a std::string, whose mangled name depends on the ABI.
 _ERROR_CONSTRUCTOR = re.compile(rb"_ZN3c105ErrorC[12]ENS_14SourceLocationE(?:RK)?(Ss|NSt7__cxx11)")
 
@@ -119,25 +118,16 @@ def _direct_url(info: Path) -> str | None:
 
 def _with_build(torch: Installed, package: Path) -> Installed:
     backend = parse_backend(text_if_any(package / "version.py")) or backend_named(torch.version.local or "")
-    return attrs.evolve(torch, backend=backend, cxx11_abi=_cxx11_abi(package / "lib" / "libc10.so"))
+    cxx11_abi = _cxx11_abi(package / "lib" / "libc10.so")
+    return attrs.evolve(torch, backend=backend, cxx11_abi=cxx11_abi, folder=package.parent)
 
 
-def parse_backend(version_py: str) -> Backend | None:
-    """The back end in ``torch/version.py``, which PyPI's builds name nowhere else::
-
-    __version__ = '2.8.0+cu128'
-    cuda: Optional[str] = '12.8'
-    hip: Optional[str] = None
-    """
-    values = dict(_ASSIGNMENT.findall(version_py))
-    if named := backend_named(values.get("__version__", "").partition("+")[2]):
-        return named
-    for key, kind in (("cuda", "cuda"), ("rocm", "rocm"), ("hip", "rocm")):
-        if toolkit := re.match(r"[0-9]+\.[0-9]+", values.get(key, "")):
-            return Backend(kind, numbers(toolkit[0]))
-    if "xpu" in values:
-        return Backend("xpu")
-    return CPU if re.search(r"^cuda\b", version_py, re.MULTILINE) else None
+def kernels_of(torch: Installed) -> Kernels | None:
+    """Read an installed torch's kernels from its files."""
+    for name in KERNEL_FILES if torch.folder else ():
+        with contextlib.suppress(OSError), open(Path(torch.folder or "", name), "rb") as library:
+            return kernels_in(iter(lambda: library.read(1 << 20), b""), torch.backend)
+    return None
 
 
 def _cxx11_abi(libc10: Path) -> bool | None:

@@ -9,7 +9,6 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.facts import DATA, read_facts
-from agent_torch.facts.devices import rocm_comes_in_packages
 from agent_torch.facts.releases import FIRST, nearest_release
 from agent_torch.facts.stack import TRITONS
 from agent_torch.model.choice import Build, Source
@@ -83,9 +82,9 @@ def known_wheels(name: str, version: Version) -> list[Wheel]:
 
 
 def _takes_packages(version: Version, backend: Backend, worker: Worker) -> bool:
-    """Whether a build needs more than every build does. A triton from the index is a pick already."""
+    """Whether a build needs more than every build does. ROCm and the index's tritons are picks already."""
     if backend.kind != "cuda":
-        return backend.kind == "xpu" or rocm_comes_in_packages(backend.toolkit)
+        return backend.kind == "xpu"
     first = FIRST.libraries_on_pypi if worker.arch == "x86_64" else FIRST.triton_on_arm
     return worker.os == "linux" and series(version) >= first
 

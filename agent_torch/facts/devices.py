@@ -9,7 +9,9 @@ from typing import Mapping, NamedTuple, Sequence
 from packaging.version import Version
 
 from agent_torch.facts import DATA, read_facts
-from agent_torch.model.versions import numbers
+from agent_torch.model.versions import Backend, dotted, numbers
+
+SDK_DEVICE = "rocm-sdk-device-"
 
 
 class Drivers(NamedTuple):
@@ -65,19 +67,46 @@ def cuda_kernels() -> Sequence[CudaKernels]:
     return [CudaKernels(**row) for row in read_facts("kernels")["builds"]]
 
 
+def first_toolkit_for(capability: tuple[int, ...]) -> tuple[int, ...]:
+    """The first CUDA whose compiler and libraries know a GPU. Empty where we do not know."""
+    first = read_facts("kernels")["first_toolkit"].get(dotted(capability))
+    return numbers(first) if first else ()
+
+
 def can_target(toolkit: tuple[int, ...], capability: tuple[int, ...]) -> bool:
-    """Whether a CUDA toolkit can compile for a GPU at all."""
-    known, generation = read_facts("kernels"), str(capability[0])
-    first = numbers(known["first_toolkit"].get(generation, "0"))
-    return first <= toolkit and bool(toolkit[0] <= known["last_toolkit_major"].get(generation, toolkit[0]))
+    """Whether a CUDA toolkit can compile code that a GPU runs."""
+    lowest = [
+        numbers(row)
+        for major, row in read_facts("kernels")["lowest_target"].items()
+        if int(major) <= toolkit[0]
+    ]
+    return first_toolkit_for((capability[0], 0)) <= toolkit and max(lowest, default=()) <= capability
 
 
 def rocm_kernels() -> Sequence[RocmKernels]:
     return [RocmKernels(**row) for row in read_facts("rocm")["builds"]]
 
 
-def rocm_comes_in_packages(toolkit: tuple[int, ...]) -> bool:
-    return toolkit >= numbers(read_facts("rocm")["first_in_packages"])
+def last_rocm_for(target: str) -> tuple[int, ...] | None:
+    """The last ROCm whose libraries serve a gfx target, if it has been dropped."""
+    last = read_facts("rocm")["last_toolkit"].get(target)
+    return numbers(last) if last else None
+
+
+def comes_with_sdk(backend: Backend) -> bool:
+    """Whether its builds of torch depend on ROCm as packages."""
+    return backend.kind == "rocm" and backend.toolkit >= numbers(read_facts("rocm")["first_in_packages"])
+
+
+def sdk_targets() -> Sequence[str]:
+    """The gfx targets that have a package each. torch has kernels for some of them."""
+    targets: Sequence[str] = read_facts("rocm")["device_packages"]
+    return targets
+
+
+def sdk_packages() -> list[str]:
+    """The projects that torch's ``rocm[device-all,libraries]`` stands for."""
+    return ["rocm-sdk-core", "rocm-sdk-libraries", *(f"{SDK_DEVICE}{target}" for target in sdk_targets())]
 
 
 def xpu_families() -> Mapping[Version, Sequence[str]]:

@@ -9,9 +9,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.facts import read_facts
-from agent_torch.model.choice import Cap
-from agent_torch.model.versions import CPU, Backend, backend_named, distance, numbers, release_of
+from agent_torch.model.choice import Build, Cap
+from agent_torch.model.versions import CPU, Backend, backend_named, distance, numbers, release_of, series
 from agent_torch.model.wheel import Wheel
+from agent_torch.model.worker import Worker
 
 
 class Release(NamedTuple):
@@ -57,7 +58,6 @@ class FirstSeries(NamedTuple):
 
 
 FIRST = FirstSeries(**{name: numbers(row) for name, row in read_facts("releases")["first_series"].items()})
-TABLE_COMPLETE_THROUGH = Version(read_facts("releases")["table_complete_through"])
 
 
 @functools.lru_cache(maxsize=None)
@@ -98,6 +98,40 @@ def caps_for(version: Version, os: str) -> tuple[Cap, ...]:
     return tuple(found.values())
 
 
+class Flaw(NamedTuple):
+    """A row of ``flaws.json``: builds that install on some Linux x86_64 workers, and then fail."""
+
+    torch: str
+    effect: str
+    source: str
+    is_certain: bool = False
+    from_glibc: str | None = None
+    cuda_major: int | None = None
+    capability: str | None = None
+
+
+@functools.lru_cache(maxsize=1024)
+def flaws_of(version: Version, backend: Backend | None, worker: Worker) -> list[Flaw]:
+    def applies(flaw: Flaw) -> bool:
+        if flaw.from_glibc and numbers(worker.glibc or "0") < numbers(flaw.from_glibc):
+            return False
+        if flaw.cuda_major and not (
+            backend and (backend.kind, *backend.toolkit[:1]) == ("cuda", flaw.cuda_major)
+        ):
+            return False
+        return flaw.capability in (None, *worker.devices) and release_of(version) in SpecifierSet(flaw.torch)
+
+    rows = read_facts("flaws")["flaws"] if (worker.os, worker.arch) == ("linux", "x86_64") else ()
+    return list(filter(applies, (Flaw(**row) for row in rows)))
+
+
+def has_cxx11_abi(build: Build) -> bool:
+    """Whether a published Linux build uses the C++11 ABI."""
+    # In 2.6, the builds that had moved to manylinux_2_28 had moved to the new ABI too.
+    has_moved = build.wheel is not None and "manylinux_2_28" in build.wheel.filename
+    return series(build.version) >= FIRST.cxx11_abi or "cxx11" in build.flavour or has_moved
+
+
 class XlaRelease(NamedTuple):
     """A row of ``xla.json``.
 
@@ -127,6 +161,8 @@ class TorchTpu(NamedTuple):
     torch: str
     python: str
     glibc: str
+    chips: Sequence[str]
+    numpy: str
     libtpu_range: str
     libtpu: str
 

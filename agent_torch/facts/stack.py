@@ -43,6 +43,7 @@ class ProjectFacts(NamedTuple):
     same_toolkit: Sequence[str] = ()
     loose_numbering: bool = False
     ranges_from_pypi: bool = False
+    cuda_on_pypi: Sequence[Mapping[str, str]] | None = None
 
 
 def _read(path: Path) -> ProjectFacts:
@@ -65,6 +66,7 @@ COMPANIONS = tuple(row.name for row in PROJECTS if row.kind == "companion")
 FAMILY = ("torch", *(name for name in COMPANIONS if CHOSEN[name].required))
 TRITONS = CHOSEN["triton"].names
 XLA = CHOSEN["torch-xla"]
+ROCM = "rocm"
 
 # Frameworks that bring their own XLA runtime.
 _XLA_USERS = re.compile(
@@ -76,7 +78,7 @@ _NVIDIA_LIBRARIES = (
 )
 _LIBRARIES = {
     "cuda": re.compile(rf"nvidia-({_NVIDIA_LIBRARIES})(-cu\d+)?|cuda-(toolkit|bindings|pathfinder)"),
-    "rocm": re.compile(r"rocm|rocm-sdk-(core|(libraries|device)(-.+)?)"),
+    "rocm": re.compile(r"rocm(-bootstrap|-sdk-.+)?|amd-torch(vision)?-device-.+"),
     "xpu": re.compile(
         r"intel-(cmplr-(lib-rt|lib-ur|lic-rt)|sycl-rt|opencl-rt|pti|openmp)|dpcpp-cpp-rt|impi-rt"
         r"|oneccl(-devel)?|onemkl-(sycl-.+|license)|mkl|tbb|tcmlib|umf|pyzes"

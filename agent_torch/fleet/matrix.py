@@ -158,7 +158,7 @@ def matrix_text(matrix: Matrix) -> str:
 
 def _machine(worker: Worker) -> str:
     unusual = [part for part in (worker.os, worker.arch) if part not in ("linux", "x86_64")]
-    text = " ".join([*unusual, worker.accelerator, "+".join(dict.fromkeys(worker.devices))]).rstrip()
+    text = " ".join([*unusual, attrs.evolve(worker, devices=tuple(dict.fromkeys(worker.devices))).hardware])
     return f"{text}, driver {worker.driver.partition('.')[0]}" if worker.driver else text
 
 

@@ -109,7 +109,8 @@ def _fill(folder: MirrorFolder, needs: _Needs, settings: Settings, downloader: D
         stored.update(for_each(certain or missing, add))
         needs.choose()
     needed = {path: stored[path] for path in sorted(needs.wheels)}
-    folder.publish({path: wheel for path, (wheel, _) in needed.items()})
+    spares = {folder.stand_in(spare) for plan in needs.plans.values() for spare in plan.spares}
+    folder.publish({wheel.path: wheel for wheel in (*spares, *(wheel for wheel, _ in needed.values()))})
     outcome = needs.outcome([Needed(path, wheel.size, present) for path, (wheel, present) in needed.items()])
     return _rehearsed(outcome, needs.plans, settings, folder.root)
 

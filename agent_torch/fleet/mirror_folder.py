@@ -20,12 +20,14 @@ from packaging.utils import canonicalize_name
 from agent_torch.downloads.download import Downloader, plain_filename
 from agent_torch.environment.locks import lock
 from agent_torch.index.bucket import LIBTPU, LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
+from agent_torch.model.choice import Pick
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
 from agent_torch.model.files import file_sha256, read_text, write_atomically
 from agent_torch.model.findings import Report
 from agent_torch.model.requires import field_values, metadata_in
-from agent_torch.model.versions import backend_named, dotted
+from agent_torch.model.stand_in import StandIn
+from agent_torch.model.versions import NEWEST, STAND_IN_SUFFIX, backend_named, dotted
 from agent_torch.model.wheel import Wheel
 
 INDEX = "whl"
@@ -35,7 +37,7 @@ _NIGHTLY = f"{INDEX}/nightly"
 _XLA_PAGE = f"{STORAGE}/{XLA_BUCKET}/index.html"
 _LIBTPU_PAGE = f"{STORAGE}/{LIBTPU_PAGES[0]}"
 # No part starts with a dot, so a path of this form stays inside the mirror.
-_PATH = re.compile(rf"(?:{INDEX}|{STORAGE})(?:/\w[\w.+!-]*)+\.whl", re.ASCII)
+_PATH = re.compile(rf"(?:{INDEX}|{STORAGE})(?:/\w[\w.+!-]*)+\.(?:whl|tar\.gz)", re.ASCII)
 
 MIRROR_FORMAT = 1
 MANIFEST = "mirror.json"
@@ -63,6 +65,16 @@ class Mirrored:
     @property
     def project(self) -> str:
         return canonicalize_name(posixpath.basename(self.path).partition("-")[0])
+
+    @property
+    def version(self) -> str:
+        return posixpath.basename(self.path).partition("-")[2].partition("-")[0]
+
+    @property
+    def stands_for(self) -> str | None:
+        """The release, if this is a stand-in for one."""
+        release, _, suffix = self.version.partition("+")
+        return release if suffix == STAND_IN_SUFFIX else None
 
 
 def path_for(wheel: Wheel, *, nightly: bool, storage_url: str) -> str:
@@ -165,7 +177,7 @@ class MirrorFolder:
 
     def with_metadata(self, wheel: Mirrored) -> Mirrored:
         """Put the wheel's metadata beside it (PEP 658)."""
-        metadata = metadata_in(self.root / wheel.path)
+        metadata = metadata_in(self.root / wheel.path) if wheel.path.endswith(".whl") else None
         if metadata is None:
             return wheel
         _write_if_changed(self.root / f"{wheel.path}.metadata", metadata)
@@ -174,10 +186,26 @@ class MirrorFolder:
             wheel, metadata_sha256=hashlib.sha256(metadata).hexdigest(), requires_python=pythons
         )
 
+    def stand_in(self, spare: Pick) -> Mirrored:
+        """An empty wheel for a package that installers demand, and that no worker of the fleet needs."""
+        stand_in = StandIn.outranking(spare.name, spare.version or NEWEST)
+        file = self.root / INDEX / stand_in.filename
+        if not file.is_file():
+            stand_in.write(self.root / _WORK).replace(file)
+        path = file.relative_to(self.root).as_posix()
+        return self.with_metadata(
+            Mirrored(path=path, sha256=file_sha256(file), size=file.stat().st_size, source="")
+        )
+
     def publish(self, added: Mapping[str, Mirrored]) -> None:
         """List these wheels, and those of earlier runs that the operator has not deleted."""
         kept = {path: wheel for path, wheel in self._published.items() if (self.root / path).is_file()}
         wheels = dict(sorted({**kept, **added}.items()))
+        # A stand-in would outrank the real package.
+        real = {(wheel.project, wheel.version) for wheel in wheels.values()}
+        wheels = {
+            path: wheel for path, wheel in wheels.items() if (wheel.project, wheel.stands_for) not in real
+        }
         pages = pages_for(wheels.values())
         for path in pages_for(self._published.values()).keys() - pages.keys():
             (self.root / path).unlink(missing_ok=True)

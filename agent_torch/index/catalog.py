@@ -16,12 +16,14 @@ from agent_torch.index.layouts import Index, Survey
 from agent_torch.index.listing import MergedListing, Rows
 from agent_torch.index.page_reader import Found, PageReader
 from agent_torch.index.repositories import IN_STORAGE, Repositories, Repository
+from agent_torch.index.table_facts import TableFacts, load_facts
 from agent_torch.index.wheel_probes import WheelProbes
 from agent_torch.model.choice import Build
+from agent_torch.model.contents import Contents
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend, dotted, series
-from agent_torch.model.wheel import Listing, Origin, Wheel
+from agent_torch.model.wheel import Listing, Origin, Wheel, wheel_at
 from agent_torch.net.hosts import Hosts
 from agent_torch.net.network import MAX_PARALLEL, SHORT_TRY, Network
 from agent_torch.net.outcomes import OFFLINE, Deadline, Failure
@@ -92,10 +94,15 @@ class Catalog:
         self._yanked: set[str | None] = set()
 
     def lookup(
-        self, projects: Sequence[str], *, backends: Sequence[Backend] = (), nightly: bool = False
+        self,
+        projects: Sequence[str],
+        *,
+        backends: Sequence[Backend] = (),
+        nightly: bool = False,
+        folder: str | None = None,
     ) -> Lookup:
         """``backends`` are the folders worth trying where a mirror has no root pages."""
-        question = (tuple(dict.fromkeys(projects)), tuple(backends), nightly)
+        question = (tuple(dict.fromkeys(projects)), tuple(backends), nightly, folder)
         with self._lock:
             if question not in self._lookups:
                 self._lookups[question] = self._look_up(*question)
@@ -106,6 +113,14 @@ class Catalog:
         # torch comes along: beside its page, a 403 means absent and not blocked.
         backends, nightly = [build.backend] if build.backend else [], build.version.is_devrelease
         return self.lookup(["torch", *projects], backends=backends, nightly=nightly).listings
+
+    def in_folder(self, build: Build, projects: Sequence[str]) -> Mapping[str, Listing]:
+        """As ``listings_for``, for projects that PyTorch lists in the back end's folder alone."""
+        listings = self.lookup(
+            projects, nightly=build.version.is_devrelease, folder=str(build.backend)
+        ).listings
+        has_any = any(listing.versions for listing in listings.values())
+        return listings if has_any else self.listings_for(build, projects)
 
     def local(self, project: str) -> Listing:
         """The ``find_links`` wheels alone."""
@@ -138,8 +153,25 @@ class Catalog:
 
     def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
         """The wheel's Requires-Dist lines, if they can be had without downloading it."""
+        recorded = self.facts.of(wheel)
+        if recorded and recorded.requires is not None:
+            return recorded.requires
         with self._lock:
             return self._probes.requires(wheel)
+
+    def contents(self, wheel: Wheel) -> Contents:
+        """What a torch wheel says of itself, as far as that can be had without downloading it."""
+        recorded = self.facts.of(wheel)
+        with self._lock:
+            return recorded if recorded and recorded.backend else self._probes.contents(wheel)
+
+    def yanked(self) -> list[Wheel]:
+        """The wheels that the pages read so far have withdrawn."""
+        return list(filter(None, map(wheel_at, sorted(filter(None, self._yanked)))))
+
+    @functools.cached_property
+    def facts(self) -> TableFacts:
+        return load_facts(self._settings.table)
 
     def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
         """The page for a find-links line."""
@@ -166,10 +198,12 @@ class Catalog:
         bare, mark, fragment = url.partition("#")
         return self._hosts.authorized(bare + self._signatures.get(bare, "")) + mark + fragment
 
-    def _look_up(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> Lookup:
+    def _look_up(
+        self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool, folder: str | None
+    ) -> Lookup:
         links = self._repositories.find_links(projects)
         wait_for_extra = self._ask_extra_soon([] if nightly else projects)
-        surveyed = self._survey([*links, *self._repositories.main(projects, backends, nightly)])
+        surveyed = self._survey([*links, *self._repositories.main(projects, backends, nightly, folder)])
         main = surveyed[len(links) :]
         failed = {project for repository, survey in main if repository.index for project in survey.failures}
         unlisted = sorted(failed.difference(*(survey.pages for _, survey in main)))

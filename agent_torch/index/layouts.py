@@ -48,6 +48,12 @@ class Index:
         url = "/".join(filter(None, (self.root, "nightly", self.folder)))
         return Index(url, self.root, "nightly", self.folder)
 
+    def within(self, folder: str | None) -> Index:
+        """The index of one back end's folder, if this is one of them all."""
+        if folder is None or self.folder or self.is_page:
+            return self
+        return Index(f"{self.url}/{folder}", self.root, self.channel, folder)
+
     def covers(self, folder: str | None) -> bool:
         """Whether this index would list the files of a back end's folder."""
         return self.folder in (None, folder)

@@ -8,7 +8,7 @@ from typing import Callable, Mapping, Sequence
 import attrs
 from packaging.version import Version
 
-from agent_torch.model.wheel import Origin, Wheel, wheel_at
+from agent_torch.model.wheel import Origin, Wheel, file_at
 
 NO_HASH = "-"
 HAS_METADATA = "m"
@@ -85,7 +85,7 @@ def _wheels(part: Rows, rows: str) -> list[Wheel]:
         # Rows are sorted, so of two for one URL the one with a hash comes last.
         if url := part.locate(link):
             sha256 = None if digest == NO_HASH else digest
-            wheel = wheel_at(url, sha256=sha256, has_metadata=HAS_METADATA in marks, origin=part.origin)
+            wheel = file_at(url, sha256=sha256, has_metadata=HAS_METADATA in marks, origin=part.origin)
             pythons = marks[-1] if marks and marks[-1] != HAS_METADATA else ""
             if wheel and (pythons or part.signatures):
                 wheel = attrs.evolve(wheel, requires_python=pythons, signature=part.signatures.get(link, ""))

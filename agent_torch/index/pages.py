@@ -16,6 +16,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from agent_torch.facts.stack import ROCM
 from agent_torch.index.listing import HAS_METADATA, NO_HASH, Page, PageError
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS
 from agent_torch.model.versions import backend_named
@@ -45,6 +46,8 @@ _SHA256 = re.compile(r"(?:.*&)??(?i:sha256)=([0-9a-fA-F]{64})(?:&|$)", re.ASCII)
 _WHEEL_NAME = re.compile(
     r"([\w.]+)-([\w.!]+)(?:\+[\w.]+)?(?:-\d\w*)?(?:-\w+(?:\.\w+){0,7}){3}\.whl", re.ASCII
 )
+# The one project that torch needs, and that has no wheel.
+_SDIST_NAME = re.compile(rf"({ROCM})-([\w.!]+)\.tar\.gz", re.ASCII)
 # The end of one link and the next, exactly as PyTorch writes them. Reading nearly all of a page this way
 # takes half the time. It admits only what the general way would leave as it is.
 _USUAL_LINK = re.compile(
@@ -86,7 +89,7 @@ class PageBuilder:
         name = name.replace("%2B", "+")
         if "%" in name:
             name = unquote(name)
-        wheel = _WHEEL_NAME.fullmatch(name) if len(name) < 256 else None
+        wheel = (_WHEEL_NAME.fullmatch(name) or _SDIST_NAME.fullmatch(name)) if len(name) < 256 else None
         if not wheel:
             self._add_folder(path.rstrip("/").rpartition("/")[2])
             return

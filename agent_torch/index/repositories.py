@@ -51,12 +51,16 @@ class Repositories:
         self._find_links = settings.find_links
         self._extra = settings.extra_index_url
 
-    def main(self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool) -> list[Repository]:
-        """The indexes in their order, then the buckets."""
+    def main(
+        self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool, folder: str | None = None
+    ) -> list[Repository]:
+        """The indexes in their order, or one ``folder`` of each; then the buckets."""
         indexed = [project for project in projects if project not in IN_STORAGE]
         xla = [project for project in projects if project in XLA_PROJECTS]
         libtpu = [project for project in projects if project in LIBTPU]
-        indexes = dict.fromkeys(index.nightly() if nightly else index for index in self.indexes)
+        indexes = dict.fromkeys(
+            (index.nightly() if nightly else index).within(folder) for index in self.indexes
+        )
         storage, partial = self.storage, functools.partial
         locate = partial(rebased_on_storage, storage=storage)
         repositories = [

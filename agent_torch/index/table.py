@@ -25,6 +25,7 @@ from agent_torch.facts import SHIPPED_TABLE
 from agent_torch.index.listing import NO_HASH
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
+from agent_torch.model.wheel import SDIST_SUFFIX
 
 TABLE_FORMAT = 1
 OLD_AFTER_DAYS = 365
@@ -32,7 +33,7 @@ OLD_AFTER_DAYS = 365
 _HINT = "make it with `agent-torch table build`, or unset the `table` setting to use the shipped one"
 _SECTION = re.compile(r"\n[ \t]*\[([\w. -]+)\]")
 _FIELD = re.compile(r"^[ \t]*(format|date)[ \t]*=[ \t]*(\S+)", re.MULTILINE | re.IGNORECASE)
-_PATH = re.compile(r"(?:https?://|\w)[\w%+:=&,~.\[\]/-]*\.whl(?:\?[\w%+:=&,~./-]*)?", re.ASCII)
+_PATH = re.compile(r"(?:https?://|\w)[\w%+:=&,~.\[\]/-]*\.(?:whl|tar\.gz)(?:\?[\w%+:=&,~./-]*)?", re.ASCII)
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
@@ -75,7 +76,12 @@ class Table:
                 path, *rest = line.partition("#")[0].split() or [""]
                 if not path:
                     continue
-                name = path.partition("?")[0].rpartition("/")[2].split("-")
+                name = (
+                    path.partition("?")[0]
+                    .rpartition("/")[2]
+                    .replace(SDIST_SUFFIX, "-py3-none-any")
+                    .split("-")
+                )
                 digest = " ".join(rest).lower()
                 if len(name) < 5 or not is_row_path(path) or (digest and not _DIGEST.fullmatch(digest)):
                     where = self._text.count("\n", 0, start) + number + 1

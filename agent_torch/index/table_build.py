@@ -1,4 +1,4 @@
-"""Reading an index into the static table."""
+"""Reading an index into the static table, and its newer wheels into the table's facts."""
 
 from __future__ import annotations
 
@@ -6,18 +6,27 @@ import datetime
 import functools
 import tempfile
 from pathlib import Path
-from typing import Callable, Dict, Iterator, Mapping, Optional, Sequence
+from typing import Callable, Dict, Iterable, Iterator, Mapping, Optional, Sequence, Tuple
 
-from agent_torch.facts.stack import PUBLISHERS
+import attrs
+from packaging.version import Version
+
+from agent_torch.facts.devices import comes_with_sdk, sdk_packages
+from agent_torch.facts.stack import CHOSEN, COMPANIONS, PUBLISHERS, ROCM, library_kind
+from agent_torch.index.catalog import Catalog
 from agent_torch.index.listing import MergedListing, Rows
 from agent_torch.index.page_reader import Found, GetPages, PageReader
 from agent_torch.index.repositories import Repositories, Repository
 from agent_torch.index.table import Table, is_row_path, table_text
+from agent_torch.index.table_facts import TableFacts, build_key, facts_path, load_facts
+from agent_torch.model.choice import Build
+from agent_torch.model.contents import Contents
 from agent_torch.model.errors import InputError, InstallError
 from agent_torch.model.files import write_atomically
-from agent_torch.model.settings import Settings
-from agent_torch.model.versions import Backend, backend_named
-from agent_torch.model.wheel import Origin, Wheel
+from agent_torch.model.requires import read_needs
+from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
+from agent_torch.model.versions import NEWEST, Backend, backend_named, public_version
+from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.net.network import Network
 from agent_torch.net.outcomes import Deadline
 from agent_torch.net.page_cache import PageCache
@@ -27,55 +36,125 @@ _PROJECTS = ("torch", *PUBLISHERS)
 _PATIENCE = 6
 
 _Rows = Dict[str, Dict[str, Optional[str]]]
+# A row's path, and its wheel.
+_Listed = Tuple[str, Wheel]
 
 
 def build_table(settings: Settings, output: Path, report: Callable[[str], None]) -> None:
-    """Merge what the indexes and the buckets list now into ``output``. A failure leaves it as it was."""
-    old = Table(output) if output.exists() else None
+    """Merge what the indexes and buckets list into ``output``, and what their wheels tell into its facts.
+
+    A failure leaves both as they were.
+    """
+    old, facts = Table(output) if output.exists() else None, load_facts(output)
     rows: _Rows = {project: old.rows(project) for project in old.projects} if old else {}
-    added = changed = 0
-    for project, listed in _listed(settings, report).items():
-        known = rows.setdefault(project, {})
-        for path, digest in listed.items():
-            added += path not in known
-            if digest and known.get(path) not in (None, digest):
-                changed += 1
-                report(f"warning: the hash of {path} has changed from {known[path]} to {digest}")
-            known[path] = digest or known.get(path)
+    # The table's date is a claim about the index, so nothing comes from the cache.
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = attrs.evolve(settings, cache_dir=scratch, timeout=settings.timeout * _PATIENCE, table=None)
+        catalog = Catalog(settings)
+        listed = list(_listed(settings, report))
+        listed += _sdk_files(catalog, [wheel for _, wheel in listed], Repositories(settings).indexes[0].root)
+        read = _read_new_builds(catalog, [wheel for _, wheel in listed], facts, report)
+    added, changed = _merge(rows, listed, report)
+    # A mirror may lack builds, so it vouches for no release.
+    torches = [
+        wheel.version
+        for _, wheel in listed
+        if wheel.name == "torch" and DEFAULT_INDEX_URL in settings.index_url
+    ]
+    facts = TableFacts(public_version(max([facts.complete_through, *torches])), {**facts.builds, **read})
     try:
+        write_atomically(facts_path(output), facts.to_text().encode())
         write_atomically(output, table_text(rows, datetime.date.today()).encode())
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror or error}") from None
     report(f"{output}: {sum(map(len, rows.values()))} wheels, {added} new, {changed} with another hash")
+    report(f"{facts_path(output)}: {len(facts.builds)} builds read from their wheels, {len(read)} new")
 
 
-def _listed(settings: Settings, report: Callable[[str], None]) -> _Rows:
-    repositories = Repositories(settings)
-    rows: _Rows = {}
-    # The table's date is a claim about the index, so nothing comes from the cache.
-    with tempfile.TemporaryDirectory() as scratch:
-        cache = PageCache(scratch)
-        reader = PageReader(Network(settings, cache), cache)
+def _merge(rows: _Rows, listed: Sequence[_Listed], report: Callable[[str], None]) -> tuple[int, int]:
+    """Returns how many rows are new, and how many have another hash. Of two sources, the first counts."""
+    added = changed = 0
+    for path, wheel in dict(reversed(listed)).items():
+        known = rows.setdefault(wheel.name, {})
+        added += path not in known
+        if wheel.sha256 and known.get(path) not in (None, wheel.sha256):
+            changed += 1
+            report(f"warning: the hash of {path} has changed from {known[path]} to {wheel.sha256}")
+        known[path] = wheel.sha256 or known.get(path)
+    return added, changed
 
-        def get_pages() -> GetPages:
-            return functools.partial(reader.current, deadline=Deadline(settings.timeout * _PATIENCE))
 
-        for repository in repositories.main(_PROJECTS, _backends(repositories, get_pages()), nightly=False):
-            survey = repository.survey(get_pages())
-            for failure in list(survey.failures.values())[:1]:
-                problem = f"cannot read {repository.name} ({failure.reason})"
-                if repository.index:
-                    raise InstallError(problem, "check --index-url; the table is unchanged")
-                report(
-                    f"warning: {problem}; the rows of {' and '.join(repository.projects)} stay as they are"
-                )
-            base = f"{repository.index.root if repository.index else repositories.storage}/"
-            for project, pages in survey.pages.items():
-                for wheel in _stable_wheels(project, repository, pages):
-                    path = wheel.url[len(base) :] if wheel.url.startswith(base) else wheel.url
-                    if is_row_path(path) and not path.startswith(("nightly/", "test/", "variant/")):
-                        rows.setdefault(project, {}).setdefault(path, wheel.sha256)
-    return rows
+def _read_new_builds(
+    catalog: Catalog, wheels: Sequence[Wheel], facts: TableFacts, report: Callable[[str], None]
+) -> dict[str, Contents]:
+    """Read one wheel of each build that neither the shipped facts nor the table's own describe."""
+    read, described_through = {}, catalog.facts.complete_through
+    for key, wheel in {build_key(each): each for each in wheels if _is_new(each, described_through)}.items():
+        if key in facts.builds:
+            continue
+        requires = catalog.requires(wheel)
+        has_kernels = wheel.name == "torch" and wheel.backend and wheel.backend.kind in ("cuda", "rocm")
+        contents = catalog.contents(wheel) if has_kernels or requires is None else Contents(requires=requires)
+        if contents.trouble:
+            report(f"warning: cannot read {wheel.filename} ({contents.trouble}); its facts stay unknown")
+        else:
+            read[key] = contents
+    return read
+
+
+def _is_new(wheel: Wheel, described_through: Version) -> bool:
+    if wheel.name == "torch":
+        return public_version(wheel.version) > described_through
+    pairs = CHOSEN[wheel.name].pairs if wheel.name in COMPANIONS else {}
+    newest = max((Version(name.replace("*", "99")) for name in pairs), default=NEWEST)
+    return wheel.is_sdist or public_version(wheel.version) > newest
+
+
+def _sdk_files(catalog: Catalog, wheels: Sequence[Wheel], root: str) -> Iterator[_Listed]:
+    """ROCm's packages, which only the folder of each back end lists."""
+    torches = {wheel.backend: wheel.version for wheel in wheels if wheel.name == "torch"}
+    for backend, version in torches.items():
+        if backend and comes_with_sdk(backend):
+            build = Build(version=version, backend=backend)
+            metas = list(_all_of(catalog.in_folder(build, [ROCM])[ROCM]))
+            needed = [need.name for meta in metas for need in read_needs(catalog.requires(meta) or ())]
+            names = [
+                name for name in dict.fromkeys([*sdk_packages(), *needed]) if library_kind(name) == "rocm"
+            ]
+            listings = catalog.in_folder(build, names)
+            yield from _rows(
+                [*metas, *(wheel for name in names for wheel in _all_of(listings[name]))], f"{root}/"
+            )
+
+
+def _all_of(listing: Listing) -> Iterator[Wheel]:
+    return (wheel for version in listing.versions for wheel in listing.wheels(version))
+
+
+def _rows(wheels: Iterable[Wheel], base: str) -> Iterator[_Listed]:
+    for wheel in wheels:
+        path = wheel.url[len(base) :] if wheel.url.startswith(base) else wheel.url
+        if is_row_path(path) and not path.startswith(("nightly/", "test/", "variant/")):
+            yield path, wheel
+
+
+def _listed(settings: Settings, report: Callable[[str], None]) -> Iterator[_Listed]:
+    repositories, cache = Repositories(settings), PageCache(settings.cache_dir)
+    reader = PageReader(Network(settings, cache), cache)
+
+    def get_pages() -> GetPages:
+        return functools.partial(reader.current, deadline=Deadline(settings.timeout))
+
+    for repository in repositories.main(_PROJECTS, _backends(repositories, get_pages()), nightly=False):
+        survey = repository.survey(get_pages())
+        for failure in list(survey.failures.values())[:1]:
+            problem = f"cannot read {repository.name} ({failure.reason})"
+            if repository.index:
+                raise InstallError(problem, "check --index-url; the table is unchanged")
+            report(f"warning: {problem}; the rows of {' and '.join(repository.projects)} stay as they are")
+        base = f"{repository.index.root if repository.index else repositories.storage}/"
+        for project, pages in survey.pages.items():
+            yield from _rows(_stable_wheels(project, repository, pages), base)
 
 
 def _stable_wheels(project: str, repository: Repository, pages: Sequence[Found]) -> Iterator[Wheel]:

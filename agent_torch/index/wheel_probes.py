@@ -1,14 +1,17 @@
-"""Questions about one wheel that need no download: is it there, and what does it require?"""
+"""Questions about one wheel that need no download: is it there, what does it require, what is in it?"""
 
 from __future__ import annotations
 
+import contextlib
+import io
 from typing import TYPE_CHECKING, Sequence
 
+from agent_torch.model.contents import Contents, contents_from
 from agent_torch.model.files import local_path
-from agent_torch.model.requires import metadata_in, parse_requires
+from agent_torch.model.requires import metadata_in, parse_requires, sdist_metadata
 from agent_torch.model.wheel import Wheel
 from agent_torch.net.network import Network
-from agent_torch.net.outcomes import Deadline, Failure, FailureKind, FetchError
+from agent_torch.net.outcomes import OFFLINE, Deadline, Failure, FailureKind, FetchError
 from agent_torch.net.page_cache import CacheEntry, PageCache
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ class WheelProbes:
         self._cache = cache
         self._timeout = timeout
         self._present: dict[str, bool] = {}
+        self._contents: dict[str, Contents] = {}
         self._requires: dict[str, tuple[str, ...] | None] = {}
 
     def present(self, urls: Sequence[str]) -> set[str]:
@@ -53,13 +57,38 @@ class WheelProbes:
             )
         return self._requires[wheel.hashed_url]
 
+    def contents(self, wheel: Wheel) -> Contents:
+        if wheel.hashed_url not in self._contents:
+            self._contents[wheel.hashed_url] = self._read_contents(wheel)
+        return self._contents[wheel.hashed_url]
+
+    def _read_contents(self, wheel: Wheel) -> Contents:
+        from agent_torch.index.wheel_reader import read_local, read_remote
+
+        # With a hash, a mirror's copy and the origin's are one.
+        key = f"contents {wheel.sha256 or wheel.url}"
+        if (entry := self._cache.load(key)) and entry.fresh:
+            with contextlib.suppress(ValueError):
+                return contents_from(entry.content)
+        if path := local_path(wheel.url):
+            return read_local(path)
+        url = wheel.url + wheel.signature
+        outcome = self._network.fetch([url], read_remote, Deadline(self._timeout), files=True)[url]
+        if outcome == OFFLINE:
+            return Contents()
+        contents = Contents(trouble=outcome.reason) if isinstance(outcome, Failure) else outcome
+        is_lasting = wheel.sha256 and not contents.trouble
+        self._cache.store(key, CacheEntry(contents.to_json(), _FOR_EVER if is_lasting else _BRIEFLY))
+        return contents
+
     def _remote_requires(self, wheel: Wheel) -> tuple[str, ...] | None:
         key = f"requires {wheel.hashed_url}"
         entry = self._cache.load(key)
-        if wheel.has_metadata and not (entry and entry.fresh):
+        if (wheel.has_metadata or wheel.is_sdist) and not (entry and entry.fresh):
             path, mark, query = (wheel.url + wheel.signature).partition("?")
-            url = f"{path}.metadata{mark}{query}"
-            outcome = self._network.fetch([url], _metadata, Deadline(self._timeout), files=True)[url]
+            suffix, read = ("", _sdist_metadata) if wheel.is_sdist else (".metadata", _metadata)
+            url = f"{path}{suffix}{mark}{query}"
+            outcome = self._network.fetch([url], read, Deadline(self._timeout), files=True)[url]
             if not isinstance(outcome, Failure):
                 # Only a hash ties the answer to the file: nightlies are overwritten.
                 entry = CacheEntry(outcome, _FOR_EVER if wheel.sha256 else _BRIEFLY)
@@ -77,7 +106,15 @@ def _head(client: LookupClient, url: str) -> bool:
 
 
 def _metadata(client: LookupClient, url: str) -> tuple[str, ...]:
-    requires = parse_requires(client.request(url).body)
+    return _requires_in(client.request(url).body)
+
+
+def _sdist_metadata(client: LookupClient, url: str) -> tuple[str, ...]:
+    return _requires_in(sdist_metadata(io.BytesIO(client.request(url).body or b"")))
+
+
+def _requires_in(metadata: bytes | None) -> tuple[str, ...]:
+    requires = parse_requires(metadata)
     if requires is None:
-        raise FetchError(FailureKind.FAULT, "the reply is not a wheel's metadata")
+        raise FetchError(FailureKind.FAULT, "the reply is not a package's metadata")
     return requires

@@ -24,6 +24,7 @@ MAX_FILES = 1000
 # Ends the lines of `resolve --steer`, which hold for one worker and name files that may be gone.
 STEERING_MARK = "# agent-torch: steering"
 
+_FROM = re.compile(r"#\s*from\s")
 _VIA = re.compile(r"#\s*via(\s.*|)$")
 
 
@@ -152,7 +153,8 @@ def _with_via(lines: list[Line]) -> list[Line]:
             continue
         if via := _VIA.match(line.comment):
             users[owner] = via[1].split(",")
-        elif owner in users:
+        # uv also tells the index that a package came from.
+        elif owner in users and not _FROM.match(line.comment):
             users[owner].append(line.comment[1:])
     for position, names in users.items():
         via_names = tuple(canonicalize_name(name.split()[0]) for name in names if name.strip())

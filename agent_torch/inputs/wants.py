@@ -77,6 +77,7 @@ def request_from(
         recorded=recorded,
         nightly=_asks_for_nightlies(lines, settings),
         hash_locked=hash_locked,
+        lines=lines,
     )
     return request, findings
 
@@ -140,6 +141,11 @@ def _at_source(want: Want, line: Line, url: str, settings: Settings, findings: l
             return want
         if in_xla_bucket(url, settings):
             return _in_bucket(want, wheel)
+    elif address.lower().endswith(".whl") and wheel_at(f"{address.rpartition('-')[0]}.whl"):
+        raise NoBuildError(
+            f"{want.asked} cannot be installed: it is a variant wheel (PEP 825), which pip does not take",
+            f"pin its version, such as {want.name}==2.8.0, to get this worker's build",
+        )
     elif address.lower().endswith(".whl") and "${" not in address:
         raise NoBuildError(
             f"{want.asked} cannot be installed: pip and uv refuse a wheel whose name has no valid version",

@@ -45,6 +45,8 @@ class Fetch:
     def run(self, swap: Swap, rest: Sequence[Line]) -> None:
         """Fetch, and tell the swap what it may link and which files it has."""
         chosen = [pick.wheel for pick in swap.missing if pick.wheel and pick.source is Source.WHEEL]
+        # An sdist is a few kilobytes, and the installer's to build.
+        chosen = [wheel for wheel in chosen if not wheel.is_sdist]
         self._origins = {wheel.name: without_secrets(wheel.url) for wheel in chosen}
         settings = self._settings
         self._store = Store(settings, self.report, self._where_to_link())

@@ -20,7 +20,7 @@ from agent_torch.install.installer import MODERN_PIP, Installer
 from agent_torch.install.old_nightlies import with_installable_nightlies
 from agent_torch.install.planner import Planner
 from agent_torch.install.reconcile import irreplaceable, paired
-from agent_torch.install.settle import FirstPass, StandIn, list_lines, needs_after
+from agent_torch.install.settle import FirstPass, list_lines, needs_after
 from agent_torch.install.swap import Swap, holding_lines, limiting_constraints
 from agent_torch.model.choice import Pick, Source
 from agent_torch.model.entry import Entry, Stage
@@ -29,6 +29,7 @@ from agent_torch.model.findings import Code, Finding, Report, abridged, enumerat
 from agent_torch.model.line import Document, Line, requirement_line
 from agent_torch.model.requires import Need
 from agent_torch.model.settings import Settings
+from agent_torch.model.stand_in import StandIn
 from agent_torch.model.versions import NEWEST, dotted, series
 from agent_torch.model.worker import Worker
 from agent_torch.net.trust import sharing_trust

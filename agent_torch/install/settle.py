@@ -6,11 +6,9 @@ here, and what those need then settles the stack's releases.
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import tempfile
-import zipfile
 from pathlib import Path
 from typing import Collection, Iterable, Mapping, Sequence
 from urllib.parse import unquote
@@ -19,7 +17,6 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.environment.distributions import STAND_IN_SUMMARY
 from agent_torch.environment.site import Packages
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, in_stack, library_kind
@@ -27,69 +24,24 @@ from agent_torch.inputs.locations import path_at, with_absolute_options, with_ab
 from agent_torch.model.choice import Source
 from agent_torch.model.credentials import without_user_info
 from agent_torch.model.entry import Stage
-from agent_torch.model.line import Line, Option, hash_options, option_line, requirement_line
+from agent_torch.model.line import Line, Option, option_line, requirement_line
 from agent_torch.model.requires import Need, installed_needs
-from agent_torch.model.versions import NEWEST, public_version
+from agent_torch.model.stand_in import StandIn
+from agent_torch.model.versions import NEWEST, STAND_IN_SUFFIX, public_version
 from agent_torch.model.wheel import Installed
 from agent_torch.plan import Plan
 from agent_torch.projects import project_named
 
-# A number sorts after every back end's name, so an installer prefers a stand-in to any build of its release.
-_SUFFIX = "0.standin"
 # Installers offer our page to isolated builds too, which need the real torch. So each stand-in there depends
 # on this one, which only a constraint leads to; and constraints do not reach those builds.
-_GATE = Need("clearml-agent-torch-stand-ins", SpecifierSet(f"==0+{_SUFFIX}"))
-
-
-@attrs.frozen
-class StandIn:
-    name: str
-    version: Version
-    needs: Sequence[Need] = ()
-
-    @classmethod
-    def outranking(cls, name: str, release: Version, needs: Sequence[Need] = ()) -> StandIn:
-        return cls(name, Version(f"{release.public}+{_SUFFIX}"), needs)
-
-    @property
-    def stem(self) -> str:
-        return f"{self.name.replace('-', '_')}-{self.version}"
-
-    @property
-    def files(self) -> dict[str, str]:
-        """Its ``.dist-info``. METADATA comes first, so that a half-written one is known for what it is."""
-        fields = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
-        fields.append(f"Summary: {STAND_IN_SUMMARY}")
-        fields += [
-            f"Requires-Dist: {need.requirement}{f' @ {need.url}' * bool(need.url)}" for need in self.needs
-        ]
-        info = f"{self.stem}.dist-info"
-        files = {
-            f"{info}/METADATA": "\n".join([*fields, ""]),
-            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        }
-        files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in (*files, f"{info}/RECORD"))
-        return files
-
-    def line(self, scratch: Path, *, hashed: bool = False, constraint: bool = False) -> Line:
-        """Write the wheel, and return a line that names it by URL."""
-        path = self._write(Path(tempfile.mkdtemp(dir=scratch)))
-        hashes = hash_options([hashlib.sha256(path.read_bytes()).hexdigest()] if hashed else [])
-        return requirement_line(self.name, url=path.as_uri(), options=hashes, constraint=constraint)
-
-    def _write(self, folder: Path) -> Path:
-        path = folder / f"{self.stem}-py3-none-any.whl"
-        with zipfile.ZipFile(path, "w") as wheel:
-            for name, text in self.files.items():
-                wheel.writestr(name, text)
-        return path
+_GATE = Need("clearml-agent-torch-stand-ins", SpecifierSet(f"==0+{STAND_IN_SUFFIX}"))
 
 
 def page_of(stand_ins: Iterable[StandIn], scratch: Path) -> list[Line]:
     """Write a folder of stand-ins for a resolver to choose from, and return the lines that offer it."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     for stand_in in stand_ins:
-        attrs.evolve(stand_in, needs=(*stand_in.needs, _GATE))._write(folder)
+        attrs.evolve(stand_in, needs=(*stand_in.needs, _GATE)).write(folder)
     gate = StandIn.outranking(_GATE.name, Version("0")).line(scratch, constraint=True)
     return [option_line(Option("--find-links", folder.as_uri())), gate]
 

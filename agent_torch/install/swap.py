@@ -12,11 +12,12 @@ from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, in_stack, is_torchs_l
 from agent_torch.inputs.locations import path_at
 from agent_torch.install.installer import Installer
 from agent_torch.install.reconcile import is_from, is_pick, is_same_url, outdated
-from agent_torch.install.settle import StandIn, installed_from, list_lines, relocated
+from agent_torch.install.settle import installed_from, list_lines, relocated
 from agent_torch.model.choice import Pick, Source
 from agent_torch.model.entry import Stage
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Need, applies, installed_needs, read_needs
+from agent_torch.model.stand_in import StandIn
 from agent_torch.model.versions import NEWEST, is_plain, overlap, version_within
 from agent_torch.model.wheel import Installed, Wheel
 from agent_torch.plan import Plan
@@ -105,7 +106,12 @@ class Swap:
     @property
     def stand_ins(self) -> list[StandIn]:
         """Those that last through this pass, for packages that the installer must leave as they are."""
-        return [*map(self._holding, self.kept), *self._of_linked(), *self._other_flavours()]
+        return [
+            *map(self._holding, self.kept),
+            *self._of_linked(),
+            *self._other_flavours(),
+            *self._of_spares(),
+        ]
 
     def lines(self, scratch: Path) -> list[Line]:
         hashed, stand_ins = self._plan.request.hash_locked, self.stand_ins
@@ -116,6 +122,8 @@ class Swap:
     def _survey(self) -> None:
         self._right = set(filter(None, map(self._name_if_right, self._picks)))
         self.outdated = outdated(self._picks, self._right, self._installed, self._plan)
+        spares = {pick.name: pick.version for pick in self._plan.spares if pick.name in self._installed}
+        self.outdated |= {name for name in spares if self._installed[name].version != spares[name]}
         self._right -= self.outdated
         in_this_pass = {pick.name for _, pick in self._lines if pick}
         self.missing = [
@@ -176,7 +184,9 @@ class Swap:
         return package is not None and any(map(need.admits_release, package.stands_for))
 
     def _is_covered(self, need: Need) -> bool:
-        """Whether the worker has its own flavour of what is needed, which the needed one would overwrite."""
+        """Whether what is needed is for other GPUs, or would overwrite the worker's own flavour of it."""
+        if any(pick.name == need.name for pick in self._plan.spares):
+            return True
         row = CHOSEN.get(need.name)
         if row is None or need.name not in row.flavours:
             return False
@@ -185,8 +195,12 @@ class Swap:
             present = [name for name in row.flavours if name in self._installed]
         return bool(present) and need.name not in present
 
+    def _of_spares(self) -> list[StandIn]:
+        absent = [pick for pick in self._plan.spares if pick.name not in self._after({})]
+        return [StandIn(pick.name, pick.version) for pick in absent if pick.version]
+
     def _other_flavours(self) -> list[StandIn]:
-        needs = list(filter(self._is_covered, self._plan.request.needs))
+        needs = [need for need in self._plan.request.needs if need.name in CHOSEN and self._is_covered(need)]
         stand_ins = []
         for name in dict.fromkeys(need.name for need in needs):
             version = version_within(*(need.versions for need in needs if need.name == name))

@@ -9,8 +9,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.model.findings import Finding, Word
+from agent_torch.model.line import Line
 from agent_torch.model.requires import Need
-from agent_torch.model.versions import Backend, public_version
+from agent_torch.model.versions import Backend, overlap, public_version
 from agent_torch.model.wheel import Installed, Wheel
 
 
@@ -65,6 +66,7 @@ class Request:
     recorded: the back end that the file was recorded with, if it tells.
     nightly: whether the file asks for pre-releases from the nightly channel.
     hash_locked: whether the installer will demand a hash for every package.
+    lines: all that apply on the worker.
     """
 
     wants: Mapping[str, Want]
@@ -73,6 +75,7 @@ class Request:
     recorded: Backend | None = None
     nightly: bool = False
     hash_locked: bool = False
+    lines: Sequence[Line] = attrs.field(default=(), repr=False)
 
     @property
     def torch(self) -> Want:
@@ -81,6 +84,14 @@ class Request:
     def required(self, name: str) -> Want | None:
         want = self.wants.get(name)
         return want if want and want.required else None
+
+    def obstacle_to(self, name: str, versions: SpecifierSet) -> str | None:
+        """The line or the need that rules out all of these versions of a project."""
+        lines = [
+            line.requirement for line in self.lines if line.name == name and line.conflicts_with(versions)
+        ]
+        needs = [need for need in self.needs if need.name == name and not overlap(need.versions, versions)]
+        return next((f"the list has {line}" for line in lines), None) or next(map(str, needs), None)
 
     def replacing(self, *wants: Want) -> Request:
         return attrs.evolve(self, wants={**self.wants, **{want.name: want for want in wants}})
@@ -120,6 +131,7 @@ class Cause(Word):
     XLA = "xla"
     SETTING = "setting"
     MISSING = "missing"
+    YANKED = "yanked"
     PREFERENCE = "preference"
 
 
@@ -140,12 +152,16 @@ class Fit:
     doubtful: whether the build would not run if the nearest known facts held for it.
     limited: whether it runs only by CUDA's minor-version compatibility.
     compiles: whether the driver has to compile its kernels from PTX.
+    guessed: whether its kernels are among the assumptions, so that reading the wheel would tell more.
+    predates: why its toolkit may reject the GPU, though its kernels load.
     """
 
     assumption: str | None = None
     doubtful: bool = False
     limited: bool = False
     compiles: bool = False
+    guessed: bool = False
+    predates: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -199,6 +215,7 @@ class Pick:
     kept: the distribution, for one that is installed already.
     added: whether the requirements did not list it, so that it is there for this worker alone.
     optional: whether nothing asked for it, so that the task may run without it.
+    extras: those that torch asks of it.
     broken_extras: extras that would not resolve, or would bring what this worker must not have.
     """
 
@@ -210,6 +227,7 @@ class Pick:
     kept: Installed | None = None
     added: bool = False
     optional: bool = False
+    extras: tuple[str, ...] = ()
     broken_extras: frozenset[str] = frozenset()
 
     @classmethod
@@ -233,17 +251,21 @@ class Choice:
     """One torch, one back end, and all that goes with them.
 
     picks: torch first.
+    spares: what an installer demands for them, and the worker does not need. Some may have no wheel.
     build: None where the user's own torch does not tell its version.
     xla_device: tpu, cuda or cpu, if an XLA runtime is among the picks.
     recorded: the back end that the requirements were recorded with; PyPI's own if they do not tell.
     as_pinned: whether torch was pinned, and that very version was chosen.
+    wants_older: whether it leaves the accelerator idle, which an older release might not.
     """
 
     picks: tuple[Pick, ...]
+    spares: tuple[Pick, ...] = ()
     build: Build | None = None
     xla_device: str | None = None
     recorded: Backend | None = None
     as_pinned: bool = False
+    wants_older: bool = False
     caps: tuple[Cap, ...] = ()
     rejected: tuple[Rejection, ...] = ()
     findings: tuple[Finding, ...] = ()

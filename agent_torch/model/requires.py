@@ -6,10 +6,11 @@ Markers are evaluated for a worker, and never for the machine that we run on.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import re
 from pathlib import Path
-from typing import Callable, Iterable, Mapping
+from typing import IO, Callable, Iterable, Mapping
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -18,7 +19,7 @@ from packaging.version import Version
 
 from agent_torch.model.findings import spelled
 from agent_torch.model.versions import parse_versions, public_version, without_suffixes
-from agent_torch.model.wheel import Installed
+from agent_torch.model.wheel import SDIST_SUFFIX, Installed
 from agent_torch.model.worker import Worker
 
 _MAX_METADATA_BYTES = 16 * 1024 * 1024
@@ -77,9 +78,14 @@ def _environment(worker: Worker) -> dict[str, str]:
 
 
 def metadata_in(wheel: Path) -> bytes | None:
-    """Read a wheel's METADATA. None for a file that is absent or no sound wheel."""
+    """Read a wheel's METADATA, or an sdist's PKG-INFO. None for a file that is absent or not sound."""
     import zipfile
     import zlib
+
+    if wheel.name.endswith(SDIST_SUFFIX):
+        with contextlib.suppress(OSError), open(wheel, "rb") as file:
+            return sdist_metadata(file)
+        return None
 
     try:
         with zipfile.ZipFile(wheel) as archive:
@@ -89,6 +95,26 @@ def metadata_in(wheel: Path) -> bytes | None:
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
         return None
     return None
+
+
+def sdist_metadata(file: IO[bytes]) -> bytes | None:
+    """Read PKG-INFO from a small sdist."""
+    import gzip
+    import io
+    import tarfile
+    import zlib
+
+    try:
+        with tarfile.open(
+            fileobj=io.BytesIO(gzip.GzipFile(fileobj=file).read(_MAX_METADATA_BYTES)), mode="r:"
+        ) as archive:
+            member = next(
+                each for each in archive if re.fullmatch(r"[^/]+/PKG-INFO", each.name) and each.isreg()
+            )
+            content = archive.extractfile(member)
+            return content.read(_MAX_METADATA_BYTES) if content else None
+    except (OSError, EOFError, ValueError, StopIteration, RecursionError, tarfile.TarError, zlib.error):
+        return None
 
 
 def metadata_fields(text: str) -> Mapping[str, list[str]]:

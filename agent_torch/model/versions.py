@@ -22,6 +22,8 @@ _NAME = re.compile(r"(?:(cpu|xpu)|cu(\d{1,2})(\d)|rocm(\d{1,2}(?:\.\d{1,2}){1,2}
 MAX_CLAUSES = 50
 # Newer than any release.
 NEWEST = Version("9999")
+# A number sorts after every back end's name, so an installer prefers a stand-in to any build of its release.
+STAND_IN_SUFFIX = "0.standin"
 
 _CLAUSE = re.compile(r"(===?|~=|!=|<=|>=|<|>)\s*([\w.!*+%-]{1,200})[\s,]*")
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Protocol, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Sequence
 from urllib.parse import unquote, urlsplit
 
 import attrs
@@ -15,6 +16,7 @@ from packaging.version import InvalidVersion, Version
 from agent_torch.model.findings import Word
 from agent_torch.model.versions import Backend, backend_named, numbers, public_version, release_of
 
+SDIST_SUFFIX = ".tar.gz"
 _MAX_FILENAME = 255
 
 
@@ -57,6 +59,10 @@ class Wheel:
     @property
     def filename(self) -> str:
         return unquote(self.url.rpartition("/")[2].partition("?")[0])
+
+    @property
+    def is_sdist(self) -> bool:
+        return self.filename.endswith(SDIST_SUFFIX)
 
     @property
     def hashed_url(self) -> str:
@@ -106,6 +112,14 @@ def wheel_at(
     )
 
 
+def file_at(url: str, **known: Any) -> Wheel | None:
+    """As ``wheel_at``. An sdist, which we take only where it has no compiled code, counts as a pure wheel."""
+    if not url.endswith(SDIST_SUFFIX):
+        return wheel_at(url, **known)
+    wheel = wheel_at(f"{url[: -len(SDIST_SUFFIX)]}-py3-none-any.whl", **known)
+    return wheel and attrs.evolve(wheel, url=url)
+
+
 @functools.lru_cache(maxsize=256)
 def _folders_of(location: str) -> tuple[str, ...]:
     return ("", "", *unquote(urlsplit(location).path).split("/")[:-1])
@@ -140,6 +154,7 @@ class Installed:
     cxx11_abi: for torch, whether it uses the C++11 ABI, if that is known.
     inherited: whether it lies outside the virtual environment, among the system's packages.
     requires: its ``Requires-Dist`` lines.
+    folder: for torch, the entry of ``sys.path`` that holds it.
     """
 
     name: str
@@ -149,6 +164,7 @@ class Installed:
     cxx11_abi: bool | None = None
     inherited: bool = False
     requires: tuple[str, ...] = ()
+    folder: Path | None = attrs.field(default=None, eq=False, repr=False)
 
     @property
     def stands_for(self) -> list[Version]:

@@ -23,6 +23,7 @@ class Worker:
     driver: the NVIDIA driver's version.
     driver_cuda: the newest CUDA that libcuda reports. Forward compatibility raises it above ``driver``'s.
     devices: for each visible device, its compute capability, gfx target, Intel family or TPU generation.
+    device_names: for an NVIDIA compute capability, the name of the GPU. It is only shown.
     sources: where each detected field came from.
     """
 
@@ -37,6 +38,7 @@ class Worker:
     driver_cuda: str | None = None
     devices: tuple[str, ...] = ()
     sources: Mapping[str, str] = attrs.field(factory=dict, eq=False, repr=False)
+    device_names: Mapping[str, str] = attrs.field(factory=dict, hash=False)
 
     @property
     def python_release(self) -> tuple[int, int]:
@@ -64,14 +66,22 @@ class Worker:
             fields["glibc"] = self.glibc
         return {"format": WORKER_FORMAT, **fields, "devices": list(self.devices)}
 
+    @property
+    def hardware(self) -> str:
+        """Such as ``2 x NVIDIA L4 with compute capability 8.9``, or ``rocm gfx942``."""
+        if not self.devices:
+            return "NVIDIA GPU" if self.accelerator == "cuda" else self.accelerator
+        kinds = []
+        for device in dict.fromkeys(self.devices):
+            count, name = self.devices.count(device), device
+            if self.accelerator == "cuda":
+                name = f"{self.device_names.get(device, 'NVIDIA GPU')} with compute capability {device}"
+            kinds.append(name if count == 1 else f"{count} x {name}")
+        return " + ".join(kinds) if self.accelerator == "cuda" else f"{self.accelerator} {' + '.join(kinds)}"
+
     def __str__(self) -> str:
         system = f"{self.os} {self.arch}"
         if self.os != "windows":
             system += f" {self.macos}" if self.macos else f", glibc {self.glibc or 'absent'}"
-        hardware = self.accelerator
-        if self.devices:
-            counts = {device: self.devices.count(device) for device in self.devices}
-            hardware += " " + " + ".join(name if n == 1 else f"{n} x {name}" for name, n in counts.items())
-        if self.driver:
-            hardware += f", driver {self.driver}"
-        return f"{system}, Python {self.python}{'t' * self.free_threaded}, {hardware}"
+        driver = f", driver {self.driver}" if self.driver else ""
+        return f"{system}, Python {self.python}{'t' * self.free_threaded}, {self.hardware}{driver}"

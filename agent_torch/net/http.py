@@ -28,6 +28,7 @@ from agent_torch.net.hosts import Hosts, host_of
 from agent_torch.net.trust import Trust, certificates_in, configured_trust, public_authorities
 
 MAX_REDIRECTS = 10
+CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-\d+/(\d{1,18})")
 # What a request, or reading its body, can raise. requests' own errors are OSErrors, but it lets some of
 # urllib3's and http.client's through, and a ValueError for a malformed address or header.
 REQUEST_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError, HTTPException)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import time
-from typing import Callable, Mapping, TypeVar
+from typing import Any, Callable, Generator, Iterator, Mapping, TypeVar
 
 import attrs
 import requests
 
 from agent_torch.model.settings import Settings
 from agent_torch.net.http import (
+    CONTENT_RANGE,
     REQUEST_ERRORS,
     ForeignRedirect,
     Session,
@@ -31,6 +32,7 @@ _ACCEPTED = (
     "text/html, application/vnd.pypi.simple.v1+html, application/vnd.pypi.simple.v1+json;q=0.5, */*;q=0.1"
 )
 _RETRIED = (408, 429, 500, 502, 503, 504, *range(520, 525))
+_LEAST_SECONDS = 0.001
 _ABSENT = (403, 404, 410)
 
 T = TypeVar("T")
@@ -118,10 +120,44 @@ class LookupClient:
             time.sleep(pause)
         raise self.too_slow()
 
+    def open_range(self, url: str, span: str) -> tuple[int, int, Generator[bytes, None, None]]:
+        """A range's start, the size of the file, and the bytes as they come. Closing those hangs up."""
+
+        def reply_and_chunks() -> Generator[Any, None, None]:
+            headers = {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
+            timeout = max(self._deadline.left(), _LEAST_SECONDS)
+            try:
+                with self._session.get(url, headers=headers, stream=True, timeout=timeout) as reply:
+                    yield reply
+                    yield from self._chunks(reply)
+            except REQUEST_ERRORS as error:
+                raise (
+                    self.too_slow() if is_timeout(error) else FetchError(FailureKind.FAULT, describe(error))
+                ) from None
+
+        chunks = reply_and_chunks()
+        reply = next(chunks)
+        self.answered = True
+        part = CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+        if (
+            reply.status_code == 206
+            and part
+            and reply.headers.get("Content-Encoding", "identity") == "identity"
+        ):
+            return int(part[1]), int(part[2]), chunks
+        chunks.close()
+        reason = (
+            "the server sends no ranges" if reply.status_code in (200, 206) else f"HTTP {reply.status_code}"
+        )
+        raise FetchError(FailureKind.FAULT, reason)
+
     def _body(self, reply: requests.Response) -> bytes:
-        chunks, size = [], 0
+        return b"".join(self._chunks(reply))
+
+    def _chunks(self, reply: requests.Response) -> Iterator[bytes]:
+        size = 0
         for chunk in reply.iter_content(16 * 1024):
-            chunks.append(chunk)
+            yield chunk
             if size % PROGRESS_BYTES + len(chunk) >= PROGRESS_BYTES:
                 self._deadline.renew()
             size += len(chunk)
@@ -132,4 +168,3 @@ class LookupClient:
         # urllib3 1 does not hold a body to its Content-Length.
         if reply.raw.length_remaining:
             raise requests.exceptions.ChunkedEncodingError
-        return b"".join(chunks)

@@ -22,7 +22,7 @@ _IRRELEVANT = ("worker", "cache_dir", "timeout", "wheel_cache_gb", "verify", "so
 def salted(keys: Iterable[str], worker: Worker, settings: Settings, image: Iterable[Installed]) -> list[str]:
     """Keys that differ wherever the choice could. ``image`` is the torch family that a venv would inherit."""
     # Two cards of a kind get the same build as one.
-    machine = attrs.evolve(worker, devices=tuple(sorted(set(worker.devices))), sources={})
+    machine = attrs.evolve(worker, devices=tuple(sorted(set(worker.devices))), sources={}, device_names={})
     facts = [
         __version__,
         machine.to_json(),

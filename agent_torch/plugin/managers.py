@@ -10,6 +10,7 @@ from clearml_agent.helper.package.base import PackageManager
 
 from agent_torch import pipeline
 from agent_torch.compat.hardware import why_unfit
+from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.site import interpreter_at
 from agent_torch.facts.stack import FAMILY
 from agent_torch.model.entry import Action
@@ -107,7 +108,7 @@ def review_lock_file(task: Task) -> None:
     with optional("check the locked torch"):
         task.project_python = _python_of(manager)
         torch = task.installed.get("torch")
-        reason = torch and why_unfit(torch.version, torch.backend, task.machine)
+        reason = torch and why_unfit(torch.version, torch.backend, task.machine, kernels_of(torch))
         if torch and reason:
             problem = f"the locked torch {torch.version} does not fit this worker ({task.machine}): {reason}"
     if problem:

@@ -50,7 +50,7 @@ def portable(
 
 def _gets_a_pin(package: Installed) -> bool:
     """Whether it is the stack's, and no library that conda built: PyPI may lack that one's version."""
-    is_from_source = package.url is not None and ".whl" not in package.url
+    is_from_source = package.url is not None and not re.search(r"\.whl|\.tar\.gz", package.url)
     is_library = _is_runtime(package.name) and package.name not in NEEDING_TORCH
     return in_stack(package.name) and not (is_library and is_from_source)
 

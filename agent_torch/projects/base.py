@@ -13,10 +13,11 @@ from agent_torch.facts.releases import nearest_release
 from agent_torch.facts.stack import PROJECTS, ProjectFacts
 from agent_torch.inputs.freezes import Users
 from agent_torch.model.choice import Build, Cap, Choice, Pick, Request, Source, Want
+from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.entry import Entry, keep
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
-from agent_torch.model.settings import Settings
+from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
 from agent_torch.model.versions import Backend, has_usual_suffix, public_version
 from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
@@ -37,6 +38,9 @@ class Finder(Protocol):
     def listings(self, projects: Sequence[str], build: Build) -> Mapping[str, Listing]:
         """The pages of some of a build's dependencies, in one round."""
 
+    def in_folder(self, build: Build, projects: Sequence[str]) -> Mapping[str, Listing]:
+        """The same, for projects that only the folder of the build's back end lists."""
+
     def local(self, project: str) -> Listing:
         """The ``find_links`` wheels alone."""
 
@@ -48,6 +52,19 @@ class Finder(Protocol):
 
     def requires(self, wheel: Wheel) -> Sequence[str] | None:
         """The wheel's Requires-Dist lines, if they can be had without downloading it."""
+
+    def contents(self, wheel: Wheel) -> Contents:
+        """What a torch wheel says of itself, as far as that can be had without downloading it."""
+
+    def kernels(self, torch: Installed) -> Kernels | None:
+        """What an installed torch says of its kernels."""
+
+    def yanked(self) -> Sequence[Wheel]:
+        """The wheels that the pages have withdrawn."""
+
+    @property
+    def complete_through(self) -> Version:
+        """The last torch of which the static table has every build."""
 
     def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
         """The page for a find-links line."""
@@ -68,6 +85,7 @@ class Query:
     neighbours: projects beside the request's own that the result must not disturb.
     nightly: whether wheels come from the nightly channel.
     from_table: the projects for which table rows count that the index does not list.
+    reads: whether a build that the facts lack is worth some megabytes, to read its kernels from its wheel.
     """
 
     request: Request
@@ -79,6 +97,7 @@ class Query:
     neighbours: frozenset[str] = frozenset()
     nightly: bool = False
     from_table: frozenset[str] = frozenset()
+    reads: bool = True
 
     @property
     def kind(self) -> str:
@@ -89,6 +108,19 @@ class Query:
     def beside_torch(self) -> list[Want]:
         """The required wants that must follow torch's release, one for each project."""
         return [want for row in PROJECTS if row.chosen and (want := self.request.required(row.name))]
+
+    @property
+    def source(self) -> str:
+        """Where the wheels are listed, for reasons."""
+        listing = self.finder.listing("torch", self.nightly)
+        origins = {wheel.origin for version in listing.versions[:1] for wheel in listing.wheels(version)}
+        return "the static table" if Origin.TABLE in origins else "the index"
+
+    def may_lack(self, torch: Version) -> bool:
+        """Whether builds of a release may exist unlisted: only PyTorch's own pages have them all."""
+        if self.source == "the index":
+            return DEFAULT_INDEX_URL not in self.settings.index_url
+        return torch > self.finder.complete_through
 
     def wanting(self, *wants: Want) -> Query:
         return attrs.evolve(self, request=self.request.replacing(*wants))
@@ -147,12 +179,15 @@ class Part:
     """What one project adds to a choice.
 
     fell_back: whether it could not follow the build as it was asked to, so that another build may be better.
+    wants_older: whether it leaves the accelerator idle, and might not with an older release.
     """
 
     picks: tuple[Pick, ...] = ()
     findings: tuple[Finding, ...] = ()
     caps: tuple[Cap, ...] = ()
     fell_back: bool = False
+    wants_older: bool = False
+    spares: tuple[Pick, ...] = ()
     xla_device: str | None = None
 
     @classmethod

@@ -6,6 +6,7 @@ xformers, only ranks the builds.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Mapping, Sequence
 
 import attrs
@@ -18,7 +19,7 @@ from agent_torch.facts.stack import CHOSEN
 from agent_torch.model.choice import Build, Cap, Cause, Pick, Source, Unfit, Want
 from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.requires import declared
-from agent_torch.model.versions import has_usual_suffix, public_version, release_of
+from agent_torch.model.versions import CPU, NEWEST, has_usual_suffix, public_version, release_of
 from agent_torch.model.wheel import Wheel
 from agent_torch.projects.base import Part, Project, Query
 from agent_torch.projects.pairing import (
@@ -140,13 +141,13 @@ def _pypi_will_do(query: Query, build: Build, name: str, version: Version) -> bo
 
 def _required_from_pypi(query: Query, torch: Version, want: Want, version: Version | None) -> Part:
     if version is None or version.is_prerelease or torch.is_prerelease:
-        raise absent(want)
+        raise absent(query, want)
     takes = torch_for(want.name, version)
     if takes is None:
         # Only a release newer than all that we know of is taken on trust.
         known = [*known_pairs(want.name), *query.versions(want.name)[:1]]
         if want.inexact or any(version <= each for each in known):
-            raise absent(want)
+            raise absent(query, want)
     elif str(version) in CHOSEN[want.name].same_toolkit:
         built_for = query.pypi_backend(oldest_torch(takes))
         if built_for != query.pypi_backend(torch):
@@ -171,11 +172,43 @@ def _optional(query: Query, build: Build, want: Want) -> Part:
             return newest_on_index(query, build, want)
         return Part((Pick.of(wheel_for(query, build, want.name, want.version)),), tuple(findings))
     except Unfit as unfit:
+        if facts.cuda_on_pypi is not None:
+            return _by_what_pypi_links(query, build, want, from_pypi, unfit)
         # Without a GPU nothing is lost: its GPU code stays unused.
         if facts.device_free or query.kind == "cpu" or _is_like_pypis(query, build):
             return from_pypi
         message = f"{unfit.reason}, so {want.name} comes from PyPI, whose GPU code is for another back end"
         return attrs.evolve(from_pypi.with_findings(Code.FOREIGN_BUILD.warning(message)), fell_back=True)
+
+
+def _by_what_pypi_links(query: Query, build: Build, want: Want, from_pypi: Part, unfit: Unfit) -> Part:
+    """For a project whose wheels load only beside the CUDA that they link, if they link one."""
+    version = want.version or newest_partner(build.version, want)
+    linked = _cuda_on_pypi(query, want.name, version or NEWEST)
+    backend = build.backend or CPU
+    if linked is None or (backend.kind, *backend.toolkit[:1]) == ("cuda", linked):
+        return from_pypi
+    # The CPU build loads beside any torch.
+    on_cpu, wider = (
+        attrs.evolve(build, backend=CPU, flavour=""),
+        query.with_table(want.name) if want.pin else query,
+    )
+    with contextlib.suppress(Unfit):
+        part = newest_on_index(wider, on_cpu, want)
+        message = f"{unfit.reason}, and PyPI's needs CUDA {linked}, so it gets its CPU build"
+        return (
+            part
+            if backend == CPU
+            else attrs.evolve(part, fell_back=True).with_findings(Code.LIMITED_SUPPORT.note(message))
+        )
+    reason = f"{unfit.reason}, and PyPI's loads only beside a CUDA {linked} build of torch"
+    raise Unfit(Cause.MISSING if query.may_lack(build.version) else Cause.COMPANION, reason)
+
+
+def _cuda_on_pypi(query: Query, name: str, version: Version) -> int | None:
+    rows = CHOSEN[name].cuda_on_pypi or ()
+    here = [row for row in rows if (query.worker.os, query.worker.arch) == ("linux", row["arch"])]
+    return next((int(row["major"]) for row in here if version in SpecifierSet(row["versions"])), None)
 
 
 def _optional_from_pypi(torch: Version, want: Want) -> Part:
@@ -205,27 +238,38 @@ def newest_on_index(query: Query, build: Build, want: Want) -> Part:
                 return Part((Pick.of(wheel),), _check_pair(query, build.version, want, wheel))
             except Unfit as unfit:
                 failures.append(unfit)
-    raise failures[0] if failures else absent(want)
+    raise failures[0] if failures else absent(query, want, build.version)
 
 
 def wheel_for(query: Query, build: Build, name: str, version: Version) -> Wheel:
     """Find a release's wheel for this build and worker. Raises Unfit."""
     wheels = [wheel for wheel in query.wheels(name, version) if _serves(wheel, build)]
+    # Past the releases of which the table has every build, no source is known to be whole.
+    is_recent = query.may_lack(build.version) and build.version > query.finder.complete_through
+    if is_recent and not any(fits(wheel, query.worker) for wheel in wheels):
+        raise Unfit(
+            Cause.MISSING, f"{query.source} lacks a {build.name} wheel of {name} {version} for this worker"
+        )
     if not wheels:
-        raise Unfit(Cause.COMPANION, f"the index has no {build.name} build of {name} {version}")
+        raise Unfit(Cause.COMPANION, f"{query.source} has no {build.name} build of {name} {version}")
     try:
         wheel = best_fitting(wheels, query.worker)
     except Unfit as unfit:
         raise Unfit(Cause.COMPANION, f"{name} {version}: {unfit.reason}") from None
     if not query.exists(wheel):
-        raise Unfit(Cause.COMPANION, f"the index has no {wheel.filename}")
+        raise Unfit(Cause.MISSING, f"{query.source} lacks {wheel.filename}")
     return wheel
 
 
-def absent(want: Want) -> Unfit:
-    if want.version:
-        return Unfit(Cause.COMPANION, f"the index has no {want.name} {want.version}")
-    return Unfit(Cause.COMPANION, f"the index has no {spelled(want.name, want.range)} that goes with it")
+def absent(query: Query, want: Want, torch: Version | None = None) -> Unfit:
+    """``torch`` is given where the index was searched for a release that goes with it."""
+    is_gap = torch is not None and query.may_lack(torch) and newest_partner(torch, want) is not None
+    wanted = (
+        f"{want.name} {want.version}"
+        if want.version
+        else f"{spelled(want.name, want.range)} that goes with it"
+    )
+    return Unfit(Cause.MISSING if is_gap else Cause.COMPANION, f"{query.source} has no {wanted}")
 
 
 def doubts(torch: Version, name: str, version: Version) -> tuple[Finding, ...]:

@@ -13,7 +13,8 @@ from agent_torch.facts.stack import TRITONS
 from agent_torch.inputs.locations import is_elsewhere, on_index
 from agent_torch.model.choice import Build, Pick, Source
 from agent_torch.model.entry import Entry, drop, keep
-from agent_torch.model.line import Line
+from agent_torch.model.findings import Code
+from agent_torch.model.line import SOURCE_OPTIONS, Line
 from agent_torch.model.requires import Need, declared
 from agent_torch.model.versions import parse_versions, release_of, series
 from agent_torch.model.wheel import Wheel
@@ -26,11 +27,13 @@ class Triton(Project):
         return [name] if name else []
 
     def select(self, query: Query, build: Build) -> Part:
-        if build.source is not Source.WHEEL or not (build.backend and build.wheel):
+        if not (build.backend and build.wheel):
             return Part()
         name = _flavour(build.backend.kind, build.version, query.worker.os)
         if name is None:
             return Part()
+        if build.source is Source.OWN:
+            return _beside_own(query, build.wheel)
         release = None if build.version.is_devrelease else releases().get(release_of(build.version))
         versions = SpecifierSet(release.tritons.get(build.backend.kind, "") if release else "")
         if not versions and (requires := query.finder.requires(build.wheel)) is not None:
@@ -48,6 +51,9 @@ class Triton(Project):
         return {pin: SpecifierSet() for pin in pins if pin}
 
     def rewrite(self, context: Context, line: Line) -> Entry:
+        if line.name == "triton-windows":
+            is_usable = context.worker.os == "windows"
+            return keep(line) if is_usable else drop(line, f"it has no wheel for {context.worker.os}")
         if context.torch_source is Source.OWN:
             return keep(line)
         if context.torch_source is Source.INSTALLED:
@@ -80,6 +86,20 @@ def _flavour(kind: str, torch: Version, os: str) -> str | None:
     if kind == "cuda":
         return name if torch.is_devrelease else None
     return f"{name}-{kind}"
+
+
+def _beside_own(query: Query, torch: Wheel) -> Part:
+    """Warn where the installer has nowhere to find the triton of a wheel that is the user's own."""
+    lines = query.request.lines
+    has_source = any(line.values(*SOURCE_OPTIONS) or (line.name in TRITONS and line.url) for line in lines)
+    requires = query.finder.requires(torch)
+    needs_none = requires is not None and not any(declared(name, requires) for name in TRITONS)
+    if has_source or needs_none or query.settings.extra_index_url:
+        return Part()
+    message = (
+        f"torch {torch.version} needs a triton of its own make, which PyPI lacks; list that wheel's URL too"
+    )
+    return Part().with_findings(Code.FOREIGN_BUILD.warning(message))
 
 
 def _wheel(query: Query, need: Need) -> Wheel | None:

@@ -17,7 +17,7 @@ from agent_torch.facts.dependencies import (
     known_wheels,
     package_requires,
 )
-from agent_torch.facts.stack import CHOSEN, TRITONS, is_torchs_library
+from agent_torch.facts.stack import TRITONS, XLA, is_torchs_library
 from agent_torch.inputs.locations import on_index
 from agent_torch.model.choice import Build, Choice, Pick, Request, Source
 from agent_torch.model.entry import Entry, add, drop, keep, replace
@@ -175,9 +175,10 @@ class _Walk:
                 yield need
 
     def _of_other_picks(self) -> Iterator[Need]:
-        """What triton and libtpu need. The companions need the same whatever their build."""
+        """What triton, libtpu and ROCm need. The companions need the same whatever their build."""
         for pick in self._choice.picks[1:] if self._is_locked else ():
-            if pick.name in CHOSEN[pick.name].flavours and pick.version and pick.source.is_published:
+            is_runtime = pick.name in (*TRITONS, *XLA.flavours) or pick.name.startswith("rocm-sdk-")
+            if is_runtime and pick.version and pick.source.is_published:
                 yield from self._applying(self._requires(pick.name, pick.version, pick.wheel))
 
     def _of_package(self, package: _Package | None, need: Need) -> Iterator[Need]:
@@ -244,8 +245,7 @@ class _Walk:
 
     def _needs_its_url(self, wheel: Wheel) -> bool:
         """Whether a pin would miss it. For most, the index only links to PyPI's files or NVIDIA's copies."""
-        is_ours = wheel.origin is Origin.FIND_LINKS or on_index(wheel.url, self._query.settings)
-        return is_ours or wheel.name.startswith("rocm")
+        return wheel.origin is Origin.FIND_LINKS or on_index(wheel.url, self._query.settings)
 
     def _fitting(self, wheels: Iterable[Wheel]) -> list[Wheel]:
         return [wheel for wheel in wheels if fits(wheel, self._worker)]

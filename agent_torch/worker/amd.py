@@ -43,8 +43,7 @@ def probe(host: Host) -> Accelerator | Absent:
         return Absent()
 
     for variable in _masks(host, applied_by_source=source == "rocminfo"):
-        positions = visible_positions(host.environ[variable], [gpu.uuid for gpu in gpus])
-        gpus = [gpus[position] for position in positions]
+        gpus = _visible(host.environ[variable], gpus)
         if not gpus:
             return Absent(f"{variable}={host.environ[variable]!r} hides every AMD GPU")
     return _accelerator([gpu.target for gpu in gpus], source, host.environ.get(_OVERRIDE, "").strip())
@@ -85,8 +84,24 @@ def _node_numbers(host: Host) -> list[str]:
 def _masks(host: Host, applied_by_source: bool) -> list[str]:
     """The variables that narrow the list, in the order in which they apply."""
     runtime = [] if applied_by_source else ["ROCR_VISIBLE_DEVICES"]
-    hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in host.environ else "CUDA_VISIBLE_DEVICES"
+    # HIP takes an empty one for none.
+    hip = "HIP_VISIBLE_DEVICES" if host.environ.get("HIP_VISIBLE_DEVICES") else "CUDA_VISIBLE_DEVICES"
     return [variable for variable in (*runtime, hip) if variable in host.environ]
+
+
+def _visible(mask: str, gpus: list[Gpu]) -> list[Gpu]:
+    """AMD's rules, unlike CUDA's, forgive a repeated entry, and end the list at one such as ``0.5``."""
+    positions = []
+    for entry in map(str.strip, mask.split(",")):
+        named = (
+            visible_positions(entry, [gpu.uuid for gpu in gpus])
+            if re.fullmatch(r"[0-9]+|GPU-\w+", entry)
+            else []
+        )
+        if not named:
+            break
+        positions += named
+    return [gpus[position] for position in dict.fromkeys(positions)]
 
 
 def _accelerator(targets: list[str], source: str, override: str) -> Accelerator | Absent:

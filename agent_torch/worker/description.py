@@ -17,6 +17,7 @@ from agent_torch.worker import spellings
 
 _KEYS = ("format", *attrs.fields_dict(Worker))
 _MAX_DEVICES = 1024
+_MAX_NAME = 100
 _DETECT_HINT = "`agent-torch detect --json` on the worker prints its description"
 _SYSTEMS_WITH = {
     "cuda": ("linux", "windows"),
@@ -122,7 +123,20 @@ def _with_accelerator(worker: Worker, given: _Fields) -> Worker:
     driver_cuda = given.optional("driver_cuda", spellings.DRIVER_CUDA)
     if not driver and not driver_cuda:
         given.fail("a cuda worker needs `driver`", f"it takes {spellings.DRIVER.expected}")
-    return attrs.evolve(worker, driver=driver, driver_cuda=driver_cuda)
+    return attrs.evolve(
+        worker, driver=driver, driver_cuda=driver_cuda, device_names=_device_names(given, worker)
+    )
+
+
+def _device_names(given: _Fields, worker: Worker) -> dict[str, str]:
+    names = given.values.get("device_names") or {}
+    if not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names.values())):
+        given.fail(
+            f"`device_names` is {_shown(names)}", 'write it like {"8.9": "NVIDIA L4"}, or leave it out'
+        )
+    return {
+        device: " ".join(names[device].split())[:_MAX_NAME] for device in worker.devices if device in names
+    }
 
 
 def _devices(given: _Fields, accelerator: str) -> tuple[str, ...]:

@@ -41,6 +41,7 @@ def detect(
         driver=found.driver,
         driver_cuda=found.driver_cuda,
         devices=found.devices,
+        device_names=found.device_names,
         sources={**worker.sources, **found.sources},
     )
 

@@ -98,8 +98,23 @@ def _accelerator(
     if origin.driver_cuda:
         sources["driver_cuda"] = origin.source
     return Accelerator(
-        kind="cuda", devices=devices, driver=driver, driver_cuda=origin.driver_cuda, sources=sources
+        kind="cuda",
+        devices=devices,
+        device_names=_names(gpus),
+        driver=driver,
+        driver_cuda=origin.driver_cuda,
+        sources=sources,
     )
+
+
+def _names(gpus: Sequence[Gpu]) -> dict[str, str]:
+    named = [gpu for gpu in gpus if gpu.name and gpu.capability]
+    return {
+        gpu.capability: " or ".join(
+            sorted({each.name for each in named if each.capability == gpu.capability})
+        )
+        for gpu in named
+    }
 
 
 def _without_gpus(host: Host, readings: Sequence[Reading]) -> Absent:

@@ -35,10 +35,11 @@ class Fault:
 
 @attrs.frozen
 class Gpu:
-    """Either field is empty where the source does not tell it."""
+    """A field is empty where the source does not tell it."""
 
     capability: str
     uuid: str = ""
+    name: str = ""
 
 
 @attrs.frozen(kw_only=True)

@@ -11,7 +11,8 @@ A block starts with ``[its name]``. Lists are separated by `` | ``.
     picks       name, version and folder (or source) of every pick, in order
     writes      lines of the result
     warns       words of each warning; without it there must be none. ``notes`` likewise
-    refuses     words of the refusal
+    lacks       words that only a comment of the result may have
+    refuses     words of the refusal, and ``silent`` those that it must not have
 """
 
 import json
@@ -83,10 +84,12 @@ def test_scenario(scenario, request):
         with pytest.raises(agent_torch.NoBuildError) as refusal:
             agent_torch.resolve(text, **options)
         assert [word for word in scenario["refuses"] if word not in str(refusal.value)] == [], refusal.value
+        assert [word for word in scenario.get("silent", ()) if word in str(refusal.value)] == []
         return
     plan = agent_torch.resolve(text, **options)
     assert [described(pick) for pick in plan.choice.picks] == scenario["picks"]
     assert_says(plan.warnings, scenario.get("warns", ()))
     assert_says([note for note in plan.notes if "static table" not in note], scenario.get("notes", ()))
     assert set(scenario.get("writes", ())) <= set(plan.text.splitlines()), plan.text
+    assert [word for word in scenario.get("lacks", ()) for line in plan.lines if word in line.code] == []
     assert agent_torch.resolve(plan.text, **options).text == plan.text

@@ -4,8 +4,12 @@ import hashlib
 import json
 import time
 
+import attrs
+import pytest
+
 import agent_torch
 from agent_torch.index import page_reader
+from agent_torch.worker.description import load_worker
 
 WHEEL = "/whl/cpu/torch-2.4.0+cpu-cp311-cp311-linux_x86_64.whl"
 
@@ -54,3 +58,15 @@ def test_our_own_reading_does_not_count_against_the_servers_time(index, monkeypa
     parse = page_reader.parse_page
     monkeypatch.setattr(page_reader, "parse_page", lambda *given: time.sleep(2.2) or parse(*given))
     assert resolve(index, timeout=2).warnings == ()
+
+
+def test_a_refusal_says_that_a_wheel_is_yanked(index):
+    for backend in ("cu118", "cu124"):
+        index.add(f"/whl/{backend}/torch-2.4.0+{backend}-py3-none-any.whl")
+    page = index.page("/whl/torch/").replace(b">torch-2.4.0+cu118", b' data-yanked="">torch-2.4.0+cu118')
+    index.intercept = lambda handler: handler.path == "/whl/torch/" and handler.reply(200, page)
+    worker = attrs.evolve(load_worker("t4"), driver="470.182.03")
+    with pytest.raises(
+        agent_torch.NoBuildError, match=r"cu118: the index has withdrawn \(yanked\) its wheel"
+    ):
+        agent_torch.resolve("torch==2.4.0", worker=worker, index_url=index.url)

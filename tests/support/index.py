@@ -13,7 +13,7 @@ class Index(LoopbackServer):
     """``url`` is the PyTorch index, ``pypi_url`` stands in for PyPI and ``storage_url`` for the buckets.
 
     ``files`` maps decoded paths to bodies. ``intercept(handler)``, if set, sees each request first and
-    returns true when it has answered.
+    returns true when it has answered. With ``has_ranges``, it sends parts of files, which are no downloads.
     """
 
     request_queue_size = 128
@@ -24,6 +24,8 @@ class Index(LoopbackServer):
         self.requests = []
         self.intercept = None
         self.max_age = 600
+        self.has_ranges = False
+        self.ranges = []
         self.origin = f"http://127.0.0.1:{self.server_port}"
         self.url = f"{self.origin}/whl"
         self.pypi_url = f"{self.origin}/simple"
@@ -46,7 +48,11 @@ class Index(LoopbackServer):
         for file, body in sorted(self.files.items()):
             folder, _, name = file.rpartition("/")
             listed = parent in (folder, folder.rpartition("/")[0])
-            if listed and name.endswith(".whl") and canonicalize_name(name.split("-")[0]) == project:
+            if (
+                listed
+                and name.endswith((".whl", ".tar.gz"))
+                and canonicalize_name(name.split("-")[0]) == project
+            ):
                 href = f"{quote(file)}#sha256={hashlib.sha256(body).hexdigest()}"
                 metadata = ' data-core-metadata="true"' if f"{file}.metadata" in self.files else ""
                 links.append(f'    <a href="{href}"{metadata}>{name}</a><br/>\n')
@@ -59,10 +65,13 @@ class Index(LoopbackServer):
 
 class Handler(QuietHandler):
     def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        if self.server.has_ranges and "Range" in self.headers and path in self.server.files:
+            self.send_range(path, self.server.files[path])
+            return
         self.server.requests.append((self.command, self.path))
         if self.server.intercept and self.server.intercept(self):
             return
-        path = unquote(urlsplit(self.path).path)
         body = self.server.page(path) if path.endswith("/") else self.server.files.get(path)
         if body is None:
             self.reply(403 if path.startswith("/whl") else 404)
@@ -71,6 +80,13 @@ class Handler(QuietHandler):
             self.reply(200, body, {"Content-Type": kind, "Cache-Control": f"max-age={self.server.max_age}"})
 
     do_HEAD = do_GET
+
+    def send_range(self, path, body):
+        first, last = self.headers["Range"].partition("=")[2].split("-")
+        start = int(first) if first else max(0, len(body) - int(last))
+        end = min(len(body), int(last) + 1) if first and last else len(body)
+        self.server.ranges.append(path)
+        self.reply(206, body[start:end], {"Content-Range": f"bytes {start}-{end - 1}/{len(body)}"})
 
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)

@@ -56,6 +56,11 @@ int cuInit(unsigned flags) { int status = start(); return status ? status : coun
 int cuDriverGetVersion(int *version) { *version = atoi(SETTING("VERSION")); return 0; }
 int cuDeviceGetCount(int *result) { *result = count; return started ? 0 : 3; }
 int cuDeviceGet(int *device, int index) { *device = index + 100; return 0; }
+int cuDeviceGetName(char *text, int size, int device) {
+    if (!getenv("STUB_CUDA_NAME")) return 1;
+    snprintf(text, size, "%s%d", getenv("STUB_CUDA_NAME"), gpus[device - 100]);
+    return 0;
+}
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     if (attribute != 75 && attribute != 76) return 1;
     *value = attribute == 75 ? gpus[device - 100] / 10 : gpus[device - 100] % 10;

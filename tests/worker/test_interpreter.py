@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from agent_torch.environment.distributions import installed_packages, parse_backend
+from agent_torch.environment.distributions import installed_packages
 from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.environment.programs import run
+from agent_torch.model.contents import parse_backend
 from agent_torch.model.errors import InputError
 from tests.worker.environments import VirtualEnvironment
 

@@ -290,3 +290,8 @@ def test_a_container_with_the_device_and_an_nvidia_smi_that_says_nothing_is_an_e
     machine.program("nvidia-smi", ("*", printed, 0))
     with pytest.raises(CheckError, match="nvidia-smi: it lists no GPU"):
         machine.find()
+
+
+def test_the_gpus_names_are_told(machine):
+    machine.libcuda(gpus="80 90")
+    assert machine.find(STUB_CUDA_NAME="GPU ").device_names == {"8.0": "GPU 80", "9.0": "GPU 90"}

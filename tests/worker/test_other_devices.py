@@ -90,6 +90,11 @@ def test_a_malformed_override_is_bad_input_only_where_it_matters(machine):
         ({"ROCR_VISIBLE_DEVICES": "GPU-ABC0000000000002"}, ("gfx942",)),
         ({"CUDA_VISIBLE_DEVICES": "none"}, None),
         ({"HIP_VISIBLE_DEVICES": "3"}, None),
+        ({"HIP_VISIBLE_DEVICES": "0,0"}, ("gfx90a",)),
+        ({"ROCR_VISIBLE_DEVICES": "1,1"}, ("gfx942",)),
+        ({"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "1"}, ("gfx942",)),
+        ({"HIP_VISIBLE_DEVICES": "1,0.5"}, ("gfx942",)),
+        ({"CUDA_VISIBLE_DEVICES": "0:1"}, None),
     ],
 )
 def test_amd_masks_apply_in_turn(machine, variables, devices):

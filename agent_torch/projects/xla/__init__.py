@@ -12,7 +12,7 @@ from agent_torch.facts.releases import xla_release, xla_releases
 from agent_torch.facts.stack import XLA, other_xla_user
 from agent_torch.model.choice import Build, Cap, Cause, Pick, Source, Unfit, Want
 from agent_torch.model.entry import Entry, drop, keep
-from agent_torch.model.findings import Code
+from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
 from agent_torch.model.versions import dotted, has_usual_suffix, public_version, release_of, series
 from agent_torch.projects.base import Context, Part, Project, Query
@@ -96,11 +96,13 @@ class XlaRuntime(Project):
             return Part()
         if request.required("torch-tpu"):
             return successor_for(query, build.version)
-        if other_xla_user(request.projects):
-            return Part()
-        if rival := other_xla_user([*(need.name for need in request.needs), *sorted(query.neighbours)]):
-            message = f"{rival} is installed here and has its own XLA runtime, so none is added"
-            return Part().with_findings(Code.RUNTIME_SKIPPED.note(message))
+        present = [
+            *sorted(request.projects),
+            *(need.name for need in request.needs),
+            *sorted(query.neighbours),
+        ]
+        if rival := other_xla_user(present):
+            return Part().with_findings(_left_to(rival, present, request.lines))
         return _optional_runtime(query, build)
 
 
@@ -109,6 +111,17 @@ PROJECT = XlaRuntime
 
 def _device(query: Query) -> str:
     return device_for(query.settings, query.worker, has_cuda=query.kind == "cuda")
+
+
+def _left_to(rival: str, present: Sequence[str], lines: Sequence[Line]) -> Finding:
+    """Say why no runtime is added. That is a warning unless the other framework drives the TPU."""
+    has_libtpu = any(name in XLA.flavours or name.endswith("-tpu") for name in present)
+    if has_libtpu or any("tpu" in line.extras for line in lines):
+        return Code.RUNTIME_SKIPPED.note(f"{rival} has its own XLA runtime here, so none is added for torch")
+    return Code.IDLE_ACCELERATOR.warning(
+        f"torch gets no TPU runtime and will use the CPU: {rival} has an XLA runtime of its own\n"
+        "hint: list torch_xla, or set xla: on, to give torch the TPU all the same"
+    )
 
 
 def _is_published(query: Query, pin: Version) -> bool:
@@ -130,7 +143,7 @@ def _optional_runtime(query: Query, build: Build) -> Part:
         part = _runtime(query, build)
     except Unfit as unfit:
         message = f"torch {build.version} gets no TPU runtime and will use the CPU: {unfit.reason}"
-        return Part().with_findings(Code.IDLE_ACCELERATOR.warning(message))
+        return Part(findings=(Code.IDLE_ACCELERATOR.warning(message),), wants_older=True)
     picks = (attrs.evolve(pick, optional=pick.name not in query.request.projects) for pick in part.picks)
     return attrs.evolve(part, picks=tuple(picks))
 

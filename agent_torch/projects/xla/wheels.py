@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.compat.tags import best_fitting, best_or_none, fits, require_system
-from agent_torch.facts.releases import FIRST, first_to_know, torch_tpu, xla_release, xla_releases
+from agent_torch.facts.releases import first_to_know, has_cxx11_abi, torch_tpu, xla_release, xla_releases
 from agent_torch.facts.stack import XLA
 from agent_torch.model.choice import Build, Cause, Pick, Source, Unfit, Want
 from agent_torch.model.findings import Code, enumerated, spelled
@@ -81,9 +81,7 @@ def _abi_suffix(query: Query, build: Build, version: Version) -> str | None:
     """The suffix of the release's build that has this torch's C++ ABI."""
     new_abi = query.keep["torch"].cxx11_abi if build.source is Source.INSTALLED else None
     if new_abi is None:
-        # In 2.6, the builds that had moved to manylinux_2_28 had moved to the new ABI too.
-        has_moved = build.wheel is not None and "manylinux_2_28" in build.wheel.filename
-        new_abi = series(build.version) >= FIRST.cxx11_abi or "cxx11" in build.flavour or has_moved
+        new_abi = has_cxx11_abi(build)
     if new_abi == xla_release(version).cxx11_abi:
         return None
     if new_abi:
@@ -182,9 +180,15 @@ def successor_for(query: Query, torch: Version) -> Part:
     if (worker.os, worker.arch) != ("linux", "x86_64") or worker.python_version not in pythons:
         raise Unfit(Cause.XLA, f"{name} needs linux x86_64 and {spelled('Python', pythons)}")
     require_system(numbers(known.glibc), worker, "its libtpu")
+    # A chip that no runtime is known for is a newer one.
+    if older := [chip for chip in worker.devices if first_to_know(chip) and chip not in known.chips]:
+        raise Unfit(Cause.XLA, f"{name} does not drive the {older[0]} TPU, only {enumerated(known.chips)}")
+    if obstacle := query.request.obstacle_to("numpy", SpecifierSet(known.numpy)):
+        raise Unfit(Cause.XLA, f"{name} needs numpy{known.numpy}, and {obstacle}")
     part = Part.pinned("torch-tpu", version)
     if want is None:
         message = f"no torch_xla goes with torch {torch}; adding its successor, {name}, a beta"
+        message += " that loads with every `import torch`, and whose device is `tpu`"
         part = part.with_findings(Code.LIMITED_SUPPORT.warning(message))
     stale = [each for each in _listed_libtpus(query) if each.version and each.version not in libtpus]
     for each in stale:

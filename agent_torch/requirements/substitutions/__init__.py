@@ -7,6 +7,7 @@ from typing import Sequence
 import attrs
 
 from agent_torch.facts.stack import in_stack, library_kind
+from agent_torch.model.choice import Choice, Source
 from agent_torch.model.entry import Action, Entry, Stage, keep
 from agent_torch.model.line import Line
 from agent_torch.projects import projects_for
@@ -24,8 +25,7 @@ def substitute(context: Context, lines: Sequence[Line]) -> list[Entry]:
         inactive = Entry(Action.KEPT, line, line, applies=False)
         entries.append(_entry(context, substitutions, line) if line in active else inactive)
     entries += [entry for substitution in substitutions for entry in substitution.additions()]
-    torch_is_built = context.choice is not None and context.build is None
-    return [_staged(entry, torch_is_built=torch_is_built) for entry in entries]
+    return [_staged(entry, context.choice) for entry in entries]
 
 
 def _substitutions(context: Context) -> list[Substitution]:
@@ -59,14 +59,16 @@ def _entry(context: Context, substitutions: Sequence[Substitution], line: Line) 
     return keep(line)
 
 
-def _staged(entry: Entry, *, torch_is_built: bool) -> Entry:
+def _staged(entry: Entry, choice: Choice | None) -> Entry:
     """Say when the entry is installed. No stand-in can be made for what has no version until it is built."""
     line = entry.line or entry.original
-    if torch_is_built or line is None or not entry.applies:
+    if (choice and choice.build is None) or line is None or not entry.applies:
         return entry
+    if choice and entry.pick in choice.spares:
+        return attrs.evolve(entry, stage=Stage.SPARE)
     if entry.pick and entry.pick.optional:
         return attrs.evolve(entry, stage=Stage.OPTIONAL)
     is_built = "${" in line.versions or (line.url is not None and line.wheel is None)
-    if is_built and entry.line and line.installs:
+    if is_built and entry.line and line.installs and not (entry.pick and entry.pick.source is Source.WHEEL):
         return entry
     return attrs.evolve(entry, stage=Stage.STACK) if entry.pick or in_stack(line.name) else entry

@@ -52,6 +52,9 @@ class LibraryPins(Substitution):
             return self._without_torch(line, user)
         verdict = "brings its own runtime" if self._is_of_its_kind(line) else "does not use it"
         reason = f"{context.torch} {verdict}"
+        # Only an index has ROCm's packages, and those that the build needs are picks.
+        if library_kind(line.name) == "rocm" and context.choice.torch.source.is_published:
+            return drop(line, reason)
         if self._suits_the_build(line) and (context.as_recorded or context.torch_source is Source.OWN):
             if self._closure and not self._closure.inferred and self._conflicts(line):
                 return drop(line, reason, context.torch_wins(line, user or "the file's author"))

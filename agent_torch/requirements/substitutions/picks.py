@@ -6,6 +6,7 @@ from typing import Iterator, Sequence
 
 import attrs
 
+from agent_torch.facts.stack import FAMILY
 from agent_torch.inputs.wants import project_of
 from agent_torch.model.choice import Choice, Pick, Source
 from agent_torch.model.entry import Entry, add, drop, keep, replace
@@ -20,11 +21,11 @@ _MISNAMED = "the project's name is torch; PyPI's `pytorch` only fails to install
 class Picks(Substitution):
     def __init__(self, context: Context, choice: Choice) -> None:
         super().__init__(context)
-        self._picks = {pick.name: pick for pick in choice.picks}
+        self._picks = {pick.name: pick for pick in (*choice.picks, *filter(_has_wheel, choice.spares))}
         self._lines: dict[str, list[Line]] = {name: [] for name in self._picks}
         for line in context.lines:
             self._lines.get(project_of(line) or "", []).append(line)
-        self._main = {pick.name: self._main_line(pick) for pick in choice.picks}
+        self._main = {pick.name: self._main_line(pick) for pick in self._picks.values()}
 
     def rewrite(self, line: Line) -> Entry | None:
         pick = self._picks.get(project_of(line) or "")
@@ -88,7 +89,10 @@ class Picks(Substitution):
         extras = [extra for line in self._lines[pick.name] if line.installs for extra in line.extras]
         for need in self.context.request.needs:
             extras += need.extras if need.name == pick.name else ()
-        return [extra for extra in dict.fromkeys(extras) if extra not in pick.broken_extras]
+        if pick.name in FAMILY and pick.source.is_published:
+            # Only the builds on AMD's own index have an extra for each GPU.
+            extras = [extra for extra in extras if not extra.startswith("device-")]
+        return [extra for extra in dict.fromkeys([*extras, *pick.extras]) if extra not in pick.broken_extras]
 
     def _line(self, pick: Pick, marker: str) -> Line:
         extras = self._extras(pick)
@@ -113,6 +117,10 @@ class Picks(Substitution):
 
     def _reason(self, pick: Pick) -> str:
         return "the build for this worker" if pick.name == "torch" else f"it goes with {self.context.torch}"
+
+
+def _has_wheel(pick: Pick) -> bool:
+    return pick.wheel is not None
 
 
 def _own(pick: Pick, line: Line) -> Entry:

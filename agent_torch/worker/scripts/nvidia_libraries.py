@@ -58,10 +58,11 @@ def ask_nvml(nvml: ctypes.CDLL, answer: dict[str, Any]) -> None:
         if status:
             raise CallError(status)
         call(nvml.nvmlDeviceGetCudaComputeCapability, handle, ctypes.byref(major), ctypes.byref(minor))
-        uuid = ""
+        uuid = name = ""
         with optional():
             uuid = text(nvml.nvmlDeviceGetUUID, handle)
-        answer["gpus"].append([f"{major.value}.{minor.value}", uuid])
+            name = text(nvml.nvmlDeviceGetName, handle)
+        answer["gpus"].append([f"{major.value}.{minor.value}", uuid, name])
 
 
 def ask_libcuda(cuda: ctypes.CDLL, answer: dict[str, Any]) -> None:
@@ -71,7 +72,10 @@ def ask_libcuda(cuda: ctypes.CDLL, answer: dict[str, Any]) -> None:
         device = number(cuda.cuDeviceGet, index)
         major = number(cuda.cuDeviceGetAttribute, _CAPABILITY_MAJOR, device)
         minor = number(cuda.cuDeviceGetAttribute, _CAPABILITY_MINOR, device)
-        answer["gpus"].append([f"{major}.{minor}", ""])
+        name = ctypes.create_string_buffer(96)
+        with optional():
+            call(cuda.cuDeviceGetName, name, len(name), device)
+        answer["gpus"].append([f"{major}.{minor}", "", name.value.decode(errors="replace")])
 
 
 def load(filename: str) -> ctypes.CDLL | None:

@@ -1,0 +1,53 @@
+"""Builds that exist and would run, but that the static table or a mirror lacks: no fault of the worker's."""
+
+from __future__ import annotations
+
+from typing import Iterator, Sequence
+
+import attrs
+from packaging.version import Version
+
+from agent_torch.choice.builds import published_builds, running_builds
+from agent_torch.choice.search import check_release
+from agent_torch.compat.tags import fits
+from agent_torch.facts.releases import backend_of, releases
+from agent_torch.model.choice import Build, Cause, Rejection, Unfit
+from agent_torch.model.versions import public_version
+from agent_torch.projects.base import Query
+
+
+def gaps(query: Query, rejected: Sequence[Rejection]) -> list[Rejection]:
+    """The builds that a failed request would have got from a whole source."""
+    # These got as far as the other packages, so the source has a torch that runs.
+    if any(each.build and each.cause in (Cause.COMPANION, Cause.XLA, Cause.MISSING) for each in rejected):
+        return list(_yanked(query))
+    reason = f"{query.source} lacks its wheel for this worker"
+    for version in sorted(filter(query.request.torch.allows, releases()), reverse=True):
+        if builds := unlisted_builds(query, version):
+            return [*(Rejection(version, build, Cause.MISSING, reason) for build in builds), *_yanked(query)]
+    return list(_yanked(query))
+
+
+def unlisted_builds(query: Query, version: Version) -> list[Build]:
+    """The builds of a release that would run, if the source has none that does."""
+    query = attrs.evolve(query, reads=False, from_table=frozenset())
+    if query.nightly or not query.may_lack(version) or running_builds(query, version, []):
+        return []
+    try:
+        check_release(query, version)
+    except Unfit:
+        return []
+    if version > query.finder.complete_through:
+        return published_builds(query, version)
+    return running_builds(query.with_table("torch"), version, [])
+
+
+def _yanked(query: Query) -> Iterator[Rejection]:
+    version = query.request.torch.version
+    for wheel in query.finder.yanked() if version else ():
+        is_wanted = (wheel.name, public_version(wheel.version)) == ("torch", version) and fits(
+            wheel, query.worker
+        )
+        if version and is_wanted and (backend := backend_of(wheel, version)) and backend.kind == query.kind:
+            build = Build(version=version, backend=backend, flavour=wheel.flavour)
+            yield Rejection(version, build, Cause.YANKED, "the index has withdrawn (yanked) its wheel")
