@@ -14,7 +14,7 @@ from agent_torch.choice.search import installed_torch, on_pypi, own_torch, searc
 from agent_torch.compat.hardware import may_run
 from agent_torch.facts.releases import Release, releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY
-from agent_torch.model.choice import Cause, Choice, Rejection, Want
+from agent_torch.model.choice import Build, Cause, Choice, Rejection, Want
 from agent_torch.model.findings import Code
 from agent_torch.model.versions import CPU, Backend, backend_named, distance, public_version, release_of
 from agent_torch.model.worker import Worker
@@ -57,19 +57,31 @@ def _from_the_table(query: Query, rejected: list[Rejection]) -> Choice | None:
 
 
 def _newer_than_the_index(query: Query, rejected: list[Rejection]) -> Choice | None:
-    """Take PyPI's build of a release of which no source knows better: the pin, or the newest in the range."""
-    want = query.request.torch
-    if want.version:
-        return _unlisted_on_pypi(query, want.version, rejected)
-    recent = [each for each in releases() if want.allows(each) and each > query.finder.complete_through]
-    choices = (_unlisted_on_pypi(query, version, rejected) for version in sorted(recent, reverse=True))
-    return next(filter(None, choices), None)
+    """Take PyPI's build of a pinned release of which no source knows better."""
+    version = query.request.torch.version
+    return _unlisted_on_pypi(query, version, rejected) if version else None
+
+
+def _range_beyond_the_index(query: Query, rejected: list[Rejection]) -> Choice | None:
+    """Do the same for the newest release of a range that the source has nothing whole of."""
+    want, complete_through = query.request.torch, query.finder.complete_through
+    listed = list(filter(want.allows, query.versions("torch")))
+    if want.pin or any(each <= complete_through or query.is_on_a_page("torch", each) for each in listed):
+        return None
+    recent = sorted(
+        (each for each in releases() if want.allows(each) and each > complete_through), reverse=True
+    )
+    return next(filter(None, (_unlisted_on_pypi(query, version, rejected) for version in recent)), None)
 
 
 def _unlisted_on_pypi(query: Query, version: Version, rejected: list[Rejection]) -> Choice | None:
     if version.is_prerelease or query.is_on_a_page("torch", version):
         return None
     if version <= query.finder.complete_through and query.finder.listing("torch").wheels(version):
+        return None
+    # PyPI's wheel is the index's of that back end, whose kernels may have been read.
+    twin = Build(version=version, backend=query.pypi_backend(version))
+    if any(each.build == twin and each.cause is Cause.KERNELS for each in rejected):
         return None
     is_unheard_of = release_of(version) not in releases()
     if is_unheard_of and (
@@ -132,6 +144,7 @@ _STRATEGIES: tuple[Strategy, ...] = (
     _recorded_cpu_build,
     _doubtful,
     _allowed_nightly,
+    _range_beyond_the_index,
 )
 
 

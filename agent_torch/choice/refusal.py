@@ -25,6 +25,8 @@ _FILL_THE_MIRROR = "if the index is a mirror, add the missing files, as `agent-t
 
 # A build that lost for one of these could not even be installed.
 _EARLY_CAUSES = {Cause.ACCELERATOR, Cause.PLATFORM, Cause.PYTHON, Cause.GLIBC, Cause.MACOS}
+# One that lost for one of these would run on the worker.
+_LATE_CAUSES = {Cause.MISSING, Cause.YANKED, Cause.COMPANION, Cause.XLA}
 _GPU_CAUSES = {Cause.DRIVER, Cause.KERNELS, Cause.ACCELERATOR, Cause.PLATFORM, Cause.SETTING, Cause.UNKNOWN}
 
 
@@ -107,7 +109,7 @@ def refusal(
     causes = {each.cause for each in rejected}
     if Cause.MISSING in causes:
         # What the listed builds lack is beside the point.
-        causes = {Cause.MISSING}
+        causes &= _LATE_CAUSES
     hints = _hints(query, causes, nearest, ways_out)
     if runs_on_cpu and causes & _GPU_CAUSES:
         hints.append("to run on the CPU instead, pass --backend cpu (backend: cpu)")
@@ -142,8 +144,9 @@ def _telling_releases(query: Query, rejected: Sequence[Rejection]) -> list[Versi
 def _release_reasons(query: Query, version: Version, rejected: Sequence[Rejection]) -> list[str]:
     # Special builds, such as cpu.cxx11.abi, fail as their ordinary ones do.
     ordinary = [each for each in rejected if not (each.build and each.build.flavour)]
-    absent = [each for each in rejected if each.cause in (Cause.MISSING, Cause.YANKED)]
-    rejected = sorted(absent or ordinary or rejected, key=lambda each: each.name)
+    if any(each.cause in (Cause.MISSING, Cause.YANKED) for each in ordinary):
+        ordinary = [each for each in ordinary if each.cause in _LATE_CAUSES]
+    rejected = sorted(ordinary or rejected, key=lambda each: each.name)
     builds_by_reason: dict[str, list[str]] = {}
     for each in rejected:
         if each.cause is not Cause.ACCELERATOR:

@@ -11,7 +11,7 @@ from agent_torch.facts.releases import nearest_release
 from agent_torch.model.choice import Cause, Fit, Unfit
 from agent_torch.model.contents import Kernels
 from agent_torch.model.findings import enumerated
-from agent_torch.model.versions import Backend, backend_named, distance, dotted, series
+from agent_torch.model.versions import Backend, backend_named, distance, dotted
 from agent_torch.model.worker import Worker
 
 _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
@@ -118,8 +118,7 @@ def _check_xpu(version: Version, worker: Worker) -> Fit:
         return Fit(
             assumption=f"it has no precompiled kernels for {enumerated(lacking)}; assuming that they compile"
         )
-    if series(nearest) != series(version):
-        return assumed(f"torch {nearest}", None)
+
     return Fit()
 
 

@@ -158,7 +158,13 @@ def matrix_text(matrix: Matrix) -> str:
 
 def _machine(worker: Worker) -> str:
     unusual = [part for part in (worker.os, worker.arch) if part not in ("linux", "x86_64")]
-    text = " ".join([*unusual, attrs.evolve(worker, devices=tuple(dict.fromkeys(worker.devices))).hardware])
+    devices = list(dict.fromkeys(worker.devices))
+    hardware = [worker.accelerator, "+".join(devices)]
+    if worker.accelerator == "cuda" and devices:
+        hardware = [
+            " + ".join(worker.device_names.get(each, f"compute capability {each}") for each in devices)
+        ]
+    text = " ".join([*unusual, *hardware]).rstrip()
     return f"{text}, driver {worker.driver.partition('.')[0]}" if worker.driver else text
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+from pathlib import Path
 from typing import TYPE_CHECKING, Sequence
 
 from agent_torch.model.contents import Contents, contents_from
@@ -70,7 +71,8 @@ class WheelProbes:
         if (entry := self._cache.load(key)) and entry.fresh:
             with contextlib.suppress(ValueError):
                 return contents_from(entry.content)
-        if path := local_path(wheel.url):
+        # A line may name a wheel of the user's own by its path.
+        if path := local_path(wheel.url) if "://" in wheel.url else Path(wheel.url):
             return read_local(path)
         url = wheel.url + wheel.signature
         outcome = self._network.fetch([url], read_remote, Deadline(self._timeout), files=True)[url]

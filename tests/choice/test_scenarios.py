@@ -89,7 +89,7 @@ def test_scenario(scenario, request):
     plan = agent_torch.resolve(text, **options)
     assert [described(pick) for pick in plan.choice.picks] == scenario["picks"]
     assert_says(plan.warnings, scenario.get("warns", ()))
-    assert_says([note for note in plan.notes if "static table" not in note], scenario.get("notes", ()))
+    assert_says([note for note in plan.notes if "over a year old" not in note], scenario.get("notes", ()))
     assert set(scenario.get("writes", ())) <= set(plan.text.splitlines()), plan.text
     assert [word for word in scenario.get("lacks", ()) for line in plan.lines if word in line.code] == []
     assert agent_torch.resolve(plan.text, **options).text == plan.text

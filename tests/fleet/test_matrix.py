@@ -27,12 +27,12 @@ def test_the_table_gives_each_workers_build_or_why_it_has_none(matrix):
     result = matrix()
     table, note, verdict = result.out.split("\n\n")
     assert table.splitlines() == [
-        "WORKER  MACHINE               PYTHON  BUILD    PACKAGES",
-        "build   cpu                   3.11    cpu      torch 2.9.1, torchvision 0.24.1",
-        "new-1   cuda 8.9, driver 570  3.11    cu128    torch 2.9.1, torchvision 0.24.1",
-        "new-2   cuda 8.9, driver 570  3.11    cu128    torch 2.9.1, torchvision 0.24.1",
-        "old     cuda 8.0, driver 470  3.11    -        CANNOT RUN: driver [1]",
-        "amd     rocm gfx942           3.11    rocm6.4  torch 2.9.1, torchvision 0.24.1, "
+        "WORKER  MACHINE                  PYTHON  BUILD    PACKAGES",
+        "build   cpu                      3.11    cpu      torch 2.9.1, torchvision 0.24.1",
+        "new-1   NVIDIA L4, driver 570    3.11    cu128    torch 2.9.1, torchvision 0.24.1",
+        "new-2   NVIDIA L4, driver 570    3.11    cu128    torch 2.9.1, torchvision 0.24.1",
+        "old     NVIDIA A100, driver 470  3.11    -        CANNOT RUN: driver [1]",
+        "amd     rocm gfx942              3.11    rocm6.4  torch 2.9.1, torchvision 0.24.1, "
         "pytorch-triton-rocm 3.5.1",
     ]
     assert note.startswith("[1] ") and "470.182.03" in note and "hint: " in note

@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 import agent_torch
-from agent_torch.index import page_reader
+from agent_torch.index import pages
 from agent_torch.worker.description import load_worker
 
 WHEEL = "/whl/cpu/torch-2.4.0+cpu-cp311-cp311-linux_x86_64.whl"
@@ -55,8 +55,8 @@ def test_an_index_that_speaks_only_json_is_read(index):
 
 def test_our_own_reading_does_not_count_against_the_servers_time(index, monkeypatch):
     index.add(WHEEL)
-    parse = page_reader.parse_page
-    monkeypatch.setattr(page_reader, "parse_page", lambda *given: time.sleep(2.2) or parse(*given))
+    parse = pages.parse_page
+    monkeypatch.setattr(pages, "parse_page", lambda *given: time.sleep(2.2) or parse(*given))
     assert resolve(index, timeout=2).warnings == ()
 
 

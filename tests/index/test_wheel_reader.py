@@ -115,11 +115,11 @@ def test_a_self_built_wheel_is_passed_over_where_it_has_no_kernels(index, tmp_pa
     add_build(index, "2.9.1+cu128", "")
     name = "torch-2.9.1-cp311-cp311-linux_x86_64.whl"
     (tmp_path / name).write_bytes(build_wheel(name, files=self_description("2.9.1", "cu128", "sm_80")))
-    origins = [
-        resolve(index, worker, "torch==2.9.1", find_links=tmp_path).choice.torch.wheel.origin
+    backends = [
+        resolve(index, worker, "torch==2.9.1", find_links=tmp_path).choice.backend
         for worker in ("a100", "h100", "cpu")
     ]
-    assert origins == ["find-links", "index", "find-links"]
+    assert backends == [None, backend_named("cu128"), None]
     (warning,) = resolve(index, "h100", str(tmp_path / name)).warnings
     assert "stays, as it is your own, but no kernels for compute capability 9.0" in warning
 
