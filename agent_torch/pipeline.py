@@ -11,7 +11,7 @@ from agent_torch.index.catalog import Catalog, Lookup
 from agent_torch.inputs.locations import paths_elsewhere
 from agent_torch.inputs.wants import active_lines, needs_torch, request_from
 from agent_torch.model.choice import Build, Request
-from agent_torch.model.contents import Kernels
+from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.entry import Action
 from agent_torch.model.errors import NoBuildError
@@ -106,6 +106,9 @@ def _with_warnings(refusal: NoBuildError, findings: Sequence[Finding]) -> NoBuil
     return NoBuildError(hide_credentials(refusal.message + notes), *refusal.hints, rejected=refusal.rejected)
 
 
+MAX_WHEELS_READ = 6
+
+
 class CatalogFinder:
     def __init__(self, catalog: Catalog, settings: Settings) -> None:
         self._catalog = catalog
@@ -118,12 +121,20 @@ class CatalogFinder:
         self.requires = catalog.requires
         self.authorized = catalog.authorized
         self.in_folder = catalog.in_folder
-        self.contents = catalog.contents
+        self._read: set[Wheel] = set()
         self.yanked = catalog.yanked
 
     @property
     def complete_through(self) -> Version:
         return self._catalog.facts.complete_through
+
+    def contents(self, wheel: Wheel) -> Contents:
+        is_free = wheel.is_local or self._catalog.facts.of(wheel)
+        if not (is_free or wheel in self._read):
+            if len(self._read) >= MAX_WHEELS_READ:
+                return Contents(trouble=f"one choice reads no more than {MAX_WHEELS_READ} wheels")
+            self._read.add(wheel)
+        return self._catalog.contents(wheel)
 
     def kernels(self, torch: Installed) -> Kernels | None:
         from agent_torch.environment.distributions import kernels_of

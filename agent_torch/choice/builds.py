@@ -14,7 +14,7 @@ from agent_torch.compat.tags import best_fitting, require_fit, require_system
 from agent_torch.facts.releases import FIRST, backend_of, flaws_of, has_cxx11_abi, nearest_release, releases
 from agent_torch.model.choice import Build, Cause, Fit, Rejection, Source, Unfit
 from agent_torch.model.versions import CPU, Backend, backend_named, dotted, release_of, series
-from agent_torch.model.wheel import Wheel
+from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.projects.base import Query
 
@@ -65,7 +65,7 @@ def running_releases(query: Query) -> list[Build]:
     return list(best.values())
 
 
-def published_builds(query: Query, version: Version) -> list[Build]:
+def published_builds(query: Query, version: Version, rejected: list[Rejection]) -> list[Build]:
     """The builds of a release that would run on the worker, by the facts alone."""
     release, worker, running = releases().get(version), query.worker, []
     systems = {"cuda": (worker.os,), "rocm": ("linux",), "xpu": ("linux", "windows")}.get(query.kind, ())
@@ -73,12 +73,15 @@ def published_builds(query: Query, version: Version) -> list[Build]:
         return []
     for backend in filter(None, map(backend_named, [*release.backends, "xpu"])):
         build = Build(version=version, backend=backend)
-        with contextlib.suppress(Unfit):
+        try:
             _check_wanted(query, build)
             require_fit(_tags_on_pypi(version, worker), worker)
             # Without a row of kernels, nothing says that there is such a build for this platform.
             if backend.kind == "xpu" or not _fit(query, build, lenient=False).guessed:
                 running.append(build)
+        except Unfit as unfit:
+            if unfit.cause is not Cause.ACCELERATOR:
+                rejected.append(Rejection.of(build, unfit))
     return running
 
 
@@ -180,17 +183,19 @@ def _fit(query: Query, build: Build, *, lenient: bool) -> Fit:
 
 
 def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
+    wheel = build.wheel if backend.kind != "xpu" else None
+    # Whoever builds torch may give it a published build's name.
+    may_be_own = wheel and wheel.origin is Origin.FIND_LINKS and wheel.is_local
+    if wheel and may_be_own and (kernels := query.finder.contents(wheel).kernels_for(backend)):
+        return check_hardware(build.version, backend, query.worker, kernels)
     fit = check_hardware(build.version, backend, query.worker)
-    if not (fit.guessed and query.reads and build.wheel and backend.kind != "xpu"):
+    if not (fit.guessed and query.reads and wheel):
         return fit
-    contents = query.finder.contents(build.wheel)
-    if contents.kernels and contents.backend and contents.backend.kind == backend.kind:
-        return check_hardware(build.version, backend, query.worker, contents.kernels)
-    if contents.trouble:
-        return attrs.evolve(
-            fit, assumption=f"{fit.assumption}; the wheel cannot be read ({contents.trouble})"
-        )
-    return fit
+    contents = query.finder.contents(wheel)
+    if kernels := contents.kernels_for(backend):
+        return check_hardware(build.version, backend, query.worker, kernels)
+    unread = f"{fit.assumption}; the wheel cannot be read ({contents.trouble})"
+    return attrs.evolve(fit, assumption=unread) if contents.trouble else fit
 
 
 def _fit_of_self_built(query: Query, build: Build) -> Fit:
@@ -200,4 +205,6 @@ def _fit_of_self_built(query: Query, build: Build) -> Fit:
     backend, kernels, *_ = query.finder.contents(build.wheel)
     if backend:
         check_kind(backend, query.kind)
-    return check_hardware(build.version, backend, query.worker, kernels) if backend and kernels else Fit()
+    if backend and kernels:
+        return check_hardware(build.version, backend, query.worker, kernels, foreign=True)
+    return Fit()

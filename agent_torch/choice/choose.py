@@ -14,7 +14,7 @@ from agent_torch.choice.search import installed_torch, on_pypi, own_torch, searc
 from agent_torch.compat.hardware import may_run
 from agent_torch.facts.releases import Release, releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY
-from agent_torch.model.choice import Build, Cause, Choice, Rejection, Want
+from agent_torch.model.choice import Cause, Choice, Rejection, Want
 from agent_torch.model.findings import Code
 from agent_torch.model.versions import CPU, Backend, backend_named, distance, public_version, release_of
 from agent_torch.model.worker import Worker
@@ -71,17 +71,14 @@ def _range_beyond_the_index(query: Query, rejected: list[Rejection]) -> Choice |
     recent = sorted(
         (each for each in releases() if want.allows(each) and each > complete_through), reverse=True
     )
-    return next(filter(None, (_unlisted_on_pypi(query, version, rejected) for version in recent)), None)
+    choices = filter(None, (_unlisted_on_pypi(query, version, rejected) for version in recent))
+    return min(choices, key=lambda choice: choice.wants_older, default=None)
 
 
 def _unlisted_on_pypi(query: Query, version: Version, rejected: list[Rejection]) -> Choice | None:
     if version.is_prerelease or query.is_on_a_page("torch", version):
         return None
     if version <= query.finder.complete_through and query.finder.listing("torch").wheels(version):
-        return None
-    # PyPI's wheel is the index's of that back end, whose kernels may have been read.
-    twin = Build(version=version, backend=query.pypi_backend(version))
-    if any(each.build == twin and each.cause is Cause.KERNELS for each in rejected):
         return None
     is_unheard_of = release_of(version) not in releases()
     if is_unheard_of and (
@@ -92,7 +89,11 @@ def _unlisted_on_pypi(query: Query, version: Version, rejected: list[Rejection])
     if choice and is_unheard_of:
         doubt = f"torch {version} is unknown; assuming that it exists, and is like {max(releases())}"
         choice = choice.with_findings(Code.ASSUMED_SUPPORT.warning(doubt))
-    return choice and _explained_as_pypis(query, choice, f"torch {version}")
+    incomplete = (each for each in rejected if each.build and each.cause in (Cause.MISSING, Cause.COMPANION))
+    lacks = [each.reason for each in incomplete if each.version == version]
+    return choice and _explained_as_pypis(
+        query, choice, lacks[0] if lacks else _lack(query, "torch", version)
+    )
 
 
 def _companion_newer_than_the_index(query: Query, rejected: list[Rejection]) -> Choice | None:
@@ -102,7 +103,7 @@ def _companion_newer_than_the_index(query: Query, rejected: list[Rejection]) -> 
             continue
         if query.is_ahead_of_the_pages(want.name, want.version):
             choice = _any_on_pypi(query, [])
-            return choice and _explained_as_pypis(query, choice, f"{want.name} {want.version}")
+            return choice and _explained_as_pypis(query, choice, _lack(query, want.name, want.version))
     return None
 
 
@@ -154,9 +155,13 @@ def _any_on_pypi(query: Query, rejected: list[Rejection]) -> Choice | None:
     return next(filter(None, (on_pypi(query, version, rejected) for version in versions)), None)
 
 
-def _explained_as_pypis(query: Query, choice: Choice, missing: str) -> Choice:
+def _lack(query: Query, name: str, version: Version) -> str:
+    return f"{query.source} has no {name} {version} for this worker"
+
+
+def _explained_as_pypis(query: Query, choice: Choice, lack: str) -> Choice:
     """Say why PyPI serves. The version is the recorded one, so only a needless download is a warning."""
-    message = f"{query.source} has no {missing} for this worker; using PyPI's own build"
+    message = f"{lack}; using PyPI's own build"
     if query.kind == "cpu" and choice.backend != CPU:
         message += f", {choice.backend}, which brings gigabytes of CUDA libraries"
         return choice.with_findings(Code.INDEX_FALLBACK.warning(message))

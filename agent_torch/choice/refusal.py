@@ -8,8 +8,9 @@ from typing import Collection, Iterable, Iterator, Sequence
 import attrs
 from packaging.version import InvalidVersion, Version
 
-from agent_torch.choice.search import best_of
+from agent_torch.choice.search import best_of, on_pypi
 from agent_torch.compat.cuda import has_embedded_gpu
+from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, COMPANIONS
 from agent_torch.model.choice import Cause, Choice, Rejection, Source, Want
 from agent_torch.model.errors import NoBuildError
@@ -33,7 +34,8 @@ _GPU_CAUSES = {Cause.DRIVER, Cause.KERNELS, Cause.ACCELERATOR, Cause.PLATFORM, C
 def nearest_choices(query: Query, rejected: Sequence[Rejection]) -> list[Choice]:
     """The nearest first, then the nearest on its other side; or only the wanted torch, if that runs."""
     query = attrs.evolve(query, nightly=False, from_table=frozenset())
-    versions = [version for version in query.versions("torch") if not version.is_prerelease]
+    known = {*query.versions("torch"), *(each for each in releases() if _may_be_unlisted(query, each))}
+    versions = sorted((version for version in known if not version.is_prerelease), reverse=True)
     if not versions:
         return []
     wanted = most_wanted(query, rejected) or versions[0]
@@ -66,12 +68,19 @@ def most_wanted(query: Query, rejected: Sequence[Rejection]) -> Version | None:
 
 
 def _first_running(query: Query, versions: Iterable[Version], *, native: bool = False) -> Choice | None:
-    choices = (
-        best_of(moved, version, [], native=native)
-        for version in versions
-        for moved in _moved_to(query, version)
-    )
-    return next(filter(None, choices), None)
+    for version in versions:
+        for moved in _moved_to(query, version):
+            rejected: list[Rejection] = []
+            choice = best_of(moved, version, rejected, native=native)
+            if not choice and _may_be_unlisted(query, version) and not query.is_on_a_page("torch", version):
+                choice = on_pypi(moved, version, rejected)
+            if choice and not (native and choice.build and choice.build.fit.compiles):
+                return choice
+    return None
+
+
+def _may_be_unlisted(query: Query, version: Version) -> bool:
+    return version > query.finder.complete_through and query.may_lack(version)
 
 
 def _moved_to(query: Query, version: Version) -> Iterator[Query]:
@@ -80,7 +89,8 @@ def _moved_to(query: Query, version: Version) -> Iterator[Query]:
     query = query.wanting(attrs.evolve(torch.relaxed(), pin=version, inexact=version != torch.version))
     least_moved = query.wanting(*(want.relaxed() for want in wants if not _can_stay(want, version)))
     yield least_moved
-    most_moved = least_moved.wanting(*(want.relaxed() for want in wants if CHOSEN[want.name].required))
+    strict = (want for want in wants if CHOSEN[want.name].required or CHOSEN[want.name].cuda_on_pypi)
+    most_moved = least_moved.wanting(*(want.relaxed() for want in strict))
     if most_moved.request != least_moved.request:
         yield most_moved
 
@@ -111,9 +121,18 @@ def refusal(
         # What the listed builds lack is beside the point.
         causes &= _LATE_CAUSES
     hints = _hints(query, causes, nearest, ways_out)
+    if Cause.MISSING in causes or _found_no_build(query, rejected):
+        hints.insert(0, _FILL_THE_MIRROR if query.source == "the index" else _FILL_THE_TABLE)
     if runs_on_cpu and causes & _GPU_CAUSES:
         hints.append("to run on the CPU instead, pass --backend cpu (backend: cpu)")
     return NoBuildError("\n  ".join(lines), *hints, rejected=rejected)
+
+
+def _found_no_build(query: Query, rejected: Sequence[Rejection]) -> bool:
+    """Whether the wanted release has no build of the right kind, in a source that may lack some."""
+    wanted = most_wanted(query, rejected)
+    causes = {each.cause for each in rejected if each.version == wanted}
+    return wanted is not None and _may_be_unlisted(query, wanted) and causes <= {Cause.ACCELERATOR}
 
 
 def pins(query: Query, choice: Choice) -> str:
@@ -135,9 +154,10 @@ def reasons_for(query: Query, rejected: Sequence[Rejection]) -> list[str]:
 
 
 def _telling_releases(query: Query, rejected: Sequence[Rejection]) -> list[Version]:
-    """The most wanted release, and the newest with a build that could be installed."""
+    """The most wanted release, the newest with a build that could be installed, and the newest gap."""
     installable = [each.version for each in rejected if each.build and each.cause not in _EARLY_CAUSES]
-    telling = {most_wanted(query, rejected), max(installable, default=None)}
+    missing = [each.version for each in rejected if each.cause is Cause.MISSING]
+    telling = {most_wanted(query, rejected), max(installable, default=None), max(missing, default=None)}
     return sorted({each.version for each in rejected if each.version in telling}, reverse=True)
 
 
@@ -157,7 +177,7 @@ def _release_reasons(query: Query, version: Version, rejected: Sequence[Rejectio
         found = enumerated(build.name for build in builds)
         return [f"found no {query.forced or query.kind} build of torch {version}, only {found}"]
     return [
-        f"torch {version} {', '.join(names)}".rstrip() + f": {reason}"
+        f"torch {version} {', '.join(filter(None, names))}".rstrip() + f": {reason}"
         for reason, names in builds_by_reason.items()
     ]
 
@@ -166,8 +186,6 @@ def _hints(
     query: Query, causes: Collection[Cause], nearest: Sequence[Choice], ways_out: Sequence[str]
 ) -> list[str]:
     hints = []
-    if Cause.MISSING in causes:
-        hints.append(_FILL_THE_MIRROR if query.source == "the index" else _FILL_THE_TABLE)
     if Cause.YANKED in causes:
         hints.append("to install a yanked wheel all the same, put a copy of it in find_links")
     if nearest:
@@ -182,8 +200,9 @@ def _hints(
         hints.append("if this GPU runs the code of a related target, say so with HSA_OVERRIDE_GFX_VERSION")
     if Cause.XLA in causes and query.kind == "cuda" and query.settings.xla_device in ("auto", "cuda"):
         hints.append(XLA_ON_THE_CPU)
-    if Cause.XLA in causes and not hints:
+    if Cause.XLA in causes and Cause.MISSING not in causes and not hints:
+        runtime = "torch-tpu" if "torch-tpu" in query.request.projects else "torch_xla"
         hints.append(
-            "remove torch_xla from the requirements, or queue the task for a worker that has a build"
+            f"remove {runtime} from the requirements, or queue the task for a worker that has a build"
         )
     return hints

@@ -51,6 +51,10 @@ def best_of(
 
 def on_pypi(query: Query, version: Version, rejected: list[Rejection]) -> Choice | None:
     build = pypi_build(query, version)
+    # PyPI's wheel is the index's of that back end, whose kernels may have been read.
+    twin = Build(version=version, backend=build.backend)
+    if any(each.build == twin and each.cause is Cause.KERNELS for each in rejected):
+        return None
     try:
         check_release(query, version)
         build = examine_on_pypi(query, build)
@@ -175,7 +179,8 @@ def own_torch(query: Query) -> Choice:
 
 def _why_own_is_unfit(query: Query, build: Build) -> str | None:
     if not build.foreign:
-        return why_unfit(build.version, build.backend, query.worker)
+        read = query.finder.contents(build.wheel) if build.wheel and build.wheel.is_local else Contents()
+        return why_unfit(build.version, build.backend, query.worker, read.kernels_for(build.backend))
     backend, kernels, *_ = query.finder.contents(build.wheel) if build.wheel else Contents()
     if backend and (kernels or backend.kind != query.kind):
         return why_unfit(build.version, backend, query.worker, kernels)
@@ -215,7 +220,7 @@ def _check_installed(query: Query, build: Build) -> None:
     # The facts say nothing of a vendor's build.
     is_known = not (build.foreign or check_hardware(build.version, backend, worker).guessed)
     if not is_known and (kernels := query.finder.kernels(query.keep["torch"])):
-        check_hardware(build.version, backend, worker, kernels)
+        check_hardware(build.version, backend, worker, kernels, foreign=build.foreign)
 
 
 def _is_official(query: Query, present: Installed) -> bool:

@@ -11,7 +11,7 @@ from agent_torch.choice.refusal import most_wanted, nearest_choices, pins
 from agent_torch.choice.search import search
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import FAMILY
-from agent_torch.model.choice import Cause, Choice, Rejection
+from agent_torch.model.choice import Build, Cause, Choice, Rejection
 from agent_torch.model.findings import enumerated
 from agent_torch.model.versions import distance
 from agent_torch.projects import project_named
@@ -33,25 +33,27 @@ def ways_out(query: Query, rejected: Sequence[Rejection], nearest: Sequence[Choi
             if choice := search(other, []):
                 runs = f"{pins(other, choice)} ({choice.backend}) runs here with Python {other.worker.python}"
                 return [f"{runs}; {_HOW}"]
-    return _nearer_but_unlisted(query, rejected, nearest[0]) if nearest else _further(query, rejected)
+    if nearest:
+        return _unlisted(query, rejected, nearest[0].build)
+    return _further(query, rejected) or _unlisted(query, rejected, None)
 
 
-def _nearer_but_unlisted(query: Query, rejected: Sequence[Rejection], nearest: Choice) -> list[str]:
+def _unlisted(query: Query, rejected: Sequence[Rejection], nearest: Build | None) -> list[str]:
+    """Name a release that the source lacks, if it is nearer than the nearest that it has."""
     wanted = most_wanted(query, rejected)
-    if wanted is None or nearest.build is None:
+    if wanted is None:
         return []
     recent = [version for version in releases() if version > query.finder.complete_through]
     alone = attrs.evolve(
         query, request=attrs.evolve(query.request, wants={"torch": query.request.torch.relaxed()})
     )
     for version in sorted(recent, key=lambda each: distance(each, wanted)):
-        if distance(version, wanted) >= distance(nearest.build.version, wanted):
+        if nearest and distance(version, wanted) >= distance(nearest.version, wanted):
             break
-        if builds := unlisted_builds(alone, version):
+        if builds := unlisted_builds(alone, version, []):
             names = enumerated((build.name for build in builds), "or")
-            return [
-                f"torch=={version} ({names}) is nearer and would run too, but {query.source} lacks its wheel"
-            ]
+            runs = "is nearer and would run too" if nearest else "would run"
+            return [f"torch=={version} ({names}) {runs}, but {query.source} lacks its wheel"]
     return []
 
 

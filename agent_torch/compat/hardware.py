@@ -19,10 +19,13 @@ _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
 _XPU_ALIASES = {"ats": "dg2", "xe": "mtl"}
 
 
-def check_hardware(version: Version, backend: Backend, worker: Worker, read: Kernels | None = None) -> Fit:
+def check_hardware(
+    version: Version, backend: Backend, worker: Worker, read: Kernels | None = None, *, foreign: bool = False
+) -> Fit:
     """Judge how well a build suits the accelerator. Raises Unfit if it is known not to run there.
 
     read: what the build itself says of its kernels, which outranks the facts.
+    foreign: a vendor or the user has built it, perhaps with libraries of their own.
     """
     check_kind(backend, worker.backend_kind)
     if backend.kind in ("cuda", "rocm") and not worker.devices:
@@ -33,7 +36,11 @@ def check_hardware(version: Version, backend: Backend, worker: Worker, read: Ker
     if backend.kind == "cuda":
         return check_cuda(version, backend, worker, read)
     if backend.kind == "rocm":
-        return _check_rocm(version, backend, worker, read)
+        ended = _why_rocm_has_ended(backend, worker)
+        if ended and not foreign:
+            raise Unfit(Cause.KERNELS, ended)
+        fit = _check_rocm(version, backend, worker, read)
+        return attrs.evolve(fit, assumption=f"{ended}; assuming that it has its own") if ended else fit
     if backend.kind == "xpu":
         return _check_xpu(version, worker)
     return Fit()
@@ -73,11 +80,15 @@ def why_unfit(
     return None
 
 
+def _why_rocm_has_ended(backend: Backend, worker: Worker) -> str | None:
+    for device in worker.devices:
+        if (last := last_rocm_for(device)) and backend.toolkit[:2] > last:
+            return f"ROCm's libraries serve {device} only up to ROCm {dotted(last)}"
+    return None
+
+
 def _check_rocm(version: Version, backend: Backend, worker: Worker, read: Kernels | None) -> Fit:
     devices, rows = list(dict.fromkeys(worker.devices)), rocm_kernels()
-    for device in devices:
-        if (last := last_rocm_for(device)) and backend.toolkit[:2] > last:
-            raise Unfit(Cause.KERNELS, f"ROCm's libraries serve {device} only up to ROCm {dotted(last)}")
 
     def unlikeness(row: RocmKernels) -> tuple[object, ...]:
         apart = min(distance(Version(other), version)[:2] for other in row.torch)
@@ -88,8 +99,9 @@ def _check_rocm(version: Version, backend: Backend, worker: Worker, read: Kernel
     targets = read.code if read else row.targets
     lacking = [device for device in devices if device not in targets]
     reason = f"no kernels for {enumerated(lacking)}" if lacking else None
+    is_too_old = any(backend.toolkit < _first_rocm_for(device) for device in lacking)
     if not (read or unlikeness(row)[:2] == (False, (0, 0))):
-        if any(backend.toolkit < _first_rocm_for(device) for device in lacking):
+        if is_too_old:
             raise Unfit(Cause.KERNELS, f"{reason}, which ROCm {dotted(backend.toolkit)} cannot target")
         return assumed(f"torch {row.torch[-1]} {row.backends[-1]}", reason)
     if not lacking:
@@ -98,7 +110,7 @@ def _check_rocm(version: Version, backend: Backend, worker: Worker, read: Kernel
     if read or ruled_out.intersection(lacking):
         raise Unfit(Cause.KERNELS, f"{reason}, only for {enumerated(targets)}")
     assumption = f"assuming that it has kernels for {enumerated(lacking)}, which is unknown"
-    return Fit(assumption=assumption, doubtful=True, guessed=True)
+    return Fit(assumption=assumption, doubtful=True, guessed=not is_too_old)
 
 
 def _first_rocm_for(target: str) -> tuple[int, ...]:

@@ -28,6 +28,8 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed, Wheel
 
 _PATIENCE_SECONDS = 300
+_STALE_SECONDS = 24 * 3600
+_UNPACKING_ERRORS = (OSError, Unavailable, UvError, zipfile.BadZipFile)
 _PLACE = re.compile(r"[0-9a-f]{32}/\w[\w.]*/\w[\w.+!-]*\.whl")
 
 
@@ -58,7 +60,6 @@ class Store:
     def __init__(self, settings: Settings, report: Report, interpreter: Interpreter | None = None) -> None:
         self._settings, self._report, self._interpreter = settings, report, interpreter
         self._folder = StoreFolder(settings)
-        self._unpacked: dict[Path, Unpacked] = {}
         self._progress = Progress(report)
 
     def fetch(self, wheels: Iterable[Wheel]) -> Mapping[Wheel, Stored]:
@@ -82,29 +83,28 @@ class Store:
         return Link(stored.path.relative_to(self._folder.root).as_posix(), stored.sha256, origin)
 
     def reopen(self, links: Iterable[Link]) -> bool:
-        """Make these ready again, without the network. Returns whether all of them are."""
+        """Whether the store still has all of these wheels. If it has, they stay."""
 
         def is_ready(link: Link) -> bool:
             path = self._folder.root / link.wheel
             try:
-                return bool(
-                    _PLACE.fullmatch(link.wheel) and self._hold(path, link.sha256) and self._unpack(path)
-                )
+                return bool(_PLACE.fullmatch(link.wheel) and self._hold(path, link.sha256))
             except OSError:
                 return False
 
-        return all(for_each(links, is_ready).values())
+        return all(map(is_ready, links))
 
     def link(self, links: Iterable[Link]) -> None:
-        """Install wheels that are ready into the environment. Raises CannotLink."""
+        """Install stored wheels into the environment. Raises CannotLink."""
         started, names = time.monotonic(), []
         for link in links:
             path = self._folder.root / link.wheel
             try:
-                with self._locked(path):
-                    info, bytecode = self._unpacked[path].link()
+                # It was intact when it was fetched, but an installer may have run for minutes since.
+                with self._locked(path) as locked:
+                    info, bytecode = self._intact(path, locked).link()
                 record_link(info, link, bytecode)
-            except (OSError, InstallError) as error:
+            except _UNPACKING_ERRORS as error:
                 raise CannotLink(f"cannot link {path.name} from the store: {_cause(error)}") from None
             names.append(path.name.partition("-")[0])
         if names:
@@ -197,31 +197,42 @@ class Store:
             return None
         try:
             with self._locked(path) as locked:
-                unpacked = self._unpacked[path] = Unpacked(path, self._interpreter)
-                is_intact = unpacked.is_intact()
-                if not is_intact and unpacked.is_sealed:
-                    self._note(f"a task has changed the unpacked {path.name}; unpacking it again")
-                if not (is_intact and unpacked.has_this_python):
-                    self._make(unpacked, path, locked, is_intact=is_intact)
-                return unpacked.package
-        except (OSError, Unavailable, UvError, zipfile.BadZipFile) as error:
+                return self._intact(path, locked).package
+        except _UNPACKING_ERRORS as error:
             self._note(f"cannot unpack {path.name} in the store: {_cause(error)}; the installer will do it")
             return None
 
-    def _make(self, unpacked: Unpacked, path: Path, locked: BinaryIO, *, is_intact: bool) -> None:
+    def _intact(self, path: Path, locked: BinaryIO) -> Unpacked:
+        """The wheel's unpacked form, made now if it is absent or changed."""
+        assert self._interpreter
+        unpacked = Unpacked(path, self._interpreter)
+        unpacked.remove_others(unused_for=_STALE_SECONDS)
+        is_intact = unpacked.is_intact()
+        if is_intact and unpacked.has_this_python:
+            return unpacked
         try:
             if not is_intact:
-                unpacked.clear()
-                with zipfile.ZipFile(path) as archive:
-                    size = sum(member.file_size for member in archive.infolist())
-                self._folder.reserve(Entry.of(path), size)
-                self._progress.say(f"unpacking {path.name} ({size_text(size)})")
+                self._make_room(unpacked, path)
             unpacked.make(locked)
         except (OSError, UvError):
-            unpacked.clear()
+            unpacked.remove()
             raise
         finally:
             self._folder.release(Entry.of(path))
+        return unpacked
+
+    def _make_room(self, unpacked: Unpacked, path: Path) -> None:
+        if unpacked.is_sealed:
+            self._note(f"a task has changed the unpacked {path.name}; unpacking it again")
+        unpacked.remove()
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        try:
+            self._folder.reserve(Entry.of(path), size)
+        except OSError:
+            unpacked.remove_others(unused_for=0)
+            self._folder.reserve(Entry.of(path), size)
+        self._progress.say(f"unpacking {path.name} ({size_text(size)})")
 
     @contextlib.contextmanager
     def _locked(self, path: Path) -> Iterator[BinaryIO]:

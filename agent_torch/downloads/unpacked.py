@@ -26,7 +26,6 @@ from agent_torch.model.wheel import Installed
 # The layout's version is in the folder's name.
 PREFIX = "unpacked-1-"
 _SEAL = "seal.json"
-_STALE_SECONDS = 24 * 3600
 
 
 class Seal(NamedTuple):
@@ -81,12 +80,17 @@ class Unpacked:
         os.utime(self._folder / _SEAL)
         return True
 
-    def clear(self) -> None:
-        """Remove it, and the forms that another uv or another mount has not used for a day."""
+    def remove(self) -> None:
+        _remove(self._folder)
+
+    def remove_others(self, *, unused_for: float) -> None:
+        """Remove the forms of another uv or another mount."""
         for folder in self._folder.parent.glob(f"{PREFIX}*"):
-            if folder == self._folder or _is_stale(folder):
-                (folder / _SEAL).unlink(missing_ok=True)
-                shutil.rmtree(folder)
+            seal = folder / _SEAL
+            if folder != self._folder and (
+                not seal.exists() or time.time() - seal.stat().st_mtime >= unused_for
+            ):
+                _remove(folder)
 
     def make(self, lock: BinaryIO) -> None:
         (self._folder / _SEAL).unlink(missing_ok=True)
@@ -108,9 +112,17 @@ class Unpacked:
         if any((self._tree / folder).exists() for folder in ("bin", "Scripts")):
             place = ["--python", self._interpreter.executable]
         run_uv([*self._install_command, *place, f"--link-mode={mode}"], unconfigured_environ())
-        site = Path(self._interpreter.site_packages)
-        info = next(each.name for each in metadata_folders(self._tree) if each.suffix == ".dist-info")
-        return site / info, [path for path in self._bytecode if self._add_bytecode(path, site, copies)]
+        info = self._linked_info()
+        return info, [path for path in self._bytecode if self._add_bytecode(path, info.parent, copies)]
+
+    def _linked_info(self) -> Path:
+        """Some systems keep compiled packages in a site-packages of their own."""
+        names = [each.name for each in metadata_folders(self._tree) if each.suffix == ".dist-info"]
+        for site in (self._interpreter.site_packages, self._interpreter.platform_packages):
+            for info in (Path(site, name) for name in names):
+                if info.is_dir():
+                    return info
+        raise UvError(f"uv has not installed {self._name} where it is looked for")
 
     @property
     def _install_command(self) -> list[object]:
@@ -147,11 +159,10 @@ class Unpacked:
         return hashlib.sha256(ascii(files).encode()).hexdigest()
 
 
-def _is_stale(folder: Path) -> bool:
-    try:
-        return time.time() - (folder / _SEAL).stat().st_mtime > _STALE_SECONDS
-    except FileNotFoundError:
-        return True
+def _remove(folder: Path) -> None:
+    if folder.exists():
+        (folder / _SEAL).unlink(missing_ok=True)
+        shutil.rmtree(folder)
 
 
 def _files_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:

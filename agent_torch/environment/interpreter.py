@@ -23,7 +23,7 @@ class Interpreter:
     version: three numbers, such as ``3.11.7``.
     platform: its ``sys.platform``.
     machine: its architecture, as the system spells it.
-    site_packages: where it installs packages.
+    site_packages: where it installs packages; ``platform_packages`` is the same for compiled ones.
     libdir: sysconfig's ``LIBDIR``, where a shared libpython would be.
     path: its ``sys.path``.
     """
@@ -39,6 +39,7 @@ class Interpreter:
     prefix: str
     base_prefix: str
     site_packages: str
+    platform_packages: str
     libdir: str | None
     path: tuple[str, ...]
 

@@ -61,7 +61,8 @@ def build_table(settings: Settings, output: Path, report: Callable[[str], None])
         for _, wheel in listed
         if wheel.name == "torch" and DEFAULT_INDEX_URL in settings.index_url
     ]
-    facts = TableFacts(public_version(max([facts.complete_through, *torches])), {**facts.builds, **read})
+    vouched = facts.complete_through if old else Version("0")
+    facts = TableFacts(public_version(max([vouched, *torches])), {**facts.builds, **read})
     try:
         write_atomically(facts_path(output), facts.to_text().encode())
         write_atomically(output, table_text(rows, datetime.date.today()).encode())

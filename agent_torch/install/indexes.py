@@ -6,7 +6,7 @@ import argparse
 import os
 import re
 from pathlib import Path
-from typing import Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Mapping, Sequence
 
 import attrs
 from packaging.version import Version
@@ -26,9 +26,12 @@ from agent_torch.net.trust import Trust, configured_trust, proxy_variables
 # With these, the installer does something else than put a project's best wheel into the environment.
 _UNUSUAL = re.compile(
     r"-t|--(target|prefix|root|user|platform|abi|implementation|python-(version|platform)|no-deps"
-    r"|no-dependencies|no-binary|dry-run|uploaded-prior-to|exclude-newer|overrides?|torch-backend|use-feature)"
+    r"|no-dependencies|no-binary|dry-run|uploaded-prior-to|exclude-newer|overrides?|torch-backend"
+    r"|use-feature|isolated|config-file|no-config)"
 )
+_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
 _PIN = re.compile(r"^([\w.-]+)==(\S+)\n\s+# from (\S+)", re.MULTILINE)
+_SWITCHES = {"--no-index": "--no-index", "--pre": "--prerelease=allow"}
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
 
 
@@ -46,13 +49,21 @@ class Indexes:
     constraints: Sequence[str] = ()
     strategy: str | None = None
     switches: Sequence[str] = ()
+    variables: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     trusted_hosts: Sequence[str] = ()
     unusual: str | None = None
 
     @property
     def urls(self) -> list[str]:
         """They may hold the credentials that their files need."""
-        return [url for url in (self.main, *self.extra, *self.find_links) if url and "://" in url]
+        in_variables = " ".join(self._environ().get(name, "") for name in _UV_INDEX_VARIABLES).split()
+        places = (
+            self.main,
+            *self.extra,
+            *self.find_links,
+            *(re.sub(r"^[\w.-]+=", "", each) for each in in_variables),
+        )
+        return [url for url in places if url and "://" in url]
 
     def find(
         self, needs: Iterable[Need], lines: Sequence[Line], worker: Worker, settings: Settings, scratch: Path
@@ -79,19 +90,22 @@ class Indexes:
         }
         for name, places in sources.items():
             for place in places:
-                yield Option(name, place if "://" in place else Path(place).expanduser().absolute().as_uri())
+                yield Option(name, place if "://" in place else self._path(place).as_uri())
+
+    def _path(self, place: str) -> Path:
+        return (self.installer.folder / os.path.expanduser(place)).absolute()
 
     def _is_heeded(self, place: str) -> bool:
         """pip passes over a folder that is not there, and plain HTTP to a host that it does not trust."""
         if "://" not in place:
-            return os.path.exists(os.path.expanduser(place))
+            return os.path.exists(self._path(place))
         if self.installer.is_uv or not place.startswith("http://") or _LOOPBACK.fullmatch(host_of(place)):
             return True
         return Trust(insecure_hosts=tuple(self.trusted_hosts)).is_insecure(place)
 
     def _environ(self) -> dict[str, str]:
         environ = dict(os.environ) if self.installer.is_uv else unconfigured_environ()
-        environ.update(proxy_variables(configured_trust(os.environ)))
+        environ.update({**proxy_variables(configured_trust(os.environ)), **self.variables})
         if self.trusted_hosts:
             environ["UV_INSECURE_HOST"] = " ".join(self.trusted_hosts)
         return environ
@@ -100,10 +114,13 @@ class Indexes:
 def indexes_of(installer: Installer, lines: Sequence[Line]) -> Indexes:
     """Read the installer's configuration and flags, and then the options among the lines that it is given."""
     flags = list(installer.flags)
-    found = _parse(flags)
-    for option in (
-        each for line in lines if line.is_options and installer.heeds(line) for each in line.options
-    ):
+    found, variables = _parse(flags), {}
+    if installer.is_uv:
+        # uv's flags outrank its variables, and those outrank a file's options.
+        variables = {"UV_DEFAULT_INDEX": found.main or "", "UV_EXTRA_INDEX_URL": " ".join(found.extra)}
+        found.main, found.extra = None, []
+    heeded = [line for line in lines if line.is_options and installer.heeds(line)]
+    for option in (option for line in heeded for option in line.options):
         # In a file, it also ends pip's use of the extra indexes that were named before.
         if option.name == "--index-url" and not installer.is_uv:
             found.extra = []
@@ -117,7 +134,8 @@ def indexes_of(installer: Installer, lines: Sequence[Line]) -> Indexes:
         find_links=found.find_links,
         constraints=found.constraints,
         strategy=found.strategy if installer.is_uv else "unsafe-best-match",
-        switches=found.switches,
+        switches=[uvs for theirs, uvs in _SWITCHES.items() if theirs in flags],
+        variables={name: value for name, value in variables.items() if value},
         trusted_hosts=[*configured_trust(os.environ).insecure_hosts, *found.trusted_hosts],
         unusual=next(filter(_UNUSUAL.fullmatch, (flag.partition("=")[0] for flag in flags)), None),
     )
@@ -136,6 +154,4 @@ def _parse(flags: Sequence[str], earlier: argparse.Namespace | None = None) -> a
     }
     for field, names in lists.items():
         parser.add_argument(*names, dest=field, action="extend", nargs="*", default=[])
-    for theirs, uvs in (("--no-index", "--no-index"), ("--pre", "--prerelease=allow")):
-        parser.add_argument(theirs, dest="switches", action="append_const", const=uvs, default=[])
     return parser.parse_known_args(flags, earlier)[0]

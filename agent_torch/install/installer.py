@@ -47,6 +47,10 @@ class Installer(Protocol):
     def flags(self) -> Sequence[str]:
         """Its command line's flags, after those that pip's configuration stands for."""
 
+    @property
+    def folder(self) -> Path:
+        """Where it runs, and so where the relative paths in its flags start."""
+
     def heeds(self, line: Line) -> bool:
         """Whether a line of options counts."""
 
@@ -64,6 +68,7 @@ class Pip:
     python: str
     legacy: bool
     flags: Sequence[str] = ()
+    folder = Path()
     is_uv = False
 
     def heeds(self, line: Line) -> bool:
@@ -86,6 +91,7 @@ class Uv:
     program: str
     legacy = False
     flags: Sequence[str] = ()
+    folder = Path()
     is_uv = True
 
     def heeds(self, line: Line) -> bool:
@@ -130,9 +136,11 @@ def pip_flags(prefix: str) -> list[str]:
     """The flags that stand for the files and variables of an environment's pip."""
     flags = []
     for name, value in pip_settings(os.environ, prefix).items():
-        if value.lower() in ("1", "true", "yes", "on"):
+        if name == "config-file":
+            continue  # It is no flag of pip's, and what the file says is among the settings.
+        if value.lower() in ("1", "true", "t", "yes", "y", "on"):
             flags.append(f"--{name}")
-        elif value.lower() not in ("0", "false", "no", "off"):
+        elif value.lower() not in ("0", "false", "f", "no", "n", "off"):
             flags += [f"--{name}={each}" for each in (value.split() if name in _PIP_LISTS else [value])]
     return flags
 

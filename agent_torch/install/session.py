@@ -314,7 +314,9 @@ class InstallSession(contextlib.ExitStack):
         )
         self.scratch = self._claim.scratch
         prefix = self.environment.interpreter.prefix
-        self.enter_context(sharing_trust(prefix, self.scratch, with_uv=self._installer.is_uv))
+        self.enter_context(
+            sharing_trust(prefix, self.scratch, self._installer.flags, with_uv=self._installer.is_uv)
+        )
         if not keeps_edits:
             self.environment.remove_edited(self._show)
         if damaged := sorted(self.environment.damaged):

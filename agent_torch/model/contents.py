@@ -44,6 +44,10 @@ class Contents(NamedTuple):
     requires: tuple[str, ...] | None = None
     trouble: str | None = None
 
+    def kernels_for(self, backend: Backend | None) -> Kernels | None:
+        """Its kernels, unless they are for another vendor than the wheel's name says."""
+        return self.kernels if backend and self.backend and self.backend.kind == backend.kind else None
+
     def to_json(self) -> dict[str, Any]:
         kernels = self.kernels and self.kernels._asdict()
         return {**self._asdict(), "backend": self.backend and str(self.backend), "kernels": kernels}
@@ -105,8 +109,8 @@ def kernels_in(chunks: Iterable[bytes], backend: Backend | None) -> Kernels | No
         if len(targets) > 1:
             return _kernels(targets, is_rocm=patterns is _LISTS["rocm"])
         lone.update(target for string in strings for target in re.findall(_TARGET, string))
-    # A build for one GPU has a list of one. ROCm's code also names single targets for other reasons.
-    return _kernels(lone, is_rocm=False) if len(lone) == 1 else None
+    # A build for one GPU has a list of one, which is told only if the code names no other target.
+    return _kernels(lone, is_rocm=patterns is _LISTS["rocm"]) if len(lone) == 1 else None
 
 
 def _kernels(targets: Iterable[bytes], *, is_rocm: bool) -> Kernels | None:

@@ -77,6 +77,10 @@ class Wheel:
         return ""
 
     @property
+    def is_local(self) -> bool:
+        return self.url.startswith("file:") or "://" not in self.url
+
+    @property
     def is_self_built(self) -> bool:
         """Whether it lies in ``find_links``, and is no copy of a published wheel."""
         if self.origin is not Origin.FIND_LINKS or self.backend:

@@ -11,13 +11,20 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Iterable, Iterator, Mapping
+from typing import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import urlsplit
 
 import attrs
 
 _BUNDLE_VARIABLES = ("PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+_FLAGS = {
+    "--cert": "PIP_CERT",
+    "--client-cert": "PIP_CLIENT_CERT",
+    "--proxy": "PIP_PROXY",
+    "--trusted-host": "PIP_TRUSTED_HOST",
+    "--allow-insecure-host": "PIP_TRUSTED_HOST",
+}
 _PROXY_VARIABLES = ("https_proxy", "http_proxy", "all_proxy")
 
 
@@ -63,9 +70,9 @@ def configured_trust(environ: Mapping[str, str], prefix: str = sys.prefix) -> Tr
 
 
 @contextlib.contextmanager
-def sharing_trust(prefix: str, scratch: Path, *, with_uv: bool) -> Iterator[None]:
+def sharing_trust(prefix: str, scratch: Path, flags: Sequence[str], *, with_uv: bool) -> Iterator[None]:
     """Set the variables that tell it to an environment's installer, and to our own lookups meanwhile."""
-    trust, variables = configured_trust(os.environ, prefix), {}
+    trust, variables = configured_trust({**os.environ, **_as_variables(flags)}, prefix), {}
     if trust.authorities:
         bundle = scratch / "authorities.pem"
         bundle.write_bytes(b"\n".join(certificates_in([*trust.authorities, *public_authorities()])))
@@ -87,6 +94,16 @@ def sharing_trust(prefix: str, scratch: Path, *, with_uv: bool) -> Iterator[None
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(saved)
+
+
+def _as_variables(flags: Sequence[str]) -> dict[str, str]:
+    """The variables that mean the same as an installer's flags for the network."""
+    values: dict[str, list[str]] = {}
+    for flag, following in zip(flags, [*flags[1:], ""]):
+        name, has_value, value = flag.partition("=")
+        if name in _FLAGS:
+            values.setdefault(_FLAGS[name], []).append(value if has_value else following)
+    return {name: " ".join(each) if name == "PIP_TRUSTED_HOST" else each[-1] for name, each in values.items()}
 
 
 def proxy_variables(trust: Trust) -> dict[str, str]:

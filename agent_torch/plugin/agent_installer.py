@@ -94,6 +94,10 @@ class AgentInstaller:
     def flags(self) -> list[str]:
         return [*([] if self.is_uv else pip_flags(self.interpreter.prefix)), *self._manager.install_flags()]
 
+    @property
+    def folder(self) -> Path:
+        return Path(str(self._manager.cwd or ""))
+
     def heeds(self, line: Line) -> bool:
         return not is_ignored(line)
 

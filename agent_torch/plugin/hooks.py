@@ -77,7 +77,7 @@ class Hooks:
         from agent_torch.plugin.venv_cache import complete_venv
 
         with explained():
-            return venv if complete_venv(Path(str(venv)), self.task.settings) else None
+            return venv if complete_venv(Path(str(venv)), call["self"], self.task.settings) else None
 
     def install(self, call: Call) -> Any:
         """Not reached on a cache hit, so there the next three hooks have nothing to do."""
@@ -129,7 +129,7 @@ class Hooks:
             return call.proceed()
         from agent_torch.plugin.venv_cache import add_venv
 
-        return add_venv(Path(str(call["source_folder"])), call.proceed)
+        return add_venv(Path(str(call["source_folder"])), call["self"], self.task.settings, call.proceed)
 
     def task_variables(self, call: Call) -> Any:
         """The last step before the task starts. The agent may ask twice."""

@@ -34,7 +34,7 @@ POINTS = (
     Point(_SESSION, "print_configuration", (), Hooks.print_configuration),
     Point(_WORKER, "get_execution_info", ("self", "current_task"), Hooks.begin_task),
     Point(_PACKAGES, "_generate_reqs_hash_keys", ("requirements_list",), Hooks.cache_keys),
-    Point(_PACKAGES, "get_cached_venv", ("destination_folder",), Hooks.restore_venv),
+    Point(_PACKAGES, "get_cached_venv", ("self", "destination_folder"), Hooks.restore_venv),
     Point(_WORKER, "install_requirements_for_package_api", ("cwd",), Hooks.install),
     Point(_CONDA, "load_requirements", ("self", "requirements"), Hooks.load_into_conda),
     Point(_REQUIREMENTS, "replace", ("self", "requirements"), Hooks.replace),

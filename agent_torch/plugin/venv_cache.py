@@ -23,26 +23,37 @@ from agent_torch.model.settings import Settings
 from agent_torch.plugin.log import optional, say
 
 _LIST = "agent-torch-links.json"
+_LOCK_SECONDS = 30
 
 
-def add_venv(venv: Path, stock: Callable[[], Any]) -> Any:
-    """Have the agent cache a venv."""
+def add_venv(venv: Path, manager: Any, settings: Settings, stock: Callable[[], Any]) -> Any:
+    """Have the agent's package manager cache a venv."""
     venv, left_out = venv.absolute(), set()
     with optional("keep the store's files out of the venv cache"):
-        sites = [*venv.glob("lib/*/site-packages"), *venv.glob("Lib/site-packages")]
+        sites = {
+            site.resolve() for site in (*venv.glob("lib*/*/site-packages"), *venv.glob("Lib/site-packages"))
+        }
+        sites = {venv / site.relative_to(venv.resolve()) for site in sites}
         links = {info: link_of(info) for site in sites for info in metadata_folders(site)}
         linked = {info: link for info, link in links.items() if link and not is_edited(info)}
-        files = {str(path) for info in linked for path in (info, *recorded_files(info, info.parent))}
-        (venv / _LIST).write_text(json.dumps([link.to_json() for link in linked.values()]), encoding="utf-8")
-        left_out = files
+        if linked and _is_lasting(settings, venv, manager.get_cache_folder()):
+            files = {str(path) for info in linked for path in (info, *recorded_files(info, info.parent))}
+            (venv / _LIST).write_text(json.dumps([link.to_json() for link in linked.values()]), "utf-8")
+            left_out = files
     try:
-        with _leaving_out(left_out):
+        with _leaving_out(left_out) if left_out else contextlib.nullcontext():
             return stock()
     finally:
         (venv / _LIST).unlink(missing_ok=True)
 
 
-def complete_venv(venv: Path, settings: Settings) -> bool:
+def _is_lasting(settings: Settings, venv: Path, venv_cache: object) -> bool:
+    """False where the store seems to end with a container, while the venv cache is mounted into it."""
+    store, inside, cache = (os.stat(str(place)).st_dev for place in (settings.cache_dir, venv, venv_cache))
+    return "cache_dir" in settings.sources or store == cache or store != inside
+
+
+def complete_venv(venv: Path, manager: Any, settings: Settings) -> bool:
     """Link what a restored venv lacks. If that fails, the agent must build on what is there."""
     try:
         links = list(map(link_from, json.loads((venv / _LIST).read_bytes())))
@@ -52,12 +63,24 @@ def complete_venv(venv: Path, settings: Settings) -> bool:
     except (OSError, ValueError, TypeError):
         links = [None]
     try:
-        if links and not (all(links) and _link(list(filter(None, links)), venv, settings)):
+        if not (all(links) and _link(list(filter(None, links)), venv, settings)):
             raise InstallError("the store no longer has its torch stack")
     except InstallError as error:
         say(Code.CACHE_UNUSABLE.note(f"the cached venv is built again: {error.message}"))
+        _forget_last_entry(manager)
         return False
     return True
+
+
+def _forget_last_entry(manager: Any) -> None:
+    """The agent would never replace it, and the next build may link other wheels."""
+    with optional("remove the cached venv"):
+        lock = manager._get_cache_manager()._lock
+        lock.acquire(timeout=_LOCK_SECONDS)
+        try:
+            shutil.rmtree(str(manager.get_last_used_entry_cache()))
+        finally:
+            lock.release()
 
 
 def _link(links: list[Link], venv: Path, settings: Settings) -> bool:
@@ -82,6 +105,10 @@ def _leaving_out(paths: Collection[str]) -> Iterator[None]:
         return [name for name in names if os.path.join(folder, name) in paths]
 
     def copytree(src: str, dst: str, **options: Any) -> None:
+        # Such as lib64, which leads to lib. The agent would copy all of it once more.
+        if os.path.islink(src):
+            os.symlink(os.readlink(src), dst)
+            return
         shutil.copytree(src, dst, ignore=ignored, **options)
         # Python would import an emptied folder as a package.
         for folder in sorted(emptied(), reverse=True):

@@ -19,7 +19,7 @@ from agent_torch.facts.stack import CHOSEN
 from agent_torch.model.choice import Build, Cap, Cause, Pick, Source, Unfit, Want
 from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.requires import declared
-from agent_torch.model.versions import CPU, NEWEST, has_usual_suffix, public_version, release_of
+from agent_torch.model.versions import CPU, NEWEST, Backend, has_usual_suffix, public_version, release_of
 from agent_torch.model.wheel import Wheel
 from agent_torch.projects.base import Part, Project, Query
 from agent_torch.projects.pairing import (
@@ -73,7 +73,7 @@ class Companion(Project):
             return (_required if self.facts.required else _optional)(query, build, want)
         except Unfit:
             if build.source is Source.OWN:
-                return Part.left_alone(want)
+                return _left_to_the_installer(query, build, want)
             raise
 
     def can_stay(self, want: Want, torch: Version) -> bool:
@@ -97,7 +97,7 @@ class Companion(Project):
     def _beside_foreign(self, query: Query, build: Build, want: Want) -> Part:
         """No published wheel links against a vendor's or the user's build, so none is chosen."""
         if not self.facts.required:
-            return Part.left_alone(want)
+            return _left_to_the_installer(query, build, want)
         if build.source is Source.INSTALLED:
             # pip would replace that torch to satisfy a published companion, unless the pin can only mean it.
             pin = query.request.torch.pin
@@ -184,9 +184,9 @@ def _optional(query: Query, build: Build, want: Want) -> Part:
 def _by_what_pypi_links(query: Query, build: Build, want: Want, from_pypi: Part, unfit: Unfit) -> Part:
     """For a project whose wheels load only beside the CUDA that they link, if they link one."""
     version = want.version or newest_partner(build.version, want)
-    linked = _cuda_on_pypi(query, want.name, version or NEWEST)
-    backend = build.backend or CPU
-    if linked is None or (backend.kind, *backend.toolkit[:1]) == ("cuda", linked):
+    backend = _true_backend(query, build) or CPU
+    linked = _other_cuda_on_pypi(query, want.name, version or NEWEST, backend)
+    if linked is None:
         return from_pypi
     # The CPU build loads beside any torch.
     on_cpu, wider = (
@@ -202,13 +202,31 @@ def _by_what_pypi_links(query: Query, build: Build, want: Want, from_pypi: Part,
             else attrs.evolve(part, fell_back=True).with_findings(Code.LIMITED_SUPPORT.note(message))
         )
     reason = f"{unfit.reason}, and PyPI's loads only beside a CUDA {linked} build of torch"
-    raise Unfit(Cause.MISSING if query.may_lack(build.version) else Cause.COMPANION, reason)
+    is_ahead = version and query.source != "the index" and query.is_ahead_of_the_pages(want.name, version)
+    raise Unfit(Cause.MISSING if query.may_lack(build.version) or is_ahead else Cause.COMPANION, reason)
 
 
-def _cuda_on_pypi(query: Query, name: str, version: Version) -> int | None:
+def _left_to_the_installer(query: Query, build: Build, want: Want) -> Part:
+    backend = _true_backend(query, build) if CHOSEN[want.name].cuda_on_pypi else None
+    linked = backend and _other_cuda_on_pypi(query, want.name, want.version or NEWEST, backend)
+    if not linked:
+        return Part.left_alone(want)
+    message = f"PyPI's {want.asked} loads only beside a CUDA {linked} build of torch, and yours is {backend}"
+    return Part.left_alone(want).with_findings(
+        Code.FOREIGN_BUILD.warning(f"{message}; name a wheel of it too")
+    )
+
+
+def _true_backend(query: Query, build: Build) -> Backend | None:
+    return build.backend or (query.finder.contents(build.wheel).backend if build.wheel else None)
+
+
+def _other_cuda_on_pypi(query: Query, name: str, version: Version, backend: Backend) -> int | None:
+    """The CUDA major that PyPI's wheel links, unless it is this back end's."""
     rows = CHOSEN[name].cuda_on_pypi or ()
     here = [row for row in rows if (query.worker.os, query.worker.arch) == ("linux", row["arch"])]
-    return next((int(row["major"]) for row in here if version in SpecifierSet(row["versions"])), None)
+    linked = next((int(row["major"]) for row in here if version in SpecifierSet(row["versions"])), None)
+    return None if (backend.kind, *backend.toolkit[:1]) == ("cuda", linked) else linked
 
 
 def _optional_from_pypi(torch: Version, want: Want) -> Part:

@@ -61,7 +61,8 @@ def read_bytes(data):
         (b"sm_80\0...sm_70 sm_86\0", CUDA, Kernels(("7.0", "8.6"))),
         (b"needs sm_80 sm_90 or later\0", CUDA, None),
         (b"gfx90a:xnack- gfx90a:xnack+;gfx1100\0", ROCM, Kernels(("gfx90a", "gfx1100"))),
-        (b"gfx90a\0", ROCM, None),
+        (b"gfx90a\0", ROCM, Kernels(("gfx90a",))),
+        (b"gfx90a\0...gfx942\0", ROCM, None),
         (b"sm_80 sm_90\0", backend_named("cpu"), None),
     ],
 )
@@ -124,6 +125,57 @@ def test_a_self_built_wheel_is_passed_over_where_it_has_no_kernels(index, tmp_pa
     assert "stays, as it is your own, but no kernels for compute capability 9.0" in warning
 
 
+def own_wheel(folder, version, backend, targets):
+    name = f"torch-{version}-{TAG}.whl"
+    (folder / name).write_bytes(build_wheel(name, files=self_description(version, backend, targets)))
+    return str(folder / name)
+
+
+def amd(target):
+    return attrs.evolve(load_worker("mi300x"), devices=(target,))
+
+
+class TestAWheelOfYourOwn:
+    def test_is_read_though_it_has_a_published_name(self, index, tmp_path):
+        path = own_wheel(tmp_path, "2.8.0+cu128", "cu128", "sm_60 sm_61")
+        add_build(index, "2.8.0+cu126", "")
+        assert "no kernels for compute capability 9.0" in resolve(index, text=path).warnings[0]
+        assert str(resolve(index, text="torch==2.8.0", find_links=tmp_path).choice.backend) == "cu126"
+
+    def test_may_have_more_kernels_than_the_published_one(self, index, tmp_path):
+        path = own_wheel(tmp_path, "2.8.0+rocm6.4", "rocm6.4", "gfx1031")
+        index.add(f"/whl/cpu/torch-2.8.0+cpu-{TAG}.whl")
+        assert "kernels" not in str(resolve(index, amd("gfx1031"), path).warnings)
+        assert resolve(index, amd("gfx1031"), "torch==2.8.0", find_links=tmp_path).warnings == ()
+        assert "no kernels for gfx942" in resolve(index, "mi300x", path).warnings[0]
+
+    def test_may_have_libraries_that_rocm_has_given_up(self, index, tmp_path):
+        own_wheel(tmp_path, "2.9.0+mine", "rocm6.4", "gfx906")
+        add_build(index, "2.9.0+rocm6.3", "")
+        result = resolve(index, amd("gfx906"), "torch==2.9.0", find_links=tmp_path)
+        assert str(result.picks[0].version) == "2.9.0+mine" and "only up to ROCm" in result.warnings[0]
+
+    @pytest.mark.parametrize(("backend", "worker"), [("cpu", "cpu"), ("rocm7.2", "mi300x")])
+    def test_warns_of_a_torchcodec_that_cannot_load(self, index, tmp_path, backend, worker):
+        path = own_wheel(tmp_path, "2.13.0+mine", backend, "gfx90a gfx942")
+        add_build(index, "2.13.0+cpu", "")
+        (warning,) = resolve(index, worker, f"{path}\ntorchcodec==0.16.0").warnings
+        assert "loads only beside a CUDA 13 build of torch" in warning
+
+    def test_takes_pypis_torchcodec_if_it_has_its_cuda(self, index, tmp_path):
+        own_wheel(tmp_path, "2.13.0+mine", "cu130", "sm_80 sm_90")
+        add_build(index, "2.13.0+cpu", "")
+        index.add(f"/whl/cpu/torchcodec-0.16.0+cpu-{TAG}.whl")
+        picks = resolve(index, "h100", "torch==2.13.0\ntorchcodec==0.16.0", find_links=tmp_path).picks
+        assert [str(pick.version) for pick in picks] == ["2.13.0+mine", "0.16.0"]
+
+
+def test_one_choice_reads_only_a_few_wheels(index):
+    for minor in range(30, 40):
+        add_build(index, f"2.{minor}.0+cu132", "sm_80 sm_86")
+    assert "reads no more than 6 wheels" in resolve(index, text="torch").warnings[0]
+
+
 def test_an_images_torch_is_kept_only_where_it_has_kernels(index, tmp_path):
     add_build(index, "2.9.1+cu128", "")
     name = f"torch-2.9.1a0+nv25-{TAG}.whl"
@@ -170,7 +222,11 @@ class TestOneCommandRefreshesTheFacts:
         index.ranges.clear()
         assert main(["table", "build", "-o", str(table), "--index-url", index.url]) == 0
         assert table.with_suffix(".facts.json").read_text() == facts and not index.ranges
-        assert json.loads(facts)["complete_through"] == "2.12.0"
+
+    def test_a_mirror_vouches_for_no_release(self, index, table):
+        assert json.loads(table.with_suffix(".facts.json").read_text())["complete_through"] == "0"
+        with pytest.raises(agent_torch.NoBuildError, match="the static table lacks its wheel"):
+            resolve(index, "mi300x", "torch==2.8.0", table=table, offline=True)
 
     @pytest.mark.parametrize(
         ("text", "words"),

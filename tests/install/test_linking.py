@@ -8,12 +8,16 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from agent_torch.downloads import unpacked
 from agent_torch.environment import uv
 from agent_torch.environment.uv import UvError
+from agent_torch.install.indexes import indexes_of
+from agent_torch.install.installer import Uv, pip_flags
+from agent_torch.net.trust import configured_trust, sharing_trust
 from tests.downloads.server import Files
 from tests.install.environments import SLOW_PIPS, WORKERS, Environment, add_torch
 from tests.install.test_interruptions import finish
@@ -136,6 +140,32 @@ def test_a_write_through_a_link_does_not_reach_the_next_environment(uv_env, anot
     assert b"####" not in next(second.site.glob(file)).read_bytes()
 
 
+def test_nor_does_one_that_comes_while_the_installer_runs(uv_env, another, monkeypatch):
+    install(uv_env)
+    path, installer = uv_env.site / "torch" / "__init__.py", Uv.install
+
+    def edit_and_install(*arguments):
+        path.write_bytes(b"#" * path.stat().st_size)
+        installer(*arguments)
+
+    second = another()
+    monkeypatch.setattr(Uv, "install", edit_and_install)
+    assert "a task has changed the unpacked torch-2.8.0" in install(second)
+    assert imported_version(second.python) == "2.8.0+cu126"
+
+
+def test_the_copy_of_an_older_uv_goes_after_a_day(uv_env, another, store, monkeypatch):
+    install(uv_env)
+    monkeypatch.setattr(unpacked, "uv_version", lambda: "uv 99")
+    install(another())
+    seals = sorted(store.glob("*/unpacked-*/seal.json"), key=os.path.getmtime)
+    assert len(seals) == 2 * len(STACK)
+    for seal in seals:
+        os.utime(seal, (0, 0))
+    assert "unpacking" not in install(another())
+    assert set(store.glob("*/unpacked-*/seal.json")) == set(seals[len(STACK) :])
+
+
 def test_an_edit_outranks_the_stores_bytecode_and_the_command_keeps_it(uv_env):
     install(uv_env)
     (uv_env.site / "torch" / "__init__.py").write_text("__version__ = 'edited'\n")
@@ -222,6 +252,23 @@ class TestTheInstallersSettings:
         second = another()
         install(second, text)
         assert stack_downloads(index) == [] and inodes(second) == inodes(uv_env)
+
+    def test_flags_with_relative_paths_and_pips_other_words_for_true(self, tmp_path, monkeypatch):
+        (tmp_path / "wheels").mkdir()
+        monkeypatch.setenv("PIP_PRE", "y")
+        monkeypatch.setenv("PIP_NO_DEPS", "n")
+        flags = [*pip_flags(str(tmp_path)), "-f", "wheels", "-f", "absent", "--pre=x"]
+        indexes = indexes_of(SimpleNamespace(flags=flags, is_uv=False, folder=tmp_path), [])
+        assert (indexes.switches, indexes.unusual) == (["--prerelease=allow"], None)
+        assert [each.value for each in indexes._options() if "://" in each.value][-1] == (
+            tmp_path / "wheels"
+        ).as_uri()
+
+    def test_a_proxy_and_a_trusted_host_among_the_flags_count_for_us_too(self, tmp_path):
+        flags = ["--proxy", "proxy.example:3128", "--trusted-host=mirror.example"]
+        with sharing_trust(str(tmp_path), tmp_path, flags, with_uv=False):
+            trust = configured_trust(os.environ)
+        assert (trust.proxy, trust.insecure_hosts) == ("http://proxy.example:3128", ("mirror.example",))
 
     def test_pip_is_not_led_by_uvs_settings(self, new_environment, monkeypatch):
         env = new_environment("local-pip")

@@ -37,10 +37,20 @@ def test_the_venv_cache_holds_nothing_that_the_store_has_and_a_hit_links_it(clus
     assert (again.installed, again.record) == (first.installed, first.record)
 
 
+def test_a_link_to_lib_does_not_bring_the_stack_into_the_cache(cluster):
+    daemon = cluster.daemon(worker=NEW_GPU)
+    daemon.run("plain", "import os, sys; os.symlink('lib', sys.prefix + '/lib64')")
+    daemon.run(TASK, IMPORT)
+    assert not list((daemon.home / ".clearml" / "venvs-cache").glob("*/lib64/*/site-packages/torch"))
+    assert "Using Cached environment" in daemon.run(TASK, IMPORT).log
+
+
 def test_a_cached_venv_whose_stack_was_evicted_is_built_again(cluster, index):
     daemon = cluster.daemon(worker=NEW_GPU)
     first = daemon.run(TASK, IMPORT)
     shutil.rmtree(daemon.home / ".cache" / "agent-torch" / "wheels-1")
+    # Another file, so that the old list of links would be of no use again.
+    index.add("/simple/triton-3.0.0-py3-none-any.whl", files={"triton/new.py": ""})
     again = daemon.run(TASK, IMPORT)
     assert "the cached venv is built again: the store no longer has its torch stack" in said(again)
     assert again.installed == first.installed

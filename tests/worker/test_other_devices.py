@@ -51,6 +51,7 @@ def test_a_machine_with_ordinary_devices_has_no_accelerator(machine):
         ([MI250, MI300X], ("gfx90a", "gfx942")),
         ([RAPHAEL, RX7900], ("gfx1100",)),
         ([STRIX_HALO], ("gfx1151",)),
+        ([110003], ("gfx1103",)),
         ([STRIX_HALO, RX7900], ("gfx1100",)),
     ],
 )

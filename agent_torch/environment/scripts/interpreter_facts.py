@@ -23,6 +23,7 @@ def facts() -> "dict[str, object]":
         "prefix": sys.prefix,
         "base_prefix": base_prefix,
         "site_packages": sysconfig.get_path("purelib"),
+        "platform_packages": sysconfig.get_path("platlib"),
         "libdir": sysconfig.get_config_var("LIBDIR"),
         "path": [entry for entry in sys.path if entry != os.path.dirname(os.path.abspath(__file__))],
     }
