@@ -152,10 +152,11 @@ def _results(samples, memory, turns):
             verdict = f"{loss:+.2f} s (+0.3)", loss <= 0.3
         cells = [f"{values[contender]:.1f}" for contender in CONTENDERS]
         rows.append((state, *cells, verdict[0], "yes" if verdict[1] else "**no**"))
+    method = f"medians of {turns} turns" if turns > 1 else "one turn"
     table = report.table(("Seconds", *CONTENDERS, "Against stock (target)", "Met"), rows)
     return (
         f"{table}\n\nMeasured on {datetime.date.today()}: {os.cpu_count()} cores, clearml-agent {AGENT}, "
-        f"{' '.join(uv_version().split()[:2])}; medians of {turns} turns.\n"
+        f"{' '.join(uv_version().split()[:2])}; {method}.\n"
         f"Our own peak memory, in an `install` that fills an empty store: {memory / 1e6:.0f} MB (limit 100)."
     )
 

@@ -1,4 +1,4 @@
-"""Data that a release stored opens in every later one. Each numbered folder is kept as it was written."""
+"""Data that a release stored opens in every later one. Each folder is kept as it was written."""
 
 import json
 import shutil
@@ -59,3 +59,10 @@ def test_the_page_cache_and_the_wheel_cache(stored):
     wheel = plan.choice.torch.wheel
     gone = attrs.evolve(wheel, url=(stored / "gone" / wheel.filename).as_uri())
     assert Store(Settings(cache_dir=cache_dir), print).fetch([gone])[gone].path.is_file()
+
+
+def test_a_tables_facts():
+    options = {"table": Path(__file__).with_name("table-facts-1") / "wheels.txt", "offline": True}
+    assert agent_torch.resolve("torch==2.40.0", worker="h100", **options).warnings == ()
+    with pytest.raises(agent_torch.NoBuildError, match="no kernels for compute capability 12"):
+        agent_torch.resolve("torch==2.40.0", worker="rtx5090", **options)
