@@ -65,6 +65,9 @@ class Worker:
             environ=_environ(self.home),
             path=[Path(uv_program()).parent] * self._contender.endswith("uv"),
         )
+        if self._contender == STOCK_UV:
+            # In a venv that it reuses, it loses track of the task's Python, and fails.
+            self.forget(".clearml/venvs-builds")
         end = self.home / "end"
         program = "import torch\n" * (STACK[0] in requirements or OTHER_STACK[0] in requirements)
         os.sync()

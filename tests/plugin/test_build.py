@@ -25,7 +25,7 @@ def test_each_agent_builds_caches_records_and_refuses(cluster, index, version):
     assert "nvidia-cublas-cu12" not in built.installed
     assert "driver 520.61.05" in said(built)
     assert "dropped nvidia-cublas-cu12" in said(built)
-    assert len(said(built).splitlines()) < 8
+    assert sum("download" not in line and "unpack" not in line for line in said(built).splitlines()) < 8
     assert pins(built) == PORTABLE
 
     cached = daemon.run(FREEZE)
@@ -62,7 +62,7 @@ def test_a_wheel_that_does_not_match_its_hash_fails_the_task(cluster, index):
 
     index.intercept = tamper
     task = cluster.daemon(worker="cpu").run("torch==2.4.0", expect="failed")
-    assert "DO NOT MATCH THE HASHES" in task.log
+    assert "its sha256 differs" in said(task)
 
 
 def test_a_hash_locked_list_installs_with_every_hash_checked(cluster, index):
@@ -113,15 +113,16 @@ def test_the_gpus_that_the_daemon_was_given_decide(cluster, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("release", ["3.8", "3.9"])
-def test_a_pip_too_old_for_the_wheels_tag_is_upgraded_and_keeps_its_resolver(cluster, index, release):
+@pytest.mark.parametrize(("release", "store_gb", "pip"), [("3.8", "0", "22.2.2"), ("3.9", "1", "20.1.1")])
+def test_a_pip_too_old_for_a_wheel_is_upgraded_if_it_must_install_it(cluster, index, release, store_gb, pip):
     """The task's Python decides too, whatever the description says."""
     publish_releases(index, f"cp{release.replace('.', '')}", "manylinux_2_28_x86_64")
     index.add("/simple/stubborn-1.0-py3-none-any.whl", ["filelock<3"])
     cluster.publish_pip("22.2.2")
-    daemon = cluster.daemon(worker=NEW_GPU, python=find_python(release))
+    environ = {"AGENT_TORCH_WHEEL_CACHE_GB": store_gb}
+    daemon = cluster.daemon(worker=NEW_GPU, python=find_python(release), environ=environ)
     task = daemon.run("torch==2.4.0\nfilelock==3.0\nstubborn")
-    assert (task.installed["torch"], task.installed["pip"]) == ("2.4.0+cu124", "22.2.2")
+    assert (task.installed["torch"], task.installed["pip"]) == ("2.4.0+cu124", pip)
 
 
 def test_the_users_own_wheel_stays_and_is_recorded_as_it_was_given(cluster, index):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(cluster, index, 
     saboteur = Saboteur(tmp_path / "faults", builds, index)
     for path in [path for path in index.files if "/torch-" in path]:
         del index.files[path]
-    daemon = daemon_with(installer, cluster, saboteur.environ)
+    store = tmp_path / "cache" / "wheels-1"
+    daemon = daemon_with(installer, cluster, {**saboteur.environ, "AGENT_TORCH_CACHE_DIR": str(store.parent)})
     old, new = chance.sample(["2.4.0", "2.8.0"], 2)
     publish(index, old, "2.0")
     daemon.run(f"torch=={old}\nplain==2.0")
@@ -65,6 +67,7 @@ def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(cluster, index, 
     for number, fault in enumerate((fault for each, fault in CASES if each == step), start=3):
         publish(index, new, f"{number}.0")
         requirements = f"torch=={new}\nplain=={number}.0"
+        shutil.rmtree(store)
         saboteur.lie_in_wait(step, chance, stale=f"/torch/only_{old.replace('.', '')}.py")
         task = daemon.submit(requirements, PROGRAM)
         involved = saboteur.strike(
@@ -86,7 +89,8 @@ def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(cluster, index, 
     cached = list((daemon.home / ".clearml" / "venvs-cache").glob("*/lib/*/site-packages"))
     # The agent caches nothing that uv has built.
     assert bool(cached) == (installer != "uv")
-    assert [flaw for each in cached for flaw in flaws_in(each)] == []
+    assert [flaw for each in cached for flaw in flaws_in(each, ["plain"])] == []
+    assert not [path for each in cached for path in each.glob("torch*")]
 
 
 def test_a_task_without_requirements_does_not_get_a_half_installed_torch_cached(cluster):

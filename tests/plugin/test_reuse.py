@@ -37,12 +37,17 @@ def test_workers_that_share_a_venv_cache_get_only_what_fits_them(cluster, tmp_pa
     shared = {"CLEARML_AGENT_VENV_CACHE_PATH": str(tmp_path / "venvs")}
     stock = cluster.daemon(environ={**shared, "CLEARML_AGENT_PACKAGE_PYTORCH_RESOLVE": "none"})
     tasks = [stock.run("torch==2.4.0")]
-    for worker in (OLD_GPU, NEW_GPU, {**OLD_GPU, "devices": ["7.5", "7.5"]}):
-        tasks.append(cluster.daemon(worker=worker, environ=shared).run("torch==2.4.0"))
+    twin = {**OLD_GPU, "devices": ["7.5", "7.5"]}
+    # The one with another store must fill it once, and spoils nothing for the others.
+    for worker, store in ((OLD_GPU, "a"), (NEW_GPU, "a"), (twin, "a"), (twin, "b"), (OLD_GPU, "a")):
+        environ = {**shared, "AGENT_TORCH_CACHE_DIR": str(tmp_path / store)}
+        tasks.append(cluster.daemon(worker=worker, environ=environ).run("torch==2.4.0"))
     assert [(task.installed["torch"], "Using Cached environment" in task.log) for task in tasks] == [
         ("2.4.0", False),
         ("2.4.0+cu118", False),
         ("2.4.0+cu124", False),
+        ("2.4.0+cu118", True),
+        ("2.4.0+cu118", False),
         ("2.4.0+cu118", True),
     ]
 
