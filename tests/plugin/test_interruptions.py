@@ -76,7 +76,9 @@ def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(cluster, index, 
         daemon.wait(task, expect=None)
         assert "bug in agent-torch" not in task.log
         assert not any(map(is_running, involved[1:])), task.log
-        if step in BEFORE_THE_SWAP:
+        # Packages are parked once more after the fetch, when the server is no longer needed.
+        is_harmless = (step, fault, task.status) == ("park", "dying server", "completed")
+        if step in BEFORE_THE_SWAP and not is_harmless:
             assert task.status != "completed", task.log
             assert imported_version(python) == f"{old}+cpu", task.log
 

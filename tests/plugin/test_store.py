@@ -46,6 +46,7 @@ def test_a_link_to_lib_does_not_bring_the_stack_into_the_cache(cluster):
 
 
 def test_a_cached_venv_whose_stack_was_evicted_is_built_again(cluster, index):
+    index.max_age = 0
     daemon = cluster.daemon(worker=NEW_GPU)
     first = daemon.run(TASK, IMPORT)
     shutil.rmtree(daemon.home / ".cache" / "agent-torch" / "wheels-1")
