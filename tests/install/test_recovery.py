@@ -52,11 +52,11 @@ def test_a_failed_upgrade_leaves_the_old_stack_installed(env, index, monkeypatch
     assert fault != "typo" or torch_downloads(index) == []
 
 
-@pytest.mark.parametrize("torch", ["torch==2.8.0", "torch>=2.8", "trainer"])
+@pytest.mark.parametrize("torch", ["torch==2.8.0", "torch>=2.8,<2.9", "trainer"])
 def test_a_pin_that_no_torch_can_take_fails_before_torch_is_downloaded(uv_env, index, monkeypatch, torch):
     monkeypatch.setenv("AGENT_TORCH_WHEEL_CACHE_GB", "1")
     add_torch(index, "/whl/cpu", "2.8.0+cpu", ["numpy>=2"])
-    add_package(index, "trainer", "torch>=2.8")
+    add_package(index, "trainer", "torch>=2.8,<2.9")
     assert "numpy" in uv_env.install(f"{torch}\nnumpy==1.26.4\n", status=3)
     assert torch_downloads(index) == []
 
@@ -129,10 +129,10 @@ def test_packages_that_other_tools_installed_without_receipts_stay_even_after_a_
 
 def test_a_folder_with_the_name_of_one_of_the_stacks_stays_if_another_package_owns_it(uv_env, index):
     index.add(
-        "/simple/triton_windows-1.0-py3-none-any.whl", files={"triton/a.py": "pass", "mkl/a.py": "pass"}
+        "/simple/triton_fork-1.0-py3-none-any.whl", files={"triton/a.py": "pass", "mkl/a.py": "pass"}
     )
     failing(index, 404)
-    uv_env.install("torch==2.4.0\ntriton-windows\n", status=3)
+    uv_env.install("torch==2.4.0\ntriton-fork\n", status=3)
     assert (uv_env.site / "triton" / "a.py").exists() and (uv_env.site / "mkl" / "a.py").exists()
 
 
