@@ -40,11 +40,12 @@ FRESH, CACHED, SEEN, DOCKER, NO_TORCH, DISK = (
 )
 TARGETS = {SEEN: 5, CACHED: 2, FRESH: 2, DOCKER: 2, NO_TORCH: None, DISK: 3}
 _SHORT_RUNS = 5
+# getrusage would count the memory of the process that has started it.
 _PEAK_MEMORY = """
-import resource, sys
+import re, sys
 from agent_torch.cli.main import main
 assert main(sys.argv[1:]) == 0
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+print(int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) * 1024)
 """
 
 
@@ -154,9 +155,11 @@ def _results(samples, memory, turns):
         else:
             verdict = f"{loss:+.2f} s (+0.3)", loss <= 0.3
         cells = [f"{values[contender]:.1f}" for contender in CONTENDERS]
-        rows.append((state, *cells, verdict[0], "yes" if verdict[1] else "**no**"))
+        beside_uv = f"{values[OURS_UV] / values[STOCK_UV]:.2f}"
+        rows.append((state, *cells, verdict[0], "yes" if verdict[1] else "**no**", beside_uv))
     method = f"medians of {turns} turns" if turns > 1 else "one turn"
-    table = report.table(("Seconds", *CONTENDERS, "Against stock (target)", "Met"), rows)
+    heads = ("Seconds", *CONTENDERS, "Against stock (target)", "Met", "Ours with uv / stock with uv")
+    table = report.table(heads, rows)
     return (
         f"{table}\n\nMeasured on {datetime.date.today()}: {os.cpu_count()} cores, clearml-agent {AGENT}, "
         f"{' '.join(uv_version().split()[:2])}; {method}.\n"
