@@ -128,9 +128,7 @@ def test_packages_that_other_tools_installed_without_receipts_stay_even_after_a_
 
 
 def test_a_folder_with_the_name_of_one_of_the_stacks_stays_if_another_package_owns_it(uv_env, index):
-    index.add(
-        "/simple/triton_fork-1.0-py3-none-any.whl", files={"triton/a.py": "pass", "mkl/a.py": "pass"}
-    )
+    index.add("/simple/triton_fork-1.0-py3-none-any.whl", files={"triton/a.py": "pass", "mkl/a.py": "pass"})
     failing(index, 404)
     uv_env.install("torch==2.4.0\ntriton-fork\n", status=3)
     assert (uv_env.site / "triton" / "a.py").exists() and (uv_env.site / "mkl" / "a.py").exists()
