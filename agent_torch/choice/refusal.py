@@ -34,7 +34,7 @@ _GPU_CAUSES = {Cause.DRIVER, Cause.KERNELS, Cause.ACCELERATOR, Cause.PLATFORM, C
 def nearest_choices(query: Query, rejected: Sequence[Rejection]) -> list[Choice]:
     """The nearest first, then the nearest on its other side; or only the wanted torch, if that runs."""
     query = attrs.evolve(query, nightly=False, from_table=frozenset())
-    known = {*query.versions("torch"), *(each for each in releases() if _may_be_unlisted(query, each))}
+    known = {*query.versions("torch"), *(each for each in releases() if query.may_be_unlisted(each))}
     versions = sorted((version for version in known if not version.is_prerelease), reverse=True)
     if not versions:
         return []
@@ -72,15 +72,11 @@ def _first_running(query: Query, versions: Iterable[Version], *, native: bool = 
         for moved in _moved_to(query, version):
             rejected: list[Rejection] = []
             choice = best_of(moved, version, rejected, native=native)
-            if not choice and _may_be_unlisted(query, version) and not query.is_on_a_page("torch", version):
+            if not choice and query.may_be_unlisted(version) and not query.is_on_a_page("torch", version):
                 choice = on_pypi(moved, version, rejected)
             if choice and not (native and choice.build and choice.build.fit.compiles):
                 return choice
     return None
-
-
-def _may_be_unlisted(query: Query, version: Version) -> bool:
-    return version > query.finder.complete_through and query.may_lack(version)
 
 
 def _moved_to(query: Query, version: Version) -> Iterator[Query]:
@@ -132,7 +128,7 @@ def _found_no_build(query: Query, rejected: Sequence[Rejection]) -> bool:
     """Whether the wanted release has no build of the right kind, in a source that may lack some."""
     wanted = most_wanted(query, rejected)
     causes = {each.cause for each in rejected if each.version == wanted}
-    return wanted is not None and _may_be_unlisted(query, wanted) and causes <= {Cause.ACCELERATOR}
+    return wanted is not None and query.may_be_unlisted(wanted) and causes <= {Cause.ACCELERATOR}
 
 
 def pins(query: Query, choice: Choice) -> str:

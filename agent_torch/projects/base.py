@@ -122,6 +122,10 @@ class Query:
             return DEFAULT_INDEX_URL not in self.settings.index_url
         return torch > self.finder.complete_through
 
+    def may_be_unlisted(self, torch: Version) -> bool:
+        """Whether a release is past those that the table has whole, and the source may lack its builds."""
+        return torch > self.finder.complete_through and self.may_lack(torch)
+
     def wanting(self, *wants: Want) -> Query:
         return attrs.evolve(self, request=self.request.replacing(*wants))
 

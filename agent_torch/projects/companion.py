@@ -262,9 +262,7 @@ def newest_on_index(query: Query, build: Build, want: Want) -> Part:
 def wheel_for(query: Query, build: Build, name: str, version: Version) -> Wheel:
     """Find a release's wheel for this build and worker. Raises Unfit."""
     wheels = [wheel for wheel in query.wheels(name, version) if _serves(wheel, build)]
-    # Past the releases of which the table has every build, no source is known to be whole.
-    is_recent = query.may_lack(build.version) and build.version > query.finder.complete_through
-    if is_recent and not any(fits(wheel, query.worker) for wheel in wheels):
+    if query.may_be_unlisted(build.version) and not any(fits(wheel, query.worker) for wheel in wheels):
         raise Unfit(
             Cause.MISSING, f"{query.source} lacks a {build.name} wheel of {name} {version} for this worker"
         )
