@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import TYPE_CHECKING, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Collection, Iterable, Mapping, Sequence
 
 import attrs
 from packaging.version import Version
@@ -20,10 +20,10 @@ from agent_torch.install.installer import MODERN_PIP, Installer
 from agent_torch.install.old_nightlies import with_installable_nightlies
 from agent_torch.install.planner import Planner
 from agent_torch.install.reconcile import irreplaceable, paired
-from agent_torch.install.settle import FirstPass, list_lines, needs_after
+from agent_torch.install.settle import FirstPass, list_lines, needs_after, relocated
 from agent_torch.install.swap import Swap, holding_lines, limiting_constraints
 from agent_torch.model.choice import Pick, Source
-from agent_torch.model.entry import Entry, Stage
+from agent_torch.model.entry import Action, Entry, Stage
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code, Finding, Report, abridged, enumerated
 from agent_torch.model.line import Document, Line, requirement_line
@@ -123,6 +123,17 @@ class InstallSession(contextlib.ExitStack):
         return self._with_stand_ins(
             self._torches, self._planner.torch_needs(plan) if plan.request.torch.pin else []
         )
+
+    def hand_over(self, placeholders: Iterable[Mapping[str, str]] = ()) -> None:
+        """Leave the first pass to a tool that installs the unchanged lines from its own lock file.
+
+        ``placeholders`` are the files of stand-ins, for a tool that cannot be told to leave a package out.
+        """
+        self._claim.is_whole = False
+        unchanged = (entry for entry in self.plan.entries if entry.action is Action.KEPT)
+        self._given = {relocated(entry.line) for entry in unchanged if entry.line}
+        for files in placeholders:
+            self.environment.place(files)
 
     def _with_stand_ins(self, torches: Sequence[Version], torch_needs: Sequence[Need]) -> list[Line]:
         environment = self.environment

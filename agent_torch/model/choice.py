@@ -105,6 +105,7 @@ class Source(Word):
     PAGE = "page"  # The installer finds it on a find-links page.
     OWN = "own"  # The user's line stays.
     INSTALLED = "installed"
+    BUILD = "build"  # It is built from source, after torch.
 
     @property
     def is_published(self) -> bool:

@@ -23,6 +23,7 @@ class Stage(enum.Enum):
 
     LIST = enum.auto()  # First, beside stand-ins for the stack.
     STACK = enum.auto()  # Once torch's release is settled.
+    BUILD = enum.auto()  # From source, against the stack.
     OPTIONAL = enum.auto()  # Last and alone, so that it may fail.
     SPARE = enum.auto()  # Only by an installer that is given the text. Ours has a stand-in for it.
 
