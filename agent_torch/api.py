@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from agent_torch import pipeline
-from agent_torch.inputs.formats import read_document, read_file
+from agent_torch.inputs.formats import read_file, read_record
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
 from agent_torch.settings import load_settings
@@ -31,8 +31,8 @@ def resolve(
     # A Worker that a program built gets the checks and spellings of one that was read from a file.
     target = worker_from(worker.to_json(), "worker") if isinstance(worker, Worker) else worker_for(loaded)
     is_text = isinstance(requirements, str)
-    document = read_document(str(requirements), folder=Path()) if is_text else read_file(Path(requirements))
-    plan = pipeline.rewrite(document, target, loaded)
+    record = read_record(str(requirements), folder=Path()) if is_text else read_file(Path(requirements))
+    plan = pipeline.rewrite(record, target, loaded)
     # Writing it can fail, and that should not wait for the caller's first look.
     _ = plan.text
     return plan

@@ -13,10 +13,10 @@ from agent_torch.inputs.wants import active_lines, needs_torch, request_from
 from agent_torch.model.choice import Build, Request
 from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.entry import Action
-from agent_torch.model.errors import NoBuildError
+from agent_torch.model.entry import Action, Entry
+from agent_torch.model.errors import NoBuildError, uninstallable
 from agent_torch.model.findings import Code, Finding, Level, messages
-from agent_torch.model.line import Document, is_hash_locked
+from agent_torch.model.line import Document, Record, is_hash_locked
 from agent_torch.model.requires import Need
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend
@@ -24,15 +24,18 @@ from agent_torch.model.wheel import Installed, Listing, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, storage_findings
 from agent_torch.projects.base import Context, Query
+from agent_torch.requirements.mend import mend, mending_findings
 from agent_torch.requirements.substitutions import substitute
 
+MAX_WHEELS_READ = 6
 
-def rewrite(document: Document, worker: Worker, settings: Settings, catalog: Catalog | None = None) -> Plan:
+
+def rewrite(record: Record, worker: Worker, settings: Settings, catalog: Catalog | None = None) -> Plan:
     """Plan a list for a worker, and fail on the findings that the settings forbid.
 
     A ``catalog`` that is shared between rewrites fetches each page once.
     """
-    plan = plan_for(document, worker, settings, catalog or Catalog(settings))
+    plan = plan_for(record.for_worker(worker), worker, settings, catalog or Catalog(settings))
     if any(entry.original and entry.original.constraint for entry in plan.changes):
         plan = plan.with_findings(*storage_findings(settings.cache_dir, "constraints"))
     settings.enforce(plan.findings)
@@ -59,7 +62,11 @@ def plan_for(
     """
     lines = document.flattened()
     active = active_lines(lines, worker)
-    request, findings = request_from(active, settings, needs, hash_locked=is_hash_locked(lines))
+    mends = mend(active, worker) if settings.mend else {}
+    active = list(filter(None, (mends[line].line if line in mends else line for line in active)))
+    request, findings = request_from(
+        active, settings, needs, hash_locked=is_hash_locked(lines), recorded=document.recorded
+    )
     findings += document.findings
 
     finder = CatalogFinder(catalog, settings)
@@ -74,12 +81,14 @@ def plan_for(
     is_pinned = request.torch.pin is not None
     try:
         choice = choose(query, from_pypi=from_pypi) if needs_torch(request) else None
-        entries = substitute(Context(query, choice, active), lines)
+        entries = substitute(Context(query, choice, active), lines, mends)
+        _refuse_obstacles(entries, worker)
     except NoBuildError as refusal:
         raise _with_warnings(refusal, [*findings, *finder.findings(is_pinned=is_pinned)]) from None
 
     findings += finder.findings(is_pinned=is_pinned)
     findings += choice.findings if choice else ()
+    findings += mending_findings(mends.values())
     findings += [entry.finding for entry in entries if entry.finding]
     kept = [entry.line for entry in entries if entry.line and entry.applies and entry.action is Action.KEPT]
     plan = Plan(
@@ -100,13 +109,22 @@ def query_for(request: Request, worker: Worker, settings: Settings, catalog: Cat
     return query
 
 
+def _refuse_obstacles(entries: Sequence[Entry], worker: Worker) -> None:
+    lines = [entry.line for entry in entries if entry.line and entry.line.obstacle and not entry.pick]
+    if lines:
+        raise uninstallable(
+            worker,
+            [f"{line.requirement} ({line.location}): {line.obstacle}" for line in lines],
+            "lock the project for this kind of worker and Python too",
+        )
+
+
 def _with_warnings(refusal: NoBuildError, findings: Sequence[Finding]) -> NoBuildError:
     """Add the warnings to a refusal: an outage or an unreadable line may be the real reason."""
     notes = "".join(f"\n  note: {warning}" for warning in dict.fromkeys(messages(findings, Level.WARNING)))
-    return NoBuildError(hide_credentials(refusal.message + notes), *refusal.hints, rejected=refusal.rejected)
-
-
-MAX_WHEELS_READ = 6
+    noted = NoBuildError(hide_credentials(refusal.message + notes), *refusal.hints, rejected=refusal.rejected)
+    noted.causes = refusal.causes
+    return noted
 
 
 class CatalogFinder:

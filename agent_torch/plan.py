@@ -34,6 +34,7 @@ class Plan:
 
     entries: in pip's order, with the lines of included files in place, and then the added ones.
     choice: None where nothing is known to need torch.
+    is_resolved: whether a check has followed all that the lines need.
     cache_dir: where ``text`` keeps a rewritten constraints file.
     """
 
@@ -41,6 +42,7 @@ class Plan:
     entries: tuple[Entry, ...] = attrs.field(default=(), repr=False)
     choice: Choice | None = None
     findings: tuple[Finding, ...] = ()
+    is_resolved: bool = False
     request: Request = attrs.field(factory=lambda: Request(wants={}), eq=False, repr=False)
     document: Document = attrs.field(factory=Document, eq=False, repr=False)
     cache_dir: str = attrs.field(default="", eq=False, repr=False)
@@ -78,6 +80,13 @@ class Plan:
     @property
     def changes(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.action is not Action.KEPT]
+
+    @property
+    def may_hide_torch(self) -> bool:
+        """Whether no torch is known of, and yet a package or a file that was not read may bring one."""
+        if self.choice or self.is_resolved or self.document.is_closed or self.request.hash_locked:
+            return False
+        return any(line.installs or line.values("--requirement") for line in self.lines)
 
     def with_findings(self, *findings: Finding) -> Plan:
         return attrs.evolve(self, findings=tuple(dict.fromkeys([*self.findings, *findings])))
@@ -179,6 +188,7 @@ def summary(plan: Plan) -> list[str]:
     lines = [f"  {_described(pick)}" for pick in plan.picks] or ["nothing of the torch family is listed"]
     picked = {pick.name for pick in plan.picks}
     others = [entry for entry in plan.changes if entry.name not in picked and entry.stage is not Stage.SPARE]
+    others = [entry for entry in others if not entry.is_mended]
     if spares := [pick.name for pick in plan.spares]:
         lines.append(f"  for other GPUs, and left out by `install` and the agent: {abridged(spares, 2)}")
     dropped = [entry.original for entry in others if entry.original and not entry.line]

@@ -8,6 +8,7 @@ import attrs
 from packaging.version import Version
 
 from agent_torch.choice.gaps import gaps
+from agent_torch.choice.moves import moves_for
 from agent_torch.choice.normalize import normalize
 from agent_torch.choice.refusal import nearest_choices, pins, reasons_for, refusal
 from agent_torch.choice.search import installed_torch, on_pypi, own_torch, search
@@ -38,9 +39,16 @@ def choose(query: Query, *, from_pypi: bool = False) -> Choice:
     if choice is None:
         rejected = rejected if from_pypi else _latest([*rejected, *gaps(query, rejected)])
         choice = _nearest_or_refusal(query, rejected, [] if from_pypi else nearest_choices(query, rejected))
+    if _has_moved(query, choice) and not query.request.hash_locked:
+        choice = attrs.evolve(choice, moves=moves_for(query, choice))
     # A build that lost in one strategy may win in a later one.
     losers = tuple(each for each in rejected if each.build != choice.build)
     return attrs.evolve(choice.with_findings(*findings), rejected=losers)
+
+
+def _has_moved(query: Query, choice: Choice) -> bool:
+    want = query.request.torch
+    return choice.build is not None and (want.inexact or not want.allows(choice.build.version))
 
 
 def _asked_nightly(query: Query, rejected: list[Rejection]) -> Choice | None:

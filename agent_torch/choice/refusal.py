@@ -8,6 +8,7 @@ from typing import Collection, Iterable, Iterator, Sequence
 import attrs
 from packaging.version import InvalidVersion, Version
 
+from agent_torch.choice.moves import moves_for
 from agent_torch.choice.search import best_of, on_pypi
 from agent_torch.compat.cuda import has_embedded_gpu
 from agent_torch.facts.releases import releases
@@ -134,7 +135,8 @@ def _found_no_build(query: Query, rejected: Sequence[Rejection]) -> bool:
 def pins(query: Query, choice: Choice) -> str:
     """The lines that would give this choice."""
     asked = [pick for pick in choice.picks if pick is choice.torch or pick.name in query.request.projects]
-    return " ".join(f"{pick.name}=={pick.version.public}" for pick in asked if pick.version)
+    lines = [f"{pick.name}=={pick.version.public}" for pick in asked if pick.version]
+    return " ".join([*lines, *(move.requirement for move in moves_for(query, choice))])
 
 
 def reasons_for(query: Query, rejected: Sequence[Rejection]) -> list[str]:

@@ -42,7 +42,20 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_fleet_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--fleet", metavar="FILE", required=True, help="the workers and queues, in HOCON")
+    parser.add_argument(
+        "--fleet",
+        metavar="FILE|NAMES",
+        required=True,
+        help="the workers and queues in HOCON, or names such as t4,h100",
+    )
+
+
+def add_check_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="resolve the whole list by metadata, and refuse what cannot install",
+    )
 
 
 def settings_from(args: argparse.Namespace) -> Settings:

@@ -10,17 +10,25 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from agent_torch import pipeline
-from agent_torch.cli.options import add_choice_options, add_lookup_options, add_worker_options, settings_from
+from agent_torch.cli.options import (
+    add_check_option,
+    add_choice_options,
+    add_lookup_options,
+    add_worker_options,
+    settings_from,
+)
 from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.formats import read_document, read_file
+from agent_torch.inputs.formats import read_document, read_file, read_record, syntax_of
 from agent_torch.model.choice import Rejection
 from agent_torch.model.credentials import has_secrets
 from agent_torch.model.errors import CheckError, InputError, NoBuildError
-from agent_torch.model.files import MAX_FILE_BYTES, decode, write_atomically
-from agent_torch.model.line import Document
+from agent_torch.model.files import MAX_FILE_BYTES, decode, read_text, write_atomically
+from agent_torch.model.line import Record
 from agent_torch.plan import PLAN_FORMAT, Plan, explanation, summary
 from agent_torch.worker import worker_for
+
+FILE_HELP = "requirements, a lock file, pyproject.toml or a conda environment; - for standard input"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_worker_options(parser)
     add_lookup_options(parser)
     add_choice_options(parser)
+    add_check_option(parser)
     add_explain_option(parser)
     parser.add_argument(
         "--steer",
@@ -42,11 +51,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
-    document = requirements_from(args, skip_steering=args.steer)
+    record = requirements_from(args, skip_steering=args.steer)
     catalog = Catalog(settings)
     try:
         with explaining_a_refusal(args):
-            plan = pipeline.rewrite(document, worker_for(settings), settings, catalog)
+            plan = pipeline.rewrite(record, worker_for(settings), settings, catalog)
+            if args.check:
+                from agent_torch.check.whole import WholeCheck
+
+                with WholeCheck(catalog) as check:
+                    plan = check.checked(plan, settings)
     except (NoBuildError, CheckError) as error:
         if args.json:
             emit_json({"format": PLAN_FORMAT, "error": error.to_json()})
@@ -71,13 +85,11 @@ def run(args: argparse.Namespace) -> int:
 
 def add_requirements_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument(
-        "file", metavar="FILE", nargs="?", help="a requirements file, or - for standard input"
-    )
+    source.add_argument("file", metavar="FILE", nargs="?", help=FILE_HELP)
     source.add_argument("--task", metavar="ID", help="take the requirements of this ClearML task instead")
 
 
-def requirements_from(args: argparse.Namespace, *, skip_steering: bool = False) -> Document:
+def requirements_from(args: argparse.Namespace, *, skip_steering: bool = False) -> Record:
     if args.task is None:
         return read_requirements(args.file, skip_steering=skip_steering)
     from agent_torch.server.tasks import task_requirements
@@ -87,15 +99,19 @@ def requirements_from(args: argparse.Namespace, *, skip_steering: bool = False) 
     return read_document(text, f"task {args.task.strip()}", skip_steering=skip_steering)
 
 
-def read_requirements(file: str, *, skip_steering: bool = False) -> Document:
+def read_requirements(file: str, *, skip_steering: bool = False) -> Record:
     if file != "-":
         return read_file(file, skip_steering=skip_steering)
     text = decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
-    return read_document(text, "<stdin>", Path(), skip_steering=skip_steering)
+    return read_record(text, "<stdin>", Path(), skip_steering=skip_steering)
 
 
 def _save(path: Path, text: str) -> None:
     data = text.encode(errors="replace")
+    if os.path.isfile(path) and _is_another_format(path):
+        raise InputError(
+            f"{path} is not pip requirements, so it is not overwritten", "choose another path for -o"
+        )
     try:
         if path.exists() and not path.is_file():
             # /dev/stdout or a pipe cannot be replaced.
@@ -104,6 +120,13 @@ def _save(path: Path, text: str) -> None:
         write_atomically(Path(os.path.realpath(path)), data, private=has_secrets(text))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}", "choose another path for -o") from None
+
+
+def _is_another_format(path: Path) -> bool:
+    try:
+        return syntax_of(read_text(path)) is not None
+    except InputError:
+        return False
 
 
 def add_explain_option(parser: argparse.ArgumentParser) -> None:

@@ -12,12 +12,19 @@ from agent_torch.model.credentials import safe_output
 from agent_torch.model.errors import InstallError
 
 _QUOTED_CHARACTERS = 400
+_UNMET = 1
 # The search uses sysconfig, whose first use is not safe in threads.
 _ONE_AT_A_TIME = threading.Lock()
 
 
 class UvError(InstallError):
     """uv is absent, or has failed. The message has its own words."""
+
+
+class NoSolution(UvError):
+    """uv has ended with the status for requirements that cannot be met. ``words`` is all that it said."""
+
+    words = ""
 
 
 @functools.lru_cache(maxsize=None)
@@ -60,6 +67,13 @@ def run_uv(arguments: Sequence[object], environ: Mapping[str, str], *, lock: Bin
     except OSError as error:
         raise UvError(f"cannot run uv: {error.strerror}") from None
     if done.returncode:
-        words = " ".join(safe_output(done.stderr).split())[:_QUOTED_CHARACTERS]
-        raise UvError(f"uv says: {words}" if words else f"uv ended with status {done.returncode}")
+        words = " ".join(safe_output(done.stderr).split())
+        message = (
+            f"uv says: {words[:_QUOTED_CHARACTERS]}" if words else f"uv ended with status {done.returncode}"
+        )
+        if done.returncode != _UNMET:
+            raise UvError(message)
+        failure = NoSolution(message)
+        failure.words = words
+        raise failure
     return done.stdout

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import textwrap
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -13,12 +14,13 @@ from agent_torch import pipeline
 from agent_torch.choice.choose import choose
 from agent_torch.facts.stack import NEEDING_TORCH
 from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.verdicts import Answer, Verdict, verdict_on, worst
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.wants import active_lines
 from agent_torch.model.choice import Choice, Pick, Request, Source, Want
 from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError
 from agent_torch.model.findings import Level, abridged, messages
-from agent_torch.model.line import Document
+from agent_torch.model.line import Record
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.pipeline import query_for
@@ -26,7 +28,12 @@ from agent_torch.plan import Plan
 
 MATRIX_FORMAT = 1
 
-_HEADINGS = ("WORKER", "MACHINE", "PYTHON", "BUILD", "PACKAGES")
+_HEADINGS = ("WORKER", "MACHINE", "PYTHON", "VERDICT", "BUILD", "PACKAGES")
+_QUEUE_HEADINGS = {
+    Verdict.RUNS: "Queues that can",
+    Verdict.DEGRADED: "Queues that can, degraded",
+    Verdict.UNKNOWN: "Queues that may",
+}
 _NAMES_SHOWN = 3
 _SOURCES = {Source.PYPI: " (PyPI)", Source.OWN: " (yours)"}
 
@@ -43,11 +50,17 @@ class Common:
 @attrs.frozen
 class Matrix:
     fleet: Fleet
-    answers: Mapping[Kind, Plan | AgentTorchError]
+    answers: Mapping[Kind, Answer]
     newest: Common | None
 
     def runs_on(self, worker: str) -> bool:
         return isinstance(self.answers[self.fleet.workers[worker]], Plan)
+
+    def verdict_on(self, workers: Iterable[str]) -> Verdict:
+        """The worst that a task would meet among these workers."""
+        return worst(
+            verdict_on(self.answers[kind]) for kind in {self.fleet.workers[name] for name in workers}
+        )
 
     @property
     def runs_everywhere(self) -> bool:
@@ -59,9 +72,14 @@ class Matrix:
         return {
             "format": MATRIX_FORMAT,
             "runs": self.runs_everywhere,
+            "verdict": self.verdict_on(self.fleet.workers),
             "workers": {name: by_kind[kind] for name, kind in self.fleet.workers.items()},
             "queues": {
-                name: {"runs": all(map(self.runs_on, members)), "workers": members}
+                name: {
+                    "runs": all(map(self.runs_on, members)),
+                    "verdict": self.verdict_on(members),
+                    "workers": members,
+                }
                 for name, members in self.fleet.queues.items()
             },
             "newest": newest
@@ -69,33 +87,51 @@ class Matrix:
         }
 
 
-def build_matrix(document: Document, fleet: Fleet, settings: Settings) -> Matrix:
+def build_matrix(record: Record, fleet: Fleet, settings: Settings, *, check: bool = False) -> Matrix:
     """Plan the list for each kind of worker once, and fetch each page once."""
     catalog = Catalog(settings)
-    answers = {kind: answer_for(document, kind, settings, catalog) for kind in fleet.kinds}
-    return Matrix(fleet, answers, _newest_on_all(document, fleet, settings, catalog))
+    answers = {kind: answer_for(record, kind, settings, catalog) for kind in fleet.kinds}
+    if check:
+        answers.update(_checked(answers, settings, catalog))
+    return Matrix(fleet, answers, _newest_on_all(answers, record, settings, catalog))
 
 
-def answer_for(
-    document: Document, kind: Kind, settings: Settings, catalog: Catalog
-) -> Plan | AgentTorchError:
+def answer_for(record: Record, kind: Kind, settings: Settings, catalog: Catalog) -> Answer:
     """Plan the list for one kind of worker. Raises InputError: an unreadable line is no worker's fault."""
     try:
-        return pipeline.rewrite(document, kind.worker, kind.settings(settings), catalog)
+        return pipeline.rewrite(record, kind.worker, kind.settings(settings), catalog)
     except (NoBuildError, CheckError) as refusal:
         return refusal
 
 
-def _newest_on_all(document: Document, fleet: Fleet, settings: Settings, catalog: Catalog) -> Common | None:
+def _checked(answers: Mapping[Kind, Answer], settings: Settings, catalog: Catalog) -> dict[Kind, Answer]:
+    from agent_torch.check.whole import WholeCheck
+
+    checked: dict[Kind, Answer] = {}
+    with WholeCheck(catalog) as check:
+        for kind, answer in answers.items():
+            try:
+                checked[kind] = (
+                    check.checked(answer, kind.settings(settings)) if isinstance(answer, Plan) else answer
+                )
+            except (NoBuildError, CheckError) as refusal:
+                checked[kind] = refusal
+    return checked
+
+
+def _newest_on_all(
+    answers: Mapping[Kind, Answer], record: Record, settings: Settings, catalog: Catalog
+) -> Common | None:
     """With the file's pins lifted, bring a ceiling down to the oldest worker's newest until all agree.
 
     A release that runs with a warning, such as one that leaves a TPU idle, loses to an older one without.
     """
-    lines, queries = document.flattened(), []
-    for kind in fleet.kinds:
-        names = frozenset(
-            line.name for line in active_lines(lines, kind.worker) if line.name and line.installs
-        )
+    queries = []
+    for kind, answer in answers.items():
+        lines = active_lines(record.for_worker(kind.worker).flattened(), kind.worker)
+        names = frozenset(line.name for line in lines if line.name and line.installs)
+        if isinstance(answer, Plan):
+            names |= {need.name for need in answer.request.needs}
         if wanted := names.intersection(NEEDING_TORCH):
             request = Request(wants={name: Want(name=name) for name in {"torch", *wanted}}, projects=names)
             releases_only = attrs.evolve(kind.settings(settings), nearest=False, nightly=False)
@@ -131,11 +167,16 @@ def _common(version: Version, choices: list[Choice]) -> Common:
     return Common(version, pins, messages(findings, Level.WARNING))
 
 
-def _answer_json(kind: Kind, answer: Plan | AgentTorchError) -> Mapping[str, Any]:
+def _answer_json(kind: Kind, answer: Answer) -> Mapping[str, Any]:
     """A plan or a refusal, with the same keys for both."""
     if isinstance(answer, Plan):
-        return {"runs": True, **answer.outcome_json(), "error": None}
-    return {"runs": False, **Plan(worker=kind.worker).outcome_json(), "error": answer.to_json()}
+        return {"runs": True, "verdict": verdict_on(answer), **answer.outcome_json(), "error": None}
+    return {
+        "runs": False,
+        "verdict": Verdict.REFUSED,
+        **Plan(worker=kind.worker).outcome_json(),
+        "error": answer.to_json(),
+    }
 
 
 def matrix_text(matrix: Matrix) -> str:
@@ -146,12 +187,12 @@ def matrix_text(matrix: Matrix) -> str:
         marks = "".join(f" [{notes.setdefault(note, len(notes) + 1)}]" for note in _notes(answer))
         build, packages = _outcome(answer)
         python = kind.worker.python + "t" * kind.worker.free_threaded
-        cells[kind] = (_machine(kind.worker), python, build, packages + marks)
+        cells[kind] = (_machine(kind.worker), python, verdict_on(answer).value, build, packages + marks)
     rows = [_HEADINGS, *((name, *cells[kind]) for name, kind in matrix.fleet.workers.items())]
     paragraphs = [
         _aligned(rows),
         "\n".join(f"[{number}] {textwrap.indent(note, '    ').lstrip()}" for note, number in notes.items()),
-        "\n".join(_verdict(matrix)),
+        "\n".join(_conclusion(matrix)),
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
@@ -168,11 +209,11 @@ def _machine(worker: Worker) -> str:
     return f"{text}, driver {worker.driver.partition('.')[0]}" if worker.driver else text
 
 
-def _outcome(answer: Plan | AgentTorchError) -> tuple[str, str]:
+def _outcome(answer: Answer) -> tuple[str, str]:
     if isinstance(answer, AgentTorchError):
         return "-", f"CANNOT RUN: {', '.join(answer.causes[:_NAMES_SHOWN])}".rstrip(": ")
     if answer.choice is None:
-        return "-", "nothing of the torch family"
+        return "-", "torch may be hidden" if answer.may_hide_torch else "nothing of the torch family"
     return str(answer.choice.backend or "own"), ", ".join(map(_package, answer.choice.picks))
 
 
@@ -182,7 +223,7 @@ def _package(pick: Pick) -> str:
     )
 
 
-def _notes(answer: Plan | AgentTorchError) -> list[str]:
+def _notes(answer: Answer) -> list[str]:
     if isinstance(answer, AgentTorchError):
         return [str(answer)]
     return list(map(str, sorted(answer.findings, key=lambda finding: finding.level is Level.NOTE)))
@@ -193,15 +234,26 @@ def _aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _verdict(matrix: Matrix) -> Iterator[str]:
+def _conclusion(matrix: Matrix) -> Iterator[str]:
     workers = matrix.fleet.workers
-    yield f"Workers that can run it: {sum(map(matrix.runs_on, workers))} of {len(workers)}"
+    verdicts = {kind: verdict_on(answer) for kind, answer in matrix.answers.items()}
+    counts = collections.Counter(map(verdicts.get, workers.values()))
+    able = counts[Verdict.RUNS] + counts[Verdict.DEGRADED]
+    doubts = [f"{counts[Verdict.DEGRADED]} of them degraded"] * bool(counts[Verdict.DEGRADED])
+    doubts += [f"{counts[Verdict.UNKNOWN]} unknown, as a package may need torch"] * bool(
+        counts[Verdict.UNKNOWN]
+    )
+    yield "; ".join([f"Workers that can run it: {able} of {len(workers)}", *doubts])
+    if counts[Verdict.UNKNOWN]:
+        yield "  hint: list torch, or pass --check to follow the packages that have wheels"
     failing = {
         queue: [name for name in members if not matrix.runs_on(name)]
         for queue, members in matrix.fleet.queues.items()
     }
-    if able := [queue for queue, names in failing.items() if not names]:
-        yield f"Queues that can: {', '.join(able)}"
+    by_queue = {queue: matrix.verdict_on(members) for queue, members in matrix.fleet.queues.items()}
+    for verdict, heading in _QUEUE_HEADINGS.items():
+        if queues := [queue for queue in by_queue if by_queue[queue] is verdict]:
+            yield f"{heading}: {', '.join(queues)}"
     if unable := [f"{queue} ({abridged(names, _NAMES_SHOWN)})" for queue, names in failing.items() if names]:
         yield f"Queues that cannot: {', '.join(unable)}"
     if matrix.newest:

@@ -59,7 +59,11 @@ class Fleet:
 
 
 def load_fleet(file: str) -> Fleet:
+    """Read a fleet file; or else workers' names, separated by commas."""
     path = Path(os.path.expanduser(file))
+    if not os.path.lexists(path) and ("," in file or re.fullmatch(r"[\w-]+", file)):
+        names = [name.strip() for name in file.split(",") if name.strip()] or [file]
+        return Fleet({name: Kind(load_worker(os.path.expanduser(name))) for name in names})
     sections = _sections(_read(path), path)
     reader = _Reader(path, sections["workers"])
     try:

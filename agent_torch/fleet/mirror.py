@@ -18,7 +18,7 @@ from agent_torch.index.layouts import quoted_address
 from agent_torch.model.choice import Build, Pick, Source
 from agent_torch.model.errors import AgentTorchError, InstallError
 from agent_torch.model.findings import Finding, Level, Report, abridged
-from agent_torch.model.line import Document
+from agent_torch.model.line import Record
 from agent_torch.model.requires import metadata_in, parse_requires, read_needs
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import public_version
@@ -58,13 +58,13 @@ class MirrorReport:
 class _Case:
     """One file on one kind of worker. ``label`` names both."""
 
-    document: Document
+    record: Record
     kind: Kind
     label: str
 
 
 def mirror(
-    files: Sequence[Document], fleet: Fleet, settings: Settings, root: Path, report: Report
+    files: Sequence[Record], fleet: Fleet, settings: Settings, root: Path, report: Report
 ) -> MirrorReport:
     """Raises InstallError, and then no page has changed."""
     progress = Progress(report)
@@ -78,7 +78,7 @@ def mirror(
         progress.finish()
 
 
-def estimate(files: Sequence[Document], fleet: Fleet, settings: Settings, root: Path) -> MirrorReport:
+def estimate(files: Sequence[Record], fleet: Fleet, settings: Settings, root: Path) -> MirrorReport:
     """What ``mirror`` would do. Nothing is written to ``root``."""
     downloader = Downloader(settings, Progress(lambda message: None))
 
@@ -138,7 +138,7 @@ class _Needs:
     """
 
     def __init__(
-        self, files: Sequence[Document], fleet: Fleet, settings: Settings, folder: MirrorFolder
+        self, files: Sequence[Record], fleet: Fleet, settings: Settings, folder: MirrorFolder
     ) -> None:
         self._cases = [
             _Case(file, kind, f"{file.origin} on {abridged(names, 3)}")
@@ -155,7 +155,7 @@ class _Needs:
         self.certain: set[str] = set()
         self._problems: list[str] = []
         for case in self._cases:
-            answer = answer_for(case.document, case.kind, self._settings, self._catalog)
+            answer = answer_for(case.record, case.kind, self._settings, self._catalog)
             if isinstance(answer, AgentTorchError):
                 self._problems.append(f"{case.label}: {answer}")
                 continue
@@ -229,7 +229,7 @@ def _rehearsed(
     catalog = Catalog(settings)
     problems, warnings = list(outcome.problems), list(outcome.warnings)
     for case, plan in plans.items():
-        answer = answer_for(case.document, case.kind, settings, catalog)
+        answer = answer_for(case.record, case.kind, settings, catalog)
         where = f"{case.label}, with the mirror"
         if isinstance(answer, AgentTorchError):
             problems.append(f"{where}: {answer}")

@@ -29,7 +29,12 @@ _VIA = re.compile(r"#\s*via(\s.*|)$")
 
 
 def read_requirements_txt(
-    text: str, origin: str, folder: Path | None, *, skip_missing: bool, skip_steering: bool
+    text: str,
+    origin: str,
+    folder: Path | None = None,
+    *,
+    skip_missing: bool = False,
+    skip_steering: bool = False,
 ) -> Document:
     reader = _Reader(skip_missing, skip_steering)
     text = text.replace("\ufeff", "")

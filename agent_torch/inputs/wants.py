@@ -19,7 +19,14 @@ from agent_torch.model.findings import Code, Finding, enumerated
 from agent_torch.model.line import SOURCE_OPTIONS, Line
 from agent_torch.model.requires import Need, applies
 from agent_torch.model.settings import Settings
-from agent_torch.model.versions import Versions, backend_named, overlap, parse_versions, public_version
+from agent_torch.model.versions import (
+    Backend,
+    Versions,
+    backend_named,
+    overlap,
+    parse_versions,
+    public_version,
+)
 from agent_torch.model.wheel import Origin, Wheel, wheel_at
 from agent_torch.model.worker import Worker
 
@@ -49,7 +56,12 @@ def needs_torch(request: Request) -> bool:
 
 
 def request_from(
-    lines: Sequence[Line], settings: Settings, needs: Sequence[Need] = (), *, hash_locked: bool = False
+    lines: Sequence[Line],
+    settings: Settings,
+    needs: Sequence[Need] = (),
+    *,
+    hash_locked: bool = False,
+    recorded: Backend | None = None,
 ) -> tuple[Request, list[Finding]]:
     """The request, and warnings about lines that could not be taken as written."""
     findings: list[Finding] = []
@@ -67,7 +79,7 @@ def request_from(
     torch = wants.setdefault("torch", Want(name="torch", required=False))
     if torch.version == _LTS_RELEASE and any(map(on_lts_channel, _source_options(lines))):
         wants["torch"] = attrs.evolve(torch, own=True)
-    recorded = torch.backend or backend_of_runtime_pins(lines)
+    recorded = torch.backend or backend_of_runtime_pins(lines) or recorded
     if not (recorded or torch.required):
         recorded = next((wants[name].backend for name in FAMILY[1:] if name in wants), None)
     request = Request(

@@ -73,13 +73,18 @@ class Indexes:
         uv tells the release and its index. It would tell the file only with a hash, and download it for that.
         """
         asked = [requirement_line(need.name, str(need.versions)) for need in needs]
-        listed = [*map(option_line, self._options()), *asked, *(line for line in lines if line.constraint)]
-        command = ["pip", "compile", "--quiet", "--no-deps", "--no-annotate", "--emit-index-annotation"]
-        command += [*self.switches, *([f"--index-strategy={self.strategy}"] if self.strategy else [])]
-        places = ["--python", self.installer.python, "--cache-dir", scratch / "uv"]
-        answer = run_uv([*command, *places, requirements_file(listed, scratch)], self._environ())
+        flags = ["--no-deps", "--no-annotate", "--emit-index-annotation", f"--cache-dir={scratch / 'uv'}"]
+        answer = self.compile([*asked, *(line for line in lines if line.constraint)], flags, scratch)
         releases = [Release(name, Version(version), source) for name, version, source in _PIN.findall(answer)]
         return list(filter(None, (best_or_none(wheels, worker) for wheels in wheels_of(releases, settings))))
+
+    def compile(self, lines: Sequence[Line], flags: Sequence[str], scratch: Path) -> str:
+        """Have uv pin the lines against these indexes, and return its requirements. Raises UvError."""
+        command = ["pip", "compile", "--quiet", "--python", self.installer.python, *flags]
+        switches = [each for each in self.switches if each not in flags]
+        command += [*switches, *([f"--index-strategy={self.strategy}"] if self.strategy else [])]
+        listed = requirements_file([*map(option_line, self._options()), *lines], scratch)
+        return run_uv([*command, listed], self._environ())
 
     def _options(self) -> Iterator[Option]:
         sources = {

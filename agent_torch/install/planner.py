@@ -52,6 +52,10 @@ class Planner:
         """Plan the list by its lines alone."""
         return self._reachable(self._plan((), keep), (), keep)
 
+    def with_needs(self, needs: Sequence[Need]) -> Plan:
+        """Plan the list for a fresh environment on another machine, with what its packages need."""
+        return self._plan(needs, {})
+
     def settled(self, needs: Sequence[Need], keep: Packages, *, legacy: bool) -> Plan:
         """Plan the list with what its packages need."""
         try:

@@ -258,6 +258,7 @@ class Choice:
     recorded: the back end that the requirements were recorded with; PyPI's own if they do not tell.
     as_pinned: whether torch was pinned, and that very version was chosen.
     wants_older: whether it leaves the accelerator idle, which an older release might not.
+    moves: the versions that other lines must move to, since torch's release has moved.
     """
 
     picks: tuple[Pick, ...]
@@ -268,6 +269,7 @@ class Choice:
     as_pinned: bool = False
     wants_older: bool = False
     caps: tuple[Cap, ...] = ()
+    moves: tuple[Need, ...] = ()
     rejected: tuple[Rejection, ...] = ()
     findings: tuple[Finding, ...] = ()
 

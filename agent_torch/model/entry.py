@@ -36,6 +36,7 @@ class Entry:
     line: what the installer gets; None for a dropped line.
     pick: the package of the choice that the line is there for.
     applies: false for a line whose marker does not hold on the worker. It stays as it is.
+    is_mended: whether the line could not have installed as it was, which a finding of the plan tells.
     """
 
     action: Action
@@ -46,6 +47,7 @@ class Entry:
     pick: Pick | None = None
     stage: Stage = Stage.LIST
     applies: bool = True
+    is_mended: bool = False
 
     @property
     def name(self) -> str | None:
@@ -65,7 +67,10 @@ def drop(line: Line, reason: str, finding: Finding | None = None) -> Entry:
 def replace(line: Line, new: Line, reason: str, finding: Finding | None = None) -> Entry:
     if new.code == line.code:
         return keep(line, finding)
-    return Entry(Action.REPLACED, line, attrs.evolve(new, constraint=line.constraint), reason, finding)
+    # The user's comment stays with the original.
+    comment = "" if new.comment == line.comment else new.comment
+    new = attrs.evolve(new, constraint=line.constraint, comment=comment)
+    return Entry(Action.REPLACED, line, new, reason, finding)
 
 
 def add(line: Line, reason: str, finding: Finding | None = None) -> Entry:

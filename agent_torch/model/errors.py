@@ -71,6 +71,14 @@ class InstallError(AgentTorchError):
     exit_status = 3
 
 
+def uninstallable(worker: object, reasons: Sequence[str], *hints: str) -> NoBuildError:
+    """The refusal for lines outside the stack. Each reason names its line."""
+    message = "\n  ".join([f"these lines cannot install on this worker ({worker})", *reasons])
+    refusal = NoBuildError(hide_credentials(message), *hints)
+    refusal.causes = ("line",)
+    return refusal
+
+
 def unexpected(error: BaseException) -> str:
     """An error that nothing has foreseen, with the places in this package that led to it."""
     import traceback

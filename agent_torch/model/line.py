@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping, Protocol
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -12,8 +12,9 @@ from packaging.version import Version
 
 from agent_torch.model.findings import Finding
 from agent_torch.model.requires import Need
-from agent_torch.model.versions import Versions, overlap, parse_versions
+from agent_torch.model.versions import Backend, Versions, overlap, parse_versions
 from agent_torch.model.wheel import Wheel, wheel_at
+from agent_torch.model.worker import Worker
 
 SOURCE_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
 
@@ -40,7 +41,8 @@ class Line:
     versions: what follows the name and extras, if it is no URL. Not validated.
     url: a URL or a path.
     constraint: whether it was reached through ``-c``.
-    via: what needs it, as the ``# via`` comments of pip-compile and uv tell.
+    via: what needs it, as a lock file or the ``# via`` comments of pip-compile and uv tell.
+    obstacle: why its lock file has nothing that the worker could install, if it has not.
     """
 
     code: str = ""
@@ -56,6 +58,7 @@ class Line:
     options: tuple[Option, ...] = ()
     constraint: bool = False
     via: tuple[str, ...] = ()
+    obstacle: str = ""
 
     def values(self, *options: str) -> list[str]:
         return [option.value for option in self.options if option.name in options]
@@ -115,6 +118,10 @@ class Line:
         allowed = self.allowed
         return allowed is not None and not overlap(allowed.range, needed)
 
+    def without_hashes(self) -> Line:
+        options = tuple(option for option in self.options if option.name != "--hash")
+        return attrs.evolve(self, code=self.requirement, options=options) if self.hashes else self
+
     def with_part(self, old: str, new: str, **fields: Any) -> Line:
         """The line with one part respelled, and the fields that hold that part."""
         return attrs.evolve(self, code=self.code.replace(old, new, 1), text="", **fields)
@@ -154,6 +161,17 @@ def is_hash_locked(lines: Iterable[Line]) -> bool:
     return any(line.values("--require-hashes" if line.is_options else "--hash") for line in lines)
 
 
+class Record(Protocol):
+    """What was saved of an environment, in any format."""
+
+    @property
+    def origin(self) -> str:
+        """The file's name, for messages."""
+
+    def for_worker(self, worker: Worker) -> Document:
+        """Give it as pip requirements. A lock file has other lines for each platform and Python."""
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Document:
     """A file of requirements.
@@ -161,6 +179,8 @@ class Document:
     origin: its name, for messages.
     path: where it lies, if it is an included file.
     includes: the file of each ``-r`` or ``-c`` line that was followed. A file is read once.
+    recorded: the back end that it was recorded with, where its format tells that apart from the lines.
+    is_closed: whether it lists all that its packages need, as a lock file does.
     """
 
     lines: tuple[Line, ...] = ()
@@ -168,6 +188,11 @@ class Document:
     path: Path | None = None
     includes: Mapping[Line, Document] = attrs.field(factory=dict)
     findings: tuple[Finding, ...] = ()
+    recorded: Backend | None = None
+    is_closed: bool = False
+
+    def for_worker(self, worker: Worker) -> Document:
+        return self
 
     def flattened(self) -> list[Line]:
         """The lines that have code, in pip's order. An included file stands in the place of its line."""

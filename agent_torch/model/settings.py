@@ -35,6 +35,7 @@ class Settings:
     wheel_cache_gb: float = 40.0
     offline: bool = False
     nearest: bool = False
+    mend: bool = True
     strict: bool = False
     fail_on: tuple[Code, ...] = ()
     xla: str = "auto"

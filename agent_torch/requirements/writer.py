@@ -74,7 +74,7 @@ class _Writer:
 def _changed(line: Line, entry: Entry) -> str:
     if entry.line is None:
         return _comment(line, entry.reason)
-    comment = _on_one_line(hide_credentials(line.comment))
+    comment = _on_one_line(hide_credentials(f"{entry.line.comment}  {line.comment}".strip()))
     return f"{entry.line.code}  {comment}" if comment else entry.line.code.rstrip("\\")
 
 

@@ -163,6 +163,7 @@ KEYS: Mapping[str, Reader] = {
     "wheel_cache_gb": gigabytes,
     "offline": boolean,
     "nearest": boolean,
+    "mend": boolean,
     "strict": boolean,
     "fail_on": codes,
     "xla": xla,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import attrs
 
@@ -15,17 +15,32 @@ from agent_torch.projects.base import Context, Substitution
 from agent_torch.requirements.substitutions.caps import Caps
 from agent_torch.requirements.substitutions.index_options import IndexOptions
 from agent_torch.requirements.substitutions.library_pins import LibraryPins
+from agent_torch.requirements.substitutions.moved_pins import MovedPins
 from agent_torch.requirements.substitutions.picks import Picks
 
 
-def substitute(context: Context, lines: Sequence[Line]) -> list[Entry]:
-    """An entry for each line, whether it applies or not, and then the lines to add."""
+def substitute(context: Context, lines: Sequence[Line], mends: Mapping[Line, Entry]) -> list[Entry]:
+    """An entry for each line, whether it applies or not, and then the lines to add.
+
+    The context has the mended lines in the place of their originals.
+    """
     substitutions, active, entries = _substitutions(context), set(context.lines), []
     for line in lines:
-        inactive = Entry(Action.KEPT, line, line, applies=False)
-        entries.append(_entry(context, substitutions, line) if line in active else inactive)
+        if line in mends:
+            entries.append(_after_mending(context, substitutions, mends[line]))
+        elif line in active:
+            entries.append(_entry(context, substitutions, line))
+        else:
+            entries.append(Entry(Action.KEPT, line, line, applies=False))
     entries += [entry for substitution in substitutions for entry in substitution.additions()]
     return [_staged(entry, context.choice) for entry in entries]
+
+
+def _after_mending(context: Context, substitutions: Sequence[Substitution], mend: Entry) -> Entry:
+    entry = _entry(context, substitutions, mend.line) if mend.line else mend
+    if entry is not mend and entry.action is not Action.KEPT:
+        return attrs.evolve(entry, original=mend.original)
+    return attrs.evolve(mend, finding=entry.finding, pick=entry.pick, is_mended=True)
 
 
 def _substitutions(context: Context) -> list[Substitution]:
@@ -33,15 +48,20 @@ def _substitutions(context: Context) -> list[Substitution]:
     if choice is None:
         return [LibraryPins(context, None), IndexOptions(context)]
     if not (locked or any(library_kind(line.name) for line in context.lines)):
-        return [Picks(context, choice), IndexOptions(context), Caps(context, choice)]
+        return [
+            Picks(context, choice),
+            MovedPins(context, choice),
+            IndexOptions(context),
+            Caps(context, choice),
+        ]
     # Only freezes and locked files get here, so other runs need not load it.
     from agent_torch.requirements.locked import LockedNeeds, closure_of
 
     closure = closure_of(context, choice)
-    needs = [LockedNeeds(context, closure)] if locked else []
+    needs = LockedNeeds(context, closure) if locked else MovedPins(context, choice)
     return [
         Picks(context, choice),
-        *needs,
+        needs,
         LibraryPins(context, closure),
         IndexOptions(context),
         Caps(context, choice),

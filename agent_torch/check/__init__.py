@@ -1,0 +1,1 @@
+"""``--check``: whether a whole plan would install on its worker, told by metadata alone."""

@@ -1,0 +1,61 @@
+"""What a freeze brings along from its machine: that system's packages, build paths and version suffixes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Collection, Mapping, NamedTuple, Sequence
+
+from packaging.specifiers import SpecifierSet
+
+from agent_torch.facts import read_facts
+from agent_torch.model.versions import overlap
+from agent_torch.model.worker import Worker
+
+
+class Absent(NamedTuple):
+    """A row of ``mending.json``: packages that other machines cannot install.
+
+    only_on: the systems, or systems with an architecture, that can.
+    published: the versions that PyPI has all the same, with the Pythons of their wheels.
+    x86_only: whether those wheels are only for Linux and Windows on x86_64.
+    beside: for packages that may build from source, the names that mark a freeze as a distribution's.
+    """
+
+    names: str
+    belongs_to: str
+    only_on: Sequence[str] = ()
+    published: Mapping[str, str] = {}
+    x86_only: bool = False
+    beside: str = ""
+
+    def may_install(self, versions: SpecifierSet | None, worker: Worker, listed: Collection[str]) -> bool:
+        """``versions`` is None for a line that no index can serve."""
+        if {worker.os, f"{worker.os} {worker.arch}"}.intersection(self.only_on):
+            return True
+        if self.beside:
+            return not any(re.fullmatch(self.beside, name) for name in listed)
+        if versions is None or (self.x86_only and (worker.os == "macos" or worker.arch != "x86_64")):
+            return False
+        return any(
+            overlap(versions, SpecifierSet(releases)) and worker.python_version in SpecifierSet(pythons)
+            for releases, pythons in self.published.items()
+        )
+
+
+def absent_row(name: str) -> Absent | None:
+    return next((row for pattern, row in _absent_rows() if pattern.fullmatch(name)), None)
+
+
+def is_site_suffix(suffix: str) -> bool:
+    return bool(re.fullmatch(read_facts("mending")["site_suffixes"], suffix))
+
+
+def is_build_path(path: str) -> bool:
+    """Whether conda or a distribution has built a package in this folder."""
+    return bool(re.search(read_facts("mending")["build_paths"], path.replace("\\", "/")))
+
+
+@functools.lru_cache(maxsize=None)
+def _absent_rows() -> list[tuple[re.Pattern[str], Absent]]:
+    return [(re.compile(row["names"]), Absent(**row)) for row in read_facts("mending")["absent"]]

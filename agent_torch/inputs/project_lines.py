@@ -1,0 +1,125 @@
+"""Lines and findings for the readers of the formats that are not pip's own."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Iterable, Iterator, Sequence
+from urllib.parse import quote
+
+import attrs
+
+from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.inputs.locations import path_at
+from agent_torch.inputs.sections import Section
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.errors import InputError
+from agent_torch.model.findings import Code, Finding
+from agent_torch.model.line import Line, Option, requirement_line
+from agent_torch.model.versions import Backend, backend_named, parse_versions
+from agent_torch.model.worker import Worker
+
+_NAME = re.compile(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", re.ASCII)
+
+
+def read_requirement(text: str, origin: str) -> Line:
+    """Read a PEP 508 requirement. pip's options have no place in it."""
+    line = parse_line(text, Line(text=text, location=origin))
+    if not line.name or line.options or not (line.url or line.allowed):
+        raise InputError(
+            f"{origin}: cannot read the requirement `{text[:200]}`", "write it like `numpy>=1.26`"
+        )
+    return line
+
+
+def named_line(
+    name: str, versions: str, origin: str, *, extras: Iterable[str] = (), options: Iterable[Option] = ()
+) -> Line:
+    extras = list(extras)
+    if not all(map(_NAME.fullmatch, [name, *extras])):
+        raise InputError(f"{origin}: `{name[:80]}`, or an extra of it, is not a valid name", "correct it")
+    return requirement_line(name, versions, extras=extras, options=options)
+
+
+def source_line(
+    name: str,
+    source: str,
+    folder: Path | None,
+    *,
+    editable: bool = False,
+    extras: Sequence[str] = (),
+    options: Sequence[Option] = (),
+) -> Line:
+    """The line for a URL, or for a path that starts at ``folder``."""
+    name = named_line(name, "", hide_credentials(source)[:200], extras=extras).name or name
+    path = path_at(source)
+    if path is None:
+        return requirement_line(
+            name, url=quote(source, safe="%/:=&?~#+!$,@{}"), extras=extras, options=options
+        )
+    url = Path(os.path.abspath((folder or Path()) / path)).as_uri()
+    if editable:
+        line = parse_line(f"-e {url}[{','.join(extras)}]" if extras else f"-e {url}")
+        return attrs.evolve(line, name=name)
+    return requirement_line(name, url=url, extras=extras, options=options)
+
+
+def source_in(spec: Section) -> str:
+    """The path or the URL in a dependency's table, which uv and Poetry spell alike; or nothing."""
+    if "git" in spec:
+        revision = spec.text("rev") or spec.text("tag") or spec.text("branch")
+        return checkout_url(spec.text("git"), revision, spec.text("subdirectory"))
+    return spec.text("path") or with_subdirectory(spec.text("url"), spec.text("subdirectory"))
+
+
+def checkout_url(address: str, commit: str, subdirectory: str = "", kind: str = "git") -> str:
+    """A repository's commit, as pip spells it."""
+    # git@host:path is no URL.
+    address = re.sub(r"^([\w.-]+@[\w.-]+):(?!//)", r"ssh://\1/", address)
+    url = address if address.startswith(f"{kind}+") else f"{kind}+{address}"
+    return with_subdirectory(f"{url}@{commit}" if commit else url, subdirectory)
+
+
+def with_subdirectory(url: str, subdirectory: str) -> str:
+    return f"{url}#subdirectory={subdirectory}" if subdirectory else url
+
+
+def with_marker(line: Line, *markers: str) -> Line:
+    """The line, for the workers on which these markers hold too."""
+    wanted = list(filter(None, [line.marker, *markers]))
+    marker = " and ".join(f"({each})" for each in wanted) if len(wanted) > 1 else "".join(wanted)
+    if re.search(r"(^|\s)[-#]", marker):
+        raise InputError(f"cannot read the marker `{marker[:200]}` of {line.name}", "correct it")
+    if line.values("--editable"):
+        return attrs.evolve(line, marker=marker)
+    return requirement_line(line.name or "", line.versions, url=line.url, extras=line.extras, marker=marker)
+
+
+def torch_index_backend(url: str) -> Backend | None:
+    """The back end of a folder of the PyTorch index or of a mirror, such as ``.../whl/cu128``."""
+    folder = url.rstrip("/").rpartition("/")[2]
+    backend = backend_named(folder)
+    return backend if backend and str(backend) == folder and re.search("torch|/whl/", url) else None
+
+
+def python_mismatch(origin: str, required: str, worker: Worker) -> Iterator[Finding]:
+    try:
+        versions = parse_versions(required).specifier
+    except ValueError:
+        yield Code.LINE_UNCHECKED.note(f"{origin}: its range of Pythons, `{required[:80]}`, is not checked")
+        return
+    if not versions.contains(worker.python_version):
+        yield for_another_python(origin, required, worker)
+
+
+def for_another_python(origin: str, required: str, worker: Worker) -> Finding:
+    return Code.CONFLICT.warning(f"{origin} is for Python {required}, and this worker has {worker.python}")
+
+
+def torch_left_out(origin: str, declared: Iterable[str | None], lines: Sequence[Line]) -> Iterator[Finding]:
+    if "torch" in declared and not any(line.name == "torch" for line in lines):
+        yield Code.LINE_UNCHECKED.warning(
+            f"{origin} has torch only for other platforms, or in an optional extra or group\n"
+            "hint: export that part with its tool, as with `uv export --extra NAME`, and give that file"
+        )
