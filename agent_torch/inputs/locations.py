@@ -14,6 +14,7 @@ from agent_torch.model.line import Line, Option
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS, Settings
 
 _PYTORCH = re.compile(rf"https?://({'|'.join(map(re.escape, PYTORCH_HOSTS))})(:\d+)?(/|$)", re.IGNORECASE)
+LOCK_FILES = ("uv.lock", "poetry.lock", "pylock.toml")
 _XLA_BUCKETS = ("pytorch-xla-releases", "tpu-pytorch")
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")

@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.facts.stack import FAMILY
 from agent_torch.inputs import poetry_project
+from agent_torch.inputs.locations import LOCK_FILES
 from agent_torch.inputs.lock_files import Selection
 from agent_torch.inputs.project_lines import (
     python_mismatch,
@@ -31,8 +32,6 @@ from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Document, Line, Option, option_line, requirement_line
 from agent_torch.model.requires import applies
 from agent_torch.model.worker import Worker
-
-LOCK_FILES = ("uv.lock", "poetry.lock", "pylock.toml")
 
 
 class PyProject:

@@ -87,9 +87,26 @@ class Hooks:
 
         self.installation = Installation(self.task, call["cwd"])
         try:
-            return self.installation.run(call.proceed)
+            working_dir = (call["execution"].working_dir or ".") if call["repo_info"] else None
+            return self.installation.run(call.proceed, working_dir)
         finally:
             self.installation = None
+
+    def run_lock_tool(self, call: Call) -> Any:
+        """The agent runs uv and poetry for many things. Only a project's install concerns us."""
+        arguments, options = call["args"], call["kwargs"]
+        if not (self.task and self.installation) or arguments[:1] not in (("sync",), ("install",)):
+            return call.proceed()
+        from agent_torch.plugin.lock_tools import PoetryInstall, UvSync
+        from agent_torch.plugin.locked_project import install_project
+
+        def run(*arguments: str, quietly: bool = False) -> Any:
+            return call.proceed(args=arguments, kwargs={"cwd": options["cwd"]} if quietly else options)
+
+        # Until it has synced, the agent points every uv command at a venv of its own.
+        call["self"]._is_sync = True
+        kind = UvSync if arguments[0] == "sync" else PoetryInstall
+        return install_project(kind(run, arguments, Path(options["cwd"]), self.task), self.task)
 
     def load_into_conda(self, call: Call) -> Any:
         if not self.installation:

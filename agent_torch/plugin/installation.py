@@ -27,8 +27,9 @@ from agent_torch.plugin.agent_installer import (
     read_section,
     split,
 )
-from agent_torch.plugin.log import described, explained, hiding_credentials, optional, say
+from agent_torch.plugin.log import Refusal, TaskError, described, explained, hiding_credentials, optional, say
 from agent_torch.plugin.managers import CondaDetour, review_lock_file
+from agent_torch.plugin.project_file import requirements_of_project
 from agent_torch.plugin.task import Task
 
 Rewrite = Callable[[str], str]
@@ -46,17 +47,29 @@ class Installation:
         self._has_begun = False
         self.conda = CondaDetour(task, self._folder)
 
-    def run(self, install: Callable[[], Any]) -> Any:
+    def run(self, install: Callable[[], Any], working_dir: str | None) -> Any:
+        """``working_dir`` is the task's folder in its repository; None for a task without one."""
         self._task.was_built = True
         with hiding_credentials():
             try:
                 result = install()
+                if not review_lock_file(self._task):
+                    self._complete(working_dir)
+            except Refusal as refusal:
+                raise TaskError(*refusal.args) from None
             finally:
                 self._close()
-            review_lock_file(self._task)
-            if not (self._has_begun or self._task.is_left_alone):
-                self._recover()
         return result
+
+    def _complete(self, working_dir: str | None) -> None:
+        if self._task.is_left_alone:
+            return
+        if not self._has_begun:
+            self._recover()
+        with explained():
+            text = working_dir and requirements_of_project(self._task, self._folder, working_dir)
+        if text:
+            self._task.agent.package_api.load_requirements({"pip": text})
 
     def replace(self, manager: Any, section: str | Sequence[str], stock: Rewrite) -> str:
         """The text for the installer. ``stock`` is the rewrite of ``manager``, the agent's own."""

@@ -66,6 +66,10 @@ class TaskError(Exception):
     """The agent prints this and fails the task."""
 
 
+class Refusal(BaseException):
+    """Carries a TaskError past a place where the agent answers any Exception by installing something else."""
+
+
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
     """For the steps that decide what is installed. Going on without them could install a wrong build."""

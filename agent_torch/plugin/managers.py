@@ -96,12 +96,15 @@ def _joined(lines: Iterable[Line]) -> str:
     return "".join(f"{line.code}\n" for line in lines)
 
 
-def review_lock_file(task: Task) -> None:
+def review_lock_file(task: Task) -> bool:
+    """Tell whether uv or poetry has installed a project, and judge a torch that was left to it."""
     manager = task.agent.package_api
     tool = _TOOLS.get(type(manager).__name__)
     # From agent 2.0, the same class also installs plain lists with uv.
     if not tool or not getattr(manager, "is_installed", True):
-        return
+        return False
+    if task.project_python:
+        return True
     say(f"{tool} installed the repository's project, so nothing is rewritten")
     task.is_left_alone = True
     problem = None
@@ -115,6 +118,7 @@ def review_lock_file(task: Task) -> None:
         hint = "lock a build for this worker, or use a queue whose workers fit"
         with explained():
             task.report(Code.IDLE_ACCELERATOR.warning(f"{problem}\nhint: {hint}"))
+    return True
 
 
 def _python_of(manager: Any) -> str:

@@ -7,6 +7,7 @@ import os
 from typing import Any, Callable, Mapping
 
 import attrs
+from packaging.utils import canonicalize_name
 
 from agent_torch.environment.interpreter import Interpreter
 from agent_torch.environment.site import Environment
@@ -127,7 +128,9 @@ class Task:
         self._freeze = freeze
         if not self.is_left_alone and freeze and freeze.get("pip"):
             with optional("record portable pins"):
-                pins = record.portable(freeze["pip"], self._asked(), self.installed, self.settings)
+                # Poetry's freeze is its lock, with this mark in the place of a version that is not installed.
+                frozen = [line for line in freeze["pip"] if "==(!)" not in line or self._has(line)]
+                pins = record.portable(frozen, self._asked(), self.installed, self.settings)
                 self._freeze = {**freeze, "pip": pins}
         return self._freeze
 
@@ -144,6 +147,9 @@ class Task:
     @property
     def python(self) -> str:
         return self.project_python or python_of(self.agent.package_api)
+
+    def _has(self, frozen: str) -> bool:
+        return canonicalize_name(frozen.partition("==")[0]) in self.installed
 
     def _asked(self) -> list[Line]:
         if self.was_built:

@@ -1,41 +1,16 @@
-"""uv, poetry and conda, each the real program."""
-
-import subprocess
-import sys
+"""uv and conda as installers of a list, each the real program."""
 
 import pytest
 
 from tests.plugin.conftest import OLD_GPU, pins, said
 from tests.support import tools
-from tests.support.agent_wheels import THIS_PYTHON, torch_downloads
+from tests.support.agent_wheels import torch_downloads
 
 pytestmark = pytest.mark.slow
-
-RELEASE = "{}.{}".format(*sys.version_info[:2])
-PROJECT = f"""\
-[project]
-name = "experiment"
-version = "1"
-requires-python = "=={RELEASE}.*"
-dependencies = ["torch==2.8.0"]
-"""
 
 
 def programs_of(package):
     return tools.virtual_environment(package) / "bin"
-
-
-def locked_project(folder, index, command, text):
-    """The files of a project that was locked on PyPI's build of torch 2.8, which needs CUDA 12."""
-    folder.mkdir()
-    (folder / "pyproject.toml").write_text(text)
-    environ = {
-        **tools.installer_environ(index),
-        "HOME": str(folder.parent),
-        "POETRY_KEYRING_ENABLED": "false",
-    }
-    subprocess.run([command, "lock"], cwd=folder, env=environ, check=True)
-    return {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
 
 
 @pytest.mark.parametrize("version", ["2.0.7", "3.0.3"])
@@ -52,42 +27,6 @@ def test_uv_installs_the_chosen_builds_listed_or_not(cluster, index, version):
     assert (listed.installed["torch"], listed.installed["torchvision"]) == ("2.4.0+cu118", "0.19.0+cu118")
     assert pins(listed) == ["filelock==3.0", "torch==2.4.0", "torchvision==0.19.0", "trainer==1.0"]
     assert set(torch_downloads(index)) == {"/whl/cu118 2.6.0+cu118", "/whl/cu118 2.4.0+cu118"}
-
-
-def test_a_uv_lock_file_wins_with_a_warning_if_its_build_cannot_run(cluster, index, tmp_path):
-    uv = programs_of("uv")
-    repository = locked_project(tmp_path / "project", index, uv / "uv", PROJECT)
-    options = {"config": "agent.package_manager.type: uv", "path": [uv]}
-    unfit = cluster.daemon(worker=OLD_GPU, **options).run("torch==2.4.0", repository=repository)
-    assert unfit.installed["torch"] == "2.8.0"
-    assert "uv installed the repository's project, so nothing is rewritten" in said(unfit)
-    assert "warning: the locked torch 2.8.0 does not fit this worker" in said(unfit)
-    fit = cluster.daemon(worker="h100", **options).run(repository=repository)
-    assert said(fit) == "agent-torch: uv installed the repository's project, so nothing is rewritten"
-
-
-@pytest.mark.skipif(
-    sys.version_info < (3, 9), reason="poetry reads [project] from 2.0, which needs Python 3.9"
-)
-def test_a_poetry_lock_file_wins_likewise(cluster, index, tmp_path):
-    poetry = programs_of("poetry")
-    # The agent lets poetry import the task's packages, and the tiny filelock would break it.
-    index.add(f"/simple/torch-2.8.0-{THIS_PYTHON}-{THIS_PYTHON}-linux_x86_64.whl")
-    source = f'[tool.poetry]\npackage-mode = false\nsource = [{{name = "local", url = "{index.pypi_url}"}}]\n'
-    repository = locked_project(tmp_path / "project", index, poetry / "poetry", PROJECT + source)
-    # The agent changes the pip of this interpreter, so it must not be a shared one.
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "base"], check=True)
-    daemon = cluster.daemon(
-        worker=OLD_GPU,
-        config="agent.package_manager.type: poetry",
-        environ={"POETRY_KEYRING_ENABLED": "false"},
-        path=[poetry],
-        python_binary=tmp_path / "base" / "bin" / "python",
-    )
-    task = daemon.run(repository=repository)
-    assert task.installed["torch"] == "2.8.0"
-    assert "poetry installed the repository's project, so nothing is rewritten" in said(task)
-    assert "warning: the locked torch 2.8.0 does not fit this worker" in said(task)
 
 
 def test_in_conda_mode_pip_gets_the_family_unless_the_task_has_conda_packages(cluster, index):

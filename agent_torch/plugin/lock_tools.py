@@ -1,0 +1,150 @@
+"""uv and Poetry as the agent runs them, and how each is kept from installing a locked package."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from pathlib import Path
+from typing import Any, Collection, Mapping, Protocol, Sequence
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from agent_torch.inputs.formats import read_file
+from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selection
+from agent_torch.install.session import InstallSession
+from agent_torch.model.errors import InputError
+from agent_torch.model.stand_in import StandIn
+from agent_torch.plugin.log import explained
+from agent_torch.plugin.task import Task
+
+
+class Run(Protocol):
+    def __call__(self, *arguments: str, quietly: bool = False) -> Any:
+        """Run the tool as the agent does. ``quietly`` returns its output instead of showing it."""
+
+
+class LockTool:
+    """One ``uv sync`` or ``poetry install`` that the agent is about to run.
+
+    arguments: those of that command. The agent adds the operator's from ``config_key``.
+    """
+
+    name: str
+    lock_name: str
+    config_key: str
+
+    def __init__(self, run: Run, arguments: Sequence[str], folder: Path, task: Task) -> None:
+        self._run, self._arguments, self._folder, self._task = run, arguments, folder, task
+        self._flags = list(map(str, task.config(f"package_manager.{self.config_key}") or ()))
+
+    def read_lock(self) -> LockFile:
+        """Read the lock file, which the tool writes first if the project has none."""
+        path = self._folder / self.lock_name
+        if not path.exists():
+            self._lock()
+        lock = read_file(path, selection=selection_from(self._flags))
+        if not isinstance(lock, LockFile):
+            raise InputError(f"{path} is not a lock file")
+        return lock
+
+    def install(self) -> Any:
+        """Run the agent's own command."""
+        return self._run(*self._arguments)
+
+    def create_environment(self, lock: LockFile) -> str:
+        """Have the tool make its environment, with nothing in it. Returns its interpreter."""
+        raise NotImplementedError
+
+    def install_around(
+        self, session: InstallSession, packages: Collection[LockedPackage], ours: set[str]
+    ) -> None:
+        """Install the lock's packages but for ``ours``, and have the session bring what replaces those."""
+        raise NotImplementedError
+
+    def _lock(self) -> None:
+        self._run("lock")
+
+
+class UvSync(LockTool):
+    name, lock_name, config_key = "uv", "uv.lock", "uv_sync_extra_args"
+
+    def create_environment(self, lock: LockFile) -> str:
+        self._sync_without({package.name for package in lock.packages})
+        return str(self._folder / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+
+    def install_around(
+        self, session: InstallSession, packages: Collection[LockedPackage], ours: set[str]
+    ) -> None:
+        # What must be built comes last, as the project may build it against the installed torch.
+        unbuilt = {package.name for package in packages if not package.wheel_for(session.plan.worker)}
+        session.hand_over()
+        self._sync_without(ours | unbuilt, "--no-install-project")
+        with explained():
+            session.finish(self._task.environ)
+        self._sync_without(ours, "--inexact")
+        # `uv run` would bring the locked build back before it starts the task.
+        os.environ["UV_NO_SYNC"] = "1"
+
+    def _lock(self) -> None:
+        self._run("lock", *(f"--extra-index-url={url}" for url in self._task.settings.extra_index_url))
+
+    def _sync_without(self, names: Collection[str], *flags: str) -> None:
+        # uv takes no flag twice.
+        wanted = [flag for flag in flags if flag not in self._flags]
+        self._run(*self._arguments, *wanted, *(f"--no-install-package={name}" for name in sorted(names)))
+
+
+class PoetryInstall(LockTool):
+    name, lock_name, config_key = "poetry", "poetry.lock", "poetry_install_extra_args"
+
+    def create_environment(self, lock: LockFile) -> str:
+        output = self._run("run", "python", "-c", "import sys; print(sys.executable)", quietly=True)
+        return str(output).strip().rpartition("\n")[2]
+
+    def install_around(
+        self, session: InstallSession, packages: Collection[LockedPackage], ours: set[str]
+    ) -> None:
+        # Poetry has no option to leave a package out, but it passes over one that seems installed.
+        absent = ours.difference(session.before)
+        session.hand_over([_placeholder(package) for package in packages if package.name in absent])
+        self.install()
+        with explained():
+            session.finish(self._task.environ)
+
+
+def selection_from(flags: Sequence[str]) -> Selection:
+    """Read the flags with which uv and Poetry choose extras and groups."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    lists = {
+        "extras": ["--extra", "--extras", "-E"],
+        "groups": ["--group", "--with"],
+        "only": ["--only-group", "--only"],
+        "without": ["--no-group", "--without"],
+    }
+    for field, names in lists.items():
+        parser.add_argument(*names, dest=field, action="extend", nargs="*", default=[])
+    found = vars(parser.parse_known_args(flags)[0])
+
+    def names_in(*fields: str) -> frozenset[str]:
+        words = " ".join(value for field in fields for value in found[field]).replace(",", " ").split()
+        return frozenset(map(canonicalize_name, words))
+
+    return Selection(
+        extras=names_in("extras"),
+        groups=names_in("groups", "only"),
+        without_groups=names_in("without").union(["dev"] * ("--no-dev" in flags)),
+        all_extras="--all-extras" in flags,
+        all_groups="--all-groups" in flags,
+        default_groups=not (found["only"] or "--no-default-groups" in flags),
+        all_members="--all-packages" in flags,
+    )
+
+
+def _placeholder(package: LockedPackage) -> Mapping[str, str]:
+    stand_in = StandIn(package.name, Version(package.version))
+    if "://" not in package.source or package.source.startswith("git+"):
+        return stand_in.files
+    origin = json.dumps({"url": package.source, "archive_info": {}})
+    return {**stand_in.files, f"{stand_in.stem}.dist-info/direct_url.json": origin}

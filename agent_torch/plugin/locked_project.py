@@ -1,0 +1,109 @@
+"""A repository's uv or Poetry project. Its tool installs it, but for a locked torch that does not suit."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+from typing import Any
+
+import attrs
+
+from agent_torch.compat.hardware import why_unfit
+from agent_torch.environment.site import interpreter_at
+from agent_torch.facts.releases import nearest_release
+from agent_torch.facts.stack import XLA
+from agent_torch.inputs.wants import request_from
+from agent_torch.install.installer import installer_for
+from agent_torch.install.session import InstallSession
+from agent_torch.model.entry import Action, Stage
+from agent_torch.model.errors import InputError, NoBuildError
+from agent_torch.model.findings import Code
+from agent_torch.model.line import Document, Option, option_line
+from agent_torch.model.settings import Settings
+from agent_torch.model.worker import Worker
+from agent_torch.plan import Plan, summary
+from agent_torch.plugin.lock_tools import LockTool
+from agent_torch.plugin.log import Refusal, TaskError, explained, say
+from agent_torch.plugin.task import Task
+
+
+def install_project(tool: LockTool, task: Task) -> Any:
+    """Run in the place of the tool's install. Its own failures reach the agent as they are."""
+    try:
+        return _install(tool, task)
+    except TaskError as error:
+        raise Refusal(*error.args) from None
+
+
+def _install(tool: LockTool, task: Task) -> Any:
+    try:
+        lock = tool.read_lock()
+    except (InputError, subprocess.CalledProcessError) as error:
+        say(Code.LINE_UNCHECKED.note(f"the project's torch is left to {tool.name}: {error}"))
+        return tool.install()
+    if not any(package.name == "torch" for package in lock.packages):
+        return tool.install()
+
+    python = tool.create_environment(lock)
+    with explained():
+        # The tool locks again where its file was out of date.
+        lock, worker = tool.read_lock(), task.worker(interpreter_at(python))
+        document = _unhashed(lock.for_worker(worker), task.settings)
+        reason = _why_unsuitable(document, worker, task.settings)
+    if reason is None:
+        return tool.install()
+
+    say(f"the locked torch is not for this worker: {reason}")
+    with contextlib.ExitStack() as stack:
+        with explained():
+            session = stack.enter_context(InstallSession(installer_for(python), worker, task.settings, say))
+            plan = _plan(session, document, task)
+        if plan:
+            say("\n".join(summary(plan)))
+            tool.install_around(session, lock.select(worker), _names_left_to_us(plan))
+            task.project_python, task.asked = python, document.flattened()
+            return None
+    return tool.install()
+
+
+def _unhashed(document: Document, settings: Settings) -> Document:
+    """The tool checks the lock's hashes, and each chosen wheel brings its own."""
+    indexes = [option_line(Option("--extra-index-url", url)) for url in settings.extra_index_url]
+    return attrs.evolve(document, lines=(*indexes, *(line.without_hashes() for line in document.lines)))
+
+
+def _why_unsuitable(document: Document, worker: Worker, settings: Settings) -> str | None:
+    """None for a build that uses the accelerator, and for one of the user's own."""
+    request, _ = request_from(document.flattened(), settings)
+    want = request.torch
+    if want.own or want.version is None:
+        return None
+    backend = want.backend or nearest_release(want.version).pypi_backend(worker.os, worker.arch)
+    if backend is None:
+        return None
+    if settings.backend:
+        return None if backend == settings.backend else f"the back end is set to {settings.backend}"
+    if backend.kind != worker.backend_kind:
+        return f"it is the {backend} build"
+    wants_runtime = settings.xla == "on" or (settings.xla == "auto" and worker.accelerator == "tpu")
+    if wants_runtime and request.projects.isdisjoint(XLA.names):
+        return "it comes without an XLA runtime"
+    return why_unfit(want.version, backend, worker)
+
+
+def _plan(session: InstallSession, document: Document, task: Task) -> Plan | None:
+    """None where no better build is to be had, and the locked one computes on the CPU all the same."""
+    try:
+        return session.make_plan(document)
+    except NoBuildError as refusal:
+        if task.machine.accelerator != "cpu" or task.settings.backend:
+            raise
+        task.report(Code.INDEX_FALLBACK.note(f"keeping the locked build: {refusal.message}"))
+        return None
+
+
+def _names_left_to_us(plan: Plan) -> set[str]:
+    entries = (
+        each for each in plan.entries if each.action is not Action.KEPT or each.stage is not Stage.LIST
+    )
+    return {entry.name for entry in entries if entry.name}

@@ -1,0 +1,58 @@
+"""A repository that has a project or lock file and no requirements, for which the agent installs nothing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from agent_torch.environment.site import Environment
+from agent_torch.inputs.formats import read_file
+from agent_torch.inputs.locations import LOCK_FILES
+from agent_torch.model.errors import InputError
+from agent_torch.model.findings import Code
+from agent_torch.plugin.agent_installer import may_name_torch
+from agent_torch.plugin.log import say
+from agent_torch.plugin.task import Task
+
+# What the agent adds by itself to a task that lists nothing.
+_AGENTS_OWN = ("clearml", "nbconvert", "ipython")
+
+
+def requirements_of_project(task: Task, root: Path, working_dir: str) -> str | None:
+    """The project's requirements, where the task would otherwise get no torch, or an earlier task's."""
+    if any(line.installs and line.name not in _AGENTS_OWN for line in task.asked):
+        return None
+    path = _project_file(root, working_dir)
+    if path is None:
+        return None
+    environment = Environment(task.python)
+    torch = environment.installed.get("torch")
+    if torch and (torch.inherited or not environment.interpreter.is_virtual):
+        say(f"the agent does not install {path.name}, so the task runs on the system's torch {torch.version}")
+        return None
+
+    try:
+        document = read_file(path).for_worker(task.worker(environment.interpreter))
+    except InputError as error:
+        if torch:
+            message = f"the task runs on an earlier task's torch {torch.version}: {error}"
+            task.report(Code.LINE_UNCHECKED.warning(message))
+        return None
+    lines = [line for line in document.flattened() if line.code]
+    if not (torch or may_name_torch(lines)):
+        return None
+    say(f"the task lists no requirements, so it gets those of {path.name}")
+    for finding in document.findings:
+        task.report(finding)
+    return "".join(f"{line.code}\n" for line in lines)
+
+
+def _project_file(root: Path, working_dir: str) -> Path | None:
+    """The nearest above the task's folder, and there a lock file before its project."""
+    inner = Path(working_dir)
+    folders = (
+        [root]
+        if inner.is_absolute() or ".." in inner.parts
+        else [root / each for each in (inner, *inner.parents)]
+    )
+    paths = (folder / name for folder in folders for name in (*LOCK_FILES, "pyproject.toml"))
+    return next(filter(Path.is_file, paths), None)

@@ -1,0 +1,147 @@
+"""``--check`` with the real uv, against a loopback index."""
+
+import io
+import json
+import os
+import tarfile
+
+import pytest
+
+from agent_torch.cli.main import main
+from tests.fleet.conftest import Result
+from tests.support import tools
+from tests.support.agent_wheels import publish_releases
+from tests.support.index import Index
+
+
+@pytest.fixture
+def run(index, tmp_path, monkeypatch, capsys):
+    publish_releases(index, "cp311")
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    for name, value in tools.installer_environ(index).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("AGENT_TORCH_INDEX_URL", index.url)
+    monkeypatch.setenv("AGENT_TORCH_STORAGE_URL", index.storage_url)
+    monkeypatch.chdir(tmp_path)
+
+    def run(text, *arguments):
+        (tmp_path / "requirements.txt").write_text(text)
+        command, *rest = arguments or ("resolve", "--check", "--worker", "cpu")
+        return Result(main([command, "requirements.txt", *rest]), *capsys.readouterr())
+
+    return run
+
+
+def add_sdist(index, name, trace):
+    """Its build would leave a trace."""
+    program, archive = f"open({str(trace)!r}, 'w')".encode(), io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        member = tarfile.TarInfo(f"{name}-1.0/setup.py")
+        member.size = len(program)
+        tar.addfile(member, io.BytesIO(program))
+    index.files[f"/simple/{name}-1.0.tar.gz"] = archive.getvalue()
+
+
+def test_a_sound_list_passes_as_it_is_and_downloads_nothing(run, index):
+    text = "torch==2.8.0\ntrainer\nplain==1.0\n"
+    checked = run(text, "resolve", "--check", "--strict", "--worker", "cpu")
+    assert (checked.status, checked.out) == (0, run(text, "resolve", "--worker", "cpu").out)
+    assert index.downloads == []
+
+
+def test_every_line_that_cannot_install_is_named(run, index):
+    index.add("/simple/windows_only-1.0-py3-none-win_amd64.whl")
+    index.add("/simple/orphan-1.0-py3-none-any.whl", ["vanished"])
+    bad = ["typo", "plain==9", "windows-only", "orphan", "mine @ file:///no/such/folder", "not a line"]
+    result = run(
+        "\n".join(["torch==2.8.0", *bad, "trainer", "filelock", "numpy"]),
+        "resolve",
+        "--check",
+        "--worker",
+        "cpu",
+        "--json",
+    )
+    error = result.json["error"]
+    assert (result.status, error["causes"]) == (1, ["line"])
+    named = [line.strip().partition(" (requirements.txt:")[0] for line in error["message"].splitlines()[1:]]
+    assert sorted(named) == sorted(bad)
+
+
+def test_the_check_is_for_the_worker_and_not_for_this_machine(run, index):
+    index.add("/simple/decord-1.0-cp311-cp311-macosx_14_0_arm64.whl")
+    workers = run("decord", "matrix", "--check", "--fleet", "mac,cpu", "--json").json["workers"]
+    assert (workers["mac"]["verdict"], workers["cpu"]["verdict"]) == ("runs", "refused")
+
+
+def test_an_sdist_is_neither_built_nor_refused(run, index, tmp_path):
+    for name in ("listed", "deep"):
+        add_sdist(index, name, tmp_path / "built")
+    index.add("/simple/user-1.0-py3-none-any.whl", ["deep>=0.5,<2"])
+    result = run("torch==2.8.0\nlisted==1.0\nuser")
+    assert result.status == 0
+    assert "not checked, as they have only an sdist for this worker: deep, listed" in result.err
+    assert not (tmp_path / "built").exists()
+
+
+def test_no_host_is_asked_that_only_the_file_names(run, tmp_path):
+    with Index() as private:
+        (tmp_path / "pyproject.toml").write_text(f'[tool.uv]\nindex = [{{ url = "{private.pypi_url}" }}]')
+        url = private.add("/simple/direct-1.0-py3-none-any.whl")
+        result = run(f"--extra-index-url {private.pypi_url}\ntorch==2.8.0\nacme==1.0\ndirect @ {url}")
+        assert (result.status, private.requests) == (0, [])
+    assert "not checked, as their own sources are not asked: direct, acme==1.0" in result.err
+
+
+def test_the_installers_extra_index_is_asked(run, monkeypatch):
+    with Index() as private:
+        private.add("/simple/acme-1.0-py3-none-any.whl")
+        assert run("acme==1.0").status == 1
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", private.pypi_url)
+        assert run("acme==1.0").status == 0
+
+
+def test_a_conflict_that_the_record_had_is_a_warning(run, index):
+    index.add("/simple/picky-1.0-py3-none-any.whl", ["plain>=2"])
+    result = run("torch==2.8.0\npicky==1.0\nplain==1.0")
+    assert result.status == 0
+    assert "warning: only pip's legacy resolver installs these together" in result.err
+    assert "plain>=2" in result.err
+
+
+@pytest.mark.parametrize(
+    ("text", "torch"), [("trainer", "2.8.0"), ("server", "2.4.0"), ("torch>=2\nserver", "2.4.0")]
+)
+def test_an_unlisted_or_open_torch_is_settled(run, index, text, torch):
+    index.add("/simple/server-1.0-py3-none-any.whl", ["torch==2.4.0", "torchvision"])
+    result = run(text)
+    assert f"/cpu/torch-{torch}%2Bcpu" in result.out
+    assert ("/cpu/torchvision-0.19.0" in result.out) == ("server" in text)
+
+
+def test_a_package_whose_torch_cannot_run_is_refused(run, index):
+    index.add("/simple/server-1.0-py3-none-any.whl", ["torch==2.4.0"])
+    result = run("server", "resolve", "--check", "--worker", "rtx5090")
+    assert result.status == 1
+    assert "server (requirements.txt:1)" in result.err
+    assert "torch==2.4.0" in result.err
+
+
+def test_an_outage_is_no_refusal(run, index, monkeypatch):
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    index.intercept = lambda handler: handler.path.startswith("/simple") and handler.reply(500)
+    result = run("plain")
+    assert result.status == 3
+    assert "cannot be checked" in result.err
+    assert run("plain", "resolve", "--check", "--offline").status == 2
+
+
+def test_matrix_says_unknown_until_it_has_checked(run):
+    def verdicts(text, *arguments):
+        matrix = json.loads(run(text, "matrix", "--fleet", "cpu,tpu-v5e", "--json", *arguments).out)
+        return [matrix["runs"], *(each["verdict"] for each in matrix["workers"].values())]
+
+    assert verdicts("plain") == [True, "unknown", "unknown"]
+    assert verdicts("plain", "--check") == [True, "runs", "runs"]
+    assert verdicts("torch==2.1.0") == [True, "runs", "degraded"]
+    assert "0 of 2; 2 unknown" in run("trainer", "matrix", "--fleet", "cpu,t4").out

@@ -1,0 +1,35 @@
+"""atheris harness for the readers of lock files, projects and conda's files: python -m tests.fuzz.records."""
+
+import sys
+
+import atheris
+
+with atheris.instrument_imports(include=["agent_torch.inputs"]):
+    from agent_torch.inputs import conda_env, formats, poetry_lock, pylock, pyproject, uv_lock  # noqa: F401
+
+from agent_torch import InputError
+from tests.inputs.samples import EVERY_FORMAT
+from tests.requirements.helpers import worker
+
+SAMPLES = [next(iter(files.values())) for files in EVERY_FORMAT.values()]
+WORKER = worker("h100")
+
+
+def read(data):
+    """Random bytes are rarely TOML, so they are spliced into a sound file."""
+    source = atheris.FuzzedDataProvider(data)
+    text = source.PickValueInList(SAMPLES)
+    while source.remaining_bytes():
+        start = source.ConsumeIntInRange(0, len(text))
+        end = start + source.ConsumeIntInRange(0, 30)
+        text = text[:start] + source.ConsumeUnicodeNoSurrogates(source.ConsumeIntInRange(0, 20)) + text[end:]
+    try:
+        lines = formats.read_record(text).for_worker(WORKER).flattened()
+    except InputError:
+        return
+    assert all(len(line.code.splitlines()) == 1 for line in lines)
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, read)
+    atheris.Fuzz()
