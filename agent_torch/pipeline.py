@@ -20,7 +20,7 @@ from agent_torch.model.line import Document, Record, is_hash_locked
 from agent_torch.model.requires import Need
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend
-from agent_torch.model.wheel import Installed, Listing, Wheel
+from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, storage_findings
 from agent_torch.projects.base import Context, Query
@@ -139,7 +139,9 @@ class CatalogFinder:
         self.requires = catalog.requires
         self.authorized = catalog.authorized
         self.in_folder = catalog.in_folder
+        self._settings = settings
         self._read: set[Wheel] = set()
+        self._outages: dict[str, None] = {}
         self.yanked = catalog.yanked
 
     @property
@@ -179,6 +181,24 @@ class CatalogFinder:
             self._catalog.lookup(self._projects, backends=self._backends)
         return self._catalog.local(project)
 
+    def by_authors(self, project: str, page: str | None) -> Listing:
+        listing, outages = self._catalog.publishers.authors(project, page)
+        self._outages.update(dict.fromkeys(outages))
+        return listing
+
+    def by_others(self, project: str) -> Listing:
+        listing, outages = self._catalog.publishers.others(project)
+        self._outages.update(dict.fromkeys(outages))
+        return listing
+
+    def is_unmirrored(self, wheel: Wheel) -> bool:
+        # Only a mirror is asked: the publishers' own hosts answer with a redirect to another.
+        return (
+            bool(self._settings.extensions_url)
+            and wheel.origin is Origin.TABLE
+            and self._catalog.lacks(wheel)
+        )
+
     def exists(self, wheel: Wheel) -> bool:
         if wheel not in self._confirmed:
             self._confirmed[wheel] = wheel in self._catalog.confirm([wheel])
@@ -190,7 +210,7 @@ class CatalogFinder:
         return self._catalog.page_url(project, backend, nightly)
 
     def findings(self, *, is_pinned: bool) -> list[Finding]:
-        warnings: list[str | None] = []
+        warnings: list[str | None] = [*self._outages]
         notes: list[Finding] = []
         for (project, _), lookup in self._consulted.items():
             warnings.append(lookup.warnings.get(project))

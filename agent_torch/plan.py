@@ -24,7 +24,12 @@ from agent_torch.requirements.writer import write
 PLAN_FORMAT = 1
 
 
-_SOURCES = {Source.PYPI: "from PyPI", Source.OWN: "your own, kept", Source.INSTALLED: "installed already"}
+_SOURCES = {
+    Source.PYPI: "from PyPI",
+    Source.OWN: "your own, kept",
+    Source.INSTALLED: "installed already",
+    Source.BUILD: "built from source",
+}
 _ORIGINS = {Origin.TABLE: "from the static table", Origin.FIND_LINKS: "from find_links"}
 
 
@@ -190,7 +195,9 @@ def summary(plan: Plan) -> list[str]:
     others = [entry for entry in plan.changes if entry.name not in picked and entry.stage is not Stage.SPARE]
     others = [entry for entry in others if not entry.is_mended]
     if spares := [pick.name for pick in plan.spares]:
-        lines.append(f"  for other GPUs, and left out by `install` and the agent: {abridged(spares, 2)}")
+        lines.append(
+            f"  not for this worker's GPUs, and left out by `install` and the agent: {abridged(spares, 2)}"
+        )
     dropped = [entry.original for entry in others if entry.original and not entry.line]
     if dropped:
         lines.append(f"  dropped {abridged([line.name or line.requirement for line in dropped])}")

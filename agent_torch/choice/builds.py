@@ -54,7 +54,7 @@ def running_builds(
 
 def running_releases(query: Query) -> list[Build]:
     """The best build of each wanted release that may run here: the index's, or else PyPI's."""
-    best, query = {}, attrs.evolve(query, reads=False)
+    best, query = {}, attrs.evolve(query, reads_kernels=False)
     for version in filter(query.request.torch.allows, releases()):
         with contextlib.suppress(Unfit):
             best[version] = examine_on_pypi(query, pypi_build(query, version))
@@ -189,7 +189,7 @@ def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
     if wheel and may_be_own and (kernels := query.finder.contents(wheel).kernels_for(backend)):
         return check_hardware(build.version, backend, query.worker, kernels)
     fit = check_hardware(build.version, backend, query.worker)
-    if not (fit.guessed and query.reads and wheel):
+    if not (fit.guessed and query.reads_kernels and wheel):
         return fit
     contents = query.finder.contents(wheel)
     if kernels := contents.kernels_for(backend):

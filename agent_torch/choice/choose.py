@@ -80,7 +80,7 @@ def _range_beyond_the_index(query: Query, rejected: list[Rejection]) -> Choice |
         (each for each in releases() if want.allows(each) and each > complete_through), reverse=True
     )
     choices = filter(None, (_unlisted_on_pypi(query, version, rejected) for version in recent))
-    return min(choices, key=lambda choice: choice.wants_older, default=None)
+    return min(choices, key=lambda choice: choice.shortfall, default=None)
 
 
 def _unlisted_on_pypi(query: Query, version: Version, rejected: list[Rejection]) -> Choice | None:

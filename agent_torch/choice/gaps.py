@@ -37,7 +37,7 @@ def gaps(query: Query, rejected: Sequence[Rejection]) -> list[Rejection]:
 
 def unlisted_builds(query: Query, version: Version, rejected: list[Rejection]) -> list[Build]:
     """The builds of a release that would run, if the source has none that does."""
-    query = attrs.evolve(query, reads=False, from_table=frozenset())
+    query = attrs.evolve(query, reads_kernels=False, from_table=frozenset())
     if query.nightly or not query.may_lack(version) or running_builds(query, version, []):
         return []
     try:

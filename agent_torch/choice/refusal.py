@@ -18,7 +18,7 @@ from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import enumerated, spelled
 from agent_torch.model.versions import distance
 from agent_torch.projects import project_named
-from agent_torch.projects.base import Query
+from agent_torch.projects.base import Lister, Query
 
 XLA_ON_THE_CPU = "to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu"
 
@@ -119,7 +119,7 @@ def refusal(
         causes &= _LATE_CAUSES
     hints = _hints(query, causes, nearest, ways_out)
     if Cause.MISSING in causes or _found_no_build(query, rejected):
-        hints.insert(0, _FILL_THE_MIRROR if query.source == "the index" else _FILL_THE_TABLE)
+        hints.insert(0, _FILL_THE_MIRROR if query.source is Lister.INDEX else _FILL_THE_TABLE)
     if runs_on_cpu and causes & _GPU_CAUSES:
         hints.append("to run on the CPU instead, pass --backend cpu (backend: cpu)")
     return NoBuildError("\n  ".join(lines), *hints, rejected=rejected)

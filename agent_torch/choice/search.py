@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import attrs
 from packaging.version import Version
@@ -10,10 +10,10 @@ from packaging.version import Version
 from agent_torch.choice.builds import examine_on_pypi, pypi_build, running_builds, why_it_lost
 from agent_torch.compat.hardware import check_hardware, check_kind, why_unfit
 from agent_torch.facts.releases import FIRST, caps_for, flaws_of, nearest_release
-from agent_torch.facts.stack import COMPANIONS
-from agent_torch.model.choice import Build, Cause, Choice, Pick, Rejection, Source, Unfit
+from agent_torch.facts.stack import COMPANIONS, XLA
+from agent_torch.model.choice import Build, Cause, Choice, Pick, Rejection, Shortfall, Source, Unfit
 from agent_torch.model.contents import Contents
-from agent_torch.model.findings import Code, Finding
+from agent_torch.model.findings import Code, Finding, enumerated
 from agent_torch.model.versions import CPU, Backend, dotted, public_version, series
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
@@ -23,17 +23,24 @@ from agent_torch.projects.base import Part, Query
 
 def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) -> Choice | None:
     """Find the best choice among the index's wheels. ``lenient`` admits builds that probably do not run."""
-    idle: list[Choice] = []
+    lacking: list[Choice] = []
     passed_over: list[Rejection] = []
     for version in _allowed_versions(query):
-        choice = best_of(query, version, passed_over if idle else rejected, lenient=lenient)
-        if choice and not choice.wants_older:
-            rejected += passed_over
-            return choice
-        if choice:
-            idle.append(choice)
-            passed_over.append(Rejection(version, None, Cause.XLA, "it would leave the TPU idle"))
-    return next(iter(idle), None)
+        choice = best_of(query, version, passed_over if lacking else rejected, lenient=lenient)
+        # No package is worth a release that the driver has to compile for this GPU.
+        if choice is None or (lacking and choice.build and choice.build.fit.compiles):
+            continue
+        lacking.append(choice)
+        if not choice.shortfall:
+            break
+        passed_over.append(_passed_over(choice, version))
+    best = min(lacking, key=lambda choice: choice.shortfall, default=None)
+    if best and best.build and best is not lacking[0]:
+        chosen = best.build.version
+        rejected += [
+            each for each in passed_over if each.version > chosen or (each.version == chosen and each.build)
+        ]
+    return best
 
 
 def best_of(
@@ -92,7 +99,9 @@ def assemble(query: Query, build: Build, parts: Sequence[Part]) -> Choice:
     return Choice(
         picks=tuple(attrs.evolve(pick, added=pick.name not in request.projects) for pick in picks),
         spares=tuple(spare for part in parts for spare in part.spares),
-        wants_older=any(part.wants_older for part in parts),
+        shortfall=max((part.shortfall for part in parts), default=Shortfall.NONE),
+        lacking=tuple(project.name for project, part in zip(involved(query), parts) if part.shortfall),
+        displaced=frozenset(name for part in parts for name in part.displaced),
         build=build,
         xla_device=next((part.xla_device for part in parts if part.xla_device), None),
         recorded=request.recorded or nearest_release(want.version or build.version).pypi_backend(),
@@ -132,10 +141,9 @@ def _findings(build: Build, worker: Worker) -> Iterator[Finding]:
 
 
 def _best_complete(query: Query, builds: Sequence[Build], rejected: list[Rejection]) -> Choice | None:
-    """Take the first build for which no project falls back, else the first."""
+    """Take the first of the builds that cost the other packages least."""
     completed: dict[Build, list[Part]] = {}
     failed = set()
-    winner = None
     for build in builds:
         try:
             completed[build] = parts_for(query, build)
@@ -144,18 +152,38 @@ def _best_complete(query: Query, builds: Sequence[Build], rejected: list[Rejecti
             failed.add(build)
             continue
         if not any(part.fell_back for part in completed[build]):
-            winner = build
             break
-    winner = winner or next(iter(completed), None)
+    winner = min(completed, key=lambda build: _cost(completed[build]), default=None)
     if winner is None:
         return None
     for build in builds:
         if build is not winner and build not in failed:
-            reason = (
-                why_it_lost(query, build, winner) or f"more of the other packages have {winner.name} builds"
-            )
+            reason = why_it_lost(query, build, winner) or _better_served(query, completed, build, winner)
             rejected.append(Rejection(build.version, build, Cause.PREFERENCE, reason))
     return assemble(query, winner, completed[winner])
+
+
+def _cost(parts: Sequence[Part]) -> tuple[int, int]:
+    fallen = [part.shortfall for part in parts if part.fell_back]
+    return max(fallen, default=Shortfall.NONE), len(fallen)
+
+
+def _better_served(
+    query: Query, completed: Mapping[Build, Sequence[Part]], loser: Build, winner: Build
+) -> str:
+    rows = zip(involved(query), completed.get(loser, ()), completed[winner])
+    names = [project.name for project, lost, won in rows if _cost([lost]) > _cost([won])]
+    return f"{winner.name} suits {enumerated(names or ['the other packages'])} better"
+
+
+def _passed_over(choice: Choice, version: Version) -> Rejection:
+    """Why a release that runs has lost to an older one."""
+    names = enumerated(choice.lacking)
+    if XLA.name in choice.lacking:
+        return Rejection(version, None, Cause.XLA, "it would leave the TPU idle")
+    if choice.shortfall is Shortfall.IDLE:
+        return Rejection(version, None, Cause.COMPANION, f"{names} could not use the GPU beside it")
+    return Rejection(version, None, Cause.COMPANION, f"{names} would need another wheel, or a source build")
 
 
 def own_torch(query: Query) -> Choice:

@@ -25,7 +25,7 @@ _LASTING_CAUSES = {Cause.ACCELERATOR, Cause.PLATFORM, Cause.SETTING}
 
 def ways_out(query: Query, rejected: Sequence[Rejection], nearest: Sequence[Choice]) -> list[str]:
     """Hints for a refusal. ``nearest`` is what runs with this Python and all the listed packages."""
-    query, causes = attrs.evolve(query, reads=False), {each.cause for each in rejected}
+    query, causes = attrs.evolve(query, reads_kernels=False), {each.cause for each in rejected}
     if Cause.MISSING in causes or causes <= _LASTING_CAUSES:
         return []
     if causes & {Cause.PYTHON, Cause.COMPANION, Cause.XLA}:

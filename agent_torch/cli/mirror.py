@@ -14,7 +14,7 @@ from agent_torch.cli.resolve import read_requirements
 from agent_torch.downloads.progress import size_text
 from agent_torch.fleet.members import load_fleet
 from agent_torch.fleet.mirror import MirrorReport, Needed, estimate, mirror
-from agent_torch.fleet.mirror_folder import INDEX, STORAGE
+from agent_torch.fleet.mirror_folder import EXTENSION_HOSTS, INDEX, STORAGE
 from agent_torch.model.errors import InputError
 
 
@@ -74,6 +74,7 @@ def _lines(outcome: MirrorReport, root: Path, dry_run: bool) -> Iterator[str]:
         yield f"Serve {root} at some URL, or share it, and set on the workers:"
         yield f'  agent.package_manager.agent_torch.index_url: "URL/{INDEX}"'
         yield f'  agent.package_manager.agent_torch.storage_url: "URL/{STORAGE}"'
+        yield f'  agent.package_manager.agent_torch.extensions_url: "URL/{EXTENSION_HOSTS}"'
 
 
 def _amount(wheels: Sequence[Needed]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 DATA = Path(__file__).parent.parent / "data"
 SHIPPED_TABLE = DATA / "wheels.txt"
+EXTENSIONS_TABLE = DATA / "extensions.txt"
 NAMED_WORKERS = DATA / "workers"
 
 

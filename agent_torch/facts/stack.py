@@ -5,10 +5,14 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
-from typing import Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from agent_torch.facts import DATA
 from agent_torch.model.findings import Word
+from agent_torch.model.versions import Backend, dotted, overlap, series
 
 
 class Publisher(Word):
@@ -44,6 +48,42 @@ class ProjectFacts(NamedTuple):
     loose_numbering: bool = False
     ranges_from_pypi: bool = False
     cuda_on_pypi: Sequence[Mapping[str, str]] | None = None
+    systems: Sequence[str] = ()
+    on_other_systems: Sequence[str] = ()
+    brings: Sequence[str] = ()
+    # Extensions.
+    home: str = ""
+    page: str = ""
+    page_for: str = ""
+    runs_on: Sequence[str] = ()
+    oldest_gpu: str = "0"
+    pure: str | None = None
+    unusable: Sequence[Mapping[str, Any]] = ()
+    without_wheel: str = "build"
+    # Frameworks.
+    variants: Sequence[Mapping[str, Any]] = ()
+    holds: Mapping[str, str] = {}
+    follows: str | None = None
+
+    def exists_for(self, system: str, versions: SpecifierSet) -> bool:
+        """Whether some of these versions can be installed on an operating system."""
+        if not self.systems or system in self.systems:
+            return True
+        return any(overlap(versions, SpecifierSet(each)) for each in self.on_other_systems)
+
+    def page_of(self, torch: Version, backend: Backend) -> str | None:
+        """The address of the publisher's page for a build of torch, if it may have one."""
+        if not self.page or backend.kind == "rocm":
+            return None
+        name = str(backend) if backend.kind == "cuda" else "cpu"
+        parts = {"release": torch, "series": dotted(series(torch)), "backend": name}
+        path = self.page.format(**parts, gpu_folder="" if name == "cpu" else f"{name}/")
+        return self.home + path.replace("+", "%2B")
+
+    def held_torches(self, versions: SpecifierSet) -> dict[SpecifierSet, SpecifierSet]:
+        """For the known releases among these versions, the torch that they pin."""
+        rows = ((SpecifierSet(releases), SpecifierSet(torch)) for releases, torch in self.holds.items())
+        return {releases: torch for releases, torch in rows if overlap(versions, releases)}
 
 
 def _read(path: Path) -> ProjectFacts:
@@ -64,6 +104,7 @@ NEEDING_TORCH = ("torch", *(name for row in PROJECTS for name in row.need_torch)
 COMPANIONS = tuple(row.name for row in PROJECTS if row.kind == "companion")
 # torch, and the companions that load only beside the build that they were made for.
 FAMILY = ("torch", *(name for name in COMPANIONS if CHOSEN[name].required))
+EXTENSIONS = tuple(row.name for row in PROJECTS if row.kind == "extension")
 TRITONS = CHOSEN["triton"].names
 XLA = CHOSEN["torch-xla"]
 ROCM = "rocm"

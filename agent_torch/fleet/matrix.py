@@ -35,7 +35,7 @@ _QUEUE_HEADINGS = {
     Verdict.UNKNOWN: "Queues that may",
 }
 _NAMES_SHOWN = 3
-_SOURCES = {Source.PYPI: " (PyPI)", Source.OWN: " (yours)"}
+_SOURCES = {Source.PYPI: " (PyPI)", Source.OWN: " (yours)", Source.BUILD: " (source)"}
 
 
 @attrs.frozen

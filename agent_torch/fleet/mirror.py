@@ -10,9 +10,19 @@ import attrs
 from agent_torch.compat.tags import best_or_none
 from agent_torch.downloads.download import Downloader, for_each
 from agent_torch.downloads.progress import Progress
+from agent_torch.facts.stack import EXTENSIONS
 from agent_torch.fleet.matrix import answer_for
 from agent_torch.fleet.members import Fleet, Kind
-from agent_torch.fleet.mirror_folder import INDEX, STORAGE, Mirrored, MirrorFolder, path_for, writing
+from agent_torch.fleet.mirror_folder import (
+    EXTENSION_HOSTS,
+    INDEX,
+    STORAGE,
+    Mirrored,
+    MirrorFolder,
+    extension_path,
+    path_for,
+    writing,
+)
 from agent_torch.index.catalog import Catalog
 from agent_torch.index.layouts import quoted_address
 from agent_torch.model.choice import Build, Pick, Source
@@ -25,6 +35,8 @@ from agent_torch.model.versions import public_version
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
+
+_FROM_PYPI = (Source.PYPI, Source.BUILD)
 
 
 @attrs.frozen
@@ -122,12 +134,19 @@ class _InformedCatalog(Catalog):
         super().__init__(settings)
         self._folder = folder
         self._storage_url = quoted_address(settings.storage_url)
+        self._extensions_url = settings.extensions_url and quoted_address(settings.extensions_url)
 
-    def path_for(self, wheel: Wheel, nightly: bool) -> str:
+    def path_for(self, wheel: Wheel, nightly: bool) -> str | None:
+        """None for a wheel that the mirror does not take."""
+        if wheel.origin is Origin.FIND_LINKS:
+            return None
+        if wheel.name in EXTENSIONS:
+            return extension_path(wheel, self._extensions_url)
         return path_for(wheel, nightly=nightly, storage_url=self._storage_url)
 
     def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
-        metadata = metadata_in(self._folder.root / self.path_for(wheel, wheel.version.is_devrelease))
+        path = self.path_for(wheel, wheel.version.is_devrelease)
+        metadata = metadata_in(self._folder.root / path) if path else None
         return parse_requires(metadata) if metadata else super().requires(wheel)
 
 
@@ -168,10 +187,14 @@ class _Needs:
         required = {name for pick, plan in picks for name in self._dependencies(pick, plan)}
         return MirrorReport(
             wheels=wheels,
-            pins=sorted({f"{pick.name}=={pick.version}" for pick, _ in picks if pick.source is Source.PYPI}),
+            pins=sorted({_asked_of_pypi(pick) for pick, _ in picks if pick.source in _FROM_PYPI}),
             dependencies=sorted(required),
             own=sorted(
-                {pick.wheel.filename if pick.wheel else pick.name for pick, _ in picks if _is_own(pick)}
+                {
+                    pick.wheel.filename if pick.wheel else pick.name
+                    for pick, _ in picks
+                    if self._is_elsewhere(pick)
+                }
             ),
             warnings=list(dict.fromkeys(each for plan in self.plans.values() for each in _warnings(plan))),
             problems=self._problems,
@@ -179,16 +202,21 @@ class _Needs:
 
     def _gather(self, case: _Case, picks: Sequence[Pick], build: Build) -> None:
         for pick in picks:
-            if _is_own(pick) or pick.source is Source.PYPI:
+            if self._is_elsewhere(pick) or pick.source in _FROM_PYPI:
                 continue
             wheel = pick.wheel or self._from_its_page(pick, build, case.kind.worker)
             if not wheel:
                 self._problems.append(f"{case.label}: {pick.page} has no {pick} for this worker")
                 continue
             path = self._catalog.path_for(wheel, build.version.is_devrelease)
-            self.wheels.setdefault(path, wheel)
-            if pick.wheel:
+            if path:
+                self.wheels.setdefault(path, wheel)
+            if path and pick.wheel:
                 self.certain.add(path)
+
+    def _is_elsewhere(self, pick: Pick) -> bool:
+        """Whether it is the user's own, the operator's, or on an index of other people's builds."""
+        return pick.source is Source.OWN or bool(pick.wheel and not self._catalog.path_for(pick.wheel, False))
 
     def _from_its_page(self, pick: Pick, build: Build, worker: Worker) -> Wheel | None:
         """What an installer would take from the page that a find-links line names."""
@@ -202,7 +230,7 @@ class _Needs:
         return None
 
     def _dependencies(self, pick: Pick, plan: Plan) -> set[str]:
-        if pick.wheel is None or _is_own(pick):
+        if pick.wheel is None or self._is_elsewhere(pick):
             return set()
         needs = read_needs(self._catalog.requires(pick.wheel) or ())
         return {need.name for need in needs if need.applies_to(plan.worker)} - {
@@ -212,6 +240,10 @@ class _Needs:
 
 def _warnings(plan: Plan) -> list[Finding]:
     return [finding for finding in plan.findings if finding.level is Level.WARNING]
+
+
+def _asked_of_pypi(pick: Pick) -> str:
+    return f"{pick.name}=={pick.version}" if pick.version else pick.name
 
 
 def _is_own(pick: Pick) -> bool:
@@ -224,7 +256,10 @@ def _rehearsed(
     """With what a worker that has only the mirror would get, where the origin gave it something else."""
     top = root.absolute()
     settings = attrs.evolve(
-        settings, index_url=((top / INDEX).as_uri(),), storage_url=(top / STORAGE).as_uri()
+        settings,
+        index_url=((top / INDEX).as_uri(),),
+        storage_url=(top / STORAGE).as_uri(),
+        extensions_url=(top / EXTENSION_HOSTS).as_uri(),
     )
     catalog = Catalog(settings)
     problems, warnings = list(outcome.problems), list(outcome.warnings)

@@ -16,28 +16,33 @@ from urllib.parse import quote, unquote
 
 import attrs
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from agent_torch.downloads.download import Downloader, plain_filename
 from agent_torch.environment.locks import lock
+from agent_torch.facts.releases import releases
+from agent_torch.facts.stack import CHOSEN
 from agent_torch.index.bucket import LIBTPU, LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.model.choice import Pick
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
 from agent_torch.model.files import file_sha256, read_text, write_atomically
 from agent_torch.model.findings import Report
+from agent_torch.model.labels import Label, label_of
 from agent_torch.model.requires import field_values, metadata_in
 from agent_torch.model.stand_in import StandIn
-from agent_torch.model.versions import NEWEST, STAND_IN_SUFFIX, backend_named, dotted
-from agent_torch.model.wheel import Wheel
+from agent_torch.model.versions import CPU, NEWEST, STAND_IN_SUFFIX, backend_named, dotted, series
+from agent_torch.model.wheel import Wheel, wheel_at
 
 INDEX = "whl"
 STORAGE = "storage"
+EXTENSION_HOSTS = "extensions"
 
 _NIGHTLY = f"{INDEX}/nightly"
 _XLA_PAGE = f"{STORAGE}/{XLA_BUCKET}/index.html"
 _LIBTPU_PAGE = f"{STORAGE}/{LIBTPU_PAGES[0]}"
 # No part starts with a dot, so a path of this form stays inside the mirror.
-_PATH = re.compile(rf"(?:{INDEX}|{STORAGE})(?:/\w[\w.+!-]*)+\.(?:whl|tar\.gz)", re.ASCII)
+_PATH = re.compile(rf"(?:{INDEX}|{STORAGE}|{EXTENSION_HOSTS})(?:/\w[\w.+!-]*)+\.(?:whl|tar\.gz)", re.ASCII)
 
 MIRROR_FORMAT = 1
 MANIFEST = "mirror.json"
@@ -96,6 +101,18 @@ def path_for(wheel: Wheel, *, nightly: bool, storage_url: str) -> str:
     return f"{channel}/{wheel.backend}/{filename}" if wheel.backend else f"{channel}/{filename}"
 
 
+def extension_path(wheel: Wheel, extensions_url: str | None) -> str | None:
+    """Its publisher's host and whole path, since only the folder tells some builds apart.
+
+    None for another's build, which stays on its own index.
+    """
+    address, home = wheel.url.partition("?")[0], CHOSEN[wheel.name].home
+    if extensions_url and address.startswith(f"{extensions_url}/"):
+        address = f"https://{address[len(extensions_url) + 1 :]}"
+    path = f"{EXTENSION_HOSTS}/{unquote(address).partition('://')[2]}"
+    return path if home and address.startswith(home) and _PATH.fullmatch(path) else None
+
+
 def pages_for(wheels: Iterable[Mirrored]) -> Mapping[str, str]:
     """Each page's path and text. torch's come last: whoever sees a new torch finds what goes with it."""
     wheels = sorted(wheels, key=lambda wheel: (wheel.project == "torch", wheel.path))
@@ -103,7 +120,11 @@ def pages_for(wheels: Iterable[Mirrored]) -> Mapping[str, str]:
     links: dict[str, list[str]] = defaultdict(list)
     lists: dict[str, set[str]] = defaultdict(set)
     for wheel in wheels:
-        if wheel.path.startswith(STORAGE):
+        if wheel.path.startswith(EXTENSION_HOSTS):
+            pages = [
+                f"{EXTENSION_HOSTS}/{unquote(url).partition('://')[2]}" for url in _publishers_pages(wheel)
+            ]
+        elif wheel.path.startswith(STORAGE):
             pages = [_LIBTPU_PAGE if wheel.project in LIBTPU else _XLA_PAGE]
         else:
             indexes = _indexes_with(wheel, folders)
@@ -113,6 +134,19 @@ def pages_for(wheels: Iterable[Mirrored]) -> Mapping[str, str]:
         for page in pages:
             links[page].append(_link(wheel, page))
     return {path: _page(anchors) for path, anchors in {**lists, **links}.items()}
+
+
+def _publishers_pages(wheel: Mirrored) -> set[str]:
+    """The pages on which its publisher lists it: one for each release of its series of torch."""
+    file, row = wheel_at(quote(wheel.path)), CHOSEN.get(wheel.project)
+    label = label_of(file) if file else Label()
+    if row is None or not label.torch:
+        return set()
+    torches = [
+        Version(f"{dotted(label.torch)}.0"),
+        *(each for each in releases() if series(each) == label.torch),
+    ]
+    return {page for torch in torches if (page := row.page_of(torch, label.cuda or CPU))}
 
 
 def _indexes_with(wheel: Mirrored, folders: Iterable[str]) -> list[str]:

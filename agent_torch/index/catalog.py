@@ -31,6 +31,7 @@ from agent_torch.net.page_cache import PageCache
 from agent_torch.net.parallel import Background, in_parallel
 
 if TYPE_CHECKING:
+    from agent_torch.index.publishers import Publishers
     from agent_torch.index.table import Table
 
 _REFRESH = "refresh it with `agent-torch table build`"
@@ -164,6 +165,20 @@ class Catalog:
         recorded = self.facts.of(wheel)
         with self._lock:
             return recorded if recorded and recorded.backend else self._probes.contents(wheel)
+
+    @functools.cached_property
+    def publishers(self) -> Publishers:
+        from agent_torch.index.publishers import Publishers
+
+        def own_rows(project: str) -> Mapping[str, str]:
+            return self._table.releases(project) if self._settings.table else {}
+
+        return Publishers(self._settings, self._pages, own_rows)
+
+    def lacks(self, wheel: Wheel) -> bool:
+        """Whether its server says that it is not there. An outage says nothing."""
+        with self._lock:
+            return self._probes.is_absent(wheel.url)
 
     def yanked(self) -> list[Wheel]:
         """The wheels that the pages read so far have withdrawn."""

@@ -27,7 +27,7 @@ class WheelProbes:
         self._network = network
         self._cache = cache
         self._timeout = timeout
-        self._present: dict[str, bool] = {}
+        self._present: dict[str, bool | None] = {}
         self._contents: dict[str, Contents] = {}
         self._requires: dict[str, tuple[str, ...] | None] = {}
 
@@ -39,7 +39,7 @@ class WheelProbes:
                 self._present[url] = path.is_file()
                 continue
             entry = self._cache.load(f"head {url}")
-            self._present[url] = bool(entry and entry.content)
+            self._present[url] = bool(entry.content) if entry else None
             if not (entry and entry.fresh):
                 remote[url] = entry
         for url, outcome in self._network.fetch(
@@ -49,6 +49,10 @@ class WheelProbes:
                 self._present[url] = outcome is True
                 self._cache.store(f"head {url}", CacheEntry(outcome is True, _BRIEFLY))
         return {url for url in urls if self._present[url]}
+
+    def is_absent(self, url: str) -> bool:
+        self.present([url])
+        return self._present[url] is False
 
     def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
         if wheel.hashed_url not in self._requires:

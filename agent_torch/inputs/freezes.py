@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
 from agent_torch.facts.stack import FAMILY, is_torchs_library, library_kind
+from agent_torch.model.labels import label_in, label_of
 from agent_torch.model.line import Line
 from agent_torch.model.versions import Backend
 
@@ -49,6 +50,20 @@ def backend_of_runtime_pins(lines: Sequence[Line]) -> Backend | None:
     return Backend("xpu") if any(line.name in _ONLY_WITH_XPU for line in lines) else None
 
 
+def backend_of_other_lines(lines: Sequence[Line]) -> Backend | None:
+    """The CUDA that a compiled package's suffix, wheel or page names."""
+    for line in (line for line in lines if not is_torchs_library(line.name) and line.name not in FAMILY):
+        labels = [label_in(page) for page in line.values("--find-links")]
+        labels = [label for label in labels if label.torch]
+        if wheel := line.wheel:
+            labels.append(label_of(wheel))
+        elif "+" in line.versions:
+            labels.append(label_in(line.versions.partition("+")[2]))
+        if cuda := next((label.cuda for label in labels if label.cuda), None):
+            return cuda
+    return None
+
+
 def toolkit_of(line: Line) -> tuple[int, int] | None:
     """The CUDA toolkit that a pinned library belongs to, if its version tells."""
     if not line.name or library_kind(line.name) != "cuda" or not (version := line.pin):
@@ -62,11 +77,14 @@ def toolkit_of(line: Line) -> tuple[int, int] | None:
 class Users:
     """Told by the ``# via`` comments, and by the tables above."""
 
-    def __init__(self, requirements: Mapping[str, Line], *, locked: bool) -> None:
+    def __init__(self, requirements: Mapping[str, Line], *, gone: Collection[str], locked: bool) -> None:
+        """``gone``: listed projects that will not be installed as they are listed."""
+        self._gone = gone
         self._requirements = requirements
         spellings = [
             spelling
             for name, line in requirements.items()
+            if name not in gone
             for spelling in (name, *(f"{name}[{extra}]" for extra in line.extras))
         ]
         self._found: dict[str, str | None] = {}
@@ -89,7 +107,8 @@ class Users:
         # Beside a project, `-r requirements.in` may only mean that the input was a freeze.
         if via and all(user.startswith("-") for user in via):
             return "the file's author"
-        return next((user for user in via if not (user.startswith("-") or _comes_with_torch(user))), None)
+        users = (user for user in via if not user.startswith("-") and user not in self._gone)
+        return next((user for user in users if not _comes_with_torch(user)), None)
 
 
 def _comes_with_torch(name: str) -> bool:

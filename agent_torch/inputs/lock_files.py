@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 
 from agent_torch.compat.tags import best_or_none
 from agent_torch.facts.dependencies import known_wheels
-from agent_torch.facts.stack import FAMILY, in_stack
+from agent_torch.facts.stack import EXTENSIONS, FAMILY, in_stack
 from agent_torch.inputs.project_lines import (
     named_line,
     python_mismatch,
@@ -194,7 +194,8 @@ class LockFile:
 
     def _evenly_hashed(self, lines: list[Line], findings: list[Finding]) -> list[Line]:
         """Installers take hashes for all lines or for none. The stack's are looked up where they lack."""
-        bare = [line.name or line.code for line in lines if not (line.hashes or in_stack(line.name))]
+        unhashed = [line.name or line.code for line in lines if not line.hashes]
+        bare = [name for name in unhashed if name in EXTENSIONS or not in_stack(name)]
         if not bare:
             return lines
         if any(line.hashes for line in lines):

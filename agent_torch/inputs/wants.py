@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, PROJECTS, XLA
-from agent_torch.inputs.freezes import backend_of_runtime_pins
+from agent_torch.inputs.freezes import backend_of_other_lines, backend_of_runtime_pins
 from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, on_lts_channel
 from agent_torch.model.choice import Request, Want
 from agent_torch.model.credentials import hide_credentials, without_user_info
@@ -71,7 +71,7 @@ def request_from(
         name, is_superfluous = project_of(line), line.name == MISNAMED_TORCH and "torch" in names
         if name in _WANTED and not is_superfluous:
             found.setdefault(name, []).append(_want(line, name, settings, findings))
-    for need in needs:
+    for need in (*_undeclared_needs(lines, needs), *needs):
         if need.name in NEEDING_TORCH:
             findings += _add_need(found.setdefault(need.name, []), need)
     wants = {name: _merged(each) for name, each in found.items()}
@@ -82,6 +82,7 @@ def request_from(
     recorded = torch.backend or backend_of_runtime_pins(lines) or recorded
     if not (recorded or torch.required):
         recorded = next((wants[name].backend for name in FAMILY[1:] if name in wants), None)
+    recorded = recorded or backend_of_other_lines(lines)
     request = Request(
         wants=wants,
         projects=frozenset(name for line in lines if line.installs and (name := project_of(line))),
@@ -92,6 +93,17 @@ def request_from(
         lines=lines,
     )
     return request, findings
+
+
+def _undeclared_needs(lines: Sequence[Line], needs: Sequence[Need]) -> Iterator[Need]:
+    """What the facts say that these packages bring, before any metadata is read."""
+    listed = {line.name: line for line in lines if line.installs}
+    for row in (row for row in PROJECTS if row.brings or row.holds):
+        line = listed.get(row.name)
+        if line or any(need.name == row.name for need in needs):
+            yield from (Need(name, owner=row.name) for name in row.brings)
+        if line and not line.url and row.held_torches(line.need.versions):
+            yield Need("torch", owner=f"{_shown(line)} ({line.location})")
 
 
 def _problem_in(line: Line, worker: Worker) -> str | None:

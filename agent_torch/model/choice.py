@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Mapping, NamedTuple, Sequence
 
 import attrs
@@ -136,6 +137,14 @@ class Cause(Word):
     PREFERENCE = "preference"
 
 
+class Shortfall(enum.IntEnum):
+    """What a build that runs costs another package, from the least to the most."""
+
+    NONE = 0
+    SOURCE_BUILD = 1
+    IDLE = 2  # It cannot use the accelerator, or is left out.
+
+
 class Unfit(Exception):
     """A rule rules a build out. ``reason`` is a clause for people."""
 
@@ -257,7 +266,8 @@ class Choice:
     xla_device: tpu, cuda or cpu, if an XLA runtime is among the picks.
     recorded: the back end that the requirements were recorded with; PyPI's own if they do not tell.
     as_pinned: whether torch was pinned, and that very version was chosen.
-    wants_older: whether it leaves the accelerator idle, which an older release might not.
+    shortfall: the worst that it costs a package, which an older release might not. ``lacking`` names those.
+    displaced: the listed projects outside the stack whose lines give way to another flavour, or to none.
     moves: the versions that other lines must move to, since torch's release has moved.
     """
 
@@ -267,9 +277,11 @@ class Choice:
     xla_device: str | None = None
     recorded: Backend | None = None
     as_pinned: bool = False
-    wants_older: bool = False
+    shortfall: Shortfall = Shortfall.NONE
     caps: tuple[Cap, ...] = ()
     moves: tuple[Need, ...] = ()
+    lacking: tuple[str, ...] = ()
+    displaced: frozenset[str] = frozenset()
     rejected: tuple[Rejection, ...] = ()
     findings: tuple[Finding, ...] = ()
 

@@ -53,6 +53,7 @@ class Code(Word):
     PACKAGE_DROPPED = "package-dropped"
     PIN_NOT_KEPT = "pin-not-kept"
     RUNTIME_SKIPPED = "runtime-skipped"
+    SOURCE_BUILD = "source-build"
     VERSION_MOVED = "version-moved"
 
     def warning(self, message: str) -> Finding:

@@ -29,6 +29,8 @@ class Settings:
     index_url: tuple[str, ...] = attrs.field(default=(DEFAULT_INDEX_URL,), repr=False)
     storage_url: str = attrs.field(default=DEFAULT_STORAGE_URL, repr=False)
     find_links: tuple[str, ...] = attrs.field(default=(), repr=False)
+    extensions_url: str | None = attrs.field(default=None, repr=False)
+    extension_indexes: tuple[str, ...] = attrs.field(default=(), repr=False)
     table: str | None = None
     cache_dir: str = "~/.cache/agent-torch"
     timeout: float = 5.0

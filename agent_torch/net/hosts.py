@@ -15,6 +15,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 class Hosts:
     def __init__(self, settings: Settings) -> None:
         named = (*settings.index_url, settings.storage_url, *settings.find_links, *settings.extra_index_url)
+        named += (*settings.extension_indexes, *filter(None, [settings.extensions_url]))
         self._user_info = [(address(url), user_info_in(url)) for url in named]
         self._names = {host_of(base) for base, _ in self._user_info}
         if self._names.intersection(PYTORCH_HOSTS):

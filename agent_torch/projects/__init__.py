@@ -28,7 +28,20 @@ def project_named(name: str) -> Project:
 
 def involved(query: Query) -> list[Project]:
     """The projects that have a say in a choice, in the order of their picks."""
-    return [project_named(row.name) for row in PROJECTS if row.chosen and _is_involved(row, query)]
+    frameworks = _frameworks_among(query.request.projects)
+    rows = (row for row in PROJECTS if (_is_involved(row, query) if row.chosen else row.name in frameworks))
+    return [project_named(row.name) for row in rows]
+
+
+@functools.lru_cache(maxsize=16)
+def _frameworks_among(names: frozenset[str]) -> set[str]:
+    subjects = "".join(f"{name} \n" for name in names)
+    return {
+        row.name
+        for row in PROJECTS
+        if row.variants
+        if names.intersection(row.names) or (row.pattern and re.search(row.pattern, subjects, re.MULTILINE))
+    }
 
 
 def projects_for(line: Line, settings: Settings) -> Iterator[Project]:

@@ -12,13 +12,13 @@ from packaging.version import Version
 from agent_torch.facts.releases import nearest_release
 from agent_torch.facts.stack import PROJECTS, ProjectFacts
 from agent_torch.inputs.freezes import Users
-from agent_torch.model.choice import Build, Cap, Choice, Pick, Request, Source, Want
+from agent_torch.model.choice import Build, Cap, Choice, Pick, Request, Shortfall, Source, Want
 from agent_torch.model.contents import Contents, Kernels
-from agent_torch.model.entry import Entry, keep
-from agent_torch.model.findings import Code, Finding
+from agent_torch.model.entry import Entry, drop, keep
+from agent_torch.model.findings import Code, Finding, Word
 from agent_torch.model.line import Line
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
-from agent_torch.model.versions import Backend, has_usual_suffix, public_version
+from agent_torch.model.versions import NEWEST, Backend, has_usual_suffix, public_version, version_within
 from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
 
@@ -46,6 +46,15 @@ class Finder(Protocol):
 
     def table(self, project: str) -> Listing:
         """The static table's rows."""
+
+    def by_authors(self, project: str, page: str | None) -> Listing:
+        """A compiled package's wheels: those on a page of its publisher's, or else the table's."""
+
+    def by_others(self, project: str) -> Listing:
+        """Its wheels on ``extension_indexes``."""
+
+    def is_unmirrored(self, wheel: Wheel) -> bool:
+        """Whether it is a table row that ``extensions_url`` lacks."""
 
     def exists(self, wheel: Wheel) -> bool:
         """Whether a table row that the index does not list is there all the same."""
@@ -76,6 +85,13 @@ class Finder(Protocol):
         """The URL with the credentials that the installer needs for it."""
 
 
+class Lister(Word):
+    """What lists torch's wheels, as reasons name it."""
+
+    INDEX = "the index"
+    TABLE = "the static table"
+
+
 @attrs.frozen(kw_only=True)
 class Query:
     """One request for one worker.
@@ -85,7 +101,7 @@ class Query:
     neighbours: projects beside the request's own that the result must not disturb.
     nightly: whether wheels come from the nightly channel.
     from_table: the projects for which table rows count that the index does not list.
-    reads: whether a build that the facts lack is worth some megabytes, to read its kernels from its wheel.
+    reads_kernels: whether a build that the facts lack is worth some megabytes of its wheel.
     """
 
     request: Request
@@ -97,7 +113,7 @@ class Query:
     neighbours: frozenset[str] = frozenset()
     nightly: bool = False
     from_table: frozenset[str] = frozenset()
-    reads: bool = True
+    reads_kernels: bool = True
 
     @property
     def kind(self) -> str:
@@ -110,15 +126,14 @@ class Query:
         return [want for row in PROJECTS if row.chosen and (want := self.request.required(row.name))]
 
     @property
-    def source(self) -> str:
-        """Where the wheels are listed, for reasons."""
+    def source(self) -> Lister:
         listing = self.finder.listing("torch", self.nightly)
         origins = {wheel.origin for version in listing.versions[:1] for wheel in listing.wheels(version)}
-        return "the static table" if Origin.TABLE in origins else "the index"
+        return Lister.TABLE if Origin.TABLE in origins else Lister.INDEX
 
     def may_lack(self, torch: Version) -> bool:
         """Whether builds of a release may exist unlisted: only PyTorch's own pages have them all."""
-        if self.source == "the index":
+        if self.source is Lister.INDEX:
             return DEFAULT_INDEX_URL not in self.settings.index_url
         return torch > self.finder.complete_through
 
@@ -183,20 +198,28 @@ class Part:
     """What one project adds to a choice.
 
     fell_back: whether it could not follow the build as it was asked to, so that another build may be better.
-    wants_older: whether it leaves the accelerator idle, and might not with an older release.
+    shortfall, displaced: as for a choice.
     """
 
     picks: tuple[Pick, ...] = ()
     findings: tuple[Finding, ...] = ()
     caps: tuple[Cap, ...] = ()
     fell_back: bool = False
-    wants_older: bool = False
+    shortfall: Shortfall = Shortfall.NONE
     spares: tuple[Pick, ...] = ()
     xla_device: str | None = None
+    displaced: frozenset[str] = frozenset()
 
     @classmethod
     def left_alone(cls, want: Want) -> Part:
         return cls((Pick(name=want.name, version=want.pin, source=Source.OWN, wheel=want.wheel),))
+
+    @classmethod
+    def left_out(cls, query: Query, name: str, finding: Finding) -> Part:
+        """For a package that cannot work here. If another demands it, installers get a stand-in."""
+        needs = [need.versions for need in query.request.needs if need.name == name]
+        spare = Pick(name=name, version=version_within(*needs) or NEWEST, source=Source.WHEEL)
+        return cls(findings=(finding,), spares=(spare,) if needs else (), displaced=frozenset([name]))
 
     @classmethod
     def pinned(cls, name: str, version: Version) -> Part:
@@ -250,7 +273,8 @@ class Context:
 
     @functools.cached_property
     def users(self) -> Users:
-        return Users(self.requirements, locked=self.request.hash_locked)
+        displaced = self.choice.displaced if self.choice else ()
+        return Users(self.requirements, gone=displaced, locked=self.request.hash_locked)
 
     def torch_wins(self, line: Line, user: str | None, code: Code = Code.PACKAGE_DROPPED) -> Finding | None:
         """The warning for a pin that something else needs, and that has to give way."""
@@ -301,6 +325,8 @@ class Project:
 
     def rewrite(self, context: Context, line: Line) -> Entry:
         """Decide on a line of this project's that is none of the choice's picks."""
+        if context.choice and line.name in context.choice.displaced:
+            return drop(line, "it cannot work on this worker")
         return keep(line)
 
     def after_install(self, interpreter: Interpreter) -> str | None:

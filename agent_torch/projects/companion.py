@@ -21,7 +21,7 @@ from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.requires import declared
 from agent_torch.model.versions import CPU, NEWEST, Backend, has_usual_suffix, public_version, release_of
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import Part, Project, Query
+from agent_torch.projects.base import Lister, Part, Project, Query
 from agent_torch.projects.pairing import (
     could_pair,
     goes_with,
@@ -67,6 +67,9 @@ class Companion(Project):
             return Part.left_alone(want)
         if build.source is Source.INSTALLED and (present := query.installed(want)):
             return Part.kept(present)
+        if not self._exists_here(query, want):
+            lack = f"{want.asked} is left out: it has no wheel for {query.worker.os}"
+            return Part.left_out(query, self.name, Code.PACKAGE_DROPPED.warning(lack))
         if build.foreign:
             return self._beside_foreign(query, build, want)
         try:
@@ -86,8 +89,13 @@ class Companion(Project):
     def _want(self, query: Query) -> Want:
         return query.request.wants[self.name]
 
+    def _exists_here(self, query: Query, want: Want) -> bool:
+        return self.facts.exists_for(query.worker.os, want.specifier)
+
     def _holds_torch(self, query: Query, want: Want) -> bool:
         """Whether a mismatch rules a torch out. Against a pinned torch, only what pip would refuse too."""
+        if not self._exists_here(query, want):
+            return False
         if not query.request.torch.pin:
             return True
         if want.own:
@@ -202,7 +210,7 @@ def _by_what_pypi_links(query: Query, build: Build, want: Want, from_pypi: Part,
             else attrs.evolve(part, fell_back=True).with_findings(Code.LIMITED_SUPPORT.note(message))
         )
     reason = f"{unfit.reason}, and PyPI's loads only beside a CUDA {linked} build of torch"
-    is_ahead = version and query.source != "the index" and query.is_ahead_of_the_pages(want.name, version)
+    is_ahead = version and query.source is Lister.TABLE and query.is_ahead_of_the_pages(want.name, version)
     raise Unfit(Cause.MISSING if query.may_lack(build.version) or is_ahead else Cause.COMPANION, reason)
 
 

@@ -119,8 +119,12 @@ def url(value: object) -> str:
     return address.rstrip("/")
 
 
+def optional_urls(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(url(item) for item in items(value)))
+
+
 def urls(value: object) -> tuple[str, ...]:
-    addresses = tuple(dict.fromkeys(url(item) for item in items(value)))
+    addresses = optional_urls(value)
     if not addresses:
         raise ValueError("expected at least one URL")
     return addresses
@@ -157,6 +161,8 @@ KEYS: Mapping[str, Reader] = {
     "index_url": urls,
     "storage_url": url,
     "find_links": locations,
+    "extensions_url": url,
+    "extension_indexes": optional_urls,
     "table": path,
     "cache_dir": path,
     "timeout": seconds,

@@ -81,9 +81,8 @@ source = { git = "https://git.example/clip.git?subdirectory=lib&rev=main#abc123"
     member = '[[package]]\nname = "tools"\nversion = "1"\nsource = { editable = "tools" }\n'
     private = uv_package("acme", "2.0", registry="https://acme.example/simple")
     names = ", ".join(f'{{ name = "{name}" }}' for name in ("clip", "tools", "acme", "a", "b"))
-    plan = resolve(
-        {"uv.lock": uv_lock(names, checkout, member, private, uv_package("a", "1"), uv_package("b", "1"))}
-    )
+    others = (uv_package(name, "1") for name in "ab")
+    plan = resolve({"uv.lock": uv_lock(names, checkout, member, private, *others)})
     assert code(plan.text) == [
         "a==1",
         "acme @ https://files.example/acme-2.0-py3-none-any.whl",

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from agent_torch.facts.releases import xla_release, xla_releases
 from agent_torch.facts.stack import XLA, other_xla_user
-from agent_torch.model.choice import Build, Cap, Cause, Pick, Source, Unfit, Want
+from agent_torch.model.choice import Build, Cap, Cause, Pick, Shortfall, Source, Unfit, Want
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
@@ -143,7 +143,7 @@ def _optional_runtime(query: Query, build: Build) -> Part:
         part = _runtime(query, build)
     except Unfit as unfit:
         message = f"torch {build.version} gets no TPU runtime and will use the CPU: {unfit.reason}"
-        return Part(findings=(Code.IDLE_ACCELERATOR.warning(message),), wants_older=True)
+        return Part(findings=(Code.IDLE_ACCELERATOR.warning(message),), shortfall=Shortfall.IDLE)
     picks = (attrs.evolve(pick, optional=pick.name not in query.request.projects) for pick in part.picks)
     return attrs.evolve(part, picks=tuple(picks))
 

@@ -86,6 +86,8 @@ def _staged(entry: Entry, choice: Choice | None) -> Entry:
         return entry
     if choice and entry.pick in choice.spares:
         return attrs.evolve(entry, stage=Stage.SPARE)
+    if entry.pick and entry.pick.source is Source.BUILD:
+        return attrs.evolve(entry, stage=Stage.BUILD)
     if entry.pick and entry.pick.optional:
         return attrs.evolve(entry, stage=Stage.OPTIONAL)
     is_built = "${" in line.versions or (line.url is not None and line.wheel is None)

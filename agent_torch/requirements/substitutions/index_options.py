@@ -16,9 +16,7 @@ from agent_torch.model.versions import Backend, backend_named
 from agent_torch.projects.base import Substitution
 
 # The index has a build of each for every back end, and we do not choose it.
-_FOUND_BY_THE_INSTALLER = re.compile(
-    r"fbgemm-gpu(-genai)?|torchrec|torch-tensorrt|torchrl|torchcomms|executorch"
-)
+_FOUND_BY_THE_INSTALLER = re.compile(r"fbgemm-gpu-genai|torch-tensorrt|torchrl|torchcomms|executorch")
 
 
 class IndexOptions(Substitution):

@@ -7,11 +7,12 @@ from typing import Iterator, Sequence
 import attrs
 
 from agent_torch.facts.stack import FAMILY
+from agent_torch.inputs.locations import is_elsewhere
 from agent_torch.inputs.wants import project_of
 from agent_torch.model.choice import Choice, Pick, Source
 from agent_torch.model.entry import Entry, add, drop, keep, replace
 from agent_torch.model.errors import NoBuildError
-from agent_torch.model.findings import Code
+from agent_torch.model.findings import Code, spelled
 from agent_torch.model.line import Line, Option, hash_options, option_line, requirement_line
 from agent_torch.projects.base import Context, Substitution
 
@@ -47,7 +48,7 @@ class Picks(Substitution):
             if pick.source.is_given:
                 continue
             main = self._main[pick.name]
-            if pick.version and not main:
+            if not main and (pick.version or pick.source is Source.BUILD):
                 yield attrs.evolve(add(self._line(pick, ""), self._reason(pick)), pick=pick)
             if context.request.hash_locked and not (pick.version or (main and context.as_recorded)):
                 raise _no_hash(pick)
@@ -68,6 +69,8 @@ class Picks(Substitution):
             return replace(line, pin, f"{pick} is installed already, but its extras may not be")
         if pick.source is Source.OWN:
             return _own(pick, line)
+        if pick.source is Source.BUILD:
+            return self._built(pick, line)
         if pick.version is None:
             is_unchanged = self.context.as_recorded and not line.url
             return keep(line) if is_unchanged else drop(line, f"{self.context.torch} pins its own")
@@ -75,6 +78,13 @@ class Picks(Substitution):
         if _is_its_pin(pick, line) and extras == list(line.extras) and not lacks_hash:
             return keep(line)
         return replace(line, self._line(pick, line.marker), self._reason(pick))
+
+    def _built(self, pick: Pick, line: Line) -> Entry:
+        """The line stays, unless it names a wheel, a page or a suffix, or a folder that is not here."""
+        names_a_build = line.wheel or "+" in line.versions or line.values("--find-links")
+        if not (names_a_build or is_elsewhere(line)):
+            return keep(line)
+        return replace(line, self._line(pick, line.marker), f"it is built against {self.context.torch}")
 
     def _other(self, pick: Pick, line: Line) -> Entry:
         """Drop a second line or a constraint, which pip's legacy resolver does not take beside a URL."""
@@ -100,7 +110,9 @@ class Picks(Substitution):
         if pick.source is Source.WHEEL and pick.wheel:
             url = self.context.query.finder.authorized(pick.wheel.hashed_url)
             return requirement_line(pick.name, url=url, extras=extras, marker=marker, options=hashes)
-        return requirement_line(pick.name, f"=={pick.version}", extras=extras, marker=marker, options=hashes)
+        want = self.context.request.wants.get(pick.name)
+        versions = f"=={pick.version}" if pick.version else spelled("", want.range) if want else ""
+        return requirement_line(pick.name, versions, extras=extras, marker=marker, options=hashes)
 
     def _hashes(self, pick: Pick) -> Sequence[Option]:
         from agent_torch.requirements.locked import hashes_of

@@ -1,0 +1,193 @@
+"""Packages that link torch's C++ API, and that their authors publish elsewhere than on PyPI.
+
+Each gets the first of these: the one that is there, the user's own wheel, a prebuilt wheel for this very
+build, a source build. One that cannot work on the worker is left out.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Iterator, Mapping, Sequence
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.compat.tags import fits
+from agent_torch.facts.releases import has_cxx11_abi
+from agent_torch.model.choice import Build, Pick, Shortfall, Source, Want
+from agent_torch.model.entry import Entry, drop, keep, replace
+from agent_torch.model.findings import Code, Finding, enumerated
+from agent_torch.model.labels import Label, label_of
+from agent_torch.model.line import Line, option_line
+from agent_torch.model.versions import CPU, dotted, numbers, public_version, series
+from agent_torch.model.wheel import Listing, Origin, Wheel
+from agent_torch.model.worker import Worker
+from agent_torch.projects.base import Context, Part, Project, Query
+
+
+class Extension(Project):
+    def table_pages(self, query: Query, pin: Version) -> Sequence[str]:
+        return ()
+
+    def select(self, query: Query, build: Build) -> Part:
+        want = query.request.wants[self.name]
+        if build.source is Source.INSTALLED and (present := query.installed(want)):
+            return Part.kept(present)
+        if want.own and not want.wheel:
+            return self._from_source(want)
+        if want.own and want.wheel:
+            return self._with_own_wheel(query, build, want, want.wheel)
+        return self._by_version(query, build, want)
+
+    def rewrite(self, context: Context, line: Line) -> Entry:
+        if not line.is_options:
+            return super().rewrite(context, line)
+        # The page of another build would offer the installer a wheel that does not load.
+        pick = context.pick(self.name)
+        if pick is None or pick.source is Source.OWN:
+            return keep(line)
+        others = [each for each in line.options if not re.search(self.facts.pattern or "", each.value)]
+        reason = f"{self.name} is chosen for {context.torch}"
+        return replace(line, option_line(*others), reason) if others else drop(line, reason)
+
+    def _with_own_wheel(self, query: Query, build: Build, want: Want, wheel: Wheel) -> Part:
+        """Keep it if it fits. If not, another build is better; failing that, it is chosen by its version."""
+        label = label_of(wheel)
+        if _suits(label, build) or build.backend is None:
+            is_mirrored = (
+                query.settings.extensions_url and self.facts.home and wheel.url.startswith(self.facts.home)
+            )
+            mirrored = self._prebuilt(query, build, want) if is_mirrored else None
+            return Part((Pick.of(mirrored),)) if mirrored else Part.left_alone(want)
+
+        part = self._by_version(query, build, attrs.evolve(want, own=False, wheel=None))
+        message = f"{want.asked} is chosen again by its version: it is built for {label}"
+        shortfall = max(part.shortfall, Shortfall.SOURCE_BUILD)
+        return attrs.evolve(part, fell_back=True, shortfall=shortfall).with_findings(
+            Code.LINE_MENDED.warning(message)
+        )
+
+    def _by_version(self, query: Query, build: Build, want: Want) -> Part:
+        if self.facts.pure and want.version and want.version in SpecifierSet(self.facts.pure):
+            return self._from_source(want)
+        if obstacle := self._obstacle(query, build):
+            return Part.left_out(query, self.name, _dropped(want, obstacle))
+        if wheel := self._prebuilt(query, build, want):
+            # Another CUDA minor loads, but is not what its authors have tested.
+            is_inexact = label_of(wheel).cuda not in (None, build.backend)
+            return Part((Pick.of(wheel),), tuple(self._idleness(wheel, build)), fell_back=is_inexact)
+
+        torch = f"torch {build.version} {build.name}"
+        lack = f"no wheel of it is known for {torch} with Python {query.worker.python_name}"
+        if self.facts.without_wheel == "drop":
+            part = Part.left_out(query, self.name, _dropped(want, lack))
+        elif self.facts.without_wheel == "pypi":
+            part = Part.pinned(self.name, want.version) if want.version else Part()
+            part = part.with_findings(
+                Code.FOREIGN_BUILD.warning(f"{want.asked} is left to the installer: {lack}")
+            )
+        else:
+            note = Code.SOURCE_BUILD.note(f"{want.asked} is built from source, which can take long: {lack}")
+            part = self._from_source(want).with_findings(note)
+        return attrs.evolve(part, fell_back=True, shortfall=Shortfall.SOURCE_BUILD)
+
+    def _from_source(self, want: Want) -> Part:
+        return Part((Pick(name=self.name, version=want.version, source=Source.BUILD),))
+
+    def _obstacle(self, query: Query, build: Build) -> str | None:
+        """Why neither a wheel nor a source build could work."""
+        kind = build.backend.kind if build.backend else query.kind
+        if self.facts.runs_on and kind not in self.facts.runs_on:
+            return f"it needs a {enumerated(self.facts.runs_on, 'or')} build of torch"
+        newest = max(_capabilities(query.worker), default=None)
+        if kind == "cuda" and newest and newest < numbers(self.facts.oldest_gpu):
+            return (
+                f"it needs compute capability {self.facts.oldest_gpu}, and this worker has {dotted(newest)}"
+            )
+        return None
+
+    def _prebuilt(self, query: Query, build: Build, want: Want) -> Wheel | None:
+        """The newest wanted release's wheel, from the first source that has one."""
+        for listing in self._listings(query, build):
+            for version in filter(want.allows, listing.versions):
+                if version.is_prerelease and not want.pin:
+                    continue
+                wheels = [each for each in listing.wheels(version) if self._is_usable(query, build, each)]
+                for wheel in sorted(wheels, key=lambda each: _closeness(label_of(each), build), reverse=True):
+                    if not query.finder.is_unmirrored(wheel):
+                        return wheel
+        return None
+
+    def _listings(self, query: Query, build: Build) -> Iterator[Listing]:
+        yield query.finder.local(self.name)
+        # No published wheel links against a vendor's build or a nightly.
+        if build.backend and not (build.foreign or build.version.is_prerelease):
+            if build.version in SpecifierSet(self.facts.page_for):
+                yield query.finder.by_authors(self.name, self.facts.page_of(build.version, build.backend))
+            yield query.finder.by_others(self.name)
+
+    def _is_usable(self, query: Query, build: Build, wheel: Wheel) -> bool:
+        label = label_of(wheel)
+        if not fits(wheel, query.worker) or (query.request.hash_locked and not wheel.sha256):
+            return False
+        # The operator's own builds need no label. Anyone else's must say what they are for.
+        if wheel.origin is Origin.FIND_LINKS:
+            return _suits(label, build)
+        is_of_its_kind = label.kind == _wheel_kind(build) or (not label.kind and query.worker.os == "macos")
+        if not (label.torch and is_of_its_kind and _suits(label, build)):
+            return False
+        return not any(_is_ruled_out(rule, wheel, build, query.worker) for rule in self.facts.unusable)
+
+    def _idleness(self, wheel: Wheel, build: Build) -> Iterator[Finding]:
+        if label_of(wheel).kind == "cpu" and build.backend and build.backend != CPU:
+            yield Code.IDLE_ACCELERATOR.warning(
+                f"{self.name} has no {build.backend} build, and will use the CPU"
+            )
+
+
+PROJECT = Extension
+
+
+def _wheel_kind(build: Build) -> str:
+    """No extension builds for Intel's GPUs, so there its CPU wheel is the best."""
+    return build.backend.kind if build.backend and build.backend.kind != "xpu" else "cpu"
+
+
+def _suits(label: Label, build: Build) -> bool:
+    """Whether nothing that the label says is against the build. Another CUDA minor loads."""
+    toolkit = build.backend.toolkit if build.backend else ()
+    return (
+        label.torch in ((), series(build.version))
+        and (label.kind in ("", _wheel_kind(build)) or build.backend is None)
+        and (label.kind != "cuda" or not toolkit or label.toolkit[:1] == toolkit[:1])
+        and (build.foreign or label.cxx11_abi in (None, has_cxx11_abi(build)))
+    )
+
+
+def _closeness(label: Label, build: Build) -> tuple[object, ...]:
+    """The same toolkit is best, then the newest that is not newer than torch's."""
+    toolkit = build.backend.toolkit if build.backend else ()
+    return label.toolkit <= toolkit, label.toolkit
+
+
+def _is_ruled_out(rule: Mapping[str, Any], wheel: Wheel, build: Build, worker: Worker) -> bool:
+    """Whether all the conditions of a row of ``unusable`` hold."""
+    conditions = [
+        public_version(wheel.version) in SpecifierSet(rule["versions"]),
+        build.version in SpecifierSet(rule.get("torch", "")),
+        rule.get("cxx11_abi") in (None, has_cxx11_abi(build)),
+    ]
+    if "below_glibc" in rule:
+        conditions.append(numbers(worker.glibc or "0") < numbers(rule["below_glibc"]))
+    if "from_gpu" in rule:
+        conditions.append(any(each >= numbers(rule["from_gpu"]) for each in _capabilities(worker)))
+    return all(conditions)
+
+
+def _capabilities(worker: Worker) -> list[tuple[int, ...]]:
+    return [numbers(device) for device in worker.devices] if worker.accelerator == "cuda" else []
+
+
+def _dropped(want: Want, obstacle: str) -> Finding:
+    return Code.PACKAGE_DROPPED.warning(f"{want.asked} is left out: {obstacle}")
