@@ -14,11 +14,10 @@ from typing import Any, Iterator, Mapping
 import attrs
 
 _IDENTITY = b"\x7fELF\x02\x01"
-_HEADER = struct.Struct(
-    "<18xH12xQQ6xHHHH2x"
-)  # machine, offsets, then size and count of segments and sections
+# The machine; where segments and sections are, and how many; which section holds the sections' names.
+_HEADER = struct.Struct("<18xH12xQQ8xH2xHH")
 _SEGMENT = struct.Struct("<I4xQQ8xQ16x")  # type, offset, address, size in the file
-_SECTION = struct.Struct("<4xI16xQQ24x")  # type, offset, size
+_SECTION = struct.Struct("<II16xQQ24x")  # name, type, offset, size
 _DYNAMIC = struct.Struct("<qQ")  # tag, value
 _SYMBOL = struct.Struct("<IBxH16x")  # name, binding and type, section
 _VERSIONS_OF_FILE = struct.Struct("<4xIII")  # file, first version, next file
@@ -26,7 +25,7 @@ _VERSION_NEEDED = struct.Struct("<4xH2xII")  # flags, name, next
 _VERSION_DEFINED = struct.Struct("<12xII")  # names, next
 _NAME = struct.Struct("<I")
 
-_PT_LOAD, _PT_DYNAMIC, _SHT_DYNSYM = 1, 2, 11
+_PT_LOAD, _PT_DYNAMIC, _SHT_NOBITS, _SHT_DYNSYM = 1, 2, 8, 11
 _DT_NULL, _DT_NEEDED, _DT_STRTAB, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 0, 1, 5, 14, 15, 29
 _DT_VERDEF, _DT_VERNEED = 0x6FFFFFFC, 0x6FFFFFFE
 _STB_LOCAL, _STB_GLOBAL, _VER_FLG_WEAK = 0, 1, 2
@@ -63,12 +62,12 @@ class Symbols:
 
 
 def read_linkage(path: Path) -> Linkage:
-    with _mapped(path) as data:
+    with mapped(path) as data:
         return parse_linkage(data)
 
 
 def read_symbols(path: Path) -> Symbols:
-    with _mapped(path) as data:
+    with mapped(path) as data:
         return parse_symbols(data)
 
 
@@ -97,6 +96,20 @@ def parse_symbols(data: bytes | mmap.mmap) -> Symbols:
     return Symbols(frozenset(exported), frozenset(required))
 
 
+def find_section(data: bytes | mmap.mmap, name: str) -> range | None:
+    """The positions of a section's bytes, which are none if its content is kept outside the file."""
+    return _File(data).section(name)
+
+
+def is_elf(path: Path) -> bool:
+    """Whether a file starts like those that we read, however it goes on."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(len(_IDENTITY)) == _IDENTITY
+    except OSError:
+        return False
+
+
 def _versions_needed(file: _File) -> Iterator[tuple[str, frozenset[str]]]:
     for position, (library, first, _) in file.chain(_VERSIONS_OF_FILE, file.offset_of(_DT_VERNEED)):
         versions = [version for _, version in file.chain(_VERSION_NEEDED, position + first)]
@@ -110,7 +123,8 @@ def _versions_defined(file: _File) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _mapped(path: Path) -> Iterator[mmap.mmap]:
+def mapped(path: Path) -> Iterator[mmap.mmap]:
+    """A file's bytes, of which only those that are used get read."""
     try:
         with open(path, "rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -130,9 +144,8 @@ class _File:
             raise ElfError("it is not a 64-bit little-endian ELF file")
         self._data = data
         self._budget = _MAX_READS_PER_BYTE * len(data)
-        self.machine, segments_at, self._sections_at, _, count, _, self._section_count = self.record(
-            _HEADER, 0
-        )
+        header = self.record(_HEADER, 0)
+        self.machine, segments_at, self._sections_at, count, self._section_count, self._names_index = header
         segments = list(self._table(_SEGMENT, segments_at, count * _SEGMENT.size))
         self._loaded = [segment[1:] for segment in segments if segment[0] == _PT_LOAD]
         if any(offset + size > len(data) for offset, _, size in self._loaded):
@@ -156,11 +169,24 @@ class _File:
             position = position + record[-1] if record[-1] else None
 
     def symbols(self) -> Iterator[tuple[Any, ...]]:
-        for kind, offset, size in self._table(
-            _SECTION, self._sections_at, self._section_count * _SECTION.size
-        ):
+        for _, kind, offset, size in self._sections():
             if kind == _SHT_DYNSYM:
                 yield from self._table(_SYMBOL, offset, size)
+
+    def section(self, name: str) -> range | None:
+        sections = self._sections()
+        if self._names_index >= len(sections):
+            return None
+        names, wanted = self._bytes(*sections[self._names_index][2:]), f"{name}\0".encode()
+        for name_at, kind, offset, size in sections:
+            if not names.startswith(wanted, name_at):
+                continue
+            if kind == _SHT_NOBITS:
+                return range(0)
+            if offset + size > len(self._data):
+                raise ElfError("it is cut short")
+            return range(offset, offset + size)
+        return None
 
     def offset_of(self, tag: int) -> int | None:
         """Where in the file the table of a dynamic entry lies."""
@@ -180,6 +206,9 @@ class _File:
             raise ElfError("it is damaged: it has no string table")
         start = min(self._strings_at + index, len(self._data))
         return self._bytes(start, self._data.find(b"\0", start) - start).decode(errors="replace")
+
+    def _sections(self) -> list[tuple[Any, ...]]:
+        return list(self._table(_SECTION, self._sections_at, self._section_count * _SECTION.size))
 
     def _table(self, layout: struct.Struct, position: int, size: int) -> Iterator[tuple[Any, ...]]:
         return layout.iter_unpack(self._bytes(position, size - size % layout.size))
