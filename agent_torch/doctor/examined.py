@@ -64,9 +64,15 @@ def examine(python: str, worker: Worker, environ: Mapping[str, str]) -> Examined
 
 @attrs.frozen
 class Result:
-    """``check`` is a stable name for programs. Every warning and failure has a ``fix``."""
+    """What one check has found.
+
+    check: a stable name for programs.
+    fix: every warning and failure has one.
+    optional: it is about an extension's part that torch, its companions and XLA load without.
+    """
 
     check: str
     status: Status
     message: str
     fix: str | None = None
+    optional: bool = False

@@ -4,24 +4,46 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Collection, Iterator, Sequence
+
+import attrs
 
 from agent_torch.compat.elf import ElfError, read_symbols
 from agent_torch.doctor.examined import Examined, Result, Status
-from agent_torch.doctor.loader import Loader, Problem
-from agent_torch.environment.distributions import Distribution
+from agent_torch.doctor.gpu_code import check_kernels
+from agent_torch.doctor.loader import Loader, Problem, is_gpu_library, is_torch_library
+from agent_torch.doctor.shared_objects import Extension, are_alternatives, find_extensions, matching_files
 from agent_torch.facts.releases import FIRST
-from agent_torch.facts.stack import PROJECTS
+from agent_torch.facts.stack import CHOSEN, COMPANIONS, FAMILY
+from agent_torch.model.findings import abridged
+from agent_torch.model.wheel import Installed
 
-# The files that importing each package loads, in order. Optional ones, such as codecs, are left out.
+# The files that importing torch loads, in order.
 _TORCH_FILES = ("torch/lib/libtorch_global_deps.so", "torch/_C.*so")
-_XLA_SHIM = "_XLAC_cuda_functions.*so"
-_EXTENSIONS = {row.name: row.libraries for row in PROJECTS if row.libraries}
 # torch opens these folders by itself when the loader fails, wherever on sys.path they lie.
 _RUNTIME_FOLDERS = ("nvidia/*/lib", "cusparselt/lib", "_rocm_sdk*/lib", "_rocm_sdk*/lib/*/lib")
 # Names in torch's C++ namespaces (with their vtables, type info and thunks), and its stable C interface.
-_TORCH_SYMBOL = re.compile(r"_Z(T[VISHW]|Thn\d+_)?N[KRO]*(2at|3c10|5torch|6caffe2)|(aoti_)?torch_")
-_CUDA_LIBRARY = re.compile(r"lib(cu[a-zA-Z]+|nccl|nv[a-zA-Z_]+)\.so")
+_TORCH_SYMBOL = re.compile(r"_Z(T[VISHW]|Thn\d+_)?N[KRO]*(2at|3c10|4c10d|5torch|6caffe2)|(aoti_)?torch_")
+_NAMES_A_TORCH = re.compile(r"torch[-_]?\d")
+
+
+@attrs.frozen
+class _Trial:
+    """What loading one file would come to.
+
+    wanted: the torch symbols that it uses; ``missing`` are those that nothing defines.
+    unread: why its symbols are unknown.
+    """
+
+    file: Path
+    problems: Sequence[Problem]
+    wanted: frozenset[str] = frozenset()
+    missing: frozenset[str] = frozenset()
+    unread: str | None = None
+
+    @property
+    def loads(self) -> bool:
+        return not (self.problems or self.missing)
 
 
 def check_linking(environment: Examined) -> Iterator[Result]:
@@ -30,7 +52,7 @@ def check_linking(environment: Examined) -> Iterator[Result]:
         if environment.torch_kind == "xpu":
             yield Result("xccl", "skipped", "XCCL exists only on Linux")
         return
-    torch_files = _files(environment.distributions["torch"], _TORCH_FILES)
+    torch_files = matching_files(environment.distributions["torch"], _TORCH_FILES)
     if not torch_files:
         yield Result("libraries", "skipped", "torch has no native library beside its metadata")
         return
@@ -46,62 +68,124 @@ def check_linking(environment: Examined) -> Iterator[Result]:
         yield from _findings("torch", problems, "failed", environment)
     else:
         yield Result("libraries", "ok", "torch finds every library that it needs")
-        for name in _EXTENSIONS:
-            if name in environment.distributions:
-                yield from _check_extension(environment.distributions[name], loader, environment)
+        for extension in find_extensions(environment):
+            yield from _check_extension(extension, loader, environment)
     if environment.xla_device == "cuda":
         yield _check_cudnn(loader)
     if environment.torch_kind == "xpu":
         yield _check_xccl(loader, environment)
 
 
-def _check_extension(distribution: Distribution, loader: Loader, environment: Examined) -> Iterator[Result]:
-    package = distribution.installed
-    files = _files(distribution, _EXTENSIONS[package.name])
-    if not files:
-        return
-    # torch_xla 2.5 to 2.8 first load stand-ins for torch's CUDA functions, unless CUDA works.
-    has_cuda = environment.torch_kind == environment.worker.accelerator == "cuda"
-    shims = _files(distribution, [_XLA_SHIM]) if package.name == "torch-xla" and not has_cuda else []
-    # An image's package that the environment merely inherits may never be imported.
-    unused = package.inherited and not environment.torch.inherited
-    status: Status = "warning" if unused else "failed"
-
-    problems = [problem for file in (*shims, *files) for problem in loader.load(file)]
-    yield from _findings(package.name, problems, status, environment)
-    if any(problem.kind == "damaged" or _is_torch_library(problem.library) for problem in problems):
-        return
-    try:
-        required = {symbol for file in files for symbol in read_symbols(file).required}
-    except ElfError as error:
-        yield Result("symbols", "skipped", f"the symbols of {package.name} cannot be read: {error}")
-        return
-    wanted = frozenset(filter(_TORCH_SYMBOL.match, required))
-    pair = f"{package.name} {package.version}", f"torch {environment.torch.version}"
-    if missing := loader.unresolved(wanted):
-        message = f"{pair[0]} was not built for {pair[1]}, which lacks {len(missing)} of its symbols"
-        fix = _pairing_fix(package.name, environment)
-        if environment.torch.cxx11_abi is not None and environment.torch.cxx11_abi != _uses_cxx11(wanted):
-            message, fix = f"{message}; their C++ ABIs differ", f"{fix}, from 2.7 on or of the same ABI"
-        yield Result("symbols", status, f"{message} (undefined symbol: {min(missing)})", fix)
+def _check_extension(extension: Extension, loader: Loader, environment: Examined) -> Iterator[Result]:
+    parts = [[_try(file, extension, loader) for file in part] for part in extension.parts]
+    faulty = [trial for part in parts for trial in _without_alternative(part)]
+    status = _severity(extension, faulty, environment)
+    problems = [problem for trial in faulty for problem in trial.problems]
+    lost = [part for part in parts if all(trial.problems for trial in part)]
+    # Where most of a package loads, the rest is probably loaded on demand: a codec, or one back end's code.
+    if extension.is_listed or 2 * len(lost) > len(parts):
+        results = list(_findings(extension.name, problems, status, environment))
     else:
-        yield Result("symbols", "ok", f"{pair[0]} links against {pair[1]} ({len(wanted)} symbols)")
+        problems = [problem for problem in problems if not _is_for_plugin(problem)]
+        results = list(_findings(extension.name, problems, "warning", environment, in_part=True))
+
+    loading = [trial for part in parts for trial in part if trial.loads]
+    results += _check_symbols(extension, faulty, loading, status, environment)
+    for result in results:
+        yield attrs.evolve(result, optional=not extension.is_listed)
+    yield from check_kernels(extension.package, [trial.file for trial in loading], status, environment)
 
 
-def _uses_cxx11(symbols: frozenset[str]) -> bool:
-    return any("cxx11" in symbol for symbol in symbols)
+def _try(file: Path, extension: Extension, loader: Loader) -> _Trial:
+    """Load a file right after torch, so that no other extension's libraries hide its faults."""
+    loader = loader.branch(extension.preloadable)
+    problems = [problem for each in (*extension.shims, file) for problem in loader.load(each)]
+    if any(problem.kind == "damaged" or is_torch_library(problem.library) for problem in problems):
+        return _Trial(file, problems)
+    try:
+        wanted = frozenset(filter(_TORCH_SYMBOL.match, read_symbols(file).required))
+    except ElfError as error:
+        return _Trial(file, problems, unread=str(error))
+    missing = loader.unresolved(wanted, extension.siblings)
+    if missing and any(map(_may_define_symbols, problems)):
+        return _Trial(file, problems)
+    return _Trial(file, problems, wanted, missing)
 
 
-def _is_torch_library(name: str) -> bool:
-    return name.startswith(("libtorch", "libc10"))
+def _may_define_symbols(problem: Problem) -> bool:
+    """Whether an absent library may be what adds the missing names to torch's namespaces."""
+    return _is_for_plugin(problem) and not problem.library.startswith(("libpython", "libcuda.so"))
 
 
-def _files(distribution: Distribution, patterns: Sequence[str]) -> list[Path]:
-    return [path for pattern in patterns for path in sorted(distribution.folder.glob(pattern))]
+def _is_for_plugin(problem: Problem) -> bool:
+    """Whether it is the lack of a library that has nothing to do with torch's build, such as FFmpeg's."""
+    return problem.kind == "missing" and not _is_of_backend(problem.library)
+
+
+def _is_of_backend(library: str) -> bool:
+    return is_torch_library(library) or is_gpu_library(library)
+
+
+def _without_alternative(part: Sequence[_Trial]) -> list[_Trial]:
+    """The files of a part that do not load and have no stand-in. Of alternatives, the nearest to loading."""
+    if not are_alternatives([trial.file for trial in part]):
+        return [trial for trial in part if not trial.loads]
+    nearest = min(part, key=lambda trial: (len(trial.problems), len(trial.missing)))
+    return [] if nearest.loads else [nearest]
+
+
+def _severity(extension: Extension, faulty: Sequence[_Trial], environment: Examined) -> Status:
+    # An image's package that the environment merely inherits may never be imported.
+    if extension.package.inherited and not environment.torch.inherited:
+        return "warning"
+    # An install lets PyPI's build of these stand in, whichever torch it was made for.
+    if extension.name in COMPANIONS and extension.name not in FAMILY and not extension.is_listed:
+        return "warning"
+    # A package with a file for each torch looks for its own, and may do without, as torch-c-dlpack-ext does.
+    if faulty and all(_NAMES_A_TORCH.search(trial.file.name) for trial in faulty):
+        return "warning"
+    return "failed"
+
+
+def _check_symbols(
+    extension: Extension,
+    faulty: Sequence[_Trial],
+    loading: Sequence[_Trial],
+    status: Status,
+    environment: Examined,
+) -> Iterator[Result]:
+    name, torch = extension.name, environment.torch
+    pair = f"{name} {extension.package.version}", f"torch {torch.version}"
+    trials = (*faulty, *loading)
+    wanted = {symbol for trial in trials for symbol in trial.wanted}
+    # A package is built against one torch, so one file's missing symbols speak for all of it.
+    if missing := {symbol for trial in faulty for symbol in trial.missing}:
+        message = f"{pair[0]} was not built for {pair[1]}, which lacks {len(missing)} of its symbols"
+        fix = _pairing_fix(name, environment)
+        if _has_other_abi(torch, wanted, missing):
+            message += "; their C++ ABIs differ"
+            fix += f"; this torch has _GLIBCXX_USE_CXX11_ABI={int(bool(torch.cxx11_abi))}"
+        yield Result("symbols", status, f"{message} (undefined symbol: {min(missing)})", fix)
+    elif reason := next((trial.unread for trial in trials if trial.unread), None):
+        yield Result("symbols", "skipped", f"the symbols of {name} cannot be read: {reason}")
+    elif loading or wanted:
+        message = f"{pair[0]} links against {pair[1]} ({len(wanted)} symbols)"
+        if faulty and loading:
+            message += f", apart from {abridged([trial.file.name for trial in faulty])}"
+        yield Result("symbols", "ok", message)
+
+
+def _has_other_abi(torch: Installed, wanted: Collection[str], missing: Collection[str]) -> bool:
+    """Tell by how std::string is mangled: as ``Ss`` in the old ABI, and with ``cxx11`` in the new."""
+    if torch.cxx11_abi is None:
+        return False
+    if any("cxx11" in symbol for symbol in wanted):
+        return not torch.cxx11_abi
+    return torch.cxx11_abi and any("Ss" in symbol for symbol in missing)
 
 
 def _findings(
-    name: str, problems: Sequence[Problem], status: Status, environment: Examined
+    name: str, problems: Sequence[Problem], status: Status, environment: Examined, *, in_part: bool = False
 ) -> Iterator[Result]:
     """One finding for each fix: a torch without its CUDA packages lacks a dozen libraries."""
     by_fix: dict[str, dict[str, Problem]] = {}
@@ -110,7 +194,8 @@ def _findings(
     for fix, by_library in by_fix.items():
         first, *others = by_library.values()
         also = f"; likewise {', '.join(other.library for other in others)}" if others else ""
-        yield Result("libraries", status, f"{name} cannot load: {first.text}{also}", fix)
+        subject = f"a part of {name}" if in_part else name
+        yield Result("libraries", status, f"{subject} cannot load: {first.text}{also}", fix)
 
 
 def _fix(name: str, problem: Problem, environment: Examined) -> str:
@@ -118,12 +203,14 @@ def _fix(name: str, problem: Problem, environment: Examined) -> str:
     if problem.kind == "damaged":
         return "reinstall the package that holds this file, with pip's --force-reinstall --no-cache-dir"
     if problem.kind == "old" and library.startswith(("libc.so", "libm.so", "libstdc++", "libgcc_s")):
-        return f"use a newer base image, or an older release of {name}"
+        rebuilt = "" if name == "torch" or name in CHOSEN else ", or build it from source here"
+        return f"use a newer base image, or an older release of {name}{rebuilt}"
     if library.startswith("libpython"):
-        return f"run {environment.command('xla install')}, or put that library's folder on LD_LIBRARY_PATH"
+        by_hand = "put that library's folder on LD_LIBRARY_PATH"
+        return f"run {environment.command('xla install')}, or {by_hand}" if name == "torch-xla" else by_hand
     if library == "libcuda.so.1":
         return f"install the NVIDIA driver, or a CPU build of {name}"
-    if name != "torch" and (_is_torch_library(library) or _CUDA_LIBRARY.match(library)):
+    if name != "torch" and _is_of_backend(library):
         return f"it is built for another back end than torch's: {_pairing_fix(name, environment)}"
     if problem.kind == "old":
         return "take the old copy's folder out of LD_LIBRARY_PATH, or upgrade the package that holds it"
@@ -135,7 +222,11 @@ def _fix(name: str, problem: Problem, environment: Examined) -> str:
 def _pairing_fix(name: str, environment: Examined) -> str:
     if name == "torch-xla":
         return f"install torch and torch_xla of one release ({environment.command('xla install')})"
-    return f"install torch and {name} together ({environment.command('install FILE')})"
+    if name in CHOSEN:
+        return f"install torch and {name} together ({environment.command('install FILE')})"
+    torch = environment.torch
+    build = f"torch {torch.version} ({torch.backend})" if torch.backend else f"torch {torch.version}"
+    return f"install a build of {name} for {build}, or compile it again with pip's --no-build-isolation"
 
 
 def _check_cudnn(loader: Loader) -> Result:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import os
 import re
 from pathlib import Path
@@ -18,6 +19,11 @@ from agent_torch.worker.host import Host
 _SYSTEM_FOLDERS = (
     *(f"{top}/{arch}-linux-gnu" for top in ("/lib", "/usr/lib") for arch in ("x86_64", "aarch64")),
     *("/lib64", "/usr/lib64", "/lib", "/usr/lib"),
+)
+_TORCH_LIBRARY = re.compile(r"lib(c10(_[a-z]+)?|torch(_(cpu|cuda\w*|hip|xpu|python|nvshmem))?)\.so")
+_GPU_LIBRARY = re.compile(
+    r"lib(cu(dart|blas|dnn|fft|file|pti|rand|solver|sparse)|nccl|nv(rtc|JitLink|ToolsExt|shmem)"
+    r"|amdhip64|hip|roc(blas|fft|rand|solver|sparse|tx)|rccl|MIOpen|sycl)\w*\.so"
 )
 _PRINT_MAPS = "print(open('/proc/self/maps', encoding='ascii', errors='replace').read())"
 
@@ -67,6 +73,8 @@ class Loader:
         ldconfig = host.run("ldconfig", "-p", also_in=("sbin", "usr/sbin"))
         self._system = parse_ldconfig(ldconfig.stdout if ldconfig else "")
         self._loaded: dict[str, Library] = {}
+        self._preloadable: Mapping[str, Path] = {}
+        self._linkages: dict[Path, Linkage] = {}
         self._exports: dict[Path, frozenset[str]] = {}
         self._program_rpath: list[str] = []
 
@@ -78,10 +86,19 @@ class Loader:
             with contextlib.suppress(ElfError):
                 self._add(Library(path, read_linkage(path)))
 
+    def branch(self, preloadable: Mapping[str, Path]) -> Loader:
+        """A loader that goes on from here, and whose loads leave this one as it is.
+
+        preloadable: libraries, by name, that Python code may load before they are needed.
+        """
+        branch = copy.copy(self)
+        branch._loaded, branch._preloadable = dict(self._loaded), preloadable
+        return branch
+
     def load(self, path: Path) -> list[Problem]:
         """Loads a file and, breadth first, all that it needs."""
         try:
-            root = Library(path, read_linkage(path))
+            root = Library(path, self._linkage(path))
         except ElfError as error:
             return [_damaged(path, error)]
         self._add(root)
@@ -102,10 +119,10 @@ class Loader:
                     problems.setdefault(name, outdated)
         return list(problems.values())
 
-    def unresolved(self, symbols: frozenset[str]) -> frozenset[str]:
-        """The symbols that no loaded library exports."""
+    def unresolved(self, symbols: frozenset[str], siblings: Sequence[Path]) -> frozenset[str]:
+        """The symbols that neither a loaded library nor one of ``siblings`` exports."""
         paths = {library.path for library in self._loaded.values()}
-        for path in sorted(paths, key=lambda path: not path.name.startswith(("libtorch", "libc10"))):
+        for path in (*sorted(paths, key=lambda path: not is_torch_library(path.name)), *siblings):
             if not symbols:
                 break
             if path not in self._exports:
@@ -123,6 +140,11 @@ class Loader:
             any(Path(folder).glob(pattern)) for folder in folders
         )
 
+    def _linkage(self, path: Path) -> Linkage:
+        if path not in self._linkages:
+            self._linkages[path] = read_linkage(path)
+        return self._linkages[path]
+
     def _add(self, library: Library, *names: str) -> None:
         for name in (*names, library.linkage.soname or str(library.path)):
             self._loaded.setdefault(name, library)
@@ -132,7 +154,7 @@ class Loader:
             if not os.path.isfile(path):
                 continue
             try:
-                linkage = read_linkage(path)
+                linkage = self._linkage(path)
             except ElfError as error:
                 if _is_32_bit(path):
                     continue
@@ -147,8 +169,28 @@ class Loader:
         for folder in (*([] if runpath else rpath), *self._library_path, *runpath):
             yield Path(folder, name)
         yield from self._system.get(name, [])
-        for folder in (*_SYSTEM_FOLDERS, *self._last_resort):
+        for folder in _SYSTEM_FOLDERS:
             yield Path(folder, name)
+        if name in self._preloadable:
+            yield self._preloadable[name]
+        # torch opens its own CUDA major there, and not one that an earlier torch has left behind.
+        if not self._has_other_version(name):
+            for folder in self._last_resort:
+                yield Path(folder, name)
+
+    def _has_other_version(self, name: str) -> bool:
+        stem, versioned, _ = name.partition(".so.")
+        return bool(versioned) and any(loaded.startswith(stem + versioned) for loaded in self._loaded)
+
+
+def is_torch_library(name: str) -> bool:
+    """Whether a library is torch's own, which libtorchaudio.so and the like are not."""
+    return bool(_TORCH_LIBRARY.fullmatch(name))
+
+
+def is_gpu_library(name: str) -> bool:
+    """Whether a library is part of a vendor's runtime, as a GPU build of torch loads it."""
+    return bool(_GPU_LIBRARY.match(name))
 
 
 def parse_ldconfig(listing: str) -> dict[str, list[Path]]:

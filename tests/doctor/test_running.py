@@ -130,6 +130,7 @@ def test_the_command_prints_json_and_exits_0_on_a_sound_environment(env, monkeyp
         "status": "ok",
         "message": "the gloo all-reduce is right between two processes",
         "fix": None,
+        "optional": False,
     }
 
 

@@ -5,37 +5,15 @@ import subprocess
 
 import pytest
 
-from agent_torch.doctor import static_checks
-from agent_torch.worker.description import load_worker
+from tests.doctor.examining import GONE, PRESENT, RPATH, RUNPATH, add_torch, check
 from tests.doctor.libraries import calling, compile_library, defining, versioned_library
 
-PRESENT, GONE = "_ZN3c105Error4whatEv", "_ZN5torch8autograd10deleteNodeEPNS0_4NodeE"
 XLAC = "_XLAC.cpython-311-x86_64-linux-gnu.so"
-RPATH, RUNPATH = "-Wl,--disable-new-dtags,-rpath,", "-Wl,--enable-new-dtags,-rpath,"
-
-
-def add_torch(env, version="2.9.0+cpu", *flags, exports=(PRESENT,), requires=()):
-    env.add("torch", version, *requires)
-    env.write("torch/__init__.py", "raise SystemExit('a static check imported torch')")
-    libc10 = compile_library(env.site / "torch/lib/libc10.so", defining(*exports), *flags)
-    compile_library(env.site / "torch/_C.cpython.so", "", libc10, RPATH + "$ORIGIN/lib")
-    return libc10
 
 
 def add_xla(env, symbols=(PRESENT,), *flags):
     env.add("torch_xla", "2.9.0")
     compile_library(env.site / XLAC, calling(*symbols), env.site / "torch/lib/libc10.so", *flags)
-
-
-def check(env, name, worker="cpu", **variables):
-    """The worst finding of one check, if it gave any."""
-    kept = {key: os.environ[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in os.environ}
-    findings = static_checks(env.python, load_worker(worker), {**kept, **variables})
-    assert all(finding.fix for finding in findings if finding.status in ("warning", "failed"))
-    order = ["failed", "warning", "ok", "skipped"]
-    return min(
-        (it for it in findings if it.check == name), key=lambda it: order.index(it.status), default=None
-    )
 
 
 def test_an_environment_without_torch_fails(env):
