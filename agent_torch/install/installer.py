@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Protocol, Sequence
+from typing import Mapping, Protocol, Sequence
 
 import attrs
 
@@ -51,8 +51,15 @@ class Installer(Protocol):
     def folder(self) -> Path:
         """Where it runs, and so where the relative paths in its flags start."""
 
+    @property
+    def command(self) -> Sequence[str]:
+        """The program and the arguments with which it installs, for a caller that adds its own."""
+
     def heeds(self, line: Line) -> bool:
         """Whether a line of options counts."""
+
+    def with_credentials(self, line: Line) -> Line:
+        """The line as ``command`` must get it to reach a private repository."""
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         """Install exactly these lines. Files that may hold credentials go to ``scratch``."""
@@ -71,16 +78,23 @@ class Pip:
     folder = Path()
     is_uv = False
 
+    @property
+    def command(self) -> list[str]:
+        return [self.python, "-m", "pip", "install"]
+
     def heeds(self, line: Line) -> bool:
         return True
+
+    def with_credentials(self, line: Line) -> Line:
+        return line
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         # A pip that we had to upgrade keeps its resolver. One that is too old ignores the variable.
         resolver = {"PIP_USE_DEPRECATED": "legacy-resolver"} if self.legacy else {}
-        _install("pip", [self.python, "-m", "pip", "install"], lines, scratch, resolver)
+        _install("pip", self.command, lines, scratch, resolver)
 
     def uninstall(self, names: Sequence[str]) -> None:
-        _run("pip", [self.python, "-m", "pip", "uninstall", "--yes", *names], {})
+        run_program("pip", [self.python, "-m", "pip", "uninstall", "--yes", *names], {})
 
 
 @attrs.frozen(kw_only=True)
@@ -94,16 +108,23 @@ class Uv:
     folder = Path()
     is_uv = True
 
+    @property
+    def command(self) -> list[str]:
+        return [self.program, "pip", "install", "--python", self.python]
+
     def heeds(self, line: Line) -> bool:
         return True
+
+    def with_credentials(self, line: Line) -> Line:
+        return line
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         # One hash makes pip demand them all. uv has to be told.
         hashes = ["--require-hashes"] if is_hash_locked(lines) else []
-        _install("uv", [self.program, "pip", "install", "--python", self.python, *hashes], lines, scratch, {})
+        _install("uv", [*self.command, *hashes], lines, scratch, {})
 
     def uninstall(self, names: Sequence[str]) -> None:
-        _run("uv", [self.program, "pip", "uninstall", "--python", self.python, *names], {})
+        run_program("uv", [self.program, "pip", "uninstall", "--python", self.python, *names], {})
 
 
 def render(lines: Sequence[Line], scratch: Path) -> str:
@@ -155,11 +176,25 @@ def _install(
 ) -> None:
     path = requirements_file(lines, scratch)
     is_plain = all(safe_output(line.code) == line.code for line in lines)
-    _run(name, [*command, "-r", path], {**variables, "TMPDIR": str(scratch)}, is_plain=is_plain)
+    run_program(name, [*command, "-r", path], {**variables, "TMPDIR": str(scratch)}, is_plain=is_plain)
 
 
-def _run(name: str, command: Sequence[str], variables: dict[str, str], *, is_plain: bool = True) -> None:
-    """``is_plain``: whether the installer may echo its input, which has no secret or control character."""
+def program_environ(variables: Mapping[str, str]) -> dict[str, str]:
+    return {**os.environ, "PYTHONUNBUFFERED": "1", **variables}
+
+
+def run_program(
+    name: str,
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    *,
+    folder: Path | None = None,
+    is_plain: bool = True,
+) -> None:
+    """Run an installer, and show its output. Raises InstallError.
+
+    is_plain: whether it may echo its input, which has no secret or control character.
+    """
     # Its progress bars need the terminal itself.
     output = _STDERR if os.isatty(_STDERR) and is_plain else subprocess.PIPE
     try:
@@ -168,7 +203,8 @@ def _run(name: str, command: Sequence[str], variables: dict[str, str], *, is_pla
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
+            cwd=folder,
+            env=program_environ(variables),
             text=True,
             errors="replace",
             # It shares the claim on the environment.

@@ -6,31 +6,38 @@ The command and the plugin differ in the ``Installer`` that they pass, and in wh
 from __future__ import annotations
 
 import contextlib
-import re
-from typing import TYPE_CHECKING, Collection, Iterable, Mapping, Sequence
+import os
+from typing import TYPE_CHECKING, Callable, Collection, Iterable, Mapping, Sequence
 
 import attrs
 from packaging.version import Version
 
 from agent_torch.environment.site import Environment, Packages
-from agent_torch.facts.releases import FIRST
 from agent_torch.facts.stack import NEEDING_TORCH, XLA
+from agent_torch.install.building.build_stage import Builds
 from agent_torch.install.checks import Checker, broken_pins, touched
-from agent_torch.install.installer import MODERN_PIP, Installer
+from agent_torch.install.installer import Installer
 from agent_torch.install.old_nightlies import with_installable_nightlies
+from agent_torch.install.old_pip import upgrade_pip_for
 from agent_torch.install.planner import Planner
 from agent_torch.install.reconcile import irreplaceable, paired
-from agent_torch.install.settle import FirstPass, list_lines, needs_after, relocated
+from agent_torch.install.settle import (
+    FirstPass,
+    is_the_users,
+    list_lines,
+    needs_after,
+    reasons_among,
+    relocated,
+)
 from agent_torch.install.swap import Swap, holding_lines, limiting_constraints
-from agent_torch.model.choice import Pick, Source
-from agent_torch.model.entry import Action, Entry, Stage
+from agent_torch.model.entry import Action, Stage
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code, Finding, Report, abridged, enumerated
-from agent_torch.model.line import Document, Line, requirement_line
+from agent_torch.model.line import Document, Line
 from agent_torch.model.requires import Need
 from agent_torch.model.settings import Settings
 from agent_torch.model.stand_in import StandIn
-from agent_torch.model.versions import NEWEST, dotted, series
+from agent_torch.model.versions import NEWEST
 from agent_torch.model.worker import Worker
 from agent_torch.net.trust import sharing_trust
 from agent_torch.plan import Plan, summary
@@ -39,9 +46,8 @@ from agent_torch.projects import project_named
 if TYPE_CHECKING:
     from agent_torch.install.fetch import Fetch
 
-# The last pip that the agent allows on any Python before 3.12.
-_NEWER_PIP = f">={dotted(MODERN_PIP)},<22.3"
-_NEW_PLATFORM_TAG = re.compile(r"manylinux_\d|macosx_(1[1-9]|[2-9]\d)_")
+# A built package may ask for another torch, and is then built again for that.
+_BUILD_ROUNDS = 4
 
 
 class InstallSession(contextlib.ExitStack):
@@ -51,6 +57,7 @@ class InstallSession(contextlib.ExitStack):
     the new one did not arrive.
 
     keeps_edits: whether a package from the store stays although someone has changed its files.
+    environ: the task's variables, for its source builds.
     before: what the environment held at the start.
     scratch: a private folder, for files that may hold credentials.
     is_degraded: whether a part is missing or damaged, which the next install should try again.
@@ -66,6 +73,7 @@ class InstallSession(contextlib.ExitStack):
         show: Report,
         *,
         keeps_edits: bool = True,
+        environ: Mapping[str, str] = os.environ,
     ) -> None:
         super().__init__()
         self._installer, self._worker, self._settings, self._show = installer, worker, settings, show
@@ -81,6 +89,7 @@ class InstallSession(contextlib.ExitStack):
             self.close()
             raise
         self.callback(self._clean_up)
+        self.builds = Builds(installer, self.environment, settings, environ, self.scratch, self._report)
 
     def make_plan(
         self, document: Document, *, keep: Packages | None = None, neighbours: Sequence[str] = ()
@@ -102,27 +111,39 @@ class InstallSession(contextlib.ExitStack):
         return self.plan
 
     def install(self, environ: Mapping[str, str]) -> Plan:
-        if lines := self.first_pass():
-            self._installer.install(lines, self.scratch)
+        self._run(self.first_pass)
         return self.finish(environ)
 
     def first_pass(self) -> list[Line]:
         """Put stand-ins in the stack's place, and return the lines that install the rest of the list."""
-        plan, environment, legacy = self.plan, self.environment, self._installer.legacy
         self._claim.is_whole = False
-        if not any(map(_is_the_users, plan.entries)):
+        self.builds.find_evident(self.plan)
+        plan = self.plan = self.builds.staged(self.plan)
+        if plan.request.torch.pin:
+            self.builds.check(plan)
+        if not any(map(is_the_users, plan.entries)):
             return []
         self._given = set(list_lines(plan))
         # The legacy resolver would take any installed package for the checkout that the list names.
-        self._replaced = Swap(plan, Stage.STACK, environment, self._installer).outdated
-        self._replaced &= {line.name for line in self._given if line.installs}
-        if plan.choice and plan.choice.build is None:
-            environment.park(self._replaced)
-            return list_lines(plan)
-        self._torches = self._planner.torches(plan, legacy=legacy)
-        return self._with_stand_ins(
-            self._torches, self._planner.torch_needs(plan) if plan.request.torch.pin else []
-        )
+        outdated = Swap(plan, Stage.STACK, self.environment, self._installer).outdated
+        self._replaced = outdated & {line.name for line in self._given if line.installs}
+        return self._beside_stand_ins(list_lines(plan))
+
+    def attempt(
+        self,
+        lines: Sequence[Line],
+        install: Callable[[Sequence[Line]], object],
+        failure: type[Exception] = InstallError,
+    ) -> bool:
+        """Run ``install``, which installs a pass's ``lines`` and the few more that it is given.
+
+        False where a build has turned out to need torch. The pass must then be asked for and run again.
+        """
+        if self.builds.attempt(self.plan, lines, install, failure):
+            return True
+        self.environment.restore()
+        self.plan = self.builds.staged(self.plan)
+        return False
 
     def hand_over(self, placeholders: Iterable[Mapping[str, str]] = ()) -> None:
         """Leave the first pass to a tool that installs the unchanged lines from its own lock file.
@@ -135,10 +156,26 @@ class InstallSession(contextlib.ExitStack):
         for files in placeholders:
             self.environment.place(files)
 
-    def _with_stand_ins(self, torches: Sequence[Version], torch_needs: Sequence[Need]) -> list[Line]:
+    def _run(self, lines_of_pass: Callable[[], Sequence[Line]]) -> None:
+        while lines := lines_of_pass():
+            if self.attempt(lines, lambda more: self._installer.install([*lines, *more], self.scratch)):
+                return
+
+    def _beside_stand_ins(self, listed: Sequence[Line]) -> list[Line]:
+        plan = self.plan
+        if plan.choice and plan.choice.build is None:
+            self.environment.park(self._replaced)
+            return [*self.builds.hold_back(plan), *listed]
+        self._torches = self._planner.torches(plan, legacy=self._installer.legacy)
+        torch_needs = self._planner.torch_needs(plan) if plan.request.torch.pin else []
+        return self._with_stand_ins(self._torches, torch_needs, listed)
+
+    def _with_stand_ins(
+        self, torches: Sequence[Version], torch_needs: Sequence[Need], listed: Sequence[Line]
+    ) -> list[Line]:
         environment = self.environment
         first = FirstPass(self.plan, torches, torch_needs, legacy=self._installer.legacy)
-        lines = first.lines(self.scratch, environment.installed)
+        lines = first.lines(self.scratch, environment.installed, [*self.builds.hold_back(self.plan), *listed])
         environment.park({*first.names, *self._replaced})
         # A build that asks for torch's version, or a resolver that prefers what is there, finds the same.
         for name in first.names.intersection(environment.installed):
@@ -156,7 +193,10 @@ class InstallSession(contextlib.ExitStack):
         Returns the plan that was carried out, with all that was found on the way.
         """
         self._settle(self.environment.restore(self._replaced))
+        self.builds.check(self.plan)
         self._swap(Stage.STACK, self._holding())
+        if is_last:
+            self._build()
         if any(pick.optional for pick in self.plan.picks):
             self._add_optional()
         self._claim.is_whole = True
@@ -178,32 +218,43 @@ class InstallSession(contextlib.ExitStack):
 
         return self.plan.with_findings(*self._findings)
 
+    def _build(self) -> None:
+        """Install the source builds. What they depend on is a first pass again, and may add to the stack."""
+        self._replaced = set()
+        for _ in range(_BUILD_ROUNDS):
+            if not (self.builds.install(self.plan) and self.builds.lack_dependencies(self.plan)):
+                return
+            self._run(lambda: self._beside_stand_ins([self.builds.bringer(self.plan), *self._holding()]))
+            self._settle(self.environment.restore())
+            self._swap(Stage.STACK, self._holding())
+        raise InstallError("the source builds keep asking for another torch, or more builds", "pin them")
+
     def _settle(self, stood_in: Collection[str]) -> None:
         """Plan the whole list again, with what its packages have turned out to need."""
         first, installed = self.plan, self.environment.installed
         self._torches = ()
-        if not self._given:
+        of_builds = self.builds.stack_needs(first)
+        if not (self._given or of_builds):
             return
-        needs = needs_after(first, self.before, installed, stood_in)
+        needs = [*needs_after(first, self.before, installed, stood_in), *of_builds]
         is_fixed = first.request.hash_locked or (first.choice is not None and first.choice.build is None)
         if is_fixed or not (first.choice or any(need.name in NEEDING_TORCH for need in needs)):
             self.plan = attrs.evolve(first, request=attrs.evolve(first.request, needs=needs))
             return
         # A torch that no line asks for stays, as it would with any installer, if it runs here.
-        keep = self._keep if first.choice else paired(self.before)
+        keep = self._keep = self._keep if first.choice else paired(self.before)
         keep = {name: each for name, each in keep.items() if each.inherited or each == installed.get(name)}
         self._planner.installed = installed
-        self.plan = self._planner.settled(needs, keep, legacy=self._installer.legacy)
+        self.plan = self.builds.staged(self._planner.settled(needs, keep, legacy=self._installer.legacy))
         self._settings.enforce(self.plan.findings)
         shown = summary(first)
         if news := [line for line in summary(self.plan) if line not in shown]:
-            self._show("\n".join([f"{_reasons(needs)}:", *news]))
+            self._show("\n".join([f"{reasons_among(needs)}:", *news]))
         torch = self.plan.picks[0].version if self.plan.picks else None
         if torch and not self._installer.legacy and self._planner.conflicts(self.plan, needs):
             # Unless its flags allow the conflict, the installer refuses it now, before torch is downloaded.
-            self._installer.install(
-                self._with_stand_ins([torch], self._planner.torch_needs(self.plan)), self.scratch
-            )
+            lines = self._with_stand_ins([torch], self._planner.torch_needs(self.plan), list_lines(self.plan))
+            self._installer.install(lines, self.scratch)
             self.environment.restore()
 
     def _holding(self) -> list[Line]:
@@ -222,7 +273,7 @@ class InstallSession(contextlib.ExitStack):
         needs_installer = swap.needs_installer(rest)
         if not (needs_installer or swap.outdated or swap.linked):
             return
-        self._upgrade_pip_for(swap.unlinked, [line for line in rest if line.is_options])
+        upgrade_pip_for(swap.unlinked, rest, self._installer, environment.installed, self.scratch, self._show)
         self._set_aside(swap)
         if needs_installer:
             self._install_beside_stand_ins(swap, rest)
@@ -271,7 +322,8 @@ class InstallSession(contextlib.ExitStack):
         hidden = [StandIn(pick.name, NEWEST) for pick in swap.unlinked if pick.name in environment.inherited]
         for stand_in in (*hidden, *swap.stand_ins):
             environment.place(stand_in.files)
-        self._installer.install([*swap.lines(self.scratch), *rest], self.scratch)
+        builds = self.builds.hold_back(self.plan)
+        self._installer.install([*swap.lines(self.scratch), *builds, *rest], self.scratch)
 
     def _link(self, fetch: Fetch, swap: Swap) -> bool:
         """False where that has failed and was taken back, so that the installer must do it."""
@@ -304,15 +356,6 @@ class InstallSession(contextlib.ExitStack):
             self._report(Code.IDLE_ACCELERATOR.warning(message))
             self.is_degraded = True
 
-    def _upgrade_pip_for(self, picks: Sequence[Pick], options: Sequence[Line]) -> None:
-        pip = self.environment.installed.get("pip")
-        if not self._installer.legacy or pip is None or pip.version.release >= MODERN_PIP:
-            return
-        if pick := next(filter(_has_only_new_tags, picks), None):
-            self._show(f"pip {pip.version} is too old for the wheel of {pick}; installing pip{_NEWER_PIP}")
-            indexes = [line for line in options if not line.values("--requirement", "--require-hashes")]
-            self._installer.install([*indexes, requirement_line("pip", _NEWER_PIP)], self.scratch)
-
     def _report(self, news: str | Finding) -> None:
         if isinstance(news, Finding):
             self._settings.enforce([news])
@@ -343,28 +386,3 @@ class InstallSession(contextlib.ExitStack):
         if self._torches and not (self._installer.legacy or self.plan.request.torch.pin):
             shown = abridged(list(map(str, self._torches)), 8)
             self._show(f"for the installer, torch was limited to the builds that run here: {shown}")
-
-
-def _is_the_users(entry: Entry) -> bool:
-    """Whether it is a line of the user's, outside the stack, that may install something."""
-    if not (entry.original and entry.line) or entry.stage is not Stage.LIST:
-        return False
-    return entry.line.installs or bool(entry.line.values("--requirement"))
-
-
-def _reasons(needs: Sequence[Need]) -> str:
-    """The needs that limit a version, and the first for each project that has no such."""
-    needs = [need for need in needs if need.name in NEEDING_TORCH]
-    first = {need.name: need for need in reversed(needs)}
-    limiting = [need for need in needs if need.versions]
-    others = [need for name, need in first.items() if all(each.name != name for each in limiting)]
-    return abridged(list(map(str, [*limiting, *others]))) or "with the other packages in"
-
-
-def _has_only_new_tags(pick: Pick) -> bool:
-    if pick.wheel:
-        return all(_NEW_PLATFORM_TAG.match(tag.platform) for tag in pick.wheel.tags)
-    if pick.source is not Source.PYPI or pick.version is None:
-        return False
-    is_new_torch = pick.name == "torch" and series(pick.version) >= FIRST.manylinux_2_28_on_pypi
-    return is_new_torch or pick.name in XLA.names

@@ -23,7 +23,8 @@ from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, in_stack, l
 from agent_torch.inputs.locations import path_at, with_absolute_options, with_absolute_source
 from agent_torch.model.choice import Source
 from agent_torch.model.credentials import without_user_info
-from agent_torch.model.entry import Stage
+from agent_torch.model.entry import Entry, Stage
+from agent_torch.model.findings import abridged
 from agent_torch.model.line import Line, Option, option_line, requirement_line
 from agent_torch.model.requires import Need, installed_needs
 from agent_torch.model.stand_in import StandIn
@@ -75,7 +76,7 @@ class FirstPass:
         self._chooses = not (legacy or plan.request.hash_locked)
         self._listed = list_lines(plan)
         # Such as a checkout of torchvision, which has no version until it is built.
-        unversioned = {line.name for line in self._listed if line.installs}
+        unversioned = {line.name for line in self._listed if line.installs} | built_names(plan)
         projects = [row.name for row in PROJECTS if row.chosen]
         self._offered = [name for name in ("torch", *projects) if name not in unversioned]
         self._stack = self._stack_versions()
@@ -85,7 +86,9 @@ class FirstPass:
         """The projects that get a stand-in."""
         return {*self._offered, *self._stack}
 
-    def lines(self, scratch: Path, installed: Packages) -> list[Line]:
+    def lines(self, scratch: Path, installed: Packages, listed: Sequence[Line] | None = None) -> list[Line]:
+        """The stand-ins' lines, and then the list's, or ``listed`` in their place."""
+        listed = self._listed if listed is None else listed
         locked = self._plan.request.hash_locked
         fixed = {
             name: version for name, version in self._stack.items() if version and not self._is_open(name)
@@ -93,7 +96,7 @@ class FirstPass:
         lines = [self._stand_in(name, fixed[name]).line(scratch, hashed=locked) for name in fixed]
         # A locked file lists all that it installs, and uv takes no unpinned constraint beside hashes.
         if locked:
-            return [*lines, *self._listed]
+            return [*lines, *listed]
         open_names = [name for name in self._offered if name not in fixed]
         if self._chooses:
             lines += self._offers(open_names, scratch)
@@ -103,7 +106,7 @@ class FirstPass:
         for need in self._torch_needs:
             if library_kind(need.name) and need.name not in installed and need.name not in self._stack:
                 lines.append(requirement_line(need.name, str(need.versions), constraint=True))
-        return [*lines, *self._listed]
+        return [*lines, *listed]
 
     def _stack_versions(self) -> dict[str, Version | None]:
         """What the plan installs or keeps of the stack, and in which version if it tells."""
@@ -185,6 +188,12 @@ def list_lines(plan: Plan) -> list[Line]:
     return [relocated(line) for line in lines if line]
 
 
+def built_names(plan: Plan) -> set[str]:
+    """The projects that are built from source after the stack, as far as their lines tell."""
+    entries = [entry for entry in plan.entries if entry.stage is Stage.BUILD]
+    return set(filter(None, (entry.pick.name if entry.pick else entry.name for entry in entries)))
+
+
 def relocated(line: Line) -> Line:
     return with_absolute_source(with_absolute_options(line))
 
@@ -230,6 +239,22 @@ def needs_after(plan: Plan, before: Packages, installed: Packages, stood_in: Col
     explained = {*before, *(need.name for need in needs), *(entry.name for entry in plan.entries)}
     unexplained = [name for name in NEEDING_TORCH if name in stood_in and name not in explained]
     return [*needs, *(Need(name, owner="a package") for name in unexplained if not plan.choice)]
+
+
+def is_the_users(entry: Entry) -> bool:
+    """Whether it is a line of the user's, outside the stack, that may install something."""
+    if not (entry.original and entry.line) or entry.stage is not Stage.LIST:
+        return False
+    return entry.line.installs or bool(entry.line.values("--requirement"))
+
+
+def reasons_among(needs: Sequence[Need]) -> str:
+    """The needs that limit a version, and the first for each project that has no such."""
+    needs = [need for need in needs if need.name in NEEDING_TORCH]
+    first = {need.name: need for need in reversed(needs)}
+    limiting = [need for need in needs if need.versions]
+    others = [need for name, need in first.items() if all(each.name != name for each in limiting)]
+    return abridged(list(map(str, [*limiting, *others]))) or "with the other packages in"
 
 
 def _stem(source: str) -> str:

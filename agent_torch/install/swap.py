@@ -12,7 +12,7 @@ from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, in_stack, is_torchs_l
 from agent_torch.inputs.locations import path_at
 from agent_torch.install.installer import Installer
 from agent_torch.install.reconcile import is_from, is_pick, is_same_url, outdated
-from agent_torch.install.settle import installed_from, list_lines, relocated
+from agent_torch.install.settle import built_names, installed_from, list_lines, relocated
 from agent_torch.model.choice import Pick, Source
 from agent_torch.model.entry import Stage
 from agent_torch.model.line import Line, requirement_line
@@ -36,7 +36,9 @@ class Swap:
         self._installed, self._inherited = environment.installed, environment.inherited
         entries = [entry for entry in plan.entries if entry.stage in (Stage.STACK, stage)]
         self._lines = [(relocated(entry.line), entry.pick) for entry in entries if entry.line]
-        self._picks = [pick for pick in plan.picks if stage is Stage.OPTIONAL or not pick.optional]
+        built = [entry.pick for entry in plan.entries if entry.stage is Stage.BUILD]
+        picks = [pick for pick in plan.picks if pick not in built]
+        self._picks = [pick for pick in picks if stage is Stage.OPTIONAL or not pick.optional]
         self._sources = {line.name: relocated(line) for line in plan.lines if line.url and line.installs}
         self._cached: Mapping[Wheel, Path] = {}
         self.linked: Packages = {}
@@ -157,6 +159,7 @@ class Swap:
     def _needs(self, coming: Packages) -> list[Need]:
         """All that the stack needs then, of its own projects and of others."""
         roots = [need for need in self._plan.request.needs if in_stack(need.name)]
+        roots = [need for need in roots if need.name not in built_names(self._plan)]
         roots += [line.need for line, _ in self._lines if line.installs]
         replaceable = {
             name: package for name, package in self._after(coming).items() if name not in self.kept

@@ -7,12 +7,14 @@ constraints file or a hash for a local folder. It has its uses too: git credenti
 from __future__ import annotations
 
 import contextlib
+import os
 import subprocess
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from agent_torch.environment.distributions import distributions
 from agent_torch.environment.site import interpreter_at
+from agent_torch.environment.uv import uv_program
 from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
 from agent_torch.inputs.formats import read_document
 from agent_torch.inputs.line_syntax import parse_line
@@ -98,8 +100,31 @@ class AgentInstaller:
     def folder(self) -> Path:
         return Path(str(self._manager.cwd or ""))
 
+    @property
+    def command(self) -> list[str]:
+        """The agent's own method takes no variables, and prints every failure."""
+        flags = list(map(str, self._manager.install_flags()))
+        if not self.is_uv:
+            return [self.python, "-m", "pip", "--disable-pip-version-check", "install", *flags]
+        config = self._manager.session.config
+        is_set = "UV_INDEX_STRATEGY" in os.environ or any("--index-strategy" in flag for flag in flags)
+        if config.get("agent.package_manager.uv_unsafe_best_match", False) and not is_set:
+            flags.append("--index-strategy=unsafe-best-match")
+        return [uv_program(), "pip", "install", "--python", self.python, *flags]
+
     def heeds(self, line: Line) -> bool:
         return not is_ignored(line)
+
+    def with_credentials(self, line: Line) -> Line:
+        """The agent gives its git credentials to the checkouts that its parser can read."""
+        if not (line.url and line.url.startswith(("git+https://", "git+ssh://", "git+git://"))):
+            return line
+        from clearml_agent.helper.package.external_req import ExternalRequirements
+        from clearml_agent.helper.package.requirements import MarkerRequirement, Requirement
+
+        checkout = MarkerRequirement(Requirement.parse(line.url))
+        url = ExternalRequirements._add_vcs_credentials(checkout, self._manager.session)
+        return line.with_part(line.url, url, url=url)
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         """Install without the task's own index lines, as the agent does."""
@@ -117,6 +142,23 @@ class AgentInstaller:
             yield
         finally:
             self._manager.remove_extra_install_flags(flags)
+
+    def divert(self, install: Callable[[str], None]) -> None:
+        """Have ``install`` take the next requirements file that the agent would install."""
+
+        def once(path: str) -> None:
+            self.stop_diverting()
+            install(path)
+
+        self._manager.install_from_file = once
+
+    def stop_diverting(self) -> None:
+        vars(self._manager).pop("install_from_file", None)
+
+    def install_file(self, scratch: Path, path: str, more: Sequence[Line]) -> None:
+        """Install a file that the agent has written. Raises CalledProcessError, as the agent expects."""
+        with self.alongside(more, scratch) if more else contextlib.nullcontext():
+            self._manager.install_from_file(path)
 
     def uninstall(self, names: Sequence[str]) -> None:
         confirmation = [] if self.is_uv else ["--yes"]

@@ -1,0 +1,173 @@
+"""The compilers for a torch's extensions, and the variables that point a build at this worker's GPUs."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import Mapping, Sequence
+
+import attrs
+
+from agent_torch.environment.programs import run
+from agent_torch.facts.devices import first_toolkit_for
+from agent_torch.facts.source_builds import Recipe
+from agent_torch.model.errors import CheckError
+from agent_torch.model.versions import Backend, dotted, numbers
+from agent_torch.model.worker import Worker
+
+_ANSWER_SECONDS = 30
+_COMPILER_VARIABLES = (
+    "CC",
+    "CXX",
+    "CFLAGS",
+    "CXXFLAGS",
+    "CPPFLAGS",
+    "LDFLAGS",
+    "NVCC_",
+    "FORCE_CUDA",
+    "FORCE_ONLY_",
+)
+
+
+@attrs.frozen
+class Vendor:
+    """How torch finds a GPU compiler and its targets.
+
+    homes: the variables that name the toolkit's folder.
+    folder: where it is installed by default; each release has ``FOLDER-VERSION`` too.
+    version: what precedes the release in the compiler's ``--version``.
+    """
+
+    toolkit: str
+    compiler: str
+    homes: Sequence[str]
+    folder: str
+    version: str
+    targets: str
+
+
+VENDORS = {
+    "cuda": Vendor(
+        "CUDA", "nvcc", ("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda", "release ", "TORCH_CUDA_ARCH_LIST"
+    ),
+    "rocm": Vendor(
+        "ROCm", "hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm", "HIP version: ", "PYTORCH_ROCM_ARCH"
+    ),
+}
+
+
+class CompilerError(CheckError):
+    """A compiler is missing, or does not go with torch."""
+
+
+@attrs.frozen
+class Toolchain:
+    """For one back end on one worker. What ``environ``, the user's variables, says always wins."""
+
+    backend: Backend
+    worker: Worker
+    environ: Mapping[str, str]
+
+    @property
+    def vendor(self) -> Vendor | None:
+        return VENDORS.get(self.backend.kind)
+
+    @property
+    def targets(self) -> list[str]:
+        """Compute capabilities or gfx names. A GPU that is newer than the toolkit gets its family's code."""
+        if self.vendor and (asked := self.environ.get(self.vendor.targets)):
+            return re.findall(r"gfx\w+|\d+\.\d", asked)
+        if self.worker.accelerator != self.backend.kind or not self.vendor:
+            return []
+        if self.backend.kind == "rocm":
+            return sorted(set(self.worker.devices))
+        known = {
+            capability if first_toolkit_for(capability) <= self.backend.toolkit else (capability[0], 0)
+            for capability in map(numbers, self.worker.devices)
+        }
+        return list(map(dotted, sorted(known)))
+
+    def variables(self, recipe: Recipe, jobs: int | None = None) -> dict[str, str]:
+        """The variables of a build. Without ``jobs``, only those that bear on its result."""
+        templates = {"MAX_JOBS": "{jobs}", **({self.vendor.targets: "{targets}"} if self.vendor else {})}
+        for kind in ("any", self.backend.kind):
+            templates.update(recipe.variables.get(kind, {}))
+        families = dict.fromkeys(f"{target.partition('.')[0]}0" for target in self.targets)
+        values = {
+            "jobs": self.environ.get("MAX_JOBS") or jobs,
+            "toolkit": dotted(self.backend.toolkit),
+            "targets": ";".join(self.targets),
+            "comma_targets": ",".join(self.targets),
+            "families": ";".join(families),
+        }
+        variables = {name: template.format(**values) for name, template in templates.items()}
+        prefixes = (*templates, *_COMPILER_VARIABLES, *recipe.prefixes)
+        variables.update({name: value for name, value in self.environ.items() if _is_among(name, prefixes)})
+        left_out = [] if jobs else [name for name in templates if templates[name] == "{jobs}"]
+        return {name: value for name, value in variables.items() if value and name not in left_out}
+
+    def check_cxx(self, package: object) -> None:
+        """Raises CompilerError. On Windows, setuptools finds a compiler that is on no path."""
+        program = [*shlex.split(self.environ.get("CXX", "")), "c++"][0]
+        if self.worker.os != "windows" and not self._which(program):
+            raise CompilerError(
+                f"{package} has to be compiled, but there is no C++ compiler ({program})",
+                "install one, such as Debian's build-essential, or set CXX to it",
+            )
+
+    def gpu_compiler(self, package: object, recipe: Recipe) -> dict[str, str]:
+        """The variable that names a toolkit which goes with torch. Raises CompilerError."""
+        vendor, faults = self.vendor, []
+        assert vendor
+        for home in self._homes(vendor):
+            fault = self._fault_of(home, vendor, recipe)
+            if fault is None:
+                return {vendor.homes[0]: str(home)}
+            faults.append(fault)
+        wanted = f"{vendor.toolkit} {dotted(self.backend.toolkit)}"
+        found = "; ".join(faults) or f"there is no {vendor.compiler}"
+        raise CompilerError(
+            f"{package} has to be compiled for a torch with {wanted}, but {found}",
+            f"install the {wanted} toolkit or use an image that has it, and point {vendor.homes[0]} at it",
+            f"or list a wheel of {package} that was built for this torch",
+        )
+
+    def _homes(self, vendor: Vendor) -> list[Path]:
+        if named := [self.environ[name] for name in vendor.homes if self.environ.get(name)]:
+            return [Path(named[0])]
+        on_path, default = self._which(vendor.compiler), Path(vendor.folder)
+        homes = [Path(on_path).parent.parent] if on_path else []
+        homes += [Path(f"{default}-{dotted(self.backend.toolkit)}"), default]
+        homes += sorted(default.parent.glob(f"{default.name}-{self.backend.toolkit[0]}.*"), reverse=True)
+        return [home for home in dict.fromkeys(homes) if home.is_dir()]
+
+    def _fault_of(self, home: Path, vendor: Vendor, recipe: Recipe) -> str | None:
+        compiler = shutil.which(vendor.compiler, path=str(home / "bin"))
+        if compiler is None:
+            return f"{home} has no {vendor.compiler}"
+        try:
+            outcome = run([compiler, "--version"], self.environ, _ANSWER_SECONDS)
+        except OSError as error:
+            return f"{compiler} does not start ({error.strerror})"
+        found = re.search(rf"{vendor.version}(\d+\.\d+)", outcome.stdout)
+        if not found:
+            return f"{compiler} tells no version: it {outcome.failure}"
+        release, is_cuda = numbers(found[1]), self.backend.kind == "cuda"
+        length = 2 if recipe.same_minor and is_cuda else 1
+        if release[:length] != self.backend.toolkit[:length]:
+            return f"{compiler} is from {vendor.toolkit} {found[1]}"
+        for target in self.targets if is_cuda else ():
+            if first_toolkit_for(numbers(target)) > release:
+                return f"{compiler} is from CUDA {found[1]}, which knows no compute capability {target}"
+        return None
+
+    def _which(self, program: str) -> str | None:
+        return shutil.which(program, path=self.environ.get("PATH", os.defpath))
+
+
+def _is_among(name: str, names: Sequence[str]) -> bool:
+    """A name that ends in ``_`` stands for all that start with it."""
+    return any(name.startswith(each) if each.endswith("_") else name == each for each in names)
