@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import subprocess
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
@@ -13,7 +15,7 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.environment.site import Environment
 from agent_torch.facts.stack import NEEDING_TORCH
-from agent_torch.install.installer import render
+from agent_torch.install.installer import render, requirements_file
 from agent_torch.install.session import InstallSession
 from agent_torch.model.errors import StrictError
 from agent_torch.model.findings import Code
@@ -81,7 +83,8 @@ class Installation:
                 # A repository's file: the agent hands it on to conda, where we meet it again.
                 family, rest = self.conda.split(text)
                 return family + stock(rest)
-            return self._rewrite(self.conda.take_family() + text, stock)
+        self._stock = _repeatable(manager, stock)
+        return self._rewrite(self.conda.take_family() + text, self._stock)
 
     def is_whole(self, project: str) -> bool:
         return self._session is None or canonicalize_name(project) in self._session.environment.installed
@@ -96,10 +99,17 @@ class Installation:
             return
         # They may also be the first to need torch or a companion, so they are a first pass too.
         with explained():
-            session = self._begin(session.plan.document)
-            ours, _ = split(session.first_pass())
-        with self._installer.alongside(ours, session.scratch):
-            stock()
+            found, session = session.builds.found, self._begin(session.plan.document)
+            session.builds.found += found
+            lines = session.first_pass()
+
+        def install(more: Sequence[Line]) -> None:
+            with self._installer.alongside([*split(lines)[0], *more], session.scratch):
+                stock()
+
+        # The agent raises ValueError for a checkout that fails.
+        while not session.attempt(lines, install, ValueError):
+            lines, _ = self._without_new_builds(session)
         self._finish(is_last=True)
 
     def _rewrite(self, text: str, stock: Rewrite) -> str:
@@ -108,13 +118,30 @@ class Installation:
             lines = self._first_pass(session) if session else []
         if session is None:
             return stock(text)
+        rewritten = self._text(session, lines)
+        self._installer.divert(functools.partial(self._install_list, session, lines))
+        return rewritten
+
+    def _install_list(self, session: InstallSession, lines: Sequence[Line], path: str) -> None:
+        install = functools.partial(self._installer.install_file, session.scratch)
+        while not session.attempt(lines, functools.partial(install, path), subprocess.CalledProcessError):
+            lines, text = self._without_new_builds(session)
+            path = requirements_file([Line(code=text)], session.scratch)
+
+    def _without_new_builds(self, session: InstallSession) -> tuple[list[Line], str]:
+        """The first pass again, and its text, after a build has turned out to need torch."""
+        with explained():
+            lines = session.first_pass()
+        return lines, self._text(session, lines)
+
+    def _text(self, session: InstallSession, lines: Sequence[Line]) -> str:
         ours, theirs = split(lines)
         if session.plan.request.hash_locked:
             return render([*ours, *theirs], session.scratch)
         # The agent installs its priority packages while it rewrites.
         is_early = self._has_priority_packages(theirs)
         with self._installer.alongside(ours, session.scratch) if is_early else contextlib.nullcontext():
-            return render(ours, session.scratch) + stock(render(theirs, session.scratch))
+            return render(ours, session.scratch) + self._stock(render(theirs, session.scratch))
 
     def _plan_or_degrade(self, text: str) -> InstallSession | None:
         """None where planning has failed for a task that may well need no torch."""
@@ -152,7 +179,9 @@ class Installation:
         worker = self._task.worker(installer.interpreter)
         # An edit that is there before this task's build is an earlier task's.
         keeps_edits, self._has_begun = self._has_begun, True
-        self._session = InstallSession(installer, worker, self._task.settings, say, keeps_edits=keeps_edits)
+        self._session = InstallSession(
+            installer, worker, self._task.settings, say, keeps_edits=keeps_edits, environ=self._task.environ
+        )
         self._session.make_plan(document)
         return self._session
 
@@ -171,6 +200,7 @@ class Installation:
         session, task = self._session, self._task
         if session is None:
             return
+        self._installer.stop_diverting()
         with explained():
             plan = session.finish(task.environ, is_last=is_last)
         if session.is_degraded:
@@ -186,8 +216,22 @@ class Installation:
     def _close(self) -> None:
         session, self._session = self._session, None
         if session:
+            self._installer.stop_diverting()
             with optional("clean up"):
                 session.close()
+
+
+def _repeatable(manager: Any, stock: Rewrite) -> Rewrite:
+    """The agent's rewrite sets checkouts aside for later. Each of these forgets what the last one did."""
+    waiting = {each: each.post_install_req for each in manager.handlers if hasattr(each, "post_install_req")}
+
+    def rewrite(text: str) -> str:
+        for handler, requirements in waiting.items():
+            handler.post_install_req = list(requirements)
+        with _without_stock_torch(manager):
+            return stock(text)
+
+    return rewrite
 
 
 @contextlib.contextmanager
