@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
+from pathlib import Path
 from typing import Iterable, Mapping, Sequence
 from urllib.parse import unquote
 
+from agent_torch.facts.source_builds import recipes
 from agent_torch.facts.stack import (
     COMPANIONS,
     NEEDING_TORCH,
@@ -14,7 +17,7 @@ from agent_torch.facts.stack import (
     is_torchs_library,
 )
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import is_elsewhere, on_index
+from agent_torch.inputs.locations import is_elsewhere, on_index, path_at
 from agent_torch.model.credentials import without_secrets
 from agent_torch.model.files import local_path
 from agent_torch.model.line import Line
@@ -40,7 +43,9 @@ def portable(
     for text in freeze:
         frozen = parse_line(text)
         package = installed.get(frozen.name or "")
-        if package and _gets_a_pin(package) and not frozen.is_checkout:
+        if line := _line_for_path(frozen, asked):
+            text = line.requirement
+        elif package and _gets_a_pin(package) and not frozen.is_checkout:
             lines = [line for line in asked if line.name == package.name]
             text = _own_wheel(package, lines, settings) or _pin(package, lines)
         if frozen.name not in unwanted:
@@ -48,8 +53,22 @@ def portable(
     return record
 
 
+def _line_for_path(frozen: Line, asked: Sequence[Line]) -> Line | None:
+    """The task's line for a folder or an archive of its repository, which a freeze names by a whole path."""
+    place = _source_path(frozen)
+    return next((line for line in asked if place and _source_path(line) == place), None)
+
+
+def _source_path(line: Line) -> str | None:
+    path = path_at(line.url) if line.url and not line.wheel else None
+    return os.path.realpath((line.folder or Path()) / path) if path and not is_elsewhere(line) else None
+
+
 def _gets_a_pin(package: Installed) -> bool:
     """Whether it is the stack's, and no library that conda built: PyPI may lack that one's version."""
+    if package.name in recipes() and package.url and not (local_path(package.url) or ".whl" in package.url):
+        # We have built it from an archive, whose version may be on no index.
+        return False
     is_from_source = package.url is not None and not re.search(r"\.whl|\.tar\.gz", package.url)
     is_library = _is_runtime(package.name) and package.name not in NEEDING_TORCH
     return in_stack(package.name) and not (is_library and is_from_source)
@@ -84,7 +103,7 @@ def _pin(package: Installed, lines: Sequence[Line]) -> str:
     version = package.version
     # A suffix such as NGC's stays: it is how the same image is recognised, and other workers see past it.
     is_asked = any(str(version) in unquote(line.code).lower() for line in lines)
-    is_our_choice = backend_named(version.local or "") and not is_asked
+    is_our_choice = (backend_named(version.local or "") or package.name in recipes()) and not is_asked
     return f"{package.name}=={version.public if is_our_choice else version}"
 
 

@@ -17,6 +17,7 @@ from agent_torch.environment.damage import recorded_files
 from agent_torch.environment.distributions import metadata_folders
 from agent_torch.environment.links import Link, is_edited, link_from, link_of
 from agent_torch.environment.site import Environment
+from agent_torch.install.building.build_receipts import is_built_from_a_location
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
@@ -34,7 +35,12 @@ def add_venv(venv: Path, manager: Any, settings: Settings, stock: Callable[[], A
             site.resolve() for site in (*venv.glob("lib*/*/site-packages"), *venv.glob("Lib/site-packages"))
         }
         sites = {venv / site.relative_to(venv.resolve()) for site in sites}
-        links = {info: link_of(info) for site in sites for info in metadata_folders(site)}
+        infos = [info for site in sites for info in metadata_folders(site)]
+        if any(map(is_built_from_a_location, infos)):
+            # On a hit the agent would install checkouts and folders again, its own way.
+            say("this venv will not be cached, as the source of a package that we have built may change")
+            return None
+        links = {info: link_of(info) for info in infos}
         linked = {info: link for info, link in links.items() if link and not is_edited(info)}
         if linked and _is_lasting(settings, venv, manager.get_cache_folder()):
             files = {str(path) for info in linked for path in (info, *recorded_files(info, info.parent))}
