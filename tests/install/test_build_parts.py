@@ -1,0 +1,220 @@
+"""The parts of a source build that need no installer."""
+
+import os
+import threading
+
+import attrs
+import pytest
+from packaging.version import Version
+
+from agent_torch.downloads.store_folder import FOLDER
+from agent_torch.facts.source_builds import Recipe, project_in_repository, recipes
+from agent_torch.inputs.formats import read_document
+from agent_torch.install.building import toolchain
+from agent_torch.install.building.build_receipts import BuildKey
+from agent_torch.install.building.capacity import jobs_for
+from agent_torch.install.building.kept_wheels import KeptWheels
+from agent_torch.install.building.source_tree import SourceTree
+from agent_torch.install.building.toolchain import CompilerError, Toolchain
+from agent_torch.model.findings import Code
+from agent_torch.model.requires import read_needs
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import backend_named
+from agent_torch.model.wheel import Installed
+from agent_torch.model.worker import Worker
+from agent_torch.plugin.record import portable
+from tests.support import sources
+from tests.support.wheels import build_wheel
+
+KEY, OTHER_KEY = BuildKey("a" * 32, "torch"), BuildKey("b" * 32, "torch")
+WHEEL = "ext-1.0-py3-none-any.whl"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def chain(backend, *devices, **environ):
+    backend = backend_named(backend)
+    worker = Worker(os="linux", arch="x86_64", python="3.11", accelerator=backend.kind, devices=devices)
+    return Toolchain(backend, worker, {"PATH": "", **environ})
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_every_recipe_can_be_read_and_filled_in(name):
+    recipe = recipes()[name]
+    assert len(read_needs(recipe.tools)) == len(recipe.tools)
+    assert all(project_in_repository(f"git+https://{address}") == name for address in recipe.repositories)
+    for each in (chain("cpu"), chain("cu126", "8.6"), chain("rocm6.4", "gfx942")):
+        assert "{" not in "".join(each.variables(recipe, 2).values())
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("git+https://me:pw@github.com/facebookresearch/detectron2.git@v0.6#egg=x", "detectron2"),
+        ("git+ssh://git@github.com/NVIDIA/apex", "apex"),
+        ("https://github.com/facebookresearch/pytorch3d/archive/stable.zip", "pytorch3d"),
+        ("git+https://github.com/Dao-AILab/flash-attention#subdirectory=hopper", None),
+        ("git+https://github.com/NVIDIA/apex-tools", None),
+    ],
+)
+def test_a_known_repository_tells_its_package(url, name):
+    assert project_in_repository(url) == name
+
+
+@pytest.mark.parametrize(
+    ("files", "needs", "may_need"),
+    [
+        ({"setup.py": "from torch.utils import cpp_extension"}, True, True),
+        ({"pyproject.toml": '[build-system]\nrequires = ["Torch>=2"]'}, True, True),
+        (
+            {"setup.py": "import a", "a/__init__.py": "from . import b", "a/b.py": "import a, torch"},
+            True,
+            True,
+        ),
+        ({"setup.py": "if __name__ == '__main__':\n    import torch"}, True, True),
+        ({"setup.py": "try:\n    import torch\nexcept ImportError:\n    pass"}, False, True),
+        ({"setup.py": "import torchgen\nsetup(install_requires=['torch'])"}, False, False),
+        ({"setup.py": "print 'old'", "pyproject.toml": "[broken"}, False, False),
+        ({"pyproject.toml": "build-system = 1"}, False, False),
+    ],
+)
+def test_whether_a_source_needs_torch(tmp_path, files, needs, may_need):
+    tree = SourceTree(write(tmp_path, files))
+    assert (tree.needs_torch, tree.may_need_torch) == (needs, may_need)
+
+
+def test_a_folders_digest_follows_its_sources_and_not_what_tools_leave(tmp_path):
+    first = SourceTree(write(tmp_path, {"setup.py": "", "csrc/build/a.cu": "1"})).digest()
+    debris = {"build/a.o": "", "a.egg-info/PKG-INFO": "", ".git/HEAD": "", "env/pyvenv.cfg": ""}
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert SourceTree(write(tmp_path, debris)).digest() == first
+    assert SourceTree(write(tmp_path, {"csrc/build/a.cu": "2"})).digest() != first
+
+
+@pytest.mark.parametrize(
+    ("files", "jobs"),
+    [
+        ({}, 8),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "9000000000"}, 2),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/b/memory.max": "max",
+                "sys/fs/cgroup/a/memory.max": "1",
+            },
+            1,
+        ),
+        (
+            {
+                "proc/self/cgroup": "4:memory:/job",
+                "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "13000000000",
+            },
+            3,
+        ),
+        ({"proc/meminfo": "MemAvailable: 900000000 kB"}, 16),
+    ],
+)
+def test_the_jobs_fit_the_memory_and_the_processors(tmp_path, monkeypatch, files, jobs):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    assert jobs_for(4, write(tmp_path, {"proc/meminfo": "MemAvailable: 32000000 kB", **files})) == jobs
+
+
+def test_the_targets_are_the_workers_as_far_as_the_toolkit_knows_them():
+    flash = recipes()["flash-attn"]
+    assert chain("cu126", "9.0", "8.6", "8.6").variables(flash)["FLASH_ATTN_CUDA_ARCHS"] == "80;90"
+    assert chain("cu117", "8.9").targets == ["8.0"]
+    assert chain("rocm6.4", "gfx942", "gfx90a").variables(flash)["GPU_ARCHS"] == "gfx90a;gfx942"
+    assert chain("cu126").variables(Recipe()) == {}
+
+
+def test_the_users_variables_win_and_the_jobs_bear_on_no_key():
+    mine = chain("cu126", "8.6", MAX_JOBS="7", TORCH_CUDA_ARCH_LIST="9.0+PTX", NATTEN_VERBOSE="1", OTHER="x")
+    result = {"TORCH_CUDA_ARCH_LIST": "9.0+PTX", "NATTEN_CUDA_ARCH": "9.0", "NATTEN_VERBOSE": "1"}
+    assert mine.variables(recipes()["natten"]) == result
+    assert mine.variables(recipes()["natten"], 2) == {**result, "MAX_JOBS": "7", "NATTEN_N_WORKERS": "7"}
+
+
+def test_the_toolkit_that_fits_is_found_beside_the_default(tmp_path, monkeypatch):
+    default = sources.cuda(tmp_path / "cuda", "13.0")
+    vendor = attrs.evolve(toolchain.VENDORS["cuda"], folder=str(default))
+    monkeypatch.setitem(toolchain.VENDORS, "cuda", vendor)
+    fitting = sources.cuda(tmp_path / "cuda-12.4", "12.4")
+    assert chain("cu126", "8.0").gpu_compiler("ext", Recipe()) == {"CUDA_HOME": str(fitting)}
+    with pytest.raises(CompilerError, match=r"CUDA 12\.6, but .* is from CUDA 13\.0; .* is from CUDA 12\.4"):
+        chain("cu126", "8.0").gpu_compiler("apex", recipes()["apex"])
+    with pytest.raises(CompilerError, match=r"knows no compute capability 12\.0"):
+        chain("cu128", "12.0").gpu_compiler("ext", Recipe())
+
+
+def test_hipcc_and_the_cpp_compiler_are_checked_too(tmp_path):
+    home = str(sources.toolkit(tmp_path, "hipcc", "HIP version: 6.2.41133-dd7f95766"))
+    assert chain("rocm6.4", ROCM_PATH=home).gpu_compiler("ext", Recipe()) == {"ROCM_HOME": home}
+    with pytest.raises(CompilerError, match=r"is from ROCm 6\.2"):
+        chain("rocm7.0", ROCM_PATH=home).gpu_compiler("ext", Recipe())
+    with pytest.raises(CompilerError, match=r"no C\+\+ compiler \(clang\+\+\)"):
+        chain("cpu", CXX="clang++ -O2").check_cxx("ext")
+
+
+@pytest.fixture
+def wheel(tmp_path):
+    (tmp_path / WHEEL).write_bytes(build_wheel(WHEEL))
+    return tmp_path / WHEEL
+
+
+def kept_in(folder, said, gb=1.0):
+    return KeptWheels(Settings(cache_dir=str(folder), wheel_cache_gb=gb), said.append)
+
+
+def test_a_second_task_waits_for_the_first_ones_wheel(tmp_path, wheel):
+    found, is_waiting = [], threading.Event()
+    second = KeptWheels(Settings(cache_dir=str(tmp_path)), lambda _: is_waiting.set())
+
+    def look():
+        with second.building(KEY, "ext"):
+            found.append(second.find(KEY))
+
+    first, thread = kept_in(tmp_path, []), threading.Thread(target=look)
+    with first.building(KEY, "ext"):
+        thread.start()
+        assert is_waiting.wait(10)
+        first.keep(KEY, wheel)
+    thread.join()
+    assert found[0].read_bytes() == wheel.read_bytes()
+    assert second.find(KEY._replace(torch="another")) is None
+
+
+def test_the_wheel_unused_for_longest_makes_room(tmp_path, wheel):
+    kept = kept_in(tmp_path, [], gb=1.5 * wheel.stat().st_size / 1e9)
+    kept.keep(KEY, wheel)
+    os.utime(tmp_path / FOLDER / KEY.build / KEY.torch / WHEEL, (1, 1))
+    kept.keep(OTHER_KEY, wheel)
+    assert (kept.may_have(KEY.build), kept.may_have(OTHER_KEY.build)) == (False, True)
+
+
+def test_a_damaged_wheel_or_an_unusable_store_costs_a_note(tmp_path, wheel):
+    said = []
+    kept = kept_in(tmp_path, said)
+    kept.keep(KEY, wheel)
+    (tmp_path / FOLDER / KEY.build / KEY.torch / WHEEL).write_text("cut short")
+    assert kept.find(KEY) is None
+    unusable = kept_in(wheel, said)
+    with unusable.building(KEY, "ext"):
+        unusable.keep(KEY, wheel)
+    assert [note.code for note in said] == [Code.CACHE_UNUSABLE] * 2
+
+
+def test_the_record_has_a_known_packages_release_or_archive(monkeypatch):
+    monkeypatch.setattr("agent_torch.plugin.record.in_stack", lambda name: name in recipes())
+    archive = "https://files.test/detectron2/main.zip"
+    installed = {
+        "detectron2": Installed(name="detectron2", version=Version("0.6"), url=archive),
+        "torch-scatter": Installed(name="torch-scatter", version=Version("2.1.2+pt28cu128")),
+    }
+    freeze = [f"detectron2 @ {archive}", "torch_scatter==2.1.2+pt28cu128"]
+    asked = read_document(f"{archive}\ntorch-scatter").flattened()
+    assert portable(freeze, asked, installed, Settings()) == [freeze[0], "torch-scatter==2.1.2"]

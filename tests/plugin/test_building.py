@@ -1,0 +1,117 @@
+"""A real daemon builds from source what needs torch to build, and keeps the wheel for the next task."""
+
+import pytest
+
+from tests.plugin.conftest import NEW_GPU, said
+from tests.support import real_torch, tools
+from tests.support.sources import Project, sdist
+
+pytestmark = pytest.mark.slow
+
+LOGIN = "agent { git_user: me, git_pass: hunter2 }"
+UV = "agent.package_manager { type: uv, uv_replace_pip: true }"
+SETUP = """\
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension
+
+setup(
+    name="answer",
+    version="1.0",
+    ext_modules=[CppExtension("answer", ["answer.cpp"], extra_compile_args=["-O0", "-g0"])],
+    cmdclass={"build_ext": BuildExtension},
+)
+"""
+# It calls into libc10, and its headers are few enough to compile in seconds.
+CPP = """\
+#include <Python.h>
+#include <c10/core/DeviceType.h>
+#include <torch/version.h>
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "answer"};
+
+PyMODINIT_FUNC PyInit_answer() {
+  PyObject* module = PyModule_Create(&definition);
+  PyModule_AddStringConstant(module, "torch", TORCH_VERSION);
+  PyModule_AddStringConstant(module, "device", c10::DeviceTypeName(c10::DeviceType::CPU, true).c_str());
+  return module;
+}
+"""
+
+
+def test_a_cpp_extension_is_compiled_against_the_real_torch_once(cluster, index, tmp_path):
+    files = {
+        "setup.py": SETUP,
+        "answer.cpp": CPP,
+        "PKG-INFO": "Metadata-Version: 2.1\nName: answer\nVersion: 1.0\n",
+    }
+    index.files["/simple/answer-1.0.tar.gz"] = sdist("answer-1.0", files)
+    for wheel in tools.downloaded_wheels("setuptools", "ninja").glob("*.whl"):
+        index.files[f"/simple/{wheel.name}"] = wheel.read_bytes()
+    options = {
+        "worker": "cpu",
+        "python_binary": real_torch.torch_python(),
+        "config": "agent.package_manager.system_site_packages: true",
+        "settings": {"cache_dir": tmp_path / "cache"},
+    }
+    text = f"torch=={real_torch.TORCH}\nanswer==1.0\n"
+    program = f"import torch, answer\nassert (answer.torch, answer.device) == ({real_torch.TORCH!r}, 'cpu')"
+
+    first = cluster.daemon(**options).run(text, program)
+    assert f"building answer for torch {real_torch.TORCH} (cpu)" in said(first)
+
+    # Another daemon has neither the first one's venv nor its venv cache.
+    second = cluster.daemon(**options, environ={"MAX_JOBS": "1"}).run(text, program)
+    assert "reusing answer-1.0-cp312-cp312-linux" in said(second)
+    assert "building answer" not in said(second)
+    assert "answer==1.0" in first.record
+    assert "answer==1.0" in second.record
+
+
+@pytest.fixture
+def git(index, tmp_path):
+    """The address of a git server with the test's folders, and the variables that lead there.
+
+    The agent takes no ``git+file:``, so git is told to take the address, with its password, for that.
+    """
+    server = index.origin.partition("://")[2]
+    rule = {
+        "COUNT": "1",
+        "KEY_0": f"url.file://{tmp_path}/.insteadOf",
+        "VALUE_0": f"https://me:hunter2@{server}/",
+    }
+    environ = {f"GIT_CONFIG_{name}": value for name, value in rule.items()}
+    return f"git+https://{server}", environ
+
+
+@pytest.mark.parametrize("config", ["", UV], ids=["pip", "uv"])
+def test_checkouts_a_folder_and_an_sdist_are_built_and_recorded_as_asked(
+    cluster, index, tmp_path, git, config
+):
+    checkout, folder, release = (Project(tmp_path, name) for name in ("checkout", "folder", "release"))
+    other = Project(tmp_path, "other", setup="")
+    release.publish(index)
+    server, environ = git
+    commit, _ = checkout.commit(), other.commit()
+    repository = {f"csrc/{name}": text for name, text in folder.files.items()}
+    text = f"torch==2.4.0\ncheckout @ {server}/{checkout.stem}@main\n{server}/{other.stem}\n./csrc\nrelease\n"
+    daemon = cluster.daemon(worker=NEW_GPU, config=f"{LOGIN}\n{config}", environ=environ)
+
+    task = daemon.run(text, repository=repository)
+    assert [each.torches for each in (checkout, folder, release)] == [["2.4.0+cu124"]] * 3
+    assert len(other.builds) == 1
+    recorded = {f"checkout @ {server}/{checkout.stem}@{commit}", "./csrc", "release==1.0", "torch==2.4.0"}
+    assert recorded < set(task.record)
+    assert "hunter2" not in "".join([task.log, *task.record])
+
+    again = daemon.run(text, repository=repository)
+    assert recorded < set(again.record)
+    assert [len(each.builds) for each in (checkout, folder, release)] == [1] * 3
+
+
+def test_a_checkout_is_noticed_when_the_agent_comes_to_install_it(cluster, tmp_path, git):
+    checkout = Project(tmp_path, tools=["torch"], requires=["torch<2.5"])
+    checkout.commit()
+    server, environ = git
+    task = cluster.daemon(worker="cpu", config=LOGIN, environ=environ).run(f"{server}/{checkout.stem}\n")
+    assert (task.installed["torch"], checkout.torches[-1]) == ("2.4.0+cpu", "2.4.0+cpu")
+    assert "this venv will not be cached" in said(task)
