@@ -64,7 +64,8 @@ class Checker:
         if "torch" not in installed:
             return
         environ = {**variables_for(installed, self.worker, self.settings, self.environ), **self.environ}
-        self._judge(static_checks(python, self.worker, environ), must_pass, computes)
+        results = static_checks(python, self.worker, environ)
+        self._judge([result for result in results if computes or not result.optional], must_pass, computes)
         if computes:
             self._judge(running_checks(python, self.worker, environ), must_pass, computes)
 

@@ -1,5 +1,7 @@
 """Runs at the start of each Python that an installer starts for a build, and so imports nothing of ours."""
 
+from __future__ import annotations
+
 import os
 import re
 import sys
