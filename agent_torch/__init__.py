@@ -9,7 +9,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from agent_torch.api import detect, resolve
+    from agent_torch.api import detect, enqueue, matrix, resolve
+    from agent_torch.fleet.matrix import Matrix
     from agent_torch.model.errors import AgentTorchError, CheckError, InputError, InstallError, NoBuildError
     from agent_torch.model.worker import Worker
     from agent_torch.plan import Plan
@@ -20,14 +21,22 @@ __all__ = [
     "CheckError",
     "InputError",
     "InstallError",
+    "Matrix",
     "NoBuildError",
     "Plan",
     "Worker",
     "detect",
+    "enqueue",
+    "matrix",
     "resolve",
 ]
 
-_MODULES = {"detect": "api", "resolve": "api", "Plan": "plan", "Worker": "model.worker"}
+_MODULES = {
+    **dict.fromkeys(["detect", "enqueue", "matrix", "resolve"], "api"),
+    "Matrix": "fleet.matrix",
+    "Plan": "plan",
+    "Worker": "model.worker",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -4,23 +4,36 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, Sequence, Union
 
 from agent_torch import pipeline
 from agent_torch.inputs.formats import read_file, read_record
+from agent_torch.model.errors import InputError
+from agent_torch.model.line import Record
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
 from agent_torch.settings import load_settings
 from agent_torch.worker import worker_for
 from agent_torch.worker.description import worker_from
 
+if TYPE_CHECKING:
+    from agent_torch.fleet.matrix import Matrix
+
+Requirements = Union[str, Sequence[str], "os.PathLike[str]"]
+
+
+class _HasId(Protocol):
+    @property
+    def id(self) -> str: ...
+
 
 def resolve(
-    requirements: str | os.PathLike[str],
+    requirements: Requirements,
     *,
     worker: Worker | str | os.PathLike[str] | None = None,
     **settings: object,
 ) -> Plan:
-    """Rewrite requirements, given as text or as a ``Path``, to the wheels that run on a worker.
+    """Rewrite requirements, given as text, lines or a ``Path``, to the wheels that run on a worker.
 
     ``worker`` is a ``Worker``, a description's file or a name such as ``h100``; by default, this machine.
     The other keywords are settings, such as ``offline=True``. They overrule ``AGENT_TORCH_*`` variables.
@@ -30,9 +43,7 @@ def resolve(
     loaded = load_settings(settings)
     # A Worker that a program built gets the checks and spellings of one that was read from a file.
     target = worker_from(worker.to_json(), "worker") if isinstance(worker, Worker) else worker_for(loaded)
-    is_text = isinstance(requirements, str)
-    record = read_record(str(requirements), folder=Path()) if is_text else read_file(Path(requirements))
-    plan = pipeline.rewrite(record, target, loaded)
+    plan = pipeline.rewrite(_record(requirements), target, loaded)
     # Writing it can fail, and that should not wait for the caller's first look.
     _ = plan.text
     return plan
@@ -43,3 +54,64 @@ def detect(python: str | os.PathLike[str] | None = None) -> Worker:
     from agent_torch.worker import detection
 
     return detection.detect(None if python is None else os.fspath(python))
+
+
+def matrix(
+    requirements: Requirements | None = None,
+    *,
+    task: str | _HasId | None = None,
+    fleet: str | os.PathLike[str] = "server",
+    check: bool = False,
+    config: str | os.PathLike[str] | None = None,
+    **settings: object,
+) -> Matrix:
+    """Tell what each worker and queue of a fleet would make of some requirements, or of a ClearML task.
+
+    ``task`` is an ID, the address of its page or the SDK's ``Task``. ``config`` is a clearml.conf.
+    """
+    from agent_torch.fleet.deployment import Deployment
+    from agent_torch.fleet.matrix import build_matrix
+
+    deployment = Deployment(os.fspath(config) if config else None, settings)
+    if task is not None and requirements is None:
+        return deployment.matrix(
+            deployment.tasks.named(_id_of(task)), deployment.fleet(os.fspath(fleet)), check=check
+        )
+    if task is not None or requirements is None:
+        raise InputError("matrix() takes either requirements or a task", "give one of them")
+    return build_matrix(
+        _record(requirements), deployment.fleet(os.fspath(fleet)), deployment.settings, check=check
+    )
+
+
+def enqueue(
+    task: str | _HasId,
+    queues: str | Sequence[str],
+    *,
+    fleet: str | os.PathLike[str] = "server",
+    check: bool = False,
+    config: str | os.PathLike[str] | None = None,
+    **settings: object,
+) -> str:
+    """Put a task in the first of the queues that runs it best, and return that queue's name."""
+    from agent_torch.fleet.deployment import Deployment
+
+    deployment = Deployment(os.fspath(config) if config else None, settings)
+    names = (
+        [name.strip() for name in queues.split(",") if name.strip()] if isinstance(queues, str) else queues
+    )
+    return deployment.enqueue(
+        deployment.tasks.named(_id_of(task)), names, deployment.fleet(os.fspath(fleet)), check=check
+    )[0]
+
+
+def _id_of(task: str | _HasId) -> str:
+    return task if isinstance(task, str) else str(getattr(task, "id", task))
+
+
+def _record(requirements: Requirements) -> Record:
+    if isinstance(requirements, os.PathLike):
+        return read_file(Path(requirements))
+    return read_record(
+        requirements if isinstance(requirements, str) else "\n".join(requirements), folder=Path()
+    )

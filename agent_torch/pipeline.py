@@ -84,7 +84,9 @@ def plan_for(
         entries = substitute(Context(query, choice, active), lines, mends)
         _refuse_obstacles(entries, worker)
     except NoBuildError as refusal:
-        raise _with_warnings(refusal, [*findings, *finder.findings(is_pinned=is_pinned)]) from None
+        noted = _with_warnings(refusal, [*findings, *finder.findings(is_pinned=is_pinned)])
+        noted.asked = (document, needs)
+        raise noted from None
 
     findings += finder.findings(is_pinned=is_pinned)
     findings += choice.findings if choice else ()

@@ -13,7 +13,8 @@ MODULES = sorted(ROOT.rglob("*.py"))
 LAYERS = (
     ("model",),
     ("facts",),
-    ("compat", "net", "environment", "settings", "inputs"),
+    ("compat", "net", "environment", "settings"),
+    ("inputs",),
     ("index", "downloads", "worker", "server", "projects"),
     ("choice", "requirements", "doctor"),
     ("plan",),

@@ -22,6 +22,8 @@ from agent_torch.projects.base import Lister, Query
 
 XLA_ON_THE_CPU = "to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu"
 
+_PIN = "pin that, or pass --nearest (nearest: true)"
+_EDIT = "reset the task, and put that under Execution > Installed Packages"
 _FILL_THE_TABLE = "let the worker reach the index, or refresh the table with `agent-torch table build`"
 _FILL_THE_MIRROR = "if the index is a mirror, add the missing files, as `agent-torch mirror` does"
 
@@ -109,7 +111,8 @@ def refusal(
         if want.asked:
             lines.append(want.asked if want.owner else f"asked for {want.asked}")
     lines += reasons_for(query, rejected)
-    if others := len({each.version for each in rejected}) - len(_telling_releases(query, rejected)):
+    others = len({each.version for each in rejected}) - len(_telling_releases(query, rejected))
+    if others and not query.settings.for_web_ui:
         lines.append(
             f"--explain shows why {others} more {'release fails' if others == 1 else 'releases fail'}"
         )
@@ -121,7 +124,10 @@ def refusal(
     if Cause.MISSING in causes or _found_no_build(query, rejected):
         hints.insert(0, _FILL_THE_MIRROR if query.source is Lister.INDEX else _FILL_THE_TABLE)
     if runs_on_cpu and causes & _GPU_CAUSES:
-        hints.append("to run on the CPU instead, pass --backend cpu (backend: cpu)")
+        how = (
+            "use a queue of CPU workers" if query.settings.for_web_ui else "pass --backend cpu (backend: cpu)"
+        )
+        hints.append(f"to run on the CPU instead, {how}")
     return NoBuildError("\n  ".join(lines), *hints, rejected=rejected)
 
 
@@ -188,7 +194,9 @@ def _hints(
         hints.append("to install a yanked wheel all the same, put a copy of it in find_links")
     if nearest:
         options = enumerated((f"{pins(query, choice)} ({choice.backend})" for choice in nearest), "or")
-        hints.append(f"the nearest that runs here is {options}; pin that, or pass --nearest (nearest: true)")
+        hints.append(
+            f"the nearest that runs here is {options}; {_EDIT if query.settings.for_web_ui else _PIN}"
+        )
     hints += ways_out
     if has_embedded_gpu(query.worker):
         hints.append("a Jetson runs NVIDIA's own wheels: name them by URL, or put them in find_links")

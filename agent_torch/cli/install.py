@@ -6,15 +6,10 @@ import argparse
 import os
 import shlex
 
-from agent_torch.cli.options import add_choice_options, add_lookup_options, add_worker_options, settings_from
+from agent_torch.cli.options import add_choice_options, add_lookup_options, add_worker_options
 from agent_torch.cli.output import emit_json, report
-from agent_torch.cli.resolve import (
-    FILE_HELP,
-    add_explain_option,
-    explain,
-    explaining_a_refusal,
-    read_requirements,
-)
+from agent_torch.cli.resolve import add_explain_option, explain, explaining_a_refusal
+from agent_torch.cli.subjects import Subject, add_subject_arguments
 from agent_torch.install.installer import installer_for
 from agent_torch.install.session import InstallSession
 from agent_torch.model.settings import Settings
@@ -24,7 +19,7 @@ from agent_torch.worker import worker_for
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help=FILE_HELP)
+    add_subject_arguments(parser)
     add_install_options(parser)
     add_choice_options(parser)
     add_explain_option(parser)
@@ -40,10 +35,10 @@ def add_install_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_from(args)
-    record = read_requirements(args.file, skip_steering=True)
+    subject = Subject(args)
     installer = installer_for(args.python)
-    worker = worker_for(settings, installer.python)
+    machine = worker_for(subject.settings, installer.python)
+    record, worker, settings = subject.for_worker(machine, skip_steering=True, has_its_python=True)
     with InstallSession(installer, worker, settings, report) as session, explaining_a_refusal(args):
         # The environment is the user's own, so its other frameworks are there on purpose.
         explain(args, session.make_plan(record.for_worker(worker), neighbours=claimants(session.before)))

@@ -21,6 +21,7 @@ COMMANDS = {
     "doctor": "check that an environment works on this machine",
     "status": "tell whether the plugin is active in the ClearML agent",
     "matrix": "show which workers of a fleet can replay a requirements file",
+    "enqueue": "put a task in the first of several queues that can run it",
     "mirror": "download what a fleet needs into a static index",
     "table": "show or refresh the static wheel table",
 }

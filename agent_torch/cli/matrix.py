@@ -9,16 +9,15 @@ from agent_torch.cli.options import (
     add_choice_options,
     add_fleet_option,
     add_lookup_options,
-    settings_from,
 )
 from agent_torch.cli.output import emit, emit_json
-from agent_torch.cli.resolve import add_requirements_arguments, requirements_from
+from agent_torch.cli.subjects import Subject, add_subject_arguments, read_requirements
 from agent_torch.fleet.matrix import build_matrix, matrix_text
-from agent_torch.fleet.members import load_fleet
+from agent_torch.fleet.members import Fleet
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_requirements_arguments(parser)
+    add_subject_arguments(parser, many_tasks=True)
     add_fleet_option(parser)
     add_lookup_options(parser)
     add_choice_options(parser)
@@ -27,10 +26,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings, fleet = settings_from(args), load_fleet(args.fleet)
-    matrix = build_matrix(requirements_from(args), fleet, settings, check=args.check)
+    subject = Subject(args)
+    fleet = subject.fleet()
+    if subject.has_many_tasks:
+        return _audit(subject, fleet, args)
+    if subject.has_tasks:
+        matrix = subject.deployment.matrix(subject.tasks()[0], fleet, check=args.check)
+    else:
+        matrix = build_matrix(read_requirements(args.file), fleet, subject.settings, check=args.check)
     if args.json:
         emit_json(matrix.to_json())
     else:
         emit(matrix_text(matrix))
     return 0 if matrix.runs_everywhere else 1
+
+
+def _audit(subject: Subject, fleet: Fleet, args: argparse.Namespace) -> int:
+    from agent_torch.fleet.audit import audit, audit_text
+
+    result = audit(subject.deployment, subject.tasks(), fleet, check=args.check)
+    if args.json:
+        emit_json(result.to_json())
+    else:
+        emit(audit_text(result))
+    return 0 if result.runs_everywhere else 1

@@ -8,20 +8,20 @@ import textwrap
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from agent_torch.cli.options import add_choice_options, add_fleet_option, add_lookup_options, settings_from
+from agent_torch.cli.options import add_choice_options, add_fleet_option, add_lookup_options
 from agent_torch.cli.output import emit, report
-from agent_torch.cli.resolve import read_requirements
+from agent_torch.cli.subjects import FILE_HELP, Subject, add_task_options, read_requirements
 from agent_torch.downloads.progress import size_text
-from agent_torch.fleet.members import load_fleet
-from agent_torch.fleet.mirror import MirrorReport, Needed, estimate, mirror
+from agent_torch.fleet.members import Fleet
+from agent_torch.fleet.mirror import MirrorReport, Needed, Replay, estimate, mirror
 from agent_torch.fleet.mirror_folder import EXTENSION_HOSTS, INDEX, STORAGE
+from agent_torch.inputs.wants import active_lines
 from agent_torch.model.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files", metavar="FILE", nargs="+", help="requirements files, or - for standard input"
-    )
+    parser.add_argument("files", metavar="FILE", nargs="*", help=FILE_HELP)
+    add_task_options(parser, many=True)
     add_fleet_option(parser)
     parser.add_argument(
         "--dest", metavar="DIR", required=True, help="the mirror's folder, new or from before"
@@ -32,8 +32,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings, fleet = settings_from(args), load_fleet(args.fleet)
-    files = [read_requirements(file) for file in dict.fromkeys(args.files)]
+    subject = Subject(args)
+    if not (args.files or subject.has_tasks):
+        raise InputError("there is nothing to mirror", "name files, --task, --project or --queue")
+    settings, fleet = subject.settings, subject.fleet()
+    replays = [(read_requirements(file), fleet) for file in dict.fromkeys(args.files)]
+    replays += _of_tasks(subject, fleet)
     root = Path(os.path.abspath(os.path.expanduser(args.dest)))
     if not args.dest or "://" in args.dest or (os.path.exists(root) and not os.path.isdir(root)):
         raise InputError(f"--dest {args.dest!r} is not a folder")
@@ -41,16 +45,28 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             "a mirror cannot be filled offline", "drop --offline, or set AGENT_TORCH_OFFLINE=false"
         )
-    if args.dry_run:
-        outcome = estimate(files, fleet, settings, root)
-    else:
-        outcome = mirror(files, fleet, settings, root, report)
+    outcome = estimate(replays, settings, root) if args.dry_run else mirror(replays, settings, root, report)
     emit("".join(f"{line}\n" for line in _lines(outcome, root, args.dry_run)))
     for warning in outcome.warnings:
         report(warning)
     for problem in outcome.problems:
         report(f"error: {problem}")
     return 1 if outcome.problems else 0
+
+
+def _of_tasks(subject: Subject, fleet: Fleet) -> Iterator[Replay]:
+    """One for each group of alike tasks. One bad list among many stops nothing."""
+    for task in {task.demands: task for task in subject.tasks()}.values():
+        try:
+            document, met = subject.deployment.replay(task, fleet)
+            for kind in met.kinds:
+                active_lines(document.flattened(), kind.worker)
+        except InputError as error:
+            report(f"warning: task {task.id} is passed over: {error.message}")
+            continue
+        if task.demands.in_repository:
+            report(f"warning: task {task.id} has its requirements in its repository; name that file too")
+        yield document, met
 
 
 def _lines(outcome: MirrorReport, root: Path, dry_run: bool) -> Iterator[str]:

@@ -41,12 +41,13 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", metavar="NAME", help="force a back end: cpu, cu126, rocm6.4, xpu, ...")
 
 
-def add_fleet_option(parser: argparse.ArgumentParser) -> None:
+def add_fleet_option(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     parser.add_argument(
         "--fleet",
-        metavar="FILE|NAMES",
-        required=True,
-        help="the workers and queues in HOCON, or names such as t4,h100",
+        metavar="server|FILE|NAMES",
+        required=default is None,
+        default=default,
+        help="the server's live workers, a fleet file, or names such as t4,h100",
     )
 
 
@@ -58,6 +59,9 @@ def add_check_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def setting_flags(args: argparse.Namespace) -> dict[str, object]:
+    return {key: getattr(args, key) for key in _SETTING_FLAGS if getattr(args, key, None)}
+
+
 def settings_from(args: argparse.Namespace) -> Settings:
-    flags = {key: getattr(args, key) for key in _SETTING_FLAGS if getattr(args, key, None)}
-    return load_settings(flags, config_file=getattr(args, "config", None))
+    return load_settings(setting_flags(args), config_file=getattr(args, "config", None))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import sys
 from pathlib import Path
 from typing import Iterator, Sequence
 
@@ -15,24 +14,21 @@ from agent_torch.cli.options import (
     add_choice_options,
     add_lookup_options,
     add_worker_options,
-    settings_from,
 )
 from agent_torch.cli.output import emit, emit_json, report
+from agent_torch.cli.subjects import Subject, add_subject_arguments
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.formats import read_document, read_file, read_record, syntax_of
+from agent_torch.inputs.formats import syntax_of
 from agent_torch.model.choice import Rejection
 from agent_torch.model.credentials import has_secrets
 from agent_torch.model.errors import CheckError, InputError, NoBuildError
-from agent_torch.model.files import MAX_FILE_BYTES, decode, read_text, write_atomically
-from agent_torch.model.line import Record
+from agent_torch.model.files import read_text, write_atomically
 from agent_torch.plan import PLAN_FORMAT, Plan, explanation, summary
 from agent_torch.worker import worker_for
 
-FILE_HELP = "requirements, a lock file, pyproject.toml or a conda environment; - for standard input"
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_requirements_arguments(parser)
+    add_subject_arguments(parser)
     parser.add_argument(
         "-o", "--output", metavar="OUT", help="write the requirements here, not to standard output"
     )
@@ -50,12 +46,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_from(args)
-    record = requirements_from(args, skip_steering=args.steer)
-    catalog = Catalog(settings)
+    subject = Subject(args)
+    catalog = Catalog(subject.settings)
     try:
+        record, worker, settings = subject.for_worker(worker_for(subject.settings), skip_steering=args.steer)
         with explaining_a_refusal(args):
-            plan = pipeline.rewrite(record, worker_for(settings), settings, catalog)
+            plan = pipeline.rewrite(record, worker, settings, catalog)
             if args.check:
                 from agent_torch.check.whole import WholeCheck
 
@@ -81,29 +77,6 @@ def run(args: argparse.Namespace) -> int:
     elif not to_file:
         emit(text, verbatim=True)
     return 0
-
-
-def add_requirements_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("file", metavar="FILE", nargs="?", help=FILE_HELP)
-    source.add_argument("--task", metavar="ID", help="take the requirements of this ClearML task instead")
-
-
-def requirements_from(args: argparse.Namespace, *, skip_steering: bool = False) -> Record:
-    if args.task is None:
-        return read_requirements(args.file, skip_steering=skip_steering)
-    from agent_torch.server.tasks import task_requirements
-
-    # A task's includes lie in its repository, which is not here.
-    text = task_requirements(args.task, args.config)
-    return read_document(text, f"task {args.task.strip()}", skip_steering=skip_steering)
-
-
-def read_requirements(file: str, *, skip_steering: bool = False) -> Record:
-    if file != "-":
-        return read_file(file, skip_steering=skip_steering)
-    text = decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
-    return read_record(text, "<stdin>", Path(), skip_steering=skip_steering)
 
 
 def _save(path: Path, text: str) -> None:

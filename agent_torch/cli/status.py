@@ -18,12 +18,16 @@ from agent_torch.model.versions import dotted
 from agent_torch.plugin import activation
 from agent_torch.settings import load_settings
 from agent_torch.settings.load import agent_config_files
+from agent_torch.settings.values import KEYS
 
 STATUS_FORMAT = 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_config_option(parser)
+    parser.add_argument(
+        "--check", action="store_true", help="also try the driver, the index and the files, as a probe"
+    )
     parser.add_argument("--json", action="store_true", help="print the status as JSON")
 
 
@@ -31,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
     config_file = next(reversed(agent_config_files(args.config, os.environ)), None)
     settings = load_settings(config_file=config_file)
     reason, hint = activation.why_inactive() or _switched_off(settings) or (None, None)
+    checks = _checks(settings) if args.check else []
     facts = {
         "format": STATUS_FORMAT,
         "active": reason is None,
@@ -41,12 +46,19 @@ def run(args: argparse.Namespace) -> int:
         "python": sys.executable,
         "config": config_file,
         "settings": dict(_described(settings)),
+        **({"checks": checks} if args.check else {}),
     }
     if args.json:
         emit_json(facts)
     else:
         emit("".join(f"{line}\n" for line in _lines(facts)))
-    return 1 if reason else 0
+    return 1 if reason or not all(check["ok"] for check in checks) else 0
+
+
+def _checks(settings: Settings) -> list[Mapping[str, Any]]:
+    from agent_torch.fleet.readiness import readiness
+
+    return [result._asdict() for result in readiness(settings, os.environ)]
 
 
 def _switched_off(settings: Settings) -> tuple[str, str] | None:
@@ -58,6 +70,7 @@ def _switched_off(settings: Settings) -> tuple[str, str] | None:
 def _described(settings: Settings) -> Iterator[tuple[str, Mapping[str, Any]]]:
     values = attrs.asdict(settings, recurse=False)
     sources = values.pop("sources")
+    del values["for_web_ui"]
     values["backend"] = str(settings.backend or "auto")
     values["cuda_ceiling"] = settings.cuda_ceiling and dotted(settings.cuda_ceiling)
     for key, value in values.items():
@@ -82,7 +95,16 @@ def _lines(facts: Mapping[str, Any]) -> Iterator[str]:
     yield ""
     for key, setting in facts["settings"].items():
         source = "" if setting["source"] == "default" else f"  (from {setting['source']})"
-        yield f"{key:<16} {_shown(setting['value'])}{source}"
+        # The others are the agent's own, and no keys of our block.
+        if key in KEYS or source:
+            yield f"{key:<18} {_shown(setting['value'])}{source}"
+    for number, check in enumerate(facts.get("checks", ())):
+        yield (
+            "\n" * (number == 0)
+            + f"{'ok' if check['ok'] else 'FAILED':<7} {check['check']:<10} {check['message']}"
+        )
+        if check["hint"]:
+            yield f"{'':19}hint: {check['hint']}"
 
 
 def _shown(value: object) -> str:

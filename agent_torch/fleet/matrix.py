@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import textwrap
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -18,7 +18,7 @@ from agent_torch.fleet.verdicts import Answer, Verdict, verdict_on, worst
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.wants import active_lines
 from agent_torch.model.choice import Choice, Pick, Request, Source, Want
-from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError
+from agent_torch.model.errors import AgentTorchError, CheckError, DriverError, NoBuildError
 from agent_torch.model.findings import Level, abridged, messages
 from agent_torch.model.line import Record
 from agent_torch.model.settings import Settings
@@ -56,11 +56,22 @@ class Matrix:
     def runs_on(self, worker: str) -> bool:
         return isinstance(self.answers[self.fleet.workers[worker]], Plan)
 
-    def verdict_on(self, workers: Iterable[str]) -> Verdict:
-        """The worst that a task would meet among these workers."""
-        return worst(
-            verdict_on(self.answers[kind]) for kind in {self.fleet.workers[name] for name in workers}
-        )
+    @property
+    def verdict(self) -> Verdict:
+        """The worst on any worker."""
+        return worst(verdict_on(kind, answer) for kind, answer in self.answers.items())
+
+    @property
+    def queues(self) -> dict[str, Verdict]:
+        """For each queue, the worst that the task would meet among the workers that would take it."""
+        return {queue: self._verdict_in(queue) for queue in self.fleet.queues}
+
+    def _verdict_in(self, queue: str) -> Verdict:
+        kinds = {self.fleet.workers[name] for name in self.fleet.queues[queue]}
+        takers = [kind for kind in kinds if isinstance(self.answers[kind], Plan) or not kind.leaves_tasks]
+        verdicts = [verdict_on(kind, self.answers[kind]) for kind in takers]
+        verdicts += [Verdict.UNKNOWN] * (queue in self.fleet.undescribed)
+        return worst(verdicts or (verdict_on(kind, self.answers[kind]) for kind in kinds))
 
     @property
     def runs_everywhere(self) -> bool:
@@ -72,12 +83,12 @@ class Matrix:
         return {
             "format": MATRIX_FORMAT,
             "runs": self.runs_everywhere,
-            "verdict": self.verdict_on(self.fleet.workers),
+            "verdict": self.verdict,
             "workers": {name: by_kind[kind] for name, kind in self.fleet.workers.items()},
             "queues": {
                 name: {
                     "runs": all(map(self.runs_on, members)),
-                    "verdict": self.verdict_on(members),
+                    "verdict": self._verdict_in(name),
                     "workers": members,
                 }
                 for name, members in self.fleet.queues.items()
@@ -99,9 +110,10 @@ def build_matrix(record: Record, fleet: Fleet, settings: Settings, *, check: boo
 def answer_for(record: Record, kind: Kind, settings: Settings, catalog: Catalog) -> Answer:
     """Plan the list for one kind of worker. Raises InputError: an unreadable line is no worker's fault."""
     try:
-        return pipeline.rewrite(record, kind.worker, kind.settings(settings), catalog)
+        plan = pipeline.rewrite(record, kind.worker, kind.settings(settings), catalog)
     except (NoBuildError, CheckError) as refusal:
         return refusal
+    return DriverError(kind.broken, "mend that worker's driver") if kind.broken and plan.choice else plan
 
 
 def _checked(answers: Mapping[Kind, Answer], settings: Settings, catalog: Catalog) -> dict[Kind, Answer]:
@@ -169,11 +181,12 @@ def _common(version: Version, choices: list[Choice]) -> Common:
 
 def _answer_json(kind: Kind, answer: Answer) -> Mapping[str, Any]:
     """A plan or a refusal, with the same keys for both."""
+    judged = {"verdict": verdict_on(kind, answer), "remarks": _remarks(kind)}
     if isinstance(answer, Plan):
-        return {"runs": True, "verdict": verdict_on(answer), **answer.outcome_json(), "error": None}
+        return {"runs": True, **judged, **answer.outcome_json(), "error": None}
     return {
         "runs": False,
-        "verdict": Verdict.REFUSED,
+        **judged,
         **Plan(worker=kind.worker).outcome_json(),
         "error": answer.to_json(),
     }
@@ -184,13 +197,15 @@ def matrix_text(matrix: Matrix) -> str:
     notes: dict[str, int] = {}
     cells = {}
     for kind, answer in matrix.answers.items():
-        marks = "".join(f" [{notes.setdefault(note, len(notes) + 1)}]" for note in _notes(answer))
+        marks = "".join(
+            f" [{notes.setdefault(note, len(notes) + 1)}]" for note in (*_remarks(kind), *_notes(answer))
+        )
         build, packages = _outcome(answer)
         python = kind.worker.python + "t" * kind.worker.free_threaded
-        cells[kind] = (_machine(kind.worker), python, verdict_on(answer).value, build, packages + marks)
+        cells[kind] = (_machine(kind.worker), python, verdict_on(kind, answer).value, build, packages + marks)
     rows = [_HEADINGS, *((name, *cells[kind]) for name, kind in matrix.fleet.workers.items())]
     paragraphs = [
-        _aligned(rows),
+        aligned(rows),
         "\n".join(f"[{number}] {textwrap.indent(note, '    ').lstrip()}" for note, number in notes.items()),
         "\n".join(_conclusion(matrix)),
     ]
@@ -223,39 +238,48 @@ def _package(pick: Pick) -> str:
     )
 
 
+def _remarks(kind: Kind) -> list[str]:
+    return list(filter(None, [kind.doubt, kind.note]))
+
+
 def _notes(answer: Answer) -> list[str]:
     if isinstance(answer, AgentTorchError):
         return [str(answer)]
     return list(map(str, sorted(answer.findings, key=lambda finding: finding.level is Level.NOTE)))
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
+def aligned(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _conclusion(matrix: Matrix) -> Iterator[str]:
     workers = matrix.fleet.workers
-    verdicts = {kind: verdict_on(answer) for kind, answer in matrix.answers.items()}
+    verdicts = {kind: verdict_on(kind, answer) for kind, answer in matrix.answers.items()}
     counts = collections.Counter(map(verdicts.get, workers.values()))
     able = counts[Verdict.RUNS] + counts[Verdict.DEGRADED]
     doubts = [f"{counts[Verdict.DEGRADED]} of them degraded"] * bool(counts[Verdict.DEGRADED])
-    doubts += [f"{counts[Verdict.UNKNOWN]} unknown, as a package may need torch"] * bool(
-        counts[Verdict.UNKNOWN]
-    )
+    doubts += [f"{counts[Verdict.UNKNOWN]} unknown"] * bool(counts[Verdict.UNKNOWN])
     yield "; ".join([f"Workers that can run it: {able} of {len(workers)}", *doubts])
-    if counts[Verdict.UNKNOWN]:
-        yield "  hint: list torch, or pass --check to follow the packages that have wheels"
+    if any(isinstance(answer, Plan) and answer.may_hide_torch for answer in matrix.answers.values()):
+        yield "  hint: a package may need torch; list torch, or pass --check"
     failing = {
         queue: [name for name in members if not matrix.runs_on(name)]
         for queue, members in matrix.fleet.queues.items()
     }
-    by_queue = {queue: matrix.verdict_on(members) for queue, members in matrix.fleet.queues.items()}
+    by_queue = matrix.queues
     for verdict, heading in _QUEUE_HEADINGS.items():
         if queues := [queue for queue in by_queue if by_queue[queue] is verdict]:
             yield f"{heading}: {', '.join(queues)}"
-    if unable := [f"{queue} ({abridged(names, _NAMES_SHOWN)})" for queue, names in failing.items() if names]:
+    unable = [
+        queue if names == [queue] else f"{queue} ({abridged(names, _NAMES_SHOWN)})"
+        for queue, names in failing.items()
+        if by_queue[queue] is Verdict.REFUSED
+    ]
+    if unable:
         yield f"Queues that cannot: {', '.join(unable)}"
+    if strangers := sorted({name for names in matrix.fleet.undescribed.values() for name in names}):
+        yield f"Workers without agent-torch: {abridged(strangers)}"
     if matrix.newest:
         yield f"Newest torch that runs on all: {' '.join(matrix.newest.pins)}"
         yield from (f"  warning: {warning}" for warning in matrix.newest.warnings)

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import attrs
 
@@ -24,7 +24,7 @@ FLEET_FORMAT = 1
 OWN_SETTINGS = ("backend", "xla", "xla_device")
 
 _SECTIONS = ("workers", "queues")
-_ENTRY_KEYS = ("like", *OWN_SETTINGS, *attrs.fields_dict(Worker))
+_ENTRY_KEYS = ("like", "pythons", *OWN_SETTINGS, *attrs.fields_dict(Worker))
 # A field that was detected along with another does not outlive it.
 _FOLLOWS = {"driver_cuda": "driver", "free_threaded": "python"}
 _EXAMPLE = 'write, for example: workers { small: t4, big { like: h100, python: "3.12" }, lab: "lab.json" }'
@@ -32,22 +32,42 @@ _EXAMPLE = 'write, for example: workers { small: t4, big { like: h100, python: "
 
 @attrs.frozen(cache_hash=True)
 class Kind:
-    """All that decides a worker's answer, so that workers of one kind are resolved once."""
+    """All that decides a worker's answer, so that workers of one kind are resolved once.
+
+    pythons: those that a task may ask for; None where they are not known, or any can be had.
+    takes_task_settings: whether a task's Environment parameters count; None where the file does not tell.
+    uses_images: whether it runs a task in the task's image; None likewise.
+    leaves_tasks: whether its daemon leaves a task that it cannot run to another worker.
+    broken: what is wrong with its driver.
+    doubt: why its answer to a task may not hold; ``note`` is anything else that has shaped the answer.
+    """
 
     worker: Worker
     own_settings: frozenset[tuple[str, Any]] = frozenset()
+    pythons: frozenset[str] | None = None
+    takes_task_settings: bool | None = None
+    uses_images: bool | None = None
+    leaves_tasks: bool = False
+    broken: str = ""
+    doubt: str = ""
+    note: str = ""
 
     def settings(self, shared: Settings) -> Settings:
         # The CUDA ceiling comes from this machine's variables, and says nothing of another.
-        return attrs.evolve(shared, worker=None, cuda_ceiling=None, **dict(self.own_settings))
+        own: dict[str, Any] = {"cuda_ceiling": None, **dict(self.own_settings)}
+        return attrs.evolve(shared, worker=None, **own)
 
 
 @attrs.frozen
 class Fleet:
-    """``queues`` maps a queue to the names of its workers. Both keep the order of the file."""
+    """``queues`` maps a queue to the names of its workers. Both keep the order of the file.
+
+    ``undescribed`` has, for each queue, the live workers that have not said what they are.
+    """
 
     workers: Mapping[str, Kind]
     queues: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)
+    undescribed: Mapping[str, Sequence[str]] = attrs.field(factory=dict)
 
     @property
     def kinds(self) -> Mapping[Kind, tuple[str, ...]]:
@@ -180,8 +200,9 @@ class _Reader:
             raise InputError(f"{where} has one key in two spellings", "remove one of them")
         _check_keys(fields, where)
         own = {key: _setting(key, fields.pop(key), where) for key in OWN_SETTINGS if key in fields}
+        pythons = _pythons(fields.pop("pythons"), where) if "pythons" in fields else None
         if "like" not in fields:
-            return Kind(worker_from(fields, where), frozenset(own.items()))
+            return Kind(worker_from(fields, where), frozenset(own.items()), pythons)
         base = self._like(str(fields.pop("like")), where)
         inherited = {
             key: value
@@ -189,7 +210,7 @@ class _Reader:
             if key != "format" and _FOLLOWS.get(key) not in fields
         }
         worker = worker_from({**inherited, **fields}, where) if fields else base.worker
-        return Kind(worker, frozenset({**dict(base.own_settings), **own}.items()))
+        return Kind(worker, frozenset({**dict(base.own_settings), **own}.items()), pythons or base.pythons)
 
     def _like(self, name: str, where: str) -> Kind:
         """Another worker of the fleet, else a file beside the fleet's, else a built-in name."""
@@ -214,6 +235,13 @@ def _check_keys(fields: Mapping[str, Any], where: str) -> None:
             "a name with dots needs quotes",
             f"the keys are {', '.join(key for key in _ENTRY_KEYS if key != 'sources')}",
         )
+
+
+def _pythons(value: object, where: str) -> frozenset[str]:
+    names = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) and re.fullmatch(r"3\.\d{1,2}", name) for name in names):
+        raise InputError(f"{where}: `pythons` cannot be {value!r}", 'write them in quotes: ["3.10", "3.12"]')
+    return frozenset(map(str, names))
 
 
 def _setting(key: str, value: object, where: str) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Mapping, Sequence, Tuple
 
 import attrs
 
@@ -36,6 +36,8 @@ from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
 
+# A list, and the fleet as it would meet that list.
+Replay = Tuple[Record, Fleet]
 _FROM_PYPI = (Source.PYPI, Source.BUILD)
 
 
@@ -75,14 +77,12 @@ class _Case:
     label: str
 
 
-def mirror(
-    files: Sequence[Record], fleet: Fleet, settings: Settings, root: Path, report: Report
-) -> MirrorReport:
+def mirror(replays: Sequence[Replay], settings: Settings, root: Path, report: Report) -> MirrorReport:
     """Raises InstallError, and then no page has changed."""
     progress = Progress(report)
     try:
         with writing(root, report) as folder:
-            needs = _Needs(files, fleet, settings, folder)
+            needs = _Needs(replays, settings, folder)
             return _fill(folder, needs, settings, Downloader(settings, progress))
     except OSError as error:
         raise _disk_failure(root, error) from None
@@ -90,7 +90,7 @@ def mirror(
         progress.finish()
 
 
-def estimate(files: Sequence[Record], fleet: Fleet, settings: Settings, root: Path) -> MirrorReport:
+def estimate(replays: Sequence[Replay], settings: Settings, root: Path) -> MirrorReport:
     """What ``mirror`` would do. Nothing is written to ``root``."""
     downloader = Downloader(settings, Progress(lambda message: None))
 
@@ -102,7 +102,7 @@ def estimate(files: Sequence[Record], fleet: Fleet, settings: Settings, root: Pa
 
     try:
         folder = MirrorFolder(root)
-        needs = _Needs(files, fleet, settings, folder)
+        needs = _Needs(replays, settings, folder)
         return needs.outcome(list(for_each(sorted(needs.wheels), measure).values()))
     except OSError as error:
         raise _disk_failure(root, error) from None
@@ -156,12 +156,10 @@ class _Needs:
     ``certain`` has the paths that a plan names by URL. The others are what an installer would find on a page.
     """
 
-    def __init__(
-        self, files: Sequence[Record], fleet: Fleet, settings: Settings, folder: MirrorFolder
-    ) -> None:
+    def __init__(self, replays: Sequence[Replay], settings: Settings, folder: MirrorFolder) -> None:
         self._cases = [
             _Case(file, kind, f"{file.origin} on {abridged(names, 3)}")
-            for file in files
+            for file, fleet in replays
             for kind, names in fleet.kinds.items()
         ]
         self._settings = settings

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Union
 
+from agent_torch.fleet.members import Kind
 from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Code, Word
 from agent_torch.plan import Plan
@@ -22,7 +23,9 @@ class Verdict(Word):
     REFUSED = "refused"
 
 
-def verdict_on(answer: Answer) -> Verdict:
+def verdict_on(kind: Kind, answer: Answer) -> Verdict:
+    if kind.doubt:
+        return Verdict.UNKNOWN
     if isinstance(answer, AgentTorchError):
         return Verdict.REFUSED
     if answer.may_hide_torch:
@@ -33,4 +36,4 @@ def verdict_on(answer: Answer) -> Verdict:
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=list(Verdict).index)
+    return max(verdicts, key=list(Verdict).index, default=Verdict.UNKNOWN)

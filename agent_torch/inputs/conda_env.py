@@ -62,8 +62,17 @@ def read_export(text: str, origin: str, folder: Path | None) -> Document:
     return _document([spec for spec in specs if not spec.build.startswith(_BY_PIP)], pip, origin, folder)
 
 
+def with_conda_list(document: Document, text: str) -> Document:
+    """Add a task's conda packages to its pip requirements."""
+    lines = (line.partition("#")[0].strip() for line in text.splitlines())
+    return _joined([_spec(line, document.origin) for line in lines if line], document, document.origin)
+
+
 def _document(specs: Sequence[_Spec], pip: Sequence[str], origin: str, folder: Path | None) -> Document:
-    by_pip = read_requirements_txt("\n".join(pip), f"{origin} (pip)", folder)
+    return _joined(specs, read_requirements_txt("\n".join(pip), f"{origin} (pip)", folder), origin)
+
+
+def _joined(specs: Sequence[_Spec], by_pip: Document, origin: str) -> Document:
     # pip ran last, so its version is the one that was imported.
     taken = {line.name for line in by_pip.flattened() if line.installs}
     lines, left_out = [], []

@@ -11,7 +11,7 @@ from typing import Collection, Sequence
 from urllib.parse import unquote
 
 from agent_torch.environment.site import Environment, Packages
-from agent_torch.facts.stack import CHOSEN, FAMILY, PROJECTS, TRITONS, is_torchs_library
+from agent_torch.facts.stack import CHOSEN, EXTENSIONS, FAMILY, PROJECTS, TRITONS, is_torchs_library
 from agent_torch.inputs.locations import path_at
 from agent_torch.model.choice import Pick, Source
 from agent_torch.model.credentials import without_user_info
@@ -126,7 +126,7 @@ def _is_linked(package: Installed) -> bool:
     row = CHOSEN.get(package.name)
     if row is None or package.name in row.flavours:
         return False
-    return row.required or package.version.local is not None
+    return row.required or row.name in EXTENSIONS or package.version.local is not None
 
 
 def _implied_flavours(picks: Sequence[Pick], flavours: Sequence[str]) -> set[str]:

@@ -10,6 +10,8 @@ from agent_torch.model.credentials import hide_credentials
 
 if TYPE_CHECKING:
     from agent_torch.model.choice import Rejection
+    from agent_torch.model.line import Document
+    from agent_torch.model.requires import Need
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -35,7 +37,12 @@ class AgentTorchError(Exception):
 
 
 class NoBuildError(AgentTorchError):
-    """Nothing that the requirements allow runs on the worker."""
+    """Nothing that the requirements allow runs on the worker.
+
+    asked: the list, and what its packages need, so that the same can be asked of other workers.
+    """
+
+    asked: tuple[Document, Sequence[Need]] | None = None
 
     def __init__(self, message: str, *hints: str, rejected: Sequence[Rejection] = ()) -> None:
         super().__init__(message, *hints)

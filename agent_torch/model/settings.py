@@ -20,6 +20,7 @@ class Settings:
     """docs/settings.md describes each key. URLs have no trailing slash, and may hold credentials.
 
     The last group has no key of ours: it carries what the agent's own keys and variables say.
+    ``for_web_ui``: whether hints are for a task's owner, who has no command line.
     ``sources`` tells, for each field that is not at its default, where its value came from.
     """
 
@@ -43,12 +44,20 @@ class Settings:
     xla: str = "auto"
     xla_device: str = "auto"
     verify: bool = False
+    mode: str = "apply"
+    on_refusal: str = "auto"
 
     nightly: bool = False
     extra_index_url: tuple[str, ...] = attrs.field(default=(), repr=False)
     cuda_ceiling: tuple[int, int] | None = None
 
+    for_web_ui: bool = False
     sources: Mapping[str, str] = attrs.field(factory=dict, eq=False, repr=False)
+
+    @property
+    def leaves_tasks(self) -> bool:
+        """Whether a daemon with these settings leaves a task to a worker that can run it."""
+        return self.mode == "apply" and self.on_refusal == "auto"
 
     def enforce(self, findings: Sequence[Finding]) -> None:
         """Raise CheckError for the findings that ``strict`` or ``fail_on`` forbids."""

@@ -16,7 +16,7 @@ from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 
 # The worker's fields count instead of its file's name. Every other setting, a future one too, is in the key.
-_IRRELEVANT = ("worker", "cache_dir", "timeout", "wheel_cache_gb", "verify", "sources")
+_IRRELEVANT = ("worker", "cache_dir", "timeout", "wheel_cache_gb", "verify", "on_refusal", "sources")
 
 
 def salted(keys: Iterable[str], worker: Worker, settings: Settings, image: Iterable[Installed]) -> list[str]:

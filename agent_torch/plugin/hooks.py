@@ -13,11 +13,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.plugin.log import explained
+from agent_torch.plugin.log import TaskError, explained, prefixed
 
 if TYPE_CHECKING:
+    from agent_torch.plugin.daemon import Daemon
     from agent_torch.plugin.installation import Installation
+    from agent_torch.plugin.rehearsal import Rehearsal
     from agent_torch.plugin.task import Task
+
+
+# The status of an agent's process whose build has failed.
+_FAILED = 1
 
 
 class Call:
@@ -44,11 +50,59 @@ class Call:
 
 
 class Hooks:
-    """``task`` is None until one begins, and stays so where the plugin is switched off."""
+    """``task`` is None until one begins, and stays so where the plugin is off or only reports."""
 
     def __init__(self) -> None:
         self.task: Task | None = None
         self.installation: Installation | None = None
+        self.rehearsal: Rehearsal | None = None
+        self.daemon: Daemon | None = None
+
+    def run(self, hook: Callable[[Hooks, Call], Any], call: Call) -> Any:
+        """Run a hook. A refusal is recorded before the agent can turn it into an error of its own."""
+        try:
+            return hook(self, call)
+        except TaskError as error:
+            refusal, error.refusal = error.refusal, None
+            if refusal and self.task:
+                from agent_torch.plugin.refusals import record_refusal
+
+                if hint := record_refusal(self.task.agent, self.task.id, refusal, self.task.settings):
+                    error.args = (f"{error}\n{prefixed(hint)}",)
+            raise
+
+    def start_daemon(self, call: Call) -> Any:
+        """The same method also stops a daemon, and tells its status."""
+        options = call["kwargs"]
+        if options.get("stop", False) is False and not options.get("status"):
+            from agent_torch.plugin.daemon import start
+
+            in_containers = any(each not in (False, None) for each in (call["docker"], options.get("podman")))
+            self.daemon = start(call["self"], in_containers=in_containers)
+        return call.proceed()
+
+    def send_report(self, call: Call) -> Any:
+        """The server keeps only the tags of a worker's last report."""
+        if self.daemon:
+            monitor = call["self"]
+            theirs = [tag for tag in monitor._worker_tags or () if not tag.startswith("agent-torch")]
+            monitor._worker_tags = [*theirs, *self.daemon.tags]
+        return call.proceed()
+
+    def next_task(self, call: Call) -> Any:
+        if not self.daemon:
+            return call.proceed()
+        return self.daemon.next_task(call["queue"], bool(call["get_task_info"]), call.proceed)
+
+    def end_task(self, call: Call) -> Any:
+        """Runs in the daemon, which would overwrite any status that the task's process has set."""
+        agent = call["self"]
+        if call["exit_code"] != _FAILED:
+            return call.proceed()
+        from agent_torch.plugin.refusals import conclude
+
+        hand_back = self.daemon.hand_back if self.daemon else None
+        return None if conclude(agent, call["task_id"], call["session"], hand_back) else call.proceed()
 
     def print_configuration(self, call: Call) -> None:
         """The agent hides the passwords in its own URL settings, and knows none of ours."""
@@ -59,7 +113,13 @@ class Hooks:
     def begin_task(self, call: Call) -> Any:
         from agent_torch.plugin.task import begin
 
-        self.task = begin(call["self"], call["current_task"])
+        task = begin(call["self"], call["current_task"])
+        if task and task.settings.mode == "report":
+            from agent_torch.plugin.rehearsal import Rehearsal
+
+            self.rehearsal = Rehearsal(task)
+        else:
+            self.task = task
         return call.proceed()
 
     def cache_keys(self, call: Call) -> Any:
@@ -77,7 +137,8 @@ class Hooks:
         from agent_torch.plugin.venv_cache import complete_venv
 
         with explained():
-            return venv if complete_venv(Path(str(venv)), call["self"], self.task.settings) else None
+            self.task.was_restored = complete_venv(Path(str(venv)), call["self"], self.task.settings)
+        return venv if self.task.was_restored else None
 
     def install(self, call: Call) -> Any:
         """Not reached on a cache hit, so there the next three hooks have nothing to do."""
@@ -95,7 +156,11 @@ class Hooks:
     def run_lock_tool(self, call: Call) -> Any:
         """The agent runs uv and poetry for many things. Only a project's install concerns us."""
         arguments, options = call["args"], call["kwargs"]
-        if not (self.task and self.installation) or arguments[:1] not in (("sync",), ("install",)):
+        if arguments[:1] not in (("sync",), ("install",)):
+            return call.proceed()
+        if self.rehearsal:
+            self.rehearsal.of_project(Path(options["cwd"]))
+        if not (self.task and self.installation):
             return call.proceed()
         from agent_torch.plugin.lock_tools import PoetryInstall, UvSync
         from agent_torch.plugin.locked_project import install_project
@@ -117,6 +182,8 @@ class Hooks:
 
     def replace(self, call: Call) -> Any:
         installation = self.installation
+        if self.rehearsal:
+            self.rehearsal.of_list(call["requirements"])
         if not installation:
             return call.proceed()
 
@@ -137,7 +204,7 @@ class Hooks:
     def replace_back(self, call: Call) -> Any:
         """Follows a build and a cache hit alike."""
         freeze = call.proceed()
-        if self.task and not self.task.was_built:
+        if self.task and self.task.was_restored and not self.task.was_built:
             self.task.review_cached_venv()
         return self.task.portable(freeze) if self.task else freeze
 
@@ -146,9 +213,13 @@ class Hooks:
             return call.proceed()
         from agent_torch.plugin.venv_cache import add_venv
 
+        self.task.keep_findings()
         return add_venv(Path(str(call["source_folder"])), call["self"], self.task.settings, call.proceed)
 
     def task_variables(self, call: Call) -> Any:
         """The last step before the task starts. The agent may ask twice."""
         variables = call.proceed()
-        return {**self.task.variables, **variables} if self.task else variables
+        if not self.task:
+            return variables
+        self.task.conclude()
+        return {**self.task.variables, **variables}

@@ -29,7 +29,7 @@ from agent_torch.plugin.agent_installer import (
     read_section,
     split,
 )
-from agent_torch.plugin.log import Refusal, TaskError, described, explained, hiding_credentials, optional, say
+from agent_torch.plugin.log import Refusal, described, explained, hiding_credentials, optional, say
 from agent_torch.plugin.managers import CondaDetour, review_lock_file
 from agent_torch.plugin.project_file import requirements_of_project
 from agent_torch.plugin.task import Task
@@ -58,7 +58,7 @@ class Installation:
                 if not review_lock_file(self._task):
                     self._complete(working_dir)
             except Refusal as refusal:
-                raise TaskError(*refusal.args) from None
+                raise refusal.args[0] from None
             finally:
                 self._close()
         return result
@@ -203,6 +203,7 @@ class Installation:
         self._installer.stop_diverting()
         with explained():
             plan = session.finish(task.environ, is_last=is_last)
+        task.findings += plan.findings
         if session.is_degraded:
             say("this venv will not be cached, so the next task tries again")
             task.is_degraded = True

@@ -32,7 +32,7 @@ def install_project(tool: LockTool, task: Task) -> Any:
     try:
         return _install(tool, task)
     except TaskError as error:
-        raise Refusal(*error.args) from None
+        raise Refusal(error) from None
 
 
 def _install(tool: LockTool, task: Task) -> Any:

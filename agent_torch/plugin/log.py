@@ -9,7 +9,7 @@ import threading
 from typing import Iterator
 
 from agent_torch.model.credentials import hide_credentials, printable, safe_output
-from agent_torch.model.errors import foreseen, unexpected
+from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError, foreseen, unexpected
 
 PREFIX = "agent-torch: "
 
@@ -63,7 +63,9 @@ def _flush() -> None:
 
 
 class TaskError(Exception):
-    """The agent prints this and fails the task."""
+    """The agent prints this and fails the task. ``refusal`` is its cause, if other workers may differ."""
+
+    refusal: AgentTorchError | None = None
 
 
 class Refusal(BaseException):
@@ -78,7 +80,9 @@ def explained() -> Iterator[None]:
     except TaskError:
         raise
     except Exception as error:  # noqa: BLE001 (a bug too must fail the task, and say whose it is)
-        raise TaskError("\n" + prefixed(f"error: {described(error)}")) from None
+        failure = TaskError("\n" + prefixed(f"error: {described(error)}"))
+        failure.refusal = error if isinstance(error, (NoBuildError, CheckError)) else None
+        raise failure from None
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ TESTED_AGENTS = "1.9, 2.0 and 3.0"
 
 
 class Point(NamedTuple):
-    """A member of one of the agent's classes, the parameters that we rely on, and its hook if it has one."""
+    """A member of a class or module of the agent's, the parameters that we rely on, and any hook."""
 
     owner: str
     member: str
@@ -32,6 +32,15 @@ _CONDA = "helper.package.conda_api.CondaAPI"
 
 POINTS = (
     Point(_SESSION, "print_configuration", (), Hooks.print_configuration),
+    Point(_WORKER, "daemon", ("self", "docker", "kwargs"), Hooks.start_daemon),
+    Point("helper.resource_monitor.ResourceMonitor", "send_report", ("self",), Hooks.send_report),
+    Point("commands.worker", "get_next_task", ("queue", "get_task_info"), Hooks.next_task),
+    Point(
+        _WORKER,
+        "handle_task_process_termination",
+        ("self", "task_id", "exit_code", "session"),
+        Hooks.end_task,
+    ),
     Point(_WORKER, "get_execution_info", ("self", "current_task"), Hooks.begin_task),
     Point(_PACKAGES, "_generate_reqs_hash_keys", ("requirements_list",), Hooks.cache_keys),
     Point(_PACKAGES, "get_cached_venv", ("self", "destination_folder"), Hooks.restore_venv),
@@ -68,7 +77,7 @@ def plug_in() -> None:
         hooks = Hooks()
         for point in POINTS:
             if point.hook:
-                _patch(_owner(point), point.member, functools.partial(point.hook, hooks))
+                _patch(_owner(point), point.member, functools.partial(hooks.run, point.hook))
 
 
 def misfits() -> list[str]:
@@ -97,7 +106,10 @@ def _misfit(point: Point) -> str | None:
 
 
 def _owner(point: Point) -> Any:
+    """A class, or a module."""
     module, _, name = f"clearml_agent.{point.owner}".rpartition(".")
+    if name.islower():
+        return importlib.import_module(f"{module}.{name}")
     return getattr(importlib.import_module(module), name)
 
 

@@ -21,7 +21,7 @@ def requirements_of_project(task: Task, root: Path, working_dir: str) -> str | N
     """The project's requirements, where the task would otherwise get no torch, or an earlier task's."""
     if any(line.installs and line.name not in _AGENTS_OWN for line in task.asked):
         return None
-    path = _project_file(root, working_dir)
+    path = project_file_in(root, working_dir)
     if path is None:
         return None
     environment = Environment(task.python)
@@ -46,7 +46,7 @@ def requirements_of_project(task: Task, root: Path, working_dir: str) -> str | N
     return "".join(f"{line.code}\n" for line in lines)
 
 
-def _project_file(root: Path, working_dir: str) -> Path | None:
+def project_file_in(root: Path, working_dir: str = ".") -> Path | None:
     """The nearest above the task's folder, and there a lock file before its project."""
     inner = Path(working_dir)
     folders = (

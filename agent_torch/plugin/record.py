@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from agent_torch.facts.source_builds import recipes
 from agent_torch.facts.stack import (
     COMPANIONS,
+    EXTENSIONS,
     NEEDING_TORCH,
     XLA,
     in_stack,
@@ -103,7 +104,9 @@ def _pin(package: Installed, lines: Sequence[Line]) -> str:
     version = package.version
     # A suffix such as NGC's stays: it is how the same image is recognised, and other workers see past it.
     is_asked = any(str(version) in unquote(line.code).lower() for line in lines)
-    is_our_choice = (backend_named(version.local or "") or package.name in recipes()) and not is_asked
+    is_our_choice = (
+        backend_named(version.local or "") or package.name in (*recipes(), *EXTENSIONS)
+    ) and not is_asked
     return f"{package.name}=={version.public if is_our_choice else version}"
 
 
@@ -121,6 +124,6 @@ def _only_for_this_worker(installed: Mapping[str, Installed], listed: set[str]) 
         return [each for each in declared_by(need) if not (in_stack(need.name) and _is_runtime(each.name))]
 
     runtimes = {need.name for need in needs_from(map(Need, filter(_is_runtime, installed)), brought)}
-    runtimes -= {"torch", *COMPANIONS}
+    runtimes -= {"torch", *COMPANIONS, *EXTENSIONS}
     users = listed | (set(installed) - runtimes)
     return runtimes.intersection(installed) - {need.name for need in needs_from(map(Need, users), wanted)}

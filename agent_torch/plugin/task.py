@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import functools
 import os
+from pathlib import Path
 from typing import Any, Callable, Mapping
 
 import attrs
 from packaging.utils import canonicalize_name
 
+from agent_torch.compat.hardware import why_unfit
+from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.interpreter import Interpreter
-from agent_torch.environment.site import Environment
-from agent_torch.facts.stack import FAMILY, XLA
+from agent_torch.environment.site import Environment, interpreter_at
+from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, XLA
 from agent_torch.model.errors import AgentTorchError
-from agent_torch.model.findings import Finding
+from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plugin import cache_key, record
 from agent_torch.plugin.agent_installer import as_text, python_of, read_section
+from agent_torch.plugin.deviations import as_asked
+from agent_torch.plugin.kept_findings import keep_findings, kept_findings
 from agent_torch.plugin.log import explained, optional, say
+from agent_torch.plugin.outcome import publish_build
 from agent_torch.projects.xla.variables import variables_for
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 from agent_torch.worker import worker_for
@@ -39,7 +45,20 @@ def begin(agent: Any, record: Any) -> Task | None:
         except AgentKeyError as error:
             say(f"warning: not active, so torch is left to the agent: {error}")
             return None
-    return Task(agent, record, _with_lasting_cache(settings, config), environ)
+    return Task(agent, record, attrs.evolve(_with_lasting_cache(settings, config), for_web_ui=True), environ)
+
+
+def machine_for(agent: Any, settings: Settings, environ: Mapping[str, str]) -> Worker:
+    """The worker with the devices that the agent was given, and the agent's own Python."""
+    # The daemon passes --gpus on as variables, which detection reads, and --cpu-only as this value.
+    cpu_only = (
+        bool(agent._session.config.get("agent.cpu_only", None))
+        or environ.get("CUDA_VISIBLE_DEVICES") == "none"
+    )
+    machine = worker_for(settings, None, environ, cpu_only=cpu_only)
+    if machine.accelerator == "cuda" and settings.cuda_ceiling == (0, 0):
+        return worker_for(settings, None, environ, cpu_only=True)
+    return machine
 
 
 def _with_lasting_cache(settings: Settings, config: Any) -> Settings:
@@ -54,7 +73,8 @@ class Task:
     """What the build learns, for the steps that follow it.
 
     asked: the requirement lines that the task came with.
-    was_built: whether the agent installed them, instead of taking a venv from its cache.
+    findings: all that it has been told of.
+    was_built, was_restored: whether the agent installed them, or took a venv from its cache.
     is_degraded: whether it runs after a failure: without us, or without an optional TPU runtime.
     has_leftover_torch: whether the venv has an earlier task's torch, and this task listed none.
     is_left_alone: whether a lock file or its own conda packages decide what it gets.
@@ -66,7 +86,10 @@ class Task:
         self.settings = settings
         self.environ = environ
         self.asked: list[Line] = []
-        self.was_built = False
+        self.id = str(record.id)
+        self.findings: list[Finding] = []
+        self.was_built = self.was_restored = False
+        self._is_concluded = False
         self.is_degraded = False
         self.has_leftover_torch = False
         self.is_left_alone = False
@@ -79,18 +102,13 @@ class Task:
 
     @functools.cached_property
     def machine(self) -> Worker:
-        """The worker with the devices that this task was given, and the agent's own Python."""
-        # The daemon passes --gpus on as variables, which detection reads, and --cpu-only as this value.
-        cpu_only = bool(self.config("cpu_only")) or self.environ.get("CUDA_VISIBLE_DEVICES") == "none"
-        machine = worker_for(self.settings, None, self.environ, cpu_only=cpu_only)
-        if machine.accelerator == "cuda" and self.settings.cuda_ceiling == (0, 0):
-            return worker_for(self.settings, None, self.environ, cpu_only=True)
-        return machine
+        return machine_for(self.agent, self.settings, self.environ)
 
     def report(self, news: str | Finding) -> None:
         """Write to the task's log. Raises CheckError for a finding that the settings forbid."""
         if isinstance(news, Finding):
             self.settings.enforce([news])
+            self.findings.append(news)
         say(news)
 
     def worker(self, interpreter: Interpreter) -> Worker:
@@ -108,14 +126,52 @@ class Task:
         except AgentTorchError:
             return []
 
+    def keep_findings(self) -> None:
+        with optional("keep the findings with the venv"):
+            keep_findings(Path(self.python).parent.parent, self.asked, self.findings)
+
     def review_cached_venv(self) -> None:
-        """Say what a cached venv holds. Its key says that it fits, but not that the devices work today."""
-        packages = []
+        """Say what a cached venv holds, and repeat what was said of it. Its devices may not work today."""
         with optional("read the environment"):
-            packages = [self.installed[name] for name in (*FAMILY, *XLA.names) if name in self.installed]
-        if packages:
-            say(f"reusing {', '.join(f'{package.name} {package.version}' for package in packages)}")
-        if packages and self.settings.verify:
+            if packages := self._stack:
+                say(f"worker: {self.worker(interpreter_at(self.python))}")
+                say(f"reusing {', '.join(f'{package.name} {package.version}' for package in packages)}")
+            for finding in kept_findings(Path(self.python).parent.parent, self._asked()):
+                self.findings.append(finding)
+                say(finding)
+        self._verify()
+
+    def conclude(self) -> None:
+        """Judge a torch that the agent has not installed, and tell the server what the task runs on."""
+        if self._is_concluded:
+            return
+        self._is_concluded = True
+        if not (self.was_built or self.was_restored):
+            self._review_image()
+        with optional("record the build in the task"):
+            torch = self.installed.get("torch")
+            worker = str(self.worker(interpreter_at(self.python))) if torch else ""
+            codes = [finding.code.value for finding in self.findings]
+            publish_build(
+                self.agent, self.id, "apply", worker, self._stack, torch.backend if torch else None, codes
+            )
+
+    def _review_image(self) -> None:
+        torch = None
+        with optional("read the environment"):
+            torch = self.installed.get("torch")
+        if torch is None:
+            return
+        say(f"the agent installs nothing, so the task runs on the torch {torch.version} that is there")
+        with explained():
+            if reason := why_unfit(torch.version, torch.backend, self.machine, kernels_of(torch)):
+                problem = f"torch {torch.version} does not fit this worker ({self.machine}): {reason}"
+                hint = "hint: use an image with a build for this worker, or a queue whose workers fit"
+                self.report(Code.IDLE_ACCELERATOR.warning(f"{problem}\n{hint}"))
+        self._verify()
+
+    def _verify(self) -> None:
+        if self.settings.verify:
             from agent_torch.install.checks import Checker
 
             with explained():
@@ -124,6 +180,10 @@ class Task:
                 checker = Checker(environment, worker, self.settings, self.environ, self.report)
                 checker.check(must_pass=True, computes=True)
 
+    @property
+    def _stack(self) -> list[Installed]:
+        return [self.installed[name] for name in NEEDING_TORCH if name in self.installed]
+
     def portable(self, freeze: Mapping[str, Any]) -> Mapping[str, Any]:
         self._freeze = freeze
         if not self.is_left_alone and freeze and freeze.get("pip"):
@@ -131,6 +191,10 @@ class Task:
                 # Poetry's freeze is its lock, with this mark in the place of a version that is not installed.
                 frozen = [line for line in freeze["pip"] if "==(!)" not in line or self._has(line)]
                 pins = record.portable(frozen, self._asked(), self.installed, self.settings)
+                if "torch" in self.installed:
+                    pins = as_asked(
+                        pins, self._asked(), self.installed, self.worker(interpreter_at(self.python))
+                    )
                 self._freeze = {**freeze, "pip": pins}
         return self._freeze
 

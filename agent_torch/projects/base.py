@@ -329,6 +329,10 @@ class Project:
             return drop(line, "it cannot work on this worker")
         return keep(line)
 
+    def has_variant(self, line: Line) -> bool:
+        """Whether the line names one of several variants of it, of which a worker gets its own."""
+        return False
+
     def after_install(self, interpreter: Interpreter) -> str | None:
         """Complete an environment that has just got the package. Returns what was done, if anything."""
         return None

@@ -107,6 +107,9 @@ class Framework(Project):
             return drop(line, f"it came with {leaders[0]}") if leaders else keep(line)
         return self._decide(context.query, context.build, line).entry
 
+    def has_variant(self, line: Line) -> bool:
+        return bool(self._own_variants(line))
+
     def _lines(self, query: Query) -> list[Line]:
         return [line for line in query.request.lines if line.installs and self._own_variants(line)]
 

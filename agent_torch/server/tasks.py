@@ -1,166 +1,170 @@
-"""The requirements of a ClearML task, from the server that clearml.conf names."""
+"""Tasks as the server holds them, and the runtime properties in which we say what became of one."""
 
 from __future__ import annotations
 
-import functools
-import json
-import os
 import re
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import attrs
-import requests
 
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.errors import InputError, InstallError
-from agent_torch.model.files import MAX_FILE_BYTES, decode
-from agent_torch.model.settings import Settings
-from agent_torch.net.http import REQUEST_ERRORS, Session, describe
-from agent_torch.settings import values
-from agent_torch.settings.hocon import read_hocon
-from agent_torch.settings.layers import package_manager_section, with_config_variables
-from agent_torch.settings.load import agent_config_files
+from agent_torch.model.errors import InputError
+from agent_torch.server.client import Client, exactly, rows_at, value_at
+from agent_torch.settings.layers import VARIABLE_PREFIX
 
-_TIMEOUT = 20
-_SET_UP = "run `clearml-agent init`, or give --config a clearml.conf with an `api` block"
-_GIVE_THE_FILE = "an agent would install its repository's requirements.txt: give that file instead"
+PAGE_SIZE = 200
+MAX_TASKS = 10_000
+# Runtime properties.
+REFUSAL = "agent_torch_refusal"
+REFUSED_BY = "agent_torch_refused_by"
+HAND_BACKS = "agent_torch_hand_backs"
+REFUSED_TAG = "agent-torch:refused"
+
+_FIELDS = (
+    *("id", "name", "user", "company", "tags", "runtime", "container.image", "hyperparams.Environment"),
+    *("script.requirements", "script.binary", "script.repository", "status", "execution.queue"),
+)
+_IN_PAGE_ADDRESS = re.compile(r"/(?:experiments|tasks)/(\w+)")
+
+
+@attrs.frozen(cache_hash=True, kw_only=True)
+class Demands:
+    """All of a task that decides where it runs. The trials of a sweep have the same.
+
+    pip, conda: its two lists.
+    python: such as ``3.11``, if it names one.
+    variables: its Environment parameters that are settings of ours.
+    in_repository: whether an agent would take its requirements from its repository.
+    """
+
+    pip: str = ""
+    conda: str = ""
+    python: str | None = None
+    image: str = ""
+    variables: frozenset[tuple[str, str]] = frozenset()
+    in_repository: bool = False
 
 
 @attrs.frozen(kw_only=True)
-class _Server:
-    """verify: False, a CA bundle, or None for the usual ones."""
+class ServerTask:
+    """``owner`` has the IDs of its user and company. ``waits_in`` is a queue's ID, while it is queued."""
 
-    url: str = attrs.field(repr=False)
-    keys: tuple[str, str] | None = attrs.field(repr=False)
-    token: str | None = attrs.field(repr=False)
-    verify: bool | str | None
+    id: str
+    name: str
+    demands: Demands
+    runtime: Mapping[str, Any]
+    tags: Sequence[str]
+    owner: Mapping[str, Any]
+    waits_in: str | None
 
-    def __str__(self) -> str:
-        return f"the ClearML server at {hide_credentials(self.url)}"
+    @property
+    def refused_by(self) -> set[str]:
+        """The kinds of worker that are known not to run it, beyond what its lists tell."""
+        return set(str(self.runtime.get(REFUSED_BY) or "").split())
 
 
-def task_requirements(task_id: str, config_file: str | None) -> str:
-    """The pip lines that an agent with this configuration would install for the task."""
-    task_id = task_id.strip()
-    if not re.fullmatch(r"[\w-]{1,128}", task_id, re.ASCII):
+@attrs.frozen
+class Tasks:
+    """The server's tasks, read as an agent with these ``agent.package_manager`` keys would."""
+
+    client: Client
+    package_manager: Mapping[str, Any] = attrs.field(factory=dict)
+
+    def named(self, reference: str) -> ServerTask:
+        """The task with this ID, or at this address of the web UI."""
+        in_address = _IN_PAGE_ADDRESS.search(reference) if "://" in reference else None
+        task_id = in_address[1] if in_address else reference.strip()
+        if not re.fullmatch(r"[\w-]{1,128}", task_id, re.ASCII):
+            shown = hide_credentials(task_id)[:80]
+            raise InputError(f"{shown!r} is not a task ID", "copy the ID, or the address of the task's page")
+        for task in self._read(self.client.insist("tasks.get_all", id=[task_id], **_QUERY)):
+            return task
         raise InputError(
-            f"{hide_credentials(task_id)[:80]!r} is not a task ID", "copy it from the task's page"
+            f"{self.client} has no task {task_id}", "check the ID, and the workspace of the credentials"
         )
-    files = map(read_hocon, agent_config_files(config_file, os.environ))
-    config: Mapping[str, Any] = functools.reduce(_merged, files, {})
-    section = with_config_variables(package_manager_section(config), os.environ)
-    if _is_on(section.get("force_repo_requirements_txt")):
-        raise InputError(
-            "force_repo_requirements_txt is set, so an agent would not read the task's requirements",
-            _GIVE_THE_FILE,
+
+    def with_ids(self, ids: Sequence[str]) -> Iterator[ServerTask]:
+        """One request for each ``PAGE_SIZE`` of them. Those that are gone are left out."""
+        for start in range(0, len(ids), PAGE_SIZE):
+            page = ids[start : start + PAGE_SIZE]
+            found = {
+                task.id: task for task in self._read(self.client.call("tasks.get_all", id=page, **_QUERY))
+            }
+            yield from (found[task_id] for task_id in page if task_id in found)
+
+    def of_project(self, name: str) -> Iterator[ServerTask]:
+        """The latest first, up to ``MAX_TASKS``."""
+        found = self.client.insist(
+            "projects.get_all", name=exactly(name), only_fields=["id"], search_hidden=True
         )
-    server = _server(config)
-    with Session(Settings(), verify=server.verify) as session:
-        token = server.token or _call(session, server, "auth.login", {}, server.keys).get("token")
-        query = {"id": [task_id], "only_fields": ["script.requirements"], "search_hidden": True}
-        tasks = _call(session, server, "tasks.get_all", query, _Bearer(str(token))).get("tasks")
-    if not tasks or not isinstance(tasks, list):
-        raise InputError(
-            f"{server} has no task {task_id}", "check the ID, and the workspace of the credentials"
+        projects = [row.get("id") for row in rows_at(found, "projects")]
+        if not projects:
+            raise InputError(
+                f"{self.client} has no project {name!r}", "give its whole name, such as team/vision"
+            )
+        for page in range(MAX_TASKS // PAGE_SIZE):
+            paging = {"page": page, "page_size": PAGE_SIZE, "order_by": ["-last_update", "id"]}
+            tasks = self._read(self.client.insist("tasks.get_all", project=projects, **paging, **_QUERY))
+            yield from tasks
+            if len(tasks) < PAGE_SIZE:
+                return
+
+    def set_runtime(self, task_id: str, properties: Mapping[str, str | None]) -> ServerTask:
+        """Set properties, or remove those that are None. The server takes only all of them at once."""
+        task = self.named(task_id)
+        runtime = {key: value for key, value in {**task.runtime, **properties}.items() if value is not None}
+        if runtime != task.runtime:
+            self.client.insist("tasks.edit", task=task_id, force=True, runtime=runtime)
+        return task
+
+    def _read(self, reply: Mapping[str, Any]) -> list[ServerTask]:
+        return [
+            ServerTask(
+                id=str(row.get("id")),
+                name=str(row.get("name") or ""),
+                demands=self._demands(row),
+                runtime=row.get("runtime") or {},
+                tags=row.get("tags") or (),
+                waits_in=value_at(row, "execution.queue") if row.get("status") == "queued" else None,
+                owner={key: value_at(row, f"{key}.id") or row.get(key) for key in ("user", "company")},
+            )
+            for row in rows_at(reply, "tasks")
+        ]
+
+    def _demands(self, row: Mapping[str, Any]) -> Demands:
+        lists = value_at(row, "script.requirements")
+        pip, conda = (value_at(lists, key) for key in ("pip", "conda"))
+        if self._is_on("force_original_requirements"):
+            pip, conda = value_at(lists, "org_pip") or pip, value_at(lists, "org_conda") or conda
+        if self._is_on("force_repo_requirements_txt"):
+            pip = conda = None
+        pip, conda = _text(pip), _text(conda)
+
+        python = re.search(r"python(\d\.\d{1,2})[\d.]*$", str(value_at(row, "script.binary") or ""))
+        parameters = value_at(row, "hyperparams.Environment") or {}
+        variables = {
+            name: str(value_at(parameters[name], "value"))
+            for name in parameters
+            if name.startswith(VARIABLE_PREFIX)
+        }
+        return Demands(
+            pip=pip,
+            conda=conda,
+            python=python[1] if python else None,
+            image="".join(str(value_at(row, "container.image") or "").split()[:1]),
+            variables=frozenset(variables.items()),
+            in_repository=bool(value_at(row, "script.repository")) and not (pip or conda),
         )
-    lines = _at(tasks[0], "script.requirements.pip")
-    if _is_on(section.get("force_original_requirements")):
-        lines = _at(tasks[0], "script.requirements.org_pip") or lines
-    text = "\n".join(map(str, lines)) if isinstance(lines, list) else str(lines or "")
-    if not text.strip():
-        raise InputError(
-            f"task {task_id} records no pip requirements",
-            _GIVE_THE_FILE,
-        )
-    return decode(f"{text.rstrip()}\n".encode(errors="replace"), f"task {task_id}")
+
+    def _is_on(self, key: str) -> bool:
+        return str(self.package_manager.get(key)).lower() in ("true", "yes", "on", "1")
 
 
-def _merged(earlier: Any, later: Any) -> Any:
-    if isinstance(earlier, Mapping) and isinstance(later, Mapping):
-        return {**earlier, **{key: _merged(earlier.get(key), value) for key, value in later.items()}}
-    return later
+_QUERY = {"only_fields": _FIELDS, "search_hidden": True}
 
 
-def _is_on(value: object) -> bool:
-    return str(value).lower() in ("true", "yes", "on", "1")
-
-
-def _server(config: Mapping[str, Any]) -> _Server:
-    """Variables beat the file, as they do for the agent."""
-    url = _variable("API_HOST") or _at(config, "api.api_server") or _at(config, "api.host")
-    if not url:
-        raise InputError("no ClearML server is configured", _SET_UP)
-    if not re.match(r"https?://", str(url)):
-        raise InputError("the address of the ClearML server must start with https:// or http://", _SET_UP)
-    access, secret = (
-        _variable(f"API_{key.upper()}") or _at(config, f"api.credentials.{key}")
-        for key in ("access_key", "secret_key")
-    )
-    token = _variable("AUTH_TOKEN")
-    if not token and not (access and secret):
-        raise InputError("no credentials for the ClearML server are configured", _SET_UP)
-    return _Server(
-        url=str(url).rstrip("/"),
-        keys=(str(access), str(secret)) if access and secret else None,
-        token=token,
-        verify=_verification(_variable("API_HOST_VERIFY_CERT") or _at(config, "api.verify_certificate")),
-    )
-
-
-def _verification(setting: object) -> bool | str | None:
-    if setting is None:
-        return None
-    try:
-        return None if values.boolean(setting) else False
-    except ValueError:
-        return os.path.expanduser(str(setting))
-
-
-def _call(session: Session, server: _Server, endpoint: str, body: Any, auth: Any) -> Mapping[str, Any]:
-    try:
-        with session.post(
-            f"{server.url}/{endpoint}",
-            json=body,
-            auth=auth,
-            timeout=_TIMEOUT,
-            allow_redirects=False,
-            stream=True,
-        ) as reply:
-            content = reply.raw.read(MAX_FILE_BYTES, decode_content=True)
-    except REQUEST_ERRORS as error:
-        raise InstallError(f"cannot reach {server}: {describe(error)}") from None
-    if reply.status_code in (401, 403):
-        raise InputError(f"{server} refused the credentials (HTTP {reply.status_code})", _SET_UP)
-    if reply.status_code == 429 or reply.status_code >= 500:
-        raise InstallError(f"{server} failed with HTTP {reply.status_code}")
-    try:
-        data = _at(json.loads(content), "data")
-    except (ValueError, RecursionError):
-        data = None
-    if reply.status_code != 200 or not isinstance(data, Mapping):
-        raise InputError(
-            f"{server} does not answer {endpoint} as an API server would (HTTP {reply.status_code})",
-            "api.api_server is not the address of the web pages: its port is usually 8008",
-        )
-    return data
-
-
-class _Bearer(requests.auth.AuthBase):
-    """Not a plain header, which an entry in netrc would replace."""
-
-    def __init__(self, token: str) -> None:
-        self._token = token
-
-    def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"Bearer {self._token}"
-        return request
-
-
-def _variable(name: str) -> str | None:
-    return os.environ.get(f"CLEARML_{name}") or os.environ.get(f"TRAINS_{name}")
-
-
-def _at(tree: Any, path: str) -> Any:
-    for key in path.split("."):
-        tree = tree.get(key) if isinstance(tree, Mapping) else None
-    return tree
+def _text(section: object) -> str:
+    """The SDK records a list as text, and the agent as lines."""
+    text = "\n".join(map(str, section)) if isinstance(section, list) else str(section or "")
+    text = text.replace("\r\n", "\n").replace("\0", "").rstrip()
+    return f"{text}\n" if text else ""

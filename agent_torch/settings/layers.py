@@ -54,6 +54,18 @@ def from_variables(environ: Mapping[str, str]) -> Iterator[RawSetting]:
         yield RawSetting(key, environ.get(name), name, read)
 
 
+def check_variables(environ: Mapping[str, str]) -> None:
+    """Raise InputError for a variable that looks like a slip for one of ours."""
+    import difflib
+
+    for name in sorted(name for name in environ if name.upper().startswith(VARIABLE_PREFIX)):
+        for key in difflib.get_close_matches(
+            name[len(VARIABLE_PREFIX) :].lower(), list(values.KEYS), n=1, cutoff=0.8
+        ):
+            if name != VARIABLE_PREFIX + key.upper():
+                raise InputError(f"unknown variable {name}", f"did you mean {VARIABLE_PREFIX}{key.upper()}?")
+
+
 def from_block(section: Mapping[str, Any]) -> Iterator[RawSetting]:
     for spelling, value in _mapping(section, BLOCK, f"{SECTION}.{BLOCK}").items():
         key = _key(spelling)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any, Mapping
 
@@ -76,6 +77,21 @@ def _value_of(entry: layers.RawSetting) -> object:
         # A malformed URL may hold a password where hide_credentials would not look for one.
         shown = f"'****@{shown.rpartition('@')[2]}" if "@" in shown else hide_credentials(shown)
         raise entry.error(f"{entry.source} cannot be {shown}: {error}") from None
+
+
+def read_agent_config(named: str | None) -> Mapping[str, Any]:
+    """All of the configuration that an agent started here would read."""
+    config: Mapping[str, Any] = functools.reduce(
+        _merged, map(_read, agent_config_files(named, os.environ)), {}
+    )
+    section = layers.with_config_variables(layers.package_manager_section(config), os.environ)
+    return {**config, "agent": {**(config.get("agent") or {}), "package_manager": section}}
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    if isinstance(earlier, Mapping) and isinstance(later, Mapping):
+        return {**earlier, **{key: _merged(earlier.get(key), value) for key, value in later.items()}}
+    return later
 
 
 def agent_config_files(named: str | None, environ: Mapping[str, str]) -> list[str]:

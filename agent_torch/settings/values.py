@@ -59,6 +59,24 @@ def xla_device(value: object) -> str:
     return word
 
 
+def mode(value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in ("apply", "report"):
+        raise ValueError("expected apply or report")
+    return word
+
+
+def on_refusal(value: object) -> str:
+    word, colon, queue = (part.strip() for part in str(value).partition(":"))
+    if (word.lower(), bool(colon), bool(queue)) not in (
+        ("auto", False, False),
+        ("fail", False, False),
+        ("queue", True, True),
+    ):
+        raise ValueError('expected auto, fail or "queue:NAME"')
+    return word.lower() + colon + queue
+
+
 def codes(value: object) -> tuple[Code, ...]:
     words = " ".join(items(value)).lower().replace(",", " ").replace("_", "-").split()
     try:
@@ -175,4 +193,6 @@ KEYS: Mapping[str, Reader] = {
     "xla": xla,
     "xla_device": xla_device,
     "verify": boolean,
+    "mode": mode,
+    "on_refusal": on_refusal,
 }

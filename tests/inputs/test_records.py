@@ -112,7 +112,8 @@ def test_torch_in_extras_that_exclude_each_other(resolve):
         uv_package(
             "trainer",
             "1",
-            """dependencies = [{ name = "torch", version = "2.6.0+cpu", marker = "extra == 'extra-4-demo-cpu'" },
+            """dependencies = [
+            { name = "torch", version = "2.6.0+cpu", marker = "extra == 'extra-4-demo-cpu'" },
             { name = "torch", version = "2.6.0+cu124", marker = "extra == 'extra-4-demo-gpu'" }]""",
         ),
         *(uv_package("torch", f"2.6.0+{backend}") for backend in ("cpu", "cu124")),

@@ -1,0 +1,76 @@
+"""What a fleet would make of many tasks. Those with the same demands are planned once."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, Mapping, Sequence
+
+import attrs
+
+from agent_torch.fleet.deployment import Deployment
+from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix, aligned
+from agent_torch.fleet.members import Fleet
+from agent_torch.fleet.verdicts import Verdict, verdict_on
+from agent_torch.model.errors import InputError
+from agent_torch.model.findings import abridged
+from agent_torch.server.tasks import Demands, ServerTask
+
+
+@attrs.frozen
+class Audit:
+    """``answers`` has a matrix, or else the error for a list that cannot be read."""
+
+    tasks: Sequence[ServerTask]
+    answers: Mapping[Demands, Matrix | InputError]
+
+    @property
+    def runs_everywhere(self) -> bool:
+        return all(isinstance(answer, Matrix) and answer.runs_everywhere for answer in self.answers.values())
+
+    def groups(self) -> dict[Demands, list[ServerTask]]:
+        groups = collections.defaultdict(list)
+        for task in self.tasks:
+            groups[task.demands].append(task)
+        return groups
+
+    def to_json(self) -> Mapping[str, Any]:
+        groups = []
+        for demands, tasks in self.groups().items():
+            answer = self.answers[demands]
+            is_read = isinstance(answer, Matrix)
+            outcome = {
+                "matrix": answer.to_json() if is_read else None,
+                "error": None if is_read else answer.to_json(),
+            }
+            groups.append({"tasks": [task.id for task in tasks], **outcome})
+        return {"format": MATRIX_FORMAT, "runs": self.runs_everywhere, "groups": groups}
+
+
+def audit(deployment: Deployment, tasks: Sequence[ServerTask], fleet: Fleet, *, check: bool) -> Audit:
+    answers: dict[Demands, Matrix | InputError] = {}
+    for task in (task for task in tasks if task.demands not in answers):
+        try:
+            answers[task.demands] = deployment.matrix(task, fleet, check=check)
+        except InputError as error:
+            answers[task.demands] = error
+    return Audit(tasks, answers)
+
+
+def audit_text(result: Audit) -> str:
+    """A row for each group of alike tasks, with the queues or else the workers that have each verdict."""
+    rows = [("TASK", "ALIKE", "NAME", "VERDICTS")]
+    for demands, tasks in result.groups().items():
+        rows.append((tasks[0].id, str(len(tasks)), tasks[0].name[:40], _verdicts(result.answers[demands])))
+    return (
+        f"{aligned(rows)}\n\n{len(result.tasks)} tasks. `agent-torch matrix --task ID` gives the reasons.\n"
+    )
+
+
+def _verdicts(answer: Matrix | InputError) -> str:
+    if isinstance(answer, InputError):
+        return f"unreadable: {answer.message.splitlines()[0]}"
+    by_place = answer.queues or {
+        name: verdict_on(kind, answer.answers[kind]) for name, kind in answer.fleet.workers.items()
+    }
+    places = {verdict: [name for name in by_place if by_place[name] is verdict] for verdict in Verdict}
+    return "; ".join(f"{verdict}: {abridged(names)}" for verdict, names in places.items() if names)

@@ -1,0 +1,36 @@
+"""The fleet as the server knows it: its live workers, and what it remembers of queues that have none."""
+
+from __future__ import annotations
+
+import collections
+
+import attrs
+
+from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.profiles import id_of, kind_tagged, kinds_remembered
+from agent_torch.server.queues import Queues
+
+SERVER = "server"
+
+
+def live_fleet(queues: Queues) -> Fleet:
+    live = queues.live_workers()
+    workers: dict[str, Kind] = {}
+    members: dict[str, list[str]] = collections.defaultdict(list)
+    undescribed: dict[str, list[str]] = collections.defaultdict(list)
+    by_id = {queue.id: queue for queue in sorted(queues.all(), key=lambda queue: queue.name)}
+    for worker in sorted(live, key=lambda worker: worker.id):
+        kind = kind_tagged(worker.tags)
+        for queue in filter(None, map(by_id.get, worker.queues)):
+            (members if kind else undescribed)[queue.name].append(worker.id)
+            if kind:
+                workers[worker.id] = kind
+
+    for queue in by_id.values():
+        if queue.name not in members and queue.name not in undescribed:
+            for kind in kinds_remembered(queue.metadata):
+                name = f"{queue.name}/{id_of(kind)}"
+                workers[name] = attrs.evolve(kind, note="no such worker is live; its queue remembers it")
+                members[queue.name].append(name)
+    names = [queue.name for queue in by_id.values() if queue.name in members or queue.name in undescribed]
+    return Fleet(workers, {name: tuple(members[name]) for name in names}, dict(undescribed))

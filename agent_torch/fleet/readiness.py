@@ -1,0 +1,84 @@
+"""Whether this machine is ready to build tasks: what ``status --check`` asks."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from typing import Callable, Iterator, Mapping, NamedTuple
+
+import attrs
+
+from agent_torch.choice.choose import likely_backends
+from agent_torch.index.catalog import Catalog
+from agent_torch.index.table import Table
+from agent_torch.model.choice import Request, Want
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.errors import AgentTorchError, CheckError
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import CPU, Backend
+from agent_torch.pipeline import query_for
+from agent_torch.settings.layers import check_variables
+from agent_torch.worker import worker_for
+
+
+class Readiness(NamedTuple):
+    check: str
+    ok: bool
+    message: str
+    hint: str | None = None
+
+
+def readiness(settings: Settings, environ: Mapping[str, str]) -> Iterator[Readiness]:
+    checks: dict[str, Callable[[], str]] = {
+        "variables": lambda: _variables(environ),
+        "worker": lambda: str(worker_for(settings)),
+        "table": lambda: f"of {Table(settings.table).date}",
+        "cache": lambda: _cache(settings),
+        "index": lambda: _index(settings),
+    }
+    for name, check in checks.items():
+        try:
+            yield Readiness(name, True, hide_credentials(check()))
+        except AgentTorchError as error:
+            yield Readiness(
+                name, False, hide_credentials(error.message), next(map(hide_credentials, error.hints), None)
+            )
+
+
+def _variables(environ: Mapping[str, str]) -> str:
+    check_variables(environ)
+    return "none is misspelt"
+
+
+def _cache(settings: Settings) -> str:
+    try:
+        os.makedirs(settings.cache_dir, exist_ok=True)
+        tempfile.TemporaryFile(dir=settings.cache_dir).close()
+    except OSError as error:
+        raise CheckError(f"cannot write in {settings.cache_dir}: {error.strerror}", "set cache_dir") from None
+    return f"{settings.cache_dir} can be written"
+
+
+def _index(settings: Settings) -> str:
+    """Ask the servers themselves, as a cached page would hide an outage."""
+    with tempfile.TemporaryDirectory() as empty:
+        lookup = Catalog(attrs.evolve(settings, cache_dir=empty)).lookup(
+            ["torch"], backends=_likely_backends(settings)
+        )
+    if outage := lookup.warnings.get("torch"):
+        raise CheckError(
+            outage, "mend index_url or find_links, or set offline: true to go by the static table"
+        )
+    releases = len(lookup.listings["torch"].versions)
+    return f"{releases} releases of torch are {'known offline' if settings.offline else 'listed'}"
+
+
+def _likely_backends(settings: Settings) -> list[Backend]:
+    """The folders to try on a mirror that has no root pages."""
+    try:
+        worker = worker_for(settings)
+    except AgentTorchError:
+        return [CPU]
+    return likely_backends(
+        query_for(Request(wants={"torch": Want(name="torch")}), worker, settings, Catalog(settings))
+    )

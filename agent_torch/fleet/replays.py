@@ -1,0 +1,79 @@
+"""A task as one kind of worker would meet it: its lists, its Python, its settings, its image."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+import attrs
+
+from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.profiles import CHOICE_SETTINGS
+from agent_torch.inputs.conda_env import with_conda_list
+from agent_torch.inputs.requirements_txt import read_requirements_txt
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.errors import InputError
+from agent_torch.model.line import Document
+from agent_torch.server.tasks import Demands
+from agent_torch.settings import values
+from agent_torch.settings.layers import VARIABLE_PREFIX
+
+
+def document_of(demands: Demands, origin: str) -> Document:
+    """Its includes lie in its repository, which is not here."""
+    document = read_requirements_txt(demands.pip, origin, skip_steering=True)
+    return with_conda_list(document, demands.conda) if demands.conda else document
+
+
+def kind_for(kind: Kind, demands: Demands, *, task_settings: bool = False) -> Kind:
+    """``task_settings``: whether the Environment counts on workers that do not tell."""
+    kind = _with_python(kind, demands.python)
+    if task_settings if kind.takes_task_settings is None else kind.takes_task_settings:
+        kind = _with_variables(kind, dict(demands.variables))
+    if demands.in_repository:
+        return attrs.evolve(
+            kind, doubt="the task's requirements are in its repository, which is not seen from here"
+        )
+    if demands.image and kind.uses_images is not False:
+        image = hide_credentials(demands.image)
+        return attrs.evolve(
+            kind, doubt=f"the image {image} is not seen from here, and may have a torch of its own"
+        )
+    return kind
+
+
+def fleet_for(fleet: Fleet, demands: Demands, *, task_settings: bool = False) -> Fleet:
+    kinds = {kind: kind_for(kind, demands, task_settings=task_settings) for kind in fleet.kinds}
+    return attrs.evolve(fleet, workers={name: kinds[kind] for name, kind in fleet.workers.items()})
+
+
+def _with_python(kind: Kind, python: str | None) -> Kind:
+    own = kind.worker.python_name
+    if python is None or python == own or not python.startswith("3."):
+        return kind
+    if kind.pythons is not None and python not in kind.pythons:
+        return _noted(
+            kind, f"the task asks for Python {python}, which this worker lacks; its agent takes {own}"
+        )
+    if kind.pythons is None:
+        kind = _noted(kind, f"the task asks for Python {python}, which this worker is assumed to have")
+    return attrs.evolve(kind, worker=attrs.evolve(kind.worker, python=python, free_threaded=False))
+
+
+def _with_variables(kind: Kind, variables: Mapping[str, str]) -> Kind:
+    """Only the settings of the choice count. No task names a host for us to ask."""
+    settings = dict(kind.own_settings)
+    try:
+        for key in CHOICE_SETTINGS:
+            if value := variables.get(VARIABLE_PREFIX + key.upper(), "").strip():
+                settings[key] = values.KEYS[key](value)
+        is_enabled = values.boolean(variables.get(f"{VARIABLE_PREFIX}ENABLED") or True)
+    except ValueError as error:
+        raise InputError(
+            f"the task's Environment has a bad {VARIABLE_PREFIX}* value: {error}", "correct it"
+        ) from None
+    doubt = "" if is_enabled else "the task switches agent-torch off"
+    return attrs.evolve(kind, own_settings=frozenset(settings.items()), doubt=doubt)
+
+
+def _noted(kind: Kind, note: str) -> Kind:
+    return attrs.evolve(kind, note="; ".join(filter(None, [kind.note, note])))

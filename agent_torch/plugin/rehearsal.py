@@ -1,0 +1,57 @@
+"""``mode: report``: the stock agent builds, and we only say what we would have done."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any, Callable
+
+from agent_torch import pipeline
+from agent_torch.environment.site import interpreter_at
+from agent_torch.inputs.formats import read_file
+from agent_torch.model.errors import CheckError, NoBuildError
+from agent_torch.model.line import Record
+from agent_torch.plan import summary
+from agent_torch.plugin.agent_installer import as_text, read_section
+from agent_torch.plugin.log import optional, say
+from agent_torch.plugin.outcome import publish_build
+from agent_torch.plugin.project_file import project_file_in
+from agent_torch.plugin.task import Task
+
+
+class Rehearsal:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._seen: set[object] = set()
+
+    def of_list(self, section: Any) -> None:
+        if text := as_text(section).strip():
+            self._report(text, lambda: read_section(text, Path(self._task.agent.package_api.cwd or "")))
+
+    def of_project(self, folder: Path) -> None:
+        if path := project_file_in(folder):
+            self._report(path, lambda: read_file(path))
+
+    def _report(self, subject: object, read: Callable[[], Record]) -> None:
+        """The agent may come by twice with one list."""
+        if subject in self._seen:
+            return
+        self._seen.add(subject)
+        task = self._task
+        with optional("tell what would be done"):
+            try:
+                worker = task.worker(interpreter_at(self._python()))
+                plan = pipeline.rewrite(read(), worker, task.settings)
+            except (NoBuildError, CheckError) as refusal:
+                say(f"report mode, so the agent goes on; this task would be refused: {refusal}")
+                publish_build(task.agent, task.id, "report", "", [], None, ["refused", *refusal.causes])
+                return
+            say(
+                "\n".join(["report mode, so the agent builds its own way; we would install:", *summary(plan)])
+            )
+            codes = [finding.code.value for finding in plan.findings]
+            backend = plan.build.backend if plan.build else None
+            publish_build(task.agent, task.id, "report", str(worker), plan.picks, backend, codes)
+
+    def _python(self) -> str:
+        return self._task.python if hasattr(self._task.agent.package_api, "bin") else sys.executable

@@ -1,0 +1,137 @@
+"""The server's queues, and the live workers that serve them."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+
+import attrs
+
+from agent_torch.model.errors import InputError
+from agent_torch.model.findings import abridged
+from agent_torch.server.client import CallRefused, Client, exactly, rows_at, value_at
+
+# Daemons report every 30 s, also while they run a task.
+LIVE_SECONDS = 120
+# The server cuts any longer answer short, without a word.
+_PAGE_SIZE = 500
+_MAX_PAGES = 20
+_NOT_IN_THE_QUEUE = 703
+_IN_THE_QUEUE = 706
+
+
+class Queue(NamedTuple):
+    id: str
+    name: str
+    metadata: Mapping[str, str]
+
+
+class LiveWorker(NamedTuple):
+    """``queues`` has their IDs."""
+
+    id: str
+    queues: Sequence[str]
+    tags: Sequence[str]
+
+
+class QueueEntry(NamedTuple):
+    """A task can be edited only outside a queue, so ``added`` tells its versions apart."""
+
+    task: str
+    added: str
+
+
+@attrs.frozen
+class Queues:
+    client: Client
+
+    def all(self) -> list[Queue]:
+        queues: list[Queue] = []
+        for page in range(_MAX_PAGES):
+            found = self._found(page=page, page_size=_PAGE_SIZE, order_by=["id"])
+            queues += found
+            if len(found) < _PAGE_SIZE:
+                break
+        return queues
+
+    def named(self, name: str) -> Queue:
+        for queue in self._found(name=exactly(name)):
+            return queue
+        names = abridged(sorted(queue.name for queue in self.all()), 12)
+        raise InputError(f"{self.client} has no queue {name!r}", f"its queues are: {names or 'none'}")
+
+    def live_workers(self) -> list[LiveWorker]:
+        rows = rows_at(self.client.insist("workers.get_all", last_seen=LIVE_SECONDS), "workers")
+        return [
+            LiveWorker(
+                str(row.get("id")),
+                [str(queue.get("id")) for queue in rows_at(row, "queues")],
+                list(map(str, row.get("tags") or ())),
+            )
+            for row in rows
+        ]
+
+    def head(self, queue: str) -> str | None:
+        task = self.client.call("queues.peek_task", queue=queue).get("task")
+        return str(task) if task else None
+
+    def entries(self, queue: str, limit: int) -> list[QueueEntry]:
+        reply = self.client.call("queues.get_by_id", queue=queue, max_task_entries=limit)
+        rows = rows_at(reply, "queue.entries")[:limit]
+        return [
+            QueueEntry(str(value_at(row, "task.id") or row.get("task")), str(row.get("added")))
+            for row in rows
+        ]
+
+    def pop(self, queue: str, task: str, *, with_owner: bool) -> Mapping[str, Any]:
+        """Take the head, if it still is this task. The answer is that of ``queues.get_next_task``."""
+        return self.client.call("queues.get_next_task", queue=queue, task=task, get_task_info=with_owner)
+
+    def take(self, queue: str, task: str) -> bool:
+        """Take a task from anywhere. Of several workers that try, one gets it."""
+        with _unless(_NOT_IN_THE_QUEUE):
+            return bool(self.client.call("queues.remove_task", queue=queue, task=task).get("removed"))
+        return False
+
+    def put(self, queue: str, task: str, **status: str) -> bool:
+        """Enqueue a task. False if it is there already."""
+        with _unless(_IN_THE_QUEUE):
+            self.client.insist("tasks.enqueue", task=task, queue=queue, **status)
+            return True
+        return False
+
+    def move_to_front(self, queue: str, task: str) -> None:
+        """Move a task, unless a worker has taken it already."""
+        with _unless(_NOT_IN_THE_QUEUE):
+            self.client.insist("queues.move_task_to_front", queue=queue, task=task)
+
+    def set_metadata(self, queue: str, key: str, value: str) -> None:
+        item = {"key": key, "type": "str", "value": value}
+        self.client.insist("queues.add_or_update_metadata", queue=queue, metadata=[item])
+
+    def _found(self, **query: Any) -> list[Queue]:
+        reply = self.client.insist(
+            "queues.get_all", only_fields=["id", "name", "metadata"], search_hidden=True, **query
+        )
+        return [
+            Queue(str(row.get("id")), str(row.get("name")), _metadata(row))
+            for row in rows_at(reply, "queues")
+        ]
+
+
+@contextlib.contextmanager
+def _unless(code: int) -> Iterator[None]:
+    try:
+        yield
+    except CallRefused as refusal:
+        if refusal.code != code:
+            raise
+
+
+def _metadata(queue: Mapping[str, Any]) -> dict[str, str]:
+    """Older servers give a list of items, and newer ones a mapping of them."""
+    items = queue.get("metadata") or ()
+    return {
+        str(value_at(item, "key")): str(value_at(item, "value"))
+        for item in (items.values() if isinstance(items, Mapping) else items)
+    }
