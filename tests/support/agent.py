@@ -6,8 +6,8 @@
             task = cluster.daemon(worker="t4").run("torch==2.4.0", "import torch")
         assert task.installed["torch"] == "2.4.0+cpu"
 
-Each daemon has its own queue, home folder and configuration. To run several at once, ``submit`` to each
-and then ``wait`` for each.
+Each daemon has its own home folder and configuration, and its own queue unless it is given one. To run
+several at once, ``submit`` to each and then ``wait`` for each.
 """
 
 import contextlib
@@ -56,14 +56,17 @@ def default_pip(release):
 
 
 class Cluster(contextlib.ExitStack):
-    """One API server and its daemons, all stopped on exit. ``index`` serves their wheels."""
+    """One API server and its daemons, all stopped on exit. ``index`` serves their wheels.
 
-    def __init__(self, index, folder):
+    real: a RealServer to use in place of the stand-in.
+    """
+
+    def __init__(self, index, folder, real=None):
         super().__init__()
         self.index = index
         self.folder = Path(folder)
         (self.folder / "tasks").mkdir(parents=True)
-        self.server = self.enter_context(ApiServer(self.folder / "tasks"))
+        self.server = self.enter_context(ApiServer(self.folder / "tasks", real))
         # The agent installs Cython before every task that names no Python, or an old one.
         index.add("/simple/Cython-3.0.0-py3-none-any.whl")
 
@@ -84,6 +87,7 @@ class Cluster(contextlib.ExitStack):
 class Daemon:
     """A running ``clearml-agent daemon``.
 
+    name: its worker ID, which daemons that share a queue need; by default the queue's name.
     worker: a worker's name, file or fields; by default the plugin detects this machine.
     settings: more keys for the ``agent_torch`` block; None leaves a key out. The hosts are the index's.
     config: HOCON that follows the basic configuration, such as
@@ -102,6 +106,7 @@ class Daemon:
         cluster,
         queue,
         *,
+        name=None,
         worker=None,
         settings=None,
         config="",
@@ -119,7 +124,8 @@ class Daemon:
         assert version == NEWEST_AGENT or not (registries and started)
         self.cluster = cluster
         self.queue = queue
-        self.home = cluster.folder / queue
+        self.name = name or queue
+        self.home = cluster.folder / self.name
         self.prefix = agent_environment(version, python, plugin)
         self.config_file = self.home / "clearml.conf"
         self._release = python_release(python_binary or python)
@@ -128,8 +134,9 @@ class Daemon:
         self.config_file.write_text(f"{self._basic_config(worker, settings, python_binary)}\n{config}\n")
         environ = {**self._basic_environ(registries, path), **(environ or {})}
         self.environ = {name: value for name, value in environ.items() if value is not None}
-        cluster.server.queues[queue].clear()
+        cluster.server.queue_id(queue)
         self._process = None
+        self._is_dismissed = False
         if started:
             self._start("daemon", "--foreground", "--queue", queue, *arguments)
 
@@ -178,7 +185,27 @@ class Daemon:
         self._process.wait(timeout)
         return self.wait(task, expect)
 
+    @property
+    def has_crashed(self):
+        return not self._is_dismissed and self._process.poll() is not None
+
+    @contextlib.contextmanager
+    def paused(self):
+        """It takes no task within the ``with`` block, and the server still lists it, as if it were busy."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def shut_down(self, timeout=60):
+        """End it as a service manager does, so that it signs off at the server."""
+        self._is_dismissed = True
+        self._process.terminate()
+        self._process.wait(timeout)
+
     def stop(self):
+        self._is_dismissed = True
         if self._process and self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -197,8 +224,8 @@ class Daemon:
         }
         keys = {
             **{f"api.{name}_server": url for name in ("api", "web", "files")},
-            "api.credentials": {"access_key": "test", "secret_key": "test"},
-            "agent.worker_id": self.queue,
+            "api.credentials": dict(zip(("access_key", "secret_key"), self.cluster.server.keys)),
+            "agent.worker_id": self.name,
             "agent.python_binary": python_binary or "",
             "agent.disable_agent_update_check": True,
             "agent.crash_on_exception": True,
