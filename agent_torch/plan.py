@@ -89,6 +89,8 @@ class Plan:
     @property
     def may_hide_torch(self) -> bool:
         """Whether no torch is known of, and yet a package or a file that was not read may bring one."""
+        if self.document.hides_torch:
+            return self.choice is None
         if self.choice or self.is_resolved or self.document.is_closed or self.request.hash_locked:
             return False
         return any(line.installs or line.values("--requirement") for line in self.lines)

@@ -53,9 +53,7 @@ def read_export(text: str, origin: str, folder: Path | None) -> Document:
     """Read what ``conda list`` prints: plain, with ``--export``, or with ``--explicit``."""
     specs = []
     for line in (each.strip() for each in text.splitlines()):
-        if file := _FILE.fullmatch(unquote(line)):
-            specs.append(_spec(f"{file['name']}={file['version']}={file['build']}", origin))
-        elif line and not line.startswith(("#", "@")):
+        if line and not line.startswith(("#", "@")):
             # The plain list has the channel in a fourth column.
             specs.append(_spec(" ".join(line.partition(" #")[0].split()[:3]), origin))
     pip = [spec.name + spec.versions for spec in specs if spec.build.startswith(_BY_PIP)]
@@ -101,6 +99,8 @@ def _joined(specs: Sequence[_Spec], by_pip: Document, origin: str) -> Document:
 
 def _spec(text: str, origin: str) -> _Spec:
     """Read ``numpy``, ``numpy>=1.2``, ``numpy=1.26=py311_0``, ``numpy 1.26.* py311_0`` and their like."""
+    if file := _FILE.fullmatch(unquote(text)):
+        text = f"{file['name']}={file['version']}={file['build']}"
     found = _SPEC.fullmatch(text)
     if not found:
         raise InputError(

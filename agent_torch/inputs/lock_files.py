@@ -108,6 +108,7 @@ class LockFile:
     """A format's reader fills ``packages``, and tells which of them a worker gets.
 
     python: the range of Pythons that it was locked for.
+    platforms: the markers of the environments that it was locked for, if not for all.
     side_indexes: registries that the project names beside its main one.
     """
 
@@ -117,6 +118,7 @@ class LockFile:
         self.selection = selection
         self.packages: Sequence[LockedPackage] = ()
         self.python = ""
+        self.platforms: Sequence[str] = ()
         self.side_indexes: set[str] = set()
 
     def select(self, worker: Worker) -> Selected:
@@ -132,17 +134,21 @@ class LockFile:
             attrs.evolve(self._line(package, main, worker), via=tuple(dict.fromkeys(selected[package])))
             for package in packages
         ]
-        findings = [
-            *self.python_findings(worker),
-            *torch_left_out(self.origin, [each.name for each in self.packages], lines),
-        ]
+        left_out = list(torch_left_out(self.origin, [each.name for each in self.packages], lines))
+        findings = [*self.python_findings(worker), *self._platform_findings(worker), *left_out]
         lines = [*self._index_options(packages, main), *self._evenly_hashed(lines, findings)]
         return Document(
             lines=tuple(attrs.evolve(line, text=line.code, location=self.origin) for line in lines),
             origin=self.origin,
             findings=tuple(findings),
             is_closed=True,
+            hides_torch=bool(left_out),
         )
+
+    def _platform_findings(self, worker: Worker) -> Iterator[Finding]:
+        if self.platforms and not any(marker_holds(each, worker, self.origin) for each in self.platforms):
+            locked = f"{self.origin} is locked only for {abridged(self.platforms)}"
+            yield Code.CONFLICT.warning(f"{locked}, and may lack what this worker needs")
 
     def _main_index(self) -> str:
         """The registry that the worker's own index stands in for: that of most packages."""

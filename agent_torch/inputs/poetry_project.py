@@ -27,10 +27,10 @@ MAIN = "main"
 _CLAUSE = re.compile(r"(\^|~=|~|===?|=|!=|<=|>=|<|>|)\s*v?(\d[\w.*+!-]{0,100}|\*)[\s,]*")
 
 
-def group_tables(poetry: Section) -> dict[str, Section]:
-    """The dependencies of each group."""
-    groups = {MAIN: poetry.table("dependencies"), "dev": poetry.table("dev-dependencies")}
-    return {**groups, **{name: poetry.table("group", name, "dependencies") for name in poetry.table("group")}}
+def group_tables(poetry: Section) -> list[tuple[str, Section]]:
+    """The dependencies of each group. ``dev`` has an old spelling too, and a project may use both."""
+    groups = [(MAIN, poetry.table("dependencies")), ("dev", poetry.table("dev-dependencies"))]
+    return [*groups, *((name, poetry.table("group", name, "dependencies")) for name in poetry.table("group"))]
 
 
 def is_optional(poetry: Section, group: str) -> bool:
@@ -63,10 +63,10 @@ def marker_of(spec: Section) -> str:
 
 
 def pep440(constraint: str, origin: str) -> str:
-    """Respell a constraint. pip has no ``||``, so of its choices the last one counts."""
-    return ",".join(
-        operator + version for operator, version in _clauses("".join(_choices(constraint)[-1:]), origin)
-    )
+    """Respell a constraint. pip has no ``||``, so of its choices the newest counts."""
+    choices = [list(_clauses(choice, origin)) for choice in _choices(constraint)]
+    newest = max(choices, key=lambda clauses: [_release(version) for _, version in clauses], default=[])
+    return ",".join(operator + version for operator, version in newest)
 
 
 def allows(constraint: str, version: str, origin: str) -> bool:
@@ -100,9 +100,13 @@ def _clauses(constraint: str, origin: str) -> Iterator[tuple[str, str]]:
             yield "==" if operator in ("", "=") else operator, version
 
 
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.split(r"[^\d.]", version)[0].split(".") if part]
+
+
 def _ceiling(operator: str, version: str) -> str:
     """``^`` keeps the first number that is not zero, and ``~`` the first two."""
-    release = [int(part) for part in re.split(r"[^\d.]", version)[0].split(".") if part]
+    release = _release(version)
     nonzero = next((place for place, number in enumerate(release) if number), len(release) - 1)
     kept = nonzero if operator == "^" else min(1, len(release) - 1)
     return ".".join(map(str, [*release[:kept], release[kept] + 1]))

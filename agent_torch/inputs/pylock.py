@@ -31,6 +31,7 @@ class PyLock(LockFile):
         self._extras = selection.extras_of(table.texts("extras"))
         self.packages = list(self._entries)
         self.python = table.text("requires-python")
+        self.platforms = table.texts("environments")
 
     def select(self, worker: Worker) -> Selected:
         needed_by: dict[LockedPackage, list[str]] = {}

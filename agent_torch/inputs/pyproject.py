@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 import attrs
 from packaging.utils import canonicalize_name
@@ -33,6 +33,16 @@ from agent_torch.model.line import Document, Line, Option, option_line, requirem
 from agent_torch.model.requires import applies
 from agent_torch.model.worker import Worker
 
+_MAX_LISTS = 1000
+
+
+class _List(NamedTuple):
+    """A list of requirements in a table, with the markers under which it was taken in."""
+
+    table: Section
+    key: str
+    markers: frozenset[str] = frozenset()
+
 
 class PyProject:
     """What the project needs by default. The project itself is not among it."""
@@ -43,6 +53,12 @@ class PyProject:
         self._project = table.table("project")
         self._uv, self._poetry = table.table("tool", "uv"), table.table("tool", "poetry")
         self._name = canonicalize_name(self._project.text("name"))
+        self._is_pixis = bool(table.table("tool", "pixi"))
+        if self._is_pixis and not self._project.items("dependencies"):
+            raise InputError(
+                f"{self.origin} lists its dependencies for pixi",
+                "give the file that `pixi workspace export conda-environment` writes",
+            )
 
     def for_worker(self, worker: Worker) -> Document:
         lines, indexes = [], []
@@ -71,39 +87,55 @@ class PyProject:
             attrs.evolve(line, text=line.code, location=self.origin) for line in (*options, *_merged(lines))
         ]
         included = self._dynamic()
+        left_out = list(self._left_out([*lines, *included.flattened()]))
         return attrs.evolve(
             included,
             lines=(*dict.fromkeys(located), *included.lines),
             recorded=next(filter(None, backends), None),
-            findings=(*included.findings, *self._findings(worker, [*lines, *included.flattened()])),
+            findings=(*included.findings, *left_out, *self._findings(worker)),
+            hides_torch=bool(left_out),
         )
 
     def dependencies(self) -> Iterator[tuple[Line, str]]:
         """Each requirement, with the index that the project assigns to it."""
-        overrides = [read_requirement(text, self.origin) for text in self._uv.texts("override-dependencies")]
-        for line in self._standard():
+        overrides, constraints = self._of_uv("override-dependencies"), self._of_uv("constraint-dependencies")
+        lines = list(self._standard())
+        # A project that limits torch uses it, if only through another package.
+        names = {line.name for line in lines}.union(FAMILY)
+        lines += [line for line in (*constraints, *overrides) if line.name in names]
+        for line in lines:
             for overruled in [each for each in overrides if each.name == line.name] or [line]:
                 yield from self._with_sources(overruled)
         yield from self._of_poetry()
 
+    def _of_uv(self, key: str) -> list[Line]:
+        return [read_requirement(text, self.origin) for text in self._uv.texts(key)]
+
     def _standard(self) -> Iterator[Line]:
         extras, groups = self._project.table("optional-dependencies"), self._table.table("dependency-groups")
-        waiting = [(self._project, "dependencies")]
-        waiting += [(extras, name) for name in sorted(self._selection.extras_of(extras))]
-        waiting += [(groups, name) for name in sorted(self._chosen_groups(groups))]
+        waiting = [_List(self._project, "dependencies")]
+        waiting += [_List(extras, name) for name in sorted(self._selection.extras_of(extras))]
+        waiting += [_List(groups, name) for name in sorted(self._chosen_groups(groups))]
         if self._chosen_groups(["dev"]):
-            waiting.append((self._uv, "dev-dependencies"))
+            waiting.append(_List(self._uv, "dev-dependencies"))
         # An extra or a group may take in others, so the list grows while it is read.
-        for table, key in waiting:
+        for table, key, markers in waiting:
             for item in table.items(key):
                 if isinstance(item, Section):
-                    further = [(groups, name) for name in _spellings(groups, [item.text("include-group")])]
+                    included = _spellings(groups, [item.text("include-group")])
+                    further = [_List(groups, name, markers) for name in included]
                 elif (line := read_requirement(item, self.origin)).name == self._name:
-                    further = [(extras, name) for name in _spellings(extras, line.extras)]
+                    both = markers.union(filter(None, [line.marker]))
+                    further = [_List(extras, name, both) for name in _spellings(extras, line.extras)]
                 else:
-                    yield line
+                    yield with_marker(line, *sorted(markers)) if markers else line
                     continue
                 waiting += [each for each in further if each not in waiting]
+            if len(waiting) > _MAX_LISTS:
+                raise InputError(
+                    f"{self.origin} has over {_MAX_LISTS} extras and groups that take each other in",
+                    "give its lock file instead",
+                )
 
     def _chosen_groups(self, groups: Iterable[str]) -> set[str]:
         """Poetry installs each group that is not optional, and uv ``dev``; pip installs none."""
@@ -118,6 +150,7 @@ class PyProject:
         name, sources = line.name or "", self._uv.table("sources")
         specs = [spec for key in _spellings(sources, [name]) for spec in sources.tables(key)]
         specs = [spec for spec in specs if not ("extra" in spec or "group" in spec)]
+        specs += filter(source_in, self._poetry_specs(name))
         for spec in specs:
             index = self._index_named(spec.text("index"))
             yield with_marker(self._from_source(line, spec), line.marker, spec.text("marker")), index
@@ -130,7 +163,8 @@ class PyProject:
         source = self._member(name) if spec.flag("workspace") else source_in(spec)
         if not source:
             return requirement_line(name, line.versions, extras=line.extras)
-        return source_line(name, source, self._folder, editable=spec.flag("editable"), extras=line.extras)
+        is_editable = spec.flag("editable") or spec.flag("develop")
+        return source_line(name, source, self._folder, editable=is_editable, extras=line.extras)
 
     def _member(self, name: str) -> str:
         """The folder of another project of the workspace."""
@@ -155,11 +189,11 @@ class PyProject:
             for extra in self._selection.extras_of(extras)
             for name in extras.texts(extra)
         }
-        chosen = self._chosen_groups(groups)
+        chosen = self._chosen_groups([name for name, _ in groups])
         # Beside PEP 621's list, Poetry's main table only tells the sources.
         if "dependencies" in self._project:
             chosen.discard(poetry_project.MAIN)
-        for dependencies in (groups[name] for name in groups if name in chosen):
+        for dependencies in (table for name, table in groups if name in chosen):
             for name in (name for name in dependencies if name.lower() != "python"):
                 for spec in poetry_project.alternatives(dependencies, name):
                     if not spec.flag("optional") or canonicalize_name(name) in wanted:
@@ -167,9 +201,11 @@ class PyProject:
                         yield line, self._index_named(spec.text("source"))
 
     def _poetry_index(self, name: str) -> str:
+        return next((self._index_named(spec.text("source")) for spec in self._poetry_specs(name)), "")
+
+    def _poetry_specs(self, name: str) -> list[Section]:
         main = self._poetry.table("dependencies")
-        specs = (spec for key in _spellings(main, [name]) for spec in poetry_project.alternatives(main, key))
-        return next((self._index_named(spec.text("source")) for spec in specs), "")
+        return [spec for key in _spellings(main, [name]) for spec in poetry_project.alternatives(main, key)]
 
     def _indexes(self) -> list[Section]:
         return [*self._uv.tables("index"), *self._poetry.tables("source")]
@@ -202,13 +238,20 @@ class PyProject:
         text = "".join(f"-r {shlex.quote(file)}\n" for file in files)
         return read_requirements_txt(text, self.origin, self._folder)
 
-    def _findings(self, worker: Worker, lines: Sequence[Line]) -> Iterator[Finding]:
-        yield from python_mismatch(self.origin, self._project.text("requires-python"), worker)
-        yield from poetry_project.python_mismatch_of(self._poetry.table("dependencies"), "python", worker)
+    def _left_out(self, lines: Sequence[Line]) -> Iterator[Finding]:
+        """The warnings about parts of the project that may have its torch."""
         everything = PyProject(self._table, self._folder, Selection(all_extras=True, all_groups=True))
         yield from torch_left_out(self.origin, (line.name for line, _ in everything.dependencies()), lines)
-        if self._uv.texts("constraint-dependencies"):
-            yield Code.LINE_UNCHECKED.note(f"{self.origin}: its constraint-dependencies are not applied")
+        if self._is_pixis:
+            yield Code.LINE_UNCHECKED.warning(f"{self.origin}: what it lists only for pixi is left out")
+
+    def _findings(self, worker: Worker) -> Iterator[Finding]:
+        yield from python_mismatch(self.origin, self._project.text("requires-python"), worker)
+        yield from poetry_project.python_mismatch_of(self._poetry.table("dependencies"), "python", worker)
+        if self._uv.texts("constraint-dependencies") or self._uv.texts("override-dependencies"):
+            yield Code.LINE_UNCHECKED.note(
+                f"{self.origin}: its constraints and overrides hold only for torch and for what it lists"
+            )
         for lock in (name for name in LOCK_FILES if self._folder and (self._folder / name).is_file()):
             yield Code.LINE_UNCHECKED.note(
                 f"{lock} beside {self.origin} is not read; give it for the locked versions"

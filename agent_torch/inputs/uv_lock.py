@@ -49,6 +49,7 @@ class UvLock(LockFile):
             self._by_name[package.name].append(package)
         self.packages = list(self._entries)
         self.python = table.text("requires-python")
+        self.platforms = table.texts("supported-markers")
         self.side_indexes = {
             index.text("url").rstrip("/")
             for index in self._settings.tables("index")

@@ -181,6 +181,7 @@ class Document:
     includes: the file of each ``-r`` or ``-c`` line that was followed. A file is read once.
     recorded: the back end that it was recorded with, where its format tells that apart from the lines.
     is_closed: whether it lists all that its packages need, as a lock file does.
+    hides_torch: whether its file has torch in a part that was left out, such as an optional extra.
     """
 
     lines: tuple[Line, ...] = ()
@@ -190,6 +191,7 @@ class Document:
     findings: tuple[Finding, ...] = ()
     recorded: Backend | None = None
     is_closed: bool = False
+    hides_torch: bool = False
 
     def for_worker(self, worker: Worker) -> Document:
         return self

@@ -124,7 +124,7 @@ def test_torch_in_extras_that_exclude_each_other(resolve):
 
 
 def test_a_project_gives_one_line_for_each_default_dependency():
-    assert lines_of(samples.PYPROJECT) == ["torch>=2.5,<2.7", "pytest", "hub[fast]<2,>=1"]
+    assert lines_of(samples.PYPROJECT) == ["torch>=2.5,<2.7", "hub[fast]>=1,<2", "pytest"]
     assert lines_of(samples.POETRY_PROJECT) == [
         "torch>=2.6,<2.7",
         "hub[fast]>=1.0,<2",
@@ -263,3 +263,62 @@ def test_a_lock_that_uv_wrote_is_installed_with_its_hashes(index, tmp_path, monk
     subprocess.run([sys.executable, "-m", "agent_torch", *command], env=environ, check=True)
     installed = {name: str(package.version) for name, package in installed_packages(python).items()}
     assert installed == {"torch": "2.8.0+cpu", "trainer": "1.0", "filelock": "3.0"}
+
+
+PEP_621 = '[project]\nname = "demo"\ndependencies = [{}]\n'
+
+
+def test_poetrys_source_holds_beside_the_standard_list():
+    source = '[tool.poetry.dependencies]\nlib = { git = "https://git.example/lib", tag = "v1" }\n'
+    assert lines_of(PEP_621.format('"lib"') + source) == ["lib @ git+https://git.example/lib@v1"]
+
+
+def test_both_spellings_of_poetrys_dev_group_count():
+    text = '[tool.poetry.dev-dependencies]\nold = "*"\n[tool.poetry.group.dev.dependencies]\nnew = "*"\n'
+    assert lines_of(text) == ["old", "new"]
+
+
+@pytest.mark.parametrize("constraint", ["^1.2 || ^2.0", "^2.0 || ^1.2"])
+def test_of_poetrys_choices_the_newest_counts(constraint):
+    assert pep440(constraint, "test") == ">=2.0,<3"
+
+
+@pytest.mark.parametrize("key", ["override-dependencies", "constraint-dependencies"])
+@pytest.mark.parametrize("needs", ['"torch"', '"trainer"'])
+def test_uvs_limit_on_torch_holds_whoever_needs_it(resolve, key, needs):
+    text = PEP_621.format(needs) + f'[tool.uv]\n{key} = ["torch==2.6.0", "unused<2"]\n'
+    plan = resolve({"pyproject.toml": text})
+    assert build(plan) == "2.6.0 cpu"
+    assert "unused" not in installs(plan)
+
+
+def test_an_extra_that_the_project_takes_in_keeps_its_marker():
+    text = PEP_621.format("\"demo[win]; os_name == 'nt'\"") + '[project.optional-dependencies]\nwin = ["wmi"]'
+    assert lines_of(text) == []
+    assert [line.split()[0] for line in lines_of(text, "windows")] == ["wmi"]
+
+
+def test_torch_in_an_optional_extra_alone_is_not_taken_for_no_torch(resolve):
+    text = PEP_621.format("") + '[project.optional-dependencies]\ntrain = ["torch"]\n'
+    assert resolve({"pyproject.toml": text}).may_hide_torch
+
+
+def test_a_project_of_pixis_is_refused_by_name():
+    with pytest.raises(agent_torch.InputError, match="pixi"):
+        lines_of('[project]\nname = "demo"\n[tool.pixi.dependencies]\npytorch = "*"\n')
+
+
+def test_a_lock_for_other_platforms_says_so(resolve):
+    lock = "supported-markers = [\"sys_platform == 'linux'\"]\n" + samples.UV_LOCK
+    assert warned(resolve({"uv.lock": lock}, "mac"), "locked only for", "linux")
+    assert not warned(resolve({"uv.lock": lock}), "locked only for")
+
+
+def test_conda_packages_by_url_and_under_other_names():
+    packages = [
+        "https://conda.example/linux-64/numpy-1.26.4-py311_0.conda",
+        "sentencepiece=0.2.0=h1_0",
+        "vim",
+    ]
+    text = "dependencies:\n" + "".join(f"  - {each}\n" for each in packages)
+    assert lines_of(text) == ["numpy==1.26.4", "sentencepiece==0.2.0"]
