@@ -86,4 +86,4 @@ def test_a_kind_is_imported_only_for_a_list_that_has_such_a_package():
         return {row.kind for row in PROJECTS if f"agent_torch.projects.{row.kind}" in loaded}
 
     assert kinds("torch==2.8.0\ntqdm") == set()
-    assert kinds("torch==2.8.0\ntorchvision\ntorch_scatter") == {"companion", "pyg"}
+    assert kinds("torch==2.8.0\ntorchvision\ntorch_scatter") == {"companion", "extension"}

@@ -51,6 +51,9 @@ class Resolver:
     def has_only_an_sdist(self, line: Line) -> bool:
         return not self._finds(line, "--no-build") and self._finds(line)
 
+    def has_any_file(self, line: Line) -> bool:
+        return self._finds(line)
+
     def _finds(self, line: Line, *flags: str) -> bool:
         """Without dependencies uv reads no metadata, and so builds no sdist."""
         try:

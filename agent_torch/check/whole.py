@@ -16,12 +16,13 @@ from packaging.version import Version
 from agent_torch.check.culprits import Outcome, Search
 from agent_torch.check.resolver import Resolver
 from agent_torch.environment.uv import UvError
-from agent_torch.facts.stack import NEEDING_TORCH, in_stack
+from agent_torch.facts.stack import EXTENSIONS, NEEDING_TORCH, in_stack
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.locations import is_elsewhere, on_index, path_at
 from agent_torch.install.installer import pip_flags
 from agent_torch.install.planner import Planner
 from agent_torch.install.settle import FirstPass, list_lines, relocated
+from agent_torch.model.choice import Source
 from agent_torch.model.credentials import without_user_info
 from agent_torch.model.entry import Stage
 from agent_torch.model.errors import InputError, InstallError, NoBuildError, uninstallable
@@ -81,9 +82,10 @@ class _Check:
         is_fixed = plan.request.torch.pin or plan.request.torch.own or plan.request.hash_locked
         plan, outcome = (plan, self._resolve(plan)) if is_fixed else self._settled(plan)
 
-        lines = _applying(plan)
-        elsewhere = [line for line in outcome.unavailable if self._may_be_elsewhere(line, lines)]
-        reasons = {**_unreadable(lines), **outcome.unavailable}
+        lines = [*_applying(plan), *_left_to_the_installer(plan)]
+        unavailable = {**outcome.unavailable, **self._absent(_left_to_the_installer(plan))}
+        elsewhere = [line for line in unavailable if self._may_be_elsewhere(line, lines)]
+        reasons = {**_unreadable(lines), **unavailable}
         if refused := [f"{_shown(line)}: {reasons[line]}" for line in reasons if line not in elsewhere]:
             raise uninstallable(plan.worker, refused, _HINT)
 
@@ -91,6 +93,7 @@ class _Check:
         unchecked = {
             "their own sources are not asked": [*unread, *(line.requirement for line in elsewhere)],
             "they have only an sdist for this worker": sorted(outcome.sdists),
+            "they are built from source": [pick.name for pick in plan.picks if pick.source is Source.BUILD],
         }
         findings = [
             Code.LINE_UNCHECKED.note(f"not checked, as {cause}: {', '.join(names)}")
@@ -98,10 +101,18 @@ class _Check:
             if names
         ]
         findings += [
-            Code.CONFLICT.warning(f"only pip's legacy resolver installs these together. uv says: {conflict}")
+            Code.CONFLICT.warning(f"uv and pip's current resolver refuse this list. uv says: {conflict}")
             for conflict in outcome.conflicts
         ]
         return attrs.evolve(plan, is_resolved=not any(unchecked.values())).with_findings(*findings)
+
+    def _absent(self, lines: Sequence[Line]) -> dict[Line, str]:
+        readable = (line for line in lines if _is_readable(line))
+        return {
+            line: "the installer's indexes have no file of it for this worker"
+            for line in readable
+            if not self._resolver.has_any_file(_bare(line))
+        }
 
     def _settled(self, plan: Plan) -> tuple[Plan, Outcome]:
         """Let the packages choose among the releases that run. Our own choice stays if they can have it."""
@@ -159,6 +170,15 @@ def _applying(plan: Plan) -> list[Line]:
         relocated(each.line)
         for each in plan.entries
         if each.line and each.applies and each.stage is Stage.LIST
+    ]
+
+
+def _left_to_the_installer(plan: Plan) -> list[Line]:
+    """The lines of compiled packages for which we have no wheel. Stand-ins hide them from the resolver."""
+    return [
+        attrs.evolve(relocated(each.line), location=(each.original or each.line).location)
+        for each in plan.entries
+        if each.line and each.pick and each.pick.name in EXTENSIONS and each.pick.source is not Source.WHEEL
     ]
 
 

@@ -51,12 +51,13 @@ class ProjectFacts(NamedTuple):
     systems: Sequence[str] = ()
     on_other_systems: Sequence[str] = ()
     brings: Sequence[str] = ()
+    replaced_by: str | None = None
     # Extensions.
     home: str = ""
     page: str = ""
     page_for: str = ""
     runs_on: Sequence[str] = ()
-    oldest_gpu: str = "0"
+    oldest_gpu: Mapping[str, str] = {}
     pure: str | None = None
     unusable: Sequence[Mapping[str, Any]] = ()
     without_wheel: str = "build"
@@ -64,6 +65,7 @@ class ProjectFacts(NamedTuple):
     variants: Sequence[Mapping[str, Any]] = ()
     holds: Mapping[str, str] = {}
     follows: str | None = None
+    numbered_like: Sequence[str] = ()
 
     def exists_for(self, system: str, versions: SpecifierSet) -> bool:
         """Whether some of these versions can be installed on an operating system."""

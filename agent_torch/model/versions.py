@@ -134,8 +134,11 @@ def version_within(*ranges: SpecifierSet) -> Version | None:
     return max(_samples(ranges, within=ranges), default=None)
 
 
-def lies_within(inner: SpecifierSet, outer: SpecifierSet) -> bool:
-    return all(version in without_suffixes(outer) for version in _samples([inner, outer], within=[inner]))
+def lies_within(inner: SpecifierSet, *outers: SpecifierSet) -> bool:
+    """Whether each release of the first range is in one of the others."""
+    allowed = [without_suffixes(outer) for outer in outers]
+    samples = _samples([inner, *outers], within=[inner])
+    return all(any(version in outer for outer in allowed) for version in samples)
 
 
 def _samples(ranges: Sequence[SpecifierSet], within: Sequence[SpecifierSet]) -> Iterator[Version]:

@@ -215,11 +215,11 @@ class Part:
         return cls((Pick(name=want.name, version=want.pin, source=Source.OWN, wheel=want.wheel),))
 
     @classmethod
-    def left_out(cls, query: Query, name: str, finding: Finding) -> Part:
+    def left_out(cls, query: Query, name: str, *findings: Finding) -> Part:
         """For a package that cannot work here. If another demands it, installers get a stand-in."""
         needs = [need.versions for need in query.request.needs if need.name == name]
         spare = Pick(name=name, version=version_within(*needs) or NEWEST, source=Source.WHEEL)
-        return cls(findings=(finding,), spares=(spare,) if needs else (), displaced=frozenset([name]))
+        return cls(findings=findings, spares=(spare,) if needs else (), displaced=frozenset([name]))
 
     @classmethod
     def pinned(cls, name: str, version: Version) -> Part:

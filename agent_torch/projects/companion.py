@@ -67,6 +67,8 @@ class Companion(Project):
             return Part.left_alone(want)
         if build.source is Source.INSTALLED and (present := query.installed(want)):
             return Part.kept(present)
+        if self._is_replaced(query):
+            return Part.left_out(query, self.name)
         if not self._exists_here(query, want):
             lack = f"{want.asked} is left out: it has no wheel for {query.worker.os}"
             return Part.left_out(query, self.name, Code.PACKAGE_DROPPED.warning(lack))
@@ -77,6 +79,8 @@ class Companion(Project):
         except Unfit:
             if build.source is Source.OWN:
                 return _left_to_the_installer(query, build, want)
+            if self.facts.replaced_by and build.backend == CPU:
+                return self._as_replacement(query, build, attrs.evolve(want, name=self.facts.replaced_by))
             raise
 
     def can_stay(self, want: Want, torch: Version) -> bool:
@@ -92,9 +96,20 @@ class Companion(Project):
     def _exists_here(self, query: Query, want: Want) -> bool:
         return self.facts.exists_for(query.worker.os, want.specifier)
 
+    def _is_replaced(self, query: Query) -> bool:
+        """Whether only a package asks for it, and the list has the same files under another name."""
+        listed = query.request.projects
+        return self.facts.replaced_by in listed and self.name not in listed
+
+    def _as_replacement(self, query: Query, build: Build, want: Want) -> Part:
+        """Take the CPU build under the name that PyPI has for it."""
+        note = Code.INDEX_FALLBACK.note(f"{query.source} has no CPU build of {self.name}; using {want.name}")
+        part = _optional_from_pypi(build.version, attrs.evolve(want, pin=want.version))
+        return attrs.evolve(Part.left_out(query, self.name, note), picks=part.picks, caps=part.caps)
+
     def _holds_torch(self, query: Query, want: Want) -> bool:
         """Whether a mismatch rules a torch out. Against a pinned torch, only what pip would refuse too."""
-        if not self._exists_here(query, want):
+        if self._is_replaced(query) or not self._exists_here(query, want):
             return False
         if not query.request.torch.pin:
             return True

@@ -14,13 +14,15 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.compat.tags import fits
+from agent_torch.facts.mending import is_site_suffix
 from agent_torch.facts.releases import has_cxx11_abi
+from agent_torch.inputs.locations import on_index
 from agent_torch.model.choice import Build, Pick, Shortfall, Source, Want
 from agent_torch.model.entry import Entry, drop, keep, replace
 from agent_torch.model.findings import Code, Finding, enumerated
-from agent_torch.model.labels import Label, label_of
-from agent_torch.model.line import Line, option_line
-from agent_torch.model.versions import CPU, dotted, numbers, public_version, series
+from agent_torch.model.labels import Label, label_in, label_of
+from agent_torch.model.line import SOURCE_OPTIONS, Line, option_line
+from agent_torch.model.versions import CPU, NEWEST, dotted, numbers, public_version, series, version_within
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.projects.base import Context, Part, Project, Query
@@ -35,7 +37,7 @@ class Extension(Project):
         if build.source is Source.INSTALLED and (present := query.installed(want)):
             return Part.kept(present)
         if want.own and not want.wheel:
-            return self._from_source(want)
+            return self._from_own_source(query, build, want)
         if want.own and want.wheel:
             return self._with_own_wheel(query, build, want, want.wheel)
         return self._by_version(query, build, want)
@@ -43,13 +45,31 @@ class Extension(Project):
     def rewrite(self, context: Context, line: Line) -> Entry:
         if not line.is_options:
             return super().rewrite(context, line)
-        # The page of another build would offer the installer a wheel that does not load.
-        pick = context.pick(self.name)
-        if pick is None or pick.source is Source.OWN:
+        others = [each for each in line.options if not self._is_spent(context, each.value)]
+        if len(others) == len(line.options):
             return keep(line)
-        others = [each for each in line.options if not re.search(self.facts.pattern or "", each.value)]
-        reason = f"{self.name} is chosen for {context.torch}"
+        reason = f"its packages are chosen for {context.torch}"
         return replace(line, option_line(*others), reason) if others else drop(line, reason)
+
+    def _is_spent(self, context: Context, page: str) -> bool:
+        """Whether it is a page of the publisher's that is not needed, or whose wheels would not load."""
+        pick = context.pick(self.name)
+        if not (context.build and re.search(self.facts.pattern or "", page)):
+            return False
+        if pick and pick.source is not Source.BUILD:
+            return pick.source is not Source.OWN
+        # This build's page may have a wheel that we could not see.
+        return not _suits(label_in(page), context.build)
+
+    def _from_own_source(self, query: Query, build: Build, want: Want) -> Part:
+        if obstacle := self._wrong_backend(query, build):
+            return Part.left_out(query, self.name, _dropped(want, obstacle))
+        return self._from_source(want).with_findings(*self._doubts_of_own(query, build, want))
+
+    def _doubts_of_own(self, query: Query, build: Build, want: Want) -> Iterator[Finding]:
+        """The user's own build may be a fork that serves older GPUs, so it stays."""
+        if obstacle := self._old_gpu(query, build, want):
+            yield Code.LIMITED_SUPPORT.warning(f"{want.asked} stays, but may not work here: {obstacle}")
 
     def _with_own_wheel(self, query: Query, build: Build, want: Want, wheel: Wheel) -> Part:
         """Keep it if it fits. If not, another build is better; failing that, it is chosen by its version."""
@@ -59,7 +79,8 @@ class Extension(Project):
                 query.settings.extensions_url and self.facts.home and wheel.url.startswith(self.facts.home)
             )
             mirrored = self._prebuilt(query, build, want) if is_mirrored else None
-            return Part((Pick.of(mirrored),)) if mirrored else Part.left_alone(want)
+            part = Part((Pick.of(mirrored),)) if mirrored else Part.left_alone(want)
+            return part.with_findings(*self._doubts_of_own(query, build, want))
 
         part = self._by_version(query, build, attrs.evolve(want, own=False, wheel=None))
         message = f"{want.asked} is chosen again by its version: it is built for {label}"
@@ -71,12 +92,18 @@ class Extension(Project):
     def _by_version(self, query: Query, build: Build, want: Want) -> Part:
         if self.facts.pure and want.version and want.version in SpecifierSet(self.facts.pure):
             return self._from_source(want)
-        if obstacle := self._obstacle(query, build):
+        if obstacle := self._wrong_backend(query, build) or self._old_gpu(query, build, want):
             return Part.left_out(query, self.name, _dropped(want, obstacle))
+        label = _label_asked(query, want)
+        if label == Label():
+            return Part.left_alone(want)
         if wheel := self._prebuilt(query, build, want):
             # Another CUDA minor loads, but is not what its authors have tested.
             is_inexact = label_of(wheel).cuda not in (None, build.backend)
             return Part((Pick.of(wheel),), tuple(self._idleness(wheel, build)), fell_back=is_inexact)
+
+        if label and _suits(label, build) and _has_other_sources(query):
+            return Part.left_alone(want)
 
         torch = f"torch {build.version} {build.name}"
         lack = f"no wheel of it is known for {torch} with Python {query.worker.python_name}"
@@ -95,16 +122,18 @@ class Extension(Project):
     def _from_source(self, want: Want) -> Part:
         return Part((Pick(name=self.name, version=want.version, source=Source.BUILD),))
 
-    def _obstacle(self, query: Query, build: Build) -> str | None:
-        """Why neither a wheel nor a source build could work."""
+    def _wrong_backend(self, query: Query, build: Build) -> str | None:
         kind = build.backend.kind if build.backend else query.kind
         if self.facts.runs_on and kind not in self.facts.runs_on:
             return f"it needs a {enumerated(self.facts.runs_on, 'or')} build of torch"
-        newest = max(_capabilities(query.worker), default=None)
-        if kind == "cuda" and newest and newest < numbers(self.facts.oldest_gpu):
-            return (
-                f"it needs compute capability {self.facts.oldest_gpu}, and this worker has {dotted(newest)}"
-            )
+        return None
+
+    def _old_gpu(self, query: Query, build: Build, want: Want) -> str | None:
+        has = max(_capabilities(query.worker), default=None)
+        version = version_within(want.specifier) or NEWEST
+        for versions, needs in self.facts.oldest_gpu.items():
+            if has and has < numbers(needs) and SpecifierSet(versions).contains(version, prereleases=True):
+                return f"it needs compute capability {needs}, and this worker has {dotted(has)}"
         return None
 
     def _prebuilt(self, query: Query, build: Build, want: Want) -> Wheel | None:
@@ -147,6 +176,22 @@ class Extension(Project):
 
 
 PROJECT = Extension
+
+
+def _label_asked(query: Query, want: Want) -> Label | None:
+    """What the pin's suffix says, if the installer may find that build. An unknown suffix says nothing."""
+    suffix = want.pin.local if want.pin and not want.wheel else None
+    # Beside a vendor's torch that we have replaced, it was that vendor's too.
+    if not suffix or is_site_suffix(suffix) or query.request.torch.inexact:
+        return None
+    return label_in(suffix)
+
+
+def _has_other_sources(query: Query) -> bool:
+    """Whether the installer looks somewhere that we do not."""
+    options = (line for line in query.request.lines if line.is_options)
+    named = [url for line in options for url in line.values(*SOURCE_OPTIONS)]
+    return any(not on_index(url, query.settings) for url in (*named, *query.settings.extra_index_url))
 
 
 def _wheel_kind(build: Build) -> str:

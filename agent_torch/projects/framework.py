@@ -19,8 +19,17 @@ from agent_torch.facts.stack import ProjectFacts
 from agent_torch.model.choice import Build, Cause, Shortfall, Unfit
 from agent_torch.model.entry import Entry, drop, keep, replace
 from agent_torch.model.findings import Code, Finding, enumerated, spelled
+from agent_torch.model.labels import Label, label_in
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.versions import NEWEST, dotted, overlap, release_of, version_within
+from agent_torch.model.versions import (
+    Backend,
+    dotted,
+    lies_within,
+    overlap,
+    release_of,
+    version_within,
+    without_suffixes,
+)
 from agent_torch.projects.base import Context, Part, Project, Query
 
 
@@ -73,12 +82,13 @@ class Framework(Project):
             return
         for line in (line for line in self._lines(query) if not line.url):
             held = self.facts.held_torches(line.need.versions)
-            is_open_ended = line.need.admits(NEWEST) and query.request.torch.pin is not None
-            if held and not is_open_ended and not any(release_of(torch) in each for each in held.values()):
-                torches = enumerated(
-                    sorted({spelled("torch", each) for each in held.values()}, key=_natural), "or"
-                )
-                raise Unfit(Cause.COMPANION, f"{line.requirement} needs {torches}")
+            if any(release_of(torch) in each for each in held.values()):
+                continue
+            # A release that the facts lack may be the one for a torch that no known release takes.
+            has_a_known_torch = any(overlap(query.request.torch.specifier, each) for each in held.values())
+            if has_a_known_torch or (held and lies_within(line.need.versions, *held)):
+                torches = sorted({spelled("torch", each) for each in held.values()}, key=_natural)
+                raise Unfit(Cause.COMPANION, f"{line.requirement} needs {enumerated(torches, 'or')}")
 
     def select(self, query: Query, build: Build) -> Part:
         decisions = {line: self._decide(query, build, line) for line in self._lines(query)}
@@ -125,7 +135,10 @@ class Framework(Project):
         if not self.facts.exists_for(query.worker.os, line.need.versions):
             return self._dropped(query, line, f"it has no wheel for {query.worker.os}")
 
-        versions = self._versions(line, build.version)
+        if line.pin and line.pin.local:
+            return _by_its_suffix(query, line, label_in(line.pin.local), backend)
+
+        versions = self._versions(query, line, build.version)
         family = [each for each in self._variants if each.family == own[0].family and each.admits(versions)]
         targets = (backend.kind, "".join(map(str, (backend.kind, *backend.toolkit[:1]))))
         fitting = sorted(
@@ -145,9 +158,12 @@ class Framework(Project):
             return _stuck(query, line, lack)
         return self._dropped(query, line, lack)
 
-    def _versions(self, line: Line, torch: Version) -> list[SpecifierSet]:
-        """The ranges that the line can mean beside this torch."""
+    def _versions(self, query: Query, line: Line, torch: Version) -> list[SpecifierSet]:
+        """The ranges that the line can mean beside this torch and the other lines."""
         wanted = line.need.versions
+        for other in query.request.lines:
+            if other.name in self.facts.numbered_like and not line.pin:
+                wanted &= without_suffixes(other.need.versions)
         held = self.facts.held_torches(wanted)
         return [wanted & releases for releases in held if release_of(torch) in held[releases]] or [wanted]
 
@@ -157,7 +173,10 @@ class Framework(Project):
             finding = Code.IDLE_ACCELERATOR.warning(
                 f"{_shown(line)} has no variant for this worker, and will use the CPU"
             )
-        new = _respelled(line, own, variant, capped=not self.facts.holds)
+        # A name that only this variant has needs no cap to stay this variant.
+        namesakes = [each for each in self._variants if each.name == variant.name]
+        may_drift = variant not in own or len(namesakes) > 1
+        new = _respelled(line, own, variant, capped=may_drift and not self.facts.holds)
         if variant in own and (new.versions == line.versions or query.request.hash_locked):
             return _Decision(_Fate.STAYS, keep(line, finding))
         if query.request.hash_locked:
@@ -180,6 +199,13 @@ class Framework(Project):
 
 
 PROJECT = Framework
+
+
+def _by_its_suffix(query: Query, line: Line, label: Label, backend: Backend) -> _Decision:
+    """A build with a suffix is not PyPI's, so the variants say nothing of it."""
+    if label.kind == "cuda" and (backend.kind, *backend.toolkit[:1]) != ("cuda", *label.toolkit[:1]):
+        return _stuck(query, line, f"it is built for {label}")
+    return _Decision(_Fate.STAYS, keep(line))
 
 
 def _stuck(query: Query, line: Line, reason: str) -> _Decision:

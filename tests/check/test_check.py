@@ -19,10 +19,9 @@ def run(index, tmp_path, monkeypatch, capsys):
     publish_releases(index, "cp311")
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)
-    for name, value in tools.installer_environ(index).items():
+    for name, value in {**tools.installer_environ(index), **index.other_hosts}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("AGENT_TORCH_INDEX_URL", index.url)
-    monkeypatch.setenv("AGENT_TORCH_STORAGE_URL", index.storage_url)
     monkeypatch.chdir(tmp_path)
 
     def run(text, *arguments):
@@ -105,7 +104,7 @@ def test_a_conflict_that_the_record_had_is_a_warning(run, index):
     index.add("/simple/picky-1.0-py3-none-any.whl", ["plain>=2"])
     result = run("torch==2.8.0\npicky==1.0\nplain==1.0")
     assert result.status == 0
-    assert "warning: only pip's legacy resolver installs these together" in result.err
+    assert "warning: uv and pip's current resolver refuse this list" in result.err
     assert "plain>=2" in result.err
 
 
@@ -143,5 +142,14 @@ def test_matrix_says_unknown_until_it_has_checked(run):
 
     assert verdicts("plain") == [True, "unknown", "unknown"]
     assert verdicts("plain", "--check") == [True, "runs", "runs"]
-    assert verdicts("torch==2.1.0") == [True, "runs", "degraded"]
+    assert verdicts("torch==2.8.0\ncupy-cuda12x") == [True, "degraded", "degraded"]
     assert "0 of 2; 2 unknown" in run("trainer", "matrix", "--fleet", "cpu,t4").out
+
+
+def test_a_compiled_package_without_a_wheel_must_have_a_source(run, index, tmp_path):
+    add_sdist(index, "torch_scatter", tmp_path / "built")
+    assert "built from source: torch-scatter" in run("torch==2.8.0\ntorch-scatter==1.0").err
+    result = run("torch==2.8.0\ntorch-scatter==9.9")
+    assert result.status == 1
+    assert "torch-scatter==9.9 (requirements.txt:2)" in result.err
+    assert not (tmp_path / "built").exists()

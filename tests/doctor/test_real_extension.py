@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -28,3 +29,30 @@ def test_the_doctor_foretells_whether_the_import_works(tmp_path, version, fits):
 
     imported = subprocess.run([python, "-c", "import fbgemm_gpu"], capture_output=True, text=True)
     assert (imported.returncode == 0, "undefined symbol" in imported.stderr) == (fits, not fits)
+
+
+def test_an_open_torch_beside_a_pinned_fbgemm_ends_in_an_environment_that_computes(index, tmp_path):
+    """The index's torch 2.9.1 leads to the real one. Its newer torch, which pip would take, is hollow."""
+    (site,) = real_torch.torch_python().parent.parent.glob("lib/python3.12/site-packages")
+    bridge = f"import sys; sys.path.insert(0, {str(site)!r})\n"
+    index.add("/whl/cpu/torch-2.9.1+cpu-py3-none-any.whl", files={"real_torch.pth": bridge})
+    index.add("/whl/cpu/torch-2.10.0+cpu-py3-none-any.whl")
+    wheels = tools.downloaded_wheels("fbgemm-gpu-cpu==1.4.0", python=real_torch.torch_python())
+    index.files.update({f"/simple/{wheel.name}": wheel.read_bytes() for wheel in wheels.glob("*.whl")})
+    index.add("/simple/numpy-2.2.0-py3-none-any.whl")
+    subprocess.run([real_torch.torch_python(), "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    python = tmp_path / "venv" / "bin" / "python"
+
+    install = [sys.executable, "-m", "agent_torch", "install", "-", "--python", python, "--worker", "cpu"]
+    subprocess.run(
+        [*install, "--index-url", index.url],
+        input=b"torch\nfbgemm-gpu-cpu==1.4.0\n",
+        env=tools.installer_environ(index),
+        check=True,
+    )
+    program = (
+        "import torch, fbgemm_gpu\n"
+        "print(torch.ops.fbgemm.asynchronous_complete_cumsum(torch.tensor([1, 2, 3])).tolist())"
+    )
+    assert subprocess.check_output([python, "-c", program], text=True).strip() == "[0, 1, 3, 6]"
+    assert not [path for path in index.downloads if "2.10.0" in path]

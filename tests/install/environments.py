@@ -110,7 +110,7 @@ class Environment:
             environ["PIP_USE_DEPRECATED"] = "legacy-resolver"
         (folder / "tmp").mkdir()
         monkeypatch.setattr("tempfile.tempdir", str(folder / "tmp"))
-        for name, value in {**environ, "AGENT_TORCH_STORAGE_URL": index.storage_url}.items():
+        for name, value in {**environ, **index.other_hosts}.items():
             monkeypatch.setenv(name, value)
 
     @property

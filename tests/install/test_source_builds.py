@@ -6,13 +6,9 @@ import os
 import subprocess
 import sys
 
-import attrs
 import pytest
 
-from agent_torch import pipeline
 from agent_torch.install.building.startup import _FILE as PATH_FILE
-from agent_torch.model.choice import Pick, Source
-from agent_torch.model.entry import Stage
 from tests.install.environments import SLOW_PIPS, add_package, torch_downloads
 from tests.support.sources import CUDA_EXTENSION, IMPORTS_TORCH, Project, cuda
 
@@ -20,24 +16,7 @@ uv_and_pip = pytest.mark.parametrize("env", ["uv", SLOW_PIPS[-1]], indirect=True
 
 
 @pytest.fixture
-def chosen_builds(monkeypatch):
-    """Make the plans have flash-attn as a source build."""
-    plan_for, pick = pipeline.plan_for, Pick(name="flash-attn", version=None, source=Source.BUILD)
-
-    def with_build(*args, **kwargs):
-        plan = plan_for(*args, **kwargs)
-        entries = [
-            attrs.evolve(entry, stage=Stage.BUILD, pick=pick) if entry.name == pick.name else entry
-            for entry in plan.entries
-        ]
-        picks = (*(each for each in plan.picks if each.name != pick.name), pick)
-        return attrs.evolve(plan, entries=tuple(entries), choice=attrs.evolve(plan.choice, picks=picks))
-
-    monkeypatch.setattr(pipeline, "plan_for", with_build)
-
-
-@pytest.fixture
-def flash(chosen_builds, index, tmp_path):
+def flash(index, tmp_path):
     for tool in ("packaging", "psutil", "ninja"):
         add_package(index, tool)
     project = Project(

@@ -4,6 +4,7 @@ import pytest
 
 from tests.plugin.conftest import NEW_GPU, said
 from tests.support import real_torch, tools
+from tests.support.builds import publish_extension
 from tests.support.sources import Project, sdist
 
 pytestmark = pytest.mark.slow
@@ -115,3 +116,17 @@ def test_a_checkout_is_noticed_when_the_agent_comes_to_install_it(cluster, tmp_p
     task = cluster.daemon(worker="cpu", config=LOGIN, environ=environ).run(f"{server}/{checkout.stem}\n")
     assert (task.installed["torch"], checkout.torches[-1]) == ("2.4.0+cpu", "2.4.0+cpu")
     assert "this venv will not be cached" in said(task)
+
+
+def test_a_publishers_wheel_follows_the_worker_and_is_recorded_without_its_suffix(cluster, index):
+    """The agent drops ``-f`` lines, so only a URL can bring such a wheel."""
+    for backend in ("cpu", "cu124"):
+        page = f"/ext/data.pyg.org/whl/torch-2.4.0+{backend}"
+        publish_extension(index, f"{page}.html", f"{page}/torch_scatter-2.1.2+pt24{backend}-py3-none-any.whl")
+    daemon = cluster.daemon(worker="cpu", settings={"extensions_url": index.extensions_url})
+    page = "-f https://data.pyg.org/whl/torch-2.4.0+cu124.html"
+
+    task = daemon.run(f"{page}\ntorch==2.4.0+cu124\ntorch_scatter==2.1.2+pt24cu124\n")
+    installed = {name.replace("_", "-"): version for name, version in task.installed.items()}
+    assert (installed["torch"], installed["torch-scatter"]) == ("2.4.0+cpu", "2.1.2+pt24cpu")
+    assert [line.replace("_", "-") for line in task.record if "scatter" in line] == ["torch-scatter==2.1.2"]

@@ -84,7 +84,7 @@ def test_nearest_moves_torchs_own_dependencies():
 def test_the_hint_names_those_pins_too():
     with pytest.raises(NoBuildError) as refusal:
         rewrite(RECORD, "rtx5090")
-    assert "torch==2.7.0 typing-extensions==4.10.0 sympy==1.13.3 (cu128)" in refusal.value.hints[0]
+    assert "torch==2.7.0 sympy==1.13.3 typing-extensions==4.10.0 (cu128)" in refusal.value.hints[0]
 
 
 def test_a_moved_pin_takes_its_own_dependencies_along():

@@ -46,7 +46,7 @@ UNRELATED = [
     "  Flask [async] >= 2  # ünï",
     "scipy==1.1 \\\n    ; os_name == 'posix'",
     "xgboost==2.1",
-    "jax[cuda12]",
+    "jax",
     "torchmetrics==1.0",
     "-e git+https://git.example/a#egg=a",
     "--trusted-host a.example",
@@ -69,7 +69,7 @@ def files(draw):
     named = [draw(st.sampled_from(TORCHES)), *draw(st.lists(st.sampled_from(RELATED), max_size=8))]
     hashed = f" {HASH}" * draw(st.booleans())
     lines = [line + (end + hashed if ";" in (end := draw(ending)) else hashed + end) for line in named]
-    lines += draw(st.lists(st.sampled_from(OPTIONS + UNRELATED), max_size=6))
+    lines += draw(st.lists(st.sampled_from(OPTIONS + UNRELATED), max_size=6, unique=True))
     lines = draw(st.permutations(lines))
     return "".join(f"{line}\n" for line in lines), [line for line in lines if line in UNRELATED]
 

@@ -196,7 +196,7 @@ def test_the_users_own_torch_stays(line, tmp_path):
 
 
 def test_other_projects_paths_of_another_machine_stay_and_are_noted():
-    plan = rewrite(["torch==2.5.1", "six @ file:///tmp/build/80754af9/six_1644/work"])
+    plan = rewrite(["torch==2.5.1", "six @ file:///ci/team/six"])
     assert "six" in installs(plan)
     assert plan.notes == ("these lines name paths that this machine lacks: six",)
 

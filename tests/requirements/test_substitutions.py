@@ -56,14 +56,18 @@ def test_intels_runtime_goes_with_an_xpu_build():
 @pytest.mark.parametrize(
     ("lines", "stay"),
     [
-        (["jax[cuda12]"], [CUBLAS, RUNTIME, NCCL]),
-        (["tensorflow[and-cuda]"], [CUBLAS, RUNTIME, NCCL]),
+        (["jax[cuda12]==0.4.30 ; os_name == 'nt'"], []),
         (["xgboost"], [NCCL]),
         (["jax", "tensorflow"], []),
     ],
 )
 def test_a_pin_that_a_known_user_needs_stays(lines, stay):
     assert others(rewrite([*FREEZE, *lines])) == [*stay, *lines]
+
+
+@pytest.mark.parametrize("name", ["jax[cuda12]", "tensorflow[and-cuda]"])
+def test_a_framework_that_turns_to_the_cpu_needs_no_pin(name):
+    assert others(rewrite([*FREEZE, name])) == [name.partition("[")[0]]
 
 
 @pytest.mark.parametrize("on", ["mac", "windows"])
@@ -196,7 +200,7 @@ def test_index_options_for_another_back_end_are_dropped(line, left):
 
 
 def test_an_index_that_another_line_needs_is_repointed():
-    plan = rewrite([f"--extra-index-url {INDEX}/cu121", "torch==2.5.1", "fbgemm-gpu"])
+    plan = rewrite([f"--extra-index-url {INDEX}/cu121", "torch==2.5.1", "torch-tensorrt"])
     assert options(plan) == [f"--extra-index-url {INDEX}/cpu"]
 
 
@@ -219,27 +223,17 @@ def test_a_compiled_companion_follows_the_build(torch, line, on, expected):
     assert build(plan, line.partition("=")[0]) == expected
 
 
-def test_pygs_page_and_suffixes_follow_the_build():
-    lines = [
-        "torch==2.5.1",
-        "-f https://data.pyg.org/whl/torch-2.5.0%2Bcu121.html",
-        "pyg_lib==0.4.0+pt25cu121",
-    ]
-    assert others(rewrite(lines, "old")) == [
-        "-f https://data.pyg.org/whl/torch-2.5.1+cu118.html",
-        "pyg-lib==0.4.0",
-    ]
-    on_amd = rewrite(lines, "mi300x")
-    assert "torch-2.5.1+cpu.html" in on_amd.text
-    assert warned(on_amd, "PyG has no rocm")
+def test_a_publishers_page_stays_only_for_the_build_that_it_is_for():
+    page = "-f https://data.pyg.org/whl/torch-2.5.0%2Bcu121.html"
+    assert others(rewrite(["torch==2.5.1", page], "a100")) == [page]
+    assert others(rewrite(["torch==2.5.1", page], "old")) == []
 
 
 @pytest.mark.parametrize(
     "line",
     [
-        "cupy-cuda12x==13.3.0",
         "intel-extension-for-pytorch==2.5.0",
-        "https://a.example/flash_attn-2.7.4%2Bcu12torch2.5-cp311-cp311-linux_x86_64.whl",
+        "https://a.example/natten-0.17.4%2Btorch250cu124-cp311-cp311-linux_x86_64.whl",
         "mystery==1.0+cu124",
     ],
 )

@@ -41,6 +41,13 @@ def add_build(index, version, targets, requires=(), tag=TAG):
     )
 
 
+def publish_extension(index, page, path, files=None):
+    """Publish a compiled package's wheel, and its publisher's page with the one link to it."""
+    url = index.add(path, files=files)
+    index.files[page] = f'<html><body><a href="{url}">{path.rpartition("/")[2]}</a></body></html>'.encode()
+    return url
+
+
 def add_sdk(index, version="7.14.0", targets=SDK_TARGETS):
     """As PyTorch has it: ``rocm`` is an sdist, and no root page lists any of it."""
     folder = f"/whl/rocm{version.rpartition('.')[0]}"

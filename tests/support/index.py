@@ -30,6 +30,12 @@ class Index(LoopbackServer):
         self.url = f"{self.origin}/whl"
         self.pypi_url = f"{self.origin}/simple"
         self.storage_url = f"{self.origin}/storage"
+        self.extensions_url = f"{self.origin}/ext"
+        # Without these, a test would ask the real buckets and publishers.
+        self.other_hosts = {
+            "AGENT_TORCH_STORAGE_URL": self.storage_url,
+            "AGENT_TORCH_EXTENSIONS_URL": self.extensions_url,
+        }
 
     def add(self, path, requires=(), files=None):
         """Publish a tiny wheel at a path such as ``/whl/cpu/torch-2.4.0+cpu-py3-none-any.whl``."""
