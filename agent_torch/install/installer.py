@@ -196,7 +196,8 @@ def run_program(
     is_plain: whether it may echo its input, which has no secret or control character.
     """
     # Its progress bars need the terminal itself.
-    output = _STDERR if os.isatty(_STDERR) and is_plain else subprocess.PIPE
+    is_terminal = os.isatty(_STDERR) and sys.stderr is sys.__stderr__
+    output = _STDERR if is_terminal and is_plain else subprocess.PIPE
     try:
         process = subprocess.Popen(
             command,
