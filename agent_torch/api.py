@@ -71,17 +71,20 @@ def matrix(
     """
     from agent_torch.fleet.deployment import Deployment
     from agent_torch.fleet.matrix import build_matrix
+    from agent_torch.fleet.members import is_live, load_fleet
 
-    deployment = Deployment(os.fspath(config) if config else None, settings)
+    config_file, name = os.fspath(config) if config else None, os.fspath(fleet)
     if task is not None and requirements is None:
-        return deployment.matrix(
-            deployment.tasks.named(_id_of(task)), deployment.fleet(os.fspath(fleet)), check=check
-        )
+        deployment = Deployment(config_file, settings)
+        return deployment.matrix(deployment.tasks.named(_id_of(task)), deployment.fleet(name), check=check)
     if task is not None or requirements is None:
         raise InputError("matrix() takes either requirements or a task", "give one of them")
-    return build_matrix(
-        _record(requirements), deployment.fleet(os.fspath(fleet)), deployment.settings, check=check
-    )
+
+    record = _record(requirements)
+    if not is_live(name):
+        return build_matrix(record, load_fleet(name), load_settings(settings, config_file), check=check)
+    deployment = Deployment(config_file, settings)
+    return build_matrix(record, deployment.fleet(name), deployment.settings, check=check)
 
 
 def enqueue(
@@ -93,16 +96,21 @@ def enqueue(
     config: str | os.PathLike[str] | None = None,
     **settings: object,
 ) -> str:
-    """Put a task in the first of the queues that runs it best, and return that queue's name."""
+    """Put a task in the first of the queues that runs it best, and return that queue's name.
+
+    Raises NoBuildError if all would refuse it. A verdict other than ``runs`` is logged as a warning.
+    """
+    import logging
+
+    from agent_torch.fleet import placement
     from agent_torch.fleet.deployment import Deployment
+    from agent_torch.fleet.verdicts import Verdict
 
     deployment = Deployment(os.fspath(config) if config else None, settings)
-    names = (
-        [name.strip() for name in queues.split(",") if name.strip()] if isinstance(queues, str) else queues
-    )
-    return deployment.enqueue(
-        deployment.tasks.named(_id_of(task)), names, deployment.fleet(os.fspath(fleet)), check=check
-    )[0]
+    placed = placement.enqueue(deployment, _id_of(task), queues, os.fspath(fleet), check=check)
+    if placed.verdict is not Verdict.RUNS:
+        logging.getLogger("agent_torch").warning("%s", placed)
+    return placed.queue
 
 
 def _id_of(task: str | _HasId) -> str:
@@ -112,6 +120,11 @@ def _id_of(task: str | _HasId) -> str:
 def _record(requirements: Requirements) -> Record:
     if isinstance(requirements, os.PathLike):
         return read_file(Path(requirements))
-    return read_record(
-        requirements if isinstance(requirements, str) else "\n".join(requirements), folder=Path()
-    )
+    if isinstance(requirements, str):
+        return read_record(requirements, folder=Path())
+    if not isinstance(requirements, Sequence) or not all(isinstance(line, str) for line in requirements):
+        raise InputError(
+            f"requirements cannot be of the type {type(requirements).__name__}",
+            'give text, a list of lines or a Path, such as task.data.script.requirements["pip"]',
+        )
+    return read_record("\n".join(requirements), folder=Path())

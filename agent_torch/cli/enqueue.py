@@ -7,9 +7,9 @@ import argparse
 from agent_torch.cli.options import add_check_option, add_fleet_option, add_lookup_options, setting_flags
 from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.fleet.deployment import Deployment
-from agent_torch.fleet.live import SERVER
-from agent_torch.fleet.matrix import MATRIX_FORMAT, matrix_text
-from agent_torch.fleet.verdicts import Verdict
+from agent_torch.fleet.matrix import MATRIX_FORMAT
+from agent_torch.fleet.members import SERVER
+from agent_torch.fleet.placement import enqueue
 from agent_torch.model.errors import NoBuildError
 
 
@@ -24,30 +24,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     deployment = Deployment(args.config, setting_flags(args))
-    task, names = (
-        deployment.tasks.named(args.task),
-        [name.strip() for name in args.queue.split(",") if name.strip()],
-    )
     try:
-        queue, matrix = deployment.enqueue(task, names, deployment.fleet(args.fleet), check=args.check)
+        placement = enqueue(deployment, args.task, args.queue, args.fleet, check=args.check)
     except NoBuildError as error:
         if args.json:
             emit_json({"format": MATRIX_FORMAT, "error": error.to_json()})
         raise
-    verdict = matrix.queues[queue]
-    if verdict is not Verdict.RUNS:
-        report(matrix_text(matrix))
-    report(f"task {task.id} is in {queue}, where the verdict is: {verdict}")
+    report(placement)
     if args.json:
-        emit_json(
-            {
-                "format": MATRIX_FORMAT,
-                "task": task.id,
-                "queue": queue,
-                "verdict": verdict,
-                "matrix": matrix.to_json(),
-            }
-        )
+        emit_json(placement.to_json())
     else:
-        emit(f"{queue}\n")
+        emit(f"{placement.queue}\n")
     return 0

@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import gc
 import importlib
+import os
 import signal
 import sys
 from typing import Sequence
 
 from agent_torch import __version__
 from agent_torch.cli.output import report
-from agent_torch.model.errors import foreseen, unexpected
+from agent_torch.model.errors import InputError, foreseen, unexpected
 
 COMMANDS = {
     "resolve": "rewrite a requirements file to the wheels that run on a worker",
@@ -20,7 +21,7 @@ COMMANDS = {
     "xla": "add the XLA runtime that fits an installed torch",
     "doctor": "check that an environment works on this machine",
     "status": "tell whether the plugin is active in the ClearML agent",
-    "matrix": "show which workers of a fleet can replay a requirements file",
+    "matrix": "show which workers and queues can run a requirements file or a task",
     "enqueue": "put a task in the first of several queues that can run it",
     "mirror": "download what a fleet needs into a static index",
     "table": "show or refresh the static wheel table",
@@ -58,8 +59,8 @@ def _unwind(number: int, _: object) -> None:
 def _run(arguments: Sequence[str]) -> int:
     try:
         args = build_parser(arguments[:1]).parse_args(arguments)
+        _warn_of_misspelt_variables()
         return int(args.run(args))
-
     except KeyboardInterrupt:
         return _SIGNALLED + signal.SIGINT
     except BrokenPipeError:
@@ -69,6 +70,15 @@ def _run(arguments: Sequence[str]) -> int:
         known = foreseen(error)
         report(f"error: {known or unexpected(error)}")
         return known.exit_status if known else _UNEXPECTED
+
+
+def _warn_of_misspelt_variables() -> None:
+    from agent_torch.settings.layers import check_variables
+
+    try:
+        check_variables(os.environ)
+    except InputError as error:
+        report(f"warning: {error}")
 
 
 def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:

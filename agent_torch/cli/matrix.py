@@ -13,12 +13,12 @@ from agent_torch.cli.options import (
 from agent_torch.cli.output import emit, emit_json
 from agent_torch.cli.subjects import Subject, add_subject_arguments, read_requirements
 from agent_torch.fleet.matrix import build_matrix, matrix_text
-from agent_torch.fleet.members import Fleet
+from agent_torch.fleet.members import SERVER, Fleet
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_subject_arguments(parser, many_tasks=True)
-    add_fleet_option(parser)
+    add_fleet_option(parser, default=SERVER)
     add_lookup_options(parser)
     add_choice_options(parser)
     add_check_option(parser)

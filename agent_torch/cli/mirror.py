@@ -17,6 +17,8 @@ from agent_torch.fleet.mirror import MirrorReport, Needed, Replay, estimate, mir
 from agent_torch.fleet.mirror_folder import EXTENSION_HOSTS, INDEX, STORAGE
 from agent_torch.inputs.wants import active_lines
 from agent_torch.model.errors import InputError
+from agent_torch.model.settings import Settings
+from agent_torch.settings.layers import SECTION
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             "a mirror cannot be filled offline", "drop --offline, or set AGENT_TORCH_OFFLINE=false"
         )
+    _name_a_configured_origin(settings, args.config)
     outcome = estimate(replays, settings, root) if args.dry_run else mirror(replays, settings, root, report)
     emit("".join(f"{line}\n" for line in _lines(outcome, root, args.dry_run)))
     for warning in outcome.warnings:
@@ -52,6 +55,14 @@ def run(args: argparse.Namespace) -> int:
     for problem in outcome.problems:
         report(f"error: {problem}")
     return 1 if outcome.problems else 0
+
+
+def _name_a_configured_origin(settings: Settings, config: str | None) -> None:
+    """The agent's own clearml.conf is likely to name the very mirror that is to be filled."""
+    source = settings.sources.get("index_url", "")
+    if source.startswith(SECTION) and not config:
+        report(f"note: copying from {' '.join(settings.index_url)}, which {source} names")
+        report("hint: if that is this mirror, give its origin with --index-url")
 
 
 def _of_tasks(subject: Subject, fleet: Fleet) -> Iterator[Replay]:

@@ -47,7 +47,8 @@ def add_fleet_option(parser: argparse.ArgumentParser, default: str | None = None
         metavar="server|FILE|NAMES",
         required=default is None,
         default=default,
-        help="the server's live workers, a fleet file, or names such as t4,h100",
+        help="the server's live workers, a fleet file, or names such as t4,h100"
+        + f" (default: {default})" * bool(default),
     )
 
 

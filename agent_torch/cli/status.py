@@ -17,7 +17,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
 from agent_torch.plugin import activation
 from agent_torch.settings import load_settings
-from agent_torch.settings.load import agent_config_files
+from agent_torch.settings.load import agent_config_files, read_agent_config
 from agent_torch.settings.values import KEYS
 
 STATUS_FORMAT = 1
@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config_file = next(reversed(agent_config_files(args.config, os.environ)), None)
-    settings = load_settings(config_file=config_file)
+    settings = load_settings(agent_config=read_agent_config(args.config))
     reason, hint = activation.why_inactive() or _switched_off(settings) or (None, None)
     checks = _checks(settings) if args.check else []
     facts = {
@@ -98,11 +98,10 @@ def _lines(facts: Mapping[str, Any]) -> Iterator[str]:
         # The others are the agent's own, and no keys of our block.
         if key in KEYS or source:
             yield f"{key:<18} {_shown(setting['value'])}{source}"
-    for number, check in enumerate(facts.get("checks", ())):
-        yield (
-            "\n" * (number == 0)
-            + f"{'ok' if check['ok'] else 'FAILED':<7} {check['check']:<10} {check['message']}"
-        )
+    if "checks" in facts:
+        yield ""
+    for check in facts.get("checks", ()):
+        yield f"{'ok' if check['ok'] else 'FAILED':<7} {check['check']:<10} {check['message']}"
         if check["hint"]:
             yield f"{'':19}hint: {check['hint']}"
 

@@ -6,7 +6,7 @@ import argparse
 import functools
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Iterable
 
 from agent_torch.cli.options import setting_flags, settings_from
 from agent_torch.cli.output import report
@@ -38,6 +38,12 @@ def add_task_options(parser: argparse._ActionsContainer, *, many: bool) -> None:
         parser.add_argument("--queue", metavar="NAME", help="take the tasks that wait in this queue")
 
 
+def _is_live(fleet: str) -> bool:
+    from agent_torch.fleet.members import is_live
+
+    return is_live(fleet)
+
+
 class Subject:
     """A command that asks the server reads the agent's whole clearml.conf. Any other only ``--config``."""
 
@@ -45,7 +51,7 @@ class Subject:
         self._args = args
         self.has_many_tasks = any(getattr(args, key, None) is not None for key in ("project", "queue"))
         self.has_tasks = self.has_many_tasks or args.task is not None
-        self._asks_server = self.has_tasks or getattr(args, "fleet", None) == "server"
+        self._asks_server = self.has_tasks or ("fleet" in args and _is_live(args.fleet))
         self.settings = self.deployment.settings if self._asks_server else settings_from(args)
 
     @functools.cached_property
@@ -63,9 +69,9 @@ class Subject:
         args = self._args
         tasks = [] if args.task is None else [self.deployment.tasks.named(args.task)]
         if getattr(args, "project", None) is not None:
-            tasks += self.deployment.tasks.of_project(args.project)
+            tasks += _counted(self.deployment.tasks.of_project(args.project), "latest")
         if getattr(args, "queue", None) is not None:
-            tasks += self.deployment.queued_in(args.queue)
+            tasks += _counted(self.deployment.queued_in(args.queue), "first")
         return tasks
 
     def for_worker(
@@ -89,6 +95,15 @@ class Subject:
         for remark in filter(None, [kind.doubt, kind.note]):
             report(f"note: {remark}")
         return document, kind.worker, kind.settings(self.settings)
+
+
+def _counted(tasks: Iterable[ServerTask], which: str) -> list[ServerTask]:
+    from agent_torch.server.tasks import MAX_TASKS
+
+    found = list(tasks)
+    if len(found) >= MAX_TASKS:
+        report(f"warning: only the {which} {MAX_TASKS:,} tasks are read")
+    return found
 
 
 def read_requirements(file: str, *, skip_steering: bool = False) -> Record:

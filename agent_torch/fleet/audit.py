@@ -10,10 +10,12 @@ import attrs
 from agent_torch.fleet.deployment import Deployment
 from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix, aligned
 from agent_torch.fleet.members import Fleet
-from agent_torch.fleet.verdicts import Verdict, verdict_on
+from agent_torch.fleet.verdicts import Verdict
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import abridged
 from agent_torch.server.tasks import Demands, ServerTask
+
+_NAME_WIDTH = 40
 
 
 @attrs.frozen
@@ -58,19 +60,20 @@ def audit(deployment: Deployment, tasks: Sequence[ServerTask], fleet: Fleet, *, 
 
 def audit_text(result: Audit) -> str:
     """A row for each group of alike tasks, with the queues or else the workers that have each verdict."""
+    if not result.tasks:
+        return "There is no task.\n"
     rows = [("TASK", "ALIKE", "NAME", "VERDICTS")]
     for demands, tasks in result.groups().items():
-        rows.append((tasks[0].id, str(len(tasks)), tasks[0].name[:40], _verdicts(result.answers[demands])))
+        name = " ".join(tasks[0].name.split())[:_NAME_WIDTH]
+        rows.append((tasks[0].id, str(len(tasks)), name, _verdicts(result.answers[demands])))
     return (
-        f"{aligned(rows)}\n\n{len(result.tasks)} tasks. `agent-torch matrix --task ID` gives the reasons.\n"
+        f"{aligned(rows)}\n\nTasks: {len(result.tasks)}. `agent-torch matrix --task ID` gives the reasons.\n"
     )
 
 
 def _verdicts(answer: Matrix | InputError) -> str:
     if isinstance(answer, InputError):
         return f"unreadable: {answer.message.splitlines()[0]}"
-    by_place = answer.queues or {
-        name: verdict_on(kind, answer.answers[kind]) for name, kind in answer.fleet.workers.items()
-    }
+    by_place = answer.queues or answer.workers
     places = {verdict: [name for name in by_place if by_place[name] is verdict] for verdict in Verdict}
     return "; ".join(f"{verdict}: {abridged(names)}" for verdict, names in places.items() if names)

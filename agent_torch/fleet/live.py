@@ -10,8 +10,6 @@ from agent_torch.fleet.members import Fleet, Kind
 from agent_torch.fleet.profiles import id_of, kind_tagged, kinds_remembered
 from agent_torch.server.queues import Queues
 
-SERVER = "server"
-
 
 def live_fleet(queues: Queues) -> Fleet:
     live = queues.live_workers()

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import attrs
 
@@ -20,6 +20,7 @@ from agent_torch.settings import values
 from agent_torch.worker.description import load_worker, worker_from
 
 FLEET_FORMAT = 1
+SERVER = "server"
 # The settings that say something about one machine, and so differ from one clearml.conf to the next.
 OWN_SETTINGS = ("backend", "xla", "xla_device")
 
@@ -76,6 +77,15 @@ class Fleet:
         for name, kind in self.workers.items():
             names.setdefault(kind, []).append(name)
         return {kind: tuple(each) for kind, each in names.items()}
+
+    def with_kinds(self, change: Callable[[Kind], Kind]) -> Fleet:
+        kinds = {kind: change(kind) for kind in self.kinds}
+        return attrs.evolve(self, workers={name: kinds[kind] for name, kind in self.workers.items()})
+
+
+def is_live(fleet: str) -> bool:
+    """Whether a fleet's name means the server's workers. A file of that name comes first."""
+    return fleet == SERVER and not os.path.isfile(fleet)
 
 
 def load_fleet(file: str) -> Fleet:
@@ -227,7 +237,7 @@ class _Reader:
 def _check_keys(fields: Mapping[str, Any], where: str) -> None:
     """The slips that are a fleet file's own. The worker's reader finds the others."""
     for key in sorted(fields.keys() - _ENTRY_KEYS):
-        for near in difflib.get_close_matches(key[:80], ("like", *OWN_SETTINGS), n=1, cutoff=0.7):
+        for near in difflib.get_close_matches(key[:80], ("like", "pythons", *OWN_SETTINGS), n=1, cutoff=0.7):
             raise InputError(f"{where}: unknown key {key!r}", f"did you mean {near}?")
     if not fields.keys() & _ENTRY_KEYS:
         raise InputError(

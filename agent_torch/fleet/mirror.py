@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Mapping, Sequence, Tuple
+from typing import Iterator, Mapping, Sequence, Tuple
 
 import attrs
 
@@ -27,7 +27,7 @@ from agent_torch.index.catalog import Catalog
 from agent_torch.index.layouts import quoted_address
 from agent_torch.model.choice import Build, Pick, Source
 from agent_torch.model.errors import AgentTorchError, InstallError
-from agent_torch.model.findings import Finding, Level, Report, abridged
+from agent_torch.model.findings import Code, Finding, Level, Report, abridged
 from agent_torch.model.line import Record
 from agent_torch.model.requires import metadata_in, parse_requires, read_needs
 from agent_torch.model.settings import Settings
@@ -194,9 +194,20 @@ class _Needs:
                     if self._is_elsewhere(pick)
                 }
             ),
-            warnings=list(dict.fromkeys(each for plan in self.plans.values() for each in _warnings(plan))),
+            warnings=list(dict.fromkeys(self._warnings())),
             problems=self._problems,
         )
+
+    def _warnings(self) -> Iterator[Finding]:
+        for plan in self.plans.values():
+            yield from _warnings(plan)
+        if origins := sorted(
+            {case.record.origin for case, plan in self.plans.items() if plan.may_hide_torch}
+        ):
+            message = (
+                f"a torch that another package brings is not mirrored; none is listed in {abridged(origins)}"
+            )
+            yield Code.LINE_UNCHECKED.note(message)
 
     def _gather(self, case: _Case, picks: Sequence[Pick], build: Build) -> None:
         for pick in picks:

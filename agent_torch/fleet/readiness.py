@@ -13,7 +13,7 @@ from agent_torch.index.catalog import Catalog
 from agent_torch.index.table import Table
 from agent_torch.model.choice import Request, Want
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.errors import AgentTorchError, CheckError
+from agent_torch.model.errors import AgentTorchError, CheckError, InputError
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import CPU, Backend
 from agent_torch.pipeline import query_for
@@ -32,7 +32,7 @@ def readiness(settings: Settings, environ: Mapping[str, str]) -> Iterator[Readin
     checks: dict[str, Callable[[], str]] = {
         "variables": lambda: _variables(environ),
         "worker": lambda: str(worker_for(settings)),
-        "table": lambda: f"of {Table(settings.table).date}",
+        "table": lambda: _table(settings),
         "cache": lambda: _cache(settings),
         "index": lambda: _index(settings),
     }
@@ -48,6 +48,15 @@ def readiness(settings: Settings, environ: Mapping[str, str]) -> Iterator[Readin
 def _variables(environ: Mapping[str, str]) -> str:
     check_variables(environ)
     return "none is misspelt"
+
+
+def _table(settings: Settings) -> str:
+    try:
+        table = Table(settings.table)
+        table.rows("torch")
+    except InputError as error:
+        raise InputError(error.message, *error.hints, "mend or remove the `table` setting") from None
+    return f"the static table is of {table.date}"
 
 
 def _cache(settings: Settings) -> str:

@@ -12,6 +12,7 @@ from agent_torch.inputs.conda_env import with_conda_list
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError
+from agent_torch.model.findings import abridged
 from agent_torch.model.line import Document
 from agent_torch.server.tasks import Demands
 from agent_torch.settings import values
@@ -29,21 +30,26 @@ def kind_for(kind: Kind, demands: Demands, *, task_settings: bool = False) -> Ki
     kind = _with_python(kind, demands.python)
     if task_settings if kind.takes_task_settings is None else kind.takes_task_settings:
         kind = _with_variables(kind, dict(demands.variables))
-    if demands.in_repository:
-        return attrs.evolve(
-            kind, doubt="the task's requirements are in its repository, which is not seen from here"
-        )
-    if demands.image and kind.uses_images is not False:
-        image = hide_credentials(demands.image)
-        return attrs.evolve(
+    elif demands.variables:
+        names = abridged(sorted(name for name, _ in demands.variables))
+        kind = _noted(kind, f"without agent.enable_task_env, this worker ignores the task's {names}")
+
+    image = hide_credentials(demands.image)
+    if image and kind.uses_images is False:
+        kind = _noted(kind, f"this worker does not use the task's image, {image}")
+    elif image:
+        kind = attrs.evolve(
             kind, doubt=f"the image {image} is not seen from here, and may have a torch of its own"
+        )
+    if demands.in_repository:
+        kind = attrs.evolve(
+            kind, doubt="the task's requirements are in its repository, which is not seen from here"
         )
     return kind
 
 
 def fleet_for(fleet: Fleet, demands: Demands, *, task_settings: bool = False) -> Fleet:
-    kinds = {kind: kind_for(kind, demands, task_settings=task_settings) for kind in fleet.kinds}
-    return attrs.evolve(fleet, workers={name: kinds[kind] for name, kind in fleet.workers.items()})
+    return fleet.with_kinds(lambda kind: kind_for(kind, demands, task_settings=task_settings))
 
 
 def _with_python(kind: Kind, python: str | None) -> Kind:

@@ -72,7 +72,7 @@ class Tasks:
 
     def named(self, reference: str) -> ServerTask:
         """The task with this ID, or at this address of the web UI."""
-        in_address = _IN_PAGE_ADDRESS.search(reference) if "://" in reference else None
+        in_address = _IN_PAGE_ADDRESS.search(reference)
         task_id = in_address[1] if in_address else reference.strip()
         if not re.fullmatch(r"[\w-]{1,128}", task_id, re.ASCII):
             shown = hide_credentials(task_id)[:80]
@@ -134,9 +134,9 @@ class Tasks:
     def _demands(self, row: Mapping[str, Any]) -> Demands:
         lists = value_at(row, "script.requirements")
         pip, conda = (value_at(lists, key) for key in ("pip", "conda"))
-        if self._is_on("force_original_requirements"):
+        if is_on(self.package_manager.get("force_original_requirements")):
             pip, conda = value_at(lists, "org_pip") or pip, value_at(lists, "org_conda") or conda
-        if self._is_on("force_repo_requirements_txt"):
+        if is_on(self.package_manager.get("force_repo_requirements_txt")):
             pip = conda = None
         pip, conda = _text(pip), _text(conda)
 
@@ -156,11 +156,13 @@ class Tasks:
             in_repository=bool(value_at(row, "script.repository")) and not (pip or conda),
         )
 
-    def _is_on(self, key: str) -> bool:
-        return str(self.package_manager.get(key)).lower() in ("true", "yes", "on", "1")
-
 
 _QUERY = {"only_fields": _FIELDS, "search_hidden": True}
+
+
+def is_on(switch: object) -> bool:
+    """Read one of the agent's own switches."""
+    return str(switch).lower() in ("true", "yes", "on", "1")
 
 
 def _text(section: object) -> str:

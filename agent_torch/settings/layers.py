@@ -56,14 +56,10 @@ def from_variables(environ: Mapping[str, str]) -> Iterator[RawSetting]:
 
 def check_variables(environ: Mapping[str, str]) -> None:
     """Raise InputError for a variable that looks like a slip for one of ours."""
-    import difflib
-
+    known = {VARIABLE_PREFIX + key.upper() for key in values.KEYS}
     for name in sorted(name for name in environ if name.upper().startswith(VARIABLE_PREFIX)):
-        for key in difflib.get_close_matches(
-            name[len(VARIABLE_PREFIX) :].lower(), list(values.KEYS), n=1, cutoff=0.8
-        ):
-            if name != VARIABLE_PREFIX + key.upper():
-                raise InputError(f"unknown variable {name}", f"did you mean {VARIABLE_PREFIX}{key.upper()}?")
+        if name not in known and (key := _nearest_key(name[len(VARIABLE_PREFIX) :], cutoff=0.8)):
+            raise InputError(f"unknown variable {name}", f"did you mean {VARIABLE_PREFIX}{key.upper()}?")
 
 
 def from_block(section: Mapping[str, Any]) -> Iterator[RawSetting]:
@@ -138,11 +134,15 @@ def _mapping(parent: Mapping[str, Any], key: str, path: str) -> dict[str, Any]:
 
 
 def _unknown_key(key: str, place: str) -> InputError:
+    nearest = _nearest_key(key, cutoff=0.6)
+    hint = f"did you mean {nearest}?" if nearest else f"the keys are {', '.join(values.KEYS)}"
+    return InputError(f"unknown setting {place}{key}", hint)
+
+
+def _nearest_key(spelling: str, cutoff: float) -> str | None:
     import difflib
 
-    nearest = difflib.get_close_matches(key.lower(), list(values.KEYS), n=1)
-    hint = f"did you mean {nearest[0]}?" if nearest else f"the keys are {', '.join(values.KEYS)}"
-    return InputError(f"unknown setting {place}{key}", hint)
+    return next(iter(difflib.get_close_matches(spelling.lower(), list(values.KEYS), 1, cutoff)), None)
 
 
 def _resolves(mode: object) -> bool:

@@ -4,6 +4,11 @@ import attrs
 import pytest
 
 from agent_torch.cli.main import main
+from agent_torch.fleet.members import Kind
+from agent_torch.fleet.profiles import TAG_PREFIX, own_settings, profile_of
+from agent_torch.model.settings import Settings
+from agent_torch.worker.description import load_worker
+from tests.support.agent_server import ApiServer
 
 PLATFORM = "cp311-cp311-manylinux_2_28_x86_64"
 # torch, torchvision, the back ends that have both, and ROCm's triton.
@@ -57,3 +62,29 @@ def cli(origin, tmp_path, monkeypatch, capsys):
         return Result(main(arguments), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A ClearML server, which the user's own clearml.conf names."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with Site(tmp_path) as server:
+        server.configure()
+        yield server
+
+
+class Site(ApiServer):
+    def configure(self, more=""):
+        api = {"api_server": self.url, "credentials": {"access_key": "me", "secret_key": "s3cret"}}
+        (self.folder / "clearml.conf").write_text(f"api: {json.dumps(api)}\n{more}")
+
+    def add_worker(self, name, like, *queues, **traits):
+        """Register a worker as its daemon would. ``like`` is None for one without the plugin."""
+        tags = [TAG_PREFIX + profile_of(published(like, **traits))] if like else []
+        self.call("workers.register", worker=name, queues=list(map(self.queue_id, queues)), tags=tags)
+
+
+def published(like, pythons=("3.11",), leaves_tasks=True, **traits):
+    return Kind(
+        load_worker(like), own_settings(Settings()), frozenset(pythons), leaves_tasks=leaves_tasks, **traits
+    )

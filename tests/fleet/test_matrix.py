@@ -27,12 +27,12 @@ def test_the_table_gives_each_workers_build_or_why_it_has_none(matrix):
     result = matrix()
     table, note, verdict = result.out.split("\n\n")
     assert table.splitlines() == [
-        "WORKER  MACHINE                  PYTHON  BUILD    PACKAGES",
-        "build   cpu                      3.11    cpu      torch 2.9.1, torchvision 0.24.1",
-        "new-1   NVIDIA L4, driver 570    3.11    cu128    torch 2.9.1, torchvision 0.24.1",
-        "new-2   NVIDIA L4, driver 570    3.11    cu128    torch 2.9.1, torchvision 0.24.1",
-        "old     NVIDIA A100, driver 470  3.11    -        CANNOT RUN: driver [1]",
-        "amd     rocm gfx942              3.11    rocm6.4  torch 2.9.1, torchvision 0.24.1, "
+        "WORKER  MACHINE                  PYTHON  VERDICT  BUILD    PACKAGES",
+        "build   cpu                      3.11    runs     cpu      torch 2.9.1, torchvision 0.24.1",
+        "new-1   NVIDIA L4, driver 570    3.11    runs     cu128    torch 2.9.1, torchvision 0.24.1",
+        "new-2   NVIDIA L4, driver 570    3.11    runs     cu128    torch 2.9.1, torchvision 0.24.1",
+        "old     NVIDIA A100, driver 470  3.11    refused  -        CANNOT RUN: driver [1]",
+        "amd     rocm gfx942              3.11    runs     rocm6.4  torch 2.9.1, torchvision 0.24.1, "
         "pytorch-triton-rocm 3.5.1",
     ]
     assert note.startswith("[1] ") and "470.182.03" in note and "hint: " in note
@@ -54,7 +54,12 @@ def test_the_newest_on_all_does_run_on_all(matrix):
 def test_the_json_says_what_resolve_says_on_each_worker(matrix, cli, tmp_path):
     answer = matrix("--json").json
     assert (answer["format"], answer["runs"]) == (1, False)
-    assert answer["queues"]["gpu"] == {"runs": False, "workers": ["new-1", "new-2", "old"]}
+    assert answer["queues"]["gpu"] == {
+        "runs": False,
+        "verdict": "refused",
+        "workers": ["new-1", "new-2", "old"],
+        "undescribed": [],
+    }
     assert answer["workers"]["old"]["error"]["causes"] == ["driver"]
     assert len({tuple(row) for row in answer["workers"].values()}) == 1
     for row in answer["workers"].values():
@@ -102,10 +107,59 @@ def test_a_worker_that_a_marker_spares_does_not_hold_the_others_back(matrix):
     assert result.out.endswith("runs on all: torch==2.9.1\n")
 
 
-def test_requirements_without_torch_run_everywhere_and_ask_nothing(matrix, origin):
-    result = matrix(requirements="numpy")
-    assert result.status == 0 and result.out.endswith("Queues that can: default, gpu, amd\n")
+def test_a_list_that_may_hide_torch_is_unknown_and_asks_nothing(matrix, origin):
+    result = matrix(requirements="ultralytics==8.0.100")
+    assert result.status == 0 and result.out.endswith("Queues that may: default, gpu, amd\n")
+    assert "0 of 5; 5 unknown" in result.out and "pass --check" in result.out
     assert origin.requests == []
+
+
+@pytest.mark.parametrize(
+    ("requirements", "verdict"),
+    [
+        ('[project]\nname = "x"\ndependencies = ["torch==2.6.0"]', "refused"),
+        ('[project]\nname = "x"\n[project.optional-dependencies]\ngpu = ["torch==2.6.0"]', "unknown"),
+        ("torch==${TORCH}", "unknown"),
+        ("torch @ git+https://git.example/pytorch", "unknown"),
+        ("torch == 2.6.0+cpu", "degraded"),
+        ("torch==2.7.1", "runs"),
+        ("# nothing", "runs"),
+    ],
+)
+def test_the_verdict_says_yes_only_to_what_was_judged_and_uses_the_gpu(matrix, requirements, verdict):
+    answer = matrix("--json", fleet="queues { rtx: rtx5090 }", requirements=requirements).json
+    verdicts = {answer["verdict"], answer["workers"]["rtx"]["verdict"], answer["queues"]["rtx"]["verdict"]}
+    assert verdicts == {verdict}
+
+
+@pytest.mark.parametrize("listed", ["vllm==0.8.5", "vllm==0.8.5\ntorch==2.6.0"])
+def test_the_newest_on_all_is_one_that_a_release_of_vllm_takes(matrix, origin, listed):
+    origin.add(f"/whl/cu128/torch-2.9.2+cu128-{PLATFORM}.whl")
+    fleet = "workers: [l4, rtx5090]"
+    pins = matrix("--json", fleet=fleet, requirements=listed).json["newest"]["pins"]
+    assert pins == ["torch==2.9.1", "vllm>=0.14,<0.17"]
+    assert matrix("--json", fleet=fleet, requirements="\n".join(pins)).json["verdict"] == "runs"
+
+
+def test_names_need_no_fleet_file_and_gpus_are_shown_by_name(cli):
+    result = cli("matrix", "requirements.txt", "--fleet", "h200,a10g", requirements=RECORDED)
+    assert result.status == 0 and "NVIDIA H200" in result.out and "NVIDIA A10G" in result.out
+
+
+def test_a_queue_that_describes_its_worker_is_named_once(matrix):
+    out = matrix(fleet="queues { rtx-q: rtx5090 }", requirements="torch==2.6.0").out
+    assert "Queues that cannot: rtx-q\n" in out and "RTX 5090 with compute capability 12.0" in out
+
+
+def test_a_python_refusal_names_the_python_that_would_do(matrix):
+    out = matrix("--offline", fleet="workers: [t4]", requirements="torch==1.12.1").out
+    assert "hint: torch==1.12.1 (cu116) runs here with Python 3.10" in out
+
+
+def test_a_gap_in_a_mirror_is_no_fault_of_the_worker(matrix):
+    result = matrix("--json", fleet="workers: [mi300x]", requirements="torch==2.7.0")
+    error = result.json["workers"]["mi300x"]["error"]
+    assert error["causes"][0] == "missing" and "`agent-torch mirror`" in error["hints"][0]
 
 
 def test_an_unreadable_line_is_bad_input_and_no_workers_fault(matrix):

@@ -1,0 +1,131 @@
+"""Putting a task in the one of several queues that runs it best."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Mapping, Sequence
+
+import attrs
+
+from agent_torch.fleet.deployment import Deployment
+from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix
+from agent_torch.fleet.members import Fleet
+from agent_torch.fleet.verdicts import Verdict, reasons_for, verdict_on
+from agent_torch.model.errors import AgentTorchError, InputError, NoBuildError
+from agent_torch.model.findings import abridged
+from agent_torch.server.client import CallRefused
+
+_INVALID_STATUS = 110
+
+
+@attrs.frozen
+class Placement:
+    """Where a task has gone. ``matrix`` has the workers of all the queues that were named."""
+
+    task: str
+    queue: str
+    matrix: Matrix
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.matrix.queues[self.queue]
+
+    def to_json(self) -> Mapping[str, Any]:
+        return {
+            "format": MATRIX_FORMAT,
+            "task": self.task,
+            "queue": self.queue,
+            "verdict": self.verdict.value,
+            "matrix": self.matrix.to_json(),
+        }
+
+    def __str__(self) -> str:
+        reasons = () if self.verdict is Verdict.RUNS else dict.fromkeys(self._reasons())
+        return "\n  ".join(
+            [f"task {self.task} is in {self.queue}, with the verdict: {self.verdict}", *reasons]
+        )
+
+    def _reasons(self) -> Iterator[str]:
+        fleet = self.matrix.fleet
+        if strangers := fleet.undescribed.get(self.queue):
+            yield f"it has workers without agent-torch: {abridged(strangers)}"
+        elif not fleet.queues[self.queue]:
+            yield "no worker of that queue is known, so the task may wait there"
+        for name in fleet.queues[self.queue]:
+            kind = fleet.workers[name]
+            if verdict_on(kind, self.matrix.answers[kind]) is self.verdict:
+                yield from reasons_for(kind, self.matrix.answers[kind])
+
+
+def enqueue(
+    deployment: Deployment, task_reference: str, queues: str | Sequence[str], fleet_name: str, *, check: bool
+) -> Placement:
+    """Put the task in the first queue with the best verdict. Raises NoBuildError if all would refuse it."""
+    names = _names(queues)
+    task = deployment.tasks.named(task_reference)
+    ids = {name: deployment.queues.named(name).id for name in names}
+    fleet = deployment.actual_fleet(fleet_name)
+    if not fleet.queues:
+        raise InputError(
+            f"the fleet {fleet_name} does not say which queues its workers serve",
+            "leave --fleet out, or give a fleet file with `queues`",
+        )
+
+    matrix = deployment.matrix(task, _serving(fleet, names), check=check)
+    candidates = [name for name in names if matrix.queues[name] is not Verdict.REFUSED]
+    if not candidates:
+        raise _no_queue(task.id, matrix)
+    best = min(candidates, key=lambda name: _rank(matrix, name))
+    try:
+        deployment.queues.put(ids[best], task.id)
+    except CallRefused as refusal:
+        if refusal.code != _INVALID_STATUS:
+            raise
+        raise InputError(
+            f"task {task.id} is running or has ended, so the server does not enqueue it",
+            "clone it or reset it, and enqueue that",
+        ) from None
+    return Placement(task.id, best, matrix)
+
+
+def _names(queues: str | Sequence[str]) -> list[str]:
+    given = queues.split(",") if isinstance(queues, str) else queues
+    names = [name.strip() for name in given if name.strip()]
+    if not names:
+        raise InputError("no queue is named", "name them in order of preference, such as a,b")
+    return names
+
+
+def _serving(fleet: Fleet, queues: Sequence[str]) -> Fleet:
+    members = {name: fleet.queues.get(name, ()) for name in queues}
+    return Fleet(
+        {worker: fleet.workers[worker] for each in members.values() for worker in each},
+        members,
+        {name: fleet.undescribed[name] for name in queues if name in fleet.undescribed},
+    )
+
+
+def _rank(matrix: Matrix, queue: str) -> tuple[int, bool, bool]:
+    """By verdict. Among the unknown, first a worker that can run what we see, then any worker at all."""
+    members, has_strangers = matrix.fleet.queues[queue], queue in matrix.fleet.undescribed
+    return (
+        list(Verdict).index(matrix.queues[queue]),
+        not any(map(matrix.runs_on, members)),
+        not (members or has_strangers),
+    )
+
+
+def _no_queue(task: str, matrix: Matrix) -> NoBuildError:
+    refusals = {queue: _refusal_in(matrix, queue) for queue in matrix.fleet.queues}
+    reasons = [f"{queue}: {refusal.message}".replace("\n", "\n  ") for queue, refusal in refusals.items()]
+    hints = dict.fromkeys(hint for refusal in refusals.values() for hint in refusal.hints)
+    message = "\n  ".join(
+        [f"task {task} is not enqueued, as each queue has a worker that refuses it", *reasons]
+    )
+    error = NoBuildError(message, *hints)
+    error.causes = tuple(dict.fromkeys(cause for refusal in refusals.values() for cause in refusal.causes))
+    return error
+
+
+def _refusal_in(matrix: Matrix, queue: str) -> AgentTorchError:
+    answers = (matrix.answers[matrix.fleet.workers[name]] for name in matrix.fleet.queues[queue])
+    return next(answer for answer in answers if isinstance(answer, AgentTorchError))
