@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import sys
 from typing import Iterator
@@ -32,10 +33,10 @@ def run(args: argparse.Namespace) -> int:
     settings, python = settings_from(args), args.python or sys.executable
     worker, about_worker = _worker(settings, python)
     findings = []
-    for finding in _findings(python, worker, about_worker, settings):
+    for finding in itertools.chain([about_worker], examination(python, worker, settings)):
         findings.append(finding)
         if not args.json:
-            emit(_lines(finding))
+            emit(result_text(finding))
     ok = all(finding.status != "failed" for finding in findings)
     if args.json:
         listed = [attrs.asdict(finding) for finding in findings]
@@ -52,14 +53,14 @@ def _worker(settings: Settings, python: str) -> tuple[Worker, Result]:
     return worker, Result("worker", "ok", str(worker))
 
 
-def _findings(python: str, worker: Worker, about_worker: Result, settings: Settings) -> Iterator[Result]:
-    """Lazily, so that the quick ones show while torch is starting."""
-    yield about_worker
+def examination(python: str, worker: Worker, settings: Settings) -> Iterator[Result]:
+    """Run all checks. It is lazy, so that the quick ones show while torch is starting."""
     environ = {**os.environ, **variables_for(installed_packages(python), worker, settings, os.environ)}
     yield from static_checks(python, worker, environ)
     yield from running_checks(python, worker, environ)
 
 
-def _lines(finding: Result) -> str:
+def result_text(finding: Result) -> str:
+    message = finding.message.replace("\n", f"\n{'':21}")
     fix = f"{'':21}fix: {finding.fix}\n" if finding.fix else ""
-    return f"{finding.status:<8} {finding.check:<11} {finding.message}\n{fix}"
+    return f"{finding.status:<8} {finding.check:<11} {message}\n{fix}"

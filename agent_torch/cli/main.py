@@ -20,6 +20,7 @@ COMMANDS = {
     "install": "resolve, then install into an environment",
     "xla": "add the XLA runtime that fits an installed torch",
     "doctor": "check that an environment works on this machine",
+    "report": "try an install on this machine, and print a report to paste into a bug",
     "status": "tell whether the plugin is active in the ClearML agent",
     "matrix": "show which workers and queues can run a requirements file or a task",
     "enqueue": "put a task in the first of several queues that can run it",
