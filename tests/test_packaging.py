@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from tests.inputs import samples
 from tests.support import tools
 from tests.support.agent import NEWEST_AGENT, ROOT
 
@@ -43,8 +44,7 @@ def files_in(prefix):
     return {path for path in prefix.rglob("*") if path.is_file() and "__pycache__" not in path.parts}
 
 
-@pytest.mark.parametrize("installer", ["pip", "uv"])
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(("source", "installer"), [("sdist", "pip"), ("git", "pip"), ("wheel", "uv")])
 def test_it_works_beside_an_agent_and_leaves_a_clean_one_behind(sources, source, installer, tmp_path):
     prefix = tmp_path / "agent"
     python, command = prefix / "bin/python", prefix / "bin/agent-torch"
@@ -83,6 +83,21 @@ def test_it_works_beside_an_agent_and_leaves_a_clean_one_behind(sources, source,
         [python, "-c", "import clearml_agent.commands.worker"], cwd=tmp_path, capture_output=True
     )
     assert (started.returncode, b"agent_torch" in started.stderr) == (0, False)
+
+
+@pytest.mark.parametrize("release", ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13"])
+def test_each_source_installs_and_runs_on_each_python(sources, release, tmp_path):
+    """A lock file needs the TOML reader that Pythons before 3.11 lack, and an environment needs YAML."""
+    records = {"uv.lock": samples.UV_LOCK, "environment.yml": samples.ENVIRONMENT}
+    for name, text in records.items():
+        (tmp_path / name).write_text(text)
+    for source in ("wheel", "sdist", "git"):
+        prefix = tmp_path / source
+        run(find_uv_bin(), "venv", "--no-project", "--python", tools.find_python(release), prefix)
+        run(find_uv_bin(), "pip", "install", "--python", prefix / "bin/python", sources[source])
+        for name in records:
+            resolve = ["resolve", name, "--worker", "cpu", "--offline", "--json"]
+            assert json.loads(run(prefix / "bin/agent-torch", *resolve, cwd=tmp_path))["backend"] == "cpu"
 
 
 def test_the_readmes_first_command_needs_no_route_to_the_index(sources, index, tmp_path):

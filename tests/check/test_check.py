@@ -1,9 +1,7 @@
 """``--check`` with the real uv, against a loopback index."""
 
-import io
 import json
 import os
-import tarfile
 
 import pytest
 
@@ -12,6 +10,7 @@ from tests.fleet.conftest import Result
 from tests.support import tools
 from tests.support.agent_wheels import publish_releases
 from tests.support.index import Index
+from tests.support.sources import sdist
 
 
 @pytest.fixture
@@ -34,12 +33,9 @@ def run(index, tmp_path, monkeypatch, capsys):
 
 def add_sdist(index, name, trace):
     """Its build would leave a trace."""
-    program, archive = f"open({str(trace)!r}, 'w')".encode(), io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
-        member = tarfile.TarInfo(f"{name}-1.0/setup.py")
-        member.size = len(program)
-        tar.addfile(member, io.BytesIO(program))
-    index.files[f"/simple/{name}-1.0.tar.gz"] = archive.getvalue()
+    index.files[f"/simple/{name}-1.0.tar.gz"] = sdist(
+        f"{name}-1.0", {"setup.py": f"open({str(trace)!r}, 'w')"}
+    )
 
 
 def test_a_sound_list_passes_as_it_is_and_downloads_nothing(run, index):

@@ -1,10 +1,15 @@
 """Any distribution that links torch is examined, and only what cannot work is named."""
 
+import os
 import sysconfig
 
 import attrs
 import pytest
 
+from agent_torch.environment.site import Environment
+from agent_torch.install.checks import Checker
+from agent_torch.model.errors import CheckError
+from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
 from tests.doctor.examining import GONE, PRESENT, RUNPATH, add_torch, check, findings
 from tests.doctor.libraries import (
@@ -65,6 +70,18 @@ def test_only_the_stacks_own_failures_are_essential(env):
         ("other", True),
         ("torchvision", False),
     ]
+
+
+def test_an_unrelated_extension_fails_no_check_of_the_stack_alone(env):
+    """As after an XLA install. A task that never imports the extension would have run."""
+    add_torch(env)
+    install(env, "other", library(env, "other/_C.so", GONE))
+    said = []
+    checker = Checker(Environment(env.python), load_worker("cpu"), Settings(), os.environ, said.append)
+    checker.check(must_pass=True, computes=False)
+    assert not [each for each in said if "other 1.0" in str(each)]
+    with pytest.raises(CheckError, match=r"other 1\.0"):
+        checker.check(must_pass=True, computes=True)
 
 
 def test_what_does_not_link_this_torch_is_left_alone(env, absent):

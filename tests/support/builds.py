@@ -1,10 +1,9 @@
 """Tiny builds of torch that say what real ones say of themselves, and ROCm's SDK for those that need it."""
 
-import io
 import random
-import tarfile
 
 from agent_torch.model.versions import backend_named, dotted
+from tests.support.sources import sdist
 
 TAG = "cp311-cp311-manylinux_2_28_x86_64"
 SDK_TARGETS = ("gfx90a", "gfx942", "gfx1100", "gfx1999")
@@ -62,13 +61,7 @@ def add_sdk(index, version="7.14.0", targets=SDK_TARGETS):
         "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
         "backend.py": _BUILD_BACKEND.format(version=version),
     }
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w:gz") as sdist:
-        for name, text in files.items():
-            member = tarfile.TarInfo(f"rocm-{version}/{name}")
-            member.size, member.mtime = len(text), 1_700_000_000
-            sdist.addfile(member, io.BytesIO(text.encode()))
-    index.files[f"{folder}/rocm-{version}.tar.gz"] = archive.getvalue()
+    index.files[f"{folder}/rocm-{version}.tar.gz"] = sdist(f"rocm-{version}", files)
     page = type(index).page
     index.page = lambda path: (
         None if path.count("/") == 3 and path.startswith("/whl/rocm") else page(index, path)
