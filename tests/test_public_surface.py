@@ -10,26 +10,50 @@ import pytest
 
 import agent_torch
 from agent_torch.cli.main import COMMANDS, build_parser, main
-from agent_torch.settings.layers import from_flags
+from agent_torch.fleet.verdicts import Verdict
+from agent_torch.model.choice import Cause, Source
+from agent_torch.model.findings import Code, Level
+from agent_torch.settings.values import KEYS
+from tests.fleet.conftest import Site
 
 DOCS = Path(__file__).parent.parent / "docs"
-CHOOSING = "--index-url --offline --config --strict"
+LOOKUP = "--index-url --offline --config"
+CHOOSING = f"{LOOKUP} --strict"
+TASKS = "--task --project --queue"
 FLAGS = {
-    "resolve": f"{CHOOSING} --task -o --output --worker --backend --nearest --explain --steer --json",
+    "resolve": f"{CHOOSING} --task -o --output --worker --backend --nearest --check --explain --steer --json",
     "detect": "--python --json",
-    "install": f"{CHOOSING} --python --worker --backend --nearest --explain --json",
+    "install": f"{CHOOSING} --task --python --worker --backend --nearest --explain --json",
     "xla install": f"{CHOOSING} --python --worker --backend --json",
     "doctor": "--python --config --json",
-    "status": "--config --json",
-    "matrix": f"{CHOOSING} --task --fleet --nearest --json",
-    "mirror": f"{CHOOSING} --fleet --dest --dry-run --nearest",
+    "report": f"{LOOKUP} --python",
+    "status": "--config --check --json",
+    "matrix": f"{CHOOSING} {TASKS} --fleet --nearest --check --json",
+    "enqueue": f"{LOOKUP} --queue --fleet --check --json",
+    "mirror": f"{CHOOSING} {TASKS} --fleet --dest --dry-run --nearest",
     "table build": "-o --output --index-url --config",
     "table show": "--config --json",
 }
 SETTINGS = (
     "enabled worker backend index_url storage_url find_links table cache_dir timeout wheel_cache_gb offline "
-    "nearest strict fail_on xla xla_device verify"
+    "nearest strict fail_on xla xla_device verify extensions_url extension_indexes mend mode on_refusal"
 )
+SIGNATURES = {
+    "resolve": "(requirements, *, worker=None, **settings)",
+    "detect": "(python=None)",
+    "matrix": "(requirements=None, *, task=None, fleet='server', check=False, config=None, **settings)",
+    "enqueue": "(task, queues, *, fleet='server', check=False, config=None, **settings)",
+}
+WORDS = {
+    Code: "assumed-support cache-unusable check-failed conflict foreign-build idle-accelerator "
+    "index-fallback limited-support line-mended line-unchecked package-dropped pin-not-kept runtime-skipped "
+    "source-build version-moved",
+    Level: "warning note",
+    Cause: "accelerator platform python glibc macos driver kernels unknown companion xla setting missing "
+    "yanked preference",
+    Source: "wheel pypi page own installed build",
+    Verdict: "runs degraded unknown refused",
+}
 
 
 def flags_of(parser, command=""):
@@ -49,6 +73,7 @@ def flags_of(parser, command=""):
 def printed(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("AGENT_TORCH_OFFLINE", "true")
     Path("in.txt").write_text("torch==2.8.0\n")
     Path("fleet.conf").write_text("queues { gpu: h100 }\n")
 
@@ -61,13 +86,27 @@ def printed(capsys, tmp_path, monkeypatch):
 
 def test_the_python_names():
     errors = {"NoBuildError": 1, "CheckError": 1, "InputError": 2, "InstallError": 3}
-    assert set(agent_torch.__all__) == {"resolve", "detect", "Worker", "Plan", "AgentTorchError", *errors}
+    assert set(agent_torch.__all__) == {*SIGNATURES, "Worker", "Plan", "Matrix", "AgentTorchError", *errors}
     assert {name: getattr(agent_torch, name).exit_status for name in errors} == errors
     assert all(issubclass(getattr(agent_torch, name), agent_torch.AgentTorchError) for name in errors)
-    assert list(inspect.signature(agent_torch.resolve).parameters) == ["requirements", "worker", "settings"]
-    assert list(inspect.signature(agent_torch.detect).parameters) == ["python"]
     assert not hasattr(agent_torch, "rewrite")
-    assert all(f"`{name}" in (DOCS / "reference.md").read_text() for name in agent_torch.__all__)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_python_arguments(name):
+    parameters = inspect.signature(getattr(agent_torch, name)).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters]
+    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("kind", WORDS, ids=lambda kind: kind.__name__)
+def test_the_words_that_programs_go_by(kind):
+    assert {word.value for word in kind} == set(WORDS[kind].split())
+
+
+def test_the_reference_has_every_name_and_word():
+    names = [*agent_torch.__all__, *" ".join(WORDS.values()).split()]
+    assert [name for name in names if f"`{name}" not in (DOCS / "reference.md").read_text()] == []
 
 
 def test_a_program_may_describe_the_worker_and_give_a_path(tmp_path):
@@ -95,17 +134,21 @@ def test_the_flags():
     assert flags_of(build_parser(list(COMMANDS))) == {
         name: set(flags.split()) for name, flags in FLAGS.items()
     }
+
+
+def test_the_reference_has_every_flag():
     rows = re.findall(
-        r"^\| `([a-z ]+?)(?: \[?FILE\S*)?` \| (`--.*) \|$", (DOCS / "reference.md").read_text(), re.M
+        r"^\| `([a-z ]+?)(?: \[?[A-Z]\S*)?` \| (`--.*) \|$", (DOCS / "reference.md").read_text(), re.M
     )
     documented = {name: set(flags.replace("`", "").split()) for name, flags in rows}
     assert documented == {name: set(flags.split()) - {"-o"} for name, flags in FLAGS.items()}
 
 
 def test_the_settings():
-    assert {entry.field for entry in from_flags(dict.fromkeys(SETTINGS.split(), "x"))} == set(
-        SETTINGS.split()
-    )
+    assert set(KEYS) == set(SETTINGS.split())
+
+
+def test_the_manual_has_every_setting():
     table = (DOCS / "settings.md").read_text().partition("## Keys")[2].partition("\n\n| Kind")[0]
     assert set(re.findall(r"^\| `(\w+)`", table, re.M)) == set(SETTINGS.split())
 
@@ -147,12 +190,38 @@ def test_the_plans_json(printed):
         ("status", "active reason hint version agent python config settings"),
         ("table show", "path date projects"),
         ("doctor", "ok worker findings"),
-        ("matrix in.txt --fleet fleet.conf --offline", "runs workers queues newest"),
+        ("matrix in.txt --fleet fleet.conf --offline", "runs verdict workers queues newest"),
+        ("status --check", "active reason hint version agent python config settings checks"),
+        ("resolve in.txt --worker v100 --backend cu102 --offline", "error"),
     ],
 )
 def test_the_other_json(printed, command, keys):
     result = printed(command)
     assert (set(result), result["format"]) == ({"format", *keys.split()}, 1)
+
+
+def test_the_json_of_a_tasks_queue_and_of_an_audit(printed, tmp_path):
+    with Site(tmp_path) as site:
+        site.configure()
+        site.add_worker("one", "rtx5090", "gpu")
+        placed = printed(f"enqueue {site.add_task('torch==2.6.0+cpu').id} --queue gpu")
+        refused = printed(f"enqueue {site.add_task('torch==2.6.0').id} --queue gpu")
+        audit = printed("matrix --queue gpu")
+    matrix = placed["matrix"]
+    worker = matrix["workers"]["one"]
+    objects = {
+        "format task queue verdict matrix": placed,
+        "format error": refused,
+        "message hints causes": refused["error"],
+        "format runs groups": audit,
+        "tasks matrix error": audit["groups"][0],
+        "runs verdict remarks worker backend xla_device packages warnings notes findings error": worker,
+        "code level message": worker["findings"][0],
+        "runs verdict workers undescribed": matrix["queues"]["gpu"],
+        "torch pins warnings": matrix["newest"],
+        "check ok message hint": printed("status --check")["checks"][0],
+    }
+    assert [set(each) for each in objects.values()] == [set(keys.split()) for keys in objects]
 
 
 def test_what_detect_prints_describes_the_same_worker(printed):
