@@ -16,7 +16,7 @@ from packaging.version import Version
 from agent_torch.check.culprits import Outcome, Search
 from agent_torch.check.resolver import Resolver
 from agent_torch.environment.uv import UvError
-from agent_torch.facts.stack import EXTENSIONS, NEEDING_TORCH, in_stack
+from agent_torch.facts.stack import NEEDING_TORCH, in_stack
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.locations import is_elsewhere, on_index, path_at
 from agent_torch.install.installer import pip_flags
@@ -82,8 +82,9 @@ class _Check:
         is_fixed = plan.request.torch.pin or plan.request.torch.own or plan.request.hash_locked
         plan, outcome = (plan, self._resolve(plan)) if is_fixed else self._settled(plan)
 
-        lines = [*_applying(plan), *_left_to_the_installer(plan)]
-        unavailable = {**outcome.unavailable, **self._absent(_left_to_the_installer(plan))}
+        of_stack = _left_to_the_installer(plan)
+        lines = list(dict.fromkeys([*_applying(plan), *of_stack]))
+        unavailable = {**outcome.unavailable, **self._absent(of_stack)}
         elsewhere = [line for line in unavailable if self._may_be_elsewhere(line, lines)]
         reasons = {**_unreadable(lines), **unavailable}
         if refused := [f"{_shown(line)}: {reasons[line]}" for line in reasons if line not in elsewhere]:
@@ -174,11 +175,11 @@ def _applying(plan: Plan) -> list[Line]:
 
 
 def _left_to_the_installer(plan: Plan) -> list[Line]:
-    """The lines of compiled packages for which we have no wheel. Stand-ins hide them from the resolver."""
+    """The stack's lines for which we have no file. Stand-ins hide them from the resolver."""
     return [
         attrs.evolve(relocated(each.line), location=(each.original or each.line).location)
         for each in plan.entries
-        if each.line and each.pick and each.pick.name in EXTENSIONS and each.pick.source is not Source.WHEEL
+        if each.line and each.pick and each.pick.source in (Source.PYPI, Source.BUILD, Source.OWN)
     ]
 
 

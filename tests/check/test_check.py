@@ -8,7 +8,7 @@ import pytest
 from agent_torch.cli.main import main
 from tests.fleet.conftest import Result
 from tests.support import tools
-from tests.support.agent_wheels import publish_releases
+from tests.support.agent_wheels import publish_releases, publish_xla
 from tests.support.index import Index
 from tests.support.sources import sdist
 
@@ -149,3 +149,13 @@ def test_a_compiled_package_without_a_wheel_must_have_a_source(run, index, tmp_p
     assert result.status == 1
     assert "torch-scatter==9.9 (requirements.txt:2)" in result.err
     assert not (tmp_path / "built").exists()
+
+
+def test_what_we_pin_on_the_installers_index_must_be_there(run, index):
+    on_a_tpu = ("torch==2.8.0", "resolve", "--check", "--worker", "tpu-v5e")
+    publish_xla(index)
+    assert run(*on_a_tpu).status == 0
+    index.files = {path: body for path, body in index.files.items() if "libtpu" not in path}
+    result = run(*on_a_tpu)
+    assert result.status == 1
+    assert "libtpu==0.0.17: the installer's indexes have no file of it" in result.err
