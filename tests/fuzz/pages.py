@@ -17,6 +17,9 @@ SEEDS = (
     b'<base href="http://u:p@[::1]:80/a/"><!-- <a> --><script>"<a>"</script><A HREF="t-1!2.dev3-a-b-c.whl">',
     b'<a href="http://download-r2.pytorch.org/whl/a b/torch-1.0-py3-none-any.whl">'
     b'<a href="file:///a-1-b-c-d.whl">',
+    b'{"meta": {"api-version": "1.1"}, "files": [{"filename": "t-1+cu.12.8.torch.2.9-py3-none-any.whl", '
+    b'"url": "../t-1%2Bcu.12.8.torch.2.9-py3-none-any.whl", "hashes": {"sha256": "ab"}, "yanked": "why", '
+    b'"requires-python": ">=3.8", "core-metadata": {"sha256": "ab"}}]}',
 )
 
 
@@ -37,12 +40,14 @@ def check_links(page):
 
     from agent_torch.index.listing import MergedListing, Rows
     from agent_torch.model.credentials import hide_credentials
+    from agent_torch.model.labels import label_of
 
     for project, releases in page.projects.items():
         listing = MergedListing([Rows(releases, str, "index")])
         for version in listing.versions:
             for wheel in listing.wheels(version):
                 assert wheel.name == project
+                assert label_of(wheel).kind in ("", "cpu", "cuda", "rocm")
                 assert PLAIN_URL.fullmatch(wheel.url), wheel.url
                 assert hide_credentials(wheel.url) == wheel.url
                 assert Requirement(f"torch @ {wheel.hashed_url}").url == wheel.hashed_url

@@ -1,4 +1,7 @@
-"""atheris harness for the readers of lock files, projects and conda's files: python -m tests.fuzz.records."""
+"""Fuzzes the readers of lock files, projects and conda's files.
+
+python -m tests.fuzz.records [uv | pylock | "poetry 2.1" | ...] -max_total_time=600
+"""
 
 import sys
 
@@ -11,7 +14,8 @@ from agent_torch import InputError
 from tests.inputs.samples import EVERY_FORMAT
 from tests.requirements.helpers import worker
 
-SAMPLES = [next(iter(files.values())) for files in EVERY_FORMAT.values()]
+FORMATS = [name for name in sys.argv if name in EVERY_FORMAT] or list(EVERY_FORMAT)
+SAMPLES = [next(iter(EVERY_FORMAT[name].values())) for name in FORMATS]
 WORKER = worker("h100")
 
 
@@ -31,5 +35,5 @@ def read(data):
 
 
 if __name__ == "__main__":
-    atheris.Setup(sys.argv, read)
+    atheris.Setup([*(each for each in sys.argv if each not in FORMATS), "-timeout=60"], read)
     atheris.Fuzz()
