@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import time
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 import attrs
 
@@ -25,11 +25,14 @@ from agent_torch.fleet.profiles import (
     remembered,
 )
 from agent_torch.fleet.routing import Router
-from agent_torch.model.errors import AgentTorchError, DriverError, InputError
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.errors import AgentTorchError, DriverError, InputError, unexpected
+from agent_torch.model.findings import abridged
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted, numbers
 from agent_torch.plugin.log import described, optional, prefixed, say
 from agent_torch.plugin.outcome import tasks_of
+from agent_torch.plugin.refusals import is_about_the_machine
 from agent_torch.plugin.task import machine_for
 from agent_torch.server.client import ServerBusy, value_at
 from agent_torch.server.queues import Queues
@@ -40,6 +43,7 @@ from agent_torch.worker import worker_for
 
 _PYTHON_MINORS = range(7, 20)
 _DETECTION_SECONDS = 60
+_REMINDER_SECONDS = 300
 # After so long with a server that fails our calls, the agent's own call is the better bet.
 _PATIENCE_SECONDS = 120
 
@@ -52,14 +56,31 @@ def start(agent: Any, *, in_containers: bool) -> Daemon | None:
             return None
         check_variables(os.environ)
         daemon = Daemon(agent, load_settings(agent_config=config), in_containers)
+        _check_refusal_queue(agent, daemon.settings)
     except AgentKeyError as error:
         say(f"warning: not active, so torch is left to the agent: {error}")
         return None
     except AgentTorchError as error:
         sys.exit(prefixed(f"error: {error}"))
+    except Exception as error:  # noqa: BLE001 (a bug of ours must not keep the daemon from working)
+        say(f"warning: this daemon takes tasks as the stock agent does: {unexpected(error)}")
+        return None
     machine = daemon.kind.broken or daemon.kind.worker
     say(f"{__version__} is active, in mode {daemon.settings.mode}; worker: {machine}")
     return daemon
+
+
+def _check_refusal_queue(agent: Any, settings: Settings) -> None:
+    name = settings.on_refusal.partition("queue:")[2]
+    known = [name]
+    if name:
+        with optional("look for the queue that on_refusal names"):
+            known = sorted(queue.name for queue in Queues(tasks_of(agent).client).all())
+    if name not in known:
+        raise InputError(
+            f"on_refusal names the queue {name!r}, which the server does not have",
+            f"create it, or name one of: {abridged(known, 12)}",
+        )
 
 
 class Daemon:
@@ -70,20 +91,22 @@ class Daemon:
         self.kind = self._detect()
         self._router: Router | None = None
         self._remembered: dict[str, tuple[Kind, datetime.date]] = {}
+        self._reminder_at: dict[str, float] = {}
         self._queue_of: dict[str, str] = {}
+        self._has_reached_server = False
         self._failing_since: float | None = None
 
-    @property
-    def tags(self) -> list[str]:
-        """For each status report. The agent's monitor asks from a thread of its own."""
+    def tags(self, last: Iterable[str]) -> list[str]:
+        """Those of the last status report, with ours renewed. The agent asks from a thread of its own."""
+        theirs = [tag for tag in last if not tag.startswith((TAG_PREFIX, LEAVES_PREFIX))]
         leaving = self._router.left_waiting if self._router else []
-        return [TAG_PREFIX + profile_of(self.kind), *(LEAVES_PREFIX + task for task in leaving)]
+        return [*theirs, TAG_PREFIX + profile_of(self.kind), *(LEAVES_PREFIX + task for task in leaving)]
 
     def next_task(self, queue: str, with_owner: bool, stock: Callable[[], Any]) -> Any:
         if self.kind.broken and time.monotonic() - self._detected_at > _DETECTION_SECONDS:
             self._detect_again()
         self._remember_in(queue)
-        answer = self._routed(queue, with_owner) if self.settings.leaves_tasks else None
+        answer = self._routed(queue, with_owner)
         answer = stock() if answer is None else answer
         if task := value_at(answer, "entry.task"):
             self._queue_of = {task: queue}
@@ -93,39 +116,52 @@ class Daemon:
         # The refusal may be the first sign of a driver that has stopped working.
         self._detect_again()
         queue = self._queue_of.get(task.id)
-        return queue is not None and self._routing().hand_back(task, queue)
+        if queue is None or not self._routing().hand_back(task, queue, is_local=is_about_the_machine(task)):
+            return False
+        # The agent's own call would take the same task again at once.
+        self._has_reached_server, self._failing_since = True, None
+        return True
 
     def _routed(self, queue: str, with_owner: bool) -> Mapping[str, Any] | None:
         """None where the agent must take the head. A build that refuses it can still hand it back."""
         try:
-            answer = self._routing().next_task(queue, with_owner=with_owner)
+            router = self._routing()
+            # Running another task would leave the one in transit out of its queue for that long.
+            if not router.transit.settle():
+                return {}
+            if not self.kind.leaves_tasks:
+                return None
+            answer = router.next_task(queue, with_owner=with_owner)
         except Exception as error:  # noqa: BLE001 (whatever is wrong, the daemon must go on working)
             if self._failing_since is None:
                 self._failing_since = time.monotonic()
                 say(f"warning: cannot tell which task to take: {described(error)}")
-            is_passing = (
-                isinstance(error, ServerBusy) and time.monotonic() - self._failing_since < _PATIENCE_SECONDS
-            )
-            return {} if is_passing else None
-        self._failing_since = None
+            may_pass = self._has_reached_server or isinstance(error, ServerBusy)
+            return {} if may_pass and time.monotonic() - self._failing_since < _PATIENCE_SECONDS else None
+        self._has_reached_server, self._failing_since = True, None
         return answer
 
     def _routing(self) -> Router:
         # The agent settles its worker's ID only after it has started.
         if self._router is None:
-            self._router = Router(tasks_of(self._agent), self._agent.worker_id, self.kind, self.settings, say)
+            tasks = tasks_of(self._agent, is_patient=True)
+            self._router = Router(tasks, self._agent.worker_id, self.kind, self.settings, say)
         return self._router
 
     def _remember_in(self, queue: str) -> None:
         """Tell the queue what serves it, once a day."""
         news = (self.kind, datetime.date.today())
-        if self._remembered.get(queue) != news and not self.kind.broken:
-            self._remembered[queue] = news
-            with optional("describe this worker to the server"):
-                # Until its first report, which the agent would put off, it seems to lack the plugin.
-                self._agent.monitor.send_report()
+        if self._remembered.get(queue) == news or time.monotonic() < self._reminder_at.get(queue, 0):
+            return
+        self._reminder_at[queue] = time.monotonic() + _REMINDER_SECONDS
+        with optional("describe this worker to the server"):
+            # Until its first report, which the agent would put off, it seems to lack the plugin.
+            self._agent.monitor.send_report()
+            if not self.kind.broken:
                 queues = Queues(tasks_of(self._agent).client)
                 queues.set_metadata(queue, METADATA_PREFIX + id_of(self.kind), remembered(*news))
+            self._remembered[queue] = news
+            del self._reminder_at[queue]
 
     def _detect_again(self) -> None:
         with optional("detect this worker"):
@@ -140,7 +176,8 @@ class Daemon:
         try:
             machine = machine_for(self._agent, self.settings, os.environ)
         except DriverError as error:
-            machine, broken = worker_for(self.settings, cpu_only=True), error.message.splitlines()[0][:200]
+            machine = worker_for(self.settings, cpu_only=True)
+            broken = hide_credentials(error.message).splitlines()[0][:200]
         python = interpreter_at(self._default_python())
         return Kind(
             worker=attrs.evolve(machine, python=python.version, free_threaded=python.free_threaded),
@@ -148,7 +185,7 @@ class Daemon:
             pythons=self._pythons,
             takes_task_settings=bool(self._config("enable_task_env")),
             uses_images=self._in_containers,
-            leaves_tasks=self.settings.leaves_tasks,
+            leaves_tasks=self.settings.leaves_tasks or (bool(broken) and self.settings.mode == "apply"),
             broken=broken,
         )
 

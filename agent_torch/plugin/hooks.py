@@ -57,6 +57,7 @@ class Hooks:
         self.installation: Installation | None = None
         self.rehearsal: Rehearsal | None = None
         self.daemon: Daemon | None = None
+        self._is_off = False
 
     def run(self, hook: Callable[[Hooks, Call], Any], call: Call) -> Any:
         """Run a hook. A refusal is recorded before the agent can turn it into an error of its own."""
@@ -79,14 +80,14 @@ class Hooks:
 
             in_containers = any(each not in (False, None) for each in (call["docker"], options.get("podman")))
             self.daemon = start(call["self"], in_containers=in_containers)
+            self._is_off = self.daemon is None
         return call.proceed()
 
     def send_report(self, call: Call) -> Any:
         """The server keeps only the tags of a worker's last report."""
         if self.daemon:
             monitor = call["self"]
-            theirs = [tag for tag in monitor._worker_tags or () if not tag.startswith("agent-torch")]
-            monitor._worker_tags = [*theirs, *self.daemon.tags]
+            monitor._worker_tags = self.daemon.tags(monitor._worker_tags or ())
         return call.proceed()
 
     def next_task(self, call: Call) -> Any:
@@ -97,7 +98,9 @@ class Hooks:
     def end_task(self, call: Call) -> Any:
         """Runs in the daemon, which would overwrite any status that the task's process has set."""
         agent = call["self"]
-        if call["exit_code"] != _FAILED:
+        # Of a task that runs on several nodes, only the first sets the status.
+        is_follower = hasattr(agent, "_get_node_rank") and agent._get_node_rank()
+        if call["exit_code"] != _FAILED or is_follower or self._is_off:
             return call.proceed()
         from agent_torch.plugin.refusals import conclude
 
@@ -142,6 +145,8 @@ class Hooks:
 
     def install(self, call: Call) -> Any:
         """Not reached on a cache hit, so there the next three hooks have nothing to do."""
+        if self.rehearsal:
+            self.rehearsal.agent_installs = True
         if not self.task:
             return call.proceed()
         from agent_torch.plugin.installation import Installation
@@ -204,9 +209,12 @@ class Hooks:
     def replace_back(self, call: Call) -> Any:
         """Follows a build and a cache hit alike."""
         freeze = call.proceed()
-        if self.task and self.task.was_restored and not self.task.was_built:
+        if not self.task:
+            return freeze
+        if self.task.was_restored and not self.task.was_built:
             self.task.review_cached_venv()
-        return self.task.portable(freeze) if self.task else freeze
+        self.task.review_degraded_build()
+        return self.task.portable(freeze)
 
     def cache_venv(self, call: Call) -> Any:
         if not (self.task and self.task.was_built and call["self"].is_cached_enabled()):
@@ -219,6 +227,8 @@ class Hooks:
     def task_variables(self, call: Call) -> Any:
         """The last step before the task starts. The agent may ask twice."""
         variables = call.proceed()
+        if self.rehearsal:
+            self.rehearsal.of_image()
         if not self.task:
             return variables
         self.task.conclude()

@@ -13,14 +13,17 @@ from agent_torch.server.client import Client, verification
 from agent_torch.server.tasks import REFUSAL, REFUSED_TAG, Tasks
 from agent_torch.settings.layers import package_manager_section
 
+FINDINGS = "agent_torch_findings"
 
-def tasks_of(agent: Any, session: Any = None) -> Tasks:
+
+def tasks_of(agent: Any, session: Any = None, *, is_patient: bool = False) -> Tasks:
     """Call as the agent does, but not through its session, which retries a failing call for hours."""
     session = session or agent._session
     client = Client(
         url=str(session.host).rstrip("/"),
         headers=lambda: session.add_auth_headers({}),
         verify=verification(session.config.get("api.verify_certificate", None)),
+        is_patient=is_patient,
     )
     return Tasks(client, package_manager_section({"agent": session.config.get("agent", None)}))
 
@@ -40,7 +43,7 @@ def publish_build(
         "agent_torch_worker": worker or None,
         "agent_torch_build": ", ".join(f"{each.name} {each.version}" for each in stack) or None,
         "agent_torch_backend": str(backend) if backend else None,
-        "agent_torch_findings": " ".join(dict.fromkeys(codes)) or None,
+        FINDINGS: " ".join(dict.fromkeys(codes)) or None,
         REFUSAL: None,
     }
     with optional("record the build in the task"):

@@ -9,24 +9,44 @@ from typing import Any, Callable
 from agent_torch import pipeline
 from agent_torch.environment.site import interpreter_at
 from agent_torch.inputs.formats import read_file
-from agent_torch.model.errors import CheckError, NoBuildError
+from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError
 from agent_torch.model.line import Record
 from agent_torch.plan import summary
 from agent_torch.plugin.agent_installer import as_text, read_section
-from agent_torch.plugin.log import optional, say
+from agent_torch.plugin.log import TaskError, optional, say
 from agent_torch.plugin.outcome import publish_build
 from agent_torch.plugin.project_file import project_file_in
 from agent_torch.plugin.task import Task
 
 
 class Rehearsal:
+    """agent_installs: whether the agent has begun to build an environment."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
         self._seen: set[object] = set()
+        self.agent_installs = False
 
     def of_list(self, section: Any) -> None:
-        if text := as_text(section).strip():
+        text = as_text(section).strip()
+        # On a cache hit the agent comes by with every list of the task, the superseded ones too.
+        is_current = self.agent_installs or text == as_text(self._task.sections.get("pip")).strip()
+        if text and is_current:
             self._report(text, lambda: read_section(text, Path(self._task.agent.package_api.cwd or "")))
+
+    def of_image(self) -> None:
+        """Judge the torch that is there, if the agent has installed nothing."""
+        task = self._task
+        if self._seen or self.agent_installs:
+            return
+        self._seen.add(task)
+        with optional("tell what would be done"):
+            try:
+                task.judge_image()
+            except TaskError as failure:
+                self._report_refusal(failure.refusal or AgentTorchError(str(failure)))
+            else:
+                task.publish()
 
     def of_project(self, folder: Path) -> None:
         if path := project_file_in(folder):
@@ -43,8 +63,7 @@ class Rehearsal:
                 worker = task.worker(interpreter_at(self._python()))
                 plan = pipeline.rewrite(read(), worker, task.settings)
             except (NoBuildError, CheckError) as refusal:
-                say(f"report mode, so the agent goes on; this task would be refused: {refusal}")
-                publish_build(task.agent, task.id, "report", "", [], None, ["refused", *refusal.causes])
+                self._report_refusal(refusal)
                 return
             say(
                 "\n".join(["report mode, so the agent builds its own way; we would install:", *summary(plan)])
@@ -52,6 +71,10 @@ class Rehearsal:
             codes = [finding.code.value for finding in plan.findings]
             backend = plan.build.backend if plan.build else None
             publish_build(task.agent, task.id, "report", str(worker), plan.picks, backend, codes)
+
+    def _report_refusal(self, refusal: AgentTorchError) -> None:
+        say(f"report mode, so the agent goes on; this task would be refused: {refusal}")
+        publish_build(self._task.agent, self._task.id, "report", "", [], None, ["refused", *refusal.causes])
 
     def _python(self) -> str:
         return self._task.python if hasattr(self._task.agent.package_api, "bin") else sys.executable

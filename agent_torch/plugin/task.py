@@ -15,9 +15,10 @@ from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.interpreter import Interpreter
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, XLA
-from agent_torch.model.errors import AgentTorchError
+from agent_torch.model.errors import AgentTorchError, DriverError
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
+from agent_torch.model.requires import Need, installed_needs
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
@@ -141,25 +142,44 @@ class Task:
                 say(finding)
         self._verify()
 
+    def review_degraded_build(self) -> None:
+        """Refuse a task whose packages have brought torch to a worker with a broken driver."""
+        if not (self.is_degraded and self._torch):
+            return
+        with explained():
+            try:
+                self.worker(interpreter_at(self.python))
+            except DriverError:
+                # Not for a torch that an earlier task or the image has left.
+                listed = [Need(line.name) for line in self.asked if line.name]
+                needs = installed_needs(listed, self.installed, worker_for(self.settings, cpu_only=True))
+                if any(need.name == "torch" for need in needs):
+                    raise
+            except AgentTorchError:
+                # The build has reported it.
+                return
+
     def conclude(self) -> None:
         """Judge a torch that the agent has not installed, and tell the server what the task runs on."""
         if self._is_concluded:
             return
-        self._is_concluded = True
         if not (self.was_built or self.was_restored):
-            self._review_image()
+            self.judge_image()
+            self._verify_image()
+        # Only now: the agent swallows a refusal the first time that it asks, and must get it again.
+        self._is_concluded = True
+        self.publish()
+
+    def publish(self) -> None:
         with optional("record the build in the task"):
             torch = self.installed.get("torch")
             worker = str(self.worker(interpreter_at(self.python))) if torch else ""
             codes = [finding.code.value for finding in self.findings]
-            publish_build(
-                self.agent, self.id, "apply", worker, self._stack, torch.backend if torch else None, codes
-            )
+            backend = torch.backend if torch else None
+            publish_build(self.agent, self.id, self.settings.mode, worker, self._stack, backend, codes)
 
-    def _review_image(self) -> None:
-        torch = None
-        with optional("read the environment"):
-            torch = self.installed.get("torch")
+    def judge_image(self) -> None:
+        torch = self._torch
         if torch is None:
             return
         say(f"the agent installs nothing, so the task runs on the torch {torch.version} that is there")
@@ -168,7 +188,16 @@ class Task:
                 problem = f"torch {torch.version} does not fit this worker ({self.machine}): {reason}"
                 hint = "hint: use an image with a build for this worker, or a queue whose workers fit"
                 self.report(Code.IDLE_ACCELERATOR.warning(f"{problem}\n{hint}"))
-        self._verify()
+
+    def _verify_image(self) -> None:
+        if self._torch:
+            self._verify()
+
+    @functools.cached_property
+    def _torch(self) -> Installed | None:
+        with optional("read the environment"):
+            return self.installed.get("torch")
+        return None
 
     def _verify(self) -> None:
         if self.settings.verify:
@@ -218,8 +247,12 @@ class Task:
     def _asked(self) -> list[Line]:
         if self.was_built:
             return self.asked
-        requirements = getattr(self._record.script, "requirements", None) or {}
-        return read_section(as_text(requirements.get("pip")), None).flattened()
+        return read_section(as_text(self.sections.get("pip")), None).flattened()
+
+    @property
+    def sections(self) -> Mapping[str, Any]:
+        """The lists that the server holds for it."""
+        return getattr(self._record.script, "requirements", None) or {}
 
     @functools.cached_property
     def installed(self) -> Mapping[str, Installed]:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import time
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, TypeVar
 
 import attrs
 import requests
@@ -21,8 +21,11 @@ from agent_torch.settings import values
 
 _TIMEOUT = 20
 _RETRY_PAUSES = (0.2, 0.5, 1, 2)
+_PATIENT_PAUSES = (*_RETRY_PAUSES, 4, 8, 15, 30)
 _MAX_REPLY_BYTES = 64 * 1024 * 1024
 _SET_UP = "run `clearml-agent init`, or give --config a clearml.conf with an `api` block"
+
+_Result = TypeVar("_Result")
 
 
 class ServerBusy(InstallError):
@@ -37,11 +40,15 @@ class CallRefused(InputError):
 
 @attrs.frozen(kw_only=True)
 class Client:
-    """headers: gives those that authorise a call. verify: False, a CA bundle, or None for the usual ones."""
+    """headers: gives those that authorise a call. verify: False, a CA bundle, or None for the usual ones.
+
+    is_patient: whether ``insist`` goes on for a minute, and also while the server cannot be reached.
+    """
 
     url: str = attrs.field(repr=False)
     headers: Callable[[], Mapping[str, str]] = attrs.field(repr=False)
     verify: bool | str | None = None
+    is_patient: bool = False
 
     def call(self, endpoint: str, **body: Any) -> Mapping[str, Any]:
         """Raises InstallError if the server fails or cannot be reached, and InputError if it refuses."""
@@ -64,12 +71,16 @@ class Client:
 
     def insist(self, endpoint: str, **body: Any) -> Mapping[str, Any]:
         """Call, and again for some seconds while the server is busy. The call must bear repeating."""
-        for pause in _RETRY_PAUSES:
+        return self.retrying(lambda: self.call(endpoint, **body))
+
+    def retrying(self, action: Callable[[], _Result]) -> _Result:
+        passing = InstallError if self.is_patient else ServerBusy
+        for pause in _PATIENT_PAUSES if self.is_patient else _RETRY_PAUSES:
             try:
-                return self.call(endpoint, **body)
-            except ServerBusy:
+                return action()
+            except passing:
                 time.sleep(pause)
-        return self.call(endpoint, **body)
+        return action()
 
     def _post(self, endpoint: str, body: Mapping[str, Any]) -> tuple[int, Any]:
         options: dict[str, Any] = {"timeout": _TIMEOUT, "allow_redirects": False, "stream": True}

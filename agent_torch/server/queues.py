@@ -18,6 +18,7 @@ _PAGE_SIZE = 500
 _MAX_PAGES = 20
 _NOT_IN_THE_QUEUE = 703
 _IN_THE_QUEUE = 706
+_UNDER_WAY = ("queued", "in_progress")
 
 
 class Queue(NamedTuple):
@@ -39,6 +40,15 @@ class QueueEntry(NamedTuple):
 
     task: str
     added: str
+
+
+class TaskState(NamedTuple):
+    """``queue`` is the ID of the last that it was put in. All are empty for a task that is gone."""
+
+    status: str
+    reason: str
+    message: str
+    queue: str
 
 
 @attrs.frozen
@@ -75,8 +85,10 @@ class Queues:
         task = self.client.call("queues.peek_task", queue=queue).get("task")
         return str(task) if task else None
 
-    def entries(self, queue: str, limit: int) -> list[QueueEntry]:
-        reply = self.client.call("queues.get_by_id", queue=queue, max_task_entries=limit)
+    def entries(self, queue: str, limit: int | None = None) -> list[QueueEntry]:
+        reply = self.client.insist(
+            "queues.get_by_id", queue=queue, **({"max_task_entries": limit} if limit else {})
+        )
         rows = rows_at(reply, "queue.entries")[:limit]
         return [
             QueueEntry(str(value_at(row, "task.id") or row.get("task")), str(row.get("added")))
@@ -93,17 +105,48 @@ class Queues:
             return bool(self.client.call("queues.remove_task", queue=queue, task=task).get("removed"))
         return False
 
-    def put(self, queue: str, task: str, **status: str) -> bool:
-        """Enqueue a task. False if it is there already."""
+    def state_of(self, task: str) -> TaskState:
+        fields = ["status", "status_reason", "status_message", "execution.queue"]
+        reply = self.client.insist("tasks.get_all", id=[task], only_fields=fields, search_hidden=True)
+        row = next(iter(rows_at(reply, "tasks")), None)
+        return TaskState(*(str(value_at(row, field) or "") for field in fields))
+
+    def put(self, queue: str, task: str) -> bool:
+        """Enqueue a task, and again while the server is busy. False if it is there already."""
+        has_tried = False
+
+        def attempt() -> bool:
+            nonlocal has_tried
+            # Only the answer may have been lost, and then a worker may have the task by now.
+            if has_tried and (state := self.state_of(task)).queue == queue and state.status in _UNDER_WAY:
+                return True
+            has_tried = True
+            return self.put_once(queue, task)
+
+        return self.client.retrying(attempt)
+
+    def put_once(self, queue: str, task: str, **status: str) -> bool:
         with _unless(_IN_THE_QUEUE):
-            self.client.insist("tasks.enqueue", task=task, queue=queue, **status)
+            self.client.call("tasks.enqueue", task=task, queue=queue, **status)
             return True
         return False
+
+    def put_to_rest(self, task: str, **status: str) -> None:
+        """Make a started task one that can be enqueued: a draft, as a pipeline gives up on an aborted one."""
+        try:
+            self.client.insist("tasks.dequeue", task=task, new_status="created", **status)
+        except CallRefused:
+            # Older servers dequeue only what is queued.
+            self.client.insist("tasks.stopped", task=task, **status)
 
     def move_to_front(self, queue: str, task: str) -> None:
         """Move a task, unless a worker has taken it already."""
         with _unless(_NOT_IN_THE_QUEUE):
             self.client.insist("queues.move_task_to_front", queue=queue, task=task)
+
+    def move_forward(self, queue: str, task: str, places: int) -> None:
+        with _unless(_NOT_IN_THE_QUEUE):
+            self.client.call("queues.move_task_forward", queue=queue, task=task, count=places)
 
     def set_metadata(self, queue: str, key: str, value: str) -> None:
         item = {"key": key, "type": "str", "value": value}

@@ -39,9 +39,12 @@ def test_a_broken_driver_fails_only_the_tasks_that_list_torch(cluster, tmp_path)
     smi.chmod(0o755)
     for library in ("libcuda.so.1", "libnvidia-ml.so.1"):
         (tmp_path / library).touch()
-    daemon = cluster.daemon(path=[tmp_path], environ={"LD_LIBRARY_PATH": str(tmp_path)})
-    assert "warning" in said(daemon.run("plain"))
-    assert "driver" in said(daemon.run("torch==2.4.0", expect="failed")).lower()
+    # A daemon would leave the task in its queue.
+    agent = cluster.daemon(path=[tmp_path], environ={"LD_LIBRARY_PATH": str(tmp_path)}, started=False)
+    assert "warning" in said(agent.execute("plain"))
+    refused = agent.execute("torch==2.4.0", expect="failed")
+    assert "driver" in said(refused).lower()
+    assert "driver" in refused.status_message.lower()
 
 
 def test_an_agent_that_we_do_not_fit_is_not_patched_and_the_log_says_so(cluster, index, tmp_path):
