@@ -185,6 +185,9 @@ class Daemon:
         self._process.wait(timeout)
         return self.wait(task, expect)
 
+    def exit_status(self, timeout=60):
+        return self._process.wait(timeout)
+
     @property
     def has_crashed(self):
         return not self._is_dismissed and self._process.poll() is not None

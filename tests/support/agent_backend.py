@@ -184,6 +184,15 @@ class Backend:
         self._entries_with(request).move_to_end(request["task"], last=False)
         return {"position": 0}
 
+    def queues_move_task_forward(self, request):
+        entries = self._entries_with(request)
+        order = list(entries)
+        old = order.index(request["task"])
+        new = max(0, old - request.get("count", 1))
+        order.insert(new, order.pop(old))
+        self._entries[request["queue"]] = collections.OrderedDict((task, entries[task]) for task in order)
+        return {"position": new}
+
     def queues_add_or_update_metadata(self, request):
         items = request["metadata"]
         texts = [item.get(key) for item in items for key in ("key", "type", "value")]

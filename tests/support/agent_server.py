@@ -14,6 +14,7 @@ from pathlib import Path
 import attrs
 import requests
 
+from agent_torch.server.client import log_in
 from tests.support import tools
 from tests.support.agent_backend import API_VERSION, ApiError, Backend
 from tests.support.agent_task import Task
@@ -72,6 +73,7 @@ class RealServer:
         self.keys = keys
         self._token = None
         self._created = []
+        self._workers = set()
 
     @classmethod
     def from_environ(cls):
@@ -94,13 +96,17 @@ class RealServer:
         service, _, action = endpoint.partition(".")
         if action in ("create", "clone"):
             self._created.append((service, data["id"]))
+        elif service == "workers" and "worker" in request:
+            self._workers.add(request["worker"])
         return data
 
     def clean_up(self, workers):
-        for worker in workers:
+        for worker in {*workers, *self._workers}:
             self.answer("workers.unregister", {"worker": worker})
         for service, created in reversed(self._created):
-            self.answer(f"{service}.delete", {service[:-1]: created, "force": True})
+            # A test may have deleted it.
+            with contextlib.suppress(ApiError):
+                self.answer(f"{service}.delete", {service[:-1]: created, "force": True})
 
     def _data(self, endpoint, **options):
         reply = self.send("POST", f"/{endpoint}", **options)
@@ -149,6 +155,11 @@ class ApiServer(LoopbackServer):
             yield fault
         finally:
             self.faults.remove(fault)
+
+    def client(self):
+        """The plugin's own client, logged in."""
+        credentials = dict(zip(("access_key", "secret_key"), self.keys))
+        return log_in({"api": {"api_server": self.url, "credentials": credentials}})
 
     def queue_id(self, name):
         """The queue is created when it is first named."""

@@ -1,0 +1,91 @@
+"""What a daemon publishes of itself, and what others read from it."""
+
+import datetime
+
+import attrs
+import pytest
+
+from agent_torch.fleet.profiles import (
+    METADATA_PREFIX,
+    TAG_PREFIX,
+    id_of,
+    kind_in,
+    kind_tagged,
+    kinds_remembered,
+    profile_of,
+    remembered,
+)
+from agent_torch.model.findings import Code
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import CPU, backend_named
+from tests.support.agent_queue import kind_of
+
+KINDS = {
+    **{name: kind_of(name) for name in ("cpu", "t4", "rtx5090", "gh200", "mi300x")},
+    "switches": kind_of("t4", takes_task_settings=True, uses_images=True, leaves_tasks=False),
+    "pythons": kind_of("t4", pythons=frozenset({"3.8", "3.13"})),
+    "broken": kind_of("cpu", broken="the driver does not work"),
+    "lenient": kind_of("t4", Settings(nearest=True, nightly=True, mend=False, xla="on", xla_device="cpu")),
+    "strict": kind_of("t4", Settings(strict=True, fail_on=(Code.IDLE_ACCELERATOR, Code.VERSION_MOVED))),
+    "ceiling": kind_of("t4", Settings(cuda_ceiling=(11, 8), backend=backend_named("cu118"))),
+    "no cuda": kind_of("cpu", Settings(cuda_ceiling=(0, 0), backend=CPU)),
+}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_profile_reads_back_as_the_same_kind_with_the_same_id(name):
+    read = kind_tagged(["gpu", TAG_PREFIX + profile_of(KINDS[name])])
+    assert read == KINDS[name]
+    assert id_of(read) == id_of(KINDS[name])
+
+
+def test_kinds_that_differ_have_different_ids():
+    assert len(set(map(id_of, KINDS.values()))) == len(KINDS)
+
+
+def test_no_address_or_path_is_published():
+    url = "https://user:secret@mirror.example/whl"
+    settings = Settings(
+        index_url=(url,),
+        extra_index_url=(url,),
+        extension_indexes=(url,),
+        find_links=(url,),
+        storage_url=url,
+        extensions_url=url,
+        **dict.fromkeys(("worker", "table", "cache_dir"), "/home/secret"),
+    )
+    kind = kind_of("t4", settings)
+    kind = attrs.evolve(kind, worker=attrs.evolve(kind.worker, sources={"driver": "/home/secret"}))
+    assert profile_of(kind) == profile_of(kind_of("t4"))
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        "",
+        "[]",
+        "null",
+        "{}",
+        '{"worker": 1}',
+        '{"worker": {"os": "plan9"}}',
+        pytest.param("[" * 5000, id="deep"),
+    ],
+)
+def test_a_profile_that_cannot_be_read_is_no_kind(profile):
+    assert kind_in(profile) is None
+
+
+def test_keys_of_a_later_release_are_passed_over():
+    profile = profile_of(KINDS["t4"]).replace("{", '{"novel":1,"settings":{"novel":2},', 1)
+    assert kind_in(profile) == KINDS["t4"]
+
+
+def test_a_queue_forgets_a_kind_that_was_last_seen_a_week_before_the_others():
+    last = datetime.date(2025, 3, 10)
+    ages = {"t4": 0, "rtx5090": 6, "gh200": 7, "broken": 0}
+    metadata = {
+        METADATA_PREFIX + name: remembered(KINDS[name], last - datetime.timedelta(days=age))
+        for name, age in ages.items()
+    }
+    metadata.update({"owner": "someone", METADATA_PREFIX + "odd": "no date"})
+    assert kinds_remembered(metadata) == [KINDS["t4"], KINDS["rtx5090"]]

@@ -1,0 +1,277 @@
+"""Real daemons of different kinds share queues. A T4 runs torch 2.6.0, and an RTX 5090 has no build of it.
+
+These tests know the server only by its API. They run against the stand-in, or against the server that
+CLEARML_API_HOST, CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY name, where they delete what they create.
+"""
+
+import re
+import time
+import uuid
+
+import pytest
+
+from agent_torch import __version__
+from agent_torch.fleet.live import live_fleet
+from agent_torch.server.queues import Queues
+from tests.plugin.conftest import said
+from tests.support.agent import AGENTS, Cluster
+from tests.support.agent_queue import NEW_TORCH, OLD_TORCH
+from tests.support.agent_server import PLUGIN, RealServer
+from tests.support.agent_wheels import publish_releases
+
+ENDED = ("completed", "failed", "stopped")
+# For a worker whose builds a test is not about.
+NO_BUILD = {"CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL": "1"}
+
+# Each run leaves a line in the journal. A task whose ``hold`` file exists then stays running.
+PROGRAM = """\
+import os, time
+with open({journal!r}, "a") as journal:
+    print({name!r}, os.environ["TEST_WORKER"], file=journal)
+while os.path.exists({hold!r}):
+    time.sleep(0.1)
+"""
+
+
+class Site:
+    """A cluster whose queues and workers have short names here, and names of their own on the server."""
+
+    def __init__(self, cluster):
+        self.cluster, self.server = cluster, cluster.server
+        self._suffix = uuid.uuid4().hex[:8]
+        self._journal = cluster.folder / "journal"
+        self._journal.touch()
+        self.daemons = {}
+
+    def named(self, name):
+        return f"{name}-{self._suffix}"
+
+    def daemon(self, name, queue="mixed", environ=None, **options):
+        """Start a daemon, described as the worker ``name`` unless the options say otherwise."""
+        options = {"worker": name, "environ": {"TEST_WORKER": name, **(environ or {})}, **options}
+        self.daemons[name] = self.cluster.daemon(self.named(queue), name=self.named(name), **options)
+        return self.daemons[name]
+
+    def wait_for_daemons(self):
+        """Until each has found its queue empty. By then it must have told the server what it is."""
+        self.until(lambda: all("No tasks in queue" in daemon.log for daemon in self.daemons.values()))
+
+    def task(self, name, requirements=OLD_TORCH, *, queue="mixed", held=False, **options):
+        hold = self.cluster.folder / f"hold-{name}"
+        if held:
+            hold.touch()
+        program = PROGRAM.format(journal=str(self._journal), name=name, hold=str(hold))
+        if queue is None:
+            return self.server.add_task(requirements, program, **options)
+        return self.server.enqueue(self.named(queue), requirements, program, **options)
+
+    def sweep(self, held=None):
+        return [self.task(f"trial{number}", held=number == held) for number in range(5)]
+
+    def release(self, name):
+        (self.cluster.folder / f"hold-{name}").unlink()
+
+    @property
+    def runs(self):
+        """Which task's program ran on which worker, in order."""
+        return [tuple(line.split()) for line in self._journal.read_text().splitlines()]
+
+    def takers(self, task):
+        """The workers that took it from a queue, in order."""
+        return re.findall(rf"pulled from \w+ by worker (\w+)-{self._suffix}", task.log)
+
+    def waiting(self, queue="mixed"):
+        return self.server.waiting(self.named(queue))
+
+    def finish(self, *tasks, expect="completed"):
+        for task in tasks:
+            self.until(lambda task=task: task.status in ENDED)
+            assert task.status == expect, f"{task.status_message}\n{task.log}"
+
+    def until(self, condition, timeout=180):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert not any(daemon.has_crashed for daemon in self.daemons.values()), self._logs()
+            assert time.monotonic() < deadline, self._logs()
+            time.sleep(0.2)
+
+    def _logs(self):
+        logs = {name: daemon.log.splitlines() for name, daemon in self.daemons.items()}
+        news = {name: [line for line in logs[name] if not line.startswith("No tasks")] for name in logs}
+        return "\n".join(line for name in news for line in [f"--- {name}", *news[name][-60:]])
+
+
+@pytest.fixture
+def site(index, tmp_path):
+    publish_releases(index)
+    with Cluster(index, tmp_path, RealServer.from_environ()) as cluster:
+        yield Site(cluster)
+    # Older agents cannot be told to skip their update check.
+    assert set(cluster.server.refused) <= {"updates.clear.ml:443"}
+
+
+def mixed_queue(site, t4_builds=False, **options):
+    t4 = site.daemon("t4", environ={} if t4_builds else NO_BUILD, **options)
+    rtx = site.daemon("rtx5090", **options)
+    site.wait_for_daemons()
+    return t4, rtx
+
+
+def assert_the_sweep_ran_on(workers, site, trials):
+    """Each trial once, and in order."""
+    site.finish(*trials)
+    assert site.runs == [(f"trial{number}", worker) for number, worker in enumerate(workers)]
+    assert [site.takers(trial) for trial in trials] == [[worker] for worker in workers]
+
+
+def has_left(daemon, task):
+    return f"leaving task {task.id}" in daemon.log
+
+
+def test_a_task_is_left_for_the_worker_that_can_run_it_and_shows_its_build(site):
+    """The one replay of the quick suite, which runs on every Python."""
+    t4, rtx = mixed_queue(site, t4_builds=True)
+    with t4.paused():
+        task = site.task("trial0")
+        site.until(lambda: has_left(rtx, task))
+    assert_the_sweep_ran_on(["t4"], site, [task])
+    assert task.runtime["agent_torch_build"] == f"torch {task.installed['torch']}"
+    assert f"agent-torch: {__version__} is active" in t4.log
+
+
+@pytest.mark.slow
+def test_five_trials_on_a_mixed_queue_all_complete_and_show_what_they_ran_on(site):
+    mirror = site.cluster.index.url.replace("//", "//me:hunter2@")
+    t4, rtx = mixed_queue(site, t4_builds=True, settings={"index_url": mirror})
+    trials = site.sweep()
+    assert_the_sweep_ran_on(["t4"] * 5, site, trials)
+    assert any(has_left(rtx, trial) for trial in trials)
+
+    # The first is built, and the last comes from the venv cache.
+    for trial in (trials[0], trials[-1]):
+        runtime = trial.runtime
+        assert (runtime["agent_torch_version"], runtime["agent_torch_mode"]) == (__version__, "apply")
+        assert "535.183.01" in runtime["agent_torch_worker"]
+        assert runtime["agent_torch_build"] == f"torch {trial.installed['torch']}"
+        assert trial.installed["torch"] == f"2.6.0+{runtime['agent_torch_backend']}"
+        assert "_exec_agent_hostname" in runtime, "the agent's own properties are lost"
+    assert "hunter2" not in repr(site.server.calls)
+
+    fleet = live_fleet(Queues(site.server.client()))
+    assert fleet.queues[site.named("mixed")] == (rtx.name, t4.name)
+    assert [fleet.workers[each.name].worker.devices for each in (t4, rtx)] == [("7.5",), ("12.0",)]
+
+
+@pytest.mark.slow
+def test_five_trials_complete_though_each_daemon_is_killed_half_way(site):
+    t4, rtx = mixed_queue(site)
+    trials = [site.task("trial0"), site.task("trial1")]
+    site.finish(*trials)
+    t4.stop()
+    trials += [site.task(f"trial{number}") for number in (2, 3, 4)]
+    site.until(lambda: has_left(rtx, trials[2]))
+    rtx.stop()
+    assert site.waiting() == [trial.id for trial in trials[2:]]
+
+    site.daemon("spare", worker="t4", environ=NO_BUILD)
+    assert_the_sweep_ran_on(["t4"] * 2 + ["spare"] * 3, site, trials)
+
+
+@pytest.mark.slow
+def test_a_task_whose_worker_has_gone_fails_with_the_cause_and_a_queue_that_can_run_it(site):
+    site.daemon("retired", "old", worker="t4")
+    t4, rtx = mixed_queue(site)
+    site.daemons["retired"].shut_down()
+    t4.stop()
+    task = site.task("orphan")
+    site.until(lambda: has_left(rtx, task))
+    # In place of two minutes without a report.
+    site.server.call("workers.unregister", worker=t4.name)
+    site.finish(task, expect="failed")
+
+    assert (site.takers(task), site.runs) == (["rtx5090"], [])
+    assert task.field("status_reason") == "refused by agent-torch"
+    assert task.field("tags") == ["agent-torch:refused"]
+    assert task.runtime["agent_torch_findings"].startswith("refused ")
+    for text in (task.status_message, said(task)):
+        assert "torch==2.6.0" in text
+        assert "compute capability 12.0" in text
+        assert site.named("old") in text
+        assert site.named("mixed") not in text
+        # Its owner has the web UI, and no command line.
+        assert "Installed Packages" in text
+        assert not re.search(r" --\w", text)
+
+
+@pytest.mark.slow
+def test_five_trials_complete_on_a_server_that_answers_500(site):
+    with site.server.failing(share=0.25, user_agent=PLUGIN) as fault:
+        mixed_queue(site)
+        trials = site.sweep(held=3)
+        site.until(lambda: len(site.runs) == 4)
+    assert {"queues.peek_task", "tasks.get_all"} <= set(fault.hits)
+    with site.server.failing("tasks.edit", user_agent=PLUGIN):
+        site.release("trial3")
+        assert_the_sweep_ran_on(["t4"] * 5, site, trials)
+    assert "warning: could not record the build in the task" in said(trials[4])
+
+
+@pytest.mark.slow
+def test_five_trials_are_left_to_a_daemon_without_the_plugin(site):
+    site.daemon("stock", plugin=False, environ=NO_BUILD)
+    rtx = site.daemon("rtx5090")
+    site.wait_for_daemons()
+    trials = site.sweep()
+    assert_the_sweep_ran_on(["stock"] * 5, site, trials)
+    assert any(has_left(rtx, trial) for trial in trials)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", AGENTS)
+def test_a_refusal_that_only_the_build_finds_is_handed_back_to_its_place(site, version):
+    t4, rtx = mixed_queue(site, version=version)
+    with t4.paused():
+        first = site.task("first")
+        hidden = site.task("hidden", "", repository={"requirements.txt": OLD_TORCH})
+        last = site.task("last")
+        site.until(lambda: "waits for a worker that can" in hidden.log)
+        assert site.waiting() == [first.id, hidden.id, last.id]
+        for task in (first, last):
+            site.server.call("tasks.dequeue", task=task.id)
+
+    site.finish(hidden)
+    assert (site.takers(hidden), site.runs) == (["rtx5090", "t4"], [("hidden", "t4")])
+    assert hidden.runtime["agent_torch_hand_backs"] == "1"
+    assert "agent_torch_findings" not in hidden.runtime
+    assert "agent-torch: warning" not in rtx.log
+
+
+@pytest.mark.slow
+def test_on_refusal_may_move_a_task_to_a_queue_whose_worker_then_fails_it_at_once(site):
+    """The T4 could run it, but nobody who has ``on_refusal: fail`` waits for that."""
+    t4 = site.daemon("t4", "second")
+    site.daemon("failing", "second", worker="rtx5090", settings={"on_refusal": "fail"})
+    site.daemon("rtx5090", "first", settings={"on_refusal": f"queue:{site.named('second')}"})
+    site.wait_for_daemons()
+    with t4.paused():
+        task = site.task("moved", queue="first")
+        site.finish(task, expect="failed")
+    assert site.takers(task) == ["rtx5090", "failing"]
+    assert "torch==2.6.0" in task.status_message
+
+
+@pytest.mark.slow
+def test_a_broken_driver_does_not_drain_its_queue(site, tmp_path):
+    smi = tmp_path / "nvidia-smi"
+    smi.write_text("#!/bin/sh\necho 'Failed to initialize NVML: Driver/library version mismatch'\nexit 18\n")
+    smi.chmod(0o755)
+    for library in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        (tmp_path / library).touch()
+    site.daemon("broken", worker=None, path=[tmp_path], environ={"LD_LIBRARY_PATH": str(tmp_path)})
+
+    listed, unlisted = site.task("listed", NEW_TORCH), site.task("unlisted", "trainer")
+    site.finish(site.task("no-torch", "plain"))
+    assert site.runs == [("no-torch", "broken")]
+    assert site.waiting() == [listed.id, unlisted.id]
+    assert (site.takers(listed), site.takers(unlisted)) == ([], ["broken"])
+    assert unlisted.record == ["trainer"]
