@@ -69,7 +69,7 @@ def options_for(python):
     return {"plugin": False, "registries": True, "worker": "cpu", "environ": environ}
 
 
-def test_in_docker_mode_the_example_activates_the_plugin(cluster, container_python, example, tmp_path):
+def docker_daemon(cluster, container_python, example, tmp_path, **options):
     docker = container_python.with_name("docker")
     docker.write_text(DOCKER)
     docker.chmod(0o755)
@@ -79,14 +79,27 @@ def test_in_docker_mode_the_example_activates_the_plugin(cluster, container_pyth
         "disable_ssh_mount": True,
         "docker_internal_mounts": {name: str(tmp_path / name) for name in mounts},
     }
-    daemon = cluster.daemon(
+    return cluster.daemon(
         config=f"{example}\nagent: {json.dumps(config)}",
         arguments=["--force-current-version", "--docker", "image"],
-        **options_for(container_python),
+        **{**options_for(container_python), **options},
     )
+
+
+def test_in_docker_mode_the_example_activates_the_plugin(cluster, container_python, example, tmp_path):
+    daemon = docker_daemon(cluster, container_python, example, tmp_path)
     task = daemon.run("torch==2.4.0", binary="python", timeout=600)
     assert task.installed["torch"] == "2.4.0+cpu"
     assert "torch==2.4.0" in pins(task)
+
+
+def test_where_the_plugin_is_required_a_failed_install_fails_the_task(cluster, container_python, tmp_path):
+    example = (ROOT / "configs" / "docker-required.conf").read_text()
+    example = example.replace("/opt/agent-torch", str(tmp_path / "no-wheels"))
+    daemon = docker_daemon(cluster, container_python, example, tmp_path, registries=False)
+    task = daemon.run("torch==2.4.0", binary="python", expect="failed")
+    assert "agent-torch: error: not installed in this container" in task.log.splitlines()
+    assert "Process failed, exit code 1" in task.log
 
 
 def test_on_kubernetes_the_same_line_does(cluster, container_python, example):
