@@ -37,7 +37,7 @@ def main():
         with Index(0) as index:
             scaled = scale.compare(workload, index, args.turns)
         pth_seconds = in_agent.pth_seconds(workload)
-        scripts = {name: _script(name) for name in ("fleet", "download")}
+        scripts = {name: _script(name) for name in ("fleet", "routing", "download")}
 
     blocks = {
         "targets": report.targets(compared, agent, pth_seconds, scaled),
@@ -58,7 +58,7 @@ def main():
 
 
 def _script(name):
-    """These two also run by themselves, and exit with 1 where they miss their limit."""
+    """These also run by themselves, and exit with 1 where they miss their limit."""
     path = f"benchmarks/{name}.py"
     progress(path)
     done = subprocess.run([sys.executable, path], cwd=ROOT, stdout=subprocess.PIPE, text=True)
