@@ -2,6 +2,16 @@
 
 A wheel appears under its name only when it is whole and verified, so reading one takes no lock and works
 on a read-only disk. Downloading, unpacking, linking or evicting an entry takes that entry's lock.
+
+    KEY.lock
+    KEY/cu126/torch-....whl
+    KEY/partial          a download that has not finished
+    KEY/receipt.json     for a wheel without a hash: what was received
+    KEY/verified         the file's state when its hash was last right; its time is the last use
+    KEY/unpacked-1-ID/   uv's cache of this wheel, a linked tree for each Python, and their seal
+
+KEY comes from the wheel's hash, name and back end, or without a hash from its URL. ID stands for the wheel's
+path and uv's release; the copy of another ID goes after a day without use, or for room.
 """
 
 from __future__ import annotations
