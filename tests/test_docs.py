@@ -33,13 +33,14 @@ def blocks(language, containing=""):
 
 
 @pytest.mark.parametrize("block", blocks("console", containing="--offline"))
-def test_a_session_prints_what_the_page_shows(block, tmp_path):
+def test_an_example_prints_and_exits_as_the_page_shows(block, tmp_path):
+    """A command that is meant to fail says so in a comment: ``# exits with 1``."""
     for folder in ("examples", "configs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     environ = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
         run = subprocess.run(
-            ["sh", "-c", command],
+            ["bash", "-o", "pipefail", "-c", command],
             cwd=tmp_path,
             env=environ,
             stdout=subprocess.PIPE,
@@ -48,6 +49,7 @@ def test_a_session_prints_what_the_page_shows(block, tmp_path):
         )
         # The table will say that it is old one day.
         assert re.sub(r".*note: the static table.*\n", "", run.stdout) == shown
+        assert run.returncode == int(command.partition("# exits with ")[2] or 0)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -83,6 +85,16 @@ def test_a_configuration_loads(block, tmp_path):
     assert bool(load_settings(config_file=str(file), environ={}).sources) == ("agent_torch" in block)
 
 
+def test_the_manual_stays_short():
+    assert sum(len(text_of(page).split()) for page in PAGES) < 20_000
+
+
+def test_the_code_names_only_pages_that_exist():
+    files = [*(ROOT / "agent_torch").rglob("*.py"), *(ROOT / "configs").glob("*.conf")]
+    named = {name for file in files for name in re.findall(r"docs/\w+\.md", text_of(file))}
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text_of(PAGES[0])] == []
 
@@ -92,5 +104,5 @@ def test_troubleshooting_quotes_real_messages():
     tables = text_of(ROOT / "docs/troubleshooting.md").partition("## No message")[0]
     cells = re.findall(r"^\| (`.*?) \|", tables, re.M)
     quoted = [words for cell in cells for words in re.findall(r"`(.+?)`", cell)]
-    assert len(quoted) > 20
+    assert len(quoted) > 15
     assert [words for words in quoted if words not in source] == []

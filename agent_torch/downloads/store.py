@@ -1,6 +1,6 @@
 """The stack's wheels, kept for all the tasks of a machine: downloaded once, unpacked once, and linked.
 
-docs/store.md has the layout and the rules. The store fails no build that the installer could do alone.
+docs/installing.md has the rules. The store fails no build that the installer could do alone.
 """
 
 from __future__ import annotations

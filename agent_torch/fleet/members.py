@@ -1,4 +1,4 @@
-"""The fleet file: which workers there are, and which queues they serve. docs/fleets.md has the format."""
+"""The fleet file: which workers there are, and which queues they serve. docs/workers.md has the format."""
 
 from __future__ import annotations
 

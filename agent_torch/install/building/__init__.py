@@ -1,1 +1,1 @@
-"""Source builds against the chosen torch. docs/building.md has the rules, and ``build_stage`` the steps."""
+"""Source builds against the chosen torch. docs/compiled.md has the rules, and ``build_stage`` the steps."""
