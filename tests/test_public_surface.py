@@ -214,7 +214,7 @@ def test_the_json_of_a_tasks_queue_and_of_an_audit(printed, tmp_path):
         "format error": refused,
         "message hints causes": refused["error"],
         "format runs groups": audit,
-        "tasks matrix error": audit["groups"][0],
+        "tasks verdict workers queues causes error": audit["groups"][0],
         "runs verdict remarks worker backend xla_device packages warnings notes findings error": worker,
         "code level message": worker["findings"][0],
         "runs verdict workers undescribed": matrix["queues"]["gpu"],

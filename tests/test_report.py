@@ -109,6 +109,15 @@ def test_a_bug_of_ours_is_reported(report, monkeypatch):
     assert result.status == 4 and "KeyError" in result.out and "cli/report.py:" in result.out
 
 
+def test_an_interruption_removes_the_environment(report, monkeypatch):
+    def interrupt(python):
+        assert os.path.exists(python)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("agent_torch.cli.report.installer_for", interrupt)
+    assert report().status == 130
+
+
 def test_a_file_is_no_requirement(report):
     result = report("requirements.txt")
     assert (result.status, result.out) == (2, "") and "name packages" in result.err

@@ -11,7 +11,7 @@ from agent_torch.fleet.deployment import Deployment
 from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix, aligned
 from agent_torch.fleet.members import Fleet
 from agent_torch.fleet.verdicts import Verdict
-from agent_torch.model.errors import InputError
+from agent_torch.model.errors import AgentTorchError, InputError
 from agent_torch.model.findings import abridged
 from agent_torch.server.tasks import Demands, ServerTask
 
@@ -36,16 +36,31 @@ class Audit:
         return groups
 
     def to_json(self) -> Mapping[str, Any]:
-        groups = []
-        for demands, tasks in self.groups().items():
-            answer = self.answers[demands]
-            is_read = isinstance(answer, Matrix)
-            outcome = {
-                "matrix": answer.to_json() if is_read else None,
-                "error": None if is_read else answer.to_json(),
-            }
-            groups.append({"tasks": [task.id for task in tasks], **outcome})
+        groups = [
+            {"tasks": [task.id for task in tasks], **_outcome_json(self.answers[demands])}
+            for demands, tasks in self.groups().items()
+        ]
         return {"format": MATRIX_FORMAT, "runs": self.runs_everywhere, "groups": groups}
+
+
+def _outcome_json(answer: Matrix | InputError) -> Mapping[str, Any]:
+    """Only the verdicts: whole matrices would take hundreds of megabytes for a large fleet."""
+    if isinstance(answer, InputError):
+        return {
+            "verdict": Verdict.UNKNOWN,
+            "workers": {},
+            "queues": {},
+            "causes": [],
+            "error": answer.to_json(),
+        }
+    refusals = (each for each in answer.answers.values() if isinstance(each, AgentTorchError))
+    return {
+        "verdict": answer.verdict,
+        "workers": answer.workers,
+        "queues": answer.queues,
+        "causes": sorted({cause for refusal in refusals for cause in refusal.causes}),
+        "error": None,
+    }
 
 
 def audit(deployment: Deployment, tasks: Sequence[ServerTask], fleet: Fleet, *, check: bool) -> Audit:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import textwrap
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -33,13 +34,18 @@ _NAMES_SHOWN = 3
 _SOURCES = {Source.PYPI: " (PyPI)", Source.OWN: " (yours)", Source.BUILD: " (source)"}
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, slots=False)
 class Matrix:
     """A fleet's answers to one list. ``verdict``, ``workers``, ``queues`` and ``to_json`` are public."""
 
     fleet: Fleet
     answers: Mapping[Kind, Answer]
-    newest: Common | None
+    find_newest: Callable[[], Common | None]
+
+    @functools.cached_property
+    def newest(self) -> Common | None:
+        """It takes longer than the answers, and an audit does without."""
+        return self.find_newest()
 
     @property
     def verdict(self) -> Verdict:
@@ -106,7 +112,7 @@ def build_matrix(
     answers = {kind: answer_for(record, kind, settings, catalog) for kind in fleet.kinds}
     if check:
         answers.update(_checked(answers, settings, catalog))
-    return Matrix(fleet, answers, newest_on_all(answers, record, settings, catalog))
+    return Matrix(fleet, answers, functools.partial(newest_on_all, answers, record, settings, catalog))
 
 
 def answer_for(record: Record, kind: Kind, settings: Settings, catalog: Catalog) -> Answer:

@@ -154,7 +154,9 @@ def test_an_audit_groups_a_projects_tasks_and_goes_on_after_a_bad_one(mixed, cli
     groups = {frozenset(group["tasks"]): group for group in result.json["groups"]}
     assert (result.status, set(groups)) == (1, set(map(frozenset, [alike, [bad], [newer]])))
     assert "cannot read" in groups[frozenset([bad])]["error"]["message"]
-    assert groups[frozenset([newer])]["matrix"]["runs"]
+    assert groups[frozenset([newer])]["verdict"] == "runs"
+    refused = groups[frozenset(alike)]
+    assert (refused["workers"], refused["causes"]) == ({"l4-1": "runs", "rtx-1": "refused"}, ["kernels"])
     assert len(set(origin.requests)) == len(origin.requests)
     assert "runs: mixed, small; refused: large" in cli("matrix", "--project", "team/vision (2)").out
 
