@@ -166,8 +166,7 @@ def use_an_environment(index):
     plan = printed(f"install in.txt {options} --nearest --strict --explain", f"{PLAN} variables")
     assert plan["packages"][0]["version"] == "2.5.1+cpu"
     assert list(Path("env").glob("lib/*/site-packages/torch-2.5.1+cpu.dist-info"))
-    # This PyPI has no runtime.
-    assert command(f"xla install {options} --offline --json", 3, AGENT_TORCH_XLA_DEVICE="cpu") == ""
+    command(f"xla install {options} --offline --strict --json", 1, AGENT_TORCH_XLA_DEVICE="cuda")
 
     report = printed(
         f"doctor {python} --config clearml.conf", "ok worker findings", 1, AGENT_TORCH_WORKER="cpu"
