@@ -292,6 +292,7 @@ class Backend:
                 raise ApiError(706, "Failed adding task to queue since task is already queued")
         except ApiError:
             task.update(status=before, status_reason="failed enqueueing", status_message="")
+            task.pop("enqueue_status", None)
             raise
         self._leave_queues(task)
         self._entries[queue][task["id"]] = _now()
@@ -326,6 +327,8 @@ class Backend:
         fields.update({key: request.get(key) or "" for key in ("status_reason", "status_message")})
         fields.update(status=status, status_changed=_now(), last_update=_now())
         task.update(fields)
+        for key in [key for key in fields if fields[key] is None]:
+            del task[key]
         return {"updated": 1, "fields": fields}
 
     def _task(self, request):
