@@ -14,6 +14,7 @@ from typing import IO, Any, Mapping, Sequence
 
 import attrs
 
+from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 
 # Start-up files and native libraries print too, so our scripts mark the lines that are answers.
@@ -50,7 +51,7 @@ class Outcome:
         if self.status < 0:
             ending = f"crashed ({signal.strsignal(-self.status)})"
         lines = self.stderr.strip().splitlines()
-        return f"{ending}: {lines[-1].strip()[:300]}" if lines else ending
+        return f"{ending}: {excerpt(lines[-1].strip(), 300)}" if lines else ending
 
 
 class Running:

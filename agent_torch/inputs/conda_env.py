@@ -14,6 +14,7 @@ from agent_torch.facts.conda import Counterpart, counterpart
 from agent_torch.inputs.project_lines import named_line
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.inputs.sections import Section
+from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document
@@ -104,7 +105,7 @@ def _spec(text: str, origin: str) -> _Spec:
     found = _SPEC.fullmatch(text)
     if not found:
         raise InputError(
-            f"{origin}: cannot read the conda package `{text[:200]}`", "write it like `numpy=1.26`"
+            f"{origin}: cannot read the conda package `{excerpt(text)}`", "write it like `numpy=1.26`"
         )
     rest = re.sub(r"([<>=!~,|])\s+|\s+(?=[,|])", r"\1", found["rest"].strip())
     version, _, build = re.sub(r"(?<=[\w*])=", " ", rest, count=1).partition(" ")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agent_torch.inputs.requirements_txt import read_requirements_txt
+from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
 from agent_torch.model.line import Document, Line, Record
@@ -92,14 +93,15 @@ def read_document(
         if syntax := syntax_of(line.code):
             kind = "a project or lock file" if syntax is Syntax.TOML else "a conda environment export"
             raise InputError(
-                f"{line.location}: this is {kind}, not pip requirements: {line.code[:80]}",
+                f"{line.location}: this is {kind}, not pip requirements: {excerpt(line.code, 80)}",
                 "pip cannot read it here; give that file to agent-torch by itself",
             )
     # One bad line among good ones is the installer's to report.
     foreign = [line for line in lines if _is_foreign(line)]
     if foreign and (lines[0].code.startswith(("{", "[", "<")) or len(foreign) > max(1, len(lines) / 2)):
         raise InputError(
-            f"{foreign[0].location}: this is not a list of requirements: {foreign[0].code[:80]}", _FORMATS
+            f"{foreign[0].location}: this is not a list of requirements: {excerpt(foreign[0].code, 80)}",
+            _FORMATS,
         )
     return document
 

@@ -16,6 +16,7 @@ from agent_torch.inputs.project_lines import (
     with_marker,
 )
 from agent_torch.inputs.sections import Section
+from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Finding
 from agent_torch.model.line import Line
@@ -89,7 +90,9 @@ def _choices(constraint: str) -> list[str]:
 
 def _clauses(constraint: str, origin: str) -> Iterator[tuple[str, str]]:
     if _CLAUSE.sub("", constraint):
-        raise InputError(f"{origin}: cannot read the constraint `{constraint[:200]}`", "write it like `^2.5`")
+        raise InputError(
+            f"{origin}: cannot read the constraint `{excerpt(constraint)}`", "write it like `^2.5`"
+        )
     for operator, version in _CLAUSE.findall(constraint):
         if version == "*":
             continue

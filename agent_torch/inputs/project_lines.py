@@ -13,7 +13,7 @@ import attrs
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import path_at
 from agent_torch.inputs.sections import Section
-from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, Option, requirement_line
@@ -28,7 +28,7 @@ def read_requirement(text: str, origin: str) -> Line:
     line = parse_line(text, Line(text=text, location=origin))
     if not line.name or line.options or not (line.url or line.allowed):
         raise InputError(
-            f"{origin}: cannot read the requirement `{text[:200]}`", "write it like `numpy>=1.26`"
+            f"{origin}: cannot read the requirement `{excerpt(text)}`", "write it like `numpy>=1.26`"
         )
     return line
 
@@ -52,7 +52,7 @@ def source_line(
     options: Sequence[Option] = (),
 ) -> Line:
     """The line for a URL, or for a path that starts at ``folder``."""
-    name = named_line(name, "", hide_credentials(source)[:200], extras=extras).name or name
+    name = named_line(name, "", excerpt(source), extras=extras).name or name
     path = path_at(source)
     if path is None:
         return requirement_line(

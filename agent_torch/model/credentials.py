@@ -39,6 +39,11 @@ def hide_credentials(text: str) -> str:
     return _QUERY.sub(_starred_query, _AFTER_SCHEME.sub(_starred_login, text))
 
 
+def excerpt(text: str, length: int = 200) -> str:
+    """The start of a text, for a message. Secrets go first: a cut before its ``@`` would disguise a login."""
+    return hide_credentials(text)[:length]
+
+
 def without_secrets(url: str) -> str:
     """A URL that may be stored. Variables stay, and so do switches such as ``?raw=true``."""
     login = user_info_in(url)

@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import attrs
 
-from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.server.client import Client, exactly, rows_at, value_at
 from agent_torch.settings.layers import VARIABLE_PREFIX
@@ -75,7 +75,7 @@ class Tasks:
         in_address = _IN_PAGE_ADDRESS.search(reference)
         task_id = in_address[1] if in_address else reference.strip()
         if not re.fullmatch(r"[\w-]{1,128}", task_id, re.ASCII):
-            shown = hide_credentials(task_id)[:80]
+            shown = excerpt(task_id, 80)
             raise InputError(f"{shown!r} is not a task ID", "copy the ID, or the address of the task's page")
         for task in self._read(self.client.insist("tasks.get_all", id=[task_id], **_QUERY)):
             return task

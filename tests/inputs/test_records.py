@@ -322,3 +322,18 @@ def test_conda_packages_by_url_and_under_other_names():
     ]
     text = "dependencies:\n" + "".join(f"  - {each}\n" for each in packages)
     assert lines_of(text) == ["numpy==1.26.4", "sentencepiece==0.2.0"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[project]\ndependencies = ["-e git+URL"]',
+        '[tool.poetry.dependencies]\ntool = "URL"',
+        "dependencies:\n  - +URL",
+        '{"index": "URL"}',
+    ],
+)
+def test_a_long_password_is_hidden_before_its_line_is_cut_short(text):
+    with pytest.raises(agent_torch.InputError) as error:
+        lines_of(text.replace("URL", f"https://me:{'hunter2' * 50}@files.test/tool"))
+    assert "hunter2" not in str(error.value)
