@@ -26,6 +26,8 @@ _FILE = re.compile(
 )
 # In pytorch's and conda-forge's build strings: py3.8_cuda10.2_cudnn7.6.5_0, py38_cu102, cuda120py311h1.
 _CUDA_BUILD = re.compile(r"(?<![a-z])cu(?:da)?(\d{1,2})\.?(\d)(?!\d)")
+# An option, a marker, a named URL or a checkout.
+_PIPS_ALONE = re.compile(r"^-|\s--|;|\s@|^git\+")
 _TOOLKITS = ("pytorch-cuda", "cudatoolkit", "cuda-version")
 _BY_PIP = "pypi"
 
@@ -54,9 +56,16 @@ def read_export(text: str, origin: str, folder: Path | None) -> Document:
     """Read what ``conda list`` prints: plain, with ``--export``, or with ``--explicit``."""
     specs = []
     for line in (each.strip() for each in text.splitlines()):
-        if line and not line.startswith(("#", "@")):
-            # The plain list has the channel in a fourth column.
-            specs.append(_spec(" ".join(line.partition(" #")[0].split()[:3]), origin))
+        if not line or line.startswith(("#", "@")):
+            continue
+        code = line.partition(" #")[0]
+        if _PIPS_ALONE.search(code):
+            raise InputError(
+                f"{origin} is a list of conda's, but this line is pip's: {excerpt(code)}",
+                "keep to one format, or put pip's lines in the `pip` list of an environment.yml",
+            )
+        # The plain list has the channel in a fourth column.
+        specs.append(_spec(" ".join(code.split()[:3]), origin))
     pip = [spec.name + spec.versions for spec in specs if spec.build.startswith(_BY_PIP)]
     return _document([spec for spec in specs if not spec.build.startswith(_BY_PIP)], pip, origin, folder)
 

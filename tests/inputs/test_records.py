@@ -337,3 +337,11 @@ def test_a_long_password_is_hidden_before_its_line_is_cut_short(text):
     with pytest.raises(agent_torch.InputError) as error:
         lines_of(text.replace("URL", f"https://me:{'hunter2' * 50}@files.test/tool"))
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "line", ["-r more.txt", "tool @ https://files.test/t.zip", "tool>=1 ; os_name != 'nt'"]
+)
+def test_pips_lines_in_a_conda_list_are_not_taken_for_condas_own_packages(line):
+    with pytest.raises(agent_torch.InputError, match="this line is pip's"):
+        lines_of(f"numpy=1.26.4=py311_0\n{line}\n")
