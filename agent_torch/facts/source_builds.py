@@ -19,6 +19,7 @@ class Recipe(NamedTuple):
     tools: requirements for the build.
     gb_per_job: the memory that one compiler may take.
     needs_gpu: whether it builds only against a CUDA or ROCm torch.
+    gpu_code_is_optional: whether it works on a GPU even if it was built without that GPU's compiler.
     same_minor: whether nvcc must have the minor version of torch's CUDA too.
     prefixes: how the names of its own variables start. Their values tell one build from another.
     variables: for ``any`` back end, and then for ``cuda`` or ``rocm``. A value may hold ``{jobs}``,
@@ -29,6 +30,7 @@ class Recipe(NamedTuple):
     tools: Sequence[str] = ()
     gb_per_job: float = 3
     needs_gpu: bool = False
+    gpu_code_is_optional: bool = False
     same_minor: bool = False
     prefixes: Sequence[str] = ()
     variables: Mapping[str, Mapping[str, str]] = {}

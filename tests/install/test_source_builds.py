@@ -230,6 +230,29 @@ def test_a_build_that_may_do_without_nvcc_gets_a_warning_and_is_not_kept(uv_env,
     assert len(ext.builds) == 2
 
 
+@pytest.mark.parametrize(("name", "switch"), [("detectron2", "FORCE_CUDA"), ("apex", "APEX_CUDA_EXT")])
+def test_a_known_package_that_works_without_gpu_code_needs_no_nvcc(
+    uv_env, tmp_path, monkeypatch, name, switch
+):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "gone"))
+    for tool in ("packaging", "ninja"):
+        add_package(uv_env.index, tool)
+    project = Project(tmp_path, name)
+    log = uv_env.install(f"{name} @ {project.write().as_uri()}\ntorch==2.8.0\n", worker="gpu")
+    assert "[idle-accelerator]" in log
+    assert switch not in project.builds[0]
+
+
+def test_a_release_without_compiled_code_is_built_without_any(uv_env, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "gone"))
+    for tool in ("packaging", "setuptools", "ninja"):
+        add_package(uv_env.index, tool)
+    mmcv = Project(tmp_path, "mmcv", "1.7.1")
+    mmcv.publish(uv_env.index)
+    assert "warning" not in uv_env.install("mmcv==1.7.1\ntorch==2.8.0\n", worker="gpu")
+    assert mmcv.builds[0].keys().isdisjoint(["MMCV_WITH_OPS", "FORCE_CUDA"])
+
+
 def test_cuda_code_is_refused_beside_a_cpu_torch_before_that_is_downloaded(uv_env, tmp_path):
     ext = Project(tmp_path, setup=CUDA_EXTENSION)
     assert "builds only against a CUDA or ROCm torch" in uv_env.install(f"{ext.write()}\n", status=1)

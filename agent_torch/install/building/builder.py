@@ -94,7 +94,9 @@ class Builder:
 
     @property
     def _recipe(self) -> Recipe:
-        return self.package.recipe or Recipe()
+        recipe = self.package.recipe or Recipe()
+        # Its variables would switch on the compiled code of another distribution of the same source.
+        return recipe._replace(variables={}) if self.package.is_pure else recipe
 
     @functools.cached_property
     def _key(self) -> str:
@@ -109,8 +111,10 @@ class Builder:
         return f"torch {self.release.public} ({', '.join(details)})"
 
     def _compilers(self, tree: SourceTree) -> Mapping[str, str] | CompilerError:
-        """The variables that name them. Raises CompilerError, or returns one that the build may survive."""
+        """Find the compilers, as variables. Raises CompilerError, or returns one that the build may survive."""
         package, toolchain = self.package, self.toolchain
+        if package.is_pure:
+            return {}
         must_use_gpu = self._recipe.needs_gpu or tree.always_calls("CUDAExtension")
         if must_use_gpu and not toolchain.vendor:
             raise CompilerError(
@@ -124,7 +128,7 @@ class Builder:
         try:
             return toolchain.gpu_compiler(package, self._recipe)
         except CompilerError as error:
-            if package.recipe or must_use_gpu:
+            if must_use_gpu or (package.recipe and not package.recipe.gpu_code_is_optional):
                 raise
             return error
 
@@ -156,12 +160,14 @@ class Builder:
     def _building(self, tree: SourceTree) -> Iterator[tuple[dict[str, str], bool]]:
         """Provide the tools. Yields the variables, and whether no compiler is lacking."""
         compilers, scratch = self._compilers(tree), Path(tempfile.mkdtemp(dir=self.installer.scratch))
-        variables = self.toolchain.variables(self._recipe, jobs_for(self._recipe.gb_per_job))
+        recipe, jobs = self._recipe, jobs_for(self._recipe.gb_per_job)
         if isinstance(compilers, CompilerError):
             message = f"{self.package} may get no GPU code, or fail to build: {compilers}"
             self.report(Code.IDLE_ACCELERATOR.warning(message))
+            # The recipe's variables would demand the GPU code.
+            variables = self.toolchain.variables(recipe._replace(variables={}), jobs)
         else:
-            variables.update(compilers)
+            variables = {**self.toolchain.variables(recipe, jobs), **compilers}
         self.report(f"building {self.package} for {self._target}, with MAX_JOBS={variables.get('MAX_JOBS')}")
         tools, started = scratch / "tools", time.monotonic()
         self._install_tools(tree, tools)

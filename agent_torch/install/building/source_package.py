@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from agent_torch.environment.interpreter import Interpreter
 from agent_torch.environment.programs import run
 from agent_torch.facts.source_builds import Recipe, project_in_repository, recipes
+from agent_torch.facts.stack import CHOSEN
 from agent_torch.inputs.locations import path_at
 from agent_torch.install.building.side_installer import SideInstaller
 from agent_torch.install.building.source_tree import SourceTree
@@ -72,6 +74,14 @@ class SourcePackage:
     @property
     def recipe(self) -> Recipe | None:
         return recipes().get(self.name or "")
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the facts say that this release has no compiled code."""
+        facts = CHOSEN.get(self.name or "")
+        if not (facts and facts.pure and self.version):
+            return False
+        return self.version in SpecifierSet(facts.pure)
 
     @functools.cached_property
     def tree(self) -> SourceTree | None:
