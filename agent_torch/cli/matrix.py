@@ -12,7 +12,8 @@ from agent_torch.cli.options import (
 )
 from agent_torch.cli.output import emit, emit_json
 from agent_torch.cli.subjects import Subject, add_subject_arguments, read_requirements
-from agent_torch.fleet.matrix import build_matrix, matrix_text
+from agent_torch.fleet.matrix import build_matrix
+from agent_torch.fleet.matrix_text import matrix_text
 from agent_torch.fleet.members import SERVER, Fleet
 
 

@@ -92,7 +92,7 @@ class Subject:
         pythons = frozenset([worker.python_name]) if has_its_python else None
         document, fleet = self.deployment.replay(task, Fleet({"": Kind(worker, own, pythons)}))
         (kind,) = fleet.kinds
-        for remark in filter(None, [kind.doubt, kind.note]):
+        for remark in kind.remarks:
             report(f"note: {remark}")
         return document, kind.worker, kind.settings(self.settings)
 

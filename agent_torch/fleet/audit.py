@@ -8,7 +8,8 @@ from typing import Any, Mapping, Sequence
 import attrs
 
 from agent_torch.fleet.deployment import Deployment
-from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix, aligned
+from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix
+from agent_torch.fleet.matrix_text import aligned
 from agent_torch.fleet.members import Fleet
 from agent_torch.fleet.verdicts import Verdict
 from agent_torch.model.errors import AgentTorchError, InputError

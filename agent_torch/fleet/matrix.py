@@ -1,37 +1,23 @@
-"""What each worker of a fleet would make of a requirements file, as JSON and as a table."""
+"""What each worker of a fleet would make of a record."""
 
 from __future__ import annotations
 
-import collections
 import functools
-import textwrap
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Mapping
 
 import attrs
 
 from agent_torch import pipeline
 from agent_torch.fleet.common_torch import Common, newest_on_all
 from agent_torch.fleet.members import Fleet, Kind
-from agent_torch.fleet.verdicts import Answer, Verdict, is_about_torch, verdict_on, worst
+from agent_torch.fleet.verdicts import Answer, Verdict, verdict_on, worst
 from agent_torch.index.catalog import Catalog
-from agent_torch.model.choice import Pick, Source
-from agent_torch.model.errors import AgentTorchError, CheckError, DriverError, NoBuildError
-from agent_torch.model.findings import Level, abridged
+from agent_torch.model.errors import CheckError, DriverError, NoBuildError
 from agent_torch.model.line import Record
 from agent_torch.model.settings import Settings
-from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
 
 MATRIX_FORMAT = 1
-
-_HEADINGS = ("WORKER", "MACHINE", "PYTHON", "VERDICT", "BUILD", "PACKAGES")
-_QUEUE_HEADINGS = {
-    Verdict.RUNS: "Queues that can",
-    Verdict.DEGRADED: "Queues that can, degraded",
-    Verdict.UNKNOWN: "Queues that may",
-}
-_NAMES_SHOWN = 3
-_SOURCES = {Source.PYPI: " (PyPI)", Source.OWN: " (yours)", Source.BUILD: " (source)"}
 
 
 @attrs.frozen(repr=False, slots=False)
@@ -44,7 +30,7 @@ class Matrix:
 
     @functools.cached_property
     def newest(self) -> Common | None:
-        """It takes longer than the answers, and an audit does without."""
+        """The newest torch that runs on all. It is found on demand, as that takes longer than the answers."""
         return self.find_newest()
 
     @property
@@ -141,7 +127,7 @@ def _checked(answers: Mapping[Kind, Answer], settings: Settings, catalog: Catalo
 
 def _answer_json(kind: Kind, answer: Answer) -> Mapping[str, Any]:
     """A plan or a refusal, with the same keys for both."""
-    judged = {"verdict": verdict_on(kind, answer).value, "remarks": _remarks(kind)}
+    judged = {"verdict": verdict_on(kind, answer).value, "remarks": kind.remarks}
     if isinstance(answer, Plan):
         return {"runs": True, **judged, **answer.outcome_json(), "error": None}
     return {
@@ -150,99 +136,3 @@ def _answer_json(kind: Kind, answer: Answer) -> Mapping[str, Any]:
         **Plan(worker=kind.worker).outcome_json(),
         "error": answer.to_json(),
     }
-
-
-def matrix_text(matrix: Matrix) -> str:
-    """A row for each worker. What is too long for a row becomes a numbered note, which workers share."""
-    notes: dict[str, int] = {}
-    cells = {}
-    for kind, answer in matrix.answers.items():
-        marks = "".join(
-            f" [{notes.setdefault(note, len(notes) + 1)}]" for note in (*_remarks(kind), *_notes(answer))
-        )
-        build, packages = _outcome(kind, answer)
-        python = kind.worker.python + "t" * kind.worker.free_threaded
-        cells[kind] = (_machine(kind.worker), python, verdict_on(kind, answer).value, build, packages + marks)
-    rows = [_HEADINGS, *((name, *cells[kind]) for name, kind in matrix.fleet.workers.items())]
-    paragraphs = [
-        aligned(rows),
-        "\n".join(f"[{number}] {textwrap.indent(note, '    ').lstrip()}" for note, number in notes.items()),
-        "\n".join(_conclusion(matrix)),
-    ]
-    return "\n\n".join(filter(None, paragraphs)) + "\n"
-
-
-def _machine(worker: Worker) -> str:
-    unusual = [part for part in (worker.os, worker.arch) if part not in ("linux", "x86_64")]
-    devices = list(dict.fromkeys(worker.devices))
-    hardware = [worker.accelerator, "+".join(devices)]
-    if worker.accelerator == "cuda" and devices:
-        hardware = [
-            " + ".join(worker.device_names.get(each, f"compute capability {each}") for each in devices)
-        ]
-    text = " ".join([*unusual, *hardware]).rstrip()
-    return f"{text}, driver {worker.driver.partition('.')[0]}" if worker.driver else text
-
-
-def _outcome(kind: Kind, answer: Answer) -> tuple[str, str]:
-    if isinstance(answer, AgentTorchError):
-        return "-", f"CANNOT RUN: {', '.join(answer.causes[:_NAMES_SHOWN])}".rstrip(": ")
-    if answer.choice is None:
-        return "-", "torch may be hidden" if verdict_on(
-            kind, answer
-        ) is Verdict.UNKNOWN else "nothing of the torch family"
-    return str(answer.choice.backend or "own"), ", ".join(map(_package, answer.choice.picks))
-
-
-def _package(pick: Pick) -> str:
-    return (f"{pick.name} {pick.version.public}" if pick.version else pick.name) + _SOURCES.get(
-        pick.source, ""
-    )
-
-
-def _remarks(kind: Kind) -> list[str]:
-    return list(filter(None, [kind.doubt, kind.note]))
-
-
-def _notes(answer: Answer) -> list[str]:
-    if isinstance(answer, AgentTorchError):
-        return [str(answer)]
-    return list(map(str, sorted(answer.findings, key=lambda finding: finding.level is Level.NOTE)))
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _conclusion(matrix: Matrix) -> Iterator[str]:
-    workers = matrix.workers
-    counts = collections.Counter(workers.values())
-    able = counts[Verdict.RUNS] + counts[Verdict.DEGRADED]
-    doubts = [f"{counts[Verdict.DEGRADED]} of them degraded"] * bool(counts[Verdict.DEGRADED])
-    doubts += [f"{counts[Verdict.UNKNOWN]} unknown"] * bool(counts[Verdict.UNKNOWN])
-    yield "; ".join([f"Workers that can run it: {able} of {len(workers)}", *doubts])
-    if any(isinstance(answer, Plan) and answer.may_hide_torch for answer in matrix.answers.values()):
-        yield "  hint: a package may need torch; list torch, or pass --check"
-    failing = {
-        queue: [name for name in members if not matrix.runs_on(name)]
-        for queue, members in matrix.fleet.queues.items()
-    }
-    by_queue = matrix.queues
-    for verdict, heading in _QUEUE_HEADINGS.items():
-        if queues := [queue for queue in by_queue if by_queue[queue] is verdict]:
-            yield f"{heading}: {', '.join(queues)}"
-    unable = [
-        queue if names == [queue] else f"{queue} ({abridged(names, _NAMES_SHOWN)})"
-        for queue, names in failing.items()
-        if by_queue[queue] is Verdict.REFUSED
-    ]
-    if unable:
-        yield f"Queues that cannot: {', '.join(unable)}"
-    if strangers := sorted({name for names in matrix.fleet.undescribed.values() for name in names}):
-        yield f"Workers without agent-torch: {abridged(strangers)}"
-    if matrix.newest:
-        yield f"Newest torch that runs on all: {' '.join(matrix.newest.pins)}"
-        yield from (f"  warning: {warning}" for warning in matrix.newest.warnings)
-    elif any(map(is_about_torch, matrix.answers.values())):
-        yield "No torch on the index runs on all of them"

@@ -53,6 +53,10 @@ class Kind:
     doubt: str = ""
     note: str = ""
 
+    @property
+    def remarks(self) -> list[str]:
+        return list(filter(None, [self.doubt, self.note]))
+
     def settings(self, shared: Settings) -> Settings:
         # The CUDA ceiling comes from this machine's variables, and says nothing of another.
         own: dict[str, Any] = {"cuda_ceiling": None, **dict(self.own_settings)}
