@@ -116,7 +116,7 @@ def _refuse_obstacles(entries: Sequence[Entry], worker: Worker) -> None:
     if lines:
         raise uninstallable(
             worker,
-            [f"{line.requirement} ({line.location}): {line.obstacle}" for line in lines],
+            [f"{line.cited}: {line.obstacle}" for line in lines],
             "lock the project for this kind of worker and Python too",
         )
 

@@ -87,7 +87,7 @@ class _Check:
         unavailable = {**outcome.unavailable, **self._absent(of_stack)}
         elsewhere = [line for line in unavailable if self._may_be_elsewhere(line, lines)]
         reasons = {**_unreadable(lines), **unavailable}
-        if refused := [f"{_shown(line)}: {reasons[line]}" for line in reasons if line not in elsewhere]:
+        if refused := [f"{line.cited}: {reasons[line]}" for line in reasons if line not in elsewhere]:
             raise uninstallable(plan.worker, refused, _HINT)
 
         unread = [line.name or line.requirement for line in lines if _is_unread(line)]
@@ -223,7 +223,3 @@ def _is_here(place: str) -> bool:
 
 def _user_of(pin: Line) -> str:
     return next((user for user in pin.via if not (user.startswith("-") or in_stack(user))), "a package")
-
-
-def _shown(line: Line) -> str:
-    return f"{line.requirement} ({line.location})" if line.location else line.requirement

@@ -12,7 +12,7 @@ from typing import Sequence
 
 from agent_torch import __version__
 from agent_torch.cli.output import report
-from agent_torch.model.errors import InputError, foreseen, unexpected
+from agent_torch.model.errors import BUG_STATUS, InputError, foreseen, unexpected
 
 COMMANDS = {
     "resolve": "rewrite a requirements file to the wheels that run on a worker",
@@ -27,7 +27,6 @@ COMMANDS = {
     "mirror": "download what a fleet needs into a static index",
     "table": "show or refresh the static wheel table",
 }
-_UNEXPECTED = 4
 # As shells report a program that a signal has ended.
 _SIGNALLED = 128
 _BROKEN_PIPE = 141
@@ -70,7 +69,7 @@ def _run(arguments: Sequence[str]) -> int:
     except Exception as error:  # noqa: BLE001 (the last resort: status 1 would mean that nothing runs here)
         known = foreseen(error)
         report(f"error: {known or unexpected(error)}")
-        return known.exit_status if known else _UNEXPECTED
+        return known.exit_status if known else BUG_STATUS
 
 
 def _warn_of_misspelt_variables() -> None:

@@ -24,7 +24,7 @@ from agent_torch.environment import programs
 from agent_torch.inputs.formats import read_document
 from agent_torch.install.installer import installer_for
 from agent_torch.install.session import InstallSession
-from agent_torch.model.errors import CheckError, InputError, InstallError, foreseen, unexpected
+from agent_torch.model.errors import BUG_STATUS, CheckError, InputError, InstallError, foreseen, unexpected
 from agent_torch.model.findings import Level
 from agent_torch.model.line import Document
 from agent_torch.model.settings import Settings
@@ -33,7 +33,6 @@ from agent_torch.net.trust import pip_settings
 from agent_torch.plan import Plan
 from agent_torch.worker import worker_for
 
-_UNEXPECTED = 4
 _VENV_SECONDS = 300.0
 _LINES_QUOTED = 12
 
@@ -158,7 +157,7 @@ class _Trial:
         self.results.append(
             Result(self._step, "failed", "\n".join([*quoted, str(known or unexpected(error))]))
         )
-        return known.exit_status if known else _UNEXPECTED
+        return known.exit_status if known else BUG_STATUS
 
 
 def _stack(plan: Plan) -> str:

@@ -11,6 +11,7 @@ from agent_torch.compat.elf import ElfError
 from agent_torch.compat.fatbin import merged, read_kernels
 from agent_torch.compat.hardware import check_hardware
 from agent_torch.doctor.examined import Examined, Result, Status
+from agent_torch.facts.source_builds import TARGET_VARIABLES
 from agent_torch.model.choice import Cause, Unfit
 from agent_torch.model.contents import Kernels
 from agent_torch.model.findings import enumerated
@@ -18,15 +19,13 @@ from agent_torch.model.versions import Backend
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 
-_TARGET_VARIABLES = {"cuda": "TORCH_CUDA_ARCH_LIST", "rocm": "PYTORCH_ROCM_ARCH"}
-
 
 def check_kernels(
     package: Installed, files: Sequence[Path], status: Status, environment: Examined
 ) -> Iterator[Result]:
     """Judge the files together: a package may keep each GPU's kernels in a file of their own."""
     backend, worker = environment.torch.backend, environment.worker
-    if not backend or backend.kind not in _TARGET_VARIABLES:
+    if not backend or backend.kind not in TARGET_VARIABLES:
         return
     if backend.kind != worker.accelerator or not worker.devices:
         return
@@ -50,7 +49,7 @@ def _judge(name: str, kernels: Kernels, status: Status, backend: Backend, enviro
         alone = {device: attrs.evolve(machine, devices=(device,)) for device in devices}
         return [device for device in devices if not _runs(usable, backend, alone[device], environment.torch)]
 
-    rebuild = f'build it again with {_TARGET_VARIABLES[backend.kind]}="{";".join(devices)}"'
+    rebuild = f'build it again with {TARGET_VARIABLES[backend.kind]}="{";".join(devices)}"'
     if lacking := unserved(attrs.evolve(worker, driver=None, driver_cuda=None)):
         gpus = f"compute capability {enumerated(lacking)}" if backend.kind == "cuda" else enumerated(lacking)
         message = f"{name} has no kernels for {gpus}, only {_described(kernels)}"

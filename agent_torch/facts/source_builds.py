@@ -8,6 +8,9 @@ from typing import Mapping, NamedTuple, Sequence
 
 from agent_torch.facts import read_facts
 
+# For each kind of back end, the variable that names the GPUs for which torch compiles an extension.
+TARGET_VARIABLES = {"cuda": "TORCH_CUDA_ARCH_LIST", "rocm": "PYTORCH_ROCM_ARCH"}
+
 # The host and the first two folders, in any spelling: https://HOST/A/B.git@v1, git@HOST:A/B, an archive.
 _REPOSITORY = re.compile(r"[/@]([\w-]+\.[\w.-]+)[/:]([\w.-]+)/([\w.-]+?)(?:\.git)?(?:[/@#?]|$)")
 

@@ -87,6 +87,11 @@ class Section:
 
 
 def parse_toml(text: str, origin: str) -> Section:
+    return Section(toml_values(text, origin), origin)
+
+
+def toml_values(text: str, origin: str) -> Mapping[str, Any]:
+    """Parse TOML within the limit on nesting. Raises InputError."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -95,7 +100,7 @@ def parse_toml(text: str, origin: str) -> Section:
     if _DEEP_KEY.search(text):
         raise _too_deep(origin)
     try:
-        return Section(tomllib.loads(text), origin)
+        return tomllib.loads(text)
     except RecursionError:
         raise _too_deep(origin) from None
     except ValueError as error:

@@ -42,7 +42,7 @@ def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
         needs = installed_needs(map(Need, installed), installed, plan.worker)
         rivals = [str(need) for need in needs if need.name == package.name and not need.admits(pin)]
         reason = abridged(rivals) or "a later install, or a setting of the installer's, has overruled it"
-        message = f"{line.requirement} ({line.location}) is installed as {package.version}: {reason}"
+        message = f"{line.cited} is installed as {package.version}: {reason}"
         yield Code.PIN_NOT_KEPT.warning(message)
 
 

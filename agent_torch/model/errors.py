@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from agent_torch.model.line import Document
     from agent_torch.model.requires import Need
 
+BUG_STATUS = 4
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

@@ -86,6 +86,11 @@ class Line:
         return " ".join(re.sub(r"--hash[= ]\s*\S+", "", self.code).split())
 
     @property
+    def cited(self) -> str:
+        """The requirement with its place in its file, for messages."""
+        return f"{self.requirement} ({self.location})" if self.location else self.requirement
+
+    @property
     def wheel(self) -> Wheel | None:
         return wheel_at(self.url.partition("#")[0]) if self.url else None
 

@@ -171,7 +171,7 @@ class Framework(Project):
         finding = None
         if variant.target == "cpu" and query.worker.accelerator != "cpu":
             finding = Code.IDLE_ACCELERATOR.warning(
-                f"{_shown(line)} has no variant for this worker, and will use the CPU"
+                f"{line.cited} has no variant for this worker, and will use the CPU"
             )
         # A name that only this variant has needs no cap to stay this variant.
         namesakes = [each for each in self._variants if each.name == variant.name]
@@ -188,7 +188,7 @@ class Framework(Project):
         return _Decision(fate, replace(line, new, reason, finding))
 
     def _dropped(self, query: Query, line: Line, reason: str) -> _Decision:
-        finding: Finding | None = Code.PACKAGE_DROPPED.warning(f"{_shown(line)} is left out: {reason}")
+        finding: Finding | None = Code.PACKAGE_DROPPED.warning(f"{line.cited} is left out: {reason}")
         # Without a plugin, such a framework computes on the CPU.
         if self._own_variants(line)[0].family:
             idle = Code.IDLE_ACCELERATOR.warning(
@@ -210,7 +210,7 @@ def _by_its_suffix(query: Query, line: Line, label: Label, backend: Backend) -> 
 
 def _stuck(query: Query, line: Line, reason: str) -> _Decision:
     code = Code.LIMITED_SUPPORT if query.worker.accelerator == "cpu" else Code.IDLE_ACCELERATOR
-    message = f"{_shown(line)} stays, but may fail or use only the CPU: {reason}"
+    message = f"{line.cited} stays, but may fail or use only the CPU: {reason}"
     return _Decision(_Fate.STUCK, keep(line, code.warning(message)))
 
 
@@ -235,7 +235,3 @@ def _respelled(line: Line, own: Sequence[Variant], variant: Variant, *, capped: 
 
 def _natural(text: str) -> list[int]:
     return list(map(int, re.findall(r"\d+", text)))
-
-
-def _shown(line: Line) -> str:
-    return f"{line.requirement} ({line.location})"

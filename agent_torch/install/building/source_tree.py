@@ -8,12 +8,13 @@ import functools
 import hashlib
 import os
 import re
-import sys
 import warnings
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 from agent_torch.environment.distributions import text_if_any
+from agent_torch.inputs.sections import toml_values
+from agent_torch.model.errors import InputError
 from agent_torch.model.files import file_sha256
 from agent_torch.model.requires import Need, metadata_fields, read_needs
 
@@ -152,12 +153,8 @@ def _strings(value: object) -> list[str]:
 
 
 def _read_toml(path: Path) -> Mapping[str, Any]:
-    if not os.path.isfile(path):
-        return {}
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-    with contextlib.suppress(tomllib.TOMLDecodeError):
-        return tomllib.loads(text_if_any(path))
+    """Read a file, if it is there and sound. The installer will say what is wrong with another."""
+    if os.path.isfile(path):
+        with contextlib.suppress(InputError):
+            return toml_values(text_if_any(path), str(path))
     return {}

@@ -13,7 +13,7 @@ import attrs
 
 from agent_torch.environment.programs import run
 from agent_torch.facts.devices import first_toolkit_for
-from agent_torch.facts.source_builds import Recipe
+from agent_torch.facts.source_builds import TARGET_VARIABLES, Recipe
 from agent_torch.model.errors import CheckError
 from agent_torch.model.versions import Backend, dotted, numbers
 from agent_torch.model.worker import Worker
@@ -51,10 +51,10 @@ class Vendor:
 
 VENDORS = {
     "cuda": Vendor(
-        "CUDA", "nvcc", ("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda", "release ", "TORCH_CUDA_ARCH_LIST"
+        "CUDA", "nvcc", ("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda", "release ", TARGET_VARIABLES["cuda"]
     ),
     "rocm": Vendor(
-        "ROCm", "hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm", "HIP version: ", "PYTORCH_ROCM_ARCH"
+        "ROCm", "hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm", "HIP version: ", TARGET_VARIABLES["rocm"]
     ),
 }
 

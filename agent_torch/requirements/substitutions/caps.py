@@ -22,9 +22,7 @@ class Caps(Substitution):
         if cap is None:
             return None
         if line.conflicts_with(cap.range):
-            message = (
-                f"{line.requirement} ({line.location}) stays, but {cap.reason}; use {cap.name}{cap.range}"
-            )
+            message = f"{line.cited} stays, but {cap.reason}; use {cap.name}{cap.range}"
             return keep(line, Code.CONFLICT.warning(message))
         allowed = line.allowed
         is_main = line is self.context.requirements.get(cap.name)

@@ -34,7 +34,7 @@ class Picks(Substitution):
             return None
         entry = self._rewrite_main(pick, line) if line is self._main[pick.name] else self._other(pick, line)
         if line.name != pick.name:
-            finding = Code.LINE_MENDED.warning(f"{line.requirement} ({line.location}): {_MISNAMED}")
+            finding = Code.LINE_MENDED.warning(f"{line.cited}: {_MISNAMED}")
             entry = attrs.evolve(entry, finding=finding)
         return attrs.evolve(entry, pick=pick)
 
