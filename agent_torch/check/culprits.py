@@ -41,9 +41,10 @@ class Outcome:
 
 
 class Search:
-    """``stack``: the stand-ins, constraints and options that go with any part of the list.
+    """Resolves one list, and narrows a failure down to its lines.
 
-    ``unread``: the projects that come from somewhere we do not ask.
+    stack: the stand-ins, constraints and options that go with any part of the list.
+    unread: the projects that come from somewhere we do not ask.
     """
 
     def __init__(self, resolver: Resolver, stack: Sequence[Line], unread: Collection[str]) -> None:
@@ -53,7 +54,7 @@ class Search:
         self._probed: set[str] = set()
 
     def run(self, lines: Sequence[Line], fixed: Sequence[Line]) -> Outcome:
-        """``fixed``: the stand-ins that no package may move, as it may not move the list's own pins."""
+        """Resolve the lines. ``fixed`` are stand-ins that, like the list's own pins, no package may move."""
         if self._failure(lines) is None:
             return self._outcome
 
@@ -103,12 +104,8 @@ class Search:
         listed = {line.name: line for line in lines if line.pin}
         for mention in _mentions(failure):
             line = listed.get(mention.name, mention)
-            if (
-                line.code in self._probed
-                or line.name in self._excluded
-                or line.name in CHOSEN
-                or line.name == "torch"
-            ):
+            is_chosen = line.name == "torch" or line.name in CHOSEN
+            if is_chosen or line.code in self._probed or line.name in self._excluded:
                 continue
             self._probed.add(line.code)
             if line.name and self._resolver.has_only_an_sdist(line):

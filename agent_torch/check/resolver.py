@@ -24,7 +24,7 @@ _NEWEST_GLIBC = 40
 
 
 class Resolver:
-    """Its methods raise NoSolution for lines that cannot be met, and UvError if uv cannot tell."""
+    """Runs uv for one worker. Raises NoSolution for lines that cannot be met, and UvError if uv fails."""
 
     def __init__(self, worker: Worker, settings: Settings, scratch: Path) -> None:
         self._scratch = scratch
@@ -55,7 +55,7 @@ class Resolver:
         return self._finds(line)
 
     def _finds(self, line: Line, *flags: str) -> bool:
-        """Without dependencies uv reads no metadata, and so builds no sdist."""
+        """Whether an index has a file for the line. Without dependencies, uv builds no sdist."""
         try:
             self.indexes.compile([line], [*self._flags, "--no-deps", *flags], self._scratch)
         except NoSolution:

@@ -50,7 +50,10 @@ class WholeCheck(contextlib.ExitStack):
         return self
 
     def checked(self, plan: Plan, settings: Settings) -> Plan:
-        """Raises NoBuildError for lines that cannot install, and InstallError if the indexes fail."""
+        """Resolve the plan's whole list, and add what is found.
+
+        Raises NoBuildError for lines that cannot install, and InstallError if the indexes fail.
+        """
         if settings.offline:
             raise InputError(
                 "--check asks the installer's indexes, so it cannot run offline", "drop one of the two"
@@ -197,9 +200,10 @@ def _unreadable(lines: Sequence[Line]) -> dict[Line, str]:
     reasons = {}
     for line in (line for line in lines if line.installs):
         path = path_at(line.url or "")
+        is_anchored = path is not None and (path.is_absolute() or line.folder is not None)
         if not (_is_unread(line) or _is_readable(line)):
             reasons[line] = "it is not a valid requirement"
-        elif path and (path.is_absolute() or line.folder) and is_elsewhere(line):
+        elif is_anchored and is_elsewhere(line):
             reasons[line] = "there is no such path"
     return reasons
 

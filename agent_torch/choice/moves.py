@@ -55,6 +55,7 @@ def _nearest(line: Line, need: Need) -> SpecifierSet:
     floors = [Version(clause.version) for clause in need.versions if clause.operator == ">="]
     # Only torch's own dependencies are pure. Another's oldest release may lack a wheel for this Python.
     is_pure = (need.owner or "").startswith(("torch ", "sympy "))
-    if is_pure and floors and line.pin and line.pin < max(floors) and need.admits(max(floors)):
-        return SpecifierSet(f"=={max(floors)}")
-    return need.versions
+    if not (is_pure and floors and line.pin):
+        return need.versions
+    floor = max(floors)
+    return SpecifierSet(f"=={floor}") if line.pin < floor and need.admits(floor) else need.versions

@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     replays = [(read_requirements(file), fleet) for file in dict.fromkeys(args.files)]
     replays += _of_tasks(subject, fleet)
     root = Path(os.path.abspath(os.path.expanduser(args.dest)))
-    if not args.dest or "://" in args.dest or (os.path.exists(root) and not os.path.isdir(root)):
+    is_a_file = os.path.exists(root) and not os.path.isdir(root)
+    if not args.dest or "://" in args.dest or is_a_file:
         raise InputError(f"--dest {args.dest!r} is not a folder")
     if settings.offline and not args.dry_run:
         raise InputError(
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _name_a_configured_origin(settings: Settings, config: str | None) -> None:
-    """The agent's own clearml.conf is likely to name the very mirror that is to be filled."""
+    """Say where the wheels come from if clearml.conf tells, as it may name the very mirror to be filled."""
     source = settings.sources.get("index_url", "")
     if source.startswith(SECTION) and not config:
         report(f"note: copying from {' '.join(settings.index_url)}, which {source} names")

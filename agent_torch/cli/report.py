@@ -82,7 +82,7 @@ class _Trial:
         self._log = _Tee(sys.stderr)
 
     def run(self, document: Document, python: str) -> int:
-        """Returns the exit status."""
+        """Take the steps, and return the exit status."""
         try:
             worker = self._detect(python)
             with self._environment(python) as scratch_python:
@@ -101,7 +101,7 @@ class _Trial:
 
     @contextlib.contextmanager
     def _environment(self, python: str) -> Iterator[str]:
-        """It lies beside the store, whose files can then be linked, and not in a /tmp that may be memory."""
+        """Make a scratch venv: beside the store, for links, and not in a /tmp that may be memory."""
         self._step, cache = "venv", self._settings.cache_dir
         try:
             os.makedirs(cache, exist_ok=True)

@@ -30,12 +30,13 @@ class Absent(NamedTuple):
     beside: str = ""
 
     def may_install(self, versions: SpecifierSet | None, worker: Worker, listed: Collection[str]) -> bool:
-        """``versions`` is None for a line that no index can serve."""
+        """Whether such a line may install on the worker. ``versions`` is None if no index can serve it."""
         if {worker.os, f"{worker.os} {worker.arch}"}.intersection(self.only_on):
             return True
         if self.beside:
             return not any(re.fullmatch(self.beside, name) for name in listed)
-        if versions is None or (self.x86_only and (worker.os == "macos" or worker.arch != "x86_64")):
+        has_x86_wheels = worker.os != "macos" and worker.arch == "x86_64"
+        if versions is None or (self.x86_only and not has_x86_wheels):
             return False
         return any(
             overlap(versions, SpecifierSet(releases)) and worker.python_version in SpecifierSet(pythons)

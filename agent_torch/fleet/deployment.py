@@ -59,7 +59,7 @@ class Deployment:
         return fleet
 
     def queued_in(self, name: str) -> list[ServerTask]:
-        """From the head, up to ``MAX_TASKS``."""
+        """The tasks that wait in a queue, from its head, up to ``MAX_TASKS``."""
         entries = self.queues.entries(self.queues.named(name).id, MAX_TASKS)
         return list(self.tasks.with_ids([entry.task for entry in entries]))
 
@@ -70,7 +70,7 @@ class Deployment:
         return document, fleet_for(fleet, task.demands, task_settings=takes_settings)
 
     def matrix(self, task: ServerTask, fleet: Fleet, *, check: bool) -> Matrix:
-        """Its hints say how to change the task, since no flag of ours reaches the workers."""
+        """Plan a task for the fleet. The hints say how to change the task, as no flag reaches a worker."""
         settings = attrs.evolve(self.settings, for_web_ui=True)
         return build_matrix(*self.replay(task, fleet), settings, self._catalog, check=check)
 

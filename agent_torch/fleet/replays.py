@@ -20,13 +20,16 @@ from agent_torch.settings.layers import VARIABLE_PREFIX
 
 
 def document_of(demands: Demands, origin: str) -> Document:
-    """Its includes lie in its repository, which is not here."""
+    """Read a task's lists. Their includes lie in its repository, which is not here."""
     document = read_requirements_txt(demands.pip, origin, skip_steering=True)
     return with_conda_list(document, demands.conda) if demands.conda else document
 
 
 def kind_for(kind: Kind, demands: Demands, *, task_settings: bool = False) -> Kind:
-    """``task_settings``: whether the Environment counts on workers that do not tell."""
+    """The kind with the task's Python and settings, and with doubts about what cannot be seen.
+
+    task_settings: whether the Environment counts on workers that do not tell.
+    """
     kind = _with_python(kind, demands.python)
     if task_settings if kind.takes_task_settings is None else kind.takes_task_settings:
         kind = _with_variables(kind, dict(demands.variables))
@@ -66,7 +69,7 @@ def _with_python(kind: Kind, python: str | None) -> Kind:
 
 
 def _with_variables(kind: Kind, variables: Mapping[str, str]) -> Kind:
-    """Only the settings of the choice count. No task names a host for us to ask."""
+    """Apply a task's settings of the choice. No others count, so no task names a host for us to ask."""
     settings = dict(kind.own_settings)
     try:
         for key in CHOICE_SETTINGS:

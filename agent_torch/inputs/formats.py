@@ -34,7 +34,7 @@ class Syntax(enum.Enum):
 
 
 def syntax_of(text: str) -> Syntax | None:
-    """None for pip's requirements, and for what is nothing that we know."""
+    """Tell a text's syntax. None for pip's requirements, and for any that we do not know."""
     return next((each for each in Syntax if re.search(f"^(?:{each.value})", text, re.MULTILINE)), None)
 
 
@@ -107,7 +107,9 @@ def read_document(
 
 
 def _is_foreign(line: Line) -> bool:
-    if line.is_options or line.url or "${" in line.code or line.code.startswith("=="):
+    """Whether it looks like no line that any pip has read or written."""
+    needs_no_name = line.is_options or line.url or line.code.startswith("==")
+    if needs_no_name or "${" in line.code:
         return False
     # Old freezes have versions that only old pips read.
     return not line.name or (line.allowed is None and not re.fullmatch(r"===?\s*\S*", line.versions))

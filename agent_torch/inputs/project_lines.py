@@ -26,7 +26,8 @@ _NAME = re.compile(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", re.ASCII)
 def read_requirement(text: str, origin: str) -> Line:
     """Read a PEP 508 requirement. pip's options have no place in it."""
     line = parse_line(text, Line(text=text, location=origin))
-    if not line.name or line.options or not (line.url or line.allowed):
+    is_requirement = line.name and (line.url or line.allowed)
+    if not is_requirement or line.options:
         raise InputError(
             f"{origin}: cannot read the requirement `{excerpt(text)}`", "write it like `numpy>=1.26`"
         )

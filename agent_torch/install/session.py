@@ -224,7 +224,9 @@ class InstallSession(contextlib.ExitStack):
         for _ in range(_BUILD_ROUNDS):
             if not (self.builds.install(self.plan) and self.builds.lack_dependencies(self.plan)):
                 return
-            self._run(lambda: self._beside_stand_ins([self.builds.bringer(self.plan), *self._holding()]))
+            self._run(
+                lambda: self._beside_stand_ins([self.builds.dependencies_line(self.plan), *self._holding()])
+            )
             self._settle(self.environment.restore())
             self._swap(Stage.STACK, self._holding())
         raise InstallError("the source builds keep asking for another torch, or more builds", "pin them")

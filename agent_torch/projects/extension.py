@@ -64,10 +64,10 @@ class Extension(Project):
     def _from_own_source(self, query: Query, build: Build, want: Want) -> Part:
         if obstacle := self._wrong_backend(query, build):
             return Part.left_out(query, self.name, _dropped(want, obstacle))
-        return self._from_source(want).with_findings(*self._doubts_of_own(query, build, want))
+        return self._from_source(want).with_findings(*self._old_gpu_warnings(query, build, want))
 
-    def _doubts_of_own(self, query: Query, build: Build, want: Want) -> Iterator[Finding]:
-        """The user's own build may be a fork that serves older GPUs, so it stays."""
+    def _old_gpu_warnings(self, query: Query, build: Build, want: Want) -> Iterator[Finding]:
+        """Warn of a GPU that seems too old. The user's own build may be a fork that serves it."""
         if obstacle := self._old_gpu(query, build, want):
             yield Code.LIMITED_SUPPORT.warning(f"{want.asked} stays, but may not work here: {obstacle}")
 
@@ -80,7 +80,7 @@ class Extension(Project):
             )
             mirrored = self._prebuilt(query, build, want) if is_mirrored else None
             part = Part((Pick.of(mirrored),)) if mirrored else Part.left_alone(want)
-            return part.with_findings(*self._doubts_of_own(query, build, want))
+            return part.with_findings(*self._old_gpu_warnings(query, build, want))
 
         part = self._by_version(query, build, attrs.evolve(want, own=False, wheel=None))
         message = f"{want.asked} is chosen again by its version: it is built for {label}"
@@ -195,7 +195,7 @@ def _has_other_sources(query: Query) -> bool:
 
 
 def _wheel_kind(build: Build) -> str:
-    """No extension builds for Intel's GPUs, so there its CPU wheel is the best."""
+    """The kind of extension wheel that a build takes. None is built for Intel's GPUs: they get the CPU's."""
     return build.backend.kind if build.backend and build.backend.kind != "xpu" else "cpu"
 
 

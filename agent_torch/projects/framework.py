@@ -49,7 +49,8 @@ class Variant(NamedTuple):
     def stem_in(self, line: Line) -> str | None:
         """What stands for ``{}`` in the line's name; None if the line is not for this variant."""
         found = re.fullmatch(self.name.replace("{}", "(.+)"), line.name or "")
-        if not (found or (self.also and re.fullmatch(self.also, line.name or ""))):
+        is_other_spelling = self.also and re.fullmatch(self.also, line.name or "")
+        if not (found or is_other_spelling):
             return None
         if self.extra and not {self.extra, *self.also_extras}.intersection(line.extras):
             return None
@@ -87,7 +88,7 @@ class Framework(Project):
             # A release that the facts lack may be the one for a torch that no known release takes.
             has_a_known_torch = any(overlap(query.request.torch.specifier, each) for each in held.values())
             if has_a_known_torch or (held and lies_within(line.need.versions, *held)):
-                torches = sorted({spelled("torch", each) for each in held.values()}, key=_natural)
+                torches = sorted({spelled("torch", each) for each in held.values()}, key=_numbers_in)
                 raise Unfit(Cause.COMPANION, f"{line.requirement} needs {enumerated(torches, 'or')}")
 
     def select(self, query: Query, build: Build) -> Part:
@@ -202,7 +203,7 @@ PROJECT = Framework
 
 
 def _by_its_suffix(query: Query, line: Line, label: Label, backend: Backend) -> _Decision:
-    """A build with a suffix is not PyPI's, so the variants say nothing of it."""
+    """Judge a pin by its suffix. Such a build is not PyPI's, so the variants say nothing of it."""
     if label.kind == "cuda" and (backend.kind, *backend.toolkit[:1]) != ("cuda", *label.toolkit[:1]):
         return _stuck(query, line, f"it is built for {label}")
     return _Decision(_Fate.STAYS, keep(line))
@@ -218,9 +219,10 @@ def _respelled(line: Line, own: Sequence[Variant], variant: Variant, *, capped: 
     """The line for a variant. A range is ``capped`` where its newest release would be another variant."""
     wanted, limit = line.need.versions, SpecifierSet(variant.versions)
     versions, newest = line.versions, version_within(wanted)
+    passes_the_limit = newest is not None and newest not in limit
     if line.pin and variant.numbers:
         versions = f"=={dotted(line.pin.release[: variant.numbers])}.*"
-    elif capped and not line.pin and newest is not None and newest not in limit:
+    elif capped and not line.pin and passes_the_limit:
         versions = spelled("", wanted & limit)
     if variant in own:
         return requirement_line(line.name or "", versions, extras=line.extras, marker=line.marker)
@@ -233,5 +235,5 @@ def _respelled(line: Line, own: Sequence[Variant], variant: Variant, *, capped: 
     return requirement_line(name, versions, extras=extras, marker=line.marker)
 
 
-def _natural(text: str) -> list[int]:
+def _numbers_in(text: str) -> list[int]:
     return list(map(int, re.findall(r"\d+", text)))

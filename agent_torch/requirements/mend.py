@@ -30,13 +30,7 @@ def mend(lines: Sequence[Line], worker: Worker) -> Mapping[Line, Entry]:
     for line in (line for line in lines if line.installs):
         entry = _mend_alone(line, worker, listed)
         current = entry.line if entry else line
-        if (
-            current
-            and current.name
-            and current.pin
-            and not current.url
-            and current.name not in (*FAMILY, XLA.name)
-        ):
+        if current and current.name and _is_plain_pin(current):
             first = first_pins.setdefault(current.name, current)
             if first.conflicts_with(current.need.versions) and current.conflicts_with(first.need.versions):
                 entry = drop(line, "an earlier line pins another version")
@@ -45,15 +39,20 @@ def mend(lines: Sequence[Line], worker: Worker) -> Mapping[Line, Entry]:
     return entries
 
 
+def _is_plain_pin(line: Line) -> bool:
+    """Whether it pins a release outside the torch family, whose contradictions are refusals."""
+    return line.pin is not None and not line.url and line.name not in (*FAMILY, XLA.name)
+
+
 def mending_findings(entries: Iterable[Entry]) -> Iterator[Finding]:
     """One warning for each reason, which names all its lines."""
-    names: dict[str, list[str]] = {}
+    names: dict[tuple[str, str], list[str]] = {}
     for entry in entries:
         verb = "mended" if entry.line else "dropped"
         shown = (entry.line and entry.line.requirement) or (entry.original and _shown(entry.original))
-        names.setdefault(f"{verb} {{}}: {entry.reason}", []).append(shown or "")
-    for message, each in names.items():
-        yield Code.LINE_MENDED.warning(message.format(", ".join(dict.fromkeys(each))))
+        names.setdefault((verb, entry.reason), []).append(shown or "")
+    for (verb, reason), each in names.items():
+        yield Code.LINE_MENDED.warning(f"{verb} {', '.join(dict.fromkeys(each))}: {reason}")
 
 
 def _shown(line: Line) -> str:
@@ -64,7 +63,8 @@ def _mend_alone(line: Line, worker: Worker, listed: Collection[str]) -> Entry | 
     if not line.name:
         return drop(line, "it names no package") if re.fullmatch(r"==\s*\S*", line.requirement) else None
     is_frozen_path = _is_frozen_path(line)
-    if line.name in _CHOSEN_LINES or (line.url and not is_frozen_path) or "${" in line.code:
+    has_own_source = bool(line.url) and not is_frozen_path
+    if line.name in _CHOSEN_LINES or has_own_source or "${" in line.code:
         return None
 
     allowed, row = line.allowed, None if library_kind(line.name) else absent_row(line.name)

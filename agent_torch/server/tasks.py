@@ -84,7 +84,7 @@ class Tasks:
         )
 
     def with_ids(self, ids: Sequence[str]) -> Iterator[ServerTask]:
-        """One request for each ``PAGE_SIZE`` of them. Those that are gone are left out."""
+        """The tasks with these IDs, but for those that are gone. It asks for ``PAGE_SIZE`` at a time."""
         for start in range(0, len(ids), PAGE_SIZE):
             page = ids[start : start + PAGE_SIZE]
             found = {
@@ -93,7 +93,7 @@ class Tasks:
             yield from (found[task_id] for task_id in page if task_id in found)
 
     def of_project(self, name: str) -> Iterator[ServerTask]:
-        """The latest first, up to ``MAX_TASKS``."""
+        """A project's tasks, the latest first, up to ``MAX_TASKS``."""
         found = self.client.insist(
             "projects.get_all", name=exactly(name), only_fields=["id"], search_hidden=True
         )

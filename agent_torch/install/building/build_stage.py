@@ -39,7 +39,11 @@ _DEPENDENCIES = "clearml-agent-torch-builds"
 
 @attrs.define(slots=False)
 class Builds:
-    """``environ`` has the task's variables. ``found`` lists the lines that have turned out to need torch."""
+    """Finds the lines that need torch to build, holds them back, and installs them after it.
+
+    environ: the task's variables.
+    found: the lines that have turned out to need torch.
+    """
 
     installer: Installer
     environment: Environment
@@ -172,7 +176,7 @@ class Builds:
         are_met = all(need.name in installed and need.admits(installed[need.name].version) for need in needs)
         return not (are_met or plan.request.hash_locked)
 
-    def bringer(self, plan: Plan) -> Line:
+    def dependencies_line(self, plan: Plan) -> Line:
         """The line of a stand-in that depends on all that the built packages do."""
         names = [name for _, name in self._done.values()]
         direct = [need for need in self._dependencies(plan) if need.owner in names]
@@ -226,7 +230,7 @@ class Builds:
             self.environment.restore(strays)
 
     def _remember(self, lines: Iterable[Line]) -> None:
-        """Also as the pin that the task's record will have."""
+        """Note the lines for later tasks, also as the pins that this task's record will have."""
         lines = [line for line in lines if not self._packages[line].folder]
         releases = [self.environment.installed.get(line.name or "") for line in lines if not line.url]
         pins = [requirement_line(each.name, f"=={each.version}") for each in releases if each]
@@ -288,9 +292,9 @@ def _replaces(plan: Plan, torch: Installed | None) -> bool:
 
 def _line_of(entry: Entry, stage: Stage) -> Line | None:
     """The entry's line, if it installs something in that stage."""
-    if entry.stage is stage and entry.applies and entry.line and entry.line.installs:
-        return relocated(entry.line)
-    return None
+    if entry.stage is not stage or not entry.applies:
+        return None
+    return relocated(entry.line) if entry.line and entry.line.installs else None
 
 
 def _lines(plan: Plan, stage: Stage) -> list[Line]:

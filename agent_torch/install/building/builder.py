@@ -44,7 +44,7 @@ _FRESH_BUILD = "[build]\nbuild_base = {}\n[build_ext]\nforce = 1\n"
 
 @attrs.define(kw_only=True, slots=False)
 class Builder:
-    """``release`` is the version of torch that the plan has chosen."""
+    """Builds and installs one package. ``release`` is the version of torch that the plan has chosen."""
 
     package: SourcePackage
     release: Version
@@ -65,7 +65,7 @@ class Builder:
             self._compilers(self.package.tree)
 
     def install(self) -> str | None:
-        """Returns the name that it is installed under, if that can be told."""
+        """Install it, and return the name that it is installed under, if that can be told."""
         package, environment = self.package, self.environment
         if package.is_editable:
             return self._install_editable()
@@ -111,7 +111,7 @@ class Builder:
         return f"torch {self.release.public} ({', '.join(details)})"
 
     def _compilers(self, tree: SourceTree) -> Mapping[str, str] | CompilerError:
-        """Find the compilers, as variables. Raises CompilerError, or returns one that the build may survive."""
+        """Find the compilers, as variables. Raises CompilerError, or returns one that a build survives."""
         package, toolchain = self.package, self.toolchain
         if package.is_pure:
             return {}

@@ -18,7 +18,7 @@ from agent_torch.model.settings import Settings
 
 
 class KeptWheels:
-    """A store that cannot be used costs a note, and never a build."""
+    """Finds and keeps built wheels. A store that cannot be used costs a note, and never a build."""
 
     def __init__(self, settings: Settings, report: Report) -> None:
         self._store, self._report = StoreFolder(settings), report

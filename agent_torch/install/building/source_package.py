@@ -44,7 +44,7 @@ def folder_of(line: Line, start: Path) -> Path | None:
 
 
 class SourcePackage:
-    """Its source is fetched when first asked for, so a pin whose wheel is kept needs no network."""
+    """A line and its source. That is fetched on demand, so a pin whose wheel is kept needs no network."""
 
     def __init__(self, line: Line, installer: SideInstaller, interpreter: Interpreter) -> None:
         self.line = line
@@ -85,7 +85,7 @@ class SourcePackage:
 
     @functools.cached_property
     def tree(self) -> SourceTree | None:
-        """None where the installer has a wheel for it. Raises InstallError.
+        """Its source; None where the installer has a wheel for it. Raises InstallError.
 
         The installer fetches it, checks its hash and unpacks it, and is stopped at the start of the build.
         """

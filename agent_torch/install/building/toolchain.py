@@ -110,7 +110,7 @@ class Toolchain:
         return {name: value for name, value in variables.items() if value and name not in left_out}
 
     def check_cxx(self, package: object) -> None:
-        """Raises CompilerError. On Windows, setuptools finds a compiler that is on no path."""
+        """Raise CompilerError without a C++ compiler. On Windows, setuptools finds one that is on no path."""
         program = [*shlex.split(self.environ.get("CXX", "")), "c++"][0]
         if self.worker.os != "windows" and not self._which(program):
             raise CompilerError(
