@@ -119,7 +119,8 @@ def for_another_python(origin: str, required: str, worker: Worker) -> Finding:
 
 
 def torch_left_out(origin: str, declared: Iterable[str | None], lines: Sequence[Line]) -> Iterator[Finding]:
-    if "torch" in declared and not any(line.name == "torch" for line in lines):
+    """Warn of a torch that the file declares and the lines lack. Only then is ``declared`` read."""
+    if not any(line.name == "torch" for line in lines) and "torch" in declared:
         yield Code.LINE_UNCHECKED.warning(
             f"{origin} has torch only for other platforms, or in an optional extra or group\n"
             "hint: export that part with its tool, as with `uv export --extra NAME`, and give that file"

@@ -345,3 +345,8 @@ def test_a_long_password_is_hidden_before_its_line_is_cut_short(text):
 def test_pips_lines_in_a_conda_list_are_not_taken_for_condas_own_packages(line):
     with pytest.raises(agent_torch.InputError, match="this line is pip's"):
         lines_of(f"numpy=1.26.4=py311_0\n{line}\n")
+
+
+def test_an_unreadable_line_in_a_group_that_is_not_installed_does_no_harm():
+    project = '[project]\ndependencies = ["torch"]\n[dependency-groups]\ndocs = ["-e file:///${ROOT}/docs"]'
+    assert lines_of(project) == ["torch"]
