@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
 def carry_out(session: InstallSession, settings: Settings, *, as_json: bool) -> None:
     report("\n".join(summary(session.plan)))
-    plan = session.install(os.environ)
+    plan = session.install()
     variables = variables_for(session.environment.installed, plan.worker, settings, os.environ)
     if variables:
         exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())

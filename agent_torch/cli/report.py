@@ -131,7 +131,7 @@ class _Trial:
             self._add_plan(first, Plan(worker=worker))
             self._step = "install"
             with contextlib.redirect_stderr(self._log):
-                self._add_plan(session.install(os.environ), first)
+                self._add_plan(session.install(), first)
         self.results.append(Result("install", "ok", f"with {'uv' if installer.is_uv else 'pip'}"))
 
     def _add_plan(self, plan: Plan, earlier: Plan) -> None:

@@ -25,6 +25,8 @@ class Recipe(NamedTuple):
     gpu_code_is_optional: whether it works on a GPU even if it was built without that GPU's compiler.
     same_minor: whether nvcc must have the minor version of torch's CUDA too.
     prefixes: how the names of its own variables start. Their values tell one build from another.
+    fetches_itself: the releases that our table may lack, and whose setup.py looks for its authors' wheel
+        before it compiles, unless the variables for ``any`` back end forbid that.
     variables: for ``any`` back end, and then for ``cuda`` or ``rocm``. A value may hold ``{jobs}``,
         ``{toolkit}``, ``{targets}`` (``8.6;9.0``), ``{comma_targets}`` or ``{families}`` (``80;90``).
     """
@@ -36,6 +38,7 @@ class Recipe(NamedTuple):
     gpu_code_is_optional: bool = False
     same_minor: bool = False
     prefixes: Sequence[str] = ()
+    fetches_itself: str | None = None
     variables: Mapping[str, Mapping[str, str]] = {}
 
 

@@ -57,7 +57,7 @@ class InstallSession(contextlib.ExitStack):
     the new one did not arrive.
 
     keeps_edits: whether a package from the store stays although someone has changed its files.
-    environ: the task's variables, for its source builds.
+    environ: the task's variables, for its source builds and its checks.
     before: what the environment held at the start.
     scratch: a private folder, for files that may hold credentials.
     is_degraded: whether a part is missing or damaged, which the next install should try again.
@@ -77,6 +77,7 @@ class InstallSession(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._installer, self._worker, self._settings, self._show = installer, worker, settings, show
+        self._environ = environ
         self.is_degraded = False
         self._may_link = True
         self._findings: list[Finding] = []
@@ -110,9 +111,9 @@ class InstallSession(contextlib.ExitStack):
         self._settings.enforce(self.plan.findings)
         return self.plan
 
-    def install(self, environ: Mapping[str, str]) -> Plan:
+    def install(self) -> Plan:
         self._run(self.first_pass)
-        return self.finish(environ)
+        return self.finish()
 
     def first_pass(self) -> list[Line]:
         """Put stand-ins in the stack's place, and return the lines that install the rest of the list."""
@@ -187,8 +188,8 @@ class InstallSession(contextlib.ExitStack):
         self._claim.is_whole = False
         self._swap(Stage.STACK, [line for line in list_lines(self.plan) if not line.installs])
 
-    def finish(self, environ: Mapping[str, str], *, is_last: bool = True) -> Plan:
-        """Settle the releases, install the stack, and check the result. ``environ`` has the task's variables.
+    def finish(self, *, is_last: bool = True) -> Plan:
+        """Settle the releases, install the stack, and check the result.
 
         Returns the plan that was carried out, with all that was found on the way.
         """
@@ -213,7 +214,7 @@ class InstallSession(contextlib.ExitStack):
         if verify or XLA.name in new:
             # A runtime that nobody asked for must not cost the task its run.
             is_asked = any(pick.name in XLA.names and not pick.optional for pick in self.plan.picks)
-            checker = Checker(self.environment, self._worker, self._settings, environ, self._report)
+            checker = Checker(self.environment, self._worker, self._settings, self._environ, self._report)
             checker.check(must_pass=verify or is_asked, computes=verify)
 
         return self.plan.with_findings(*self._findings)

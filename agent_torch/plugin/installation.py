@@ -46,6 +46,7 @@ class Installation:
         self._task = task
         self._folder = Path(cwd or ".").absolute()
         self._session: InstallSession | None = None
+        self._project: Document | None = None
         self._has_begun = False
         self.conda = CondaDetour(task, self._folder)
 
@@ -69,8 +70,11 @@ class Installation:
         if not self._has_begun:
             self._recover()
         with explained():
-            text = working_dir and requirements_of_project(self._task, self._folder, working_dir)
-        if text:
+            if working_dir:
+                self._project = requirements_of_project(self._task, self._folder, working_dir)
+        if self._project:
+            # The agent takes only text, and hands it back to us to be planned.
+            text = "".join(f"{line.code}\n" for line in self._project.flattened())
             self._task.agent.package_api.load_requirements({"pip": text})
 
     def replace(self, manager: Any, section: str | Sequence[str], stock: Rewrite) -> str:
@@ -147,7 +151,7 @@ class Installation:
         """None where planning has failed for a task that may well need no torch."""
         task, lines = self._task, None
         try:
-            document = read_section(text, self._folder)
+            document = self._project or read_section(text, self._folder)
             lines = document.flattened()
             session = self._begin(document)
         except Exception as error:
@@ -202,7 +206,7 @@ class Installation:
             return
         self._installer.stop_diverting()
         with explained():
-            plan = session.finish(task.environ, is_last=is_last)
+            plan = session.finish(is_last=is_last)
         task.findings += plan.findings
         if session.is_degraded:
             say("this venv will not be cached, so the next task tries again")

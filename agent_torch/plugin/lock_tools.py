@@ -82,7 +82,7 @@ class UvSync(LockTool):
         session.hand_over()
         self._sync_without(ours | unbuilt, "--no-install-project")
         with explained():
-            self._task.findings += session.finish(self._task.environ).findings
+            self._task.findings += session.finish().findings
         self._sync_without(ours, "--inexact")
         # `uv run` would bring the locked build back before it starts the task.
         os.environ["UV_NO_SYNC"] = "1"
@@ -111,7 +111,7 @@ class PoetryInstall(LockTool):
         session.hand_over([_placeholder(package) for package in packages if package.name in absent])
         self.install()
         with explained():
-            self._task.findings += session.finish(self._task.environ).findings
+            self._task.findings += session.finish().findings
 
 
 def selection_from(flags: Sequence[str]) -> Selection:

@@ -39,16 +39,20 @@ def _install(tool: LockTool, task: Task) -> Any:
     try:
         lock = tool.read_lock()
     except (InputError, subprocess.CalledProcessError) as error:
-        say(Code.LINE_UNCHECKED.note(f"the project's torch is left to {tool.name}: {error}"))
-        return tool.install()
+        return _left_to(tool, error)
     if not any(package.name == "torch" for package in lock.packages):
         return tool.install()
 
     python = tool.create_environment(lock)
     with explained():
+        worker = task.worker(interpreter_at(python))
+    try:
         # The tool locks again where its file was out of date.
-        lock, worker = tool.read_lock(), task.worker(interpreter_at(python))
+        lock = tool.read_lock()
         document = _unhashed(lock.for_worker(worker), task.settings)
+    except (InputError, subprocess.CalledProcessError) as error:
+        return _left_to(tool, error)
+    with explained():
         reason = _why_unsuitable(document, worker, task.settings)
     if reason is None:
         return tool.install()
@@ -56,13 +60,20 @@ def _install(tool: LockTool, task: Task) -> Any:
     say(f"the locked torch is not for this worker: {reason}")
     with contextlib.ExitStack() as stack:
         with explained():
-            session = stack.enter_context(InstallSession(installer_for(python), worker, task.settings, say))
+            session = InstallSession(installer_for(python), worker, task.settings, say, environ=task.environ)
+            stack.enter_context(session)
             plan = _plan(session, document, task)
         if plan:
             say("\n".join(summary(plan)))
             tool.install_around(session, lock.select(worker), _names_left_to_us(plan))
             task.project_python, task.asked = python, document.flattened()
             return None
+    return tool.install()
+
+
+def _left_to(tool: LockTool, error: Exception) -> Any:
+    """Let the tool install a lock that we cannot read. Its torch is judged afterwards."""
+    say(Code.LINE_UNCHECKED.note(f"the project's torch is left to {tool.name}: {error}"))
     return tool.install()
 
 

@@ -9,6 +9,8 @@ from agent_torch.inputs.formats import read_file
 from agent_torch.inputs.locations import LOCK_FILES
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code
+from agent_torch.model.line import Document
+from agent_torch.model.wheel import Installed
 from agent_torch.plugin.agent_installer import may_name_torch
 from agent_torch.plugin.log import say
 from agent_torch.plugin.task import Task
@@ -17,8 +19,8 @@ from agent_torch.plugin.task import Task
 _AGENTS_OWN = ("clearml", "nbconvert", "ipython")
 
 
-def requirements_of_project(task: Task, root: Path, working_dir: str) -> str | None:
-    """The project's requirements, where the task would otherwise get no torch, or an earlier task's."""
+def requirements_of_project(task: Task, root: Path, working_dir: str) -> Document | None:
+    """Read the project's requirements, if they name torch and the task itself lists nothing."""
     if any(line.installs and line.name not in _AGENTS_OWN for line in task.asked):
         return None
     path = project_file_in(root, working_dir)
@@ -33,17 +35,19 @@ def requirements_of_project(task: Task, root: Path, working_dir: str) -> str | N
     try:
         document = read_file(path).for_worker(task.worker(environment.interpreter))
     except InputError as error:
-        if torch:
-            message = f"the task runs on an earlier task's torch {torch.version}: {error}"
-            task.report(Code.LINE_UNCHECKED.warning(message))
+        _warn_of_leftover(task, torch, str(error))
         return None
-    lines = [line for line in document.flattened() if line.code]
-    if not (torch or may_name_torch(lines)):
+    if not may_name_torch(document.flattened()):
+        _warn_of_leftover(task, torch, f"the agent does not install {path.name}, which names no torch")
         return None
     say(f"the task lists no requirements, so it gets those of {path.name}")
-    for finding in document.findings:
-        task.report(finding)
-    return "".join(f"{line.code}\n" for line in lines)
+    return document
+
+
+def _warn_of_leftover(task: Task, torch: Installed | None, cause: str) -> None:
+    if torch:
+        message = f"the venv has an earlier task's torch {torch.version}: {cause}"
+        task.report(Code.LINE_UNCHECKED.warning(message))
 
 
 def project_file_in(root: Path, working_dir: str = ".") -> Path | None:

@@ -126,6 +126,9 @@ class Framework(Project):
 
     def _own_variants(self, line: Line) -> list[Variant]:
         """Those that the line names. One with an extra is more exact than one without."""
+        # A variant such as {}-cu12 would match other projects too.
+        if self.facts.pattern and not re.search(self.facts.pattern, f"{line.name} "):
+            return []
         named = [variant for variant in self._variants if variant.stem_in(line) is not None]
         return [variant for variant in named if variant.extra] or named
 

@@ -265,3 +265,19 @@ def test_a_failed_build_names_the_package_and_the_torch(uv_env, tmp_path):
     assert "no such header" in log
     assert "ext did not build for torch 2.4.0 (cpu)" in log
     assert (uv_env.versions, uv_env.leftovers) == ({"torch": "2.4.0+cpu"}, [])
+
+
+@pytest.mark.parametrize("is_firewalled", [False, True])
+def test_a_release_that_the_table_lacks_may_fetch_its_authors_wheel(
+    uv_env, tmp_path, monkeypatch, is_firewalled
+):
+    """That takes seconds, where compiling takes hours. This stand-in fetches nothing."""
+    for tool in ("packaging", "psutil", "ninja"):
+        add_package(uv_env.index, tool)
+    project = Project(tmp_path, "flash-attn", "2.5.8", setup=IMPORTS_TORCH)
+    project.publish(uv_env.index)
+    monkeypatch.setenv("CUDA_HOME", str(cuda(tmp_path / "cuda", "12.4")))
+    if not is_firewalled:
+        monkeypatch.delenv("AGENT_TORCH_EXTENSIONS_URL")
+    uv_env.install("flash-attn==2.5.8\ntorch==2.8.0\n", worker="gpu")
+    assert bool(project.builds[-1].get("FLASH_ATTENTION_FORCE_BUILD")) == is_firewalled

@@ -123,3 +123,7 @@ def test_a_bare_pyproject_does_not_run_on_the_last_tasks_torch(cluster):
     task = daemon.run(repository={"pyproject.toml": PROJECT})
     assert task.installed["torch"] == "2.8.0+cpu"
     assert "so it gets those of pyproject.toml" in said(task)
+
+    unrelated = daemon.run(repository={"pyproject.toml": '[project]\nname = "a"\ndependencies = ["plain"]\n'})
+    assert "plain" not in unrelated.installed
+    assert ("torch" in unrelated.installed) == ("an earlier task's torch 2.8.0+cpu" in said(unrelated))

@@ -281,6 +281,7 @@ class Builds:
             environment=self.environment,
             installer=self._side(plan),
             kept=KeptWheels(self.settings, self.report),
+            reaches_publishers=not (self.settings.offline or self.settings.extensions_url),
             report=self.report,
         )
 

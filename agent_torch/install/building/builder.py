@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Iterator, Mapping
 
 import attrs
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.environment.site import Environment
@@ -44,7 +45,11 @@ _FRESH_BUILD = "[build]\nbuild_base = {}\n[build_ext]\nforce = 1\n"
 
 @attrs.define(kw_only=True, slots=False)
 class Builder:
-    """Builds and installs one package. ``release`` is the version of torch that the plan has chosen."""
+    """Builds and installs one package.
+
+    release: the version of torch that the plan has chosen.
+    reaches_publishers: whether the worker may download from the packages' own hosts.
+    """
 
     package: SourcePackage
     release: Version
@@ -53,6 +58,7 @@ class Builder:
     environment: Environment
     installer: SideInstaller
     kept: KeptWheels
+    reaches_publishers: bool
     report: Report
 
     def check(self) -> None:
@@ -96,7 +102,18 @@ class Builder:
     def _recipe(self) -> Recipe:
         recipe = self.package.recipe or Recipe()
         # Its variables would switch on the compiled code of another distribution of the same source.
-        return recipe._replace(variables={}) if self.package.is_pure else recipe
+        if self.package.is_pure:
+            return recipe._replace(variables={})
+        if self._may_fetch_itself(recipe):
+            return recipe._replace(variables={**recipe.variables, "any": {}})
+        return recipe
+
+    def _may_fetch_itself(self, recipe: Recipe) -> bool:
+        """A checkout must not: it would get a release's wheel in the place of its own code."""
+        line = self.package.line
+        if line.url or not (line.pin and recipe.fetches_itself and self.reaches_publishers):
+            return False
+        return line.pin in SpecifierSet(recipe.fetches_itself)
 
     @functools.cached_property
     def _key(self) -> str:
