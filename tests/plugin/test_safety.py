@@ -60,7 +60,9 @@ def test_an_agent_that_we_do_not_fit_is_not_patched_and_the_log_says_so(cluster,
 
 
 def test_a_mistyped_key_fails_the_task_with_the_right_one(cluster):
-    task = cluster.daemon(settings={"bakend": "cpu"}).run("torch==2.4.0", expect="failed")
+    """Where no daemon has checked the settings, as in a pod."""
+    agent = cluster.daemon(settings={"bakend": "cpu"}, started=False)
+    task = agent.execute("torch==2.4.0", expect="failed")
     assert "did you mean backend?" in said(task)
 
 
