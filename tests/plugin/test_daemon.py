@@ -16,7 +16,7 @@ from agent_torch.plugin import daemon as daemon_module
 from agent_torch.plugin.refusals import conclude, record_refusal
 from agent_torch.server import client
 from agent_torch.server.queues import Queues
-from tests.support.agent_queue import NEW_TORCH, Clock, SharedQueue, kind_of
+from tests.support.agent_queue import Clock, SharedQueue, kind_of
 from tests.support.agent_server import ApiServer, RealServer
 
 STOCK = {"entry": {"task": "the agent's own call"}}
@@ -140,7 +140,7 @@ def test_a_server_that_cannot_be_reached_is_waited_for_only_if_it_once_was(
 def test_a_broken_driver_keeps_its_queue_whatever_on_refusal_says_until_it_is_mended(
     queue, monkeypatch, clock
 ):
-    task = queue.add(NEW_TORCH)
+    task = queue.add("torch")
     with monkeypatch.context() as patch:
         break_the_driver(patch)
         worker = Worker(queue, "t4", on_refusal="fail")
@@ -151,7 +151,7 @@ def test_a_broken_driver_keeps_its_queue_whatever_on_refusal_says_until_it_is_me
 
 
 def test_a_driver_that_breaks_under_a_daemon_costs_no_task(queue, monkeypatch):
-    worker, tasks = Worker(queue, "t4"), [queue.add(), queue.add()]
+    worker, tasks = Worker(queue, "t4"), [queue.add("torch"), queue.add("torch")]
     worker.take_and_refuse(tasks[0], DriverError("the driver does not work"))
     break_the_driver(monkeypatch)
     assert worker.conclude(tasks[0])
@@ -160,7 +160,7 @@ def test_a_driver_that_breaks_under_a_daemon_costs_no_task(queue, monkeypatch):
 
 
 def test_a_driver_that_fails_only_in_the_task_rules_out_no_twin(queue):
-    worker, task = Worker(queue, "t4"), queue.add()
+    worker, task = Worker(queue, "t4"), queue.add("torch")
     queue.join("twin", worker.daemon.kind)
     worker.take_and_refuse(task, DriverError("the driver does not work"))
     assert worker.conclude(task)
