@@ -15,7 +15,8 @@ from agent_torch.check.resolver import Resolver
 from agent_torch.environment.uv import NoSolution
 from agent_torch.facts.stack import CHOSEN
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.model.line import Line
+from agent_torch.model.findings import spelled
+from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.versions import STAND_IN_SUFFIX
 
 _CLAUSE = r"(?:[=!~]=|[<>]=?)\d[\w.*+!]*"
@@ -101,9 +102,9 @@ class Search:
 
     def _set_sdists_aside(self, failure: NoSolution, lines: Sequence[Line]) -> bool:
         """Leave out a project that the failure mentions, if its indexes have no wheel of it but an sdist."""
-        listed = {line.name: line for line in lines if line.pin}
+        listed = {line.name: line for line in lines}
         for mention in _mentions(failure):
-            line = listed.get(mention.name, mention)
+            line = _within(mention, listed.get(mention.name))
             is_chosen = line.name == "torch" or line.name in CHOSEN
             if is_chosen or line.code in self._probed or line.name in self._excluded:
                 continue
@@ -127,6 +128,13 @@ class Search:
         except NoSolution as failure:
             return failure
         return None
+
+
+def _within(mention: Line, listed: Line | None) -> Line:
+    """The mention, narrowed to what the list allows. An explanation also names releases that nobody wants."""
+    if listed is None or listed.pin:
+        return listed or mention
+    return requirement_line(mention.name or "", spelled("", mention.need.versions & listed.need.versions))
 
 
 def _mentions(failure: NoSolution) -> list[Line]:

@@ -16,7 +16,7 @@ from packaging.version import Version
 from agent_torch.check.culprits import Outcome, Search
 from agent_torch.check.resolver import Resolver
 from agent_torch.environment.uv import UvError
-from agent_torch.facts.stack import NEEDING_TORCH, in_stack
+from agent_torch.facts.stack import EXTENSIONS, FAMILY, NEEDING_TORCH, in_stack
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.locations import is_elsewhere, on_index, path_at
 from agent_torch.install.installer import pip_flags
@@ -87,7 +87,7 @@ class _Check:
 
         of_stack = _left_to_the_installer(plan)
         lines = list(dict.fromkeys([*_applying(plan), *of_stack]))
-        unavailable = {**outcome.unavailable, **self._absent(of_stack)}
+        unavailable = {**outcome.unavailable, **self._absent(plan, of_stack)}
         elsewhere = [line for line in unavailable if self._may_be_elsewhere(line, lines)]
         reasons = {**_unreadable(lines), **unavailable}
         if refused := [f"{line.cited}: {reasons[line]}" for line in reasons if line not in elsewhere]:
@@ -110,13 +110,22 @@ class _Check:
         ]
         return attrs.evolve(plan, is_resolved=not any(unchecked.values())).with_findings(*findings)
 
-    def _absent(self, lines: Sequence[Line]) -> dict[Line, str]:
-        readable = (line for line in lines if _is_readable(line))
-        return {
-            line: "the installer's indexes have no file of it for this worker"
+    def _absent(self, plan: Plan, lines: Sequence[Line]) -> dict[Line, str]:
+        """Those of the stack's lines that the indexes lack, or of which they lack a dependency."""
+        readable = [line for line in lines if _is_readable(line)]
+        lack = "the installer's indexes have no file of it for this worker"
+        absent = {line: lack for line in readable if not self._resolver.has_any_file(_bare(line))}
+        # What the family needs is known, and an extension's needs may take a build to tell.
+        deep = {
+            _bare(line): line
             for line in readable
-            if not self._resolver.has_any_file(_bare(line))
+            if line not in absent and line.name not in (*FAMILY, *EXTENSIONS)
         }
+        if deep:
+            settled = {"torch", *(each.name for each in plan.entries if each.name and in_stack(each.name))}
+            search = Search(self._resolver, [], settled.difference(line.name for line in deep))
+            absent.update({deep[line]: why for line, why in search.run(list(deep), []).unavailable.items()})
+        return absent
 
     def _settled(self, plan: Plan) -> tuple[Plan, Outcome]:
         """Let the packages choose among the releases that run. Our own choice stays if they can have it."""

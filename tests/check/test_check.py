@@ -151,11 +151,26 @@ def test_a_compiled_package_without_a_wheel_must_have_a_source(run, index, tmp_p
     assert not (tmp_path / "built").exists()
 
 
-def test_what_we_pin_on_the_installers_index_must_be_there(run, index):
-    on_a_tpu = ("torch==2.8.0", "resolve", "--check", "--worker", "tpu-v5e")
+@pytest.mark.parametrize("text", ["torch==2.8.0", "torch", "trainer"])
+def test_what_we_pin_on_the_installers_index_must_be_there(run, index, text):
+    on_a_tpu = (text, "resolve", "--check", "--worker", "tpu-v5e")
     publish_xla(index)
     assert run(*on_a_tpu).status == 0
     index.files = {path: body for path, body in index.files.items() if "libtpu" not in path}
     result = run(*on_a_tpu)
     assert result.status == 1
     assert "libtpu==0.0.17: the installer's indexes have no file of it" in result.err
+
+
+def test_what_a_pin_of_ours_needs_must_be_there_too(run, index):
+    publish_xla(index)
+    index.files = {path: body for path, body in index.files.items() if "absl" not in path}
+    result = run("torch==2.8.0", "resolve", "--check", "--worker", "tpu-v5e")
+    assert result.status == 1
+    assert "torch-xla==2.8.1: Because absl-py" in result.err
+
+
+def test_an_sdist_outside_the_listed_range_is_no_excuse(run, index, tmp_path):
+    add_sdist(index, "old", tmp_path / "built")
+    assert run("old~=8.2").status == 1
+    assert run("old~=1.0").status == 0
