@@ -20,8 +20,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.support import tools
 from tests.support.agent import Cluster
-from tests.support.agent_wheels import publish_releases, publish_xla, serve_stock_pages
 from tests.support.index import Index
+from tests.support.releases import publish_releases, publish_xla, serve_stock_pages
 
 COLUMNS = {"Stock, `pip`": "pip", "Stock, `direct`": "direct", "agent-torch": None}
 

@@ -11,8 +11,9 @@ import pytest
 import agent_torch
 from agent_torch.environment.distributions import installed_packages
 from agent_torch.facts.stack import PROJECTS
-from tests.install.environments import WORKERS, add_package, stock
+from tests.install.environments import WORKERS
 from tests.support import tools
+from tests.support.releases import add_package, publish_bare_releases
 
 TORCHWARP = {
     "about": "A compiled package that the product has never heard of.",
@@ -28,7 +29,7 @@ def command(tmp_path, index):
     """Runs a copy of the product that has one more file."""
     package = shutil.copytree(Path(agent_torch.__file__).parent, tmp_path / "copy" / "agent_torch")
     (package / "data" / "projects" / "torchwarp.json").write_text(json.dumps(TORCHWARP))
-    stock(index)
+    publish_bare_releases(index)
     for build in ("1.0+cpu", "1.0+cu118", "2.0+cpu"):
         index.add(f"/whl/{build.partition('+')[2]}/torchwarp-{build}-py3-none-any.whl")
     index.add("/simple/torchwarp-2.0-py3-none-any.whl")

@@ -8,8 +8,8 @@ import pytest
 from agent_torch.cli.main import main
 from tests.fleet.conftest import Result
 from tests.support import tools
-from tests.support.agent_wheels import publish_releases, publish_xla
 from tests.support.index import Index
+from tests.support.releases import publish_releases, publish_xla
 from tests.support.sources import sdist
 
 

@@ -9,25 +9,9 @@ from agent_torch.fleet.profiles import TAG_PREFIX, own_settings, profile_of
 from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
 from tests.support.agent_server import ApiServer
+from tests.support.releases import publish_fleet_releases
 
-PLATFORM = "cp311-cp311-manylinux_2_28_x86_64"
-# torch, torchvision, the back ends that have both, and ROCm's triton.
-RELEASES = [
-    ("2.6.0", "0.21.0", ("cpu", "cu118", "cu126", "rocm6.2.4"), "3.2.0"),
-    ("2.7.1", "0.22.1", ("cpu", "cu118", "cu126", "cu128", "rocm6.3"), "3.3.1"),
-    ("2.9.1", "0.24.1", ("cpu", "cu126", "cu128", "cu130", "rocm6.4"), "3.5.1"),
-]
 OLD_DRIVER = '{ like: a100, driver: "470.182.03" }'
-
-
-def add_releases(index, platform=PLATFORM):
-    for torch, vision, backends, triton in RELEASES:
-        index.add(f"/whl/pytorch_triton_rocm-{triton}-{platform}.whl")
-        for backend in backends:
-            needs = ["filelock", 'colorama; os_name == "nt"', 'optree; extra == "optree"']
-            needs += [f"pytorch-triton-rocm=={triton}"] * backend.startswith("rocm")
-            index.add(f"/whl/{backend}/torch-{torch}+{backend}-{platform}.whl", needs)
-            index.add(f"/whl/{backend}/torchvision-{vision}+{backend}-{platform}.whl", [f"torch=={torch}"])
 
 
 @attrs.frozen
@@ -44,9 +28,10 @@ class Result:
 @pytest.fixture
 def origin(index, monkeypatch):
     """An index with three releases, which the settings name."""
-    add_releases(index)
+    publish_fleet_releases(index)
     monkeypatch.setenv("AGENT_TORCH_INDEX_URL", index.url)
-    monkeypatch.setenv("AGENT_TORCH_STORAGE_URL", index.storage_url)
+    for name, url in index.other_hosts.items():
+        monkeypatch.setenv(name, url)
     return index
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from agent_torch.cli.main import main
 from agent_torch.worker.description import load_worker
-from tests.fleet.conftest import add_releases
 from tests.support.agent import Cluster
 from tests.support.index import Index
 from tests.support.nginx import nginx
+from tests.support.releases import publish_fleet_releases
 
 EXPERIMENT = "torch==2.9.1+cu130\ntorchvision==0.24.1+cu130\nnvidia-cublas==13.0.0.19\nfilelock==3.0\n"
 QUEUES = {"default": "cpu", "gpu": "l4", "amd": "mi300x"}
@@ -30,7 +30,7 @@ def test_three_daemons_replay_from_a_mirror_what_matrix_predicted(index, tmp_pat
     index.add("/simple/filelock-3.0-py3-none-any.whl")
 
     with Index() as origin:
-        add_releases(origin, "py3-none-any")
+        publish_fleet_releases(origin, "py3-none-any")
         monkeypatch.setenv("AGENT_TORCH_STORAGE_URL", origin.storage_url)
         common = ["requirements.txt", "--fleet", "fleet.conf", "--index-url", origin.url]
         assert main(["matrix", *common, "--json"]) == 0

@@ -4,8 +4,9 @@ import json
 import pytest
 
 from agent_torch import pipeline
-from tests.fleet.conftest import OLD_DRIVER, PLATFORM
+from tests.fleet.conftest import OLD_DRIVER
 from tests.support.agent_server import ApiServer
+from tests.support.releases import FLEET_TAG
 
 FLEET = f"""
 workers {{ build: cpu, new-1: l4, new-2: l4, old: {OLD_DRIVER} }}
@@ -85,12 +86,12 @@ def test_a_workers_own_backend_counts_and_this_machines_cuda_version_does_not(ma
 
 def test_the_newest_on_all_skips_a_release_that_one_worker_lacks(matrix, origin):
     """Each worker's own newest is not enough: the cpu's is 2.9.1 and the old driver's 2.7.1."""
-    del origin.files[f"/whl/cpu/torchvision-0.22.1+cpu-{PLATFORM}.whl"]
+    del origin.files[f"/whl/cpu/torchvision-0.22.1+cpu-{FLEET_TAG}.whl"]
     assert matrix("--json").json["newest"]["pins"] == ["torch==2.6.0", "torchvision==0.21.0"]
 
 
 def test_the_newest_on_all_leaves_no_tpu_idle(matrix, origin):
-    origin.add(f"/whl/cpu/torch-2.10.0+cpu-{PLATFORM}.whl")
+    origin.add(f"/whl/cpu/torch-2.10.0+cpu-{FLEET_TAG}.whl")
     assert matrix("--json", fleet="workers: [cpu]", requirements="torch").json["newest"]["torch"] == "2.10.0"
     newest = matrix("--json", fleet="workers: [cpu, tpu-v5e]", requirements="torch").json["newest"]
     assert newest == {"torch": "2.9.1", "pins": ["torch==2.9.1"], "warnings": []}
@@ -134,7 +135,7 @@ def test_the_verdict_says_yes_only_to_what_was_judged_and_uses_the_gpu(matrix, r
 
 @pytest.mark.parametrize("listed", ["vllm==0.8.5", "vllm==0.8.5\ntorch==2.6.0"])
 def test_the_newest_on_all_is_one_that_a_release_of_vllm_takes(matrix, origin, listed):
-    origin.add(f"/whl/cu128/torch-2.9.2+cu128-{PLATFORM}.whl")
+    origin.add(f"/whl/cu128/torch-2.9.2+cu128-{FLEET_TAG}.whl")
     fleet = "workers: [l4, rtx5090]"
     pins = matrix("--json", fleet=fleet, requirements=listed).json["newest"]["pins"]
     assert pins == ["torch==2.9.1", "vllm>=0.14,<0.17"]
@@ -201,7 +202,7 @@ def test_no_page_is_fetched_twice_however_the_workers_differ(matrix, origin, mon
     origin.max_age = 0
     origin.intercept = lambda handler: not root_pages and handler.path.count("/") < 4 and handler.reply(404)
     # PyTorch's back-end pages list the shared files too, and this index's do not.
-    origin.files[f"/whl/rocm6.4/pytorch_triton_rocm-3.5.1-{PLATFORM}.whl"] = b""
+    origin.files[f"/whl/rocm6.4/pytorch_triton_rocm-3.5.1-{FLEET_TAG}.whl"] = b""
     assert matrix().out.split("\n\n")[::2] == [table, verdict]
     assert set(collections.Counter(origin.requests).values()) == {1}
 

@@ -15,7 +15,8 @@ from agent_torch.fleet import mirror_folder
 from agent_torch.index.pages import parse_page
 from agent_torch.model.files import local_path
 from tests.downloads.server import Files
-from tests.fleet.conftest import OLD_DRIVER, PLATFORM
+from tests.fleet.conftest import OLD_DRIVER
+from tests.support.releases import FLEET_TAG
 from tests.support.tools import installer_environ
 from tests.support.wheels import wheel_metadata
 
@@ -24,9 +25,9 @@ RECORDED = "numpy==2.1.0\ntorch==2.9.1\ntorchvision==0.24.1\n"
 COMMAND = ("mirror", "requirements.txt", "--fleet", "fleet.conf", "--dest", "the mirror")
 NEEDED = sorted(
     [
-        f"whl/pytorch_triton_rocm-3.5.1-{PLATFORM}.whl",
+        f"whl/pytorch_triton_rocm-3.5.1-{FLEET_TAG}.whl",
         *(
-            f"whl/{backend}/{release}+{backend}-{PLATFORM}.whl"
+            f"whl/{backend}/{release}+{backend}-{FLEET_TAG}.whl"
             for backend in ("cpu", "cu128", "rocm6.4")
             for release in ("torch-2.9.1", "torchvision-0.24.1")
         ),
@@ -173,7 +174,7 @@ def test_a_second_run_changes_nothing_and_a_wider_one_only_adds(mirror, origin, 
     assert snapshot(root) == before and not origin.downloads
 
     mirror(requirements="torch==2.6.0", fleet="workers: [cpu]")
-    assert origin.downloads == [f"/whl/cpu/torch-2.6.0+cpu-{PLATFORM}.whl"]
+    assert origin.downloads == [f"/whl/cpu/torch-2.6.0+cpu-{FLEET_TAG}.whl"]
     assert listed_in(root) == sorted([*NEEDED, origin.downloads[0][1:]])
 
 
@@ -181,7 +182,7 @@ def test_several_files_share_one_mirror(cli, root, tmp_path):
     (tmp_path / "older.txt").write_text("torch<2.7")
     cli("mirror", "older.txt", *COMMAND[1:], fleet="workers: [cpu]", requirements="torch")
     assert listed_in(root) == [
-        f"whl/cpu/torch-{version}+cpu-{PLATFORM}.whl" for version in ("2.6.0", "2.9.1")
+        f"whl/cpu/torch-{version}+cpu-{FLEET_TAG}.whl" for version in ("2.6.0", "2.9.1")
     ]
 
 
@@ -195,7 +196,7 @@ def test_wheels_with_one_name_keep_their_back_ends_apart(mirror, origin, root, r
 
 def test_a_source_without_back_end_folders_gets_them(mirror, origin, root):
     """devpi keeps each file under its hash."""
-    name = f"torch-2.9.1+cpu-{PLATFORM}.whl"
+    name = f"torch-2.9.1+cpu-{FLEET_TAG}.whl"
     origin.add(f"/whl/+f/ab1/cd2/{name}")
     link = f'<a href="../+f/ab1/cd2/{quote(name)}">x</a>'.encode()
     origin.intercept = lambda handler: handler.path == "/whl/torch/" and handler.reply(200, link)
@@ -204,8 +205,8 @@ def test_a_source_without_back_end_folders_gets_them(mirror, origin, root):
 
 
 class TestTritons:
-    NIGHTLY = f"whl/nightly/rocm7.2/torch-2.13.0.dev20260501+rocm7.2-{PLATFORM}.whl"
-    TRITON = f"whl/nightly/triton_rocm-3.7.0+git1234abcd-{PLATFORM}.whl"
+    NIGHTLY = f"whl/nightly/rocm7.2/torch-2.13.0.dev20260501+rocm7.2-{FLEET_TAG}.whl"
+    TRITON = f"whl/nightly/triton_rocm-3.7.0+git1234abcd-{FLEET_TAG}.whl"
 
     @pytest.fixture(autouse=True)
     def nightlies(self, origin):
@@ -213,7 +214,7 @@ class TestTritons:
         origin.add(f"/{self.NIGHTLY}", ["triton-rocm==3.7.0+git1234abcd"])
         del origin.files[f"/{self.NIGHTLY}.metadata"]
         origin.add(f"/{self.TRITON}")
-        origin.add(f"/whl/nightly/triton_rocm-3.8.0+gitffff0000-{PLATFORM}.whl")
+        origin.add(f"/whl/nightly/triton_rocm-3.8.0+gitffff0000-{FLEET_TAG}.whl")
 
     @pytest.fixture
     def nightly_mirror(self, mirror):
@@ -249,9 +250,9 @@ class TestTritons:
 def test_xla_wheels_come_from_the_buckets_and_the_rest_from_pypi(mirror, origin, root, replay):
     cuda = "pytorch-xla-releases/wheels/cuda/12.1"
     bucket = [
-        f"{cuda}/torch_xla-2.5.1-{PLATFORM}.whl",
+        f"{cuda}/torch_xla-2.5.1-{FLEET_TAG}.whl",
         f"{cuda}/torch_xla_cuda_plugin-2.5.1-py3-none-any.whl",
-        f"pytorch-xla-releases/wheels/tpuvm/torch_xla-2.5.1-{PLATFORM}.whl",
+        f"pytorch-xla-releases/wheels/tpuvm/torch_xla-2.5.1-{FLEET_TAG}.whl",
     ]
     libtpu = "libtpu-nightly-releases/wheels/libtpu_nightly-0.1.dev20240916+nightly-py3-none-any.whl"
     for path in (*bucket, libtpu):
@@ -280,24 +281,24 @@ def test_a_worker_that_cannot_run_is_named_and_the_others_are_served(mirror, roo
 
 
 def test_what_is_the_users_own_is_named_and_not_copied(mirror, origin, root):
-    own = origin.add(f"/elsewhere/torchvision-0.24.1-{PLATFORM}.whl")
+    own = origin.add(f"/elsewhere/torchvision-0.24.1-{FLEET_TAG}.whl")
     result = mirror(fleet="workers: [cpu]", requirements=f"torch==2.9.1\n{own}")
     assert (
-        result.status == 0 and f"torchvision-0.24.1-{PLATFORM}.whl" in result.out.partition("own way to")[2]
+        result.status == 0 and f"torchvision-0.24.1-{FLEET_TAG}.whl" in result.out.partition("own way to")[2]
     )
     assert len(wheels_in(root)) == 1
 
 
 def test_a_line_that_would_pass_the_mirror_by_is_a_failure(mirror, origin):
     """To a worker that knows only the mirror, a link to the index behind it is the user's own wheel."""
-    line = f"torch @ {origin.url}/cpu/torch-2.9.1%2Bcpu-{PLATFORM}.whl"
+    line = f"torch @ {origin.url}/cpu/torch-2.9.1%2Bcpu-{FLEET_TAG}.whl"
     result = mirror(fleet="workers: [cpu]", requirements=line)
     assert result.status == 1 and "(not from an index), where the origin gives cpu/torch-2.9.1" in result.err
 
 
 def test_a_warning_that_only_the_mirrors_workers_will_see_is_passed_on(mirror, origin):
     """They look for an expired nightly on a channel that the mirror does not have."""
-    origin.add(f"/whl/nightly/cpu/torch-2.13.0.dev20260501+cpu-{PLATFORM}.whl")
+    origin.add(f"/whl/nightly/cpu/torch-2.13.0.dev20260501+cpu-{FLEET_TAG}.whl")
     result = mirror(fleet="workers: [cpu]", requirements="torch==2.9.1.dev20250818")
     assert (
         result.status == 0 and "warning: requirements.txt on cpu, with the mirror: cannot read" in result.err

@@ -19,7 +19,7 @@ from tests.inputs import samples
 from tests.inputs.samples import digest, uv_lock, uv_package
 from tests.requirements.helpers import build, code, installs, options, warned, worker
 from tests.support import tools
-from tests.support.agent_wheels import publish_releases
+from tests.support.releases import publish_releases
 
 
 @pytest.fixture

@@ -1,11 +1,12 @@
 import pytest
 
-from tests.install.environments import INSTALLERS, Environment, stock
+from tests.install.environments import INSTALLERS, Environment
+from tests.support.releases import publish_bare_releases
 
 
 @pytest.fixture
 def new_environment(tmp_path, index, monkeypatch, capfd):
-    stock(index)
+    publish_bare_releases(index)
     return lambda installer: Environment(tmp_path, installer, index, monkeypatch, capfd)
 
 

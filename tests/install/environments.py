@@ -12,7 +12,6 @@ import pytest
 
 from agent_torch.cli.main import main
 from agent_torch.environment.distributions import installed_packages
-from agent_torch.model.versions import backend_named, dotted
 from tests.support import tools
 
 # The agent's pip on Python 3.8, on 3.11, and a current one.
@@ -38,40 +37,6 @@ WORKERS = {
     "amd": {**LINUX, "accelerator": "rocm", "devices": ["gfx90a"]},
     "tpu": {**LINUX, "accelerator": "tpu", "devices": ["v5e"]},
 }
-VISION = {"2.1.0": "0.16.0", "2.4.0": "0.19.0", "2.8.0": "0.23.0", "2.16.0": "0.31.0"}
-
-
-def add_torch(index, folder, version, requires=(), tag="py3-none-any", backend=None):
-    """A torch whose ``version.py`` tells its back end, as a real one's does, and its torchvision."""
-    release, plus, suffix = version.partition("+")
-    named = backend_named(backend or suffix or folder.rpartition("/")[2])
-    cuda = dotted(named.toolkit) if named.kind == "cuda" else None
-    files = {"torch/version.py": f"__version__ = {version!r}\ncuda = {cuda!r}\n"}
-    if release in VISION:
-        index.add(f"{folder}/torchvision-{VISION[release]}{plus}{suffix}-{tag}.whl", [f"torch=={release}"])
-    return index.add(f"{folder}/torch-{version}-{tag}.whl", requires, files)
-
-
-def stock(index):
-    """PyPI's builds are for newer drivers than the index's, and its last release is on no index."""
-    for version in ("2.4.0+cpu", "2.4.0+cu118", "2.8.0+cpu", "2.8.0+cu126"):
-        add_torch(index, f"/whl/{version.partition('+')[2]}", version)
-    for version, backend in {"2.4.0": "cu121", "2.8.0": "cu128", "2.16.0": "cu132"}.items():
-        add_torch(index, "/simple", version, backend=backend)
-    index.add("/simple/plain-1.0-py3-none-any.whl")
-    for version in ("1.26.4", "2.2.0"):
-        index.add(f"/simple/numpy-{version}-py3-none-any.whl")
-
-
-def add_package(index, name, *requires):
-    index.add(f"/simple/{name}-1.0-py3-none-any.whl", requires)
-
-
-def torch_downloads(index):
-    """Each once: uv reads a wheel's metadata with a request of its own."""
-    return list(
-        dict.fromkeys(path for path in index.downloads if path.rpartition("/")[2].startswith("torch-"))
-    )
 
 
 def _base_python(installer):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tests.install.environments import add_package, torch_downloads
+from tests.support.releases import add_package, torch_downloads
 
 
 class Refusal(socketserver.StreamRequestHandler):

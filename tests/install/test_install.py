@@ -6,8 +6,8 @@ import json
 import pytest
 
 from agent_torch.cli.main import main
-from tests.install.environments import add_package, add_torch, torch_downloads
 from tests.support import tools
+from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
 
 CPU_TORCH = "/whl/cpu/torch-2.4.0+cpu-py3-none-any.whl"
@@ -21,7 +21,7 @@ def locked(index, name, version):
 def test_the_workers_build_is_installed_and_progress_goes_to_stderr(env, index):
     log = env.install("torch==2.4.0\ntorchvision\nplain\n", worker="old-gpu")
     assert env.versions == {"torch": "2.4.0+cu118", "torchvision": "0.19.0+cu118", "plain": "1.0"}
-    assert torch_downloads(index) == ["/whl/cu118/torch-2.4.0+cu118-py3-none-any.whl"]
+    assert set(torch_downloads(index)) == {"/whl/cu118 2.4.0+cu118"}
     assert "plain" in log
     assert env.output == ""
     assert not env.leftovers

@@ -19,10 +19,11 @@ from agent_torch.install.indexes import indexes_of
 from agent_torch.install.installer import Uv, pip_flags
 from agent_torch.net.trust import configured_trust, sharing_trust
 from tests.downloads.server import Files
-from tests.install.environments import SLOW_PIPS, WORKERS, Environment, add_torch
+from tests.install.environments import SLOW_PIPS, WORKERS, Environment
 from tests.install.test_interruptions import finish
 from tests.support.index import Index
 from tests.support.interruptions import flaws_in, imported_version
+from tests.support.releases import add_torch
 
 TEXT = "torch==2.8.0\ntorchvision\n"
 CUBLAS = "nvidia_cublas_cu12-12.6.4.1-py3-none-any.whl"

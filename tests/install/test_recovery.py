@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from agent_torch.cli.main import main
-from tests.install.environments import add_package, add_torch, torch_downloads
 from tests.support.interruptions import flaws_in, imported_version, publish
+from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
 
 INFO = "torch-2.4.0+cpu.dist-info"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.install.environments import add_package, add_torch, torch_downloads
+from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
 
 NGC = "2.1.0a0+32f93b1"
@@ -66,7 +66,7 @@ def test_the_users_own_wheel_replaces_ours_and_is_then_kept(env, index):
     own = add_torch(index, "/own", "2.4.0+cpu")
     env.install("torch==2.4.0\n")
     env.install(f"torch @ {own}\n")
-    assert torch_downloads(index) == ["/own/torch-2.4.0+cpu-py3-none-any.whl"]
+    assert set(torch_downloads(index)) == {"/own 2.4.0+cpu"}
     env.install(f"torch @ {own}\n")
     assert not index.downloads
 

@@ -8,9 +8,10 @@ import pytest
 
 import agent_torch
 from agent_torch.cli.main import main
-from tests.install.environments import INSTALLERS, WORKERS, add_package
+from tests.install.environments import INSTALLERS, WORKERS
 from tests.support.builds import SDK_TARGETS, add_build, add_sdk
 from tests.support.index import Index
+from tests.support.releases import add_package
 
 TEXT = "torch==2.14.1\nplain\n"
 SDK = dict.fromkeys(("rocm", "rocm-sdk-core", "rocm-sdk-libraries", "rocm-sdk-device-gfx90a"), "7.14.0")

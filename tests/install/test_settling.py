@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from tests.install.environments import INSTALLERS, add_package, add_torch, torch_downloads
+from tests.install.environments import INSTALLERS
+from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
 
 each_installer = pytest.mark.parametrize("env", ["local-pip-legacy", *INSTALLERS], indirect=True)
@@ -70,7 +71,7 @@ def test_a_pin_of_one_of_torchs_dependencies_holds(env, with_sympy, torch):
     # The legacy resolver tolerates the conflict. The others take a torch that agrees.
     expected = "2.8.0+cpu" if env.is_legacy else "2.4.0+cpu"
     assert env.versions == {"sympy": "1.12", "trainer": "1.0", "torch": expected}
-    assert len(torch_downloads(env.index)) == 1
+    assert len(set(torch_downloads(env.index))) == 1
     assert_a_second_run_changes_nothing(env, text)
 
 
@@ -111,7 +112,7 @@ def test_a_listed_range_gives_way_to_a_package(env, start, index, monkeypatch, n
     add_package(index, "trainer", need)
     env.install("torch\ntrainer\n", "--strict", worker="gpu")
     assert env.versions["torch"] == "2.4.0+cu118"
-    assert torch_downloads(index) == ["/whl/cu118/torch-2.4.0+cu118-py3-none-any.whl"]
+    assert set(torch_downloads(index)) == {"/whl/cu118 2.4.0+cu118"}
     assert_a_second_run_changes_nothing(env, "torch\ntrainer\n", worker="gpu")
 
 
@@ -119,7 +120,7 @@ def test_a_listed_range_gives_way_to_a_package(env, start, index, monkeypatch, n
 def test_a_stale_option_does_not_decide_an_unlisted_torch(env, index, option):
     add_package(index, "trainer", "torch")
     env.install(f"{option.format(index.url)}\ntrainer\n", "--strict")
-    assert torch_downloads(index) == ["/whl/cpu/torch-2.8.0+cpu-py3-none-any.whl"]
+    assert set(torch_downloads(index)) == {"/whl/cpu 2.8.0+cpu"}
 
 
 @pytest.mark.parametrize("torch", ["torch==2.4.0\n", ""])

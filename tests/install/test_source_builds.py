@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from agent_torch.install.building.startup import _FILE as PATH_FILE
-from tests.install.environments import SLOW_PIPS, add_package, torch_downloads
+from tests.install.environments import SLOW_PIPS
+from tests.support.releases import add_package, torch_downloads
 from tests.support.sources import CUDA_EXTENSION, IMPORTS_TORCH, Project, cuda
 
 uv_and_pip = pytest.mark.parametrize("env", ["uv", SLOW_PIPS[-1]], indirect=True)

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.install.environments import INSTALLERS, add_package, add_torch
+from tests.install.environments import INSTALLERS
+from tests.support.releases import add_package, add_torch
 from tests.support.wheels import build_wheel
 
 NIGHTLY = "/storage/pytorch-xla-releases/wheels/tpuvm/torch_xla-nightly+20240501-py3-none-any.whl"

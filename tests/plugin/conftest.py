@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import tools
 from tests.support.agent import ROOT, Cluster
-from tests.support.agent_wheels import publish_releases
+from tests.support.releases import publish_releases
 
 _LINUX = {"os": "linux", "arch": "x86_64", "glibc": "2.35", "python": "3.11"}
 # Their drivers support CUDA 11.8 and 12.4. For torch 2.4 they get cu118 and cu124.

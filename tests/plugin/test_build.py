@@ -6,7 +6,7 @@ import pytest
 
 from tests.plugin.conftest import NEW_GPU, OLD_GPU, pins, said
 from tests.support.agent import AGENTS
-from tests.support.agent_wheels import THIS_PYTHON, publish_releases, torch_downloads
+from tests.support.releases import THIS_PYTHON, publish_releases, torch_downloads
 from tests.support.tools import find_python
 
 pytestmark = pytest.mark.slow

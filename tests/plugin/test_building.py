@@ -123,7 +123,7 @@ def test_a_publishers_wheel_follows_the_worker_and_is_recorded_without_its_suffi
     for backend in ("cpu", "cu124"):
         page = f"/ext/data.pyg.org/whl/torch-2.4.0+{backend}"
         publish_extension(index, f"{page}.html", f"{page}/torch_scatter-2.1.2+pt24{backend}-py3-none-any.whl")
-    daemon = cluster.daemon(worker="cpu", settings={"extensions_url": index.extensions_url})
+    daemon = cluster.daemon(worker="cpu")
     page = "-f https://data.pyg.org/whl/torch-2.4.0+cu124.html"
 
     task = daemon.run(f"{page}\ntorch==2.4.0+cu124\ntorch_scatter==2.1.2+pt24cu124\n")

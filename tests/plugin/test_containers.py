@@ -13,7 +13,7 @@ import pytest
 
 from tests.plugin.conftest import pins
 from tests.support.agent import NEWEST_AGENT, ROOT
-from tests.support.agent_wheels import publish_releases
+from tests.support.releases import publish_releases
 from tests.support.tools import find_python
 
 pytestmark = pytest.mark.slow

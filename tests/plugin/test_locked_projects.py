@@ -7,7 +7,7 @@ import pytest
 
 from tests.plugin.conftest import OLD_GPU, said
 from tests.support import tools
-from tests.support.agent_wheels import THIS_PYTHON, torch_downloads, torch_files
+from tests.support.releases import THIS_PYTHON, torch_downloads, torch_files
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.plugin.conftest import OLD_GPU, pins, said
 from tests.support import tools
-from tests.support.agent_wheels import torch_downloads
+from tests.support.releases import torch_downloads
 
 pytestmark = pytest.mark.slow
 

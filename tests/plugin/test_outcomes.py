@@ -8,7 +8,7 @@ from io import BytesIO
 import pytest
 
 from tests.plugin.conftest import pins, said
-from tests.support.agent_wheels import THIS_PYTHON, serve_stock_pages, torch_downloads
+from tests.support.releases import THIS_PYTHON, serve_stock_pages, torch_downloads
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from io import BytesIO
 import pytest
 
 from tests.plugin.conftest import NEW_GPU, OLD_GPU, pins, said
-from tests.support.agent_wheels import THIS_PYTHON, serve_stock_pages, torch_downloads, torch_files
+from tests.support.releases import THIS_PYTHON, serve_stock_pages, torch_downloads, torch_files
 from tests.support.wheels import build_wheel
 
 pytestmark = pytest.mark.slow

@@ -17,7 +17,7 @@ from tests.plugin.conftest import said
 from tests.support.agent import AGENTS, Cluster
 from tests.support.agent_queue import NEW_TORCH, OLD_TORCH
 from tests.support.agent_server import PLUGIN, RealServer
-from tests.support.agent_wheels import publish_releases
+from tests.support.releases import publish_releases
 
 ENDED = ("completed", "failed", "stopped")
 # For a worker whose builds a test is not about.

@@ -8,7 +8,7 @@ import pytest
 
 from tests.plugin.conftest import OLD_GPU, said
 from tests.support.agent import agent_environment
-from tests.support.agent_wheels import publish_releases, serve_stock_pages, torch_downloads
+from tests.support.releases import publish_releases, serve_stock_pages, torch_downloads
 from tests.support.tools import find_python
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 
 from tests.plugin.conftest import NEW_GPU, said
 from tests.support.agent import AGENTS
-from tests.support.agent_wheels import torch_downloads
+from tests.support.releases import torch_downloads
 
 pytestmark = pytest.mark.slow
 

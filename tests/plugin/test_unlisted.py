@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.plugin.conftest import OLD_GPU, pins, said
-from tests.support.agent_wheels import publish_releases, torch_downloads
+from tests.support.releases import publish_releases, torch_downloads
 from tests.support.tools import find_python
 
 pytestmark = pytest.mark.slow

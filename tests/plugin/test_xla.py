@@ -6,7 +6,7 @@ import pytest
 
 from tests.doctor import small_torch
 from tests.plugin.conftest import pins, said
-from tests.support.agent_wheels import THIS_PYTHON, publish_xla, torch_files
+from tests.support.releases import THIS_PYTHON, publish_xla, torch_files
 
 pytestmark = pytest.mark.slow
 

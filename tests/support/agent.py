@@ -222,6 +222,7 @@ class Daemon:
         block = {
             "index_url": index.url,
             "storage_url": index.storage_url,
+            "extensions_url": index.extensions_url,
             "worker": worker,
             **(settings or {}),
         }
