@@ -57,8 +57,9 @@ def test_status_without_an_agent_says_so_and_still_shows_the_settings(monkeypatc
     assert main(["status"]) == 1
     output = capsys.readouterr().out
     assert "is not active: clearml-agent is not installed" in output
-    assert "backend          cu126  (from agent.package_manager.agent_torch.backend)\n" in output
-    assert "index_url        https://****@mirror.test  (from AGENT_TORCH_INDEX_URL)\n" in output
+    rows = [" ".join(line.split()) for line in output.splitlines()]
+    assert "backend cu126 (from agent.package_manager.agent_torch.backend)" in rows
+    assert "index_url https://****@mirror.test (from AGENT_TORCH_INDEX_URL)" in rows
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from agent_torch.plugin.task import begin
 def cache_dir_with(download_cache):
     config = {"agent.pip_download_cache.path": download_cache}
     agent = SimpleNamespace(_session=SimpleNamespace(config=config), _get_task_os_env=lambda *_: {})
-    return begin(agent, None).settings.cache_dir
+    return begin(agent, SimpleNamespace(id="task")).settings.cache_dir
 
 
 @pytest.mark.skipif(not os.path.ismount("/dev"), reason="needs a mount")
