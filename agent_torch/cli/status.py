@@ -33,9 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config_file = next(reversed(agent_config_files(args.config, os.environ)), None)
-    settings = load_settings(agent_config=read_agent_config(args.config))
+    config = read_agent_config(args.config)
+    settings = load_settings(agent_config=config)
     reason, hint = activation.why_inactive() or _switched_off(settings) or (None, None)
-    checks = _checks(settings) if args.check else []
+    checks = _checks(settings, config) if args.check else []
     facts = {
         "format": STATUS_FORMAT,
         "active": reason is None,
@@ -55,10 +56,11 @@ def run(args: argparse.Namespace) -> int:
     return 1 if reason or not all(check["ok"] for check in checks) else 0
 
 
-def _checks(settings: Settings) -> list[Mapping[str, Any]]:
+def _checks(settings: Settings, config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     from agent_torch.fleet.readiness import readiness
 
-    return [result._asdict() for result in readiness(settings, os.environ)]
+    results = readiness(settings, os.environ, cpu_only=bool(config["agent"].get("cpu_only")))
+    return [result._asdict() for result in results]
 
 
 def _switched_off(settings: Settings) -> tuple[str, str] | None:

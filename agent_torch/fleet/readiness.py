@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 from typing import Callable, Iterator, Mapping, NamedTuple
@@ -16,9 +17,10 @@ from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import AgentTorchError, CheckError, InputError
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import CPU, Backend
+from agent_torch.model.worker import Worker
 from agent_torch.pipeline import query_for
 from agent_torch.settings.layers import check_variables
-from agent_torch.worker import worker_for
+from agent_torch.worker import agents_worker
 
 
 class Readiness(NamedTuple):
@@ -28,13 +30,17 @@ class Readiness(NamedTuple):
     hint: str | None = None
 
 
-def readiness(settings: Settings, environ: Mapping[str, str]) -> Iterator[Readiness]:
+def readiness(settings: Settings, environ: Mapping[str, str], *, cpu_only: bool) -> Iterator[Readiness]:
+    @functools.lru_cache(maxsize=None)
+    def find_worker() -> Worker:
+        return agents_worker(settings, environ, cpu_only=cpu_only)
+
     checks: dict[str, Callable[[], str]] = {
         "variables": lambda: _variables(environ),
-        "worker": lambda: str(worker_for(settings)),
+        "worker": lambda: str(find_worker()),
         "table": lambda: _table(settings),
         "cache": lambda: _cache(settings),
-        "index": lambda: _index(settings),
+        "index": lambda: _index(settings, _likely_backends(settings, find_worker)),
     }
     for name, check in checks.items():
         try:
@@ -68,12 +74,10 @@ def _cache(settings: Settings) -> str:
     return f"{settings.cache_dir} can be written"
 
 
-def _index(settings: Settings) -> str:
+def _index(settings: Settings, backends: list[Backend]) -> str:
     """Ask the servers themselves, as a cached page would hide an outage."""
     with tempfile.TemporaryDirectory() as empty:
-        lookup = Catalog(attrs.evolve(settings, cache_dir=empty)).lookup(
-            ["torch"], backends=_likely_backends(settings)
-        )
+        lookup = Catalog(attrs.evolve(settings, cache_dir=empty)).lookup(["torch"], backends=backends)
     if outage := lookup.warnings.get("torch"):
         raise CheckError(
             outage, "mend index_url or find_links, or set offline: true to go by the static table"
@@ -82,10 +86,10 @@ def _index(settings: Settings) -> str:
     return f"{releases} releases of torch are {'known offline' if settings.offline else 'listed'}"
 
 
-def _likely_backends(settings: Settings) -> list[Backend]:
+def _likely_backends(settings: Settings, find_worker: Callable[[], Worker]) -> list[Backend]:
     """The folders to try on a mirror that has no root pages."""
     try:
-        worker = worker_for(settings)
+        worker = find_worker()
     except AgentTorchError:
         return [CPU]
     return likely_backends(

@@ -30,7 +30,7 @@ from agent_torch.plugin.log import explained, optional, say
 from agent_torch.plugin.outcome import publish_build
 from agent_torch.projects.xla.variables import variables_for
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings
-from agent_torch.worker import worker_for
+from agent_torch.worker import agents_worker, worker_for
 
 
 def begin(agent: Any, record: Any) -> Task | None:
@@ -51,15 +51,7 @@ def begin(agent: Any, record: Any) -> Task | None:
 
 def machine_for(agent: Any, settings: Settings, environ: Mapping[str, str]) -> Worker:
     """The worker with the devices that the agent was given, and the agent's own Python."""
-    # The daemon passes --gpus on as variables, which detection reads, and --cpu-only as this value.
-    cpu_only = (
-        bool(agent._session.config.get("agent.cpu_only", None))
-        or environ.get("CUDA_VISIBLE_DEVICES") == "none"
-    )
-    machine = worker_for(settings, None, environ, cpu_only=cpu_only)
-    if machine.accelerator == "cuda" and settings.cuda_ceiling == (0, 0):
-        return worker_for(settings, None, environ, cpu_only=True)
-    return machine
+    return agents_worker(settings, environ, cpu_only=bool(agent._session.config.get("agent.cpu_only", None)))
 
 
 def _with_lasting_cache(settings: Settings, config: Any) -> Settings:

@@ -37,6 +37,16 @@ def worker_for(
         return attrs.evolve(worker, sources={**worker.sources, "accelerator": error.message})
 
 
+def agents_worker(settings: Settings, environ: Mapping[str, str], *, cpu_only: bool) -> Worker:
+    """The worker with only the devices that an agent would use. ``cpu_only`` is its ``agent.cpu_only``."""
+    # The daemon passes --gpus on as variables, which detection reads, and --cpu-only as this value.
+    cpu_only = cpu_only or environ.get("CUDA_VISIBLE_DEVICES") == "none"
+    worker = worker_for(settings, None, environ, cpu_only=cpu_only)
+    if worker.accelerator == "cuda" and settings.cuda_ceiling == (0, 0):
+        return worker_for(settings, None, environ, cpu_only=True)
+    return worker
+
+
 def _described(file_or_name: str, python: str | None, cpu_only: bool) -> Worker:
     from agent_torch.worker.description import load_worker
 

@@ -34,13 +34,22 @@ def test_a_sound_worker_is_ready(cli):
     assert result.status == 0
 
 
-def test_a_broken_driver_fails_only_the_check(failures, cli, monkeypatch):
-    def broken(host):
+@pytest.fixture
+def broken_driver(monkeypatch):
+    def probe(host):
         raise DriverError("the driver does not answer", "reboot")
 
-    monkeypatch.setattr("agent_torch.worker.detection._PROBES", [broken])
+    monkeypatch.setattr("agent_torch.worker.detection._PROBES", [probe])
+
+
+def test_a_broken_driver_fails_only_the_check(failures, cli, broken_driver):
     assert failures() == {"worker": "the driver does not answer reboot"}
     assert cli("status").status == 0
+
+
+def test_an_agent_that_is_kept_to_the_cpu_needs_no_driver(failures, broken_driver, tmp_path):
+    (tmp_path / "clearml.conf").write_text("agent.cpu_only: true")
+    assert failures() == {}
 
 
 def test_a_dead_mirror_fails_although_its_pages_are_cached(failures, cli, origin, monkeypatch):
