@@ -16,7 +16,9 @@ from agent_torch.doctor.shared_objects import Extension, are_alternatives, find_
 from agent_torch.facts.releases import FIRST
 from agent_torch.facts.stack import CHOSEN, COMPANIONS, FAMILY
 from agent_torch.model.findings import abridged
+from agent_torch.model.versions import release_of
 from agent_torch.model.wheel import Installed
+from agent_torch.projects.pairing import torch_for
 
 # The files that importing torch loads, in order.
 _TORCH_FILES = ("torch/lib/libtorch_global_deps.so", "torch/_C.*so")
@@ -138,13 +140,20 @@ def _severity(extension: Extension, faulty: Sequence[_Trial], environment: Exami
     # An image's package that the environment merely inherits may never be imported.
     if extension.package.inherited and not environment.torch.inherited:
         return "warning"
-    # An install lets PyPI's build of these stand in, whichever torch it was made for.
-    if extension.name in COMPANIONS and extension.name not in FAMILY and not extension.is_listed:
+    if _may_stand_in(extension, environment.torch):
         return "warning"
     # A package with a file for each torch looks for its own, and may do without, as torch-c-dlpack-ext does.
     if faulty and all(_NAMES_A_TORCH.search(trial.file.name) for trial in faulty):
         return "warning"
     return "failed"
+
+
+def _may_stand_in(extension: Extension, torch: Installed) -> bool:
+    """Whether an install may have settled for PyPI's build. It would not for another torch's release."""
+    if extension.name not in COMPANIONS or extension.name in FAMILY or extension.is_listed:
+        return False
+    takes = torch_for(extension.name, extension.package.version)
+    return takes is None or release_of(torch.version) in takes
 
 
 def _check_symbols(

@@ -34,9 +34,9 @@ def library(env, path, *symbols, needs=(), source=""):
     return compile_library(env.site / path, source, env.site / "torch/lib/libc10.so", *needs)
 
 
-def install(env, name, *files, requires=()):
+def install(env, name, *files, version="1.0", requires=()):
     rows = "".join(f"{file.relative_to(env.site)},,\r\n" for file in files)
-    env.write(env.add(name, "1.0", *requires) / "RECORD", f"{name}/__init__.py,,\r\n{rows}")
+    env.write(env.add(name, version, *requires) / "RECORD", f"{name}/__init__.py,,\r\n{rows}")
 
 
 def alarms(env):
@@ -204,10 +204,19 @@ def test_one_file_that_lacks_symbols_fails_however_many_load(env):
     assert [finding.status for finding in alarms(env)] == ["failed"]
 
 
-def test_a_companion_for_which_pypis_build_may_stand_in_is_a_warning(env):
+@pytest.mark.parametrize(
+    ("name", "version", "status"),
+    [
+        ("torchao", "0.14.0", "warning"),
+        ("torchcodec", "0.8.1", "warning"),
+        ("torchcodec", "0.7.0", "failed"),
+        ("fbgemm_gpu_cpu", "1.5.0", "failed"),
+    ],
+)
+def test_pypis_build_may_stand_in_unless_its_release_is_for_another_torch(env, name, version, status):
     add_torch(env)
-    install(env, "torchao", library(env, "torchao/_C.so", GONE))
-    assert [finding.status for finding in alarms(env)] == ["warning"]
+    install(env, name, library(env, f"{name}/_C.so", GONE), version=version)
+    assert [finding.status for finding in alarms(env)] == [status]
 
 
 @pytest.mark.parametrize("way", ["egg-info", "folder", "finder"])
