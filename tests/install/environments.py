@@ -23,10 +23,11 @@ PIPS = {
 SLOW_PIPS = [pytest.param(name, marks=pytest.mark.slow) for name in PIPS]
 # Without the store, the installer brings the stack itself. So it does after any failure of the store.
 ALONE = " alone"
+WITH_STORE = ["uv", "pip-22.2.2-legacy", "pip"]
+WITHOUT_STORE = ["pip-20.1.1", "uv" + ALONE, "pip" + ALONE]
 INSTALLERS = [
-    "uv",
-    *SLOW_PIPS,
-    *(pytest.param(name + ALONE, marks=pytest.mark.slow) for name in ("uv", "pip")),
+    name if name == "uv" else pytest.param(name, marks=pytest.mark.slow)
+    for name in WITH_STORE + WITHOUT_STORE
 ]
 
 LINUX = {"os": "linux", "arch": "x86_64", "glibc": "2.35", "python": "3.11"}
@@ -51,7 +52,7 @@ class Environment:
     """A new virtual environment. ``installer`` is uv, a key of PIPS, or ``local-pip[-legacy]``."""
 
     def __init__(self, folder, installer, index, monkeypatch, capfd):
-        if installer.endswith((ALONE, "20.1.1")):
+        if installer in WITHOUT_STORE:
             monkeypatch.setenv("AGENT_TORCH_WHEEL_CACHE_GB", "0")
         installer = installer.replace(ALONE, "")
         self.folder, self.installer, self.index, self._capfd = folder, installer, index, capfd

@@ -9,18 +9,19 @@ import sys
 
 import pytest
 
-from tests.install.environments import WORKERS
+from tests.install.environments import WITH_STORE, WITHOUT_STORE, WORKERS
 from tests.support.interruptions import (
     BEFORE_THE_SWAP,
     CASES,
+    SEED,
     Saboteur,
     flaws_in,
     imported_version,
+    in_turn,
     is_running,
     publish,
 )
 
-SEED = int(os.environ.get("TEST_SEED", "0"))
 PASSWORD = "hunter2"
 
 
@@ -58,7 +59,15 @@ def finish(process, *statuses):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("step", "fault"), CASES)
+@pytest.mark.parametrize(
+    ("env", "step", "fault"),
+    [
+        (installer, *case)
+        for group in (WITH_STORE, WITHOUT_STORE)
+        for installer, case in in_turn(group, CASES)
+    ],
+    indirect=["env"],
+)
 def test_the_old_torch_outlives_a_fault_before_the_swap_and_one_more_run_mends_any(
     env, saboteur, step, fault
 ):

@@ -105,10 +105,8 @@ def test_a_pin_that_something_overrules_is_a_warning(env, index, monkeypatch, tm
     assert "is installed as 2.2.0" in finding["message"]
 
 
-@pytest.mark.parametrize("wheel_cache", ["0", "5"])
 @pytest.mark.parametrize("need", ["torch==2.4.0", "torch<2.5"])
-def test_a_listed_range_gives_way_to_a_package(env, start, index, monkeypatch, need, wheel_cache):
-    monkeypatch.setenv("AGENT_TORCH_WHEEL_CACHE_GB", wheel_cache)
+def test_a_listed_range_gives_way_to_a_package(env, start, index, need):
     add_package(index, "trainer", need)
     env.install("torch\ntrainer\n", "--strict", worker="gpu")
     assert env.versions["torch"] == "2.4.0+cu118"

@@ -1,6 +1,5 @@
 """A task whose build is interrupted spoils neither the venv that the next one reuses, nor the cache."""
 
-import os
 import random
 import shutil
 import sys
@@ -12,18 +11,19 @@ from tests.support import tools
 from tests.support.interruptions import (
     BEFORE_THE_SWAP,
     CASES,
+    SEED,
     STEPS,
     Saboteur,
     family_of,
     flaws_in,
     imported_version,
+    in_turn,
     is_running,
     publish,
 )
 
 pytestmark = pytest.mark.slow
 
-SEED = int(os.environ.get("TEST_SEED", "0"))
 PROGRAM = "import plain, torch; print('ran with', torch.__version__, plain.__version__)"
 
 
@@ -47,8 +47,7 @@ def builder_of(daemon):
     return next(pid for pid, command in commands.items() if b"\0execute\0" in command)
 
 
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("installer", ["pip 22.2 legacy", "pip 25", "uv"])
+@pytest.mark.parametrize(("installer", "step"), in_turn(["uv", "pip 22.2 legacy", "pip 25"], STEPS))
 def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(cluster, index, tmp_path, installer, step):
     chance = random.Random(f"{SEED} {installer} {step}")
     builds = tmp_path / "queue0" / ".clearml" / "venvs-builds"

@@ -21,7 +21,13 @@ CASES = [
     (step, fault) for step in STEPS for fault in FAULTS if step in BEFORE_THE_SWAP or fault != FAULTS[-1]
 ]
 FILES = 30
+SEED = int(os.environ.get("TEST_SEED", "0"))
 _PATIENCE_SECONDS = 300
+
+
+def in_turn(installers, cases):
+    """Pairs each case with one installer, as all pairs take too long. Consecutive seeds cover the others."""
+    return [(installers[(SEED + number) % len(installers)], case) for number, case in enumerate(cases)]
 
 
 class Saboteur:
