@@ -1,6 +1,6 @@
 import pytest
 
-from tests.install.environments import INSTALLERS, Environment
+from tests.install.environments import Environment, installers
 from tests.support.releases import publish_bare_releases
 
 
@@ -10,7 +10,7 @@ def new_environment(tmp_path, index, monkeypatch, capfd):
     return lambda installer: Environment(tmp_path, installer, index, monkeypatch, capfd)
 
 
-@pytest.fixture(params=INSTALLERS)
+@pytest.fixture(params=installers())
 def env(request, new_environment):
     """An environment with each of the installers."""
     return new_environment(request.param)

@@ -25,10 +25,6 @@ SLOW_PIPS = [pytest.param(name, marks=pytest.mark.slow) for name in PIPS]
 ALONE = " alone"
 WITH_STORE = ["uv", "pip-22.2.2-legacy", "pip"]
 WITHOUT_STORE = ["pip-20.1.1", "uv" + ALONE, "pip" + ALONE]
-INSTALLERS = [
-    name if name == "uv" else pytest.param(name, marks=pytest.mark.slow)
-    for name in WITH_STORE + WITHOUT_STORE
-]
 
 LINUX = {"os": "linux", "arch": "x86_64", "glibc": "2.35", "python": "3.11"}
 WORKERS = {
@@ -38,6 +34,15 @@ WORKERS = {
     "amd": {**LINUX, "accelerator": "rocm", "devices": ["gfx90a"]},
     "tpu": {**LINUX, "accelerator": "tpu", "devices": ["v5e"]},
 }
+
+
+def installers(but=None):
+    """Every installer as a test parameter. All but uv are slow."""
+    return [
+        name if name == "uv" else pytest.param(name, marks=pytest.mark.slow)
+        for name in WITH_STORE + WITHOUT_STORE
+        if name != but
+    ]
 
 
 def _base_python(installer):

@@ -8,7 +8,7 @@ import pytest
 
 import agent_torch
 from agent_torch.cli.main import main
-from tests.install.environments import INSTALLERS, WORKERS
+from tests.install.environments import WORKERS, installers
 from tests.support.builds import SDK_TARGETS, add_build, add_sdk
 from tests.support.index import Index
 from tests.support.releases import add_package
@@ -17,7 +17,7 @@ TEXT = "torch==2.14.1\nplain\n"
 SDK = dict.fromkeys(("rocm", "rocm-sdk-core", "rocm-sdk-libraries", "rocm-sdk-device-gfx90a"), "7.14.0")
 INSTALLED = {"torch": "2.14.1+rocm7.14", "triton-rocm": "3.8.0", "plain": "1.0", **SDK}
 # pip 20.1.1 runs on a Python that has no such torch.
-each_installer = pytest.mark.parametrize("env", [INSTALLERS[0], "local-pip", *INSTALLERS[2:]], indirect=True)
+each_installer = pytest.mark.parametrize("env", ["local-pip", *installers(but="pip-20.1.1")], indirect=True)
 
 
 @pytest.fixture(autouse=True)

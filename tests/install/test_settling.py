@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from tests.install.environments import INSTALLERS
+from tests.install.environments import installers
 from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
 
-each_installer = pytest.mark.parametrize("env", ["local-pip-legacy", *INSTALLERS], indirect=True)
+each_installer = pytest.mark.parametrize("env", ["local-pip-legacy", *installers()], indirect=True)
 pytestmark = each_installer
 
 # A project whose build needs nothing but what it names, and whose wheel lies beside it.
