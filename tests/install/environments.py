@@ -20,7 +20,6 @@ PIPS = {
     "pip-22.2.2-legacy": ("3.11", "pip==22.2.2"),
     "pip": ("3.12", "pip>=25"),
 }
-SLOW_PIPS = [pytest.param(name, marks=pytest.mark.slow) for name in PIPS]
 # Without the store, the installer brings the stack itself. So it does after any failure of the store.
 ALONE = " alone"
 WITH_STORE = ["uv", "pip-22.2.2-legacy", "pip"]
@@ -36,11 +35,11 @@ WORKERS = {
 }
 
 
-def installers(but=None):
-    """Every installer as a test parameter. All but uv are slow."""
+def installers(*names, but=None):
+    """The named installers, or else every one, as test parameters. All but uv are marked slow."""
     return [
         name if name == "uv" else pytest.param(name, marks=pytest.mark.slow)
-        for name in WITH_STORE + WITHOUT_STORE
+        for name in names or WITH_STORE + WITHOUT_STORE
         if name != but
     ]
 

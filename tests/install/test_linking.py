@@ -19,7 +19,7 @@ from agent_torch.install.indexes import indexes_of
 from agent_torch.install.installer import Uv, pip_flags
 from agent_torch.net.trust import configured_trust, sharing_trust
 from tests.downloads.server import Files
-from tests.install.environments import SLOW_PIPS, WORKERS, Environment
+from tests.install.environments import WITH_STORE, WORKERS, Environment, installers
 from tests.install.test_interruptions import finish
 from tests.support.index import Index
 from tests.support.interruptions import flaws_in, imported_version
@@ -28,7 +28,7 @@ from tests.support.releases import add_torch
 TEXT = "torch==2.8.0\ntorchvision\n"
 CUBLAS = "nvidia_cublas_cu12-12.6.4.1-py3-none-any.whl"
 STACK = ["torch", "torchvision", "nvidia_cublas_cu12", "nvidia_nvjitlink_cu12"]
-each_installer = pytest.mark.parametrize("env", ["uv", "local-pip", *SLOW_PIPS[1:]], indirect=True)
+each_installer = pytest.mark.parametrize("env", ["local-pip", *installers(*WITH_STORE)], indirect=True)
 
 
 @pytest.fixture(autouse=True)

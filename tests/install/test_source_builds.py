@@ -9,11 +9,11 @@ import sys
 import pytest
 
 from agent_torch.install.building.startup import _FILE as PATH_FILE
-from tests.install.environments import SLOW_PIPS
+from tests.install.environments import installers
 from tests.support.releases import add_package, torch_downloads
 from tests.support.sources import CUDA_EXTENSION, IMPORTS_TORCH, Project, cuda
 
-uv_and_pip = pytest.mark.parametrize("env", ["uv", SLOW_PIPS[-1]], indirect=True)
+uv_and_pip = pytest.mark.parametrize("env", installers("uv", "pip"), indirect=True)
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_an_editable_is_built_every_time(env, tmp_path):
     assert any(line.startswith("-e ") for line in freeze(env))
 
 
-@pytest.mark.parametrize("env", ["uv", SLOW_PIPS[1]], indirect=True)
+@pytest.mark.parametrize("env", installers("uv", "pip-22.2.2-legacy"), indirect=True)
 def test_what_a_built_package_needs_of_the_stack_is_chosen_too(env, tmp_path):
     ext = Project(tmp_path, requires=["torch<2.5", "torchvision"])
     env.install(f"{ext.write()}\n")

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from tests.install.environments import installers
 from tests.support.releases import RELEASES, add_package, add_torch, torch_downloads
 
 
@@ -156,7 +157,7 @@ def test_a_placeholder_that_a_killed_build_of_release_1_0_left_is_removed(uv_env
     assert [path.name for path in uv_env.site.glob("*.dist-info")] == ["plain-1.0.dist-info"]
 
 
-@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("installer", installers("uv", "pip"))
 @pytest.mark.parametrize("listed", ["", "torch==2.4.0\n"])
 def test_resolve_can_steer_an_installer_that_the_user_runs(
     new_environment, index, tmp_path, installer, listed
@@ -181,7 +182,7 @@ def test_steering_for_another_worker_replaces_the_old_lines(uv_env, index, tmp_p
     assert uv_env.versions["torch"] == "2.8.0+cpu"
 
 
-@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("installer", installers("uv", "pip"))
 @pytest.mark.parametrize(
     ("needs", "release"), [("torch<2.5", "2.4.0"), ("torchvision<0.20", "2.4.0"), ("torch", "2.8.0")]
 )
