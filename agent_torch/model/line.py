@@ -42,6 +42,7 @@ class Line:
     url: a URL or a path.
     constraint: whether it was reached through ``-c``.
     via: what needs it, as a lock file or the ``# via`` comments of pip-compile and uv tell.
+    index: the one index that may supply it, where its record binds it to one. pip's format cannot say that.
     obstacle: why its lock file has nothing that the worker could install, if it has not.
     """
 
@@ -58,6 +59,7 @@ class Line:
     options: tuple[Option, ...] = ()
     constraint: bool = False
     via: tuple[str, ...] = ()
+    index: str = ""
     obstacle: str = ""
 
     def values(self, *options: str) -> list[str]:
