@@ -30,6 +30,7 @@ HIDDEN = {
     "'https://host/a?x=1'&sig=SECRET'": "'https://host/a?x=****&sig=****'",
     "https://bob:12/SECRET@mirror.example": "https://****@mirror.example",
     "with url: /a.whl?hmac=SECRET (Caused": "with url: /a.whl?hmac=**** (Caused",
+    "cannot read https:/bob:SECRET@host/x": "cannot read https:/****@host/x",
     "https://a.example,https://SECRET@b.example": "https://a.example,https://****@b.example",
 }
 PLAIN = [
@@ -134,6 +135,47 @@ def test_a_new_output_file_with_credentials_is_private(tmp_path, umask, login, m
     options = ["--worker", "cpu", "--offline", "--index-url", f"https://{login}mirror.example/whl"]
     assert main(["resolve", str(tmp_path / "in.txt"), *options, "-o", str(tmp_path / "out.txt")]) == 0
     assert stat.S_IMODE((tmp_path / "out.txt").stat().st_mode) == mode
+
+
+MIRROR = ["--worker", "cpu", "--offline", "--index-url", "https://bob:SECRET@mirror.example/whl"]
+
+
+def test_an_existing_output_file_becomes_private(tmp_path):
+    (tmp_path / "in.txt").write_text("torch==2.4.0\n")
+    output = tmp_path / "out.txt"
+    output.touch()
+    output.chmod(0o644)
+    assert main(["resolve", str(tmp_path / "in.txt"), *MIRROR, "-o", str(output)]) == 0
+    assert "bob:SECRET@" in output.read_text()
+    assert stat.S_IMODE(output.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("output", [[], ["-o", "-"]])
+def test_standard_output_has_the_records_secrets_and_none_of_the_settings(tmp_path, capsys, output):
+    own = "acme @ https://me:mine@team.example/acme-1.0-py3-none-any.whl?sig=1234\n"
+    (tmp_path / "in.txt").write_text(f"torch==2.4.0\n{own}")
+    assert main(["resolve", str(tmp_path / "in.txt"), *MIRROR, *output]) == 0
+    text, log = capsys.readouterr()
+    assert text.startswith("torch @ https://mirror.example/whl/cpu/") and text.endswith(own)
+    assert "SECRET" not in text + log and "-o FILE" in log
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "resolve in.txt --indexurl http://me:SECRET@host/whl",
+        "resolve --indexurl=me:SECRET@host/whl in.txt",
+        "resolve in.txt --token SECRET",
+        "resolve in.txt http://me:SECRET@host/whl",
+        "resolve in.txt --offline=http://me:SECRET@host/whl",
+        "--index-url http://me:SECRET@host/whl resolve",
+    ],
+)
+def test_a_mistaken_command_line_is_not_echoed_with_its_secret(capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    log = capsys.readouterr().err
+    assert "error: " in log and "SECRET" not in log
 
 
 def test_control_characters_are_spelled_out_in_messages_and_kept_in_the_result(tmp_path, capsys):

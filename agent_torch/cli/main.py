@@ -8,10 +8,11 @@ import importlib
 import os
 import signal
 import sys
-from typing import Sequence
+from typing import NoReturn, Sequence
 
 from agent_torch import __version__
 from agent_torch.cli.output import report
+from agent_torch.model.credentials import hide_credentials, printable
 from agent_torch.model.errors import BUG_STATUS, InputError, foreseen, unexpected
 
 COMMANDS = {
@@ -58,7 +59,7 @@ def _unwind(number: int, _: object) -> None:
 
 def _run(arguments: Sequence[str]) -> int:
     try:
-        args = build_parser(arguments[:1]).parse_args(arguments)
+        args = _parse(arguments)
         _warn_of_misspelt_variables()
         return int(args.run(args))
     except KeyboardInterrupt:
@@ -72,6 +73,16 @@ def _run(arguments: Sequence[str]) -> int:
         return known.exit_status if known else BUG_STATUS
 
 
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = build_parser(arguments[:1])
+    args, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        # The value of a misspelt flag may be a secret of any shape, so only the flag is named.
+        flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+        parser.error(f"unrecognized arguments: {' '.join(flags or unknown)}")
+    return args
+
+
 def _warn_of_misspelt_variables() -> None:
     from agent_torch.settings.layers import check_variables
 
@@ -81,9 +92,15 @@ def _warn_of_misspelt_variables() -> None:
         report(f"warning: {error}")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Exit with argparse's message, which may quote an argument, less its secrets."""
+        super().error(printable(hide_credentials(message)))
+
+
 def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
     """Only the wanted commands are imported: start-up is most of a run."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="agent-torch",
         description="Rewrite torch requirements to the wheels that run on this worker.",
         epilog="exit status: 0 done; 1 nothing runs here, or a check failed; 2 bad input or settings; "

@@ -20,7 +20,7 @@ from agent_torch.cli.subjects import Subject, add_subject_arguments
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.formats import syntax_of
 from agent_torch.model.choice import Rejection
-from agent_torch.model.credentials import has_secrets
+from agent_torch.model.credentials import has_secrets, without_added_secrets
 from agent_torch.model.errors import CheckError, InputError, NoBuildError
 from agent_torch.model.files import read_text, write_atomically
 from agent_torch.plan import PLAN_FORMAT, Plan, explanation, summary
@@ -66,21 +66,33 @@ def run(args: argparse.Namespace) -> int:
 
         plan = steered(plan, settings, catalog)
         settings.enforce(plan.findings)
-    text = plan.text
+    # Writing it can fail, and then no summary should promise a result.
+    _ = plan.text
     explain(args, plan)
     report("\n".join(summary(plan)))
     to_file = args.output not in (None, "-")
     if to_file:
-        _save(Path(args.output), text)
+        _save(Path(args.output), plan)
     if args.json:
         emit_json(plan.to_json())
     elif not to_file:
-        emit(text, verbatim=True)
+        emit(_public_text(plan), verbatim=True)
     return 0
 
 
-def _save(path: Path, text: str) -> None:
-    data = text.encode(errors="replace")
+def _public_text(plan: Plan) -> str:
+    """The requirements without the settings' secrets, for a stream: any may end in a terminal or a log."""
+    record = "\n".join(f"{line.text} {line.code}" for line in plan.document.flattened())
+    text = without_added_secrets(plan.text, record)
+    if text != plan.text:
+        report(
+            "note: the index's credentials are left out of these requirements\n"
+            "hint: write them to a private file with -o FILE, or give the installer the password in netrc"
+        )
+    return text
+
+
+def _save(path: Path, plan: Plan) -> None:
     if os.path.isfile(path) and _is_another_format(path):
         raise InputError(
             f"{path} is not pip requirements, so it is not overwritten", "choose another path for -o"
@@ -88,9 +100,10 @@ def _save(path: Path, text: str) -> None:
     try:
         if path.exists() and not path.is_file():
             # /dev/stdout or a pipe cannot be replaced.
-            path.write_bytes(data)
+            path.write_bytes(_public_text(plan).encode(errors="replace"))
             return
-        write_atomically(Path(os.path.realpath(path)), data, private=has_secrets(text))
+        data = plan.text.encode(errors="replace")
+        write_atomically(Path(os.path.realpath(path)), data, private=has_secrets(plan.text))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}", "choose another path for -o") from None
 

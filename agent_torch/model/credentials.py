@@ -8,7 +8,10 @@ from __future__ import annotations
 import re
 from typing import Sequence
 
+_URL = re.compile(r"\w[\w+.-]{0,20}://\S+")
 _AFTER_SCHEME = re.compile(r"((?:\+\w{1,9})?://)((?:(?!(?:\+\w{1,9})?://)\S)*)")
+# A URL that was given in place of a file has lost a slash.
+_LOGIN_IN_PATH = re.compile(r"(?<=http:/)[^\s/]+@|(?<=https:/)[^\s/]+@")
 _QUERY = re.compile(r"(/[^\s/?]*\?)([^\s#\"<>]+)")
 _SERVER = r"(?:[\w.-]+|\[[\w:.%]+\])(?::\d{1,5})?"
 _SOUND_SERVER = re.compile(rf"{_SERVER}|\$\{{\w+\}}(?::\d{{1,5}})?|")
@@ -36,7 +39,8 @@ def safe_output(text: str) -> str:
 
 def hide_credentials(text: str) -> str:
     """Any text, with the secrets of each URL in it starred out."""
-    return _QUERY.sub(_starred_query, _AFTER_SCHEME.sub(_starred_login, text))
+    text = _LOGIN_IN_PATH.sub("****@", _AFTER_SCHEME.sub(_starred_login, text))
+    return _QUERY.sub(_starred_query, text)
 
 
 def excerpt(text: str, length: int = 200) -> str:
@@ -58,7 +62,19 @@ def without_secrets(url: str) -> str:
 
 def has_secrets(text: str) -> bool:
     """Whether a URL in the text has a secret that is spelled out, and not left to a variable."""
-    return any(without_secrets(url) != url for url in re.findall(r"\w[\w+.-]{0,20}://\S+", text))
+    return any(without_secrets(url) != url for url in _URL.findall(text))
+
+
+def without_added_secrets(text: str, original: str) -> str:
+    """A rewritten text, whose URLs keep only the secrets that the original has too, in full or starred."""
+    known = set(map(_login_and_query, _URL.findall(f"{original} {hide_credentials(original)}")))
+    return _URL.sub(
+        lambda url: url[0] if _login_and_query(url[0]) in known else without_secrets(url[0]), text
+    )
+
+
+def _login_and_query(url: str) -> tuple[str, str]:
+    return user_info_in(url), without_user_info(url).partition("#")[0].partition("?")[2]
 
 
 def without_user_info(url: str) -> str:

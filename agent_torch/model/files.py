@@ -69,12 +69,12 @@ def store_text(folder: Path, text: str, suffix: str) -> str:
 def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
     """Readers see the old file or the new one, never a part. Raises OSError.
 
-    A file that is replaced keeps its mode and, where we may set them, its owners. A new one is for its
-    owner's eyes only if it is ``private``.
+    A file that is replaced keeps its mode and, where we may set them, its owners. A ``private`` file is a new
+    one, for our own user's eyes only.
     """
     temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
     try:
-        old = path.stat()
+        old = None if private else path.stat()
     except FileNotFoundError:
         old = None
     mode = 0o600 if old or private else 0o666

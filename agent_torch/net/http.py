@@ -88,42 +88,47 @@ def _tls_context(trust: Trust, is_checked: bool) -> ssl.SSLContext:
     return context
 
 
-class Session(requests.Session):
-    """Proxies, netrc and certificates work as they do for pip. Use one per thread, and close it.
+class PlainSession(requests.Session):
+    """requests' own proxies and certificates, and none of pip's. It names a proxy that cannot work."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # PyTorch's file host has refused the default names of HTTP libraries, and devpi gives its
+        # pages at an index's plain address only to a client that mentions an installer.
+        self.headers["User-Agent"] = f"agent-torch/{__version__} (like pip/24)"
+
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        proxy = requests.utils.select_proxy(request.url or "", options.get("proxies") or {}) or ""
+        if "/" in user_info_in(proxy if "://" in proxy else f"http://{proxy}"):
+            raise Misconfigured("the proxy's address is malformed; percent-encode its password")
+        try:
+            return super().send(request, **options)
+        except requests.exceptions.InvalidSchema:
+            if not proxy.lower().startswith("socks"):
+                raise
+            raise Misconfigured("a SOCKS proxy needs PySocks; install it beside agent-torch") from None
+
+
+class Session(PlainSession):
+    """For indexes: proxies, netrc and certificates work as they do for pip. Use one per thread, and close it.
 
     Give it URLs without credentials: it adds those of the configured address on the same server, also
     after a redirect, and to no other. With ``named_hosts_only``, redirects stay on the settings' hosts.
-    ``verify`` is False or a CA bundle, for a server that has a setting of its own.
     """
 
-    def __init__(
-        self, settings: Settings, *, named_hosts_only: bool = False, verify: bool | str | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, *, named_hosts_only: bool = False) -> None:
         super().__init__()
         self._hosts = Hosts(settings)
         self._named_hosts_only = named_hosts_only
         self.max_redirects = MAX_REDIRECTS
-        # PyTorch's file host has refused the default names of HTTP libraries, and devpi gives its
-        # pages at an index's plain address only to a client that mentions an installer.
-        self.headers["User-Agent"] = f"agent-torch/{__version__} (like pip/24)"
         self._trust = configured_trust(os.environ)
-        self._verify = True if verify is None else verify
-        if self._verify is True:
-            self.mount("https://", _TrustingAdapter(self._trust))
+        self.mount("https://", _TrustingAdapter(self._trust))
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
         if self._trust.proxy:
             options["proxies"] = dict.fromkeys(("http", "https"), self._trust.proxy)
-        proxy = requests.utils.select_proxy(request.url or "", options.get("proxies") or {})
-        if proxy and "/" in user_info_in(proxy if "://" in proxy else f"http://{proxy}"):
-            raise Misconfigured("the proxy's address is malformed; percent-encode its password")
-        try:
-            # Not what requests has read in the environment: the adapter knows that, and more.
-            return super().send(request, **{**options, "verify": self._verify})
-        except requests.exceptions.InvalidSchema:
-            if not (proxy or "").lower().startswith("socks"):
-                raise
-            raise Misconfigured("a SOCKS proxy needs PySocks; install it beside agent-torch") from None
+        # Not what requests has read in the environment: the adapter knows that, and more.
+        return super().send(request, **{**options, "verify": True})
 
     def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
         return self._authorize(super().prepare_request(request))
@@ -228,6 +233,8 @@ def _cause(error: BaseException) -> str | None:
         return "a malformed address"
     if isinstance(error, ConnectionError):
         return (error.strerror or "connection closed").lower()
+    if bundle := re.search(r"CA certificate bundle, invalid path: (.*)", str(error)):
+        return f"the CA bundle {bundle[1]} does not exist"
     if tunnel := re.match(r"Tunnel connection failed: (\d+)", str(error)):
         return f"HTTP {tunnel[1]}"
 

@@ -15,8 +15,7 @@ import requests
 
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
-from agent_torch.model.settings import Settings
-from agent_torch.net.http import REQUEST_ERRORS, Session, describe
+from agent_torch.net.http import REQUEST_ERRORS, PlainSession, describe
 from agent_torch.settings import values
 
 _TIMEOUT = 20
@@ -86,8 +85,10 @@ class Client:
         options: dict[str, Any] = {"timeout": _TIMEOUT, "allow_redirects": False, "stream": True}
         auth = _Headers(self.headers())
         try:
-            with Session(Settings(), verify=self.verify) as session:
-                reply = session.post(f"{self.url}/{endpoint}", json=body, auth=auth, **options)
+            # pip's proxy and trusted hosts are for indexes, and must not see the token.
+            with PlainSession() as session:
+                url = f"{self.url}/{endpoint}"
+                reply = session.post(url, json=body, auth=auth, verify=self.verify, **options)
                 with reply:
                     content = reply.raw.read(_MAX_REPLY_BYTES, decode_content=True)
         except REQUEST_ERRORS as error:
