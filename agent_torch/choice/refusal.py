@@ -198,6 +198,9 @@ def _hints(
             f"the nearest that runs here is {options}; {_EDIT if query.settings.for_web_ui else _PIN}"
         )
     hints += ways_out
+    if Cause.COMPANION in causes and query.request.prebuilt:
+        names = enumerated(line.name for line in query.request.prebuilt)
+        hints.append(f"name a build of {names} for this worker, or remove it from the requirements")
     if has_embedded_gpu(query.worker):
         hints.append("a Jetson runs NVIDIA's own wheels: name them by URL, or put them in find_links")
     elif Cause.DRIVER in causes:

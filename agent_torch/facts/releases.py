@@ -10,7 +10,16 @@ from packaging.version import Version
 
 from agent_torch.facts import read_facts
 from agent_torch.model.choice import Build, Cap
-from agent_torch.model.versions import CPU, Backend, backend_named, distance, numbers, release_of, series
+from agent_torch.model.versions import (
+    CPU,
+    Backend,
+    backend_named,
+    distance,
+    dotted,
+    numbers,
+    release_of,
+    series,
+)
 from agent_torch.model.wheel import Wheel
 from agent_torch.model.worker import Worker
 
@@ -106,7 +115,8 @@ class Flaw(NamedTuple):
     source: str
     is_certain: bool = False
     from_glibc: str | None = None
-    cuda_major: int | None = None
+    backend: str | None = None
+    toolkits: str = ""
     capability: str | None = None
 
 
@@ -115,9 +125,9 @@ def flaws_of(version: Version, backend: Backend | None, worker: Worker) -> list[
     def applies(flaw: Flaw) -> bool:
         if flaw.from_glibc and numbers(worker.glibc or "0") < numbers(flaw.from_glibc):
             return False
-        if flaw.cuda_major and not (
-            backend and (backend.kind, *backend.toolkit[:1]) == ("cuda", flaw.cuda_major)
-        ):
+        if flaw.backend and (backend is None or backend.kind != flaw.backend):
+            return False
+        if flaw.toolkits and backend and dotted(backend.toolkit) not in SpecifierSet(flaw.toolkits):
             return False
         return flaw.capability in (None, *worker.devices) and release_of(version) in SpecifierSet(flaw.torch)
 

@@ -64,6 +64,7 @@ class ProjectFacts(NamedTuple):
     # Frameworks.
     variants: Sequence[Mapping[str, Any]] = ()
     holds: Mapping[str, str] = {}
+    limits: Sequence[Mapping[str, str]] = ()
     follows: str | None = None
     numbered_like: Sequence[str] = ()
 

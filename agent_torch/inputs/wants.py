@@ -9,13 +9,14 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, PROJECTS, XLA
+from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, PROJECTS, XLA, in_stack
 from agent_torch.inputs.freezes import backend_of_other_lines, backend_of_runtime_pins
 from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, on_lts_channel
 from agent_torch.model.choice import Request, Want
 from agent_torch.model.credentials import hide_credentials, without_user_info
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Code, Finding, enumerated
+from agent_torch.model.labels import Label, label_in, label_of
 from agent_torch.model.line import SOURCE_OPTIONS, Line
 from agent_torch.model.requires import Need, applies
 from agent_torch.model.settings import Settings
@@ -91,8 +92,21 @@ def request_from(
         nightly=_asks_for_nightlies(lines, settings),
         hash_locked=hash_locked,
         lines=lines,
+        prebuilt=_prebuilt(lines),
     )
     return request, findings
+
+
+def _prebuilt(lines: Sequence[Line]) -> dict[Line, Label]:
+    labels = {}
+    for line in lines:
+        if not line.installs or in_stack(line.name):
+            continue
+        if wheel := line.wheel:
+            labels[line] = label_of(wheel)
+        elif "+" in line.versions:
+            labels[line] = label_in(line.versions.partition("+")[2])
+    return {line: label for line, label in labels.items() if label.torch}
 
 
 def _undeclared_needs(lines: Sequence[Line], needs: Sequence[Need]) -> Iterator[Need]:

@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.model.findings import Finding, Word
+from agent_torch.model.labels import Label
 from agent_torch.model.line import Line
 from agent_torch.model.requires import Need
 from agent_torch.model.versions import Backend, overlap, public_version
@@ -68,6 +69,7 @@ class Request:
     nightly: whether the file asks for pre-releases from the nightly channel.
     hash_locked: whether the installer will demand a hash for every package.
     lines: all that apply on the worker.
+    prebuilt: the lines outside the stack whose suffix or wheel names the torch that it was built for.
     """
 
     wants: Mapping[str, Want]
@@ -77,6 +79,7 @@ class Request:
     nightly: bool = False
     hash_locked: bool = False
     lines: Sequence[Line] = attrs.field(default=(), repr=False)
+    prebuilt: Mapping[Line, Label] = attrs.field(factory=dict, repr=False)
 
     @property
     def torch(self) -> Want:

@@ -28,8 +28,10 @@ def project_named(name: str) -> Project:
 
 def involved(query: Query) -> list[Project]:
     """The projects that have a say in a choice, in the order of their picks."""
-    frameworks = _frameworks_among(query.request.projects)
-    rows = (row for row in PROJECTS if (_is_involved(row, query) if row.chosen else row.name in frameworks))
+    listed = _frameworks_among(query.request.projects)
+    if query.request.prebuilt:
+        listed = listed | {"compiled"}
+    rows = (row for row in PROJECTS if (_is_involved(row, query) if row.chosen else row.name in listed))
     return [project_named(row.name) for row in rows]
 
 

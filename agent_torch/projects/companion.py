@@ -126,7 +126,13 @@ class Companion(Project):
             pin = query.request.torch.pin
             if pin != query.keep["torch"].version or not (pin.is_prerelease or pin.local):
                 raise Unfit(Cause.COMPANION, f"{want.asked} is not installed beside it")
-        elif not (want.pin or build.version.is_prerelease):
+        elif not want.pin and build.version.is_prerelease:
+            message = (
+                f"no published {self.name} goes with your torch {build.version}, "
+                f"so {want.asked} may not load\nhint: name a wheel of it from the same source as torch"
+            )
+            return Part.left_alone(want).with_findings(Code.FOREIGN_BUILD.warning(message))
+        elif not want.pin:
             # Left open, torchaudio would become 2.11.0, which declares no torch but needs its own.
             version = newest_partner(build.version, want)
             return Part.pinned(self.name, version) if version else Part.left_alone(want)

@@ -73,21 +73,33 @@ class Extension(Project):
 
     def _with_own_wheel(self, query: Query, build: Build, want: Want, wheel: Wheel) -> Part:
         """Keep it if it fits. If not, another build is better; failing that, it is chosen by its version."""
-        label = label_of(wheel)
-        if _suits(label, build) or build.backend is None:
-            is_mirrored = (
-                query.settings.extensions_url and self.facts.home and wheel.url.startswith(self.facts.home)
-            )
+        objection = self._objection_to(query, build, wheel) if build.backend else None
+        if objection is None:
+            is_mirrored = query.settings.extensions_url and self._is_authors(wheel)
             mirrored = self._prebuilt(query, build, want) if is_mirrored else None
             part = Part((Pick.of(mirrored),)) if mirrored else Part.left_alone(want)
             return part.with_findings(*self._old_gpu_warnings(query, build, want))
 
         part = self._by_version(query, build, attrs.evolve(want, own=False, wheel=None))
-        message = f"{want.asked} is chosen again by its version: it is built for {label}"
+        message = f"{want.asked} is chosen again by its version: it {objection}"
         shortfall = max(part.shortfall, Shortfall.SOURCE_BUILD)
         return attrs.evolve(part, fell_back=True, shortfall=shortfall).with_findings(
             Code.LINE_MENDED.warning(message)
         )
+
+    def _objection_to(self, query: Query, build: Build, wheel: Wheel) -> str | None:
+        """Why a wheel that a line names would not load. The facts describe only the authors' own."""
+        label = label_of(wheel)
+        if not _suits(label, build):
+            return f"is built for {label}"
+        return self._flaw_of(query, build, wheel) if self._is_authors(wheel) else None
+
+    def _is_authors(self, wheel: Wheel) -> bool:
+        return bool(self.facts.home) and wheel.url.startswith(self.facts.home)
+
+    def _flaw_of(self, query: Query, build: Build, wheel: Wheel) -> str | None:
+        rules = (rule for rule in self.facts.unusable if _is_ruled_out(rule, wheel, build, query.worker))
+        return next((rule["reason"] for rule in rules), None)
 
     def _by_version(self, query: Query, build: Build, want: Want) -> Part:
         if self.facts.pure and want.version and want.version in SpecifierSet(self.facts.pure):
@@ -166,7 +178,7 @@ class Extension(Project):
         is_of_its_kind = label.kind == _wheel_kind(build) or (not label.kind and query.worker.os == "macos")
         if not (label.torch and is_of_its_kind and _suits(label, build)):
             return False
-        return not any(_is_ruled_out(rule, wheel, build, query.worker) for rule in self.facts.unusable)
+        return self._flaw_of(query, build, wheel) is None
 
     def _idleness(self, wheel: Wheel, build: Build) -> Iterator[Finding]:
         if label_of(wheel).kind == "cpu" and build.backend and build.backend != CPU:

@@ -60,6 +60,21 @@ class Variant(NamedTuple):
         return any(overlap(each, SpecifierSet(self.versions)) for each in versions)
 
 
+class Limit(NamedTuple):
+    """A row of ``limits``: the CUDA toolkits and the torches that some releases work beside, undeclared."""
+
+    versions: str
+    reason: str
+    cuda: str = ""
+    torch: str = ""
+
+    def rules_out(self, version: Version, torch: Version, toolkit: tuple[int, ...]) -> bool:
+        if version not in SpecifierSet(self.versions):
+            return False
+        has_its_toolkit = dotted(toolkit) in SpecifierSet(self.cuda)
+        return not (has_its_toolkit and release_of(torch) in SpecifierSet(self.torch))
+
+
 class _Fate(enum.Enum):
     STAYS = enum.auto()
     SWITCHES = enum.auto()
@@ -76,6 +91,7 @@ class Framework(Project):
     def __init__(self, facts: ProjectFacts) -> None:
         super().__init__(facts)
         self._variants = [Variant(**row) for row in facts.variants]
+        self._limits = [Limit(**row) for row in facts.limits]
 
     def check_release(self, query: Query, torch: Version) -> None:
         # Once it is installed, its own metadata has spoken.
@@ -152,6 +168,8 @@ class Framework(Project):
         # Beside another CUDA major it may still find libraries of its own.
         if not fitting and not (backend.kind == "cuda" and is_for_cuda):
             fitting = [each for each in family if each.target == "cpu"]
+        if fitting and (limit := self._limit_on(line, fitting[0], build)):
+            return _stuck(query, line, f"beside torch {build.version} {build.name}, {limit.reason}")
         if fitting:
             return self._served(query, line, own, fitting[0])
 
@@ -161,6 +179,14 @@ class Framework(Project):
         if backend.kind == "cuda" or has_one_name or query.request.hash_locked:
             return _stuck(query, line, lack)
         return self._dropped(query, line, lack)
+
+    def _limit_on(self, line: Line, variant: Variant, build: Build) -> Limit | None:
+        """What keeps the newest release that the line allows from working beside a CUDA build."""
+        version = version_within(line.need.versions, SpecifierSet(variant.versions))
+        if version is None or build.backend is None or build.backend.kind != "cuda":
+            return None
+        toolkit = build.backend.toolkit
+        return next((each for each in self._limits if each.rules_out(version, build.version, toolkit)), None)
 
     def _versions(self, query: Query, line: Line, torch: Version) -> list[SpecifierSet]:
         """The ranges that the line can mean beside this torch and the other lines."""

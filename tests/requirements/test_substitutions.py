@@ -233,7 +233,7 @@ def test_a_publishers_page_stays_only_for_the_build_that_it_is_for():
     "line",
     [
         "intel-extension-for-pytorch==2.5.0",
-        "https://a.example/natten-0.17.4%2Btorch250cu124-cp311-cp311-linux_x86_64.whl",
+        "https://a.example/natten-0.17.4%2Bcu124-cp311-cp311-linux_x86_64.whl",
         "mystery==1.0+cu124",
     ],
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import TYPE_CHECKING, Iterator, Mapping, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -90,12 +90,15 @@ class XlaRuntime(Project):
 
     def _runtime_if_wanted(self, query: Query, build: Build) -> Part:
         request = query.request
-        if query.settings.xla == "on" or request.required(self.name):
-            return _runtime(query, build)
-        if query.worker.accelerator != "tpu":
-            return Part()
-        if request.required("torch-tpu"):
+        is_on_a_tpu = query.worker.accelerator == "tpu"
+        if request.required(self.name):
+            return _runtime(query, build).with_findings(*_tensorflow_warnings(query))
+        if is_on_a_tpu and request.required("torch-tpu"):
             return successor_for(query, build.version)
+        if query.settings.xla == "on":
+            return _runtime(query, build).with_findings(*_tensorflow_warnings(query))
+        if not is_on_a_tpu:
+            return Part()
         present = [
             *sorted(request.projects),
             *(need.name for need in request.needs),
@@ -122,6 +125,15 @@ def _left_to(rival: str, present: Sequence[str], lines: Sequence[Line]) -> Findi
         f"torch gets no TPU runtime and will use the CPU: {rival} has an XLA runtime of its own\n"
         "hint: list torch_xla, or set xla: on, to give torch the TPU all the same"
     )
+
+
+def _tensorflow_warnings(query: Query) -> Iterator[Finding]:
+    # pytorch/xla issues 6565 and 6990.
+    if _device(query) == "tpu" and "tensorflow" in query.request.projects:
+        yield Code.CONFLICT.warning(
+            "tensorflow loads the libtpu of torch_xla, and then aborts the process\n"
+            "hint: list tensorflow-cpu in its place"
+        )
 
 
 def _is_published(query: Query, pin: Version) -> bool:
@@ -159,7 +171,7 @@ def _runtime(query: Query, build: Build) -> Part:
     elif wheel := self_built(query, torch, want):
         pick = Pick.of(wheel)
     elif device == "tpu" and not want.required and series(torch) > series(max(xla_releases())):
-        return successor_for(query, torch)
+        raise Unfit(Cause.XLA, f"no torch_xla is that new, and {_about_the_successor(query, torch)}")
     else:
         pick = published_runtime(query, build, want, device)
     runtime = _with_its_needs(query, pick, device)
@@ -167,6 +179,15 @@ def _runtime(query: Query, build: Build) -> Part:
         message = f"{want.asked} needs a torch with the C++11 ABI; using PyPI's build, which has the old one"
         return attrs.evolve(runtime.with_findings(Code.VERSION_MOVED.warning(message)), fell_back=True)
     return runtime
+
+
+def _about_the_successor(query: Query, torch: Version) -> str:
+    """Tell whether torch-tpu would serve. It changes torch at every import, so it is never added unasked."""
+    try:
+        successor_for(query, torch)
+    except Unfit as unfit:
+        return f"its successor does not serve either: {unfit.reason}"
+    return "its successor, torch-tpu, is a beta that is installed only if you list it"
 
 
 def _with_its_needs(query: Query, pick: Pick, device: str) -> Part:

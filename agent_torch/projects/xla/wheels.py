@@ -175,8 +175,7 @@ def successor_for(query: Query, torch: Version) -> Part:
     name = f"torch-tpu {version}"
     takes, pythons, libtpus = map(SpecifierSet, (known.torch, known.python, known.libtpu_range))
     if release_of(torch) not in takes:
-        subject = name if want else f"no torch_xla is that new, and its successor, {name},"
-        raise Unfit(Cause.XLA, f"{subject} needs {spelled('torch', takes)}")
+        raise Unfit(Cause.XLA, f"{name} needs {spelled('torch', takes)}")
     if (worker.os, worker.arch) != ("linux", "x86_64") or worker.python_version not in pythons:
         raise Unfit(Cause.XLA, f"{name} needs linux x86_64 and {spelled('Python', pythons)}")
     require_system(numbers(known.glibc), worker, "its libtpu")
@@ -186,10 +185,6 @@ def successor_for(query: Query, torch: Version) -> Part:
     if obstacle := query.request.obstacle_to("numpy", SpecifierSet(known.numpy)):
         raise Unfit(Cause.XLA, f"{name} needs numpy{known.numpy}, and {obstacle}")
     part = Part.pinned("torch-tpu", version)
-    if want is None:
-        message = f"no torch_xla goes with torch {torch}; adding its successor, {name}, a beta"
-        message += " that loads with every `import torch`, and whose device is `tpu`"
-        part = part.with_findings(Code.LIMITED_SUPPORT.warning(message))
     stale = [each for each in _listed_libtpus(query) if each.version and each.version not in libtpus]
     for each in stale:
         message = f"{each.asked} is too old for torch-tpu, which needs libtpu{libtpus}"
