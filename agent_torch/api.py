@@ -61,7 +61,7 @@ def matrix(
     *,
     task: str | _HasId | None = None,
     fleet: str | os.PathLike[str] = "server",
-    check: bool = False,
+    check: bool = True,
     config: str | os.PathLike[str] | None = None,
     **settings: object,
 ) -> Matrix:
@@ -92,7 +92,7 @@ def enqueue(
     queues: str | Sequence[str],
     *,
     fleet: str | os.PathLike[str] = "server",
-    check: bool = False,
+    check: bool = True,
     config: str | os.PathLike[str] | None = None,
     **settings: object,
 ) -> str:

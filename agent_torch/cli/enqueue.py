@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--queue", metavar="A,B", required=True, help="the queues, in order of preference")
     add_fleet_option(parser, default=SERVER)
     add_lookup_options(parser)
-    add_check_option(parser)
+    add_check_option(parser, default=True)
     parser.add_argument("--json", action="store_true", help="print the queue and the matrix as JSON")
 
 

@@ -10,8 +10,9 @@ from agent_torch.cli.options import add_choice_options, add_lookup_options, add_
 from agent_torch.cli.output import emit_json, report
 from agent_torch.cli.resolve import add_explain_option, explain, explaining_a_refusal
 from agent_torch.cli.subjects import Subject, add_subject_arguments
-from agent_torch.install.installer import installer_for
-from agent_torch.install.session import InstallSession
+from agent_torch.install.steps import Install
+from agent_torch.installer import installer_for
+from agent_torch.lock.result import Lock
 from agent_torch.model.settings import Settings
 from agent_torch.plan import summary
 from agent_torch.projects.xla.variables import claimants, variables_for
@@ -39,17 +40,18 @@ def run(args: argparse.Namespace) -> int:
     installer = installer_for(args.python)
     machine = worker_for(subject.settings, installer.python)
     record, worker, settings = subject.for_worker(machine, skip_steering=True, has_its_python=True)
-    with InstallSession(installer, worker, settings, report) as session, explaining_a_refusal(args):
+    with Install(installer, worker, settings, report) as install, explaining_a_refusal(args):
         # The environment is the user's own, so its other frameworks are there on purpose.
-        explain(args, session.make_plan(record.for_worker(worker), neighbours=claimants(session.before)))
-        carry_out(session, settings, as_json=args.json)
+        lock = install.lock(record.for_worker(worker), neighbours=claimants(install.before))
+        explain(args, lock.plan)
+        carry_out(install, lock, settings, as_json=args.json)
     return 0
 
 
-def carry_out(session: InstallSession, settings: Settings, *, as_json: bool) -> None:
-    report("\n".join(summary(session.plan)))
-    plan = session.install()
-    variables = variables_for(session.environment.installed, plan.worker, settings, os.environ)
+def carry_out(install: Install, lock: Lock, settings: Settings, *, as_json: bool) -> None:
+    report("\n".join(summary(lock.plan)))
+    plan = install.apply(lock)
+    variables = variables_for(install.environment.installed, plan.worker, settings, os.environ)
     if variables:
         exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         report(f"before you run a program there: export {exports}")

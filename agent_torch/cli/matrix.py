@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_fleet_option(parser, default=SERVER)
     add_lookup_options(parser)
     add_choice_options(parser)
-    add_check_option(parser)
+    add_check_option(parser, default=True)
     parser.add_argument("--json", action="store_true", help="print the matrix as JSON")
 
 

@@ -52,12 +52,17 @@ def add_fleet_option(parser: argparse.ArgumentParser, default: str | None = None
     )
 
 
-def add_check_option(parser: argparse.ArgumentParser) -> None:
+def add_check_option(parser: argparse.ArgumentParser, *, default: bool = False) -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="resolve the whole list by metadata, and refuse what cannot install",
+        default=default,
+        help="resolve the whole list by metadata, and refuse what cannot install" + " (default)" * default,
     )
+    if default:
+        parser.add_argument(
+            "--no-check", dest="check", action="store_false", help="judge the torch stack alone"
+        )
 
 
 def setting_flags(args: argparse.Namespace) -> dict[str, object]:

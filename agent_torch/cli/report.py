@@ -22,8 +22,8 @@ from agent_torch.cli.output import emit, report
 from agent_torch.doctor import Result
 from agent_torch.environment import programs
 from agent_torch.inputs.formats import read_document
-from agent_torch.install.installer import installer_for
-from agent_torch.install.session import InstallSession
+from agent_torch.install.steps import Install
+from agent_torch.installer import installer_for
 from agent_torch.model.errors import BUG_STATUS, CheckError, InputError, InstallError, foreseen, unexpected
 from agent_torch.model.findings import Level
 from agent_torch.model.line import Document
@@ -126,13 +126,13 @@ class _Trial:
 
     def _install(self, document: Document, worker: Worker, python: str) -> None:
         self._step, installer = "choice", installer_for(python)
-        with InstallSession(installer, worker, self._settings, report) as session:
-            first = session.make_plan(document)
-            self._add_plan(first, Plan(worker=worker))
+        with Install(installer, worker, self._settings, report) as install:
+            lock = install.lock(document)
+            self._add_plan(lock.plan, Plan(worker=worker))
             self._step = "install"
             with contextlib.redirect_stderr(self._log):
-                self._add_plan(session.install(), first)
-        self.results.append(Result("install", "ok", f"with {'uv' if installer.is_uv else 'pip'}"))
+                self._add_plan(install.apply(lock), lock.plan)
+        self.results.append(Result("install", "ok", f"with {installer.name}"))
 
     def _add_plan(self, plan: Plan, earlier: Plan) -> None:
         if plan.choice and _stack(plan) != _stack(earlier):

@@ -21,8 +21,9 @@ from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.formats import syntax_of
 from agent_torch.model.choice import Rejection
 from agent_torch.model.credentials import has_secrets, without_added_secrets
-from agent_torch.model.errors import CheckError, InputError, NoBuildError
+from agent_torch.model.errors import CheckError, InputError, InstallError, NoBuildError
 from agent_torch.model.files import read_text, write_atomically
+from agent_torch.model.settings import Settings
 from agent_torch.plan import PLAN_FORMAT, Plan, explanation, summary
 from agent_torch.worker import worker_for
 
@@ -40,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steer",
         action="store_true",
-        help="add lines that lead pip or uv to the right torch where only other packages ask for it",
+        help="as --check, and mark the lines that it adds, so that the next --steer replaces them",
     )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
@@ -52,20 +53,12 @@ def run(args: argparse.Namespace) -> int:
         record, worker, settings = subject.for_worker(worker_for(subject.settings), skip_steering=args.steer)
         with explaining_a_refusal(args):
             plan = pipeline.rewrite(record, worker, settings, catalog)
-            if args.check:
-                from agent_torch.check.whole import WholeCheck
-
-                with WholeCheck(catalog) as check:
-                    plan = check.checked(plan, settings)
+            if args.check or args.steer:
+                plan = _checked(plan, settings, catalog, marks_additions=args.steer)
     except (NoBuildError, CheckError) as error:
         if args.json:
             emit_json({"format": PLAN_FORMAT, "error": error.to_json()})
         raise
-    if args.steer:
-        from agent_torch.install.steer import steered
-
-        plan = steered(plan, settings, catalog)
-        settings.enforce(plan.findings)
     # Writing it can fail, and then no summary should promise a result.
     _ = plan.text
     explain(args, plan)
@@ -78,6 +71,22 @@ def run(args: argparse.Namespace) -> int:
     elif not to_file:
         emit(_public_text(plan), verbatim=True)
     return 0
+
+
+def _checked(plan: Plan, settings: Settings, catalog: Catalog, *, marks_additions: bool) -> Plan:
+    from agent_torch.environment.uv import UvError
+    from agent_torch.lock.check import Check, steered
+
+    if settings.offline:
+        raise InputError(
+            "--check and --steer ask the installer's indexes, so not offline", "drop one of the two"
+        )
+    try:
+        with Check(catalog) as check:
+            settled = check.lock(plan, settings).plan
+    except UvError as fault:
+        raise InstallError(f"the list cannot be checked: {fault.message}", "try again later") from None
+    return steered(plan, settled) if marks_additions else settled
 
 
 def _public_text(plan: Plan) -> str:

@@ -8,9 +8,9 @@ from agent_torch.cli.install import add_install_options, carry_out
 from agent_torch.cli.options import settings_from
 from agent_torch.cli.output import report
 from agent_torch.environment.distributions import installed_packages
-from agent_torch.install.installer import installer_for
-from agent_torch.install.session import InstallSession
-from agent_torch.install.xla_command import plan_runtime, settings_for
+from agent_torch.install.steps import Install
+from agent_torch.install.xla_command import lock_runtime, settings_for
+from agent_torch.installer import installer_for
 from agent_torch.worker import worker_for
 
 
@@ -27,7 +27,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     installer = installer_for(args.python)
     settings = settings_for(installed_packages(installer.python), installer.python, settings_from(args))
-    with InstallSession(installer, worker_for(settings, installer.python), settings, report) as session:
-        plan_runtime(session)
-        carry_out(session, settings, as_json=args.json)
+    with Install(installer, worker_for(settings, installer.python), settings, report) as install:
+        carry_out(install, lock_runtime(install), settings, as_json=args.json)
     return 0

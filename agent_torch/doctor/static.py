@@ -63,8 +63,9 @@ def check_build(environment: Examined) -> Iterator[Result]:
 
 
 def check_files(environment: Examined) -> Iterator[Result]:
-    damaged = Environment(environment.interpreter.executable, checks_files=True).damaged
-    for name in sorted(filter(in_stack, damaged)):
+    site = Environment(environment.interpreter.executable)
+    site.find_damage()
+    for name in sorted(filter(in_stack, site.damaged)):
         fix = f"{environment.command('install FILE')} installs it again"
         yield Result("files", "warning", f"{name} is installed twice, or with files missing", fix)
 

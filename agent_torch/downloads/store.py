@@ -1,71 +1,71 @@
-"""The stack's wheels, kept for all the tasks of a machine: downloaded once, unpacked once, and linked.
+"""The wheels of a machine, kept for all its tasks: downloaded once, and unpacked once.
 
-docs/installing.md has the rules. The store fails no build that the installer could do alone.
+docs/installing.md has the rules. The store fails no install that could do without it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import os
 import re
+import shutil
 import time
 import zipfile
 from pathlib import Path
-from typing import BinaryIO, Iterable, Iterator, Mapping, NamedTuple
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple
 
 from agent_torch.downloads.download import Downloader, Unavailable, for_each
 from agent_torch.downloads.progress import Progress, size_text
 from agent_torch.downloads.store_folder import Entry, StoreFolder
-from agent_torch.downloads.unpacked import Unpacked
+from agent_torch.downloads.unpacked import PREFIX, SEAL_FILE, Unpacked
 from agent_torch.environment.interpreter import Interpreter
-from agent_torch.environment.links import Link, record_link
-from agent_torch.environment.locks import hold_until_exit, lock
-from agent_torch.environment.uv import UvError
+from agent_torch.environment.locks import hold, lock
+from agent_torch.environment.trees import Tree
+from agent_torch.environment.uv import run_uv, unconfigured_environ
 from agent_torch.model.errors import InstallError
 from agent_torch.model.files import local_path
-from agent_torch.model.findings import Code, Report, abridged
+from agent_torch.model.findings import Code, Report
 from agent_torch.model.settings import Settings
-from agent_torch.model.wheel import Installed, Wheel
+from agent_torch.model.wheel import Receipt, Wheel
 
 _PATIENCE_SECONDS = 300
-_STALE_SECONDS = 24 * 3600
-_UNPACKING_ERRORS = (OSError, Unavailable, UvError, zipfile.BadZipFile)
 _PLACE = re.compile(r"[0-9a-f]{32}/\w[\w.]*/\w[\w.+!-]*\.whl")
 
 
 class Stored(NamedTuple):
-    """A verified wheel, which stays for as long as this process runs.
-
-    package: what it installs, if it is unpacked and ready to be linked.
-    """
+    """A verified wheel. ``tree`` is its unpacked form, if that could be made."""
 
     path: Path
     sha256: str
-    package: Installed | None = None
+    tree: Tree | None = None
 
 
-class CannotLink(InstallError):
-    """The environment may hold a part of the wheel."""
-
-
-def is_stored(wheel: Wheel, settings: Settings) -> bool:
+def stored_file(wheel: Wheel, settings: Settings) -> Path | None:
+    """Find a wheel in the store, without verifying it."""
     with contextlib.suppress(Unavailable):
-        return bool(settings.wheel_cache_gb) and os.path.exists(StoreFolder(settings).place_of(wheel))
-    return False
+        path = StoreFolder(settings).place_of(wheel)
+        return path if settings.wheel_cache_gb and os.path.exists(path) else None
+    return None
 
 
-class Store:
-    """``interpreter`` is that of the environment to link into. Without one, nothing is unpacked."""
+class Store(contextlib.ExitStack):
+    """What it hands out is not evicted until it is closed. It unpacks only for an ``interpreter``."""
 
     def __init__(self, settings: Settings, report: Report, interpreter: Interpreter | None = None) -> None:
+        super().__init__()
         self._settings, self._report, self._interpreter = settings, report, interpreter
         self._folder = StoreFolder(settings)
         self._progress = Progress(report)
+        # On the store's own file system, so that uv links what it unpacks. If we are killed, it is evicted.
+        self._uv_cache = self._folder.root / os.urandom(16).hex()
+        self.callback(shutil.rmtree, self._uv_cache, ignore_errors=True)
 
     def fetch(self, wheels: Iterable[Wheel]) -> Mapping[Wheel, Stored]:
         """Download and unpack what the store lacks. Raises InstallError for a wheel with another hash.
 
-        One that cannot be downloaded or stored is left out, with a note: the installer may yet get it.
+        One that cannot be downloaded or stored is left out, with a note: an installer may yet get it.
         """
         if not self._settings.wheel_cache_gb:
             return {}
@@ -74,41 +74,48 @@ class Store:
             fetched = for_each(wheels, self._fetch)
         finally:
             self._progress.finish()
+            shutil.rmtree(self._uv_cache, ignore_errors=True)
         with contextlib.suppress(OSError):
             if self._folder.evict()[0] > 0 and self._folder.trouble:
                 self._note(f"the store stays over its limit: {self._folder.trouble}")
         return {wheel: stored for wheel, stored in fetched.items() if stored}
 
-    def link_to(self, stored: Stored, origin: str | None) -> Link:
-        return Link(stored.path.relative_to(self._folder.root).as_posix(), stored.sha256, origin)
+    def receipt_for(self, stored: Stored, origin: str) -> Receipt:
+        return Receipt(stored.sha256, stored.path.relative_to(self._folder.root).as_posix(), origin)
 
-    def reopen(self, links: Iterable[Link]) -> bool:
-        """Whether the store still has all of these wheels. If it has, they stay."""
+    def reopen(self, receipt: Receipt) -> Tree | None:
+        """Find the wheel that a distribution was installed from, if the store still has it."""
+        path = self._folder.root / receipt.wheel
+        try:
+            is_there = _PLACE.fullmatch(receipt.wheel) and self._hold(path, receipt.source)
+        except OSError:
+            return None
+        return self._unpack(path) if is_there else None
 
-        def is_ready(link: Link) -> bool:
-            path = self._folder.root / link.wheel
-            try:
-                return bool(_PLACE.fullmatch(link.wheel) and self._hold(path, link.sha256))
-            except OSError:
-                return False
+    def has_build(self, key: str) -> bool:
+        """Whether it has a package that was built under this key, for some make of torch."""
+        return bool(self._folder.limit) and any((self._folder.root / key).glob(f"*/{SEAL_FILE}"))
 
-        return all(map(is_ready, links))
+    def built(self, key: str, make: str, package: object, build: Callable[[], Path]) -> Tree | None:
+        """Find a built package, or keep the prefix that ``build`` returns. None if it cannot be kept."""
+        if not self._folder.limit:
+            return None
+        entry = Entry(self._folder.root / key)
+        unpacked = self._unpacked(entry, make)
+        waiting = f"waiting for another task that builds {package}"
+        try:
+            self._folder.root.mkdir(parents=True, exist_ok=True)
+            with lock(entry.lock, lambda: self._report(waiting)):
+                tree = unpacked.intact() or self._keep(unpacked, build())
+                self.callback(os.close, hold(unpacked.folder / SEAL_FILE))
+        except OSError as error:
+            self._note(f"cannot keep the build of {package} in {self._folder.root}: {_cause(error)}")
+            return None
+        return tree
 
-    def link(self, links: Iterable[Link]) -> None:
-        """Install stored wheels into the environment. Raises CannotLink."""
-        started, names = time.monotonic(), []
-        for link in links:
-            path = self._folder.root / link.wheel
-            try:
-                # It was intact when it was fetched, but an installer may have run for minutes since.
-                with self._locked(path) as locked:
-                    info, bytecode = self._intact(path, locked).link()
-                record_link(info, link, bytecode)
-            except _UNPACKING_ERRORS as error:
-                raise CannotLink(f"cannot link {path.name} from the store: {_cause(error)}") from None
-            names.append(path.name.partition("-")[0])
-        if names:
-            self._report(f"installed {abridged(names)} from the store in {time.monotonic() - started:.1f} s")
+    def _keep(self, unpacked: Unpacked, prefix: Path) -> Tree:
+        with self._room(Entry(unpacked.folder.parent), Entry(prefix).usage().size):
+            return unpacked.make(functools.partial(shutil.copytree, prefix))
 
     def _fetch(self, wheel: Wheel) -> Stored | None:
         try:
@@ -120,7 +127,7 @@ class Store:
             cause = f"cannot use the store in {self._folder.root}: {_cause(error)}"
         else:
             return Stored(path, sha256, self._unpack(path)) if sha256 else None
-        self._note(f"{cause}; the installer will fetch {wheel.name} itself")
+        self._note(f"{cause}; an installer will fetch {wheel.name}")
         return None
 
     def _provide(self, wheel: Wheel, path: Path) -> str | None:
@@ -153,7 +160,7 @@ class Store:
         """Whether the file has this hash. If it has, nobody evicts it from now on."""
         if not Entry.of(path).verify(path, sha256):
             return False
-        hold_until_exit(path)
+        self.callback(os.close, hold(path))
         return bool(path.stat())
 
     def _current_hash(self, wheel: Wheel, entry: Entry) -> str | None:
@@ -189,53 +196,68 @@ class Store:
         if not wheel.sha256:
             entry.keep(receipt)
         entry.verify(path, receipt.sha256, is_hashed=True)
-        hold_until_exit(path)
+        self.callback(os.close, hold(path))
         return receipt.sha256
 
-    def _unpack(self, path: Path) -> Installed | None:
+    def _unpack(self, path: Path) -> Tree | None:
+        """Find the wheel's unpacked form, or make it if it is absent or changed."""
         if self._interpreter is None:
             return None
+        unpacked = self._unpacked(Entry.of(path))
+        if tree := unpacked.intact():
+            return tree
         try:
-            with self._locked(path) as locked:
-                return self._intact(path, locked).package
-        except _UNPACKING_ERRORS as error:
-            self._note(f"cannot unpack {path.name} in the store: {_cause(error)}; the installer will do it")
+            with self._locked(path):
+                # Another task may have made it meanwhile.
+                return unpacked.intact() or self._unpack_afresh(unpacked, path)
+        except (OSError, InstallError, zipfile.BadZipFile) as error:
+            self._note(f"cannot unpack {path.name} in the store: {_cause(error)}")
             return None
 
-    def _intact(self, path: Path, locked: BinaryIO) -> Unpacked:
-        """The wheel's unpacked form, made now if it is absent or changed."""
+    def _unpacked(self, entry: Entry, make: str = "") -> Unpacked:
         assert self._interpreter
-        unpacked = Unpacked(path, self._interpreter)
-        unpacked.remove_others(unused_for=_STALE_SECONDS)
-        is_intact = unpacked.is_intact()
-        if is_intact and unpacked.has_this_python:
-            return unpacked
-        try:
-            if not is_intact:
-                self._make_room(unpacked, path)
-            unpacked.make(locked)
-        except (OSError, UvError):
-            unpacked.remove()
-            raise
-        finally:
-            self._folder.release(Entry.of(path))
-        return unpacked
+        # Windows' scripts are programs, which hold the path of their Python.
+        python = hashlib.sha256(os.fsencode(self._interpreter.executable)).hexdigest()[:12]
+        name = "-".join(filter(None, [PREFIX, make, python if os.name == "nt" else ""]))
+        return Unpacked(entry.folder / name, self._interpreter)
 
-    def _make_room(self, unpacked: Unpacked, path: Path) -> None:
+    def _unpack_afresh(self, unpacked: Unpacked, path: Path) -> Tree:
         if unpacked.is_sealed:
-            self._note(f"a task has changed the unpacked {path.name}; unpacking it again")
-        unpacked.remove()
+            self._note(f"something has changed the unpacked {path.name}; unpacking it again")
+        for other in unpacked.folder.parent.glob("unpacked-*"):
+            if other == unpacked.folder or not other.name.startswith(PREFIX):
+                Unpacked(other, unpacked.interpreter).remove()
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        try:
-            self._folder.reserve(Entry.of(path), size)
-        except OSError:
-            unpacked.remove_others(unused_for=0)
-            self._folder.reserve(Entry.of(path), size)
-        self._progress.say(f"unpacking {path.name} ({size_text(size)})")
+        command = [
+            "pip",
+            "install",
+            "--quiet",
+            "--offline",
+            "--no-index",
+            "--no-deps",
+            "--link-mode=hardlink",
+        ]
+        command += [
+            f"--cache-dir={self._uv_cache}",
+            f"--python={unpacked.interpreter.executable}",
+            path.as_uri(),
+        ]
+        with self._room(Entry.of(path), size):
+            return unpacked.make(
+                lambda prefix: run_uv([*command, "--prefix", prefix], unconfigured_environ())
+            )
 
     @contextlib.contextmanager
-    def _locked(self, path: Path) -> Iterator[BinaryIO]:
+    def _room(self, entry: Entry, size: int) -> Iterator[None]:
+        try:
+            self._folder.reserve(entry, size)
+            yield
+        finally:
+            self._folder.release(entry)
+
+    @contextlib.contextmanager
+    def _locked(self, path: Path) -> Iterator[None]:
         """Wait for another task's work on a wheel for as long as it moves."""
         entry, last_usage, since = Entry.of(path), None, time.monotonic()
 
@@ -248,8 +270,8 @@ class Store:
 
         self._folder.root.mkdir(parents=True, exist_ok=True)
         waiting = f"waiting for another task that is at work on {path.name}"
-        with lock(entry.lock, lambda: self._progress.say(waiting), check_progress) as locked:
-            yield locked
+        with lock(entry.lock, lambda: self._progress.say(waiting), check_progress):
+            yield
 
     def _note(self, message: str) -> None:
         self._progress.say(Code.CACHE_UNUSABLE.note(message))

@@ -1,17 +1,17 @@
 """The store on disk: an entry for each wheel, and the room that they may take.
 
 A wheel appears under its name only when it is whole and verified, so reading one takes no lock and works
-on a read-only disk. Downloading, unpacking, linking or evicting an entry takes that entry's lock.
+on a read-only disk. Downloading, unpacking or evicting an entry takes that entry's lock.
 
     KEY.lock
     KEY/cu126/torch-....whl
     KEY/partial          a download that has not finished
     KEY/receipt.json     for a wheel without a hash: what was received
     KEY/verified         the file's state when its hash was last right; its time is the last use
-    KEY/unpacked-1-ID/   uv's cache of this wheel, a linked tree for each Python, and their seal
+    KEY/unpacked-2/      its files as uv installs them, their seal, and their bytecode for each Python
 
-KEY comes from the wheel's hash, name and back end, or without a hash from its URL. ID stands for the wheel's
-path and uv's release; the copy of another ID goes after a day without use, or for room.
+KEY comes from the wheel's hash, name and back end, or without a hash from its URL. A package that was built
+here has only unpacked folders, one for each make of torch.
 """
 
 from __future__ import annotations
@@ -95,12 +95,9 @@ class Entry:
         times, size = [0.0], 0
         for folder, folders, names in os.walk(self.folder):
             # Its ten thousand files were added up once.
-            if os.path.basename(folder).startswith(unpacked.PREFIX) and (
-                seal := unpacked.seal_of(Path(folder))
-            ):
+            if unpacked.SEAL_FILE in names and (seal := unpacked.seal_of(Path(folder))):
                 size += seal.size
                 folders.clear()
-                continue
             for name in names:
                 with contextlib.suppress(FileNotFoundError):
                     status = os.lstat(os.path.join(folder, name))
@@ -112,7 +109,8 @@ class Entry:
         with try_lock(self.lock) as locked:
             if not locked or abs(time.time() - self.usage().last_use) < GRACE_SECONDS:
                 return False
-            if not all(map(remove_unless_held, self.folder.glob("*/*.whl"))):
+            holdable = [*self.folder.glob("*/*.whl")] or self.folder.glob(f"*/{unpacked.SEAL_FILE}")
+            if not all(map(remove_unless_held, holdable)):
                 return False
             # Another task may have been quicker.
             with contextlib.suppress(FileNotFoundError):
@@ -131,6 +129,7 @@ class StoreFolder:
         self.limit = int(settings.wheel_cache_gb * 1e9)
         self.trouble: str | None = None
         self._promised: dict[Entry, int] = {}
+        self._usage: dict[Entry, Usage] = {}
         self._lock = threading.Lock()
 
     def place_of(self, wheel: Wheel) -> Path:
@@ -146,7 +145,8 @@ class StoreFolder:
         may_exceed: whether the entries that are in use may take the store over its limit.
         """
         with self._lock:
-            self._promised[entry] = entry.usage().size + more
+            self._measure()[entry] = entry.usage()
+            self._promised[entry] = self._usage[entry].size + more
             excess, shortage = self.evict()
         if shortage > 0:
             raise OSError(errno.ENOSPC, f"no room on the disk for {size_text(more)} more")
@@ -155,7 +155,8 @@ class StoreFolder:
 
     def release(self, entry: Entry) -> None:
         with self._lock:
-            self._promised.pop(entry, None)
+            if self._promised.pop(entry, None) is not None:
+                self._usage[entry] = entry.usage()
 
     def evict(self) -> tuple[int, int]:
         """Remove the entries unused for longest until the rest fits, or is in use.
@@ -164,20 +165,26 @@ class StoreFolder:
         """
         if not os.path.isdir(self.root):
             return 0, 0
-        entries = [Entry(self.root / name) for name in os.listdir(self.root) if _KEY.fullmatch(name)]
-        usage = {entry: entry.usage() for entry in {*entries, *self._promised}}
+        usage = self._measure()
         coming = sum(max(0, size - usage[entry].size) for entry, size in self._promised.items())
         excess = sum(each.size for each in usage.values()) + coming - self.limit
         shortage = self._shortage(coming)
-        for entry in sorted(entries, key=usage.__getitem__):
+        for entry in sorted(usage.keys() - self._promised.keys(), key=usage.__getitem__):
             try:
                 if (excess > 0 or shortage > 0 or not usage[entry].size) and entry.remove_if_idle():
                     # Files that an environment still links to give no room back.
-                    excess, shortage = excess - usage[entry].size, self._shortage(coming)
+                    excess, shortage = excess - usage.pop(entry).size, self._shortage(coming)
             except OSError as error:
                 if excess > 0:
                     self.trouble = f"cannot remove {entry.folder}: {error.strerror or error}"
         return excess, shortage
+
+    def _measure(self) -> dict[Entry, Usage]:
+        """Measure the entries, once: a store has thousands, and an install adds hundreds."""
+        if not self._usage:
+            entries = [Entry(self.root / name) for name in os.listdir(self.root) if _KEY.fullmatch(name)]
+            self._usage = {entry: entry.usage() for entry in entries}
+        return self._usage
 
     def _shortage(self, coming: int) -> int:
         disk = shutil.disk_usage(self.root)

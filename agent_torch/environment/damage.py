@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import base64
 import csv
+import hashlib
 import os
 import re
 import struct
 from pathlib import Path
-from typing import Collection, NamedTuple
+from typing import NamedTuple
 
 from agent_torch.environment.distributions import text_if_any
-from agent_torch.model.files import file_sha256
+from agent_torch.environment.interpreter import Interpreter
+from agent_torch.environment.receipts import RECEIPT_FILE
 
 PIP_AND_UV = ("pip", "uv")
 
@@ -38,14 +40,9 @@ def recorded_files(info: Path, site: Path) -> dict[str, Recorded]:
     return {os.path.normpath(os.path.join(site, row[0])): Recorded(*row[1:3]) for row in rows}
 
 
-def record_digest(path: str | Path) -> str:
-    """A file's SHA-256 as a RECORD spells it."""
-    return f"sha256={base64.urlsafe_b64encode(bytes.fromhex(file_sha256(path))).rstrip(b'=').decode()}"
-
-
-def record_row(path: Path) -> str:
-    """The RECORD's row for a file of a ``.dist-info``."""
-    return f"{path.parent.name}/{path.name},{record_digest(path)},{path.stat().st_size}"
+def record_digest(data: bytes) -> str:
+    """Spell a file's SHA-256 as a RECORD does."""
+    return f"sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b'=').decode()}"
 
 
 def installer_of(info: Path) -> str:
@@ -96,13 +93,37 @@ def _is_whole_elf(path: str, size: int) -> bool:
     return bool(start + entry_size * count <= size)
 
 
-def overwritten_since(time: float, info: Path, site: Path, intact: Collection[str]) -> bool:
-    """Whether a file of the distribution has got other content since that time."""
-    return any(
-        os.path.isfile(path) and is_newer(path, time) and record_digest(path) != recorded.digest
-        for path, recorded in payload(info, site).items()
-        if recorded.digest.startswith("sha256=") and path not in intact
-    )
+def is_unfinished(info: Path, interpreter: Interpreter, since: float | None) -> bool:
+    """Whether it is half installed or half removed. ``since`` is when a failed install began, if one has."""
+    if info.suffix != ".dist-info" or info.is_symlink():
+        return False
+    if not lacks_receipt(info):
+        # The task's installer may have begun to remove it.
+        is_suspect = since is not None and installer_of(info) in PIP_AND_UV
+        return is_suspect and removed_since(since or 0, info, info.parent)
+    if since is not None and is_newer(info, since):
+        return True
+    # Other tools install without receipts: the system's keep no RECORD, and PyPA's installer names none.
+    if not interpreter.is_virtual:
+        return False
+    has_metadata = (info / "METADATA").exists() and (info / "RECORD").exists()
+    return not has_metadata or lacks_files(info)
+
+
+def is_edited(info: Path) -> bool:
+    """Whether a file was changed or removed after we had installed the distribution."""
+    installed_at = (info / RECEIPT_FILE).stat().st_mtime_ns
+    for path, recorded in payload(info, info.parent).items():
+        # Bytecode checks itself against its source, and empty files are shared between projects.
+        if recorded.size == "0" or path.endswith(".pyc"):
+            continue
+        try:
+            status = os.stat(path)
+        except OSError:
+            return True
+        if status.st_mtime_ns > installed_at or recorded.size not in ("", str(status.st_size)):
+            return True
+    return lacks_receipt(info)
 
 
 def removed_since(time: float, info: Path, site: Path) -> bool:

@@ -14,11 +14,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
-from agent_torch.facts.stack import FAMILY
+from agent_torch.environment.receipts import receipt_in
 from agent_torch.model.contents import KERNEL_FILES, Kernels, kernels_in, parse_backend
 from agent_torch.model.requires import metadata_fields
 from agent_torch.model.stand_in import STAND_IN_SUMMARY
-from agent_torch.model.versions import NEWEST, backend_named
+from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
 
 # The constructor of c10::Error takes a std::string, whose mangled name depends on the ABI.
@@ -66,13 +66,14 @@ def read_distribution(info: Path, *, inherited: bool = False) -> Distribution | 
         return None
     requires = tuple(fields["requires-dist"]) or _egg_requires(info)
     package = Installed(
-        name=name, version=version, url=_direct_url(info), inherited=inherited, requires=requires
+        name=name,
+        version=version,
+        url=_direct_url(info),
+        inherited=inherited,
+        requires=requires,
+        receipt=receipt_in(info),
     )
-    # Release 1.0 marked its stand-ins by their folder, or by their version where pip recorded no URL.
-    is_old_stand_in = "/agent-torch-placeholders/" in (package.url or "") or (
-        name in FAMILY and version == NEWEST
-    )
-    if is_old_stand_in or fields["summary"] == [STAND_IN_SUMMARY]:
+    if fields["summary"] == [STAND_IN_SUMMARY]:
         return Distribution(package, info, is_stand_in=True)
     return Distribution(_with_build(package, info.parent / "torch") if name == "torch" else package, info)
 

@@ -22,9 +22,8 @@ if sys.platform == "win32":
             return False
         return True
 
-    def hold_until_exit(path: Path) -> None:
+    def _share(descriptor: int) -> None:
         """Windows removes no file that is open."""
-        os.open(path, os.O_RDONLY)
 
     def remove_unless_held(path: Path) -> bool:
         try:
@@ -43,9 +42,8 @@ else:
             return False
         return True
 
-    def hold_until_exit(path: Path) -> None:
-        """Keep ``remove_unless_held`` off a file until this process ends or becomes another program."""
-        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+    def _share(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
 
     def remove_unless_held(path: Path) -> bool:
         # NFS grants an exclusive lock only on a file that is open for writing.
@@ -54,6 +52,13 @@ else:
             if free:
                 path.unlink()
             return free
+
+
+def hold(path: Path) -> int:
+    """Keep ``remove_unless_held`` off a file, until the descriptor that is returned is closed."""
+    descriptor = os.open(path, os.O_RDONLY)
+    _share(descriptor)
+    return descriptor
 
 
 @contextlib.contextmanager

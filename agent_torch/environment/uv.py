@@ -1,30 +1,48 @@
-"""Running the uv that is installed with this package."""
+"""Running the uv that is installed with this package, and telling its failures apart."""
 
 from __future__ import annotations
 
 import functools
 import os
+import re
 import subprocess
 import threading
-from typing import BinaryIO, Mapping, Sequence
+from pathlib import Path
+from typing import Mapping, Sequence
 
 from agent_torch.model.credentials import safe_output
 from agent_torch.model.errors import InstallError
 
 _QUOTED_CHARACTERS = 400
 _UNMET = 1
+_BUILD_FAILED = re.compile(r"build backend returned an error|from `build-system\.requires`")
+_WANTS_TORCH = re.compile(
+    r"No module named .torch|torch<0|\b(py)?torch\b[^.]{0,40}(install|found|requir)", re.I
+)
 # The search uses sysconfig, whose first use is not safe in threads.
 _ONE_AT_A_TIME = threading.Lock()
 
 
 class UvError(InstallError):
-    """uv is absent, or has failed. The message has its own words."""
+    """uv is absent, or has failed in a way that proves nothing of the list. ``words`` is all that it said."""
+
+    words = ""
+
+
+class UvTimeout(UvError):
+    """uv was stopped at its time limit."""
 
 
 class NoSolution(UvError):
-    """uv has ended with the status for requirements that cannot be met. ``words`` is all that it said."""
+    """The requirements cannot be met."""
 
-    words = ""
+
+class BuildFailure(UvError):
+    """A source package did not build in isolation."""
+
+    @property
+    def wants_torch(self) -> bool:
+        return bool(_WANTS_TORCH.search(self.words))
 
 
 @functools.lru_cache(maxsize=None)
@@ -38,42 +56,53 @@ def uv_program() -> str:
         raise UvError("uv is not installed beside agent-torch", "install the package uv there") from None
 
 
-@functools.lru_cache(maxsize=None)
-def uv_version() -> str:
-    return run_uv(["--version"], unconfigured_environ()).strip()
-
-
 def unconfigured_environ() -> dict[str, str]:
-    """Our variables, without those that set uv or its Python up for another purpose."""
-    foreign = [name for name in os.environ if name.startswith(("UV_", "PYTHON")) and name != "PYTHONHOME"]
+    """Copy our variables, without those that set uv or its Python up for another purpose."""
+    kept = ("PYTHONHOME", "UV_HTTP_")
+    foreign = [
+        name for name in os.environ if name.startswith(("UV_", "PYTHON")) and not name.startswith(kept)
+    ]
     environ = {name: value for name, value in os.environ.items() if name not in foreign}
     return {**environ, "UV_NO_CONFIG": "1"}
 
 
-def run_uv(arguments: Sequence[object], environ: Mapping[str, str], *, lock: BinaryIO | None = None) -> str:
-    """Run uv, and return its output. It shares ``lock``, or else any claim, in case it outlives us."""
-    shared = [lock.fileno()] if lock and os.name != "nt" else []
+def run_uv(
+    arguments: Sequence[object],
+    environ: Mapping[str, str],
+    *,
+    folder: Path | None = None,
+    seconds: float | None = None,
+) -> str:
+    """Run uv, and return its output. Raises UvError."""
     try:
         done = subprocess.run(
             [uv_program(), *map(str, arguments)],
-            env={**environ, "UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1"},
+            env={**environ, "UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1", "UV_NO_WRAP": "1"},
+            cwd=folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            pass_fds=shared,
-            close_fds=lock is not None,
+            timeout=seconds,
         )
+    except subprocess.TimeoutExpired:
+        raise UvTimeout("uv has not resolved the list in time") from None
     except OSError as error:
         raise UvError(f"cannot run uv: {error.strerror}") from None
     if done.returncode:
-        words = " ".join(safe_output(done.stderr).split())
-        message = (
-            f"uv says: {words[:_QUOTED_CHARACTERS]}" if words else f"uv ended with status {done.returncode}"
-        )
-        if done.returncode != _UNMET:
-            raise UvError(message)
-        failure = NoSolution(message)
-        failure.words = words
-        raise failure
+        raise _failure(done.returncode, safe_output(done.stderr).strip())
     return done.stdout
+
+
+def _failure(status: int, output: str) -> UvError:
+    words = " ".join(output.split())
+    failure: UvError
+    if _BUILD_FAILED.search(words):
+        failure = BuildFailure(f"uv says: {output}")
+    elif not words:
+        failure = UvError(f"uv ended with status {status}")
+    else:
+        kind = NoSolution if status == _UNMET and "No solution found" in words else UvError
+        failure = kind(f"uv says: {words[:_QUOTED_CHARACTERS]}")
+    failure.words = words
+    return failure

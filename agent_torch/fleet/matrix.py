@@ -13,11 +13,13 @@ from agent_torch.fleet.members import Fleet, Kind
 from agent_torch.fleet.verdicts import Answer, Verdict, verdict_on, worst
 from agent_torch.index.catalog import Catalog
 from agent_torch.model.errors import CheckError, DriverError, NoBuildError
+from agent_torch.model.findings import Code
 from agent_torch.model.line import Record
 from agent_torch.model.settings import Settings
 from agent_torch.plan import Plan
 
 MATRIX_FORMAT = 1
+_CHECK_SECONDS = 30
 
 
 @attrs.frozen(repr=False, slots=False)
@@ -96,7 +98,7 @@ def build_matrix(
     """Plan the list for each kind of worker once, and fetch each page once."""
     catalog = catalog or Catalog(settings)
     answers = {kind: answer_for(record, kind, settings, catalog) for kind in fleet.kinds}
-    if check:
+    if check and not settings.offline:
         answers.update(_checked(answers, settings, catalog))
     return Matrix(fleet, answers, functools.partial(newest_on_all, answers, record, settings, catalog))
 
@@ -107,21 +109,29 @@ def answer_for(record: Record, kind: Kind, settings: Settings, catalog: Catalog)
         plan = pipeline.rewrite(record, kind.worker, kind.settings(settings), catalog)
     except (NoBuildError, CheckError) as refusal:
         return refusal
+    return _on(kind, plan)
+
+
+def _on(kind: Kind, plan: Plan) -> Answer:
     return DriverError(kind.broken, "mend that worker's driver") if kind.broken and plan.choice else plan
 
 
 def _checked(answers: Mapping[Kind, Answer], settings: Settings, catalog: Catalog) -> dict[Kind, Answer]:
-    from agent_torch.check.whole import WholeCheck
+    """Lock each plan. One that cannot be locked in time stays as it is, with a doubt."""
+    from agent_torch.environment.uv import UvError
+    from agent_torch.lock.check import Check
 
     checked: dict[Kind, Answer] = {}
-    with WholeCheck(catalog) as check:
-        for kind, answer in answers.items():
+    plans = {kind: answer for kind, answer in answers.items() if isinstance(answer, Plan)}
+    with Check(catalog, _CHECK_SECONDS) as check:
+        for kind, plan in plans.items():
             try:
-                checked[kind] = (
-                    check.checked(answer, kind.settings(settings)) if isinstance(answer, Plan) else answer
-                )
+                checked[kind] = _on(kind, check.lock(plan, kind.settings(settings)).plan)
             except (NoBuildError, CheckError) as refusal:
                 checked[kind] = refusal
+            except UvError as fault:
+                doubt = Code.LINE_UNCHECKED.warning(f"the list could not be checked: {fault.message}")
+                checked[kind] = plan.with_findings(doubt)
     return checked
 
 

@@ -90,3 +90,8 @@ def paths_elsewhere(lines: Iterable[Line]) -> list[Finding]:
     names = [name for name, line in frozen.items() if is_elsewhere(line)]
     message = f"these lines name paths that this machine lacks: {abridged(names)}"
     return [Code.LINE_UNCHECKED.note(message)] if names else []
+
+
+def relocated(line: Line) -> Line:
+    """Spell a line as it must read in a file of its own."""
+    return with_absolute_source(with_absolute_options(line))

@@ -1,1 +1,1 @@
-"""Installing a plan into an environment. ``session`` has the steps, in order."""
+"""Carrying a ``Lock`` out in an environment. ``steps`` has them in order."""

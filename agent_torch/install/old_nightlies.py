@@ -51,12 +51,9 @@ def _fetched(wheel: Wheel, tags: str, settings: Settings, scratch: Path, report:
 
     download, progress = scratch / f"{wheel.name}.whl", Progress(report)
     try:
-        receipt = Downloader(settings, progress).download(wheel, scratch / "partial", download)
-        # The next build knows the installed file by this folder's name.
-        folder = scratch / f"sha256-{receipt.sha256}"
-        folder.mkdir(exist_ok=True)
+        Downloader(settings, progress).download(wheel, scratch / "partial", download)
         name = f"{wheel.name.replace('-', '_')}-{_version_in(download, wheel)}{tags}"
-        return download.replace(folder / name)
+        return download.replace(scratch / name)
     except OSError as error:
         raise InstallError(f"cannot store {wheel.filename}: {error.strerror or error}") from None
     finally:

@@ -9,15 +9,14 @@ import attrs
 from agent_torch.choice.refusal import XLA_ON_THE_CPU
 from agent_torch.environment.site import Packages
 from agent_torch.facts.stack import XLA, other_xla_user
-from agent_torch.install.reconcile import is_pick
-from agent_torch.install.session import InstallSession
+from agent_torch.install.steps import Install
+from agent_torch.lock.result import Lock
 from agent_torch.model.choice import Rejection, Source
 from agent_torch.model.errors import CheckError, NoBuildError
 from agent_torch.model.line import Document, requirement_line
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import CPU, series
 from agent_torch.model.wheel import Installed
-from agent_torch.plan import Plan
 from agent_torch.projects.xla.variables import claimants
 
 
@@ -32,10 +31,10 @@ def settings_for(installed: Packages, python: str, settings: Settings) -> Settin
     return attrs.evolve(settings, xla="on", backend=backend, nearest=False)
 
 
-def plan_runtime(session: InstallSession) -> Plan:
-    if "torch" not in session.before:
+def lock_runtime(install: Install) -> Lock:
+    if "torch" not in install.before:
         raise CheckError("the installed torch is not whole", "install it again with `agent-torch install`")
-    installed, torch = session.before, session.before["torch"]
+    installed, torch = install.before, install.before["torch"]
     # A torch_xla that goes with this torch is completed, not upgraded.
     xla = installed.get(XLA.name)
     pinned = [torch, xla] if xla and series(xla.version) == series(torch.version) else [torch]
@@ -43,20 +42,25 @@ def plan_runtime(session: InstallSession) -> Plan:
     lines = [attrs.evolve(line, text=line.code, location="installed") for line in lines]
     keep = {name: package for name, package in installed.items() if not _is_chosen_again(package)}
     try:
-        plan = session.make_plan(Document(lines=tuple(lines)), keep=keep)
+        lock = install.lock(Document(lines=tuple(lines)), keep=keep)
     except NoBuildError as refusal:
         raise _refusal(torch, refusal.rejected) from None
+    plan = lock.plan
     assert plan.choice
     if plan.choice.torch.source is not Source.INSTALLED:
         raise _refusal(torch, plan.choice.rejected)
     rival, libtpu = other_xla_user(claimants(installed)), plan.choice.pick(*XLA.flavours)
     present = [installed[name] for name in XLA.flavours if name in installed]
-    if rival and libtpu and not all(each.name == libtpu.name and is_pick(each, libtpu) for each in present):
+    if (
+        rival
+        and libtpu
+        and any((each.name, each.version) != (libtpu.name, libtpu.version) for each in present)
+    ):
         raise CheckError(
             f"torch_xla needs {libtpu}, but {rival} is installed here and may need the present one",
             f"give torch an environment of its own, or uninstall {rival}",
         )
-    return plan
+    return lock
 
 
 def _is_chosen_again(package: Installed) -> bool:

@@ -19,13 +19,13 @@ class Action(Word):
 
 
 class Stage(enum.Enum):
-    """When an entry is installed."""
+    """An entry's part in an install."""
 
-    LIST = enum.auto()  # First, beside stand-ins for the stack.
-    STACK = enum.auto()  # Once torch's release is settled.
+    LIST = enum.auto()  # It is resolved as it is written.
+    STACK = enum.auto()  # It follows torch's release, once that is settled.
     BUILD = enum.auto()  # From source, against the stack.
-    OPTIONAL = enum.auto()  # Last and alone, so that it may fail.
-    SPARE = enum.auto()  # Only by an installer that is given the text. Ours has a stand-in for it.
+    OPTIONAL = enum.auto()  # It is left out if it cannot be resolved.
+    SPARE = enum.auto()  # Only by an installer that is given the text. We leave it out.
 
 
 @attrs.frozen

@@ -1,32 +1,34 @@
-"""Stand-ins: wheels with metadata and no files, which satisfy an installer in the place of a package."""
+"""Stand-ins: wheels with metadata and no files, which satisfy a resolver in the place of a package."""
 
 from __future__ import annotations
 
 import hashlib
-import tempfile
+import re
 import zipfile
 from pathlib import Path
-from typing import Sequence
+from typing import Iterable, Sequence
 
 import attrs
 from packaging.version import Version
 
-from agent_torch.model.line import Line, hash_options, requirement_line
-from agent_torch.model.requires import Need
+from agent_torch.model.line import Line, Option, option_line, requirement_line
 from agent_torch.model.versions import STAND_IN_SUFFIX
 
 STAND_IN_SUMMARY = "A stand-in of agent-torch's, without files"
+_EXTRA = re.compile(r"""extra\s*==\s*['"]([\w.-]+)""")
 
 
 @attrs.frozen
 class StandIn:
+    """``requires`` are its Requires-Dist lines."""
+
     name: str
     version: Version
-    needs: Sequence[Need] = ()
+    requires: tuple[str, ...] = ()
 
     @classmethod
-    def outranking(cls, name: str, release: Version, needs: Sequence[Need] = ()) -> StandIn:
-        return cls(name, Version(f"{release.public}+{STAND_IN_SUFFIX}"), needs)
+    def outranking(cls, name: str, release: Version, requires: tuple[str, ...] = ()) -> StandIn:
+        return cls(name, Version(f"{release.public}+{STAND_IN_SUFFIX}"), requires)
 
     @property
     def stem(self) -> str:
@@ -41,9 +43,9 @@ class StandIn:
         """Its ``.dist-info``. METADATA comes first, so that a half-written one is known for what it is."""
         fields = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
         fields.append(f"Summary: {STAND_IN_SUMMARY}")
-        fields += [
-            f"Requires-Dist: {need.requirement}{f' @ {need.url}' * bool(need.url)}" for need in self.needs
-        ]
+        extras = dict.fromkeys(_EXTRA.findall(" ".join(self.requires)))
+        fields += [f"Provides-Extra: {extra}" for extra in extras]
+        fields += [f"Requires-Dist: {line}" for line in self.requires]
         info = f"{self.stem}.dist-info"
         files = {
             f"{info}/METADATA": "\n".join([*fields, ""]),
@@ -52,11 +54,16 @@ class StandIn:
         files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in (*files, f"{info}/RECORD"))
         return files
 
-    def line(self, scratch: Path, *, hashed: bool = False, constraint: bool = False) -> Line:
+    def line(self, scratch: Path, extras: Iterable[str] = ()) -> Line:
         """Write the wheel, and return a line that names it by URL."""
-        path = self.write(Path(tempfile.mkdtemp(dir=scratch)))
-        hashes = hash_options([hashlib.sha256(path.read_bytes()).hexdigest()] if hashed else [])
-        return requirement_line(self.name, url=path.as_uri(), options=hashes, constraint=constraint)
+        url = (folder_of([self], scratch) / self.filename).as_uri()
+        return requirement_line(self.name, url=url, extras=extras)
+
+    def unpack(self, folder: Path) -> None:
+        """Write its metadata, so that it seems installed there."""
+        for name, text in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text, encoding="utf-8")
 
     def write(self, folder: Path) -> Path:
         path = folder / self.filename
@@ -64,3 +71,18 @@ class StandIn:
             for name, text in self.files.items():
                 wheel.writestr(name, text)
         return path
+
+
+def folder_of(stand_ins: Sequence[StandIn], scratch: Path) -> Path:
+    """Write the wheels to a folder, once. The same ones always get the same path."""
+    folder = scratch / f"stand-ins-{hashlib.sha256(ascii(stand_ins).encode()).hexdigest()[:16]}"
+    if not folder.exists():
+        folder.mkdir()
+        for stand_in in stand_ins:
+            stand_in.write(folder)
+    return folder
+
+
+def page_of(stand_ins: Sequence[StandIn], scratch: Path) -> Line:
+    """Write the wheels, and return the line that offers them to a resolver."""
+    return option_line(Option("--find-links", folder_of(stand_ins, scratch).as_uri()))

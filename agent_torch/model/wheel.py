@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from pathlib import Path
-from typing import Any, Protocol, Sequence
+from typing import Any, NamedTuple, Protocol, Sequence
 from urllib.parse import unquote, urlsplit
 
 import attrs
@@ -13,8 +13,9 @@ from packaging.tags import Tag
 from packaging.utils import BuildTag, InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
+from agent_torch.model.credentials import without_user_info
 from agent_torch.model.findings import Word
-from agent_torch.model.versions import Backend, backend_named, numbers, public_version, release_of
+from agent_torch.model.versions import CPU, Backend, backend_named, numbers, public_version, release_of
 
 SDIST_SUFFIX = ".tar.gz"
 _MAX_FILENAME = 255
@@ -148,6 +149,21 @@ class Listing(Protocol):
         """Every build of a public version, the preferred source's first; empty for an unknown version."""
 
 
+class Receipt(NamedTuple):
+    """What we have made a distribution from. Each field is empty where it does not apply.
+
+    source: the hash of its wheel or sdist, its commit, or the key of its build.
+    wheel: the wheel's path within the store.
+    origin: its URL, without secrets, unless an index was asked for it by name.
+    built_for: the make of the torch that it was built against.
+    """
+
+    source: str = ""
+    wheel: str = ""
+    origin: str = ""
+    built_for: str = ""
+
+
 @attrs.frozen(kw_only=True)
 class Installed:
     """A distribution in an environment.
@@ -158,6 +174,7 @@ class Installed:
     cxx11_abi: for torch, whether it uses the C++11 ABI, if that is known.
     inherited: whether it lies outside the virtual environment, among the system's packages.
     requires: its ``Requires-Dist`` lines.
+    receipt: if we have installed it.
     folder: for torch, the entry of ``sys.path`` that holds it.
     """
 
@@ -168,9 +185,31 @@ class Installed:
     cxx11_abi: bool | None = None
     inherited: bool = False
     requires: tuple[str, ...] = ()
+    receipt: Receipt | None = None
     folder: Path | None = attrs.field(default=None, eq=False, repr=False)
 
     @property
     def stands_for(self) -> list[Version]:
         """The releases that it satisfies. NVIDIA's containers call their 2.1.0 ``2.1.0a0``."""
         return [public_version(self.version), *([release_of(self.version)] if self.version.pre else [])]
+
+    def is_from(self, wheel: Wheel) -> bool:
+        """Whether it was installed from this very file, as far as that can be told."""
+        if self.receipt and wheel.sha256:
+            return self.receipt.source == wheel.sha256.lower()
+        if self.url is None:
+            if self.backend and wheel.backend:
+                return (self.version, self.backend) == (wheel.version, wheel.backend)
+            # Without a suffix, the version does not tell a GPU build from PyPI's.
+            return self.version == wheel.version and bool(wheel.version.local or wheel.backend in (None, CPU))
+        if is_same_url(self.url, wheel.url):
+            return True
+        # Another mirror, or the store: a back end's folder holds the same files everywhere.
+        source = wheel_at(self.url)
+        is_twin = source is not None and (source.folder, source.filename) == (wheel.folder, wheel.filename)
+        return is_twin and backend_named(wheel.folder) is not None
+
+
+def is_same_url(one: str, other: str) -> bool:
+    first, second = (unquote(re.split(r"[#?]", without_user_info(url))[0]) for url in (one, other))
+    return first == second

@@ -70,7 +70,7 @@ def configured_trust(environ: Mapping[str, str], prefix: str = sys.prefix) -> Tr
 
 
 @contextlib.contextmanager
-def sharing_trust(prefix: str, scratch: Path, flags: Sequence[str], *, with_uv: bool) -> Iterator[None]:
+def sharing_trust(prefix: str, scratch: Path, flags: Sequence[str]) -> Iterator[None]:
     """Set the variables that tell it to an environment's installer, and to our own lookups meanwhile."""
     trust, variables = configured_trust({**os.environ, **_as_variables(flags)}, prefix), {}
     if trust.authorities:
@@ -83,9 +83,6 @@ def sharing_trust(prefix: str, scratch: Path, flags: Sequence[str], *, with_uv: 
         variables.update(PIP_TRUSTED_HOST=hosts, UV_INSECURE_HOST=hosts)
     if trust.proxy:
         variables["PIP_PROXY"] = trust.proxy
-    # git reads these too, so they are set only where the installer knows no others.
-    if with_uv:
-        variables.update(proxy_variables(trust))
     saved = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

@@ -12,16 +12,29 @@ import subprocess
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
+import attrs
+from packaging.utils import canonicalize_name
+
 from agent_torch.environment.distributions import distributions
 from agent_torch.environment.site import interpreter_at
 from agent_torch.environment.uv import uv_program
 from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
 from agent_torch.inputs.formats import read_document
 from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.inputs.locations import on_index
 from agent_torch.inputs.wants import project_of
-from agent_torch.install.installer import MODERN_PIP, installer_failure, pip_flags, requirements_file
-from agent_torch.model.line import Document, Line
+from agent_torch.installer import (
+    MODERN_PIP,
+    Installer,
+    installer_failure,
+    pip_flags,
+    render,
+    requirements_file,
+)
+from agent_torch.model.line import Document, Line, is_hash_locked
+from agent_torch.model.settings import Settings
 
+_SOURCE_OPTIONS = ("--index-url", "--find-links", "--no-index")
 _LEGACY_FLAG = "legacy-resolver"
 
 
@@ -46,24 +59,20 @@ def may_name_torch(lines: Iterable[Line]) -> bool:
     return any(project_of(line) in names or line.values("--requirement") for line in lines)
 
 
-def is_ignored(line: Line) -> bool:
-    """Whether it is an option of the task's that the agent has never heeded. It heeds no other main index."""
-    if line.constraint or not line.is_options:
-        return False
-    names = {option.name for option in line.options}
-    return bool(names & {"--index-url", "--no-index"}) or ("--find-links" in names and bool(line.text))
+def names_a_source(line: Line) -> bool:
+    """Whether it says where packages are in a way that the agent's parser drops."""
+    return bool(line.index) or (
+        line.is_options and any(each.name in _SOURCE_OPTIONS for each in line.options)
+    )
 
 
 def split(lines: Iterable[Line]) -> tuple[list[Line], list[Line]]:
-    """The lines for the installer itself, and those for the agent. What it would ignore is in neither."""
-    ours, theirs = [], []
+    """Tell the lines that must go around the agent's parser from those that it gets."""
+    ours: list[Line] = []
+    theirs: list[Line] = []
     for line in lines:
-        is_our_source = not line.text and (line.url or line.is_options)
-        is_ours = line.constraint or line.values("--constraint") or in_stack(line.name) or is_our_source
-        if is_ours and not (line.is_checkout or is_ignored(line)):
-            ours.append(line)
-        elif not is_ignored(line):
-            theirs.append(line)
+        is_ours = line.constraint or line.is_options or in_stack(line.name) or (line.url and not line.text)
+        (ours if is_ours and not line.is_checkout else theirs).append(line)
     return ours, theirs
 
 
@@ -76,44 +85,28 @@ def _is_uv(manager: Any) -> bool:
     return type(manager).__name__ == "UvAPI"
 
 
-class AgentInstaller:
-    def __init__(self, manager: Any) -> None:
-        self.python = python_of(manager)
-        self.is_uv = _is_uv(manager)
-        if self.is_uv:
-            # Agent 3.0 leaves this unset in a venv that it reuses; uv would change the agent's own packages.
-            manager.lock_config.set_venv_binary(self.python)
-        self._manager = manager
-        self.interpreter = interpreter_at(self.python)
-        self._was_old = self._pip_release() < MODERN_PIP
+@attrs.frozen(kw_only=True)
+class AgentInstaller(Installer):
+    """``stock`` installs a text as the agent does: through its parser, its installer and its post packages.
 
-    @property
-    def legacy(self) -> bool:
-        flags = self._manager.install_flags()
-        return not self.is_uv and (self._was_old or any(_LEGACY_FLAG in flag for flag in flags))
+    late: the projects that the operator has the agent install in a step of their own.
+    """
 
-    @property
-    def flags(self) -> list[str]:
-        return [*([] if self.is_uv else pip_flags(self.interpreter.prefix)), *self._manager.install_flags()]
-
-    @property
-    def folder(self) -> Path:
-        return Path(str(self._manager.cwd or ""))
-
-    @property
-    def command(self) -> list[str]:
-        """The agent's own method takes no variables, and prints every failure."""
-        flags = list(map(str, self._manager.install_flags()))
-        if not self.is_uv:
-            return [self.python, "-m", "pip", "--disable-pip-version-check", "install", *flags]
-        config = self._manager.session.config
-        is_set = "UV_INDEX_STRATEGY" in os.environ or any("--index-strategy" in flag for flag in flags)
-        if config.get("agent.package_manager.uv_unsafe_best_match", False) and not is_set:
-            flags.append("--index-strategy=unsafe-best-match")
-        return [uv_program(), "pip", "install", "--python", self.python, *flags]
+    manager: Any
+    settings: Settings
+    stock: Callable[[str], None]
+    late: frozenset[str]
 
     def heeds(self, line: Line) -> bool:
-        return not is_ignored(line)
+        """The agent has always ignored PyTorch's index as the main one, so lists have relied on that."""
+        return not any(on_index(url, self.settings) for url in line.values("--index-url"))
+
+    def has_own_rule_for(self, line: Line) -> bool:
+        # The agent sets its flags by the pip that a task pins.
+        return line.name == "pip" and not (self.uv or line.hashes)
+
+    def builds_itself(self, line: Line) -> bool:
+        return line.name in self.late and not line.hashes
 
     def with_credentials(self, line: Line) -> Line:
         """The agent gives its git credentials to the checkouts that its parser can read."""
@@ -123,60 +116,57 @@ class AgentInstaller:
         from clearml_agent.helper.package.requirements import MarkerRequirement, Requirement
 
         checkout = MarkerRequirement(Requirement.parse(line.url))
-        url = ExternalRequirements._add_vcs_credentials(checkout, self._manager.session)
+        url = ExternalRequirements._add_vcs_credentials(checkout, self.manager.session)
         return line.with_part(line.url, url, url=url)
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
-        """Install without the task's own index lines, as the agent does."""
-        path = requirements_file(list(filter(self.heeds, lines)), scratch)
-        with self._failing_clearly():
-            self._manager.install_from_file(path)
-        self._keep_resolver()
+        if is_hash_locked(lines):
+            super().install(lines, scratch)
+            return
+        ours, theirs = split(filter(self.heeds, lines))
+        try:
+            with self._alongside(ours, scratch):
+                self.stock(render(theirs, scratch))
+        except subprocess.CalledProcessError as error:
+            raise installer_failure(self.name, error.returncode) from None
 
     @contextlib.contextmanager
-    def alongside(self, lines: Sequence[Line], scratch: Path) -> Iterator[None]:
+    def _alongside(self, lines: Sequence[Line], scratch: Path) -> Iterator[None]:
         """Add these lines to every install that the agent runs meanwhile."""
         flags = [f"--requirement={requirements_file(lines, scratch)}"]
-        self._manager.add_extra_install_flags(flags)
+        self.manager.add_extra_install_flags(flags)
         try:
             yield
         finally:
-            self._manager.remove_extra_install_flags(flags)
+            self.manager.remove_extra_install_flags(flags)
 
-    def divert(self, install: Callable[[str], None]) -> None:
-        """Have ``install`` take the next requirements file that the agent would install."""
 
-        def once(path: str) -> None:
-            self.stop_diverting()
-            install(path)
+def installer_of(manager: Any, settings: Settings, stock: Callable[[str], None]) -> AgentInstaller:
+    """Describe the agent's package manager."""
+    python, config = python_of(manager), manager.session.config
+    arguments = list(map(str, manager.install_flags()))
+    keys = ("post_packages", "post_optional_packages", "priority_optional_packages")
+    late = [name for key in keys for name in config.get(f"agent.package_manager.{key}", None) or ()]
+    installer = AgentInstaller(
+        python=python,
+        arguments=arguments,
+        folder=Path(str(manager.cwd or "")),
+        manager=manager,
+        settings=settings,
+        stock=stock,
+        late=frozenset(map(canonicalize_name, [*late, "horovod"])),
+    )
+    if not _is_uv(manager):
+        interpreter = interpreter_at(python)
+        pip = distributions(interpreter).get("pip")
+        is_old = pip is not None and pip.installed.version.release < MODERN_PIP
+        configured = pip_flags(interpreter.prefix)
+        is_legacy = is_old or any(_LEGACY_FLAG in flag for flag in (*configured, *arguments))
+        return attrs.evolve(installer, legacy=is_legacy, configured=configured)
 
-        self._manager.install_from_file = once
-
-    def stop_diverting(self) -> None:
-        vars(self._manager).pop("install_from_file", None)
-
-    def install_file(self, scratch: Path, path: str, more: Sequence[Line]) -> None:
-        """Install a file that the agent has written. Raises CalledProcessError, as the agent expects."""
-        with self.alongside(more, scratch) if more else contextlib.nullcontext():
-            self._manager.install_from_file(path)
-
-    def uninstall(self, names: Sequence[str]) -> None:
-        confirmation = [] if self.is_uv else ["--yes"]
-        with self._failing_clearly():
-            self._manager.run_with_env(("uninstall", *confirmation, *names))
-
-    @contextlib.contextmanager
-    def _failing_clearly(self) -> Iterator[None]:
-        try:
-            yield
-        except subprocess.CalledProcessError as error:
-            raise installer_failure("uv" if self.is_uv else "pip", error.returncode) from None
-
-    def _keep_resolver(self) -> None:
-        """A pip that had to be upgraded must go on tolerating the conflicts that the old one did."""
-        if self._was_old and self._pip_release() >= MODERN_PIP:
-            self._manager.add_extra_install_flags([f"--use-deprecated={_LEGACY_FLAG}"])
-
-    def _pip_release(self) -> tuple[int, ...]:
-        pip = None if self.is_uv else distributions(self.interpreter).get("pip")
-        return pip.installed.version.release if pip else MODERN_PIP
+    # Agent 3.0 leaves this unset in a venv that it reuses; uv would change the agent's own packages.
+    manager.lock_config.set_venv_binary(python)
+    is_set = "UV_INDEX_STRATEGY" in os.environ or any("--index-strategy" in flag for flag in arguments)
+    if config.get("agent.package_manager.uv_unsafe_best_match", False) and not is_set:
+        arguments.append("--index-strategy=unsafe-best-match")
+    return attrs.evolve(installer, uv=uv_program(), arguments=arguments)

@@ -193,18 +193,18 @@ class Hooks:
             return call.proceed()
 
         def stock(text: str) -> Any:
-            # Agent 3.0 skips the lines that a freeze of the venv has, and took that before we cleaned up.
-            if frozen := call.get("existing_packages"):
-                whole = [package for package in frozen if installation.is_whole(package.name or "")]
-                return call.proceed(requirements=text, existing_packages=whole)
-            return call.proceed(requirements=text)
+            # Agent 3.0 skips the lines that a freeze of the venv has, and took that before we changed it.
+            stale = call.get("existing_packages") and installation.has_changed_the_venv
+            return call.proceed(requirements=text, **({"existing_packages": None} if stale else {}))
 
         return installation.replace(call["self"], call["requirements"], stock)
 
     def post_install(self, call: Call) -> Any:
-        if not self.installation:
+        """After our own install nothing is left, and the agent would only take another freeze."""
+        if not (self.installation and self.installation.has_installed):
             return call.proceed()
-        return self.installation.post_install(call["self"], call.proceed)
+        self.installation.has_installed = False
+        return None
 
     def replace_back(self, call: Call) -> Any:
         """Follows a build and a cache hit alike."""

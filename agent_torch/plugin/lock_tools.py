@@ -6,17 +6,18 @@ import argparse
 import json
 import os
 from pathlib import Path
-from typing import Any, Collection, Mapping, Protocol, Sequence
+from typing import Any, Callable, Collection, Protocol, Sequence
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from agent_torch.environment.site import Environment
 from agent_torch.inputs.formats import read_file
 from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selection
-from agent_torch.install.session import InstallSession
 from agent_torch.model.errors import InputError
 from agent_torch.model.stand_in import StandIn
-from agent_torch.plugin.log import explained
+from agent_torch.model.worker import Worker
+from agent_torch.plugin.log import say
 from agent_torch.plugin.task import Task
 
 
@@ -58,9 +59,14 @@ class LockTool:
         raise NotImplementedError
 
     def install_around(
-        self, session: InstallSession, packages: Collection[LockedPackage], ours: set[str]
+        self,
+        python: str,
+        worker: Worker,
+        packages: Collection[LockedPackage],
+        ours: set[str],
+        install: Callable[[], None],
     ) -> None:
-        """Install the lock's packages but for ``ours``, and have the session bring what replaces those."""
+        """Install the lock's packages but for ``ours``, and have ``install`` bring what replaces those."""
         raise NotImplementedError
 
     def _lock(self) -> None:
@@ -75,14 +81,17 @@ class UvSync(LockTool):
         return str(self._folder / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 
     def install_around(
-        self, session: InstallSession, packages: Collection[LockedPackage], ours: set[str]
+        self,
+        python: str,
+        worker: Worker,
+        packages: Collection[LockedPackage],
+        ours: set[str],
+        install: Callable[[], None],
     ) -> None:
         # What must be built comes last, as the project may build it against the installed torch.
-        unbuilt = {package.name for package in packages if not package.wheel_for(session.plan.worker)}
-        session.hand_over()
+        unbuilt = {package.name for package in packages if not package.wheel_for(worker)}
         self._sync_without(ours | unbuilt, "--no-install-project")
-        with explained():
-            self._task.findings += session.finish().findings
+        install()
         self._sync_without(ours, "--inexact")
         # `uv run` would bring the locked build back before it starts the task.
         os.environ["UV_NO_SYNC"] = "1"
@@ -104,14 +113,23 @@ class PoetryInstall(LockTool):
         return str(output).strip().rpartition("\n")[2]
 
     def install_around(
-        self, session: InstallSession, packages: Collection[LockedPackage], ours: set[str]
+        self,
+        python: str,
+        worker: Worker,
+        packages: Collection[LockedPackage],
+        ours: set[str],
+        install: Callable[[], None],
     ) -> None:
         # Poetry has no option to leave a package out, but it passes over one that seems installed.
-        absent = ours.difference(session.before)
-        session.hand_over([_placeholder(package) for package in packages if package.name in absent])
-        self.install()
-        with explained():
-            self._task.findings += session.finish().findings
+        environment = Environment(python)
+        absent = ours.difference(environment.installed)
+        try:
+            for package in (package for package in packages if package.name in absent):
+                _place_stand_in(package, environment.interpreter.target)
+            self.install()
+        finally:
+            Environment(python).repair(None, say)
+        install()
 
 
 def selection_from(flags: Sequence[str]) -> Selection:
@@ -142,9 +160,9 @@ def selection_from(flags: Sequence[str]) -> Selection:
     )
 
 
-def _placeholder(package: LockedPackage) -> Mapping[str, str]:
+def _place_stand_in(package: LockedPackage, site: Path) -> None:
     stand_in = StandIn(package.name, Version(package.version))
-    if "://" not in package.source or package.source.startswith("git+"):
-        return stand_in.files
-    origin = json.dumps({"url": package.source, "archive_info": {}})
-    return {**stand_in.files, f"{stand_in.stem}.dist-info/direct_url.json": origin}
+    stand_in.unpack(site)
+    if "://" in package.source and not package.source.startswith("git+"):
+        origin = json.dumps({"url": package.source, "archive_info": {}})
+        (site / f"{stand_in.stem}.dist-info" / "direct_url.json").write_text(origin, encoding="utf-8")

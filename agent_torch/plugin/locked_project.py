@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import subprocess
 from typing import Any
 
 import attrs
 
+from agent_torch import pipeline
 from agent_torch.compat.hardware import why_unfit
 from agent_torch.environment.site import interpreter_at
 from agent_torch.facts.releases import nearest_release
 from agent_torch.facts.stack import XLA
 from agent_torch.inputs.wants import request_from
-from agent_torch.install.installer import installer_for
-from agent_torch.install.session import InstallSession
+from agent_torch.install.steps import Install
+from agent_torch.installer import installer_for
+from agent_torch.lock.includes import with_constraints
 from agent_torch.model.entry import Action, Stage
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Code
-from agent_torch.model.line import Document, Option, option_line
+from agent_torch.model.line import Document, Line, Option, option_line
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, summary
@@ -58,17 +59,38 @@ def _install(tool: LockTool, task: Task) -> Any:
         return tool.install()
 
     say(f"the locked torch is not for this worker: {reason}")
-    with contextlib.ExitStack() as stack:
-        with explained():
-            session = InstallSession(installer_for(python), worker, task.settings, say, environ=task.environ)
-            stack.enter_context(session)
-            plan = _plan(session, document, task)
-        if plan:
-            say("\n".join(summary(plan)))
-            tool.install_around(session, lock.select(worker), _names_left_to_us(plan))
-            task.project_python, task.asked = python, document.flattened()
-            return None
-    return tool.install()
+    with explained():
+        plan = _plan(document, worker, task)
+    if plan is None:
+        return tool.install()
+    ours = _names_left_to_us(plan)
+    tool.install_around(
+        python, worker, lock.select(worker), ours, lambda: _install_ours(plan, ours, python, task)
+    )
+    task.project_python, task.asked = python, document.flattened()
+    return None
+
+
+def _install_ours(plan: Plan, ours: set[str], python: str, task: Task) -> None:
+    """Install the stack beside the tool's packages, which the lock's other pins hold where they are."""
+    lines = [
+        line for line in plan.document.flattened() if line.name in ours or line.allowed or line.is_options
+    ]
+    lines = [line if line.name in ours or line.is_options else _as_limit(line) for line in lines]
+    document = with_constraints(
+        attrs.evolve(plan.document, lines=tuple(line for line in lines if not line.constraint)),
+        [line for line in lines if line.constraint],
+    )
+    with explained(), Install(
+        installer_for(python), plan.worker, task.settings, say, environ=task.environ
+    ) as install:
+        lock = install.lock(document, keep={})
+        say("\n".join(summary(lock.plan)))
+        task.findings += install.apply(lock).findings
+
+
+def _as_limit(line: Line) -> Line:
+    return attrs.evolve(line, constraint=True, index="")
 
 
 def _left_to(tool: LockTool, error: Exception) -> Any:
@@ -102,10 +124,10 @@ def _why_unsuitable(document: Document, worker: Worker, settings: Settings) -> s
     return why_unfit(want.version, backend, worker)
 
 
-def _plan(session: InstallSession, document: Document, task: Task) -> Plan | None:
+def _plan(document: Document, worker: Worker, task: Task) -> Plan | None:
     """None where no better build is to be had, and the locked one computes on the CPU all the same."""
     try:
-        return session.make_plan(document)
+        return pipeline.rewrite(document, worker, task.settings)
     except NoBuildError as refusal:
         if task.machine.accelerator != "cpu" or task.settings.backend:
             raise

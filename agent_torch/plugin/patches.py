@@ -57,12 +57,12 @@ POINTS = (
     Point(_PACKAGES, "_selected_manager"),
     Point(_PACKAGES, "add_extra_install_flags"),
     Point(_PACKAGES, "remove_extra_install_flags"),
+    Point(_PACKAGES, "temp_file"),
     Point(_PACKAGES, "is_cached_enabled"),
     Point("helper.os.folder_cache", "shutil"),
     Point(_PIP, "bin"),
     Point(_PIP, "install_flags"),
     Point(_PIP, "install_from_file"),
-    Point(_PIP, "run_with_env"),
     Point("helper.package.pytorch.PytorchRequirement", "match"),
 )
 

@@ -1,4 +1,4 @@
-"""The venv cache without what the store has: a cached venv lists those wheels, to link them again."""
+"""The venv cache without what the store has: a cached venv lists those wheels, to install them again."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from clearml_agent.helper.os import folder_cache
 
 from agent_torch.environment.damage import recorded_files
 from agent_torch.environment.distributions import metadata_folders
-from agent_torch.environment.links import Link, is_edited, link_from, link_of
+from agent_torch.environment.receipts import receipt_from, receipt_in, receipt_json
 from agent_torch.environment.site import Environment
-from agent_torch.install.building.build_receipts import is_built_from_a_location
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import Receipt
 from agent_torch.plugin.log import optional, say
 
 _LIST = "agent-torch-links.json"
@@ -36,15 +36,15 @@ def add_venv(venv: Path, manager: Any, settings: Settings, stock: Callable[[], A
         }
         sites = {venv / site.relative_to(venv.resolve()) for site in sites}
         infos = [info for site in sites for info in metadata_folders(site)]
-        if any(map(is_built_from_a_location, infos)):
+        receipts = {info: receipt for info in infos if (receipt := receipt_in(info))}
+        if any(receipt.built_for and receipt.origin for receipt in receipts.values()):
             # On a hit the agent would install checkouts and folders again, its own way.
             say("this venv will not be cached, as the source of a package that we have built may change")
             return None
-        links = {info: link_of(info) for info in infos}
-        linked = {info: link for info, link in links.items() if link and not is_edited(info)}
+        linked = {info: receipt for info, receipt in receipts.items() if receipt.wheel}
         if linked and _is_lasting(settings, venv, manager.get_cache_folder()):
             files = {str(path) for info in linked for path in (info, *recorded_files(info, info.parent))}
-            (venv / _LIST).write_text(json.dumps([link.to_json() for link in linked.values()]), "utf-8")
+            (venv / _LIST).write_text(json.dumps(list(map(receipt_json, linked.values()))), "utf-8")
             left_out = files
     try:
         with _leaving_out(left_out) if left_out else contextlib.nullcontext():
@@ -60,17 +60,17 @@ def _is_lasting(settings: Settings, venv: Path, venv_cache: object) -> bool:
 
 
 def complete_venv(venv: Path, manager: Any, settings: Settings) -> bool:
-    """Link what a restored venv lacks. If that fails, the agent must build on what is there."""
+    """Install what a restored venv lacks. If that fails, the agent must build on what is there."""
     try:
-        links = list(map(link_from, json.loads((venv / _LIST).read_bytes())))
+        links = list(map(receipt_from, json.loads((venv / _LIST).read_bytes())))
         (venv / _LIST).unlink()
     except FileNotFoundError:
         return True
     except (OSError, ValueError, TypeError):
         links = [None]
     try:
-        if not (all(links) and _link(list(filter(None, links)), venv, settings)):
-            raise InstallError("the store no longer has its torch stack")
+        if not (all(links) and _put_back(list(filter(None, links)), venv, settings)):
+            raise InstallError("the store no longer has its wheels")
     except InstallError as error:
         say(Code.CACHE_UNUSABLE.note(f"the cached venv is built again: {error.message}"))
         _forget_last_entry(manager)
@@ -89,16 +89,23 @@ def _forget_last_entry(manager: Any) -> None:
             lock.release()
 
 
-def _link(links: list[Link], venv: Path, settings: Settings) -> bool:
+def _put_back(receipts: list[Receipt], venv: Path, settings: Settings) -> bool:
     from agent_torch.downloads.store import Store
+    from agent_torch.downloads.unpacked import compile_later
+    from agent_torch.environment.trees import place
 
     python = venv.absolute() / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    with Environment.claimed(str(python), say) as (environment, claim):
-        store = Store(settings, say, environment.interpreter)
-        if not store.reopen(links):
+    with contextlib.ExitStack() as stack:
+        environment, claim = stack.enter_context(Environment.claimed(str(python), say))
+        store = stack.enter_context(Store(settings, say, environment.interpreter))
+        trees = list(filter(None, map(store.reopen, receipts)))
+        if len(trees) < len(receipts):
             return False
         claim.is_whole = False
-        store.link(links)
+        with environment.changing():
+            for tree, receipt in zip(trees, receipts):
+                place(tree, environment.interpreter, receipt)
+            compile_later(trees, environment.interpreter)
         claim.is_whole = True
     return True
 

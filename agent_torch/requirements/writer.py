@@ -20,7 +20,11 @@ def write(document: Document, entries: Sequence[Entry], store: SaveText) -> str:
     """
     changes = {each.original: each for each in entries if each.original and each.action is not Action.KEPT}
     lines = list(_Writer(changes, store).lines(document, moved=False))
-    added = [entry.line.code for entry in entries if entry.line and entry.action is Action.ADDED]
+    added = [
+        f"{entry.line.code}  {entry.line.comment}".rstrip()
+        for entry in entries
+        if entry.line and entry.action is Action.ADDED
+    ]
     # A backslash at the end of the file would swallow the next line.
     if added and lines and continues(lines[-1]):
         lines.append("")

@@ -1,1 +1,0 @@
-"""``--check``: whether a whole plan would install on its worker, told by metadata alone."""

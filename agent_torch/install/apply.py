@@ -1,0 +1,195 @@
+"""Carrying a lock out: fetch everything, change the environment, build, and run the task's installer."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Mapping, Sequence
+
+import attrs
+
+from agent_torch.downloads.store import Store
+from agent_torch.downloads.unpacked import compile_later
+from agent_torch.environment.claim import Claim
+from agent_torch.environment.removal import linked_folder
+from agent_torch.environment.site import Environment
+from agent_torch.environment.trees import place
+from agent_torch.environment.uv import BuildFailure
+from agent_torch.facts.stack import NEEDING_TORCH, in_stack
+from agent_torch.install.builder import Builder
+from agent_torch.install.changes import diff
+from agent_torch.install.staging import Stage, Staged
+from agent_torch.lock.indexes import expanded
+from agent_torch.lock.locker import Locker
+from agent_torch.lock.result import Lock, Package
+from agent_torch.model.choice import Source
+from agent_torch.model.credentials import user_info_in
+from agent_torch.model.errors import InstallError
+from agent_torch.model.findings import Code, Report, abridged
+from agent_torch.model.requires import Need, installed_needs
+from agent_torch.model.settings import Settings
+
+
+class Applier(contextlib.ExitStack):
+    """``fetch`` and ``apply`` return True where they have learned something that calls for another lock."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        claim: Claim,
+        locker: Locker,
+        settings: Settings,
+        environ: Mapping[str, str],
+        report: Report,
+        lock: Lock,
+    ) -> None:
+        super().__init__()
+        self._environment, self._claim, self._locker = environment, claim, locker
+        self._settings, self._environ, self._report = settings, environ, report
+        self._installer = locker.indexes.installer
+        # A server's credentials are found in the addresses that the settings name.
+        named = [expanded(line.url or line.index) for line in lock.plan.lines]
+        urls = [*locker.indexes.urls, *filter(user_info_in, named)]
+        settings = attrs.evolve(settings, extra_index_url=(*settings.extra_index_url, *urls))
+        store = self.enter_context(Store(settings, report, environment.interpreter))
+        options = [line for line in lock.holding if line.is_options]
+        self._stage = Stage(store, locker.indexes, options, locker.cache.folder, claim.scratch, report)
+        self._staged: dict[Package, Staged] = {}
+        # What has no identity is installed afresh, but once.
+        self._done: set[object] = set()
+        self._has_begun = False
+
+    def fetch(self, lock: Lock, *, only_assumed: bool = False) -> bool:
+        """Stage all that the environment lacks, but for the late builds. Nothing changes there."""
+        for package in lock.builds:
+            self._builder(package, lock).check()
+        lacking = [package for package in self._lacking(lock) if package.is_assumed or not only_assumed]
+        sources, has_learned = self._locker.sources, False
+        # What was built against torch before would only fail in isolation again.
+        for package in (package for package in lacking if not package.wheel):
+            if lock.plan.choice and self._builder(package, lock).is_kept:
+                sources.learn_late(package, needs_torch=True)
+                return True
+        for package, result in self._stage.fetch(lacking).items():
+            if isinstance(result, BuildFailure):
+                self._postpone(package, result)
+                return True
+            self._staged[package] = result
+            has_learned |= sources.learn_metadata(package, result.tree.package)
+        return has_learned
+
+    def apply(self, lock: Lock) -> bool:
+        """Change the environment to what has been fetched."""
+        environment = self._environment
+        changes, lacking = diff(lock, environment.installed), self._lacking(lock)
+        if not self._has_begun:
+            self._tell_what_stays(lock, lacking)
+        self._has_begun = True
+        if outdated := sorted(
+            name for name in {*changes.remove, *(each.name for each in lacking)} if self._is_own_stack(name)
+        ):
+            old = ", ".join(f"{name} {environment.installed[name].version}" for name in outdated)
+            self._report(f"replacing or removing {old}")
+        self._replace(changes.remove, [self._staged[package] for package in lacking])
+        self._done.update(package.line for package in lacking)
+
+        # What a build needs in its turn may change torch, and so comes before the installer's lines.
+        lessons = [self._build(package, lock) for package in changes.builds]
+        if any(lessons):
+            return True
+        if not lock.unresolved:
+            return False
+        self._claim.is_whole = False
+        self._installer.install([*lock.holding, *lock.unresolved], self._claim.scratch)
+        self._claim.is_whole = True
+        before = environment.installed
+        environment.read()
+        brought = [name for name, package in environment.installed.items() if package != before.get(name)]
+        return self._locker.learn_needs(self._unmet_needs(lock, brought))
+
+    def _lacking(self, lock: Lock) -> list[Package]:
+        install = diff(lock, self._environment.installed).install
+        return [package for package in install if package.source or package.line not in self._done]
+
+    def _is_own_stack(self, name: str) -> bool:
+        present = self._environment.installed.get(name)
+        return in_stack(name) and present is not None and not present.inherited
+
+    def _tell_what_stays(self, lock: Lock, lacking: Sequence[Package]) -> None:
+        coming = {package.name for package in (*lacking, *lock.builds)}
+        locked = {package.name for package in lock.packages} - coming
+        if present := [
+            str(pick)
+            for pick in lock.plan.picks
+            if pick.name in locked and pick.source is not Source.INSTALLED
+        ]:
+            self._report(f"installed already: {', '.join(present)}")
+
+    def _postpone(self, package: Package, failure: BuildFailure) -> None:
+        self._locker.sources.learn_late(package, needs_torch=failure.wants_torch)
+        if failure.wants_torch:
+            self._report(f"the build of {package} needs torch, so it comes after torch")
+        else:
+            self._report(f"{package} does not build in isolation, so it comes after the other packages")
+
+    def _replace(self, remove: frozenset[str], staged: Sequence[Staged]) -> None:
+        """Take packages out and put others in. The next install removes the halves that a failure leaves."""
+        environment, started = self._environment, time.monotonic()
+        coming = [each.tree.package.name for each in staged]
+        leaving = environment.own({*remove, *coming})
+        if not (leaving or staged):
+            return
+        for found in leaving:
+            if link := linked_folder(found.info):
+                name = found.installed.name
+                raise InstallError(f"{link} is a link, so {name} is not replaced", "remove it, and run again")
+
+        self._claim.is_whole = False
+        # Only an installer knows the files of an egg.
+        if eggs := [found.installed.name for found in leaving if found.info.suffix != ".dist-info"]:
+            self._installer.uninstall(eggs)
+        environment.remove({*remove, *coming})
+        with environment.changing():
+            for tree, receipt in staged:
+                place(tree, environment.interpreter, receipt)
+        self._claim.is_whole = True
+        environment.read()
+        if coming:
+            self._report(f"installed {abridged(coming)} in {time.monotonic() - started:.1f} s")
+        try:
+            compile_later([each.tree for each in staged], environment.interpreter)
+        except OSError as error:
+            self._report(Code.CACHE_UNUSABLE.note(f"the store gets no bytecode: {error.strerror}"))
+
+    def _build(self, package: Package, lock: Lock) -> bool:
+        torch = self._environment.installed.get("torch")
+        if (package.line, torch) in self._done:
+            return False
+        result = self._builder(package, lock).staged()
+        self._done.add((package.line, torch))
+        if isinstance(result, Staged):
+            self._replace(frozenset(), [result])
+        built = result.tree.package if isinstance(result, Staged) else result
+        return self._locker.sources.learn_metadata(package, built)
+
+    def _builder(self, package: Package, lock: Lock) -> Builder:
+        return Builder(
+            package=package,
+            plan=lock.plan,
+            settings=self._settings,
+            environ=self._environ,
+            environment=self._environment,
+            stage=self._stage,
+            report=self._report,
+        )
+
+    def _unmet_needs(self, lock: Lock, brought: Sequence[str]) -> list[Need]:
+        """Find what the installer's packages need of the stack, and the plan has not chosen."""
+        plan = lock.plan
+        others = {
+            name: package for name, package in self._environment.installed.items() if not in_stack(name)
+        }
+        roots = [*(line.need for line in lock.unresolved if line.name), *map(Need, brought)]
+        needs = installed_needs([root for root in roots if not in_stack(root.name)], others, plan.worker)
+        picked = {pick.name for pick in plan.picks}
+        return [need for need in needs if need.name in NEEDING_TORCH and need.name not in picked]

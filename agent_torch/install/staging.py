@@ -1,0 +1,147 @@
+"""Getting each package into its installed form, outside the environment."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Mapping, NamedTuple, Sequence
+
+import attrs
+
+from agent_torch.downloads.store import Store, Stored
+from agent_torch.environment.trees import Tree, read_tree
+from agent_torch.environment.uv import BuildFailure, UvError, run_uv
+from agent_torch.installer import requirements_file
+from agent_torch.lock.indexes import Indexes
+from agent_torch.lock.resolver import NO_TORCH
+from agent_torch.lock.result import Package
+from agent_torch.lock.sources import folder_at
+from agent_torch.model.credentials import has_secrets, without_user_info
+from agent_torch.model.errors import InstallError
+from agent_torch.model.findings import Code, Report
+from agent_torch.model.line import Line, Option, hash_options, option_line, requirement_line
+from agent_torch.model.wheel import Receipt
+
+_NOT_FOR_ONE_PACKAGE = ("--no-deps", "--resolution")
+
+
+class Staged(NamedTuple):
+    tree: Tree
+    receipt: Receipt
+
+
+@attrs.define
+class Stage:
+    """A wheel comes from the store. uv gets anything else, and the task's installer what uv cannot.
+
+    cache: uv's own, which keeps what it builds of an sdist or a checkout.
+    options: the list's lines that tell the task's installer where packages are.
+    """
+
+    store: Store
+    indexes: Indexes
+    options: Sequence[Line]
+    cache: Path
+    scratch: Path
+    report: Report
+    _staged: dict[tuple[Line, str], Staged] = attrs.field(factory=dict, init=False)
+
+    def fetch(self, packages: Sequence[Package]) -> dict[Package, Staged | BuildFailure]:
+        """Stage the packages, or tell why one does not build in isolation. Raises InstallError."""
+        results: dict[Package, Staged | BuildFailure] = {}
+        # Sources first: a failure there may change the lock, and they are small.
+        for package in (package for package in packages if not _is_storable(package)):
+            try:
+                results[package] = self._staged_once(package, None)
+            except BuildFailure as failure:
+                return {package: failure}
+        wheels = {package: package.wheel for package in packages if package.wheel and package not in results}
+        stored = self.store.fetch(
+            wheels[each] for each in wheels if (each.line, each.source) not in self._staged
+        )
+        results.update(
+            {package: self._staged_once(package, stored.get(wheel)) for package, wheel in wheels.items()}
+        )
+        return results
+
+    def new_prefix(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def uv_command(self, package: Package, prefix: Path, limits: Sequence[Line], *more: Line) -> list[str]:
+        """Make the arguments with which uv installs one package. ``limits`` hold for its build."""
+        lines = [*self.indexes.options(), *more, *self._lines(package)]
+        command = ["pip", "install", "--no-deps", f"--python={self.indexes.installer.python}"]
+        command += [flag for flag in self.indexes.switches if not flag.startswith(_NOT_FOR_ONE_PACKAGE)]
+        command += [f"--config-setting={value}" for value in package.line.values("--config-settings")]
+        command += [f"--build-constraints={requirements_file(limits, self.scratch)}", f"--prefix={prefix}"]
+        return [*command, "-r", requirements_file(lines, self.scratch)]
+
+    def uv_environ(self, package: Package) -> Mapping[str, str]:
+        environ = {name: value for name, value in self.indexes.environ().items() if name != "UV_LINK_MODE"}
+        if package.line.index:
+            # The first index that has a project supplies it, and the hash holds it to the locked file.
+            environ["UV_INDEX"] = self.indexes.authorized(package.line.index)
+        return environ
+
+    def by_the_installer(self, package: Package) -> Tree:
+        prefix, index = self.new_prefix(), package.line.index
+        own = [option_line(Option("--index-url", self.indexes.authorized(index)))] if index else self.options
+        self.indexes.installer.install_aside([*own, *self._lines(package)], prefix, self.scratch)
+        return read_tree(prefix)
+
+    def _staged_once(self, package: Package, stored: Stored | None) -> Staged:
+        key = (package.line, package.source)
+        if key not in self._staged:
+            self._staged[key] = self._from_store(package, stored) if stored else self._from_elsewhere(package)
+        return self._staged[key]
+
+    def _from_store(self, package: Package, stored: Stored) -> Staged:
+        allowed = [digest.lower() for digest in package.line.values("--hash")]
+        if allowed and f"sha256:{stored.sha256}" not in allowed:
+            raise InstallError(
+                f"{stored.path.name} has the hash sha256:{stored.sha256}, which the list lacks"
+            )
+        receipt = self.store.receipt_for(stored, package.origin)
+        if stored.tree:
+            return Staged(stored.tree, receipt)
+        local = attrs.evolve(package, line=requirement_line(package.name, url=stored.path.as_uri()))
+        return Staged(self._by_uv(local), receipt)
+
+    def _from_elsewhere(self, package: Package) -> Staged:
+        try:
+            tree = self._by_uv(package)
+        except BuildFailure:
+            raise
+        except UvError as failure:
+            if self.indexes.installer.uv:
+                raise InstallError(f"cannot get {package}: {failure.message}") from None
+            self.report(Code.INDEX_FALLBACK.note(f"pip will try to get {package}: {failure.message}"))
+            tree = self.by_the_installer(package)
+        return Staged(tree, Receipt(source=package.source, origin=package.origin))
+
+    def _by_uv(self, package: Package) -> Tree:
+        url, prefix = package.line.url or "", self.new_prefix()
+        # A folder's wheel is never kept, and nor is a URL's query. Wheels are the store's business.
+        is_kept = not (package.wheel or folder_at(url) or has_secrets(without_user_info(url)))
+        cache = [f"--cache-dir={self.cache}", "--link-mode=copy"] if is_kept else ["--no-cache"]
+        command = [*self.uv_command(package, prefix, [NO_TORCH]), *cache]
+        run_uv(command, self.uv_environ(package), folder=self.indexes.installer.folder)
+        return read_tree(prefix)
+
+    def _lines(self, package: Package) -> list[Line]:
+        """Hold a release to the file that was locked."""
+        line = package.line
+        if line.url:
+            return [
+                line
+                if not package.wheel
+                else requirement_line(package.name, url=line.url, options=line.hashes)
+            ]
+        hashes = line.hashes or hash_options(filter(None, [package.source]))
+        return [requirement_line(package.name, line.versions, options=hashes)]
+
+
+def _is_storable(package: Package) -> bool:
+    """Whether it is a wheel that we can verify."""
+    has_other_hashes = any(not digest.startswith("sha256:") for digest in package.line.values("--hash"))
+    return package.wheel is not None and not (package.wheel.is_sdist or has_other_hashes)

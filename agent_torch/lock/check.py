@@ -1,0 +1,243 @@
+"""Locking a list for another machine, to tell whether it would install there.
+
+Only metadata is read. No package's code runs, and no host is asked that only the record names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Sequence
+
+import attrs
+
+from agent_torch.environment.uv import NoSolution, UvError, uv_program
+from agent_torch.index.catalog import Catalog
+from agent_torch.inputs.locations import is_elsewhere, on_index, path_at, relocated
+from agent_torch.inputs.requirements_txt import STEERING_MARK
+from agent_torch.installer import Installer, pip_flags
+from agent_torch.lock.culprits import dependencies, quoted
+from agent_torch.lock.indexes import Indexes, indexes_of
+from agent_torch.lock.planner import Planner
+from agent_torch.lock.resolver import Resolver
+from agent_torch.lock.result import Lock, Package
+from agent_torch.lock.solver import LINE_HINT, Solution, Solver
+from agent_torch.lock.sources import Sources, bare
+from agent_torch.lock.uv_cache import UvCache
+from agent_torch.model.choice import Pick, Source
+from agent_torch.model.credentials import without_user_info
+from agent_torch.model.entry import Action
+from agent_torch.model.errors import uninstallable
+from agent_torch.model.findings import Code, Finding
+from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, option_line
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import numbers
+from agent_torch.model.worker import Worker
+from agent_torch.net.trust import sharing_trust
+from agent_torch.plan import Plan
+
+# uv names these, and every one from 2.31 to 2.40.
+_OLD_GLIBCS = (17, 28)
+_NEWEST_GLIBC = 40
+# From this Python on, the pip that the agent installs by default refuses a conflict.
+_FIRST_STRICT_PYTHON = (3, 12)
+
+
+class Check(contextlib.ExitStack):
+    """Locks plans for their workers, each within ``seconds``. After one fault, the others fail at once."""
+
+    def __init__(self, catalog: Catalog, seconds: float | None = None) -> None:
+        super().__init__()
+        self._catalog, self._seconds = catalog, seconds
+        self._fault: UvError | None = None
+
+    def __enter__(self) -> Check:
+        self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="agent-torch-check-")))
+        self.enter_context(sharing_trust(sys.prefix, self._scratch, pip_flags(sys.prefix)))
+        return self
+
+    def lock(self, plan: Plan, settings: Settings) -> Lock:
+        """Raises NoBuildError for lines that cannot install, and UvError if the indexes fail or are slow."""
+        if plan.worker.free_threaded:
+            note = Code.LINE_UNCHECKED.note("not checked: the worker's Python is free-threaded")
+            return Lock(plan=plan.with_findings(note))
+        if self._fault:
+            raise self._fault
+        try:
+            lock = _Verdict(
+                plan, settings, self._resolver(plan, settings), self._catalog, self._scratch
+            ).lock()
+        except UvError as fault:
+            self._fault = fault
+            raise
+        settings.enforce(lock.plan.findings)
+        return lock
+
+    def _resolver(self, plan: Plan, settings: Settings) -> Resolver:
+        worker = plan.worker
+        flags = [
+            f"--python={sys.executable}",
+            f"--python-version={worker.python_version}",
+            f"--python-platform={_platform(worker)}",
+        ]
+        macos = (
+            {"MACOSX_DEPLOYMENT_TARGET": ".".join(f"{worker.macos}.0".split(".")[:2])} if worker.macos else {}
+        )
+        cache = UvCache(settings, self._scratch).folder
+        resolver = Resolver(self._indexes(plan, settings), flags, cache, self._scratch, macos)
+        resolver.deadline = self._seconds and time.monotonic() + self._seconds
+        return resolver
+
+    def _indexes(self, plan: Plan, settings: Settings) -> Indexes:
+        """Take pip's sources and the agent's. Where those name no main index, uv's settings count too."""
+        flags = [*pip_flags(sys.prefix), *(f"--extra-index-url={url}" for url in settings.extra_index_url)]
+        pages = [Option("--find-links", pick.page) for pick in plan.picks if pick.page]
+        listed = [option for line in plan.lines if line.is_options for option in relocated(line).options]
+        options = [option_line(option) for option in (*pages, *filter(_is_harmless, listed))]
+        # In a project's folder, uv would take the indexes that the project names.
+        pip = Installer(python=sys.executable, configured=flags, folder=self._scratch)
+        indexes = indexes_of(pip, options)
+        if indexes.main or "--no-index" in indexes.switches:
+            return indexes
+        return attrs.evolve(indexes, installer=attrs.evolve(pip, uv=uv_program()))
+
+
+class _Verdict:
+    """The rules of a verdict. The worker's installer is not known, so a conflict is only a warning."""
+
+    tolerates_conflicts = True
+    builds = False
+
+    def __init__(
+        self, plan: Plan, settings: Settings, resolver: Resolver, catalog: Catalog, scratch: Path
+    ) -> None:
+        self._plan, self._settings, self._resolver = plan, settings, resolver
+        self._elsewhere: list[Line] = []
+        planner = Planner(document=plan.document, worker=plan.worker, settings=settings, catalog=catalog)
+        sources = Sources(planner, resolver, scratch)
+        self._solver = Solver(
+            planner=planner, resolver=resolver, sources=sources, rules=self, scratch=scratch
+        )
+
+    def lock(self) -> Lock:
+        if reasons := _unreadable(self._plan.lines):
+            raise uninstallable(self._plan.worker, reasons, LINE_HINT)
+        solution = self._solver.solve()
+        plan = solution.plan
+        unread = [line for line, pick in self._solver.entries(plan) if not self.resolves(line, pick)]
+        unread += [line for line in plan.lines if line.values("--requirement")]
+        unchecked = {
+            "their own sources are not asked": [
+                *(line.name or line.requirement for line in unread),
+                *(line.requirement for line in self._elsewhere),
+            ],
+            "they have only an sdist for this worker": sorted(solution.outcome.sdists),
+            "they are built from source": [pick.name for pick in plan.picks if pick.source is Source.BUILD],
+        }
+        notes = [
+            Code.LINE_UNCHECKED.note(f"not checked, as {cause}: {', '.join(names)}")
+            for cause, names in unchecked.items()
+            if names
+        ]
+        plan = attrs.evolve(plan, is_resolved=not notes)
+        plan = plan.with_findings(*notes, *self._resolver.findings, *self._conflicts(solution))
+        packages = [
+            Package(name=pin.name, version=pin.line.pin, line=pin.line) for pin in solution.outcome.pins
+        ]
+        return Lock(plan=plan, packages=packages, unresolved=[*unread, *self._solver.set_aside])
+
+    def resolves(self, line: Line, pick: Pick | None) -> bool:
+        if pick and pick.source is Source.WHEEL:
+            return True
+        has_own_source = bool(
+            line.url or "${" in line.code or (line.index and not self._is_asked(line.index))
+        )
+        return not has_own_source
+
+    def excuses(self, line: Line, failure: NoSolution) -> bool:
+        if self._may_be_elsewhere(line):
+            self._elsewhere.append(line)
+            return True
+        if line.url or not self._resolver.finds(bare(line)):
+            return False
+        # Its own dependencies conflict, and all of them exist.
+        return all(map(self._resolver.finds, dependencies(failure)))
+
+    def _conflicts(self, solution: Solution) -> list[Finding]:
+        set_aside = [
+            failure for line, failure in self._solver.set_aside.items() if line not in self._elsewhere
+        ]
+        failures = [*set_aside, *filter(None, [solution.outcome.overruled])]
+        findings = [
+            Code.CONFLICT.warning(
+                f"uv and pip's current resolver refuse this list. uv says: {quoted(failure)}"
+            )
+            for failure in failures
+        ]
+        if failures and self._plan.worker.python_release >= _FIRST_STRICT_PYTHON:
+            message = "on this Python the list installs only if the agent is set to use pip's legacy resolver"
+            findings.append(Code.LINE_UNCHECKED.warning(message))
+        return findings
+
+    def _is_asked(self, url: str) -> bool:
+        return _plain(url) in map(_plain, self._resolver.indexes.urls) or _is_here(url)
+
+    def _may_be_elsewhere(self, line: Line) -> bool:
+        """Whether a source that only the file names may have it."""
+        options = [each for each in self._plan.lines if each.is_options]
+        others = [url for each in options for url in each.values(*SOURCE_OPTIONS) if not self._is_asked(url)]
+        has_suffix = bool(line.pin and line.pin.local)
+        return any(has_suffix or not on_index(url, self._settings) for url in others)
+
+
+def steered(listed: Plan, settled: Plan) -> Plan:
+    """Mark the lines that only the list's packages have called for, and that hold for one worker."""
+    named = {entry.name for entry in listed.entries}
+    entries = list(settled.entries)
+    for position, entry in enumerate(entries):
+        if entry.line and entry.action is Action.ADDED and entry.name not in named:
+            marked = attrs.evolve(entry.line, comment=STEERING_MARK)
+            entries[position] = attrs.evolve(entry, line=marked)
+    return attrs.evolve(settled, entries=tuple(entries))
+
+
+def _unreadable(lines: Sequence[Line]) -> list[str]:
+    """Explain the lines that no installer would get as far as to look up."""
+    reasons = []
+    for line in (relocated(line) for line in lines if line.installs):
+        path = path_at(line.url or "")
+        is_anchored = path is not None and (path.is_absolute() or line.folder is not None)
+        if not (line.url or "${" in line.code or (line.name and line.allowed)):
+            reasons.append(f"{line.cited}: it is not a valid requirement")
+        elif is_anchored and is_elsewhere(line):
+            reasons.append(f"{line.cited}: there is no such path")
+    return reasons
+
+
+def _plain(url: str) -> str:
+    return without_user_info(url).rstrip("/")
+
+
+def _is_harmless(option: Option) -> bool:
+    """Whether an option of the record's leads to no other host."""
+    return option.name == "--pre" or (option.name == "--find-links" and _is_here(option.value))
+
+
+def _is_here(place: str) -> bool:
+    path = path_at(place)
+    return path is not None and path.is_absolute() and os.path.isdir(path)
+
+
+def _platform(worker: Worker) -> str:
+    if worker.os != "linux":
+        return f"{worker.arch}-{'apple-darwin' if worker.os == 'macos' else 'pc-windows-msvc'}"
+    if not worker.glibc:
+        return f"{worker.arch}-unknown-linux-musl"
+    minor = min((*numbers(worker.glibc), 0)[1], _NEWEST_GLIBC)
+    if minor < 31:
+        minor = max((each for each in _OLD_GLIBCS if each <= minor), default=_OLD_GLIBCS[0])
+    return f"{worker.arch}-manylinux_2_{minor}"

@@ -1,0 +1,173 @@
+"""Finding the lines that keep a list from resolving, by resolving parts of it.
+
+uv's explanation is quoted, and suggests what to try first. No verdict rests on its wording.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Collection, Protocol, Sequence
+
+import attrs
+from packaging.utils import canonicalize_name
+
+from agent_torch.environment.uv import NoSolution
+from agent_torch.facts.stack import CHOSEN
+from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.lock.resolver import Pin, Resolver
+from agent_torch.model.findings import spelled
+from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.versions import STAND_IN_SUFFIX
+
+_CLAUSE = r"(?:[=!~]=|[<>]=?)\d[\w.*+!]*"
+_RANGED = rf"([A-Za-z][\w.-]*)(?:\[[\w,-]*\]|\{{[^}}]*\}})*((?:,?{_CLAUSE})*)"
+_MENTION = re.compile(rf"`([\w.-]+)`|{_RANGED}")
+_DEPENDENCY = re.compile(rf"depends? on {_RANGED}")
+_MENTIONS_TRIED = 16
+_QUOTED_CHARACTERS = 600
+
+
+class Solve(Protocol):
+    def __call__(self, lines: Sequence[Line], excluded: Collection[str], *, tolerant: bool) -> list[Pin]:
+        """Resolve a part of the list. If ``tolerant``, its pins overrule its packages, as in legacy pip."""
+
+
+@attrs.define
+class Outcome:
+    """What became of a list.
+
+    pins: all that the rest of it resolves to.
+    unavailable: the lines that fail even alone.
+    conflicting: the lines that fail only beside others, even if the list's pins overrule its packages.
+    overruled: the failure that those pins have overruled, if there was one.
+    sdists: the projects that only a build could tell more about.
+    """
+
+    pins: Sequence[Pin] = ()
+    unavailable: dict[Line, NoSolution] = attrs.field(factory=dict)
+    conflicting: dict[Line, NoSolution] = attrs.field(factory=dict)
+    overruled: NoSolution | None = None
+    sdists: set[str] = attrs.field(factory=set)
+
+
+class Search:
+    """Resolves one list, and narrows a failure down to its lines.
+
+    tolerant: whether the list's pins may overrule its packages.
+    builds: whether the resolver builds sdists. If not, they are left out.
+    """
+
+    def __init__(self, resolver: Resolver, solve: Solve, *, tolerant: bool, builds: bool) -> None:
+        self._resolver, self._solve = resolver, solve
+        self._may_tolerate, self._builds = tolerant, builds
+        self._is_tolerant = False
+        self._outcome = Outcome()
+        self._probed: set[str] = set()
+
+    def run(self, lines: Sequence[Line], *, names_culprits: bool = True) -> Outcome:
+        """Resolve the lines. Raises NoSolution where there are culprits, unless it ``names_culprits``."""
+        lines = list(lines)
+        strict = self._failure_beyond_sdists(lines)
+        if strict is None:
+            return self._outcome
+        self._is_tolerant = self._may_tolerate
+        failure = self._failure_beyond_sdists(lines)
+        if failure is None:
+            self._outcome.overruled = strict
+        while failure:
+            if not (lines and names_culprits):
+                raise failure
+            self._remove_culprit(lines, failure)
+            failure = self._failure_beyond_sdists(lines)
+        return self._outcome
+
+    def _remove_culprit(self, lines: list[Line], failure: NoSolution) -> None:
+        culprit, together = self._first_to_fail(lines, failure)
+        alone = self._failure([culprit])
+        if self._set_sdists_aside(alone or together, lines):
+            return
+        lines.remove(culprit)
+        if alone:
+            self._outcome.unavailable[culprit] = alone
+        else:
+            self._outcome.conflicting[culprit] = together
+
+    def _first_to_fail(self, lines: Sequence[Line], failure: NoSolution) -> tuple[Line, NoSolution]:
+        """Find the last line of the shortest start of the list that fails, with the suspects in front."""
+        words = {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", failure.words)}
+        ordered = sorted(lines, key=lambda line: line.name not in words)
+        passing, failing = 0, len(ordered)
+        while failing - passing > 1:
+            length = min(2 * passing + 1, (passing + failing) // 2)
+            if shorter := self._failure(ordered[:length]):
+                failing, failure = length, shorter
+            else:
+                passing = length
+        return ordered[failing - 1], failure
+
+    def _failure_beyond_sdists(self, lines: Sequence[Line]) -> NoSolution | None:
+        failure = self._failure(lines)
+        while failure and self._set_sdists_aside(failure, lines):
+            failure = self._failure(lines)
+        return failure
+
+    def _set_sdists_aside(self, failure: NoSolution, lines: Sequence[Line]) -> bool:
+        """Leave out a project that the failure mentions, if its indexes have no wheel of it but an sdist."""
+        listed = {line.name: line for line in lines if not line.url}
+        for mention in () if self._builds else mentions(failure):
+            line = _within(mention, listed.get(mention.name))
+            is_chosen = line.name == "torch" or line.name in CHOSEN
+            if is_chosen or line.code in self._probed or line.name in self._excluded:
+                continue
+            self._probed.add(line.code)
+            if not self._resolver.finds(line, "--no-build") and self._resolver.finds(line):
+                self._outcome.sdists.add(line.name or "")
+                return True
+        return False
+
+    @property
+    def _excluded(self) -> set[str]:
+        # A listed line that has failed is not held against the packages that need it.
+        failed = (line.name for line in self._outcome.unavailable if line.name)
+        return {*self._outcome.sdists, *failed}
+
+    def _failure(self, lines: Sequence[Line]) -> NoSolution | None:
+        try:
+            self._outcome.pins = self._solve(lines, self._excluded, tolerant=self._is_tolerant)
+        except NoSolution as failure:
+            return failure
+        return None
+
+
+def _within(mention: Line, listed: Line | None) -> Line:
+    """Narrow a mention to what the list allows. An explanation also names releases that nobody wants."""
+    if listed is None:
+        return mention
+    versions = listed.need.versions if listed.pin else mention.need.versions & listed.need.versions
+    return attrs.evolve(requirement_line(mention.name or "", spelled("", versions)), index=listed.index)
+
+
+def mentions(failure: NoSolution) -> list[Line]:
+    """List the requirements in an explanation: first those of the projects that it singles out in quotes."""
+    found = [row for row in _MENTION.findall(failure.words) if row[0] or row[2]]
+    quoted_names = {name for name, _, _ in found if name}
+    found.sort(key=lambda row: (row[0] or row[1]) not in quoted_names)
+    return _lines([(name or ranged, versions) for name, ranged, versions in found])
+
+
+def dependencies(failure: NoSolution) -> list[Line]:
+    """List what an explanation says that packages depend on."""
+    return _lines(_DEPENDENCY.findall(failure.words))
+
+
+def _lines(found: Sequence[tuple[str, str]]) -> list[Line]:
+    texts = dict.fromkeys((name + versions).rstrip(".") for name, versions in found)
+    lines = map(parse_line, list(texts)[:_MENTIONS_TRIED])
+    return [line for line in lines if line.name and line.allowed]
+
+
+def quoted(failure: NoSolution) -> str:
+    words = failure.words.replace(f"+{STAND_IN_SUFFIX}", "")
+    # Its heading says only that there is no solution.
+    words = words[max(0, words.find("Because")) :]
+    return words if len(words) <= _QUOTED_CHARACTERS else f"{words[:300]} ... {words[-300:]}"

@@ -1,0 +1,386 @@
+"""Locking a list for an environment on this machine: every package, with its version, source and hash."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
+
+import attrs
+
+from agent_torch.compat.tags import best_or_none
+from agent_torch.environment.site import Packages
+from agent_torch.environment.uv import NoSolution, UvError
+from agent_torch.facts.stack import NEEDING_TORCH, in_stack
+from agent_torch.inputs.locations import is_elsewhere, relocated
+from agent_torch.installer import Installer
+from agent_torch.lock import uv_cache
+from agent_torch.lock.culprits import dependencies, quoted
+from agent_torch.lock.includes import Includes, with_constraints
+from agent_torch.lock.indexes import Indexes, indexes_of
+from agent_torch.lock.offers import installed_stand_in
+from agent_torch.lock.planner import Planner
+from agent_torch.lock.resolver import Pin, Resolver
+from agent_torch.lock.result import Lock, Package
+from agent_torch.lock.solver import LINE_HINT, Solution, Solver
+from agent_torch.lock.sources import Sources, bare, folder_at, wheel_of
+from agent_torch.model.choice import Pick, Source
+from agent_torch.model.credentials import has_secrets, without_user_info
+from agent_torch.model.entry import Stage
+from agent_torch.model.errors import InstallError, NoBuildError, uninstallable
+from agent_torch.model.findings import Code, abridged
+from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.requires import Need
+from agent_torch.model.stand_in import StandIn
+from agent_torch.plan import Plan
+
+# After that, pip takes the list: uv may be downloading whole wheels for their metadata.
+_RESOLVE_SECONDS = 180
+_PIPS_OWN_OPTIONS = ("--install-option", "--global-option")
+
+
+class Locker:
+    """Call ``lock``, and again whenever ``sources`` or ``learn_needs`` has learned something.
+
+    elsewhere: why the environment is the installer's alone to change, if it is.
+    """
+
+    builds = True
+
+    def __init__(self, planner: Planner, installer: Installer, scratch: Path, elsewhere: str | None) -> None:
+        self._planner, self._installer, self._scratch = planner, installer, scratch
+        self.tolerates_conflicts = installer.legacy
+        includes = Includes(indexes_of(installer, ()), planner.settings)
+        overrides = includes.overrides()
+        limits = [line for line in overrides if line.name in NEEDING_TORCH]
+        planner.document = with_constraints(includes.completed(planner.document), limits)
+
+        indexes = indexes_of(installer, self._options(planner.plan()))
+        self._elsewhere = elsewhere or indexes.elsewhere
+        is_signed = any(has_secrets(without_user_info(url)) for url in indexes.urls)
+        self.cache = uv_cache.UvCache(planner.settings, scratch, may_keep=not is_signed)
+        self._resolver = Resolver(indexes, [f"--python={installer.python}"], self.cache.folder, scratch)
+        self.sources = Sources(planner, self._resolver, scratch, installer.with_credentials)
+        self._solver = Solver(
+            planner=planner,
+            resolver=self._resolver,
+            sources=self.sources,
+            rules=self,
+            scratch=scratch,
+            overrides=[bare(line) for line in overrides if line not in limits],
+        )
+        self._fault: UvError | None = None
+        self._mark = self.cache.mark_of(
+            [planner.worker, indexes.urls, *(line.code for line in planner.plan().lines)]
+        )
+        self._prepare()
+
+    @property
+    def indexes(self) -> Indexes:
+        return self._resolver.indexes
+
+    def lock(self) -> Lock:
+        """Raises NoBuildError for a list that cannot install, and InstallError if its indexes fail."""
+        plan = self._planner.plan(self._solver.needs)
+        self._refuse_missing_paths(plan)
+        if self._elsewhere:
+            return _noted(Lock(plan=plan, unresolved=list(map(relocated, plan.lines))), self._elsewhere)
+        if not (plan.picks or self._solver.entries(plan)):
+            return Lock(plan=plan)
+        if self._fault is None:
+            self._resolver.deadline = None if self._installer.uv else time.monotonic() + _RESOLVE_SECONDS
+            try:
+                return self._resolved()
+            except UvError as fault:
+                self._confirm_the_indexes(plan, fault)
+                self._fault = fault
+            except NoBuildError:
+                if not self.indexes.unusual:
+                    raise
+        return self._left_to_the_installer(plan)
+
+    def learn_needs(self, needs: Sequence[Need]) -> bool:
+        """Note what has turned out to be needed of the stack. True if any of it is news."""
+        new = [need for need in needs if need not in self._solver.needs]
+        self._solver.needs += new
+        return bool(new)
+
+    def remember(self) -> None:
+        """Let the next install of this list do without the network."""
+        if self._resolver.was_online and not (self._fault or self._resolver.findings):
+            uv_cache.renew(self._mark)
+
+    def forget(self) -> None:
+        """Have the next install of this list ask the network, as what was cached may be to blame."""
+        with contextlib.suppress(OSError):
+            self._mark.unlink()
+
+    def resolves(self, line: Line, pick: Pick | None) -> bool:
+        is_readable = bool(line.url or (line.name and line.allowed))
+        if not is_readable or line.values(*_PIPS_OWN_OPTIONS) or self._installer.has_own_rule_for(line):
+            return False
+        if self._installer.builds_itself(line) and not (line.url or pick):
+            return self._resolver.finds(bare(line), "--no-build") is not None
+        return True
+
+    def excuses(self, line: Line, failure: NoSolution) -> bool:
+        """pip may see a file that uv does not, and its legacy resolver takes a package's own conflicts."""
+        if self._installer.uv or line.index or line.url:
+            return False
+        if not self._resolver.finds(bare(line)):
+            return self._installer_finds(line)
+        given = self._planner.given
+        needed = [needed for needed in dependencies(failure) if needed.name not in (*given, *NEEDING_TORCH)]
+        return self.tolerates_conflicts and all(map(self._resolver.finds, needed))
+
+    def _prepare(self) -> None:
+        lines = self._planner.plan().lines
+        is_pinned = all(line.pin for line in lines if line.installs)
+        self._resolver.prefers_cache = is_pinned and uv_cache.is_fresh(self._mark)
+        if self.indexes.cutoff and (newest := self._resolver.finds(requirement_line("torch"))) and newest.pin:
+            limit = requirement_line("torch", f"<={newest.pin.public}")
+            self._planner.constrain(attrs.evolve(limit, location=f"the last before {self.indexes.cutoff}"))
+
+    def _resolved(self) -> Lock:
+        solver = self._solver
+        while True:
+            solver.installed = self._installed_stand_ins()
+            solution = solver.solve()
+            packages = self._packages(solution)
+            torch_needs = [need for package in packages for need in self.sources.torch_need(package)]
+            if solution.plan.choice or not self.learn_needs(torch_needs):
+                break
+        plan = solution.plan.with_findings(*self._resolver.findings)
+        if failure := solution.outcome.overruled:
+            plan = plan.with_findings(Code.CONFLICT.note(f"the list's pins overrule this: {quoted(failure)}"))
+        if self.indexes.unusual:
+            return self._left_to_the_installer(plan)
+        self._check_hashes(solution, packages)
+
+        entries = solver.entries(plan)
+        unresolved = [
+            line for line, pick in entries if line in solver.set_aside or not self.resolves(line, pick)
+        ]
+        # Only pip can leave a checkout in place.
+        checkouts = [package for package in packages if self._is_editable_checkout(package)]
+        originals = {
+            self.sources.provide(line).package: line
+            for line in solution.lines
+            if checkouts and line.is_checkout
+        }
+        unresolved += [originals[package] for package in checkouts]
+        packages = [package for package in packages if package not in checkouts]
+        lock = Lock(
+            plan=plan,
+            packages=packages,
+            unresolved=unresolved,
+            holding=self._holding(plan, packages, unresolved),
+        )
+        if not solver.set_aside:
+            return lock
+        names = abridged([line.requirement for line in solver.set_aside])
+        causes = "; ".join(dict.fromkeys(map(quoted, solver.set_aside.values())))
+        return attrs.evolve(
+            lock, plan=plan.with_findings(Code.LINE_UNCHECKED.note(f"pip takes {names}: {causes}"))
+        )
+
+    def _is_editable_checkout(self, package: Package) -> bool:
+        line = package.line
+        return bool(line.values("--editable")) and not (
+            self._installer.uv or package.is_late or folder_at(line.url or "")
+        )
+
+    def _left_to_the_installer(self, plan: Plan) -> Lock:
+        """Lock the chosen wheels alone. The installer adds what they need, and the whole list."""
+        packages, lines = [], []
+        for line, pick in self._solver.entries(plan):
+            if pick and pick.source is Source.WHEEL:
+                packages.append(self.sources.provide(line, pick).package)
+                line = requirement_line(
+                    pick.name, f"=={pick.version}", extras=line.extras, options=line.hashes
+                )
+            lines.append(line)
+        spares = [entry.line for entry in plan.entries if entry.line and entry.stage is Stage.SPARE]
+        if bound := [line.name or "" for line in lines if line.index]:
+            raise InstallError(f"only uv can hold {abridged(bound)} to an index, and {self._why_left}")
+        packages += _kept_picks(plan)
+        lock = Lock(
+            plan=plan,
+            packages=packages,
+            unresolved=[*lines, *spares],
+            holding=self._holding(plan, packages, lines),
+        )
+        return _noted(lock, self._why_left)
+
+    @property
+    def _why_left(self) -> str:
+        return self._fault.message if self._fault else f"it is set to use {self.indexes.unusual}"
+
+    def _confirm_the_indexes(self, plan: Plan, fault: UvError) -> None:
+        """Raise InstallError, while nothing has changed, if the task's installer would fail as uv has."""
+        if self._installer.uv:
+            raise InstallError(f"the list cannot be resolved: {fault.message}", "mend that, and run again")
+        by_name = [line for line, _ in self._solver.entries(plan) if line.allowed and not line.url]
+        lacking = [line for line in by_name if not _is_met(line.need, self._planner.given)]
+        # Any small project would do, where the list has only torch.
+        probe = next(iter(lacking), requirement_line("typing-extensions"))
+        if not self._installer_finds(probe):
+            raise InstallError(
+                f"the package index fails for pip and for uv: {fault.message}", "run again later"
+            )
+
+    def _installer_finds(self, line: Line) -> bool:
+        prefix = Path(tempfile.mkdtemp(dir=self._scratch))
+        try:
+            self._installer.install_aside(
+                [*self._options(self._planner.plan()), bare(line)], prefix, self._scratch
+            )
+        except InstallError:
+            return False
+        return True
+
+    def _options(self, plan: Plan) -> list[Line]:
+        options = [relocated(line) for line in plan.lines if line.is_options]
+        return [line for line in options if not line.values("--require-hashes")]
+
+    def _holding(self, plan: Plan, packages: Sequence[Package], unresolved: Sequence[Line]) -> list[Line]:
+        """Make the lines that keep the installer from moving the stack, or what the list pins."""
+        if any(line.hashes for line in unresolved):
+            return self._options(plan)
+        stack = [package for package in packages if package.version and in_stack(package.name)]
+        limits = [requirement_line(package.name, f"=={package.version}") for package in stack]
+        limits += [
+            line
+            for line in plan.lines
+            if line.name and line.versions and line.allowed and not in_stack(line.name)
+        ]
+        named = {line.name for line in unresolved if line.url}
+        constraints = [bare(attrs.evolve(line, constraint=True)) for line in limits if line.name not in named]
+        return [*self._options(plan), *constraints]
+
+    def _refuse_missing_paths(self, plan: Plan) -> None:
+        lines = [line for line, _ in self._solver.entries(plan) if is_elsewhere(line)]
+        if reasons := [f"{line.cited}: there is no such path" for line in lines]:
+            raise uninstallable(plan.worker, reasons, LINE_HINT)
+
+    def _staying(self, plan: Plan) -> Packages:
+        """Find the installed packages that may meet a need for their name, wherever they came from."""
+        if self.indexes.upgrades:
+            return {name: package for name, package in self._planner.given.items() if package.inherited}
+        exact = {line.name for line in plan.lines if line.url or line.index or line.hashes}
+        picked = {pick.name for pick in plan.picks}
+        staying = {}
+        for name, package in self._planner.given.items():
+            is_built = package.receipt is not None and bool(package.receipt.built_for)
+            if not (is_built or name in NEEDING_TORCH or name in picked or name in exact):
+                staying[name] = package
+        return staying
+
+    def _installed_stand_ins(self) -> list[StandIn]:
+        staying = self._staying(self._planner.plan(self._solver.needs))
+        return [installed_stand_in(package, self._planner.given) for package in staying.values()]
+
+    def _packages(self, solution: Solution) -> list[Package]:
+        plan = solution.plan
+        packages = {package.name: package for package in _kept_picks(plan)}
+        for line in (line for line in solution.lines if line.url):
+            pick = plan.choice.pick(line.name or "") if plan.choice else None
+            package = self.sources.provide(line, pick).package
+            packages[package.name] = package
+        staying, by_name = self._staying(plan), []
+        listed = {
+            line.name: line for line in reversed(plan.lines) if line.hashes or line.index or line.options
+        }
+        for pin in (pin for pin in solution.outcome.pins if pin.name not in packages):
+            present = staying.get(pin.name)
+            if pin.line.url:
+                packages[pin.name] = self.sources.provide(self.sources.original(pin.line)).package
+            elif present and present.version == pin.line.pin:
+                packages[pin.name] = Package(
+                    name=pin.name, version=present.version, line=pin.line, kept=present
+                )
+            else:
+                by_name.append(_pinned(pin, listed.get(pin.name)))
+        return [*packages.values(), *map(self.sources.with_builds, self._located(plan, by_name))]
+
+    def _located(self, plan: Plan, pins: Sequence[Line]) -> Iterator[Package]:
+        """Find the file of each pin."""
+        found = {row["name"]: row for row in self._resolver.locate(map(bare, pins))} if pins else {}
+        if signed := [name for name, row in found.items() if any(map(has_secrets, _links(row)))]:
+            # Their pages hold the same tokens.
+            self.cache.clean(signed)
+        for pin in pins:
+            yield _package_in(found[pin.name], pin, plan)
+
+    def _check_hashes(self, solution: Solution, packages: Sequence[Package]) -> None:
+        """Refuse a file that the record's hashes rule out, and in a locked list a package that has none."""
+        plan, reasons = solution.plan, []
+        hashed = {line.name for line in plan.lines if line.hashes and not in_stack(line.name)}
+        users = {pin.name: pin.users for pin in solution.outcome.pins}
+        demands_all = plan.request.hash_locked and not plan.document.is_closed
+        for package in (package for package in packages if not package.kept):
+            allowed = [digest.lower() for digest in package.line.values("--hash")]
+            is_comparable = len(package.source) == 64 and all(each.startswith("sha256:") for each in allowed)
+            is_listed = package.name in plan.request.projects and not (
+                package.line.url or in_stack(package.name)
+            )
+            if allowed and is_comparable and f"sha256:{package.source}" not in allowed:
+                reasons.append(f"{package.line.cited}: the list lacks its file's sha256:{package.source}")
+            elif (
+                demands_all
+                and not allowed
+                and (is_listed or hashed.intersection(users.get(package.name, ())))
+            ):
+                reasons.append(f"{package}: the list is locked with hashes, and has none for it")
+        if reasons:
+            raise uninstallable(plan.worker, reasons, "if you trust these files, lock the requirements again")
+
+
+def _is_met(need: Need, installed: Packages) -> bool:
+    return need.name in installed and need.admits(installed[need.name].version)
+
+
+def _noted(lock: Lock, cause: str) -> Lock:
+    note = Code.LINE_UNCHECKED.note(f"the task's installer takes the list: {cause}")
+    return attrs.evolve(lock, plan=lock.plan.with_findings(note))
+
+
+def _kept_picks(plan: Plan) -> list[Package]:
+    kept = [pick.kept for pick in plan.picks if pick.kept and pick.source is Source.INSTALLED]
+    return [Package(name=each.name, version=each.version, line=Line(), kept=each) for each in kept]
+
+
+def _pinned(pin: Pin, listed: Line | None) -> Line:
+    """Make the line for one release, with the hashes, the settings and the index that the list gives it."""
+    line = requirement_line(pin.name, pin.line.versions, options=listed.options if listed else ())
+    return attrs.evolve(line, index=listed.index, location=listed.location) if listed else line
+
+
+def _files(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [*row.get("wheels", ()), *filter(None, [row.get("sdist")])]
+
+
+def _links(row: Mapping[str, Any]) -> list[str]:
+    return [without_user_info(_url_of(file)) for file in _files(row)]
+
+
+def _url_of(file: Mapping[str, Any]) -> str:
+    return str(file.get("url") or Path(file["path"]).absolute().as_uri())
+
+
+def _sha256_of(file: Mapping[str, Any]) -> str:
+    return str(file.get("hashes", {}).get("sha256", "")).lower()
+
+
+def _package_in(row: Mapping[str, Any], pin: Line, plan: Plan) -> Package:
+    """Choose among a release's files: the best wheel that the record's hashes allow, or else its sdist."""
+    allowed = {digest.lower().partition(":")[2] for digest in pin.values("--hash")}
+    files = [file for file in _files(row) if _sha256_of(file) in allowed] or _files(row)
+    wheels = [wheel_of(Line(url=f"{_url_of(file)}#sha256={_sha256_of(file)}")) for file in files]
+    wheel = best_or_none([wheel for wheel in wheels if wheel], plan.worker)
+    package = Package(name=pin.name or "", version=pin.pin, line=pin, wheel=wheel)
+    if wheel:
+        return attrs.evolve(package, source=wheel.sha256 or "")
+    return attrs.evolve(package, source=_sha256_of(row.get("sdist", {})))

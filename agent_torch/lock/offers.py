@@ -1,0 +1,184 @@
+"""What a resolver is told of the stack: the releases that it may choose from, or the ones that were chosen.
+
+All of it is stand-ins, wheels with metadata and no files, which lie only in a temporary folder.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.environment.site import Packages
+from agent_torch.facts.releases import releases
+from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS
+from agent_torch.model.choice import Source
+from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.requires import read_needs
+from agent_torch.model.stand_in import StandIn, page_of
+from agent_torch.model.versions import NEWEST, is_plain, public_version
+from agent_torch.model.wheel import Installed
+from agent_torch.plan import Plan
+from agent_torch.projects import project_named
+
+# uv offers our pages to isolated builds too, which need real files. So each stand-in there depends on this
+# one, which only a constraint leads to; and constraints do not reach those builds.
+GATE = StandIn.outranking("clearml-agent-torch-stand-ins", Version("0"))
+
+
+class Stack(NamedTuple):
+    """The stack's part in one resolve.
+
+    asked: its requirements.
+    setting: the pages and constraints that go with any part of the list.
+    excluded: the projects that must stay out, whoever needs them.
+    probes: overrides that let any need for a project pass, and show that there is one.
+    """
+
+    asked: Sequence[Line]
+    setting: Sequence[Line] = ()
+    excluded: frozenset[str] = frozenset()
+    probes: Sequence[Line] = ()
+
+
+def offered(stand_ins: Iterable[StandIn], scratch: Path) -> list[Line]:
+    """Write a page of stand-ins for a resolver to choose from, and return the lines that offer it."""
+    gate = f"{GATE.name}=={GATE.version}"
+    gated = [attrs.evolve(stand_in, requires=(*stand_in.requires, gate)) for stand_in in stand_ins]
+    return [page_of(gated, scratch), as_constraint(GATE.line(scratch))] if gated else []
+
+
+def as_constraint(line: Line) -> Line:
+    return requirement_line(line.name or "", line.versions, url=line.url, constraint=True)
+
+
+def only_releases(allowed: Collection[Version], known: Iterable[Version]) -> Line:
+    """Make the constraint that holds torch to some releases. Its bounds keep out the unknown ones."""
+    oldest, newest = min(allowed), max(allowed)
+    between = (version for version in sorted(set(known)) if oldest < version < newest)
+    barred = [f"!={version}" for version in between if version not in allowed]
+    return requirement_line("torch", ",".join([f">={oldest}", f"<={newest}", *barred]), constraint=True)
+
+
+def installed_stand_in(package: Installed, installed: Packages) -> StandIn:
+    """Describe a package that may stay. What an image's or a vendor's lacks today is not ours to add."""
+    is_complete = package.inherited or not is_plain(package.version)
+    requires = []
+    for text in package.requires:
+        for need in read_needs([text]):
+            is_met = need.name in installed and need.admits(installed[need.name].version)
+            is_wanted = is_met or need.is_for_an_extra or not is_complete
+            marker = f" ; {need.marker}" if need.marker else ""
+            if is_wanted:
+                requires.append(need.requirement + marker)
+    return StandIn(package.name, package.version, tuple(requires))
+
+
+def kept_stand_in(package: Installed) -> StandIn:
+    """Describe a package of the stack that the choice has kept. A snapshot stands for its release."""
+    stand_in = installed_stand_in(package, {})
+    needs = zip(stand_in.requires, read_needs(stand_in.requires))
+    requires = tuple(text for text, need in needs if need.name not in NEEDING_TORCH)
+    version = package.stands_for[-1] if package.version.pre else package.version
+    return StandIn(package.name, version, requires)
+
+
+def rivals(plan: Plan, installed: Packages) -> frozenset[str]:
+    """Name what is for other GPUs, and what would overwrite the worker's own flavour of a project."""
+    names = {spare.name for spare in plan.spares}
+    picked = {pick.name for pick in plan.picks}
+    is_kept = plan.choice is not None and plan.choice.torch.source is Source.INSTALLED
+    for row in PROJECTS:
+        present = picked.intersection(row.flavours)
+        if is_kept and not present:
+            present = set(installed).intersection(row.flavours)
+        if present:
+            names |= set(row.flavours) - present
+    return frozenset(names)
+
+
+class Offers:
+    """A stand-in for each release of the stack that could be chosen.
+
+    torches: the versions of torch that run on the worker.
+    taken: the projects that the list gets from a source of its own.
+    """
+
+    def __init__(self, plan: Plan, torches: Sequence[Version], taken: Collection[str]) -> None:
+        self._plan, self._torches = plan, torches
+        projects = [row.name for row in PROJECTS if row.chosen]
+        self._names = [name for name in ("torch", *projects) if name not in taken]
+        self._picks = {pick.name: pick for pick in plan.picks if not pick.optional}
+
+    def stack(self, scratch: Path) -> Stack:
+        stand_ins, setting, asked = [], [], []
+        for name in self._names:
+            if chosen := self._fixed_version(name):
+                asked.append(StandIn(name, chosen, self._fixed_requires(name, chosen)).line(scratch))
+                setting.append(as_constraint(asked[-1]))
+                continue
+            offers, barred = self._torch_offer() if name == "torch" else self._project_offer(name)
+            stand_ins += offers
+            setting += barred
+            if name in self._picks:
+                asked.append(requirement_line(name, str(self._range_of(name))))
+        return Stack(
+            asked, [*offered(stand_ins, scratch), *setting], rivals(self._plan, {}) - set(self._names)
+        )
+
+    def _fixed_version(self, name: str) -> Version | None:
+        """Find the version of a pick in which the resolver has no say."""
+        pick, want = self._picks.get(name), self._plan.request.wants.get(name)
+        if pick is None or want is None:
+            return None
+        is_open = len(self._torches) > 1 if name == "torch" else not (want.pin or want.own)
+        if is_open:
+            return None
+        return kept_stand_in(pick.kept).version if pick.kept else pick.version
+
+    def _fixed_requires(self, name: str, version: Version) -> tuple[str, ...]:
+        takes = None if name == "torch" else self._declared(name).get(public_version(version))
+        # The plan may hold a pair that the facts do not, and has warned of it.
+        return (f"torch{takes}",) if takes and self._suits(takes) else ()
+
+    def _torch_offer(self) -> tuple[list[StandIn], list[Line]]:
+        stand_ins = [StandIn.outranking("torch", version) for version in self._torches]
+        # A package may ask for the build by its suffix.
+        stand_ins += [StandIn("torch", version) for version in self._torches if version.local]
+        return stand_ins, [only_releases(set(map(public_version, self._torches)), releases())]
+
+    def _project_offer(self, name: str) -> tuple[list[StandIn], list[Line]]:
+        """Make a stand-in for each release that could be chosen, and a constraint against the other ones."""
+        chosen = self._picks[name].version if name in self._picks else None
+        stand_ins = [StandIn.outranking(name, chosen)] if chosen else []
+        declared = self._declared(name)
+        if not declared:
+            versions = [*project_named(name).known_releases(), NEWEST]
+            return [*stand_ins, *(StandIn.outranking(name, version) for version in versions)], []
+        barred = []
+        for version, takes in declared.items():
+            if self._suits(takes):
+                stand_ins.append(StandIn.outranking(name, version, (f"torch{takes}",)))
+            elif not (chosen and public_version(chosen) == version):
+                barred.append(f"!={version}")
+        return stand_ins, [requirement_line(name, ",".join(barred), constraint=True)]
+
+    def _declared(self, name: str) -> Mapping[Version, SpecifierSet]:
+        """Find the torch that each known release declares. No such range admits a nightly or a snapshot."""
+        has_snapshot = any(torch.is_prerelease for torch in self._torches)
+        if has_snapshot or not CHOSEN[name].declares_torch:
+            return {}
+        return project_named(name).known_releases()
+
+    def _suits(self, takes: SpecifierSet) -> bool:
+        return any(torch in takes for torch in self._torches)
+
+    def _range_of(self, name: str) -> SpecifierSet:
+        """Give the list's own range, unless the plan has had to leave it."""
+        want, chosen = self._plan.request.wants.get(name), self._picks[name].version
+        if want is None or (chosen and not want.range.contains(chosen, prereleases=False)):
+            return SpecifierSet()
+        return want.range

@@ -1,0 +1,193 @@
+"""uv as a resolver, with the indexes, credentials and flags of the task's installer."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+
+from agent_torch.environment.uv import BuildFailure, NoSolution, UvError, UvTimeout, run_uv
+from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.inputs.sections import toml_values
+from agent_torch.installer import requirements_file
+from agent_torch.lock.indexes import Indexes
+from agent_torch.model.credentials import without_secrets
+from agent_torch.model.findings import Code, Finding
+from agent_torch.model.line import Line, requirement_line
+
+# An isolated build that asks for torch fails at once, where it would download PyPI's and build for that.
+NO_TORCH = requirement_line("torch", "<0")
+_PROJECT = "agent-torch-list"
+_OFFLINE_SECONDS = 30
+
+
+class Problem(NamedTuple):
+    """``overrides`` overrule what packages ask for. ``preferred`` pins are kept where they can be."""
+
+    lines: tuple[Line, ...]
+    excluded: frozenset[str] = frozenset()
+    overrides: tuple[Line, ...] = ()
+    preferred: tuple[Line, ...] = ()
+
+
+class Pin(NamedTuple):
+    """A line of uv's answer, and the projects that need it."""
+
+    line: Line
+    users: list[str]
+
+    @property
+    def name(self) -> str:
+        return self.line.name or ""
+
+
+class Resolver:
+    """Its methods raise NoSolution, BuildFailure, or another UvError for a failure that proves nothing.
+
+    flags: those that say for which Python it resolves.
+    prefers_cache: whether to ask the network only for what the cache cannot answer.
+    was_online: whether any answer has come from the network.
+    findings: the fallbacks that it has taken.
+    """
+
+    def __init__(
+        self,
+        indexes: Indexes,
+        flags: Sequence[str],
+        cache: Path,
+        scratch: Path,
+        variables: Mapping[str, str] = {},
+    ) -> None:
+        self.indexes = self._all_indexes = indexes
+        self.prefers_cache = self.was_online = False
+        self.findings: list[Finding] = []
+        self.deadline: float | None = None
+        self._flags, self._scratch, self._variables = [*flags, f"--cache-dir={cache}"], scratch, variables
+        self._outage: UvError | None = None
+        self._answers: dict[object, str | UvError] = {}
+
+    def resolve(self, problem: Problem, *flags: str) -> list[Pin]:
+        """Pin the lines and all that they need."""
+        return _pins_in(self._answer(problem, ("--no-strip-extras", "--annotation-style=line", *flags)))
+
+    def locate(self, lines: Iterable[Line], *flags: str) -> list[Mapping[str, Any]]:
+        """Find the files of each line, as the packages of a pylock.toml."""
+        text = self._answer(Problem(tuple(lines)), ("--no-deps", "--format=pylock.toml", *flags))
+        return list(toml_values(text, "uv's answer").get("packages", ()))
+
+    def finds(self, line: Line, *flags: str) -> Line | None:
+        """Pin one line, if an index has a file for it. Without dependencies, uv builds no sdist."""
+        try:
+            return self.resolve(Problem((line,)), "--no-deps", *flags)[0].line
+        except NoSolution:
+            return None
+
+    def _answer(self, problem: Problem, flags: tuple[str, ...]) -> str:
+        if (problem, flags) not in self._answers:
+            try:
+                self._answers[problem, flags] = self._from_cache_or_network(problem, flags)
+            except (NoSolution, BuildFailure) as failure:
+                self._answers[problem, flags] = failure
+        answer = self._answers[problem, flags]
+        if isinstance(answer, UvError):
+            raise answer
+        return answer
+
+    def _from_cache_or_network(self, problem: Problem, flags: Sequence[str]) -> str:
+        if self.prefers_cache and not self._outage:
+            answer = self._from_cache(problem, flags)
+            if answer is not None:
+                return answer
+        if not self._outage:
+            try:
+                return self._from_network(problem, flags)
+            except (NoSolution, BuildFailure):
+                raise
+            except UvError as fault:
+                self._outage, self.indexes = fault, self._all_indexes
+        answer = self._from_cache(problem, flags)
+        if answer is None:
+            # What the cache lacks may well exist. Unless time is up, the next question may be luckier.
+            outage, self._outage = self._outage, self._outage if isinstance(self._outage, UvTimeout) else None
+            raise outage
+        message = f"using what is cached of the package index: {self._outage.message}"
+        self.findings = [Code.INDEX_FALLBACK.note(message)]
+        return answer
+
+    def _from_cache(self, problem: Problem, flags: Sequence[str]) -> str | None:
+        try:
+            return self._compile(problem, [*flags, "--offline"], _OFFLINE_SECONDS)
+        except BuildFailure:
+            raise
+        except UvError:
+            return None
+
+    def _from_network(self, problem: Problem, flags: Sequence[str]) -> str:
+        """Ask the indexes. Like pip, go on without an extra one that fails."""
+        while True:
+            seconds = self.deadline and max(0.01, self.deadline - time.monotonic())
+            self.was_online = True
+            try:
+                return self._compile(problem, flags, seconds)
+            except (NoSolution, BuildFailure):
+                raise
+            except UvError as fault:
+                dead = self.indexes.dead_source(fault.words)
+                if dead is None:
+                    raise
+                self.indexes = self.indexes.without(dead)
+                message = f"{without_secrets(dead)} is left out, as pip would leave it: {fault.message}"
+                self.findings.append(Code.INDEX_FALLBACK.note(message))
+
+    def _compile(self, problem: Problem, flags: Sequence[str], seconds: float | None) -> str:
+        command = [
+            "pip",
+            "compile",
+            "--quiet",
+            "--no-header",
+            f"--build-constraints={self._file([NO_TORCH])}",
+        ]
+        command += dict.fromkeys([*self._flags, *flags, *self.indexes.switches])
+        if problem.excluded:
+            command.append(f"--excludes={self._file(map(requirement_line, sorted(problem.excluded)))}")
+        if problem.overrides:
+            command.append(f"--overrides={self._file(problem.overrides)}")
+        if problem.preferred:
+            command.append(f"--output-file={self._file(problem.preferred)}")
+        bound = [line for line in problem.lines if line.index and line.installs]
+        command.append(
+            self._file([*self.indexes.options(), *(line for line in problem.lines if line not in bound)])
+        )
+        if bound:
+            command.append(self._project_with(bound))
+        environ = {**self.indexes.environ(), **self._variables}
+        return run_uv(command, environ, folder=self.indexes.installer.folder, seconds=seconds)
+
+    def _file(self, lines: Iterable[Line]) -> str:
+        return requirements_file(list(lines), self._scratch)
+
+    def _project_with(self, lines: Sequence[Line]) -> str:
+        """Write a pyproject.toml, the one format in which a package can be bound to an index."""
+        indexes = list(dict.fromkeys(line.index for line in lines))
+        rows = ["[project]", f'name = "{_PROJECT}"', 'version = "0"']
+        rows += [f"dependencies = {json.dumps([line.code for line in lines])}", "[tool.uv.sources]"]
+        bound = {line.name: indexes.index(line.index) for line in lines}
+        rows += [f'"{name}" = {{ index = "bound-{number}" }}' for name, number in bound.items()]
+        for number, index in enumerate(indexes):
+            url = json.dumps(self.indexes.authorized(index))
+            rows += ["[[tool.uv.index]]", f'name = "bound-{number}"', f"url = {url}", "explicit = true"]
+        path = Path(tempfile.mkdtemp(dir=self._scratch), "pyproject.toml")
+        path.write_text("\n".join(rows), encoding="utf-8")
+        return str(path)
+
+
+def _pins_in(answer: str) -> list[Pin]:
+    """Read lines such as ``sympy==1.13.3  # via -r in.txt, torch``."""
+    pins = []
+    for line in map(parse_line, answer.splitlines()):
+        users = [user.split()[0] for user in line.comment.partition("via ")[2].split(", ") if user.strip()]
+        if line.installs:
+            pins.append(Pin(line, [user for user in users if not user.startswith(("-", _PROJECT))]))
+    return pins

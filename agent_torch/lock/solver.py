@@ -1,0 +1,348 @@
+"""Settling torch's release together with the rest of the list, by metadata alone.
+
+A pinned torch, or none, takes one resolve. An open one takes two: the packages first choose among the
+releases that run here, and the list is then resolved beside the build that the choice makes of that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import Collection, Iterator, NamedTuple, Protocol, Sequence
+
+import attrs
+from packaging.specifiers import SpecifierSet
+
+from agent_torch.environment.uv import BuildFailure, NoSolution
+from agent_torch.facts.stack import NEEDING_TORCH, in_stack
+from agent_torch.inputs.locations import relocated
+from agent_torch.lock.culprits import Outcome, Search, dependencies, mentions, quoted
+from agent_torch.lock.offers import GATE, Offers, Stack, as_constraint, kept_stand_in, offered, rivals
+from agent_torch.lock.planner import Planner
+from agent_torch.lock.resolver import Pin, Problem, Resolver
+from agent_torch.lock.sources import Sources, bare
+from agent_torch.model.choice import Pick, Source
+from agent_torch.model.entry import Action, Entry, Stage, keep
+from agent_torch.model.errors import NoBuildError, uninstallable
+from agent_torch.model.findings import Code, enumerated
+from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.requires import Need
+from agent_torch.model.stand_in import StandIn
+from agent_torch.model.versions import NEWEST, public_version
+from agent_torch.plan import Plan
+
+LINE_HINT = "change or remove each; if it is on an index of your own, name that in pip's or uv's settings"
+
+
+class Solution(NamedTuple):
+    """A plan whose release of torch is settled, the lines that were resolved for it, and their outcome."""
+
+    plan: Plan
+    lines: Sequence[Line]
+    outcome: Outcome
+
+
+class Rules(Protocol):
+    """What differs between an install and a verdict."""
+
+    @property
+    def tolerates_conflicts(self) -> bool: ...
+
+    @property
+    def builds(self) -> bool: ...
+
+    def resolves(self, line: Line, pick: Pick | None) -> bool:
+        """Whether the resolver gets this line. If not, no package gets its project either."""
+
+    def excuses(self, line: Line, failure: NoSolution) -> bool:
+        """Whether a line that does not resolve even alone may yet install."""
+
+
+@attrs.define(kw_only=True)
+class Solver:
+    """``installed`` are stand-ins for the packages that may stay, and ``overrides`` the installer's own.
+
+    needs: what is known to be needed besides.
+    set_aside: the lines that have failed, and are no reason to refuse the list.
+    """
+
+    planner: Planner
+    resolver: Resolver
+    sources: Sources
+    rules: Rules
+    scratch: Path
+    installed: Sequence[StandIn] = ()
+    overrides: Sequence[Line] = ()
+    needs: list[Need] = attrs.field(factory=list)
+    set_aside: dict[Line, NoSolution] = attrs.field(factory=dict, init=False)
+
+    def solve(self) -> Solution:
+        """Raises NoBuildError for a list that cannot install, and UvError if that cannot be told."""
+        plan = self.planner.plan(self.needs)
+        self.planner.settings.enforce(plan.findings)
+        if not _has_open_torch(plan):
+            with contextlib.suppress(NoSolution):
+                solution = self._attempt(self.needs)
+                if solution.plan.choice or not _names_needing_torch(solution.outcome.pins):
+                    return solution
+        return self._settled(plan)
+
+    def entries(self, plan: Plan) -> list[tuple[Line, Pick | None]]:
+        """List what the plan installs, the stack first. A line has the place of its original."""
+        entries = [entry for entry in plan.entries if entry.applies and entry.stage is not Stage.SPARE]
+        entries.sort(key=lambda entry: entry.pick is None)
+        return [(_placed(entry), entry.pick) for entry in entries if entry.line and entry.line.installs]
+
+    def _settled(self, plan: Plan) -> Solution:
+        """Let the packages choose among the releases that run, and take the best plan that agrees."""
+        pins = self._choose(_uncapped(plan, None))
+        needs = [*self.needs, *self._needs_in(pins)]
+        preferred = [*needs, *_limits(plan, pins, exact=False)]
+        for narrowed in (preferred, [*needs, *_limits(plan, pins, exact=True)]):
+            try:
+                return self._attempt(narrowed)
+            except NoSolution as error:
+                failure = error
+            except NoBuildError:
+                if narrowed is not preferred:
+                    break
+                raise
+        with contextlib.suppress(NoBuildError, NoSolution):
+            return self._step_back(plan, preferred, failure)
+        return self._with_culprits(self.planner.plan(preferred))
+
+    def _choose(self, plan: Plan) -> Sequence[Pin]:
+        """Resolve the list beside a stand-in for each release that runs here."""
+        lines = [line for line in self._lines(plan) if not _is_offered(line, plan)]
+        offers = Offers(plan, self.planner.torches(plan), {line.name or "" for line in lines})
+        stack = offers.stack(self.scratch)
+        # What comes first is decided first, and no package should go back for the sake of the newest torch.
+        outcome = self._search(plan, stack, [*lines, *stack.asked], names_culprits=True)
+        self._judge(plan, outcome)
+        return outcome.pins
+
+    def _step_back(self, listed: Plan, needs: Sequence[Need], failure: NoSolution) -> Solution:
+        """Take the newest torch whose own dependencies agree with the rest."""
+        needs = list(needs)
+        while not listed.request.torch.pin and any(line.name == "torch" for line in mentions(failure)):
+            plan = self.planner.plan(needs)
+            # `nearest` would lead back to a release that is ruled out.
+            if plan.build is None or not plan.request.torch.allows(plan.build.version):
+                break
+            needs.append(Need("torch", SpecifierSet(f"!={plan.build.version}"), owner="the list"))
+            try:
+                return self._attempt(needs)
+            except NoSolution as error:
+                failure = error
+        raise failure
+
+    def _attempt(self, needs: Sequence[Need]) -> Solution:
+        """Resolve the plan for these needs, and plan again for as long as more come to light."""
+        solution = self._giving_way(self.planner.plan(needs), needs)
+        plan, known = solution.plan, {need.name for need in needs}
+        more = [need for need in self._needs_in(solution.outcome.pins) if need.name not in known]
+        is_fixed = plan.build is None or plan.request.hash_locked
+        return solution if is_fixed or not more else self._attempt([*needs, *more])
+
+    def _giving_way(self, plan: Plan, needs: Sequence[Need]) -> Solution:
+        """Resolve a plan, if need be without what we have added for the list's own good."""
+        try:
+            return self._beside_the_stack(plan, needs, names_culprits=False)
+        except NoSolution as failure:
+            uncapped = _uncapped(plan, {line.name for line in mentions(failure)})
+            optional = [pick for pick in plan.picks if pick.optional]
+            if uncapped is not plan:
+                with contextlib.suppress(NoSolution):
+                    return self._giving_way(uncapped, needs)
+            if not optional:
+                raise
+            cause = f"{enumerated(optional)} could not be installed: {quoted(failure)}"
+            hint = "hint: set xla: off to stop trying, or xla: on to make this an error"
+            idle = Code.IDLE_ACCELERATOR.warning(
+                f"torch gets no TPU runtime and will use the CPU: {cause}\n{hint}"
+            )
+            return self._giving_way(self.planner.plan(needs, with_runtime=False).with_findings(idle), needs)
+
+    def _with_culprits(self, plan: Plan) -> Solution:
+        solution = self._beside_the_stack(plan, plan.request.needs, names_culprits=True)
+        self._judge(plan, solution.outcome)
+        return solution._replace(lines=[line for line in solution.lines if line not in self.set_aside])
+
+    def _beside_the_stack(self, plan: Plan, needs: Sequence[Need], *, names_culprits: bool) -> Solution:
+        lines = self._lines(plan)
+        extras = {line.name: line.extras for line in lines}
+        kept = [pick.kept for pick in plan.picks if pick.kept and pick.source is Source.INSTALLED]
+        asked = [kept_stand_in(each).line(self.scratch, extras.get(each.name, ())) for each in kept]
+        lines = [line for line in lines if line.name not in {package.name for package in kept}]
+        # A part of the list must meet the same stack as the whole.
+        chosen = [
+            self._asked(line, plan) for line in lines if plan.choice and plan.choice.pick(line.name or "")
+        ]
+        known = {*extras, *(pick.name for pick in plan.picks), *(need.name for need in needs if plan.choice)}
+        unknown = [] if plan.request.hash_locked else [name for name in NEEDING_TORCH if name not in known]
+        stack = Stack(
+            asked=[*asked, *chosen],
+            setting=list(map(as_constraint, [*asked, *chosen])),
+            excluded=rivals(plan, self.planner.keep),
+            probes=[StandIn(name, NEWEST).line(self.scratch) for name in unknown],
+        )
+        return Solution(
+            plan, lines, self._search(plan, stack, [*asked, *lines], names_culprits=names_culprits)
+        )
+
+    def _lines(self, plan: Plan) -> list[Line]:
+        entries = [(line, pick) for line, pick in self.entries(plan) if self.rules.resolves(line, pick)]
+        for line, pick in entries:
+            is_built = pick is not None and pick.source is Source.BUILD and not line.url
+            # Its setup.py needs torch to tell anything.
+            if is_built and (pin := self.resolver.finds(bare(line))):
+                self.sources.set_aside(requirement_line(pin.name or "", pin.versions), needs_torch=True)
+        return [line for line, _ in entries if line not in self.set_aside]
+
+    def _search(self, plan: Plan, stack: Stack, lines: Sequence[Line], *, names_culprits: bool) -> Outcome:
+        solve = functools.partial(self._resolve, plan, stack)
+        search = Search(
+            self.resolver, solve, tolerant=self.rules.tolerates_conflicts, builds=self.rules.builds
+        )
+        return search.run(lines, names_culprits=names_culprits)
+
+    def _resolve(
+        self, plan: Plan, stack: Stack, lines: Sequence[Line], excluded: Collection[str], *, tolerant: bool
+    ) -> list[Pin]:
+        unread = {line.name or "" for line, pick in self.entries(plan) if not self.rules.resolves(line, pick)}
+        unwanted = frozenset({*excluded, *stack.excluded, *unread} - {""})
+        lines = [line for line in lines if line.name not in unwanted]
+        asked = [line if line in stack.asked else self._asked(line, plan) for line in lines]
+        overrides = [*stack.probes, *self.overrides, *self._guessed(lines, stack, plan)]
+        if tolerant:
+            overrides += [line for line in asked if line.pin and not (line.url or line.index)]
+            overrides += stack.asked if plan.request.torch.pin else ()
+        setting = [*stack.setting, *_constraints(plan), *offered(self.installed, self.scratch)]
+        preferred = tuple(requirement_line(each.name, f"=={each.version}") for each in self.installed)
+        while True:
+            problem = Problem(
+                (*setting, *offered(self.sources.unbuilt(), self.scratch), *asked),
+                unwanted,
+                tuple(dict.fromkeys([*overrides, *self.sources.overrides()])),
+                preferred,
+            )
+            try:
+                pins = self.resolver.resolve(problem, *([] if self.rules.builds else ["--no-build"]))
+            except BuildFailure as failure:
+                self.sources.learn_failure(failure)
+            else:
+                return [pin for pin in pins if pin.name != GATE.name]
+
+    def _asked(self, line: Line, plan: Plan) -> Line:
+        return self.sources.provide(line, _pick_of(line, plan)).asked if line.url else bare(line)
+
+    def _guessed(self, lines: Sequence[Line], stack: Stack, plan: Plan) -> Iterator[Line]:
+        """List the stand-ins whose versions only a build will tell. Any need for them passes until then."""
+        for line in (line for line in lines if line.url and line not in stack.asked):
+            provided = self.sources.provide(line, _pick_of(line, plan))
+            if provided.overrules:
+                yield provided.asked
+
+    def _needs_in(self, pins: Sequence[Pin]) -> list[Need]:
+        """Tell what packages need, as far as a resolver's answer does: it has names, and no ranges."""
+        needs = []
+        for pin in pins:
+            users = [user for user in pin.users if not in_stack(user) or pin.name in NEEDING_TORCH]
+            needs += [
+                Need(pin.name, extras=pin.line.extras, owner=user) for user in sorted(users, key=in_stack)
+            ]
+        return needs
+
+    def _judge(self, plan: Plan, outcome: Outcome) -> None:
+        """Refuse the list, or set its culprits aside."""
+        refused = {} if self.rules.tolerates_conflicts else dict(outcome.conflicting)
+        for line, failure in outcome.unavailable.items():
+            if (
+                self._needs_another_torch(plan, line, failure)
+                or refused
+                or not self.rules.excuses(line, failure)
+            ):
+                refused[line] = failure
+        if refused:
+            reasons = [f"{_cited(line)}: {quoted(failure)}" for line, failure in refused.items()]
+            raise uninstallable(plan.worker, reasons, LINE_HINT)
+        self.set_aside.update({**outcome.unavailable, **outcome.conflicting})
+
+    def _needs_another_torch(self, plan: Plan, line: Line, failure: NoSolution) -> bool:
+        """Whether no torch that runs here suits the line. Raises the choice's own refusal, if it has one."""
+        wanted = [dependency for dependency in dependencies(failure) if dependency.name in NEEDING_TORCH]
+        if not wanted or plan.request.torch.pin:
+            return False
+        self.planner.plan([*self.needs, *(attrs.evolve(each.need, owner=line.cited) for each in wanted)])
+        return True
+
+
+def _has_open_torch(plan: Plan) -> bool:
+    want = plan.request.torch
+    return plan.choice is not None and not (want.pin or want.own or plan.request.hash_locked)
+
+
+def _names_needing_torch(pins: Sequence[Pin]) -> list[str]:
+    return [pin.name for pin in pins if pin.name in NEEDING_TORCH]
+
+
+def _is_offered(line: Line, plan: Plan) -> bool:
+    """Whether the line is for a part of the stack that follows torch's release."""
+    pick = _pick_of(line, plan)
+    if pick and pick.source in (Source.OWN, Source.BUILD):
+        return bool(pick.version) and pick.source is Source.OWN and pick.name == "torch"
+    return pick is not None or (in_stack(line.name) and not line.url)
+
+
+def _pick_of(line: Line, plan: Plan) -> Pick | None:
+    return plan.choice.pick(line.name or "") if plan.choice else None
+
+
+def _placed(entry: Entry) -> Line:
+    assert entry.line
+    return attrs.evolve(relocated(entry.line), location=(entry.original or entry.line).location)
+
+
+def _cited(line: Line) -> str:
+    """Name a line. One of ours for a stand-in has a path that would mean nothing."""
+    return line.name or "" if "/stand-ins-" in (line.url or "") else line.cited
+
+
+def _constraints(plan: Plan) -> list[Line]:
+    return [bare(line) for line in plan.lines if line.constraint and line.name and (line.allowed or line.url)]
+
+
+def _limits(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Need]:
+    """Turn what the packages have chosen of the stack into needs: an upper limit on torch, or each pin."""
+    for pin in pins:
+        version = pin.line.pin and public_version(pin.line.pin)
+        want = plan.request.wants.get(pin.name)
+        is_open = pin.name in NEEDING_TORCH and not (want and (want.pin or want.own))
+        if not (version and is_open) or version == NEWEST or version.is_prerelease:
+            continue
+        owner = next((user for user in pin.users if not in_stack(user)), "the list")
+        if exact or pin.name == "torch":
+            yield Need(pin.name, SpecifierSet(f"{'==' if exact else '<='}{version}"), owner=owner)
+
+
+def _uncapped(plan: Plan, names: Collection[str | None] | None) -> Plan:
+    """Take back the limits that we have put on these projects, or on all, with a warning for each."""
+    caps = {
+        cap.name: cap
+        for cap in (plan.choice.caps if plan.choice else ())
+        if names is None or cap.name in names
+    }
+    capped = [entry for entry in plan.entries if entry.name in caps and entry.action is not Action.KEPT]
+    capped = [entry for entry in capped if entry.line and entry.reason == caps[entry.name or ""].reason]
+    if not capped:
+        return plan
+    entries = [
+        keep(entry.original) if entry in capped and entry.original else entry
+        for entry in plan.entries
+        if entry.original or entry not in capped
+    ]
+    warnings = [
+        Code.CONFLICT.warning(f"{entry.reason}, but a package needs another {entry.name}") for entry in capped
+    ]
+    return attrs.evolve(plan, entries=tuple(entries)).with_findings(*warnings)

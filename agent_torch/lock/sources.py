@@ -1,0 +1,315 @@
+"""The packages that a resolver cannot just look up: those with a URL or a path, and those that do not build.
+
+Each gets a stand-in, with what is known of its needs. A download or a build may then teach more.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from urllib.parse import unquote
+
+import attrs
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from agent_torch.environment.distributions import text_if_any
+from agent_torch.environment.programs import run
+from agent_torch.environment.uv import BuildFailure, UvError, UvTimeout
+from agent_torch.facts.source_builds import project_in_repository, recipes
+from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.inputs.locations import path_at
+from agent_torch.lock.includes import chunks_at
+from agent_torch.lock.indexes import expanded
+from agent_torch.lock.planner import Planner
+from agent_torch.lock.resolver import Resolver
+from agent_torch.lock.result import Package
+from agent_torch.model.choice import Pick, Source
+from agent_torch.model.credentials import has_secrets, without_secrets, without_user_info
+from agent_torch.model.files import file_sha256
+from agent_torch.model.findings import spelled
+from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.requires import Need
+from agent_torch.model.stand_in import StandIn
+from agent_torch.model.versions import NEWEST
+from agent_torch.model.wheel import Installed, Wheel, wheel_at
+
+_FAILED = re.compile(r"Failed to (?:download and )?build `([^`]+)`")
+_GIT = re.compile(r"git\+(?P<repository>\w+://[^/]*/[^@#]*)(?:@(?P<revision>[^#]*))?(?P<fragment>#.*)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_NAME = re.compile(r"""\bname\s*=\s*['"]([\w.-]+)['"]""")
+_GIT_SECONDS = 60
+
+
+class Provided(NamedTuple):
+    """A package, and the line that the resolver gets for it. ``overrules`` if its version is a guess."""
+
+    package: Package
+    asked: Line
+    overrules: bool = False
+
+
+def bare(line: Line) -> Line:
+    """Spell a line as uv reads it, without its marker and its options."""
+    extras = () if line.constraint else line.extras
+    versions = spelled("", line.need.versions)
+    plain = requirement_line(
+        line.name or "", versions, url=line.url, extras=extras, constraint=line.constraint
+    )
+    return attrs.evolve(plain, index=line.index)
+
+
+@attrs.define
+class Sources:
+    """Describes such packages, and keeps what is learned of them."""
+
+    planner: Planner
+    resolver: Resolver
+    scratch: Path
+    with_credentials: Callable[[Line], Line] = lambda line: line
+    # By ``_key``: the metadata that has come to light, and whether a late build is against torch.
+    _known: dict[str, Installed] = attrs.field(factory=dict, init=False)
+    _late: dict[str, bool] = attrs.field(factory=dict, init=False)
+    _unbuilt: dict[str, Line] = attrs.field(factory=dict, init=False)
+    _located: dict[Line, Package] = attrs.field(factory=dict, init=False)
+    _used: dict[str, tuple[str, ...] | None] = attrs.field(factory=dict, init=False)
+
+    def provide(self, line: Line, pick: Pick | None = None) -> Provided:
+        """Describe the package of a line with a URL or a path."""
+        line = self._anchored(line)
+        if pick and pick.source is Source.WHEEL and pick.wheel:
+            return self._of_wheel(line, pick.wheel, pick)
+        if wheel := wheel_of(line):
+            return self._of_wheel(line, wheel, pick)
+        if line not in self._located:
+            self._located[line] = self._locate(line)
+        package = self.with_builds(self._located[line])
+        known = self._known.get(_key(package))
+        if not (package.is_assumed or known):
+            return Provided(package, requirement_line(package.name, url=package.line.url, extras=line.extras))
+        if known:
+            package = attrs.evolve(package, name=known.name, version=known.version, is_assumed=False)
+        stand_in = self._stand_in(package, known.requires if known else None)
+        return Provided(package, stand_in.line(self.scratch, line.extras), overrules=not known)
+
+    def with_builds(self, package: Package) -> Package:
+        """Add what is known of its build."""
+        key = _key(package)
+        if key not in self._late or package.wheel:
+            is_assumed = key in self._unbuilt and key not in self._known
+            return attrs.evolve(package, is_assumed=package.is_assumed or is_assumed)
+        return attrs.evolve(package, is_late=True, needs_torch=self._late[key])
+
+    def unbuilt(self) -> list[StandIn]:
+        """Make a stand-in for each release whose sdist tells its needs only beside torch."""
+        packages = [
+            Package(name=pin.name or "", version=pin.pin, line=pin)
+            for pin in self._unbuilt.values()
+            if pin.pin
+        ]
+        known = {key: installed.requires for key, installed in self._known.items()}
+        return [self._stand_in(package, known.get(_key(package))) for package in packages]
+
+    def overrides(self) -> list[Line]:
+        """Stand in for the URLs that only a package names, and that do not build."""
+        return [self.provide(line).asked for line in self._unbuilt.values() if line.url]
+
+    def original(self, pin: Line) -> Line:
+        """Find the line that a resolver's answer stands for, if it is one of those."""
+        return next((line for line in self._unbuilt.values() if line.url and line.name == pin.name), pin)
+
+    def torch_need(self, package: Package) -> list[Need]:
+        return [Need("torch", owner=f"the build of {package}")] if self._late.get(_key(package)) else []
+
+    def set_aside(self, pin: Line, *, needs_torch: bool) -> None:
+        """Have a release, or a package's URL, built late. Its metadata is not asked for."""
+        key = pin.url or f"{pin.name}=={pin.pin}"
+        self._unbuilt[key] = pin
+        self._late.setdefault(key, needs_torch)
+
+    def learn_failure(self, failure: BuildFailure) -> None:
+        """Set aside the package that a resolve has failed to build. Raises the failure if that is no help."""
+        named = _FAILED.search(failure.words)
+        pin = parse_line(named[1] if named else "")
+        if not (pin.url or pin.pin) or pin in self._unbuilt.values():
+            raise UvError(failure.message)
+        self.set_aside(pin, needs_torch=failure.wants_torch)
+
+    def learn_late(self, package: Package, *, needs_torch: bool) -> None:
+        self._late[_key(package)] = needs_torch and package.name != "torch"
+
+    def learn_metadata(self, package: Package, installed: Installed) -> bool:
+        """Note what a download or a build has told. True if the stand-in was wrong."""
+        key = _key(package)
+        if key not in self._used or key in self._known:
+            return False
+        self._known[key] = installed
+        is_same = (installed.name, installed.version) == (package.name, package.version)
+        return not is_same or installed.requires != (self._used[key] or ())
+
+    def _stand_in(self, package: Package, requires: Sequence[str] | None) -> StandIn:
+        self._used[_key(package)] = None if requires is None else tuple(requires)
+        return StandIn(package.name, package.version or NEWEST, tuple(requires or ()))
+
+    def _of_wheel(self, line: Line, wheel: Wheel, pick: Pick | None) -> Provided:
+        package = Package(
+            name=wheel.name,
+            version=wheel.version,
+            line=line,
+            wheel=wheel,
+            source=wheel.sha256 or "",
+            origin=without_secrets(wheel.url),
+        )
+        known = self._known.get(_key(package))
+        requires = known.requires if known else self.planner.requires(wheel)
+        if requires is None:
+            package = attrs.evolve(package, is_assumed=True)
+            requires = self.planner.likely_requires(pick)
+        return Provided(package, self._stand_in(package, requires).line(self.scratch, line.extras))
+
+    def _anchored(self, line: Line) -> Line:
+        """Spell out the line's variables, its path and its credentials."""
+        url = expanded(line.url or "")
+        address, mark, fragment = url.partition("#")
+        if path := path_at(address):
+            url = (
+                Path(os.path.abspath(self.resolver.indexes.installer.folder / path)).as_uri()
+                + mark
+                + fragment
+            )
+        return self.with_credentials(attrs.evolve(line, url=url))
+
+    def _locate(self, line: Line) -> Package:
+        """Learn the name of a folder, a checkout or an archive, and what tells it from any other."""
+        url = line.url or ""
+        name = line.name or project_in_repository(url)
+        # A known package is built against torch, and its setup.py may take minutes to say so.
+        if name in recipes():
+            return self._unlocated(line, needs_torch=True)
+        try:
+            (found,) = self.resolver.locate(
+                [Line(code=f"{name} @ {url}" if name else url)], *self._cache_for(url)
+            )
+        except UvTimeout:
+            raise
+        except BuildFailure as failure:
+            return self._unlocated(line, needs_torch=failure.wants_torch)
+        except UvError:
+            # The task's installer may get it, and we learn the rest from that.
+            return _package_at(line, _guessed_name(line), "", is_assumed=True)
+        package = _package_at(line, found["name"], _source_in(found))
+        return attrs.evolve(package, version=Version(found["version"]) if "version" in found else None)
+
+    def _cache_for(self, url: str) -> list[str]:
+        """uv would keep the query of a URL."""
+        return ["--no-cache"] if has_secrets(without_user_info(url)) else []
+
+    def _unlocated(self, line: Line, *, needs_torch: bool) -> Package:
+        package = _package_at(line, _guessed_name(line), self._source_of(line.url or ""), is_assumed=True)
+        self.learn_late(package, needs_torch=needs_torch)
+        return package
+
+    def _source_of(self, url: str) -> str:
+        """Find the commit of a checkout, or the hash of an archive. A folder has neither."""
+        if checkout := _GIT.fullmatch(url):
+            return _commit_of(checkout["repository"], checkout["revision"] or "HEAD")
+        if digest := re.search(r"[#&]sha256=([0-9a-f]{64})", url):
+            return digest[1]
+        address = url.partition("#")[0]
+        if folder_at(url) or not address.startswith(("http:", "https:", "file:")):
+            return ""
+        received = hashlib.sha256()
+        for chunk in chunks_at(address, self.planner.settings):
+            received.update(chunk)
+        return received.hexdigest()
+
+
+def folder_at(url: str) -> Path | None:
+    """Find the folder on this machine that a URL names, if it does."""
+    path = path_at(url.partition("#")[0]) if url else None
+    if path is None or not path.is_dir():
+        return None
+    subdirectory = re.search(r"[#&]subdirectory=([^&]*)", url)
+    return path / unquote(subdirectory[1]) if subdirectory else path
+
+
+def wheel_of(line: Line) -> Wheel | None:
+    """Describe the wheel that a line names, with its hash if the line or a local file tells it."""
+    address, _, fragment = without_user_info(line.url or "").partition("#")
+    url = without_secrets(address)
+    wheel = wheel_at(url)
+    if wheel is None:
+        return None
+    stated = re.findall(r"sha256[=:]([0-9a-fA-F]{64})", f"{fragment} {' '.join(line.values('--hash'))}")
+    sha256 = stated[0].lower() if len(set(stated)) == 1 or "sha256=" in fragment else None
+    path = path_at(url)
+    if path and path.is_file() and not sha256:
+        sha256 = file_sha256(path)
+    if url == address:
+        return attrs.evolve(wheel, sha256=sha256)
+    plain, mark, query = address.partition("?")
+    return attrs.evolve(wheel, url=plain, sha256=sha256, signature=mark + query)
+
+
+def _key(package: Package) -> str:
+    return package.line.url or f"{package.name}=={package.version}"
+
+
+def _package_at(line: Line, name: str, source: str, *, is_assumed: bool = False) -> Package:
+    """Describe a source package, with a line that holds it to the commit or the hash that was seen."""
+    url = line.url or ""
+    checkout = _GIT.fullmatch(url)
+    if checkout and source:
+        url = f"git+{checkout['repository']}@{source}{checkout['fragment'] or ''}"
+    elif source and "#" not in url:
+        url += f"#sha256={source}"
+    is_editable = bool(line.values("--editable") and folder_at(url))
+    code = " ".join([*["-e"] * is_editable, url, *(option.text for option in line.hashes)])
+    pinned = attrs.evolve(line, code=code, url=url)
+    return Package(
+        name=name,
+        version=None,
+        line=pinned,
+        source=source,
+        origin=without_secrets(url),
+        is_assumed=is_assumed,
+    )
+
+
+def _source_in(found: Mapping[str, Any]) -> str:
+    if "vcs" in found:
+        return str(found["vcs"]["commit-id"])
+    return str(found.get("archive", {}).get("hashes", {}).get("sha256", ""))
+
+
+def _commit_of(repository: str, revision: str) -> str:
+    """Ask a repository for a branch's or a tag's commit. Nothing where it does not tell."""
+    if _COMMIT.fullmatch(revision):
+        return revision
+    command = ["git", "ls-remote", "--", repository, revision, f"{revision}^{{}}"]
+    try:
+        rows = run(command, {**os.environ, "GIT_TERMINAL_PROMPT": "0"}, _GIT_SECONDS).stdout.splitlines()
+    except OSError:
+        return ""
+    commits = {reference: commit for commit, _, reference in (row.partition("\t") for row in rows)}
+    # An annotated tag has an ID of its own.
+    references = (f"refs/heads/{revision}", f"refs/tags/{revision}^{{}}", f"refs/tags/{revision}", revision)
+    return next((commits[reference] for reference in references if reference in commits), "")
+
+
+def _guessed_name(line: Line) -> str:
+    """Guess a project's name before its build, so that no namesake is taken for a package that needs it."""
+    url = line.url or ""
+    if name := line.name or project_in_repository(url):
+        return name
+    if folder := folder_at(url):
+        stated = _NAME.search(text_if_any(folder / "pyproject.toml") + text_if_any(folder / "setup.py"))
+        if stated:
+            return canonicalize_name(stated[1])
+    checkout = _GIT.fullmatch(url)
+    address = checkout["repository"] if checkout else re.split(r"[#?]", url)[0]
+    stem = re.sub(r"(-\d.*|\.(git|zip|tar\.\w+))$", "", unquote(address).rstrip("/").rpartition("/")[2])
+    return canonicalize_name("-".join(re.findall(r"[A-Za-z0-9]+", stem)) or "unnamed")
