@@ -20,10 +20,10 @@ PIPS = {
     "pip-22.2.2-legacy": ("3.11", "pip==22.2.2"),
     "pip": ("3.12", "pip>=25"),
 }
-# Without the store, the installer brings the stack itself. So it does after any failure of the store.
+# Without the store, uv fetches each wheel itself. So it does after any failure of the store.
 ALONE = " alone"
-WITH_STORE = ["uv", "pip-22.2.2-legacy", "pip"]
-WITHOUT_STORE = ["pip-20.1.1", "uv" + ALONE, "pip" + ALONE]
+WITH_STORE = ["uv", *PIPS]
+WITHOUT_STORE = ["uv" + ALONE, "pip" + ALONE]
 
 LINUX = {"os": "linux", "arch": "x86_64", "glibc": "2.35", "python": "3.11"}
 WORKERS = {
@@ -36,12 +36,18 @@ WORKERS = {
 
 
 def installers(*names, but=None):
-    """The named installers, or else every one, as test parameters. All but uv are marked slow."""
+    """The named installers, or else every one, as test parameters. All but uv wait for a release."""
     return [
-        name if name == "uv" else pytest.param(name, marks=pytest.mark.slow)
+        name if name == "uv" else pytest.param(name, marks=[pytest.mark.slow, pytest.mark.release])
         for name in names or WITH_STORE + WITHOUT_STORE
         if name != but
     ]
+
+
+# For what each pip does in its own way, or is asked to do.
+with_each_installer = pytest.mark.parametrize(
+    "env", ["uv", *(pytest.param(name, marks=pytest.mark.slow) for name in PIPS)], indirect=True
+)
 
 
 def _base_python(installer):

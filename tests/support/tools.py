@@ -68,14 +68,18 @@ def built_once(key, build):
 def installer_environ(index):
     """Variables under which pip and uv know the loopback index and nothing else."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("PIP_", "UV_"))}
+    return {**kept, **installer_variables(index.pypi_url)}
+
+
+def installer_variables(url):
     return {
-        **kept,
         "PIP_CONFIG_FILE": os.devnull,
-        "PIP_INDEX_URL": index.pypi_url,
+        "PIP_INDEX_URL": url,
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "PIP_NO_CACHE_DIR": "1",
         "UV_NO_CONFIG": "1",
-        "UV_DEFAULT_INDEX": index.pypi_url,
+        "UV_DEFAULT_INDEX": url,
+        "UV_HTTP_RETRIES": "0",
         "UV_NO_CACHE": "1",
         "UV_PYTHON_DOWNLOADS": "never",
     }
