@@ -154,8 +154,10 @@ class Resolver:
             command.append(f"--excludes={self._file(map(requirement_line, sorted(problem.excluded)))}")
         if problem.overrides:
             command.append(f"--overrides={self._file(problem.overrides)}")
-        if problem.preferred:
-            command.append(f"--output-file={self._file(problem.preferred)}")
+        # uv prefers the pins that this file holds, and then writes its answer there alone.
+        output = self._file(problem.preferred) if problem.preferred else None
+        if output:
+            command.append(f"--output-file={output}")
         bound = [line for line in problem.lines if line.index and line.installs]
         command.append(
             self._file([*self.indexes.options(), *(line for line in problem.lines if line not in bound)])
@@ -163,7 +165,8 @@ class Resolver:
         if bound:
             command.append(self._project_with(bound))
         environ = {**self.indexes.environ(), **self._variables}
-        return run_uv(command, environ, folder=self.indexes.installer.folder, seconds=seconds)
+        answer = run_uv(command, environ, folder=self.indexes.installer.folder, seconds=seconds)
+        return Path(output).read_text("utf-8") if output else answer
 
     def _file(self, lines: Iterable[Line]) -> str:
         return requirements_file(list(lines), self._scratch)
