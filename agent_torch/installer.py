@@ -65,8 +65,8 @@ class Installer:
         """Whether it must get this line itself, unless there is a wheel."""
         return False
 
-    def with_credentials(self, line: Line) -> Line:
-        """Spell the line as it must be to reach a private repository."""
+    def respelled(self, line: Line) -> Line:
+        """Spell a line with a URL or a path as this installer takes it, such as with its login."""
         return line
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
@@ -88,7 +88,7 @@ class Installer:
         return [self.python, "-m", "pip", "--disable-pip-version-check", action]
 
     def _run(self, lines: Sequence[Line], scratch: Path, flags: Sequence[str]) -> None:
-        lines = [self.with_credentials(line) for line in lines if self.heeds(line)]
+        lines = [self.respelled(line) for line in lines if self.heeds(line)]
         # One hash makes pip demand them all. uv has to be told.
         hashes = ["--require-hashes"] if is_hash_locked(lines) else []
         # uv takes no flag twice.

@@ -59,6 +59,16 @@ def is_installed(package: Package, installed: Packages) -> bool:
     return in_stack(package.name) and present.url is None and present.version == package.version
 
 
+def namesakes(lock: Lock, installed: Packages) -> set[str]:
+    """Name the locked projects that we have installed before, from another file than the lock's."""
+    receipts = {name: package.receipt for name, package in installed.items() if not package.inherited}
+    return {
+        package.name
+        for package in lock.packages
+        if not package.kept and receipts.get(package.name) and not is_installed(package, installed)
+    }
+
+
 def goes_with(package: Installed, torch: Installed) -> bool:
     """Whether a companion was built for this torch."""
     if package.inherited or torch.inherited:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Collection, Sequence
 from urllib.parse import unquote
 
 from agent_torch.environment.site import Environment, Packages
@@ -16,13 +16,13 @@ from agent_torch.model.wheel import Installed
 _SEEDS = ("pip", "setuptools", "wheel", "cython")
 
 
-def given_packages(environment: Environment, *, is_reused: bool) -> Packages:
+def given_packages(environment: Environment, own: Collection[str], *, is_reused: bool) -> Packages:
     """Find the packages that are there on purpose. An earlier task's may be a namesake of the list's."""
     installed = environment.installed
     if not is_reused:
         return installed
     seeds = {name: installed[name] for name in _SEEDS if name in installed and not installed[name].receipt}
-    return {**environment.inherited, **seeds}
+    return {**environment.inherited, **seeds, **{name: installed[name] for name in own if name in installed}}
 
 
 def keepable(

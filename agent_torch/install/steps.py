@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Collection, Iterator, Mapping, Sequence
 
 from agent_torch.environment.site import Environment, Packages
 from agent_torch.facts.stack import XLA, in_stack
+from agent_torch.install.changes import namesakes
 from agent_torch.install.checks import Checker, broken_pins, touched
 from agent_torch.install.keeping import given_packages, keepable
 from agent_torch.install.old_nightlies import with_installable_nightlies
@@ -38,6 +39,7 @@ class Install(contextlib.ExitStack):
     """Call ``lock``, and then ``apply``. It has the environment to itself until it is closed.
 
     is_reused: whether the environment's own packages are what earlier tasks have left, and nobody's choice.
+    own: the projects there that this task's earlier lists have asked for.
     environ: the task's variables, for its source builds and its checks.
     before: what the environment held at the start.
     scratch: a private folder, for stand-ins and for files that may hold credentials.
@@ -51,11 +53,12 @@ class Install(contextlib.ExitStack):
         show: Report,
         *,
         is_reused: bool = False,
+        own: Collection[str] = (),
         environ: Mapping[str, str] = os.environ,
     ) -> None:
         super().__init__()
         self._installer, self._worker, self._settings, self._show = installer, worker, settings, show
-        self._is_reused, self._environ = is_reused, environ
+        self._is_reused, self._own, self._environ = is_reused, own, environ
         self._findings: list[Finding] = []
         self._applier: Applier | None = None
         try:
@@ -72,7 +75,7 @@ class Install(contextlib.ExitStack):
             document, self._worker, self._settings, self.scratch, self._report
         )
         environment = self.environment
-        given = given_packages(environment, is_reused=self._is_reused)
+        given = given_packages(environment, self._own, is_reused=self._is_reused)
         planner = Planner(
             document=document,
             worker=self._worker,
@@ -116,9 +119,12 @@ class Install(contextlib.ExitStack):
         self._finish(lock.plan)
         return lock.plan.with_findings(*self._findings)
 
-    def leave(self) -> None:
-        """Leave a list that needs no torch to the agent, in an environment without damaged packages."""
+    def leave(self, lock: Lock) -> None:
+        """Leave a list that needs no torch to the agent, without what its pip would wrongly keep."""
         self._locker.remember()
+        if self._is_reused:
+            self.environment.find_damage([package.name for package in lock.packages], counts_edits=True)
+            self.environment.damaged |= namesakes(lock, self.environment.installed)
         self.clear_damage()
 
     def clear_damage(self) -> None:

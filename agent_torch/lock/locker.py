@@ -62,7 +62,7 @@ class Locker:
         is_signed = any(has_secrets(without_user_info(url)) for url in indexes.urls)
         self.cache = uv_cache.UvCache(planner.settings, scratch, may_keep=not is_signed)
         self._resolver = Resolver(indexes, [f"--python={installer.python}"], self.cache.folder, scratch)
-        self.sources = Sources(planner, self._resolver, scratch, installer.with_credentials)
+        self.sources = Sources(planner, self._resolver, scratch, installer.respelled)
         self._solver = Solver(
             planner=planner,
             resolver=self._resolver,

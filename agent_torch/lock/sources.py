@@ -69,7 +69,7 @@ class Sources:
     planner: Planner
     resolver: Resolver
     scratch: Path
-    with_credentials: Callable[[Line], Line] = lambda line: line
+    respelled: Callable[[Line], Line] = lambda line: line
     # By ``_key``: the metadata that has come to light, and whether a late build is against torch.
     _known: dict[str, Installed] = attrs.field(factory=dict, init=False)
     _late: dict[str, bool] = attrs.field(factory=dict, init=False)
@@ -180,7 +180,7 @@ class Sources:
                 + mark
                 + fragment
             )
-        return self.with_credentials(attrs.evolve(line, url=url))
+        return self.respelled(attrs.evolve(line, url=url))
 
     def _locate(self, line: Line) -> Package:
         """Learn the name of a folder, a checkout or an archive, and what tells it from any other."""
@@ -199,7 +199,7 @@ class Sources:
             return self._unlocated(line, needs_torch=failure.wants_torch)
         except UvError:
             # The task's installer may get it, and we learn the rest from that.
-            return _package_at(line, _guessed_name(line), "", is_assumed=True)
+            return _package_at(line, guessed_name(line), "", is_assumed=True)
         package = _package_at(line, found["name"], _source_in(found))
         return attrs.evolve(package, version=Version(found["version"]) if "version" in found else None)
 
@@ -208,7 +208,7 @@ class Sources:
         return ["--no-cache"] if has_secrets(without_user_info(url)) else []
 
     def _unlocated(self, line: Line, *, needs_torch: bool) -> Package:
-        package = _package_at(line, _guessed_name(line), self._source_of(line.url or ""), is_assumed=True)
+        package = _package_at(line, guessed_name(line), self._source_of(line.url or ""), is_assumed=True)
         self.learn_late(package, needs_torch=needs_torch)
         return package
 
@@ -300,7 +300,7 @@ def _commit_of(repository: str, revision: str) -> str:
     return next((commits[reference] for reference in references if reference in commits), "")
 
 
-def _guessed_name(line: Line) -> str:
+def guessed_name(line: Line) -> str:
     """Guess a project's name before its build, so that no namesake is taken for a package that needs it."""
     url = line.url or ""
     if name := line.name or project_in_repository(url):

@@ -108,7 +108,7 @@ class AgentInstaller(Installer):
     def builds_itself(self, line: Line) -> bool:
         return line.name in self.late and not line.hashes
 
-    def with_credentials(self, line: Line) -> Line:
+    def respelled(self, line: Line) -> Line:
         """The agent gives its git credentials to the checkouts that its parser can read."""
         if not (line.url and line.url.startswith(("git+https://", "git+ssh://", "git+git://"))):
             return line

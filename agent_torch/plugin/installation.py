@@ -119,7 +119,7 @@ class Installation:
                 plan = install.apply(lock)
             else:
                 plan = lock.plan
-                install.leave()
+                install.leave(lock)
             task.findings += plan.findings
             torch = install.environment.installed.get("torch")
             task.has_leftover_torch = torch is not None and not (torch.inherited or plan.choice)
