@@ -6,17 +6,18 @@ from typing import Iterable, Mapping, Sequence
 
 from packaging.version import Version
 
+from agent_torch.binder import Binder
 from agent_torch.choice.choose import choose, likely_backends, likely_projects
 from agent_torch.index.catalog import Catalog, Lookup
 from agent_torch.inputs.locations import paths_elsewhere
 from agent_torch.inputs.wants import active_lines, needs_torch, request_from
-from agent_torch.model.choice import Build, Request
+from agent_torch.model.choice import Build, Choice, Request
 from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.entry import Action, Entry
 from agent_torch.model.errors import NoBuildError, uninstallable
-from agent_torch.model.findings import Code, Finding, Level, messages
-from agent_torch.model.line import Document, Record, is_hash_locked
+from agent_torch.model.findings import Code, Dropped, Finding, Level, messages
+from agent_torch.model.line import Document, Record
 from agent_torch.model.requires import Need
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend
@@ -25,19 +26,32 @@ from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, storage_findings
 from agent_torch.projects.base import Context, Query
 from agent_torch.requirements.mend import mend, mending_findings
+from agent_torch.requirements.pip_text import demands_hashes, findings_for_pip
+from agent_torch.requirements.recorded_hashes import with_recorded_hashes
 from agent_torch.requirements.substitutions import substitute
 
 MAX_WHEELS_READ = 6
 
 
 def rewrite(record: Record, worker: Worker, settings: Settings, catalog: Catalog | None = None) -> Plan:
-    """Plan a list for a worker, and fail on the findings that the settings forbid.
+    """Plan a list as text for pip, and fail on the findings that the settings forbid.
 
     A ``catalog`` that is shared between rewrites fetches each page once.
     """
-    plan = plan_for(record.for_worker(worker), worker, settings, catalog or Catalog(settings))
+    sources = Binder(worker, settings, may_ask=True)
+    document = sources.for_pip(sources.bound(record.for_worker(worker)))
+    plan = _plan(document, worker, settings, catalog or Catalog(settings))
+    plan = plan.with_findings(*findings_for_pip(plan.document, plan.entries))
     if any(entry.original and entry.original.constraint for entry in plan.changes):
         plan = plan.with_findings(*storage_findings(settings.cache_dir, "constraints"))
+    settings.enforce(plan.findings)
+    return plan
+
+
+def predict(record: Record, worker: Worker, settings: Settings, catalog: Catalog) -> Plan:
+    """Plan an install for a verdict, which contacts no host that only the record names."""
+    document = Binder(worker, settings, may_ask=False).bound(record.for_worker(worker))
+    plan = _plan(document, worker, settings, catalog)
     settings.enforce(plan.findings)
     return plan
 
@@ -60,16 +74,32 @@ def plan_for(
     neighbours: other installed projects, which the result must not disturb.
     from_pypi: whether to choose among PyPI's own builds alone.
     """
+    document = Binder(worker, settings, may_ask=True).bound(document)
+    return _plan(document, worker, settings, catalog, needs, keep, neighbours, from_pypi=from_pypi)
+
+
+def _plan(
+    document: Document,
+    worker: Worker,
+    settings: Settings,
+    catalog: Catalog,
+    needs: Sequence[Need] = (),
+    keep: Mapping[str, Installed] | None = None,
+    neighbours: Iterable[str] = (),
+    *,
+    from_pypi: bool = False,
+) -> Plan:
+    _refuse_if_excluded(document)
     lines = document.flattened()
     active = active_lines(lines, worker)
     mends = mend(active, worker) if settings.mend else {}
     active = list(filter(None, (mends[line].line if line in mends else line for line in active)))
     request, findings = request_from(
-        active, settings, needs, hash_locked=is_hash_locked(lines), recorded=document.recorded
+        active, settings, needs, hash_locked=demands_hashes(document), recorded=document.recorded
     )
     findings += document.findings
 
-    finder = CatalogFinder(catalog, settings)
+    finder = CatalogFinder(catalog, worker, settings)
     query = Query(
         request=request,
         worker=worker,
@@ -81,8 +111,11 @@ def plan_for(
     is_pinned = request.torch.pin is not None
     try:
         choice = choose(query, from_pypi=from_pypi) if needs_torch(request) else None
+        choice = choice and with_recorded_hashes(query, choice)
         entries = substitute(Context(query, choice, active), lines, mends)
         _refuse_obstacles(entries, worker)
+        if document.is_declared:
+            _refuse_drops(entries, choice, worker)
     except NoBuildError as refusal:
         noted = _with_warnings(refusal, [*findings, *finder.findings(is_pinned=is_pinned)])
         noted.asked = (document, needs)
@@ -106,7 +139,9 @@ def plan_for(
 
 def query_for(request: Request, worker: Worker, settings: Settings, catalog: Catalog) -> Query:
     """A question to the choice that no list has asked, such as which releases run."""
-    query = Query(request=request, worker=worker, settings=settings, finder=CatalogFinder(catalog, settings))
+    query = Query(
+        request=request, worker=worker, settings=settings, finder=CatalogFinder(catalog, worker, settings)
+    )
     query.finder.expect(likely_projects(query), likely_backends(query))
     return query
 
@@ -121,6 +156,26 @@ def _refuse_obstacles(entries: Sequence[Entry], worker: Worker) -> None:
         )
 
 
+def _refuse_drops(entries: Sequence[Entry], choice: Choice | None, worker: Worker) -> None:
+    """Refuse where a package that the project declares would be left out."""
+    findings = [*(choice.findings if choice else ()), *(entry.finding for entry in entries)]
+    obstacles = {each.name: each.obstacle for each in findings if isinstance(each, Dropped)}
+    lines = [entry.original for entry in entries if entry.original and entry.applies]
+    if dropped := [line for line in lines if line.installs and line.name in obstacles]:
+        raise uninstallable(
+            worker,
+            [f"{line.cited}: {obstacles[line.name or '']}" for line in dropped],
+            "use another kind of worker, or move what the project can do without into an extra",
+        )
+
+
+def _refuse_if_excluded(document: Document) -> None:
+    if exclusion := document.exclusion:
+        refusal = NoBuildError(exclusion.reason, exclusion.hint)
+        refusal.causes = (exclusion.cause,)
+        raise refusal
+
+
 def _with_warnings(refusal: NoBuildError, findings: Sequence[Finding]) -> NoBuildError:
     """Add the warnings to a refusal: an outage or an unreadable line may be the real reason."""
     notes = "".join(f"\n  note: {warning}" for warning in dict.fromkeys(messages(findings, Level.WARNING)))
@@ -130,7 +185,7 @@ def _with_warnings(refusal: NoBuildError, findings: Sequence[Finding]) -> NoBuil
 
 
 class CatalogFinder:
-    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+    def __init__(self, catalog: Catalog, worker: Worker, settings: Settings) -> None:
         self._catalog = catalog
         self._projects: Sequence[str] = ("torch",)
         self._backends: Sequence[Backend] = ()
@@ -145,6 +200,7 @@ class CatalogFinder:
         self._read: set[Wheel] = set()
         self._outages: dict[str, None] = {}
         self.yanked = catalog.yanked
+        self.holds_private_packages = Binder(worker, settings, may_ask=False).holds_private_packages
 
     @property
     def complete_through(self) -> Version:

@@ -17,7 +17,7 @@ LAYERS = (
     ("inputs",),
     ("index", "downloads", "worker", "server", "projects"),
     ("choice", "requirements", "doctor"),
-    ("plan",),
+    ("plan", "binder"),
     ("pipeline", "installer"),
     ("lock",),
     ("install",),

@@ -81,6 +81,11 @@ def known_wheels(name: str, version: Version) -> list[Wheel]:
     return [wheel for wheel in wheels if wheel and wheel.version == version]
 
 
+def is_copied_from_pypi(name: str | None) -> bool:
+    """Whether PyTorch's index is known to hold a copy of this project of PyPI's."""
+    return name in read_facts("releases")["copied_from_pypi"]
+
+
 def _takes_packages(version: Version, backend: Backend, worker: Worker) -> bool:
     """Whether a build needs more than every build does. ROCm and the index's tritons are picks already."""
     if backend.kind != "cuda":

@@ -106,7 +106,7 @@ def build_matrix(
 def answer_for(record: Record, kind: Kind, settings: Settings, catalog: Catalog) -> Answer:
     """Plan the list for one kind of worker. Raises InputError: an unreadable line is no worker's fault."""
     try:
-        plan = pipeline.rewrite(record, kind.worker, kind.settings(settings), catalog)
+        plan = pipeline.predict(record, kind.worker, kind.settings(settings), catalog)
     except (NoBuildError, CheckError) as refusal:
         return refusal
     return _on(kind, plan)

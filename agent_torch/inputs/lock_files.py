@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import collections
+import os
 import re
 from pathlib import Path
-from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
-from urllib.parse import quote
+from typing import Collection, Iterable, Mapping, Sequence
 
 import attrs
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from agent_torch.compat.tags import best_or_none
-from agent_torch.facts.dependencies import known_wheels
-from agent_torch.facts.stack import EXTENSIONS, FAMILY, in_stack
+from agent_torch.facts.stack import EXTENSIONS, in_stack
 from agent_torch.inputs.project_lines import (
+    index_address,
     named_line,
-    python_mismatch,
+    python_exclusion,
     source_line,
-    torch_index_backend,
     torch_left_out,
 )
 from agent_torch.inputs.sections import Section
 from agent_torch.model.errors import InputError
-from agent_torch.model.findings import Code, Finding, abridged
-from agent_torch.model.line import Document, Line, Option, hash_options, option_line
+from agent_torch.model.findings import Code, abridged
+from agent_torch.model.line import Document, Exclusion, Line, LockedFile, hash_options
 from agent_torch.model.requires import applies
 from agent_torch.model.wheel import wheel_at
 from agent_torch.model.worker import Worker
 
+# PyPI names a file's folder after its BLAKE2 digest, and its mirrors keep that.
+_FILE_OF_PYPI = re.compile(r"/packages/[0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{60}/")
 _CLAUSES_ON_SETS = (
     re.compile(r"""\b(?P<variable>extra)\s*(?P<operator>[=!]=)\s*['"](?P<name>[\w.-]*)['"]"""),
     re.compile(
@@ -40,7 +41,10 @@ _CLAUSES_ON_SETS = (
 
 @attrs.frozen
 class Selection:
-    """The extras and groups to install, beside or instead of a project's defaults."""
+    """The extras and groups to install, beside or instead of a project's defaults.
+
+    project: whether a lock's project is installed too, if it is a package.
+    """
 
     extras: frozenset[str] = frozenset()
     groups: frozenset[str] = frozenset()
@@ -48,7 +52,7 @@ class Selection:
     all_extras: bool = False
     all_groups: bool = False
     default_groups: bool = True
-    all_members: bool = False
+    project: bool = True
 
     def extras_of(self, declared: Iterable[str]) -> set[str]:
         return {name for name in declared if self.all_extras or canonicalize_name(name) in self.extras}
@@ -61,18 +65,6 @@ class Selection:
             if self.all_groups or canonicalize_name(name) in wanted
             if canonicalize_name(name) not in self.without_groups
         }
-
-
-class LockedFile(NamedTuple):
-    """``place`` is a URL, a path or only a name; ``sha256`` is empty where the lock has none."""
-
-    place: str
-    sha256: str = ""
-
-    @classmethod
-    def of(cls, place: str, digest: str) -> LockedFile:
-        sha256 = re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", digest.lower())
-        return cls(place, sha256[1] if sha256 else "")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -110,6 +102,7 @@ class LockFile:
     python: the range of Pythons that it was locked for.
     platforms: the markers of the environments that it was locked for, if not for all.
     side_indexes: registries that the project names beside its main one.
+    project: the locked project itself, if its tool would install it.
     """
 
     def __init__(self, table: Section, folder: Path | None, selection: Selection) -> None:
@@ -120,69 +113,74 @@ class LockFile:
         self.python = ""
         self.platforms: Sequence[str] = ()
         self.side_indexes: set[str] = set()
+        self.project: LockedPackage | None = None
 
     def select(self, worker: Worker) -> Selected:
         raise NotImplementedError
 
-    def python_findings(self, worker: Worker) -> Iterator[Finding]:
-        return python_mismatch(self.origin, self.python, worker)
+    def python_exclusion(self, worker: Worker) -> Exclusion | None:
+        return python_exclusion(self.origin, self.python, [self.python], worker)
 
     def for_worker(self, worker: Worker) -> Document:
+        if exclusion := self.python_exclusion(worker) or self._platform_exclusion(worker):
+            return Document(origin=self.origin, exclusion=exclusion)
         selected, main = self.select(worker), self._main_index()
-        packages = sorted(selected, key=lambda package: package.name)
         lines = [
-            attrs.evolve(self._line(package, main, worker), via=tuple(dict.fromkeys(selected[package])))
-            for package in packages
+            self._located(self._line(package, main, worker), via=selected[package])
+            for package in sorted(selected, key=lambda package: package.name)
         ]
         left_out = list(torch_left_out(self.origin, [each.name for each in self.packages], lines))
-        findings = [*self.python_findings(worker), *self._platform_findings(worker), *left_out]
-        lines = [*self._index_options(packages, main), *self._evenly_hashed(lines, findings)]
+        findings, project = [*left_out], None
+        if self.project and self.selection.project:
+            if self.folder and _holds_a_project(self.folder):
+                project = self._located(self._line(self.project, main, worker))
+            else:
+                lack = f"{self.project.name} itself is left out: its code is not beside {self.origin}"
+                findings.append(Code.LINE_UNCHECKED.note(lack))
         return Document(
-            lines=tuple(attrs.evolve(line, text=line.code, location=self.origin) for line in lines),
+            lines=(*lines, project) if project else tuple(lines),
             origin=self.origin,
             findings=tuple(findings),
             is_closed=True,
+            is_declared=True,
             hides_torch=bool(left_out),
+            project=project,
         )
 
-    def _platform_findings(self, worker: Worker) -> Iterator[Finding]:
-        if self.platforms and not any(marker_holds(each, worker, self.origin) for each in self.platforms):
-            locked = f"{self.origin} is locked only for {abridged(self.platforms)}"
-            yield Code.CONFLICT.warning(f"{locked}, and may lack what this worker needs")
+    def _located(self, line: Line, via: Sequence[str] = ()) -> Line:
+        return attrs.evolve(line, text=line.code, location=self.origin, via=tuple(dict.fromkeys(via)))
+
+    def _platform_exclusion(self, worker: Worker) -> Exclusion | None:
+        if not self.platforms or any(marker_holds(each, worker, self.origin) for each in self.platforms):
+            return None
+        reason = f"{self.origin} is locked only for {abridged(self.platforms)}"
+        return Exclusion("platform", reason, "lock the project for this kind of worker too")
 
     def _main_index(self) -> str:
-        """The registry that the worker's own index stands in for: that of most packages."""
+        """Find the registry that may be PyPI or a proxy: of those with such a name, the most used."""
         indexes = (package.index for package in self.packages if not package.source)
         counts = collections.Counter(
-            index for index in indexes if not (torch_index_backend(index) or index in self.side_indexes)
+            index for index in indexes if index.endswith("simple") and index not in self.side_indexes
         )
         return max(counts, key=counts.__getitem__, default="")
 
     def _line(self, package: LockedPackage, main: str, worker: Worker) -> Line:
+        hashes = hash_options(dict.fromkeys(file.sha256 for file in package.files if file.sha256))
         if package.source:
-            hashes = hash_options(file.sha256 for file in package.files if file.sha256)
             return source_line(
                 package.name, package.source, self.folder, editable=package.editable, options=hashes
             )
 
-        file, version = package.file_for(worker), self._version(package)
-        digests = [each.sha256 for each in package.files if each.sha256]
-        if backend := torch_index_backend(package.index):
-            if package.name in FAMILY and not version.local:
-                version = Version(f"{version}+{backend}")
-            # That index gives no hash for many of its copies of PyPI's files, and its triton has other bytes.
-            digests += [wheel.sha256 for wheel in known_wheels(package.name, version) if wheel.sha256]
-        elif package.index != main and file and "/" in file.place:
-            return source_line(
-                package.name, file.place, self.folder, options=hash_options(filter(None, [file.sha256]))
-            )
-
-        line = named_line(
-            package.name, f"=={version}", self.origin, options=hash_options(dict.fromkeys(digests))
+        version, file = self._version(package), package.file_for(worker)
+        is_public = package.index in ("", main) and _is_public(package, version)
+        if file and file.is_placed:
+            file = file._replace(place=source_line(package.name, file.place, self.folder).url or "")
+        return attrs.evolve(
+            named_line(package.name, f"=={version}", self.origin, options=hashes),
+            index="" if is_public else index_address(package.index, self.folder),
+            file=file,
+            obstacle="none of its locked files is for this worker" if package.files and not file else "",
         )
-        if package.files and not file:
-            return attrs.evolve(line, obstacle="none of its locked files is for this worker")
-        return line
 
     def _version(self, package: LockedPackage) -> Version:
         try:
@@ -191,23 +189,31 @@ class LockFile:
             message = f"{self.origin}: {package.name[:80]} has no valid version"
             raise InputError(message, "lock the project again") from None
 
-    def _index_options(self, packages: Sequence[LockedPackage], main: str) -> Iterator[Line]:
-        """Name the other registries, where the lock does not tell the addresses of their files."""
-        unplaced = (each for each in packages if not any("/" in file.place for file in each.files))
-        for index in dict.fromkeys(each.index for each in unplaced if not each.source):
-            if index not in ("", main) and not torch_index_backend(index):
-                yield option_line(Option("--extra-index-url", quote(index, safe=":/@%?=&+${}")))
 
-    def _evenly_hashed(self, lines: list[Line], findings: list[Finding]) -> list[Line]:
-        """Installers take hashes for all lines or for none. The stack's are looked up where they lack."""
-        unhashed = [line.name or line.code for line in lines if not line.hashes]
-        bare = [name for name in unhashed if name in EXTENSIONS or not in_stack(name)]
-        if not bare:
-            return lines
-        if any(line.hashes for line in lines):
-            cause = f"{self.origin} has no hash for {abridged(bare)}"
-            findings.append(Code.LINE_UNCHECKED.note(f"{cause}, and installers take hashes for all or none"))
-        return [line.without_hashes() for line in lines]
+def _holds_a_project(folder: Path) -> bool:
+    """Whether there is something to build. An image's first layer often gets the two TOML files alone."""
+    if not (folder / "pyproject.toml").is_file():
+        return False
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return any(path.suffix == ".py" or _is_a_source_folder(path) for path in visible)
+
+
+def _is_a_source_folder(path: Path) -> bool:
+    return os.path.isdir(path) and not os.path.exists(path / "pyvenv.cfg")
+
+
+def is_pypis(file: LockedFile) -> bool:
+    return _FILE_OF_PYPI.search(file.place) is not None
+
+
+def _is_public(package: LockedPackage, version: Version) -> bool:
+    """Whether a package of the main registry is PyPI's, so that the worker's own index may stand in."""
+    if any(map(is_pypis, package.files)):
+        return True
+    # A proxy files packages in its own way. Its torch must still give way to the worker's build.
+    if package.name in EXTENSIONS:
+        return not any(file.place.endswith(".whl") for file in package.files)
+    return in_stack(package.name) and version.local is None
 
 
 def marker_holds(marker: str, worker: Worker, origin: str, **chosen: Collection[str]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
@@ -10,18 +11,11 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.inputs import poetry_project
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.lock_files import (
-    LockedFile,
-    LockedPackage,
-    LockFile,
-    Selected,
-    Selection,
-    marker_holds,
-)
+from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selected, Selection, marker_holds
 from agent_torch.inputs.project_lines import checkout_url, with_subdirectory
 from agent_torch.inputs.pyproject import PyProject
 from agent_torch.inputs.sections import Section, project_beside
-from agent_torch.model.findings import Finding
+from agent_torch.model.line import Exclusion, LockedFile
 from agent_torch.model.worker import Worker
 
 
@@ -56,9 +50,21 @@ class PoetryLock(LockFile):
             for source in self._poetry.tables("source")
             if source.text("priority") in ("explicit", "supplemental", "secondary")
         }
+        name = canonicalize_name(self._project.table("project").text("name") or self._poetry.text("name"))
+        if self._is_a_package(name):
+            self.project = LockedPackage(name=name, source=".", editable=True)
 
-    def python_findings(self, worker: Worker) -> Iterator[Finding]:
-        return poetry_project.python_mismatch_of(self._metadata, "python-versions", worker)
+    def python_exclusion(self, worker: Worker) -> Exclusion | None:
+        return poetry_project.python_exclusion_in(self._metadata, "python-versions", worker)
+
+    def _is_a_package(self, name: str) -> bool:
+        """Whether Poetry would install the project. Many have no code under their name, and are only run."""
+        is_switched_off = "package-mode" in self._poetry and not self._poetry.flag("package-mode")
+        if is_switched_off or not (name and self.folder):
+            return False
+        module = name.replace("-", "_")
+        places = (module, f"{module}.py", f"src/{module}", f"src/{module}.py")
+        return "packages" in self._poetry or any(os.path.exists(self.folder / place) for place in places)
 
     def select(self, worker: Worker) -> Selected:
         if not all("groups" in entry for entry in self._entries.values()):
@@ -108,10 +114,8 @@ class PoetryLock(LockFile):
     def _root_edges(self) -> Iterator[_Edge]:
         """The project's dependencies; without its file, the packages that no other needs."""
         if self._poetry or "project" in self._project:
-            for line, index in PyProject(self._project, self.folder, self.selection).dependencies():
-                yield _Edge(
-                    line.name or "", line.versions, line.extras, line.marker, line.url or index.rstrip("/")
-                )
+            for line in PyProject(self._project, self.folder, self.selection).dependencies():
+                yield _Edge(line.name or "", line.versions, line.extras, line.marker, line.url or line.index)
             return
         needed = {edge.name for package in self.packages for edge in self._edges_of(package, None)}
         for package, entry in self._entries.items():

@@ -9,8 +9,8 @@ from typing import Iterator
 from packaging.utils import canonicalize_name
 
 from agent_torch.inputs.project_lines import (
-    for_another_python,
     named_line,
+    python_exclusion,
     source_in,
     source_line,
     with_marker,
@@ -18,8 +18,7 @@ from agent_torch.inputs.project_lines import (
 from agent_torch.inputs.sections import Section
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
-from agent_torch.model.findings import Finding
-from agent_torch.model.line import Line
+from agent_torch.model.line import Exclusion, Line
 from agent_torch.model.versions import parse_versions
 from agent_torch.model.worker import Worker
 
@@ -79,9 +78,9 @@ def allows(constraint: str, version: str, origin: str) -> bool:
         return False
 
 
-def python_mismatch_of(table: Section, key: str, worker: Worker) -> Iterator[Finding]:
-    if not allows(table.text(key), worker.python_version, table.origin):
-        yield for_another_python(table.origin, table.text(key), worker)
+def python_exclusion_in(table: Section, key: str, worker: Worker) -> Exclusion | None:
+    choices = [pep440(choice, table.origin) for choice in _choices(table.text(key))]
+    return python_exclusion(table.origin, table.text(key), choices or [""], worker)
 
 
 def _choices(constraint: str) -> list[str]:

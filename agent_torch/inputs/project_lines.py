@@ -9,6 +9,7 @@ from typing import Iterable, Iterator, Sequence
 from urllib.parse import quote
 
 import attrs
+from packaging.specifiers import SpecifierSet
 
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import path_at
@@ -16,8 +17,8 @@ from agent_torch.inputs.sections import Section
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, Finding
-from agent_torch.model.line import Line, Option, requirement_line
-from agent_torch.model.versions import Backend, backend_named, parse_versions
+from agent_torch.model.line import Exclusion, Line, Option, requirement_line
+from agent_torch.model.versions import overlap, parse_versions
 from agent_torch.model.worker import Worker
 
 _NAME = re.compile(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", re.ASCII)
@@ -97,25 +98,29 @@ def with_marker(line: Line, *markers: str) -> Line:
     return requirement_line(line.name or "", line.versions, url=line.url, extras=line.extras, marker=marker)
 
 
-def torch_index_backend(url: str) -> Backend | None:
-    """The back end of a folder of the PyTorch index or of a mirror, such as ``.../whl/cu128``."""
-    folder = url.rstrip("/").rpartition("/")[2]
-    backend = backend_named(folder)
-    return backend if backend and str(backend) == folder and re.search("torch|/whl/", url) else None
+def index_address(index: str, folder: Path | None) -> str:
+    """An index or a find-links page as one word. A project may name it by a path."""
+    path = path_at(index) if index and "${" not in index else None
+    if path is not None:
+        return Path(os.path.abspath((folder or Path()) / path)).as_uri()
+    return quote(index.rstrip("/"), safe=":/@%?=&+${}[]~!*,")
 
 
-def python_mismatch(origin: str, required: str, worker: Worker) -> Iterator[Finding]:
+def python_exclusion(origin: str, required: str, choices: Sequence[str], worker: Worker) -> Exclusion | None:
+    """Why the worker's Python is in none of a record's ranges. ``required`` is how the record spells them."""
     try:
-        versions = parse_versions(required).specifier
+        ranges = [parse_versions(choice).specifier for choice in choices]
     except ValueError:
-        yield Code.LINE_UNCHECKED.note(f"{origin}: its range of Pythons, `{required[:80]}`, is not checked")
-        return
-    if not versions.contains(worker.python_version):
-        yield for_another_python(origin, required, worker)
-
-
-def for_another_python(origin: str, required: str, worker: Worker) -> Finding:
-    return Code.CONFLICT.warning(f"{origin} is for Python {required}, and this worker has {worker.python}")
+        raise InputError(
+            f"{origin}: cannot read its range of Pythons, `{required[:80]}`", "write it like `>=3.10`"
+        ) from None
+    # A description may leave the patch release open.
+    is_exact = worker.python == worker.python_version
+    own = SpecifierSet(f"=={worker.python}" if is_exact else f"=={worker.python}.*")
+    if any(overlap(own, versions) for versions in ranges):
+        return None
+    reason = f"{origin} is for Python {required}, and this worker has {worker.python}"
+    return Exclusion("python", reason, "run it with such a Python, or widen the project's range")
 
 
 def torch_left_out(origin: str, declared: Iterable[str | None], lines: Sequence[Line]) -> Iterator[Finding]:

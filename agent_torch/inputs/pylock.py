@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Sequence
+from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
 
-from agent_torch.inputs.lock_files import (
-    LockedFile,
-    LockedPackage,
-    LockFile,
-    Selected,
-    Selection,
-    marker_holds,
-)
-from agent_torch.inputs.project_lines import checkout_url, torch_index_backend, with_subdirectory
+from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selected, Selection, is_pypis, marker_holds
+from agent_torch.inputs.project_lines import checkout_url, with_subdirectory
 from agent_torch.inputs.sections import Section
+from agent_torch.model.line import LockedFile
+from agent_torch.model.wheel import wheel_at
 from agent_torch.model.worker import Worker
 
 
@@ -32,6 +29,7 @@ class PyLock(LockFile):
         self.packages = list(self._entries)
         self.python = table.text("requires-python")
         self.platforms = table.texts("environments")
+        self.project = next((package for package in self.packages if package.source == "."), None)
 
     def select(self, worker: Worker) -> Selected:
         needed_by: dict[LockedPackage, list[str]] = {}
@@ -57,8 +55,8 @@ def _package(entry: Section) -> LockedPackage:
         source = with_subdirectory(_file(archive).place, archive.text("subdirectory"))
     return LockedPackage(
         name=canonicalize_name(entry.text("name")),
-        version=entry.text("version"),
-        index=entry.text("index").rstrip("/") or _torch_folder(files),
+        version=entry.text("version") or _version_of(files),
+        index=entry.text("index").rstrip("/") or _folder_of(files),
         source=source,
         editable=directory.flag("editable"),
         files=files,
@@ -66,10 +64,22 @@ def _package(entry: Section) -> LockedPackage:
 
 
 def _file(entry: Section) -> LockedFile:
-    return LockedFile.of(entry.text("url") or entry.text("path"), entry.table("hashes").text("sha256"))
+    path = entry.text("path")
+    place = entry.text("url") or (path if "/" in path else f"./{path}")
+    return LockedFile.of(place, entry.table("hashes").text("sha256"))
 
 
-def _torch_folder(files: Sequence[LockedFile]) -> str:
-    """pip writes no ``index``, but a file's folder on the PyTorch index tells it too."""
-    folders = (file.place.rpartition("/")[0] for file in files)
-    return next(filter(torch_index_backend, folders), "")
+def _folder_of(files: Sequence[LockedFile]) -> str:
+    """What stands for the ``index``, which is optional: the folder of the files, unless they are PyPI's."""
+    if not files or is_pypis(files[0]):
+        return ""
+    return files[0].place.partition("?")[0].rpartition("/")[0]
+
+
+def _version_of(files: Sequence[LockedFile]) -> str:
+    for file in files:
+        if wheel := wheel_at(file.place):
+            return str(wheel.version)
+        if sdist := re.search(r"-(\d[^-/]*)\.(?:tar\.gz|zip)$", unquote(file.place)):
+            return sdist[1]
+    return ""

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import glob
-import os
-import re
 import shlex
 from pathlib import Path
 from typing import Iterable, Iterator, NamedTuple, Sequence
@@ -17,19 +14,19 @@ from agent_torch.inputs import poetry_project
 from agent_torch.inputs.locations import LOCK_FILES
 from agent_torch.inputs.lock_files import Selection
 from agent_torch.inputs.project_lines import (
-    python_mismatch,
+    python_exclusion,
     read_requirement,
     source_in,
     source_line,
-    torch_index_backend,
     torch_left_out,
     with_marker,
 )
+from agent_torch.inputs.project_sources import ProjectIndexes, Workspace
 from agent_torch.inputs.requirements_txt import read_requirements_txt
-from agent_torch.inputs.sections import Section, project_beside
+from agent_torch.inputs.sections import Section
 from agent_torch.model.errors import InputError
-from agent_torch.model.findings import Code, Finding
-from agent_torch.model.line import Document, Line, Option, option_line, requirement_line
+from agent_torch.model.findings import Code, Finding, abridged
+from agent_torch.model.line import Document, Exclusion, Line, Option, option_line, requirement_line
 from agent_torch.model.requires import applies
 from agent_torch.model.worker import Worker
 
@@ -53,6 +50,8 @@ class PyProject:
         self._project = table.table("project")
         self._uv, self._poetry = table.table("tool", "uv"), table.table("tool", "poetry")
         self._name = canonicalize_name(self._project.text("name"))
+        self._workspace = Workspace.around(table, folder)
+        self._indexes = ProjectIndexes(table, folder, self._workspace)
         self._is_pixis = bool(table.table("tool", "pixi"))
         if self._is_pixis and not self._project.items("dependencies"):
             raise InputError(
@@ -61,57 +60,65 @@ class PyProject:
             )
 
     def for_worker(self, worker: Worker) -> Document:
-        lines, indexes = [], []
-        for line, index in self.dependencies():
-            if applies(line.marker, worker) is not False:
-                lines.append(attrs.evolve(line, marker="") if line.values("--editable") else line)
-                indexes.append(index)
-        # A torch index tells the recorded build, and is not written out.
-        backends = [torch_index_backend(index) for line, index in zip(lines, indexes) if line.name in FAMILY]
-        backends += map(torch_index_backend, self._general_indexes())
-        others = [
-            index
-            for index in (*indexes, *self._general_indexes())
-            if index and not torch_index_backend(index)
-        ]
-        options = [
-            option_line(Option("--extra-index-url", "".join(index.split())))
-            for index in dict.fromkeys(others)
-        ]
-        options += [
-            option_line(Option("--find-links", "".join(page.split())))
-            for page in self._uv.texts("find-links")
-        ]
-
-        located = [
-            attrs.evolve(line, text=line.code, location=self.origin) for line in (*options, *_merged(lines))
-        ]
+        lines = self._applying(self.dependencies(), worker)
         included = self._dynamic()
         left_out = list(self._left_out([*lines, *included.flattened()]))
+        own, includes = [*self._indexes.option_lines(), *_merged(lines)], dict(included.includes)
+        own = list(map(self._located, own))
+        if constraints := self._applying(self._constraints({line.name for line in lines}), worker):
+            option = self._located(option_line(Option("--constraint", self.origin)))
+            own.append(option)
+            includes[option] = Document(lines=tuple(map(self._located, constraints)), origin=self.origin)
         return attrs.evolve(
             included,
-            lines=(*dict.fromkeys(located), *included.lines),
-            recorded=next(filter(None, backends), None),
-            findings=(*included.findings, *left_out, *self._findings(worker)),
+            lines=(*dict.fromkeys(own), *included.lines),
+            includes=includes,
+            findings=(*included.findings, *left_out, *self._findings()),
+            is_declared=True,
             hides_torch=bool(left_out),
+            first_indexes=self._indexes.first,
+            exclusion=self._exclusion(worker),
         )
 
-    def dependencies(self) -> Iterator[tuple[Line, str]]:
-        """Each requirement, with the index that the project assigns to it."""
-        overrides, constraints = self._of_uv("override-dependencies"), self._of_uv("constraint-dependencies")
+    def dependencies(self) -> Iterator[Line]:
+        """Each requirement, with the source that the project assigns to it."""
         lines = list(self._standard())
         # A project that limits torch uses it, if only through another package.
         names = {line.name for line in lines}.union(FAMILY)
-        lines += [line for line in (*constraints, *overrides) if line.name in names]
+        lines += [line for line in self._limits() if line.name in names]
+        excluded = self._excluded()
+        yield from self._overridden(line for line in lines if line.name not in excluded)
+        yield from self._of_poetry()
+
+    def _constraints(self, listed: set[str | None]) -> Iterator[Line]:
+        """uv's limits on the packages that the project does not list itself."""
+        others = (line for line in self._limits() if line.name not in listed and line.name not in FAMILY)
+        return (attrs.evolve(line, constraint=True) for line in self._overridden(others))
+
+    def _overridden(self, lines: Iterable[Line]) -> Iterator[Line]:
+        overrides = self._of_uv("override-dependencies")
         for line in lines:
             for overruled in [each for each in overrides if each.name == line.name] or [line]:
                 yield from self._with_sources(overruled)
-        yield from self._of_poetry()
+
+    def _limits(self) -> list[Line]:
+        return [*self._of_uv("constraint-dependencies"), *self._of_uv("override-dependencies")]
+
+    def _excluded(self) -> list[str]:
+        return list(map(canonicalize_name, self._workspace.settings.texts("exclude-dependencies")))
 
     def _of_uv(self, key: str) -> list[Line]:
-        return [read_requirement(text, self.origin) for text in self._uv.texts(key)]
+        return [read_requirement(text, self.origin) for text in self._workspace.settings.texts(key)]
+
+    def _applying(self, lines: Iterable[Line], worker: Worker) -> list[Line]:
+        here = (line for line in lines if applies(line.marker, worker) is not False)
+        return [attrs.evolve(line, marker="") if line.values("--editable") else line for line in here]
+
+    def _located(self, line: Line) -> Line:
+        return attrs.evolve(line, text=line.code, location=self.origin)
 
     def _standard(self) -> Iterator[Line]:
+        """The lines of the chosen lists. ``via`` has the extra or group, since a source may be for one."""
         extras, groups = self._project.table("optional-dependencies"), self._table.table("dependency-groups")
         waiting = [_List(self._project, "dependencies")]
         waiting += [_List(extras, name) for name in sorted(self._selection.extras_of(extras))]
@@ -128,7 +135,8 @@ class PyProject:
                     both = markers.union(filter(None, [line.marker]))
                     further = [_List(extras, name, both) for name in _spellings(extras, line.extras)]
                 else:
-                    yield with_marker(line, *sorted(markers)) if markers else line
+                    marked = with_marker(line, *sorted(markers)) if markers else line
+                    yield attrs.evolve(marked, via=(canonicalize_name(key),))
                     continue
                 waiting += [each for each in further if each not in waiting]
             if len(waiting) > _MAX_LISTS:
@@ -146,43 +154,41 @@ class PyProject:
             defaults = ["dev"]
         return self._selection.groups_of(groups, groups if defaults == ["all"] else defaults)
 
-    def _with_sources(self, line: Line) -> Iterator[tuple[Line, str]]:
-        name, sources = line.name or "", self._uv.table("sources")
-        specs = [spec for key in _spellings(sources, [name]) for spec in sources.tables(key)]
-        specs = [spec for spec in specs if not ("extra" in spec or "group" in spec)]
+    def _with_sources(self, line: Line) -> Iterator[Line]:
+        name = line.name or ""
+        specs, folder = self._uv_specs(name)
+        specs = [spec for spec in specs if _is_for(spec, line)]
         specs += filter(source_in, self._poetry_specs(name))
         for spec in specs:
-            index = self._index_named(spec.text("index"))
-            yield with_marker(self._from_source(line, spec), line.marker, spec.text("marker")), index
+            sourced = with_marker(self._from_source(line, spec, folder), line.marker, spec.text("marker"))
+            yield attrs.evolve(sourced, index=self._indexes.assigned(name, spec.text("index")))
         # On any other platform, and without a source, the line holds as it is. `_merged` drops the repeat.
         if all(spec.text("marker") for spec in specs):
-            yield line, self._poetry_index(name)
+            for spec in (spec for spec in self._poetry_specs(name) if spec.text("source")):
+                index = self._indexes.assigned(name, spec.text("source"))
+                yield attrs.evolve(with_marker(line, poetry_project.marker_of(spec)), index=index)
+            yield attrs.evolve(line, via=())
 
-    def _from_source(self, line: Line, spec: Section) -> Line:
-        name = line.name or ""
-        source = self._member(name) if spec.flag("workspace") else source_in(spec)
+    def _uv_specs(self, name: str) -> tuple[list[Section], Path | None]:
+        """uv's sources for a package, and where their paths start. The workspace's hold for its members."""
+        for settings, folder in (
+            (self._uv, self._folder),
+            (self._workspace.settings, self._workspace.folder),
+        ):
+            sources = settings.table("sources")
+            if keys := _spellings(sources, [name]):
+                return [spec for key in keys for spec in sources.tables(key)], folder
+        return [], self._folder
+
+    def _from_source(self, line: Line, spec: Section, folder: Path | None) -> Line:
+        name, is_member = line.name or "", spec.flag("workspace")
+        source = self._workspace.member(name) if is_member else source_in(spec)
         if not source:
             return requirement_line(name, line.versions, extras=line.extras)
-        is_editable = spec.flag("editable") or spec.flag("develop")
-        return source_line(name, source, self._folder, editable=is_editable, extras=line.extras)
+        is_editable = spec.flag("editable") if "editable" in spec else is_member or spec.flag("develop")
+        return source_line(name, source, folder, editable=is_editable, extras=line.extras)
 
-    def _member(self, name: str) -> str:
-        """The folder of another project of the workspace."""
-        patterns = [
-            each
-            for each in self._uv.table("workspace").texts("members")
-            if re.fullmatch(r"\w[\w./*-]*", each)
-        ]
-        for folder in (
-            found for pattern in patterns for found in glob.glob(os.path.join(self._folder or "", pattern))
-        ):
-            if canonicalize_name(project_beside(Path(folder)).table("project").text("name")) == name:
-                return os.path.abspath(folder)
-        raise InputError(
-            f"{self.origin}: no member of its workspace is {name}", "give the workspace's uv.lock instead"
-        )
-
-    def _of_poetry(self) -> Iterator[tuple[Line, str]]:
+    def _of_poetry(self) -> Iterator[Line]:
         groups, extras = poetry_project.group_tables(self._poetry), self._poetry.table("extras")
         wanted = {
             canonicalize_name(name)
@@ -198,32 +204,12 @@ class PyProject:
                 for spec in poetry_project.alternatives(dependencies, name):
                     if not spec.flag("optional") or canonicalize_name(name) in wanted:
                         line = poetry_project.dependency_line(name, spec, self._folder)
-                        yield line, self._index_named(spec.text("source"))
-
-    def _poetry_index(self, name: str) -> str:
-        return next((self._index_named(spec.text("source")) for spec in self._poetry_specs(name)), "")
+                        index = self._indexes.assigned(line.name or "", spec.text("source"))
+                        yield attrs.evolve(line, index=index)
 
     def _poetry_specs(self, name: str) -> list[Section]:
         main = self._poetry.table("dependencies")
         return [spec for key in _spellings(main, [name]) for spec in poetry_project.alternatives(main, key)]
-
-    def _indexes(self) -> list[Section]:
-        return [*self._uv.tables("index"), *self._poetry.tables("source")]
-
-    def _index_named(self, name: str) -> str:
-        return next(
-            (index.text("url") for index in self._indexes() if name and index.text("name") == name), ""
-        )
-
-    def _general_indexes(self) -> list[str]:
-        """Those that any package may come from, but for the main one."""
-        reserved = ("explicit", "default")
-        general = [
-            index.text("url")
-            for index in self._indexes()
-            if not (any(map(index.flag, reserved)) or index.text("priority") in reserved)
-        ]
-        return list(filter(None, [*general, *self._uv.texts("extra-index-url")]))
 
     def _dynamic(self) -> Document:
         """The files from which setuptools takes the dependencies."""
@@ -241,21 +227,31 @@ class PyProject:
     def _left_out(self, lines: Sequence[Line]) -> Iterator[Finding]:
         """The warnings about parts of the project that may have its torch."""
         everything = PyProject(self._table, self._folder, Selection(all_extras=True, all_groups=True))
-        yield from torch_left_out(self.origin, (line.name for line, _ in everything.dependencies()), lines)
+        yield from torch_left_out(self.origin, (line.name for line in everything.dependencies()), lines)
         if self._is_pixis:
             yield Code.LINE_UNCHECKED.warning(f"{self.origin}: what it lists only for pixi is left out")
 
-    def _findings(self, worker: Worker) -> Iterator[Finding]:
-        yield from python_mismatch(self.origin, self._project.text("requires-python"), worker)
-        yield from poetry_project.python_mismatch_of(self._poetry.table("dependencies"), "python", worker)
-        if self._uv.texts("constraint-dependencies") or self._uv.texts("override-dependencies"):
-            yield Code.LINE_UNCHECKED.note(
-                f"{self.origin}: its constraints and overrides hold only for torch and for what it lists"
+    def _exclusion(self, worker: Worker) -> Exclusion | None:
+        required = self._project.text("requires-python")
+        by_poetry = poetry_project.python_exclusion_in(self._poetry.table("dependencies"), "python", worker)
+        return python_exclusion(self.origin, required, [required], worker) or by_poetry
+
+    def _findings(self) -> Iterator[Finding]:
+        if excluded := self._excluded():
+            yield Code.LINE_UNCHECKED.warning(
+                f"{self.origin} excludes {abridged(excluded)}, which another package may bring all the same\n"
+                "hint: give its uv.lock instead"
             )
         for lock in (name for name in LOCK_FILES if self._folder and (self._folder / name).is_file()):
             yield Code.LINE_UNCHECKED.note(
                 f"{lock} beside {self.origin} is not read; give it for the locked versions"
             )
+
+
+def _is_for(spec: Section, line: Line) -> bool:
+    """Whether a source holds for the list that a line is in."""
+    only = spec.text("extra") or spec.text("group")
+    return not only or canonicalize_name(only) in line.via
 
 
 def _spellings(table: Section, names: Iterable[str]) -> list[str]:
@@ -273,5 +269,6 @@ def _merged(lines: Sequence[Line]) -> list[Line]:
     for name, same in by_name.items():
         versions = ",".join(dict.fromkeys(line.versions.strip("()") for line in same if line.versions))
         joined = requirement_line(name, versions, extras=(extra for line in same for extra in line.extras))
+        joined = attrs.evolve(joined, index=next((line.index for line in same if line.index), ""))
         merged.append(next((line for line in same if line.url), joined if len(same) > 1 else same[0]))
     return merged

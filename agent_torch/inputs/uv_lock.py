@@ -9,17 +9,11 @@ from urllib.parse import parse_qs
 
 from packaging.utils import canonicalize_name
 
-from agent_torch.inputs.lock_files import (
-    LockedFile,
-    LockedPackage,
-    LockFile,
-    Selected,
-    Selection,
-    marker_holds,
-)
+from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selected, Selection, marker_holds
 from agent_torch.inputs.project_lines import checkout_url, with_subdirectory
 from agent_torch.inputs.sections import Section, project_beside
 from agent_torch.model.errors import InputError
+from agent_torch.model.line import LockedFile
 from agent_torch.model.worker import Worker
 
 _FORMAT = 1
@@ -55,6 +49,8 @@ class UvLock(LockFile):
             for index in self._settings.tables("index")
             if not index.flag("default")
         }
+        roots = (package for package in self.packages if package.source == ".")
+        self.project = next(filter(self._is_a_package, roots), None)
 
     def select(self, worker: Worker) -> Selected:
         """Walk from the project, as ``uv sync`` does. The project itself is not among the result."""
@@ -73,14 +69,13 @@ class UvLock(LockFile):
                 if (package, extra) not in visited:
                     visited.add((package, extra))
                     waiting.extend((package.name, each) for each in self._edges_of(package, extra))
-        return {package: users for package, users in needed_by.items() if self._is_installed(package)}
+        others = (package for package in needed_by if package.source != ".")
+        return {package: needed_by[package] for package in others if self._is_a_package(package)}
 
     def _roots(self) -> list[LockedPackage]:
         root = [package for package in self.packages if package.source == "."]
         members = self._manifest.texts("members")
-        if root and not self.selection.all_members:
-            return root
-        return root + [package for package in self.packages if package.name in members]
+        return root or [package for package in self.packages if package.name in members]
 
     def _root_edges(self, roots: Sequence[LockedPackage]) -> Iterator[_Edge]:
         for root in roots:
@@ -131,8 +126,8 @@ class UvLock(LockFile):
                 return package
         return packages[-1]
 
-    def _is_installed(self, package: LockedPackage) -> bool:
-        return package.source != "." and "virtual" not in self._entries[package].table("source")
+    def _is_a_package(self, package: LockedPackage) -> bool:
+        return "virtual" not in self._entries[package].table("source")
 
 
 def _edge(entry: Section) -> _Edge:

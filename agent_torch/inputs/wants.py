@@ -139,7 +139,7 @@ def _want(line: Line, name: str, settings: Settings, findings: list[Finding]) ->
     if line.url is not None:
         return _at_source(want, line, line.url, settings, findings)
     if allowed := line.allowed:
-        return _within(want, allowed)
+        return attrs.evolve(_within(want, allowed), own=bool(line.index), on_own_index=bool(line.index))
     findings.append(
         Code.LINE_UNCHECKED.warning(f"{want.asked} stays as it is: only pip expands its variable")
     )

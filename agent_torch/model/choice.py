@@ -25,6 +25,7 @@ class Want:
     pin: the exact version, with its suffix. Without one, ``range`` applies.
     backend: what the suffix or the URL says it was built for.
     own: whether the line names a source of the user's; ``wheel`` is that source if it is a wheel.
+    on_own_index: whether that source is an index, on which the installer finds it.
     required: whether a line or a package asks for it. A constraint does not.
     inexact: whether ``pin`` is our reading of a version that no index has.
     owner: the package that needs it, where no line does.
@@ -37,6 +38,7 @@ class Want:
     backend: Backend | None = None
     own: bool = False
     wheel: Wheel | None = None
+    on_own_index: bool = False
     required: bool = True
     inexact: bool = False
     owner: str | None = None
@@ -55,7 +57,7 @@ class Want:
         return version == self.version if self.pin else self.range.contains(version, prereleases=True)
 
     def relaxed(self) -> Want:
-        return attrs.evolve(self, pin=None, range=SpecifierSet(), own=False, wheel=None)
+        return attrs.evolve(self, pin=None, range=SpecifierSet(), own=False, wheel=None, on_own_index=False)
 
 
 @attrs.frozen(kw_only=True)

@@ -69,7 +69,8 @@ def replace(line: Line, new: Line, reason: str, finding: Finding | None = None) 
         return keep(line, finding)
     # The user's comment stays with the original.
     comment = "" if new.comment == line.comment else new.comment
-    new = attrs.evolve(new, constraint=line.constraint, comment=comment)
+    index = "" if new.url else line.index
+    new = attrs.evolve(new, constraint=line.constraint, comment=comment, index=index)
     return Entry(Action.REPLACED, line, new, reason, finding)
 
 

@@ -82,6 +82,18 @@ class Finding:
         return f"{self.level}: {first} [{self.code}]{newline}{rest}"
 
 
+@attrs.frozen
+class Dropped(Finding):
+    """The warning for a package that cannot work on the worker."""
+
+    name: str
+    obstacle: str
+
+    @classmethod
+    def of(cls, name: str, cited: str, obstacle: str) -> Dropped:
+        return cls(Code.PACKAGE_DROPPED, Level.WARNING, f"{cited} is left out: {obstacle}", name, obstacle)
+
+
 # Shows a line of progress, or a finding, to whoever is watching.
 Report = Callable[["str | Finding"], None]
 

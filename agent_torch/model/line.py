@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, Protocol
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Protocol
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -30,6 +30,22 @@ class Option:
     text: str = attrs.Factory(lambda self: f"{self.name} {self.value}", takes_self=True)
 
 
+class LockedFile(NamedTuple):
+    """``place`` is a URL, a path or only a name; ``sha256`` is empty where the lock has none."""
+
+    place: str
+    sha256: str = ""
+
+    @classmethod
+    def of(cls, place: str, digest: str) -> LockedFile:
+        sha256 = re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", digest.lower())
+        return cls(place, sha256[1] if sha256 else "")
+
+    @property
+    def is_placed(self) -> bool:
+        return "/" in self.place
+
+
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Line:
     """One logical line of pip's requirements format.
@@ -43,6 +59,7 @@ class Line:
     constraint: whether it was reached through ``-c``.
     via: what needs it, as a lock file or the ``# via`` comments of pip-compile and uv tell.
     index: the one index that may supply it, where its record binds it to one. pip's format cannot say that.
+    file: the one that its lock file has for the worker.
     obstacle: why its lock file has nothing that the worker could install, if it has not.
     """
 
@@ -60,6 +77,7 @@ class Line:
     constraint: bool = False
     via: tuple[str, ...] = ()
     index: str = ""
+    file: LockedFile | None = None
     obstacle: str = ""
 
     def values(self, *options: str) -> list[str]:
@@ -168,6 +186,14 @@ def is_hash_locked(lines: Iterable[Line]) -> bool:
     return any(line.values("--require-hashes" if line.is_options else "--hash") for line in lines)
 
 
+class Exclusion(NamedTuple):
+    """Why a record is not for a worker. ``cause`` is one word, as in a refusal."""
+
+    cause: str
+    reason: str
+    hint: str
+
+
 class Record(Protocol):
     """What was saved of an environment, in any format."""
 
@@ -184,11 +210,15 @@ class Document:
     """A file of requirements.
 
     origin: its name, for messages.
-    path: where it lies, if it is an included file.
+    path: where it lies, if it is an included file. A project's constraints lie in no file of their own.
     includes: the file of each ``-r`` or ``-c`` line that was followed. A file is read once.
     recorded: the back end that it was recorded with, where its format tells that apart from the lines.
     is_closed: whether it lists all that its packages need, as a lock file does.
+    is_declared: whether a project or its lock asks for each line. A freeze has much that is never imported.
     hides_torch: whether its file has torch in a part that was left out, such as an optional extra.
+    project: the one of its lines that installs the locked project itself.
+    first_indexes: those of its extra indexes that come before PyPI for every package that they have.
+    exclusion: why it is not for this worker at all, such as that it is for another Python.
     """
 
     lines: tuple[Line, ...] = ()
@@ -198,7 +228,11 @@ class Document:
     findings: tuple[Finding, ...] = ()
     recorded: Backend | None = None
     is_closed: bool = False
+    is_declared: bool = False
     hides_torch: bool = False
+    project: Line | None = None
+    first_indexes: tuple[str, ...] = ()
+    exclusion: Exclusion | None = None
 
     def for_worker(self, worker: Worker) -> Document:
         return self

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any, Callable, Collection, Protocol, Sequence
 
@@ -12,13 +13,26 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from agent_torch.environment.site import Environment
-from agent_torch.inputs.formats import read_file
+from agent_torch.inputs.formats import read_file, read_record
 from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selection
 from agent_torch.model.errors import InputError
+from agent_torch.model.files import read_text
+from agent_torch.model.line import Record
 from agent_torch.model.stand_in import StandIn
 from agent_torch.model.worker import Worker
 from agent_torch.plugin.log import say
 from agent_torch.plugin.task import Task
+
+_UV_OPTIONS = ("--package", "--extra", "--no-extra", "--group", "--no-group", "--only-group")
+_UV_SWITCHES = (
+    "--all-packages",
+    "--all-extras",
+    "--all-groups",
+    "--no-default-groups",
+    "--dev",
+    "--no-dev",
+    "--only-dev",
+)
 
 
 class Run(Protocol):
@@ -42,12 +56,11 @@ class LockTool:
 
     def read_lock(self) -> LockFile:
         """Read the lock file, which the tool writes first if the project has none."""
-        path = self._folder / self.lock_name
-        if not path.exists():
+        if not (self._folder / self.lock_name).exists():
             self._lock()
-        lock = read_file(path, selection=selection_from(self._flags))
+        lock = self._selected()
         if not isinstance(lock, LockFile):
-            raise InputError(f"{path} is not a lock file")
+            raise InputError(f"{self._folder / self.lock_name} is not a lock file")
         return lock
 
     def install(self) -> Any:
@@ -71,6 +84,10 @@ class LockTool:
 
     def _lock(self) -> None:
         self._run("lock")
+
+    def _selected(self) -> Record:
+        """Read the part of the lock that the operator's flags select. The project itself is left out."""
+        raise NotImplementedError
 
 
 class UvSync(LockTool):
@@ -98,6 +115,15 @@ class UvSync(LockTool):
 
     def _lock(self) -> None:
         self._run("lock", *(f"--extra-index-url={url}" for url in self._task.settings.extra_index_url))
+
+    def _selected(self) -> Record:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "pylock.toml")
+            flags = ["--frozen", "--quiet", "--format=pylock.toml", f"--output-file={path}"]
+            self._run("export", *flags, *uv_selection_flags(self._flags), quietly=True)
+            return read_record(
+                read_text(path), self.lock_name, self._folder, selection=Selection(project=False)
+            )
 
     def _sync_without(self, names: Collection[str], *flags: str) -> None:
         # uv takes no flag twice.
@@ -131,15 +157,30 @@ class PoetryInstall(LockTool):
             Environment(python).repair(None, say)
         install()
 
+    def _selected(self) -> Record:
+        # Poetry exports only with a plugin.
+        return read_file(self._folder / self.lock_name, selection=selection_from(self._flags))
+
+
+def uv_selection_flags(flags: Sequence[str]) -> list[str]:
+    """Those of ``uv sync``'s flags that choose packages. ``uv export`` has the same, and refuses others."""
+    words, found = iter(flags), []
+    for word in words:
+        if word in _UV_SWITCHES or word.startswith(tuple(f"{option}=" for option in _UV_OPTIONS)):
+            found.append(word)
+        elif word in _UV_OPTIONS:
+            found += [word, next(words, "")]
+    return found
+
 
 def selection_from(flags: Sequence[str]) -> Selection:
-    """Read the flags with which uv and Poetry choose extras and groups."""
+    """Read the flags with which Poetry chooses extras and groups."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     lists = {
-        "extras": ["--extra", "--extras", "-E"],
-        "groups": ["--group", "--with"],
-        "only": ["--only-group", "--only"],
-        "without": ["--no-group", "--without"],
+        "extras": ["--extras", "-E"],
+        "groups": ["--with"],
+        "only": ["--only"],
+        "without": ["--without"],
     }
     for field, names in lists.items():
         parser.add_argument(*names, dest=field, action="extend", nargs="*", default=[])
@@ -155,8 +196,8 @@ def selection_from(flags: Sequence[str]) -> Selection:
         without_groups=names_in("without").union(["dev"] * ("--no-dev" in flags)),
         all_extras="--all-extras" in flags,
         all_groups="--all-groups" in flags,
-        default_groups=not (found["only"] or "--no-default-groups" in flags),
-        all_members="--all-packages" in flags,
+        default_groups=not found["only"],
+        project=False,
     )
 
 

@@ -6,21 +6,27 @@ import subprocess
 from typing import Any
 
 import attrs
+from packaging.version import Version
 
 from agent_torch import pipeline
 from agent_torch.compat.hardware import why_unfit
 from agent_torch.environment.site import interpreter_at
+from agent_torch.facts.dependencies import build_requires
 from agent_torch.facts.releases import nearest_release
-from agent_torch.facts.stack import XLA
+from agent_torch.facts.stack import XLA, library_kind
+from agent_torch.inputs.bindings import with_known_sources
 from agent_torch.inputs.wants import request_from
 from agent_torch.install.steps import Install
 from agent_torch.installer import installer_for
 from agent_torch.lock.includes import with_constraints
+from agent_torch.model.choice import Build, Request, Source
 from agent_torch.model.entry import Action, Stage
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document, Line, Option, option_line
+from agent_torch.model.requires import read_needs
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import Backend
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, summary
 from agent_torch.plugin.lock_tools import LockTool
@@ -107,7 +113,7 @@ def _unhashed(document: Document, settings: Settings) -> Document:
 
 def _why_unsuitable(document: Document, worker: Worker, settings: Settings) -> str | None:
     """None for a build that uses the accelerator, and for one of the user's own."""
-    request, _ = request_from(document.flattened(), settings)
+    request, _ = request_from(with_known_sources(document, settings).flattened(), settings)
     want = request.torch
     if want.own or want.version is None:
         return None
@@ -121,7 +127,18 @@ def _why_unsuitable(document: Document, worker: Worker, settings: Settings) -> s
     wants_runtime = settings.xla == "on" or (settings.xla == "auto" and worker.accelerator == "tpu")
     if wants_runtime and request.projects.isdisjoint(XLA.names):
         return "it comes without an XLA runtime"
+    # Poetry may lock by the metadata of another platform's wheel, as it does for torch 2.0.1.
+    if want.backend is None and not _lists_libraries(request, want.version, backend, worker):
+        return "it is locked without the CUDA libraries that it loads"
     return why_unfit(want.version, backend, worker)
+
+
+def _lists_libraries(request: Request, version: Version, backend: Backend, worker: Worker) -> bool:
+    """Whether a lock has libraries for PyPI's build, or that needs none."""
+    requires = build_requires(Build(version=version, backend=backend, source=Source.PYPI), worker)
+    needs = [need for need in read_needs(requires.lines if requires else ()) if need.applies_to(worker)]
+    libraries = {need.name for need in needs if library_kind(need.name)}
+    return not libraries or not libraries.isdisjoint(request.projects)
 
 
 def _plan(document: Document, worker: Worker, task: Task) -> Plan | None:

@@ -16,7 +16,7 @@ from agent_torch.model.choice import Build, Cap, Choice, Pick, Request, Shortfal
 from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code, Finding, Word
-from agent_torch.model.line import Line
+from agent_torch.model.line import Line, Option
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
 from agent_torch.model.versions import NEWEST, Backend, has_usual_suffix, public_version, version_within
 from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
@@ -77,6 +77,9 @@ class Finder(Protocol):
 
     def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
         """The page for a find-links line."""
+
+    def holds_private_packages(self, option: Option, lines: Sequence[Line]) -> bool:
+        """Whether the mirror that an option names may supply a listed package that is not PyTorch's."""
 
     def findings(self, *, is_pinned: bool) -> list[Finding]:
         """What was wrong with the pages that were consulted."""

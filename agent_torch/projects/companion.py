@@ -17,7 +17,7 @@ from agent_torch.compat.tags import best_fitting, fits
 from agent_torch.facts.releases import backend_of, releases
 from agent_torch.facts.stack import CHOSEN
 from agent_torch.model.choice import Build, Cap, Cause, Pick, Source, Unfit, Want
-from agent_torch.model.findings import Code, Finding, spelled
+from agent_torch.model.findings import Code, Dropped, Finding, spelled
 from agent_torch.model.requires import declared
 from agent_torch.model.versions import CPU, NEWEST, Backend, has_usual_suffix, public_version, release_of
 from agent_torch.model.wheel import Wheel
@@ -70,8 +70,8 @@ class Companion(Project):
         if self._is_replaced(query):
             return Part.left_out(query, self.name)
         if not self._exists_here(query, want):
-            lack = f"{want.asked} is left out: it has no wheel for {query.worker.os}"
-            return Part.left_out(query, self.name, Code.PACKAGE_DROPPED.warning(lack))
+            lack = f"it has no wheel for {query.worker.os}"
+            return Part.left_out(query, self.name, Dropped.of(self.name, want.asked, lack))
         if build.foreign:
             return self._beside_foreign(query, build, want)
         try:

@@ -19,7 +19,7 @@ from agent_torch.facts.releases import has_cxx11_abi
 from agent_torch.inputs.locations import on_index
 from agent_torch.model.choice import Build, Pick, Shortfall, Source, Want
 from agent_torch.model.entry import Entry, drop, keep, replace
-from agent_torch.model.findings import Code, Finding, enumerated
+from agent_torch.model.findings import Code, Dropped, Finding, enumerated
 from agent_torch.model.labels import Label, label_in, label_of
 from agent_torch.model.line import SOURCE_OPTIONS, Line, option_line
 from agent_torch.model.versions import CPU, NEWEST, dotted, numbers, public_version, series, version_within
@@ -64,7 +64,8 @@ class Extension(Project):
     def _from_own_source(self, query: Query, build: Build, want: Want) -> Part:
         if obstacle := self._wrong_backend(query, build):
             return Part.left_out(query, self.name, _dropped(want, obstacle))
-        return self._from_source(want).with_findings(*self._old_gpu_warnings(query, build, want))
+        part = Part.left_alone(want) if want.on_own_index else self._from_source(want)
+        return part.with_findings(*self._old_gpu_warnings(query, build, want))
 
     def _old_gpu_warnings(self, query: Query, build: Build, want: Want) -> Iterator[Finding]:
         """Warn of a GPU that seems too old. The user's own build may be a fork that serves it."""
@@ -247,4 +248,4 @@ def _capabilities(worker: Worker) -> list[tuple[int, ...]]:
 
 
 def _dropped(want: Want, obstacle: str) -> Finding:
-    return Code.PACKAGE_DROPPED.warning(f"{want.asked} is left out: {obstacle}")
+    return Dropped.of(want.name, want.asked, obstacle)

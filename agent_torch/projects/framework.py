@@ -18,7 +18,7 @@ from agent_torch.facts.releases import has_cxx11_abi
 from agent_torch.facts.stack import ProjectFacts
 from agent_torch.model.choice import Build, Cause, Shortfall, Unfit
 from agent_torch.model.entry import Entry, drop, keep, replace
-from agent_torch.model.findings import Code, Finding, enumerated, spelled
+from agent_torch.model.findings import Code, Dropped, Finding, enumerated, spelled
 from agent_torch.model.labels import Label, label_in
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.versions import (
@@ -218,7 +218,7 @@ class Framework(Project):
         return _Decision(fate, replace(line, new, reason, finding))
 
     def _dropped(self, query: Query, line: Line, reason: str) -> _Decision:
-        finding: Finding | None = Code.PACKAGE_DROPPED.warning(f"{line.cited} is left out: {reason}")
+        finding: Finding | None = Dropped.of(line.name or "", line.cited, reason)
         # Without a plugin, such a framework computes on the CPU.
         if self._own_variants(line)[0].family:
             idle = Code.IDLE_ACCELERATOR.warning(

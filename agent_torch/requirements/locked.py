@@ -127,6 +127,12 @@ def closure_of(context: Context, choice: Choice) -> Closure | None:
     return None
 
 
+def needs_a_hash(query: Query, pick: Pick) -> bool:
+    """Whether a pick is part of the locked set. An XLA runtime that we add comes in a pass of its own."""
+    is_added_runtime = pick.name in XLA.names and pick.added and XLA.name not in query.request.projects
+    return query.request.hash_locked and not is_added_runtime
+
+
 def hashes_of(query: Query, pick: Pick) -> list[str]:
     """All the hashes that are known for a pick's file; a page may lack one that the table has."""
     wheel = pick.wheel if pick.source is Source.WHEEL else None
@@ -178,7 +184,7 @@ class _Walk:
         """What triton, libtpu and ROCm need. The companions need the same whatever their build."""
         for pick in self._choice.picks[1:] if self._is_locked else ():
             is_runtime = pick.name in (*TRITONS, *XLA.flavours) or pick.name.startswith("rocm-sdk-")
-            if is_runtime and pick.version and pick.source.is_published:
+            if is_runtime and pick.version and pick.source.is_published and needs_a_hash(self._query, pick):
                 yield from self._applying(self._requires(pick.name, pick.version, pick.wheel))
 
     def _of_package(self, package: _Package | None, need: Need) -> Iterator[Need]:

@@ -64,13 +64,15 @@ class _Writer:
             yield _comment(line, "its lines follow")
             yield from text
         else:
-            yield _comment(line, "replaced by a rewritten copy")
+            if included.path:
+                yield _comment(line, "replaced by a rewritten copy")
             option = "-r" if line.values("--requirement") else "-c"
             yield option + " " + self._store("\n".join([*text, ""]))
 
     def _is_changed(self, document: Document) -> bool:
         if document not in self._changed:
-            has_change = any(line in self._changes for line in document.lines)
+            # A project's constraints need a file first.
+            has_change = any(line in self._changes or not document.path for line in document.lines)
             self._changed[document] = has_change or any(map(self._is_changed, document.includes.values()))
         return self._changed[document]
 

@@ -1,6 +1,7 @@
 """One small project in each format: torch 2.6 for CUDA 12.4, with a fork, a group and an extra."""
 
 REGISTRY = "https://registry.example/simple"
+PYPIS_FOLDER = f"https://files.example/packages/ab/cd/{'e' * 60}"
 TORCH_INDEX = "https://download.pytorch.org/whl/cu124"
 
 
@@ -9,7 +10,8 @@ def digest(name):
 
 
 def uv_package(name, version, rest="", registry=REGISTRY, tag="py3-none-any"):
-    url = f"https://files.example/{name.replace('-', '_')}-{version}-{tag}.whl"
+    folder = PYPIS_FOLDER if registry == REGISTRY else "https://files.example"
+    url = f"{folder}/{name.replace('-', '_')}-{version}-{tag}.whl"
     return f"""
 [[package]]
 name = "{name}"
@@ -125,7 +127,7 @@ POETRY_LOCK_2_1 = poetry_lock(
 )
 
 
-def _pylock_package(name, version, marker="", folder="https://files.example"):
+def _pylock_package(name, version, marker="", folder=PYPIS_FOLDER):
     url = f"{folder}/{name.replace('-', '_')}-{version}-py3-none-any.whl"
     return f"""
 [[packages]]

@@ -13,8 +13,8 @@ from agent_torch.cli.main import main
 from agent_torch.environment.distributions import installed_packages
 from agent_torch.environment.uv import uv_program
 from agent_torch.inputs.formats import read_record
+from agent_torch.inputs.lock_files import Selection
 from agent_torch.inputs.poetry_project import pep440
-from agent_torch.plugin.lock_tools import selection_from
 from tests.inputs import samples
 from tests.inputs.samples import digest, uv_lock, uv_package
 from tests.requirements.helpers import build, code, installs, options, warned, worker
@@ -85,12 +85,12 @@ source = { git = "https://git.example/clip.git?subdirectory=lib&rev=main#abc123"
     plan = resolve({"uv.lock": uv_lock(names, checkout, member, private, *others)})
     assert code(plan.text) == [
         "a==1",
-        "acme @ https://files.example/acme-2.0-py3-none-any.whl",
+        f"acme @ https://files.example/acme-2.0-py3-none-any.whl#sha256={digest('acme2.0')}",
         "b==1",
         "clip @ git+https://git.example/clip.git@abc123#subdirectory=lib",
         f"-e {(tmp_path / 'tools').as_uri()}",
     ]
-    assert any("has no hash for clip, tools" in note for note in plan.notes)
+    assert warned(plan, "has no hash for clip, tools", "has none for a, b")
 
 
 def test_a_locked_package_without_a_file_for_the_worker_is_refused(resolve):
@@ -102,8 +102,9 @@ def test_a_locked_package_without_a_file_for_the_worker_is_refused(resolve):
         resolve(files, "mac")
 
 
-def test_a_lock_for_another_python_says_so(resolve):
-    assert warned(resolve({"uv.lock": uv_lock("")}, python="3.8"), "is for Python >=3.9")
+def test_a_lock_for_another_python_is_refused(resolve):
+    with pytest.raises(agent_torch.NoBuildError, match=r"is for Python >=3\.9"):
+        resolve({"uv.lock": uv_lock("")}, python="3.8")
 
 
 def test_torch_in_extras_that_exclude_each_other(resolve):
@@ -120,7 +121,7 @@ def test_torch_in_extras_that_exclude_each_other(resolve):
         rest="optional-dependencies = { cpu = [], gpu = [] }",
     )
     assert warned(resolve({"uv.lock": lock}), "optional extra or group")
-    assert lines_of(lock, selection=selection_from(["--extra", "gpu"]))[0].startswith("torch==2.6.0+cu124 ")
+    assert lines_of(lock, selection=Selection(extras=frozenset({"gpu"})))[0].startswith("torch==2.6.0+cu124 ")
 
 
 def test_a_project_gives_one_line_for_each_default_dependency():
@@ -308,10 +309,11 @@ def test_a_project_of_pixis_is_refused_by_name():
         lines_of('[project]\nname = "demo"\n[tool.pixi.dependencies]\npytorch = "*"\n')
 
 
-def test_a_lock_for_other_platforms_says_so(resolve):
+def test_a_lock_for_other_platforms_is_refused(resolve):
     lock = "supported-markers = [\"sys_platform == 'linux'\"]\n" + samples.UV_LOCK
-    assert warned(resolve({"uv.lock": lock}, "mac"), "locked only for", "linux")
-    assert not warned(resolve({"uv.lock": lock}), "locked only for")
+    with pytest.raises(agent_torch.NoBuildError, match=r"locked only for.*linux"):
+        resolve({"uv.lock": lock}, "mac")
+    assert build(resolve({"uv.lock": lock})) == "2.6.0 cpu"
 
 
 def test_conda_packages_by_url_and_under_other_names():

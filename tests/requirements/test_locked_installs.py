@@ -143,7 +143,8 @@ def test_a_build_whose_needs_are_unknown_is_refused_unless_it_is_the_record(repl
     del index.files[f"{path}.metadata"]
     with pytest.raises(NoBuildError, match=r"nothing tells what torch 2\.10\.0\+cu125 depends on"):
         replay("v100", f"torch==2.10.0 {HASH}\n")
-    assert "nvidia-cufft" in installs(replay("v100", f"torch==2.10.0+cu125 {HASH}\nnvidia-cufft==1 {HASH}\n"))
+    recorded = f"torch==2.10.0+cu125 --hash=sha256:{hashlib.sha256(index.files[path]).hexdigest()}"
+    assert "nvidia-cufft" in installs(replay("v100", f"{recorded}\nnvidia-cufft==1 {HASH}\n"))
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])

@@ -150,8 +150,6 @@ def _is_published(query: Query, pin: Version) -> bool:
 def _optional_runtime(query: Query, build: Build) -> Part:
     """The runtime for a TPU that nobody asked for, which rules no build out."""
     try:
-        if query.request.hash_locked:
-            raise Unfit(Cause.XLA, "the file is locked with hashes, and does not list torch_xla")
         part = _runtime(query, build)
     except Unfit as unfit:
         message = f"torch {build.version} gets no TPU runtime and will use the CPU: {unfit.reason}"

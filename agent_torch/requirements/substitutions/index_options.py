@@ -30,6 +30,12 @@ class IndexOptions(Substitution):
         return replace(line, option_line(*filter(None, kept)), reason) if any(kept) else drop(line, reason)
 
     def _is_stale(self, option: Option) -> bool:
+        """Whether an option must go. One that supplies a team's package stays, lest a namesake come."""
+        if not self._misleads(option):
+            return False
+        return not self.context.query.finder.holds_private_packages(option, self.context.lines)
+
+    def _misleads(self, option: Option) -> bool:
         context, settings, url = self.context, self.context.query.settings, option.value
         if option.name not in SOURCE_OPTIONS or not on_index(url, settings):
             return False

@@ -14,6 +14,7 @@ from agent_torch.model.entry import Entry, add, drop, keep, replace
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code, spelled
 from agent_torch.model.line import Line, Option, hash_options, option_line, requirement_line
+from agent_torch.model.wheel import Wheel
 from agent_torch.projects.base import Context, Substitution
 
 _MISNAMED = "the project's name is torch; PyPI's `pytorch` only fails to install"
@@ -115,12 +116,14 @@ class Picks(Substitution):
         return requirement_line(pick.name, versions, extras=extras, marker=marker, options=hashes)
 
     def _hashes(self, pick: Pick) -> Sequence[Option]:
-        from agent_torch.requirements.locked import hashes_of
+        from agent_torch.requirements.locked import hashes_of, needs_a_hash
 
+        if not needs_a_hash(self.context.query, pick):
+            return ()
         # The record's hashes hold where the file is the same: this URL, or this version from PyPI.
-        unhashed_url = pick.wheel.url if pick.wheel and not pick.wheel.sha256 else None
+        unhashed = pick.wheel if pick.wheel and not pick.wheel.sha256 else None
         for line in self._lines[pick.name]:
-            is_same_file = (line.url or "").partition("#")[0] == unhashed_url
+            is_same_file = unhashed is not None and _names(line, unhashed)
             if line.hashes and (is_same_file or _is_its_pin(pick, line)):
                 return line.hashes
         if digests := hashes_of(self.context.query, pick):
@@ -141,6 +144,12 @@ def _own(pick: Pick, line: Line) -> Entry:
         return keep(line)
     new = requirement_line(pick.name, url=line.url, extras=extras, marker=line.marker, options=line.hashes)
     return replace(line, new, "its tpu extra does not suit this worker")
+
+
+def _names(line: Line, wheel: Wheel) -> bool:
+    if line.url:
+        return line.url.partition("#")[0] == wheel.url
+    return wheel.version.local is not None and line.pin == wheel.version
 
 
 def _is_its_pin(pick: Pick, line: Line) -> bool:

@@ -1,0 +1,178 @@
+"""Holding each package to the source that its record gives it, where only that source's pages can tell."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Mapping, Sequence
+
+import attrs
+
+from agent_torch.compat.tags import best_or_none, fits
+from agent_torch.facts.stack import EXTENSIONS, NEEDING_TORCH
+from agent_torch.inputs.bindings import may_be_private, respelled, with_known_sources, with_lines
+from agent_torch.inputs.locations import on_index, on_pytorch_host
+from agent_torch.model.errors import NoBuildError
+from agent_torch.model.findings import Code
+from agent_torch.model.line import SOURCE_OPTIONS, Document, Line, Option, option_line, requirement_line
+from agent_torch.model.requires import applies
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import has_usual_suffix
+from agent_torch.model.wheel import Wheel
+from agent_torch.model.worker import Worker
+from agent_torch.requirements.pip_text import demands_hashes, is_loose
+
+if TYPE_CHECKING:
+    from agent_torch.index.record_indexes import Offer, RecordIndex
+
+# An index that has this project is a mirror or a proxy of PyPI.
+_ON_EVERY_MIRROR = "pip"
+
+
+class Binder:
+    """``may_ask``: whether the hosts that only the record names may be contacted. A verdict contacts none."""
+
+    def __init__(self, worker: Worker, settings: Settings, *, may_ask: bool) -> None:
+        self._worker, self._settings, self._may_ask = worker, settings, may_ask
+
+    def bound(self, document: Document) -> Document:
+        """Give each line its ``index``, or its file, if its record has a source for it."""
+        document = with_known_sources(document, self._settings)
+        if self._may_ask:
+            document = self._with_first_indexes(document)
+        return self._with_own_builds(document)
+
+    def for_pip(self, document: Document) -> Document:
+        """Spell the bound lines so that pip, which cannot bind a name to an index, takes no namesake."""
+        is_hashed = demands_hashes(document)
+        spelled = {
+            line: self._spelled(line, document, is_hashed=is_hashed)
+            for line in self._active(document)
+            if line.index
+        }
+        if not spelled:
+            return document
+        named = {url.rstrip("/") for _, url in self._options(document)}
+        indexes = dict.fromkeys(line.index for line in spelled.values() if line.index)
+        options = [_extra_index(url, document) for url in indexes if url.rstrip("/") not in named]
+        document = with_lines(document, lambda line: spelled.get(line, line))
+        return attrs.evolve(document, lines=(*options, *document.lines))
+
+    def holds_private_packages(self, option: Option, lines: Sequence[Line]) -> bool:
+        """Whether a mirror of PyTorch's index may supply a listed package that is not PyTorch's."""
+        names = [line.name for line in lines if line.name and line.installs and not line.url]
+        names = [name for name in names if may_be_private(name, option.value)]
+        if not names:
+            return False
+        offers = self._index(option.value, is_flat=option.name == "--find-links").offers(names)
+        return any(map(_may_have, offers.values()))
+
+    def _with_first_indexes(self, document: Document) -> Document:
+        """Take each listed package from the first index that has it, as uv and Poetry do."""
+        indexes, document = document.first_indexes, attrs.evolve(document, first_indexes=())
+        for url in indexes:
+            is_pytorchs = on_index(url, self._settings)
+            free = [line for line in self._active(document) if line.name and not (line.url or line.index)]
+            free = [line for line in free if not is_pytorchs or may_be_private(line.name, url)]
+            offers = self._index(url).offers([_ON_EVERY_MIRROR, *(line.name or "" for line in free)])
+            trouble = next((offer.trouble for offer in offers.values() if offer.trouble), "")
+            if not is_pytorchs and (trouble or offers[_ON_EVERY_MIRROR].is_listed):
+                return _in_the_place_of_pypi(document, url, trouble)
+            held = [line for line in free if _may_have(offers[line.name or ""])]
+            document = _bound(document, dict.fromkeys(held, url))
+        return document
+
+    def _with_own_builds(self, document: Document) -> Document:
+        """Bind each pin such as ``torch==2.8.0+acme`` to the record's index that has that build."""
+        special = [line for line in self._active(document) if _pins_a_special_build(line)]
+        for option, url in self._options(document) if special else ():
+            if on_index(url, self._settings) or on_pytorch_host(url):
+                continue
+            held = [line for line in special if self._may_have_build(url, option, line)]
+            document = _bound(document, dict.fromkeys(held, url))
+            special = [line for line in special if line not in held]
+        return document
+
+    def _may_have_build(self, url: str, option: str, line: Line) -> bool:
+        """An index that cannot be asked may have it, and then no other build must stand in."""
+        if not self._may_ask:
+            return True
+        name = line.name or ""
+        offer = self._index(url, is_flat=option == "--find-links").offers([name])[name]
+        wheels = (wheel for wheel in offer.wheels if wheel.version == line.pin)
+        return bool(offer.trouble) or any(fits(wheel, self._worker) for wheel in wheels)
+
+    def _spelled(self, line: Line, document: Document, *, is_hashed: bool) -> Line:
+        """Name the file, unless the line as it is can mean no other."""
+        named = {url for _, url in self._options(document)}
+        is_safe = not is_loose(line, document, is_hashed=is_hashed)
+        # An index that gets an option of its own would supply other packages too, but for their hashes.
+        if line.obstacle or (is_safe and (is_hashed or line.index in named)):
+            return line
+        name, index = line.name or "", self._index(line.index)
+        offer = index.offers([name])[name]
+        wheels = offer.wheels or self._index(line.index, is_flat=True).offers([name])[name].wheels
+        if wheel := self._best(line, wheels):
+            url = index.address_of(wheel) + (f"#sha256={wheel.sha256}" if wheel.sha256 else "")
+            return respelled(line, requirement_line(name, url=url, extras=line.extras, marker=line.marker))
+        if is_safe:
+            return line
+        lack = f"cannot be read ({offer.trouble})" if offer.trouble else "has no such wheel for this worker"
+        raise NoBuildError(
+            f"{line.cited} must come from {line.index}, which {lack}; by its name, pip could take a namesake",
+            "install the record with `agent-torch install`, or give that package the URL of its file",
+        )
+
+    def _best(self, line: Line, wheels: Sequence[Wheel]) -> Wheel | None:
+        """The newest wheel that the line allows; for a lock, the very file."""
+        if line.file:
+            locked = (wheel for wheel in wheels if wheel.filename == line.file.place)
+            return next((attrs.evolve(each, sha256=line.file.sha256 or None) for each in locked), None)
+        fitting = [wheel for wheel in wheels if fits(wheel, self._worker)]
+        newest = max(line.need.versions.filter(wheel.version for wheel in fitting), default=None)
+        return best_or_none([wheel for wheel in fitting if wheel.version == newest], self._worker)
+
+    def _active(self, document: Document) -> list[Line]:
+        return [line for line in document.flattened() if applies(line.marker, self._worker) is not False]
+
+    def _options(self, document: Document) -> list[tuple[str, str]]:
+        options = (option for line in document.flattened() if line.is_options for option in line.options)
+        return [(option.name, option.value) for option in options if option.name in SOURCE_OPTIONS]
+
+    def _index(self, url: str, *, is_flat: bool = False) -> RecordIndex:
+        # Most records name no index of their own.
+        from agent_torch.index.record_indexes import RecordIndex
+
+        return RecordIndex(url, self._settings, is_flat=is_flat)
+
+
+def _pins_a_special_build(line: Line) -> bool:
+    if line.name not in NEEDING_TORCH or line.url or line.index:
+        return False
+    # An extension's suffix names the torch that it is for, and has rules of its own.
+    return line.name not in EXTENSIONS and line.pin is not None and not has_usual_suffix(line.pin)
+
+
+def _may_have(offer: Offer) -> bool:
+    return offer.is_listed or bool(offer.trouble)
+
+
+def _bound(document: Document, indexes: Mapping[Line, str]) -> Document:
+    if not indexes:
+        return document
+    return with_lines(document, lambda line: attrs.evolve(line, index=indexes.get(line, line.index)))
+
+
+def _extra_index(url: str, document: Document) -> Line:
+    line = option_line(Option("--extra-index-url", url))
+    return attrs.evolve(line, text=line.code, location=document.origin)
+
+
+def _in_the_place_of_pypi(document: Document, url: str, trouble: str) -> Document:
+    """Make an index the main one: it has every package, or nothing tells which it lacks."""
+    extra = _extra_index(url, document)
+    main = respelled(extra, option_line(Option("--index-url", url)))
+    lines = (main if line == extra else line for line in document.lines if not line.values("--index-url"))
+    findings = list(document.findings)
+    if trouble:
+        message = f"cannot read {url} ({trouble}), so it takes the place of PyPI for every package"
+        findings.append(Code.INDEX_FALLBACK.warning(message))
+    return attrs.evolve(document, lines=tuple(lines), findings=tuple(findings))

@@ -1,0 +1,110 @@
+"""What the settings make of the indexes that a project or a lock binds its packages to.
+
+Only PyTorch's hosts and the configured mirrors count as PyTorch's index, however an address is laid out.
+"""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import attrs
+from packaging.version import Version
+
+from agent_torch.facts.dependencies import is_copied_from_pypi, known_wheels
+from agent_torch.facts.stack import CHOSEN, FAMILY, in_stack
+from agent_torch.inputs.locations import on_index, on_pytorch_host
+from agent_torch.model.line import SOURCE_OPTIONS, Document, Line, hash_options, requirement_line
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import Backend, backend_named
+
+
+def with_known_sources(document: Document, settings: Settings) -> Document:
+    """Free the lines that come from PyTorch's index, and give each other locked package its file."""
+    if not document.is_declared:
+        return document
+    named = [line.index for line in document.lines if line.name in FAMILY]
+    named += [url for line in document.lines for url in line.values(*SOURCE_OPTIONS)]
+    backends = (_backend_of(url) for url in named if url and on_index(url, settings))
+    # PyTorch's own index only tells the recorded build. A mirror may hold more.
+    spent = {line for line in document.lines if _names_pytorchs_own(line, settings)}
+    document = attrs.evolve(
+        document,
+        lines=tuple(line for line in document.lines if line not in spent),
+        recorded=document.recorded or next(filter(None, backends), None),
+        first_indexes=tuple(url for url in document.first_indexes if not on_pytorch_host(url)),
+    )
+    return with_lines(document, lambda line: _sourced(line, settings) if line.index else line)
+
+
+def with_lines(document: Document, change: Callable[[Line], Line]) -> Document:
+    """The document with each of its requirements changed, in its included files too."""
+    changed: dict[Document, Document] = {}
+
+    def visit(each: Document) -> Document:
+        if each not in changed:
+            changed[each] = attrs.evolve(
+                each,
+                lines=tuple(change(line) if line.name else line for line in each.lines),
+                includes={line: visit(included) for line, included in each.includes.items()},
+            )
+        return changed[each]
+
+    return visit(document)
+
+
+def respelled(line: Line, new: Line) -> Line:
+    """A new spelling of a line, in its place and with what its record tells of it."""
+    return attrs.evolve(
+        new, text=new.code, location=line.location, via=line.via, constraint=line.constraint, file=line.file
+    )
+
+
+def may_be_private(name: str | None, index: str) -> bool:
+    """Whether a package on PyTorch's index or a mirror of it may be a team's own."""
+    return not (on_pytorch_host(index) or in_stack(name) or is_copied_from_pypi(name))
+
+
+def _names_pytorchs_own(line: Line, settings: Settings) -> bool:
+    urls = line.values(*SOURCE_OPTIONS) if line.folder is None else []
+    return any(on_pytorch_host(url) and on_index(url, settings) for url in urls)
+
+
+def _sourced(line: Line, settings: Settings) -> Line:
+    is_only_there = bool(line.pin and line.pin.local) and not in_stack(line.name)
+    if on_index(line.index, settings) and not (is_only_there or may_be_private(line.name, line.index)):
+        return _freed(line)
+    if line.file and line.file.is_placed:
+        hashes = hash_options([line.file.sha256] if line.file.sha256 and line.hashes else [])
+        return respelled(line, requirement_line(line.name or "", url=line.file.place, options=hashes))
+    return attrs.evolve(line, index="") if _is_its_publishers(line) else line
+
+
+def _is_its_publishers(line: Line) -> bool:
+    """Whether it is bound to one of its authors' pages, of which each build of torch has its own."""
+    home = CHOSEN[line.name].home if line.name in CHOSEN else ""
+    return bool(home) and line.index.startswith(home)
+
+
+def _freed(line: Line) -> Line:
+    """The line of a package from PyTorch's index, for the choice or for the worker's own index."""
+    name, version, backend = line.name or "", line.pin, _backend_of(line.index)
+    is_locked = bool(line.file or line.obstacle)
+    if version is None or not is_locked:
+        return attrs.evolve(line, index="")
+    if backend and name in FAMILY and not version.local:
+        version = Version(f"{version}+{backend}")
+    # That index copies only some of a release's files from PyPI, whose others the lock has no hash for.
+    is_partial_copy = bool(line.obstacle) and not in_stack(name)
+    # It gives no hash for many of its copies, and its triton has other bytes.
+    known = hash_options(wheel.sha256 for wheel in known_wheels(name, version) if wheel.sha256)
+    hashes = dict.fromkeys(known if is_partial_copy else [*line.hashes, *known])
+    freed = respelled(line, requirement_line(name, f"=={version}", options=hashes))
+    if line.file and not line.file.is_placed:
+        freed = attrs.evolve(freed, file=line.file._replace(place=f"{line.index}/{line.file.place}"))
+    return attrs.evolve(freed, obstacle="" if is_partial_copy else line.obstacle)
+
+
+def _backend_of(index: str) -> Backend | None:
+    folder = index.rstrip("/").rpartition("/")[2]
+    backend = backend_named(folder)
+    return backend if str(backend) == folder else None
