@@ -20,6 +20,8 @@ from agent_torch.model.worker import Worker
 
 # The choice reads these lines, and has its own rules for them.
 _CHOSEN_LINES = (*NEEDING_TORCH, *TRITONS)
+# The ClearML SDK records a part of a namespace so: `google google_api_core`.
+_MODULE_AND_PROJECT = re.compile(r"(\w+) (?P<project>\1[_.-][\w.-]+) *(?P<pin>== *[\w.]+)?")
 
 
 def mend(lines: Sequence[Line], worker: Worker) -> Mapping[Line, Entry]:
@@ -62,6 +64,10 @@ def _shown(line: Line) -> str:
 def _mend_alone(line: Line, worker: Worker, listed: Collection[str]) -> Entry | None:
     if not line.name:
         return drop(line, "it names no package") if re.fullmatch(r"==\s*\S*", line.requirement) else None
+    if found := _MODULE_AND_PROJECT.fullmatch(line.requirement):
+        return _respelled(
+            line, found["pin"] or "", "its line had the name of its module too", found["project"]
+        )
     is_frozen_path = _is_frozen_path(line)
     has_own_source = bool(line.url) and not is_frozen_path
     if line.name in _CHOSEN_LINES or has_own_source or "${" in line.code:
@@ -89,9 +95,9 @@ def _is_frozen_path(line: Line) -> bool:
     return is_absolute and bool(line.wheel or is_build_path(unquote(line.url or ""))) and is_elsewhere(line)
 
 
-def _respelled(line: Line, versions: str, reason: str) -> Entry:
+def _respelled(line: Line, versions: str, reason: str, name: str = "") -> Entry:
     new = requirement_line(
-        line.name or "", versions, extras=line.extras, marker=line.marker, options=line.hashes
+        name or line.name or "", versions, extras=line.extras, marker=line.marker, options=line.hashes
     )
     comment = f"# agent-torch: was {hide_credentials(line.requirement)}"
     return replace(line, attrs.evolve(new, location=line.location, via=line.via, comment=comment), reason)

@@ -12,6 +12,7 @@ CONDA = "file:///home/conda/feedstock_root/build_artifacts/six_1620240208055/wor
     ("lines", "on", "result"),
     [
         (["packaging==26.0", "Packaging==24.2"], "cpu", ["packaging==26.0"]),
+        (["google google_api_core", "vs2015_runtime~=14.16.27012"], "windows", ["google_api_core"]),
         (["==", "six=="], "cpu", ["six"]),
         (["pywin32==308", "pyobjc-core==10.1", "uvloop"], "cpu", ["uvloop"]),
         (["pywin32==308", "uvloop"], "windows", ["pywin32==308"]),
