@@ -5,7 +5,13 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from packaging.specifiers import SpecifierSet
+
 from agent_torch.facts import read_facts
+from agent_torch.model.versions import overlap, parse_versions
+
+# What may follow a channel's name: a label, and a platform's folder.
+_AFTER_THE_CHANNEL = re.compile(r"(/label/[^/]+)?(/(noarch|(linux|osx|win)-\w+))?/?$")
 
 
 class Counterpart(NamedTuple):
@@ -13,6 +19,7 @@ class Counterpart(NamedTuple):
 
     name: str
     numbering: str = "same"
+    extras: tuple[str, ...] = ()
 
 
 def counterpart(name: str, build: str) -> Counterpart | None:
@@ -23,5 +30,24 @@ def counterpart(name: str, build: str) -> Counterpart | None:
     if any(re.fullmatch(pattern, name) for pattern in facts["conda_only"]):
         return None
     # The build string of a Python package names its Python, or says that any will do.
-    is_exact_build = bool(build) and "*" not in build
-    return None if is_exact_build and "py" not in build else Counterpart(name)
+    if build and "*" not in build:
+        return Counterpart(name) if "py" in build else None
+    is_library = re.fullmatch(facts["library_names"], name) and not re.fullmatch(facts["not_libraries"], name)
+    return None if is_library else Counterpart(name)
+
+
+def gpu_counterpart(project: str, versions: str) -> Counterpart | None:
+    """What pip installs for conda's GPU build of a project, if that is not the project itself."""
+    allowed = parse_versions(versions).specifier
+    for row in read_facts("conda")["gpu_builds"].get(project, ()):
+        if overlap(allowed, SpecifierSet(row.get("versions", ""))):
+            return Counterpart(row["name"], row.get("numbering", "same"), tuple(row.get("extras", ())))
+    return None
+
+
+def is_public_channel(channel: str) -> bool:
+    """Whether a name or an address is that of a well-known channel, or of a mirror of one."""
+    facts, path = read_facts("conda"), _AFTER_THE_CHANNEL.sub("", channel.lower())
+    if "://" in path:
+        return bool(re.search(rf"/({facts['mirrored_channels']})$", path))
+    return bool(re.fullmatch(f"{facts['mirrored_channels']}|{facts['other_channels']}", path))

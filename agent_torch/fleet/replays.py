@@ -21,7 +21,7 @@ from agent_torch.settings.layers import VARIABLE_PREFIX
 
 def document_of(demands: Demands, origin: str) -> Document:
     """Read a task's lists. Their includes lie in its repository, which is not here."""
-    document = read_requirements_txt(demands.pip, origin, skip_steering=True)
+    document = read_requirements_txt(demands.pip, origin, of_task=True, skip_steering=True)
     return with_conda_list(document, demands.conda) if demands.conda else document
 
 

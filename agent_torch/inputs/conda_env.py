@@ -1,62 +1,62 @@
-"""conda's ``environment.yml`` and its list exports."""
+"""conda's ``environment.yml``, and the lists that conda, micromamba and conda-lock print."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence
-from urllib.parse import unquote
+from typing import Iterator, Sequence
 
 import attrs
 from packaging.utils import canonicalize_name
 
-from agent_torch.facts.conda import Counterpart, counterpart
-from agent_torch.inputs.project_lines import named_line
+from agent_torch.facts.conda import Counterpart, counterpart, gpu_counterpart, is_public_channel
+from agent_torch.facts.stack import FAMILY
+from agent_torch.inputs.conda_specs import Spec, read_spec
+from agent_torch.inputs.project_lines import named_line, with_marker
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.inputs.sections import Section
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
-from agent_torch.model.findings import Code
-from agent_torch.model.line import Document
-from agent_torch.model.versions import CPU, Backend, parse_versions
+from agent_torch.model.findings import Code, abridged
+from agent_torch.model.line import Document, Line
+from agent_torch.model.versions import CPU, Backend
 
-_SPEC = re.compile(r"(?:\S*::)?(?P<name>[\w.-]+)\s*(?P<rest>[^\[]*)(?:\[(?P<keys>.*)\])?")
-_FILE = re.compile(
-    r"\S*/(?P<name>[\w.-]+)-(?P<version>[^-/]+)-(?P<build>[^-/]+)\.(?:conda|tar\.bz2)(?:#\S*)?"
-)
 # In pytorch's and conda-forge's build strings: py3.8_cuda10.2_cudnn7.6.5_0, py38_cu102, cuda120py311h1.
 _CUDA_BUILD = re.compile(r"(?<![a-z])cu(?:da)?(\d{1,2})\.?(\d)(?!\d)")
 # An option, a marker, a named URL or a checkout.
 _PIPS_ALONE = re.compile(r"^-|\s--|;|\s@|^git\+")
+_LOCKED_FOR_PIP = re.compile(r"# pip (\S+(?: @ |===?)\S.*)")
+_HEADER = re.compile(r"@EXPLICIT|Name\s+Version\s+Build(\s+Channel)?|\W+")
 _TOOLKITS = ("pytorch-cuda", "cudatoolkit", "cuda-version")
-_BY_PIP = "pypi"
-
-
-class _Spec(NamedTuple):
-    """``versions`` is in pip's spelling."""
-
-    name: str
-    versions: str = ""
-    build: str = ""
+_SELECTORS = {
+    "sel(win)": 'sys_platform == "win32"',
+    "sel(unix)": 'sys_platform != "win32"',
+    "sel(linux)": 'sys_platform == "linux"',
+    "sel(osx)": 'sys_platform == "darwin"',
+}
 
 
 def read_environment(table: Section, folder: Path | None) -> Document:
     specs, pip = [], []
     for item in table.items("dependencies"):
         if isinstance(item, str):
-            specs.append(item)
+            specs += [read_spec(item, table.origin)] if item else []
             continue
-        if set(item) != {"pip"}:
+        if not set(item) <= {"pip", *_SELECTORS}:
             raise table.error("dependencies", "may hold only packages and a `pip` list")
         pip += item.texts("pip")
-    return _document([_spec(text, table.origin) for text in specs if text], pip, table.origin, folder)
+        for selector, marker in _SELECTORS.items():
+            specs += [read_spec(text, table.origin)._replace(marker=marker) for text in item.texts(selector)]
+    return _document(specs, pip, table.origin, folder, table.texts("channels"))
 
 
 def read_export(text: str, origin: str, folder: Path | None) -> Document:
-    """Read what ``conda list`` prints: plain, with ``--export``, or with ``--explicit``."""
-    specs = []
-    for line in (each.strip() for each in text.splitlines()):
-        if not line or line.startswith(("#", "@")):
+    """Read a list that has one package on each line: a table, specs, or the addresses of files."""
+    specs, pip = [], []
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if locked := _LOCKED_FOR_PIP.fullmatch(line):
+            pip.append(locked[1])
+        if not line or line.startswith("#") or _HEADER.fullmatch(line):
             continue
         code = line.partition(" #")[0]
         if _PIPS_ALONE.search(code):
@@ -64,34 +64,52 @@ def read_export(text: str, origin: str, folder: Path | None) -> Document:
                 f"{origin} is a list of conda's, but this line is pip's: {excerpt(code)}",
                 "keep to one format, or put pip's lines in the `pip` list of an environment.yml",
             )
-        # The plain list has the channel in a fourth column.
-        specs.append(_spec(" ".join(code.split()[:3]), origin))
-    pip = [spec.name + spec.versions for spec in specs if spec.build.startswith(_BY_PIP)]
-    return _document([spec for spec in specs if not spec.build.startswith(_BY_PIP)], pip, origin, folder)
+        specs.append(read_spec(code, f"{origin}:{number}"))
+    return _document(specs, pip, origin, folder)
+
+
+def read_rows(rows: Sequence[Section], origin: str, folder: Path | None) -> Document:
+    """Read what ``conda list --json`` prints."""
+    specs = []
+    for row in rows:
+        name, channel = canonicalize_name(row.text("name")), row.text("base_url") or row.text("channel")
+        specs.append(Spec(name, row.text("version"), row.text("build_string"), channel))
+    return _document(specs, [], origin, folder)
 
 
 def with_conda_list(document: Document, text: str) -> Document:
-    """Add a task's conda packages to its pip requirements."""
+    """Add a task's conda packages to its pip requirements, but for those that only its worker can judge."""
     lines = (line.partition("#")[0].strip() for line in text.splitlines())
-    return _joined([_spec(line, document.origin) for line in lines if line], document, document.origin)
+    specs = [read_spec(line, document.origin) for line in lines if line]
+    specs = [spec for spec in specs if spec.versions is not None and not _is_private(spec)]
+    return _joined(specs, document, document.origin)
 
 
-def _document(specs: Sequence[_Spec], pip: Sequence[str], origin: str, folder: Path | None) -> Document:
-    return _joined(specs, read_requirements_txt("\n".join(pip), f"{origin} (pip)", folder), origin)
+def _document(
+    specs: Sequence[Spec], pip: Sequence[str], origin: str, folder: Path | None, channels: Sequence[str] = ()
+) -> Document:
+    pip = [*pip, *(f"{spec.name}=={spec.version.lstrip('=')}" for spec in specs if spec.is_pips)]
+    by_pip = read_requirements_txt("\n".join(pip), f"{origin} (pip)", folder)
+    return _joined([spec for spec in specs if not spec.is_pips], by_pip, origin, channels)
 
 
-def _joined(specs: Sequence[_Spec], by_pip: Document, origin: str) -> Document:
+def _joined(specs: Sequence[Spec], by_pip: Document, origin: str, channels: Sequence[str] = ()) -> Document:
     # pip ran last, so its version is the one that was imported.
-    taken = {line.name for line in by_pip.flattened() if line.installs}
-    lines, left_out = [], []
+    of_pip = {line.name for line in by_pip.flattened() if line.installs}
+    for_gpu = _gpu_counterparts(specs)
+    taken: dict[Spec, Counterpart] = {}
+    sources: dict[str, str] = {}
+    left_out = []
     for spec in specs:
         project = counterpart(spec.name, spec.build)
+        project = project and for_gpu.get(project.name, project)
         if project is None:
             left_out.append(spec.name)
-        elif project.name not in taken:
-            taken.add(project.name)
-            line = named_line(project.name, _versions_on_pypi(spec, project), origin)
-            lines.append(attrs.evolve(line, text=line.code, location=origin))
+        # Several of conda's packages may be parts of one project, as numpy and numpy-base are.
+        elif project.name not in of_pip and sources.setdefault(project.name, spec.name) == spec.name:
+            taken[spec] = project
+    _check_channels(taken, channels, origin)
+    lines = dict.fromkeys(_line(spec, project, origin) for spec, project in taken.items())
 
     findings = list(by_pip.findings)
     if names := [name.lstrip("-") for name in left_out if name != "pip"]:
@@ -107,52 +125,74 @@ def _joined(specs: Sequence[_Spec], by_pip: Document, origin: str) -> Document:
     )
 
 
-def _spec(text: str, origin: str) -> _Spec:
-    """Read ``numpy``, ``numpy>=1.2``, ``numpy=1.26=py311_0``, ``numpy 1.26.* py311_0`` and their like."""
-    if file := _FILE.fullmatch(unquote(text)):
-        text = f"{file['name']}={file['version']}={file['build']}"
-    found = _SPEC.fullmatch(text)
-    if not found:
+def _gpu_counterparts(specs: Sequence[Spec]) -> dict[str, Counterpart]:
+    """Find the projects whose GPU build has a name of its own on PyPI, and was the recorded one."""
+    found = {}
+    for spec in specs:
+        is_for_gpu = spec.name.endswith("-gpu") or re.search("gpu|cuda", spec.build)
+        project = counterpart(spec.name, spec.build) if is_for_gpu else None
+        if project and (variant := gpu_counterpart(project.name, _versions_of(project, specs))):
+            found[project.name] = variant
+    return found
+
+
+def _versions_of(project: Counterpart, specs: Sequence[Spec]) -> str:
+    parts = (spec for spec in specs if spec.versions and counterpart(spec.name, spec.build) == project)
+    return next((spec.versions or "" for spec in parts), "")
+
+
+def _is_private(spec: Spec) -> bool:
+    return bool(spec.channel) and not is_public_channel(spec.channel)
+
+
+def _check_channels(taken: dict[Spec, Counterpart], channels: Sequence[str], origin: str) -> None:
+    """Raise InputError where a package of the same name on PyPI may be a stranger's."""
+    into_pips = "list it under `pip`, with the index or the URL that has it"
+    if bound := [spec for spec in taken if _is_private(spec)]:
         raise InputError(
-            f"{origin}: cannot read the conda package `{excerpt(text)}`", "write it like `numpy=1.26`"
+            f"{origin} takes {abridged([spec.name for spec in bound])} from the channel "
+            f"{_shown(bound[0].channel)}, for which PyPI cannot stand in",
+            into_pips,
         )
-    rest = re.sub(r"([<>=!~,|])\s+|\s+(?=[,|])", r"\1", found["rest"].strip())
-    version, _, build = re.sub(r"(?<=[\w*])=", " ", rest, count=1).partition(" ")
-    keys = dict(re.findall(r"""(\w+)=['"]?([^'"\]]+?)['"]?(?:,\s*(?=\w+=)|$)""", found["keys"] or ""))
-    version, build = keys.get("version", version), keys.get("build", build)
-    return _Spec(canonicalize_name(found["name"]), _pep440(version, build), build)
+    private = [channel for channel in channels if not is_public_channel(channel)]
+    free = [spec.name for spec, project in taken.items() if not spec.channel and project.name not in FAMILY]
+    if private and free:
+        raise InputError(
+            f"{origin} may take {abridged(free)} from the channel {_shown(private[0])}, "
+            "for which PyPI cannot stand in",
+            f"if a package is from there, {into_pips}",
+            "then remove that channel, or bind the others to theirs, as in conda-forge::numpy",
+        )
 
 
-def _pep440(version: str, build: str) -> str:
-    """Respell a version. One that pip cannot read, such as ``9d`` or ``1.2|1.3``, admits any."""
-    bare = version.lstrip("=")
-    if bare[:1].isdigit() and not re.search("[,<>]", bare):
-        # conda's `=1.2` is a prefix. With a build or a third number, it means one release.
-        is_exact = version.startswith("==") or (build and "*" not in build) or bare.count(".") > 1
-        version = f"=={bare}" if is_exact and "*" not in bare else f"=={bare.rstrip('.*')}.*"
-    try:
-        parse_versions(version)
-    except ValueError:
-        return ""
-    return version
+def _shown(channel: str) -> str:
+    """conda keeps a channel's token in its path."""
+    return excerpt(re.sub(r"/t/[^/]+", "/t/****", channel))
 
 
-def _versions_on_pypi(spec: _Spec, project: Counterpart) -> str:
+def _line(spec: Spec, project: Counterpart, origin: str) -> Line:
+    versions = "" if project.numbering == "other" else spec.versions
+    if versions is None:
+        raise InputError(
+            f"{origin}: pip has no such version as `{excerpt(spec.version)}` of {spec.name}",
+            "write it as PyPI does, or leave the version out",
+        )
     if project.numbering == "longer":
-        return re.sub(r"^(==[\d.]*\d)$", r"\1.*", spec.versions)
-    return spec.versions if project.numbering == "same" else ""
+        versions = re.sub(r"^(==[\d.]*\d)$", r"\1.*", versions)
+    line = with_marker(named_line(project.name, versions, origin, extras=project.extras), spec.marker)
+    return attrs.evolve(line, text=line.code, location=origin)
 
 
-def _backends(specs: Sequence[_Spec]) -> Iterator[Backend]:
+def _backends(specs: Sequence[Spec]) -> Iterator[Backend]:
     """What tells the recorded build, the surest first."""
     for build in (spec.build for spec in specs if spec.name in ("pytorch", "torchvision")):
         if cuda := _CUDA_BUILD.search(build):
             yield Backend("cuda", (int(cuda[1]), int(cuda[2])))
         elif "cpu" in build:
             yield CPU
-    versions = {spec.name: spec.versions for spec in specs}
-    if "cpuonly" in versions or "pytorch-cpu" in versions:
+    by_name = {spec.name: spec for spec in specs}
+    if "cpuonly" in by_name or "pytorch-cpu" in by_name:
         yield CPU
-    for name in _TOOLKITS:
-        if toolkit := re.match(r"==(\d{1,2})\.(\d)\b", versions.get(name, "")):
+    for spec in (by_name[name] for name in _TOOLKITS if name in by_name):
+        if toolkit := re.match(r"==(\d{1,2})\.(\d)\b", spec.versions or ""):
             yield Backend("cuda", (int(toolkit[1]), int(toolkit[2])))

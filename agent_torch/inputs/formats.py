@@ -10,32 +10,55 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agent_torch.inputs import pip_list
+from agent_torch.inputs.line_problems import FORMATS
+from agent_torch.inputs.noise import without_noise
 from agent_torch.inputs.requirements_txt import read_requirements_txt
-from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
-from agent_torch.model.line import Document, Line, Record
+from agent_torch.model.line import Document, Record
 
 if TYPE_CHECKING:
     from agent_torch.inputs.lock_files import Selection
 
-_FORMATS = (
-    "give pip requirements, uv.lock, poetry.lock, pylock.toml, pyproject.toml, "
-    "or conda's environment.yml or list"
+_CONDA_LISTS = (
+    r"([\w.-]+=\d[\w.+!]*=[\w.+-]+|@EXPLICIT)[ \t]*$",
+    r"(# packages in environment at |List of packages in environment: |(# *)?Name +Version +Build\b)",
+    r"\S+/(noarch|(linux|osx|win)-\w+)(/[^\s/]+\.(conda|tar\.bz2)(#\S*)?|::[\w.+!-]+)[ \t]*$",
 )
+_CONDA_ROW = re.compile(r"[\w.-]+\s+\w[\w.+!]*\s+([\w.+]+|<pip>)(\s+\S+)?")
 
 
 class Syntax(enum.Enum):
     """Each value finds a line that only files of that syntax have."""
 
+    TOML = r"""\[\[?[ \t]*[\w"'][\w."' -]*\]\]?[ \t]*(#.*)?$|(lock-version|requires-python) *="""
+    JSON = r"""(\[\s*)?\{\s*"\w"""
     CONDA_YAML = r"""["']?(dependencies|channels)["']?[ \t]*:"""
-    TOML = r"""[ \t]*\[\[?[ \t]*[\w"'][\w."' -]*\]\]?[ \t]*(#.*)?$|(lock-version|requires-python) *="""
-    CONDA_LIST = r"[ \t]*([\w.-]+=\d[\w.+!]*=[\w.+-]+|@EXPLICIT)[ \t]*$|# packages in environment at "
+    CONDA_LIST = "|".join(_CONDA_LISTS)
+    PIP_TABLE = pip_list.HEADER
+
+
+_KINDS = {
+    Syntax.TOML: "a project or lock file",
+    Syntax.JSON: "JSON",
+    Syntax.PIP_TABLE: "the table of `pip list`",
+}
+_SIGNS = re.compile(
+    "^[ \t]*(?:{})".format("|".join(f"(?P<{each.name}>{each.value})" for each in Syntax)), re.MULTILINE
+)
 
 
 def syntax_of(text: str) -> Syntax | None:
-    """Tell a text's syntax. None for pip's requirements, and for any that we do not know."""
-    return next((each for each in Syntax if re.search(f"^(?:{each.value})", text, re.MULTILINE)), None)
+    """Tell a text's syntax by its first sign. None for pip's requirements, and for an unknown one."""
+    if sign := _SIGNS.search(text):
+        return Syntax[sign.lastgroup or ""]
+    # A table that has lost its header, as to grep.
+    rows = [row for line in without_noise(text).split("\n") if (row := line.partition("#")[0].strip())]
+    if rows and all(map(pip_list.is_row, rows)):
+        return Syntax.PIP_TABLE
+    has_versions = any(re.search(r"\s\d", row) for row in rows)
+    return Syntax.CONDA_LIST if has_versions and all(map(_CONDA_ROW.fullmatch, rows)) else None
 
 
 def read_file(path: str | Path, *, skip_steering: bool = False, selection: Selection | None = None) -> Record:
@@ -55,9 +78,14 @@ def read_record(
     text = text.replace("\ufeff", "").replace("\r\n", "\n")
     syntax = syntax_of(text)
     if syntax is None:
-        return read_document(text, origin, folder, skip_steering=skip_steering)
+        return read_requirements_txt(text, origin, folder, skip_steering=skip_steering)
     if syntax is Syntax.TOML:
         return _read_toml(text, origin, folder, selection)
+    text = without_noise(text)
+    if syntax is Syntax.PIP_TABLE:
+        return read_requirements_txt(pip_list.requirements_in_table(text), origin, folder)
+    if syntax is Syntax.JSON:
+        return _read_json(text, origin, folder)
 
     from agent_torch.inputs.conda_env import read_environment, read_export
     from agent_torch.inputs.sections import parse_yaml
@@ -66,7 +94,7 @@ def read_record(
         return read_export(text, origin, folder)
     table = parse_yaml(text, origin)
     if not table.holds("dependencies", list):
-        raise InputError(f"{origin} is YAML, but has no list of conda's dependencies", _FORMATS)
+        raise InputError(f"{origin} is YAML, but has no list of conda's dependencies", FORMATS)
     return read_environment(table, folder)
 
 
@@ -75,44 +103,40 @@ def read_document(
     origin: str = "requirements",
     folder: Path | None = None,
     *,
-    skip_missing: bool = False,
+    of_task: bool = False,
     skip_steering: bool = False,
 ) -> Document:
-    """Read pip's requirements. Raises InputError for what plainly is something else.
+    """Read pip's requirements, where no other format will do. Raises InputError.
 
     origin: the file's name, for messages.
     folder: where its includes start; without one, they are not followed.
-    skip_missing: whether a ``-r`` file that is absent is passed over, as the agent does.
+    of_task: whether to pass over all that the agent does, such as a ``-r`` file that is absent.
     skip_steering: whether the lines of an earlier ``--steer`` are left out.
     """
-    document = read_requirements_txt(
-        text, origin, folder, skip_missing=skip_missing, skip_steering=skip_steering
-    )
-    lines = document.flattened()
-    for line in lines:
-        if syntax := syntax_of(line.code):
-            kind = "a project or lock file" if syntax is Syntax.TOML else "a conda environment export"
-            raise InputError(
-                f"{line.location}: this is {kind}, not pip requirements: {excerpt(line.code, 80)}",
-                "pip cannot read it here; give that file to agent-torch by itself",
-            )
-    # One bad line among good ones is the installer's to report.
-    foreign = [line for line in lines if _is_foreign(line)]
-    if foreign and (lines[0].code.startswith(("{", "[", "<")) or len(foreign) > max(1, len(lines) / 2)):
+    code = re.sub(r"(?m)^[ \t]*#.*", "", text)
+    if sign := _SIGNS.search(code):
+        kind = _KINDS.get(Syntax[sign.lastgroup or ""], "a conda environment export")
+        number = code.count("\n", 0, sign.start()) + 1
         raise InputError(
-            f"{foreign[0].location}: this is not a list of requirements: {excerpt(foreign[0].code, 80)}",
-            _FORMATS,
+            f"{origin}:{number}: this is {kind}, not pip requirements",
+            "pip cannot read it here; give that file to agent-torch by itself",
         )
-    return document
+    return read_requirements_txt(text, origin, folder, of_task=of_task, skip_steering=skip_steering)
 
 
-def _is_foreign(line: Line) -> bool:
-    """Whether it looks like no line that any pip has read or written."""
-    needs_no_name = line.is_options or line.url or line.code.startswith("==")
-    if needs_no_name or "${" in line.code:
-        return False
-    # Old freezes have versions that only old pips read.
-    return not line.name or (line.allowed is None and not re.fullmatch(r"===?\s*\S*", line.versions))
+def _read_json(text: str, origin: str, folder: Path | None) -> Document:
+    from agent_torch.inputs.conda_env import read_environment, read_rows
+    from agent_torch.inputs.sections import parse_json
+
+    table = parse_json(text, origin, list_as="packages")
+    if table.holds("dependencies", list):
+        return read_environment(table, folder)
+    rows = table.tables("packages") if table.holds("packages", list) else []
+    if not rows or not all(row.text("name") and row.text("version") for row in rows):
+        raise InputError(f"{origin} is JSON, but not a list of requirements or packages", FORMATS)
+    if "build_string" in rows[0]:
+        return read_rows(rows, origin, folder)
+    return read_requirements_txt(pip_list.requirements_in_json(rows), origin, folder)
 
 
 def _read_toml(text: str, origin: str, folder: Path | None, selection: Selection | None) -> Record:
@@ -134,6 +158,6 @@ def _read_toml(text: str, origin: str, folder: Path | None, selection: Selection
         return UvLock(table, folder, selection)
     raise InputError(
         f"{origin} is TOML, but no project or lock file that lists its dependencies as we read them",
-        _FORMATS,
+        FORMATS,
         "other tools can export one, as with `pdm export` or `pipenv requirements`",
     )

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 import attrs
 from packaging.utils import canonicalize_name
 
+from agent_torch.inputs.noise import is_noise
 from agent_torch.model.line import Line, Option
 
 # pip takes any unambiguous start of an option's name.
@@ -53,8 +54,10 @@ _INVISIBLE = {0x200B: None, 0x00A0: " "}
 
 
 def parse_line(code: str, blank: Line | None = None) -> Line:
-    """Fill in a line from its joined text. One that we cannot read is pip's business, so this never fails."""
+    """Fill in a line from its joined text. This never fails: ``problem_in`` tells what is wrong with one."""
     code, comment = _split_at(_COMMENT, code)
+    if is_noise(code):
+        return attrs.evolve(blank or Line(), code=code, comment=comment)
     head, options = _split_at(_FIRST_OPTION, code)
     head = head.translate(_INVISIBLE).strip()
     line = attrs.evolve(blank or Line(), code=code, comment=comment, options=_options(options))

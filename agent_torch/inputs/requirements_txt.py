@@ -10,8 +10,11 @@ from typing import Iterator
 import attrs
 from packaging.utils import canonicalize_name
 
+from agent_torch.inputs.line_problems import may_serve_a_task, problem_in
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import path_at
+from agent_torch.inputs.noise import is_noise
+from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import MAX_FILE_BYTES, read_text
 from agent_torch.model.findings import Code, Finding
@@ -33,10 +36,10 @@ def read_requirements_txt(
     origin: str,
     folder: Path | None = None,
     *,
-    skip_missing: bool = False,
+    of_task: bool = False,
     skip_steering: bool = False,
 ) -> Document:
-    reader = _Reader(skip_missing, skip_steering)
+    reader = _Reader(of_task, skip_steering)
     text = text.replace("\ufeff", "")
     itself = (Path(os.path.realpath(folder / Path(origin).name)),) if folder else ()
     document = reader.read(text, origin, folder, constraint=False, chain=itself)
@@ -44,10 +47,10 @@ def read_requirements_txt(
 
 
 class _Reader:
-    def __init__(self, skip_missing: bool, skip_steering: bool) -> None:
+    def __init__(self, of_task: bool, skip_steering: bool) -> None:
         self._skip_steering = skip_steering
         self.findings: list[Finding] = []
-        self._skip_missing = skip_missing
+        self._of_task = of_task
         self._files: dict[tuple[Path, bool], Document] = {}
         self._size = 0
         self._lines = 0
@@ -70,11 +73,21 @@ class _Reader:
                 continue
             blank = Line(text=written, location=f"{origin}:{number}", folder=folder, constraint=constraint)
             lines.append(parse_line(joined, blank))
+            self._check(lines[-1])
         includes = {}
         for line in lines:
             if line.is_options and (included := self._included(line, chain)):
                 includes[line] = included
         return Document(lines=tuple(_with_via(lines)), origin=origin, includes=includes)
+
+    def _check(self, line: Line) -> None:
+        problem = problem_in(line) if line.code else None
+        if problem is None or is_noise(line.code):
+            return
+        message = f"{line.location}: cannot read `{excerpt(line.requirement)}`"
+        if not (self._of_task and may_serve_a_task(line)):
+            raise InputError(message, problem)
+        self.findings.append(Code.LINE_UNCHECKED.warning(f"{message}\nhint: {problem}"))
 
     def _included(self, line: Line, chain: tuple[Path, ...]) -> Document | None:
         targets = line.values("--requirement") or line.values("--constraint")
@@ -87,7 +100,7 @@ class _Reader:
             return None
         # A pipe or a device would be read for ever.
         if not os.path.isfile(path):
-            if is_constraints or not self._skip_missing:
+            if is_constraints or not self._of_task:
                 raise InputError(
                     f"{line.location}: the included file {path} is missing",
                     "put it there, or remove the line; a relative path starts at the file that includes it",

@@ -116,6 +116,8 @@ def parse_yaml(text: str, origin: str) -> Section:
     if re.search(r"(?:[\[{]\s*){32}", text):
         raise _too_deep(origin)
     try:
+        if "*" in text and "&" in text:
+            _check_aliases(text, origin)
         # This loader builds no objects, and leaves 3.10 as text.
         values = yaml.load(text, yaml.BaseLoader)
     except RecursionError:
@@ -126,6 +128,46 @@ def parse_yaml(text: str, origin: str) -> Section:
         problem = str(getattr(error, "problem", None) or error).partition("\n")[0][:200]
         raise InputError(f"{place} is not valid YAML: {problem}", "correct that place") from None
     return Section(values if isinstance(values, dict) else {}, origin)
+
+
+def _check_aliases(text: str, origin: str) -> None:
+    """Hold the text to the limit on size as if each alias were written out."""
+    import yaml
+
+    size = 0
+    sizes: dict[str | None, int] = {}
+    starts = []
+    for event in yaml.parse(text, yaml.BaseLoader):
+        if isinstance(event, yaml.AliasEvent):
+            size += sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = len(event.value) + 1
+            size += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            starts.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = starts.pop()
+            sizes[anchor] = size - start
+        if size > MAX_YAML_BYTES:
+            limit = f"{MAX_YAML_BYTES >> 10} kB"
+            raise InputError(
+                f"{origin}, with its aliases written out, is larger than the limit of {limit} for YAML",
+                "list each package once",
+            )
+
+
+def parse_json(text: str, origin: str, *, list_as: str) -> Section:
+    """``list_as`` is the key under which a bare list is found."""
+    import json
+
+    try:
+        values = json.loads(text)
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except ValueError as error:
+        raise InputError(f"{origin} is not valid JSON: {str(error)[:200]}", "correct that place") from None
+    return Section(values if isinstance(values, dict) else {list_as: values}, origin)
 
 
 def project_beside(folder: Path | None) -> Section:

@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, PROJECTS, XLA, in_stack
 from agent_torch.inputs.freezes import backend_of_other_lines, backend_of_runtime_pins
+from agent_torch.inputs.line_problems import problem_in, version_hint
 from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, on_lts_channel
 from agent_torch.model.choice import Request, Want
 from agent_torch.model.credentials import hide_credentials, without_user_info
@@ -35,7 +36,6 @@ MISNAMED_TORCH = "pytorch"
 
 _WANTED = (*NEEDING_TORCH, *(name for row in PROJECTS for name in row.also_read))
 _LTS_RELEASE = Version("1.8.2")
-_EXTRA = re.compile(r"[a-z0-9]([\w.-]*[a-z0-9])?")
 
 
 def active_lines(lines: Sequence[Line], worker: Worker) -> list[Line]:
@@ -123,15 +123,7 @@ def _undeclared_needs(lines: Sequence[Line], needs: Sequence[Need]) -> Iterator[
 def _problem_in(line: Line, worker: Worker) -> str | None:
     if applies(line.marker, worker) is None:
         return 'its marker is not valid; one looks like `; sys_platform == "linux"`'
-    if not all(map(_EXTRA.fullmatch, line.extras)):
-        return "extras are names, separated by commas"
-    if line.url == "":
-        return "a URL must follow the @"
-    if line.url or line.allowed:
-        return None
-    if re.search(r"\s[A-Za-z]", f" {line.versions}"):
-        return "put each package on a line of its own"
-    return f"write a version like `{line.name}==2.5.1` or `{line.name}>=2.1,<3`"
+    return problem_in(line) or (None if line.url or line.allowed else version_hint(line))
 
 
 def _want(line: Line, name: str, settings: Settings, findings: list[Finding]) -> Want:

@@ -45,7 +45,7 @@ def as_text(section: str | Iterable[str] | None) -> str:
 
 def read_section(text: str, folder: Path | None) -> Document:
     # The agent skips a file that is not there, so tasks with such a line have always run.
-    return read_document(text, folder=folder, skip_missing=True, skip_steering=True)
+    return read_document(text, folder=folder, of_task=True, skip_steering=True)
 
 
 def loose_lines(text: str) -> list[Line]:

@@ -175,7 +175,7 @@ def test_a_conda_environment(resolve):
         + samples.CONDA_EXPORT.replace("=", "   ").replace("_0\n", "_0 main\n"),
         "@EXPLICIT\n"
         + "".join(
-            f"https://c.example/{row.replace('=', '-')}.conda\n"
+            f"https://c.example/pkgs/main/linux-64/{row.replace('=', '-')}.conda\n"
             for row in samples.CONDA_EXPORT.split("\n")[1:-1]
         ),
     ],
@@ -191,8 +191,8 @@ def test_condas_lists(resolve, text):
     ("text", "words"),
     [
         ('{"dependencies": {"torch": "2.5.1"}}', "not a list of requirements"),
-        ("import torch\nfrom torch import nn\nprint(1)", "not a list of requirements"),
-        ("<!DOCTYPE html>\n<html>", "not a list of requirements"),
+        ("import torch\nfrom torch import nn\nprint(1)", "cannot read `import torch`"),
+        ("<!DOCTYPE html>\n<html>", "give pip requirements"),
         ('[packages]\ntorch = "*"', "no project or lock file"),
         ("[options]\ninstall_requires =\n  torch", "not valid TOML"),
         ("dependencies:\n  torch: 2", "no list of conda's"),
@@ -318,7 +318,7 @@ def test_a_lock_for_other_platforms_is_refused(resolve):
 
 def test_conda_packages_by_url_and_under_other_names():
     packages = [
-        "https://conda.example/linux-64/numpy-1.26.4-py311_0.conda",
+        "https://conda.example/conda-forge/linux-64/numpy-1.26.4-py311_0.conda",
         "sentencepiece=0.2.0=h1_0",
         "vim",
     ]

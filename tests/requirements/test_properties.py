@@ -50,7 +50,7 @@ UNRELATED = [
     "torchmetrics==1.0",
     "-e git+https://git.example/a#egg=a",
     "--trusted-host a.example",
-    "not valid at all",
+    "old==1.0-my-build",
 ]
 ENDINGS = [
     "",

@@ -56,7 +56,7 @@ def test_a_chosen_line_keeps_its_extras_marker_and_comment():
 
 def test_other_lines_keep_their_text_however_odd():
     others = "# é\n\n  Flask [async] >= 2 \\\n   ; os_name!='x'  # why\n-e ./src\n"
-    others += "=== not a line\n--no-binary :all:\n"
+    others += "old==1.0-my-build\n--no-binary :all:\n"
     assert rewrite(f"{others}torch==2.5.1\n{others}").text.count(others) == 2
     assert rewrite(others).text == others
 

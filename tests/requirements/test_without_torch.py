@@ -74,5 +74,5 @@ def test_a_folder_of_a_known_repository_is_another_project(fragment):
     "text", ['version = 1\n[[package]]\nname = "torch"', '[project]\nname = "a"', '{\n"default": {}}']
 )
 def test_a_project_or_lock_file_is_not_taken_for_a_list_without_torch(text):
-    with pytest.raises(InputError, match=r"project or lock file|not a list of requirements"):
+    with pytest.raises(InputError, match=r"project or lock file|JSON"):
         rewrite(text)

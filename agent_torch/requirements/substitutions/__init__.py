@@ -7,8 +7,11 @@ from typing import Mapping, Sequence
 import attrs
 
 from agent_torch.facts.stack import in_stack, library_kind
+from agent_torch.inputs.noise import is_noise
 from agent_torch.model.choice import Choice, Source
-from agent_torch.model.entry import Action, Entry, Stage, keep
+from agent_torch.model.credentials import excerpt
+from agent_torch.model.entry import Action, Entry, Stage, drop, keep
+from agent_torch.model.findings import Code
 from agent_torch.model.line import Line
 from agent_torch.projects import projects_for
 from agent_torch.projects.base import Context, Substitution
@@ -69,6 +72,11 @@ def _substitutions(context: Context) -> list[Substitution]:
 
 
 def _entry(context: Context, substitutions: Sequence[Substitution], line: Line) -> Entry:
+    if line.name is None and is_noise(line.code):
+        note = Code.LINE_MENDED.note(
+            f"left out {line.location}, which a tool printed: {excerpt(line.code, 80)}"
+        )
+        return drop(line, "a tool printed this", note)
     for substitution in substitutions:
         if entry := substitution.rewrite(line):
             return entry
