@@ -39,6 +39,8 @@ def diff(lock: Lock, installed: Packages) -> Changes:
     hiding = {package.name for package in wheels if package.kept and package.kept.inherited}
 
     leaving = clashing | _left_by_torch(install, installed, lock.plan.worker)
+    if "torch" in hiding.intersection(own):
+        leaving |= _belongings_of_torch(installed, lock.plan.worker)
     leaving -= {package.name for package in lock.packages}
     return Changes(install, lock.builds, frozenset((leaving | hiding).intersection(own)))
 
@@ -86,13 +88,16 @@ def _left_by_torch(install: Sequence[Package], installed: Packages, worker: Work
     if new is None:
         return set()
     if "torch" in installed:
-        return {name for name, package in installed.items() if _is_linked(package)} | _orphans(
-            installed, worker
-        )
+        return _belongings_of_torch(installed, worker)
     if new.version is None:
         return set()
     torch = Installed(name="torch", version=new.version)
     return {name for name in FAMILY[1:] if name in installed and not goes_with(installed[name], torch)}
+
+
+def _belongings_of_torch(installed: Packages, worker: Worker) -> set[str]:
+    linked = {name for name, package in installed.items() if _is_linked(package)}
+    return linked | _orphans(installed, worker)
 
 
 def _clashing_flavours(lock: Lock, own: Collection[str]) -> set[str]:

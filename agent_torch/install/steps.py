@@ -88,7 +88,9 @@ class Install(contextlib.ExitStack):
         self._locker = Locker(planner, self._installer, self.scratch, self._why_not_ours())
         for _ in range(_ROUNDS):
             lock = self._lock()
-            if not any(package.is_assumed and not package.is_late for package in lock.packages):
+            # Only its file tells whether a package without metadata needs torch.
+            unknown = [package for package in lock.packages if package.is_assumed and not package.is_late]
+            if lock.plan.choice or not unknown:
                 return lock
             with self._forgetting():
                 if not self._applying(lock).fetch(lock, only_assumed=True):

@@ -30,7 +30,7 @@ from agent_torch.model.choice import Pick, Source
 from agent_torch.model.credentials import has_secrets, without_user_info
 from agent_torch.model.entry import Stage
 from agent_torch.model.errors import InstallError, NoBuildError, uninstallable
-from agent_torch.model.findings import Code, abridged
+from agent_torch.model.findings import Code, Finding, abridged
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Need
 from agent_torch.model.stand_in import StandIn
@@ -173,18 +173,12 @@ class Locker:
         unresolved += [originals[package] for package in checkouts]
         packages = [package for package in packages if package not in checkouts]
         lock = Lock(
-            plan=plan,
+            plan=plan.with_findings(*(_left_to_pip(*each) for each in solver.set_aside.items())),
             packages=packages,
             unresolved=unresolved,
             holding=self._holding(plan, packages, unresolved),
         )
-        if not solver.set_aside:
-            return lock
-        names = abridged([line.requirement for line in solver.set_aside])
-        causes = "; ".join(dict.fromkeys(map(quoted, solver.set_aside.values())))
-        return attrs.evolve(
-            lock, plan=plan.with_findings(Code.LINE_UNCHECKED.note(f"pip takes {names}: {causes}"))
-        )
+        return lock
 
     def _is_editable_checkout(self, package: Package) -> bool:
         line = package.line
@@ -336,6 +330,12 @@ class Locker:
                 reasons.append(f"{package}: the list is locked with hashes, and has none for it")
         if reasons:
             raise uninstallable(plan.worker, reasons, "if you trust these files, lock the requirements again")
+
+
+def _left_to_pip(line: Line, failure: NoSolution) -> Finding:
+    message = f"pip takes {line.requirement}: {quoted(failure)}"
+    is_about_torch = any(needed.name in NEEDING_TORCH for needed in dependencies(failure))
+    return Code.CONFLICT.warning(message) if is_about_torch else Code.LINE_UNCHECKED.note(message)
 
 
 def _is_met(need: Need, installed: Packages) -> bool:

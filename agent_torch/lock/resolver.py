@@ -118,7 +118,8 @@ class Resolver:
 
     def _from_cache(self, problem: Problem, flags: Sequence[str]) -> str | None:
         try:
-            return self._compile(problem, [*flags, "--offline"], _OFFLINE_SECONDS)
+            offline = [flag for flag in (*flags, "--offline") if flag != "--refresh"]
+            return self._compile(problem, offline, _OFFLINE_SECONDS)
         except BuildFailure:
             raise
         except UvError:

@@ -99,17 +99,20 @@ class Solver:
         pins = self._choose(_uncapped(plan, None))
         needs = [*self.needs, *self._needs_in(pins)]
         preferred = [*needs, *_limits(plan, pins, exact=False)]
-        for narrowed in (preferred, [*needs, *_limits(plan, pins, exact=True)]):
-            try:
-                return self._attempt(narrowed)
-            except NoSolution as error:
-                failure = error
-            except NoBuildError:
-                if narrowed is not preferred:
-                    break
-                raise
-        with contextlib.suppress(NoBuildError, NoSolution):
-            return self._step_back(plan, preferred, failure)
+        try:
+            return self._attempt(preferred)
+        except NoSolution as error:
+            failure = error
+        ways = [
+            functools.partial(self._step_back, plan, preferred, failure),
+            functools.partial(self._attempt, [*needs, *_limits(plan, pins, exact=True)]),
+        ]
+        # Either torch's own dependencies are in the way, or a package needs another part of the stack.
+        if any(needed.name in NEEDING_TORCH for needed in dependencies(failure)):
+            ways.reverse()
+        for way in ways:
+            with contextlib.suppress(NoBuildError, NoSolution):
+                return way()
         return self._with_culprits(self.planner.plan(preferred))
 
     def _choose(self, plan: Plan) -> Sequence[Pin]:

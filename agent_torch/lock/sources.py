@@ -204,7 +204,9 @@ class Sources:
         return attrs.evolve(package, version=Version(found["version"]) if "version" in found else None)
 
     def _cache_for(self, url: str) -> list[str]:
-        """uv would keep the query of a URL."""
+        """uv would keep the query of a URL, and miss a change in a file that a folder's setup.py reads."""
+        if folder_at(url):
+            return ["--refresh"]
         return ["--no-cache"] if has_secrets(without_user_info(url)) else []
 
     def _unlocated(self, line: Line, *, needs_torch: bool) -> Package:

@@ -1,22 +1,16 @@
 """The parts of a source build that need no installer."""
 
 import os
-import threading
 
 import attrs
 import pytest
 from packaging.version import Version
 
-from agent_torch.downloads.store_folder import FOLDER
 from agent_torch.facts.source_builds import Recipe, project_in_repository, recipes
 from agent_torch.inputs.formats import read_document
-from agent_torch.install.building import toolchain
-from agent_torch.install.building.build_receipts import BuildKey
-from agent_torch.install.building.capacity import jobs_for
-from agent_torch.install.building.kept_wheels import KeptWheels
-from agent_torch.install.building.source_tree import SourceTree
-from agent_torch.install.building.toolchain import CompilerError, Toolchain
-from agent_torch.model.findings import Code
+from agent_torch.install import toolchain
+from agent_torch.install.capacity import jobs_for
+from agent_torch.install.toolchain import CompilerError, Toolchain
 from agent_torch.model.requires import read_needs
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named
@@ -24,10 +18,6 @@ from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plugin.record import portable
 from tests.support import sources
-from tests.support.wheels import build_wheel
-
-KEY, OTHER_KEY = BuildKey("a" * 32, "torch"), BuildKey("b" * 32, "torch")
-WHEEL = "ext-1.0-py3-none-any.whl"
 
 
 def write(folder, files):
@@ -64,36 +54,6 @@ def test_every_recipe_can_be_read_and_filled_in(name):
 )
 def test_a_known_repository_tells_its_package(url, name):
     assert project_in_repository(url) == name
-
-
-@pytest.mark.parametrize(
-    ("files", "needs", "may_need"),
-    [
-        ({"setup.py": "from torch.utils import cpp_extension"}, True, True),
-        ({"pyproject.toml": '[build-system]\nrequires = ["Torch>=2"]'}, True, True),
-        (
-            {"setup.py": "import a", "a/__init__.py": "from . import b", "a/b.py": "import a, torch"},
-            True,
-            True,
-        ),
-        ({"setup.py": "if __name__ == '__main__':\n    import torch"}, True, True),
-        ({"setup.py": "try:\n    import torch\nexcept ImportError:\n    pass"}, False, True),
-        ({"setup.py": "import torchgen\nsetup(install_requires=['torch'])"}, False, False),
-        ({"setup.py": "print 'old'", "pyproject.toml": "[broken"}, False, False),
-        ({"pyproject.toml": "build-system = 1"}, False, False),
-    ],
-)
-def test_whether_a_source_needs_torch(tmp_path, files, needs, may_need):
-    tree = SourceTree(write(tmp_path, files))
-    assert (tree.needs_torch, tree.may_need_torch) == (needs, may_need)
-
-
-def test_a_folders_digest_follows_its_sources_and_not_what_tools_leave(tmp_path):
-    first = SourceTree(write(tmp_path, {"setup.py": "", "csrc/build/a.cu": "1"})).digest()
-    debris = {"build/a.o": "", "a.egg-info/PKG-INFO": "", ".git/HEAD": "", "env/pyvenv.cfg": ""}
-    (tmp_path / "loop").symlink_to(tmp_path)
-    assert SourceTree(write(tmp_path, debris)).digest() == first
-    assert SourceTree(write(tmp_path, {"csrc/build/a.cu": "2"})).digest() != first
 
 
 @pytest.mark.parametrize(
@@ -158,54 +118,6 @@ def test_hipcc_and_the_cpp_compiler_are_checked_too(tmp_path):
         chain("rocm7.0", ROCM_PATH=home).gpu_compiler("ext", Recipe())
     with pytest.raises(CompilerError, match=r"no C\+\+ compiler \(clang\+\+\)"):
         chain("cpu", CXX="clang++ -O2").check_cxx("ext")
-
-
-@pytest.fixture
-def wheel(tmp_path):
-    (tmp_path / WHEEL).write_bytes(build_wheel(WHEEL))
-    return tmp_path / WHEEL
-
-
-def kept_in(folder, said, gb=1.0):
-    return KeptWheels(Settings(cache_dir=str(folder), wheel_cache_gb=gb), said.append)
-
-
-def test_a_second_task_waits_for_the_first_ones_wheel(tmp_path, wheel):
-    found, is_waiting = [], threading.Event()
-    second = KeptWheels(Settings(cache_dir=str(tmp_path)), lambda _: is_waiting.set())
-
-    def look():
-        with second.building(KEY, "ext"):
-            found.append(second.find(KEY))
-
-    first, thread = kept_in(tmp_path, []), threading.Thread(target=look)
-    with first.building(KEY, "ext"):
-        thread.start()
-        assert is_waiting.wait(10)
-        first.keep(KEY, wheel)
-    thread.join()
-    assert found[0].read_bytes() == wheel.read_bytes()
-    assert second.find(KEY._replace(torch="another")) is None
-
-
-def test_the_wheel_unused_for_longest_makes_room(tmp_path, wheel):
-    kept = kept_in(tmp_path, [], gb=1.5 * wheel.stat().st_size / 1e9)
-    kept.keep(KEY, wheel)
-    os.utime(tmp_path / FOLDER / KEY.build / KEY.torch / WHEEL, (1, 1))
-    kept.keep(OTHER_KEY, wheel)
-    assert (kept.may_have(KEY.build), kept.may_have(OTHER_KEY.build)) == (False, True)
-
-
-def test_a_damaged_wheel_or_an_unusable_store_costs_a_note(tmp_path, wheel):
-    said = []
-    kept = kept_in(tmp_path, said)
-    kept.keep(KEY, wheel)
-    (tmp_path / FOLDER / KEY.build / KEY.torch / WHEEL).write_text("cut short")
-    assert kept.find(KEY) is None
-    unusable = kept_in(wheel, said)
-    with unusable.building(KEY, "ext"):
-        unusable.keep(KEY, wheel)
-    assert [note.code for note in said] == [Code.CACHE_UNUSABLE] * 2
 
 
 def test_the_record_has_a_known_packages_release_or_archive(monkeypatch):

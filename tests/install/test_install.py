@@ -6,7 +6,7 @@ import json
 import pytest
 
 from agent_torch.cli.main import main
-from tests.support import tools
+from tests.install.environments import with_each_installer
 from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
 
@@ -18,6 +18,7 @@ def locked(index, name, version):
     return f"{name}=={version} \\\n    --hash=sha256:{digest}\n"
 
 
+@with_each_installer
 def test_the_workers_build_is_installed_and_progress_goes_to_stderr(env, index):
     log = env.install("torch==2.4.0\ntorchvision\nplain\n", worker="old-gpu")
     assert env.versions == {"torch": "2.4.0+cu118", "torchvision": "0.19.0+cu118", "plain": "1.0"}
@@ -44,9 +45,12 @@ def test_real_pip_installs_a_rewritten_file_and_refuses_a_wrong_hash(new_environ
     assert env.versions == {"torch": "2.4.0+cpu", "plain": "1.0"}
 
 
-def test_a_failing_installer_is_status_3(env):
-    log = env.install("torch==2.4.0\nno-such-package\n", status=3)
-    assert "failed with exit status" in log
+@with_each_installer
+def test_a_line_that_cannot_install_is_named_before_any_download(env, index):
+    log = env.install("torch==2.4.0\nplain\nno-such-package\n", status=1)
+    assert "no-such-package (" in log and "requirements.txt:3)" in log
+    assert not index.downloads
+    assert env.versions == {}
     assert not env.leftovers
 
 
@@ -108,6 +112,7 @@ def test_relative_includes_and_paths_keep_working(env, tmp_path, folder):
     }
 
 
+@with_each_installer
 def test_a_locked_file_installs_twice_and_is_not_steered(env, index):
     text = locked(index, "torch", "2.4.0") + locked(index, "plain", "1.0")
     env.install(text)
@@ -120,7 +125,7 @@ def test_a_locked_file_installs_twice_and_is_not_steered(env, index):
 
 def test_a_locked_file_still_demands_a_hash_for_everything(env, index):
     add_package(index, "trainer", "plain")
-    assert "hash" in env.install(locked(index, "trainer", "1.0"), status=3)
+    assert "hash" in env.install(locked(index, "trainer", "1.0"), status=1)
     assert env.versions == {}
 
 
@@ -150,13 +155,12 @@ def test_credentials_reach_the_installer_and_nothing_else(env, index, tmp_path, 
 
 
 @pytest.mark.slow
-def test_a_pip_too_old_for_the_wheel_is_upgraded_and_keeps_its_resolver(new_environment, index):
-    (pip,) = tools.downloaded_wheels("pip==22.2.2").glob("*.whl")
+def test_a_pip_too_old_for_the_wheel_stays_and_its_resolver_counts(new_environment, index):
     env = new_environment("pip-20.1.1")
-    index.files[f"/simple/{pip.name}"] = pip.read_bytes()
     add_torch(index, "/whl/cpu", "2.7.0+cpu", tag="cp38-cp38-manylinux_2_28_x86_64")
     add_package(index, "trainer", "numpy<2")
-    assert "pip 20.1.1 is too old" in env.install("torch==2.7.0\ntrainer\nnumpy==2.2.0\n")
+    env.install("torch==2.7.0\ntrainer\nnumpy==2.2.0\n")
+    assert (env.site / "pip-20.1.1.dist-info").exists()
     assert env.versions == {"torch": "2.7.0+cpu", "trainer": "1.0", "numpy": "2.2.0"}
 
 

@@ -45,7 +45,7 @@ def test_a_failed_upgrade_leaves_the_old_stack_installed(env, index, monkeypatch
         )
     elif fault != "typo":
         failing(index, int(fault))
-    env.install("torch==2.8.0\ntorchvision\n" + "plian\n" * (fault == "typo"), status=3)
+    env.install("torch==2.8.0\ntorchvision\n" + "plian\n" * (fault == "typo"), status=(1, 3))
     assert env.snapshot() == before
     assert imported_version(env.python) == "2.4.0+cpu"
     assert flaws_in(env.site, ["torch", "torchvision"]) == []
@@ -57,7 +57,7 @@ def test_a_pin_that_no_torch_can_take_fails_before_torch_is_downloaded(uv_env, i
     monkeypatch.setenv("AGENT_TORCH_WHEEL_CACHE_GB", "1")
     add_torch(index, "/whl/cpu", "2.8.0+cpu", ["numpy>=2"])
     add_package(index, "trainer", "torch>=2.8,<2.9")
-    assert "numpy" in uv_env.install(f"{torch}\nnumpy==1.26.4\n", status=3)
+    assert "numpy" in uv_env.install(f"{torch}\nnumpy==1.26.4\n", status=1)
     assert torch_downloads(index) == []
 
 
@@ -106,7 +106,9 @@ def test_two_copies_of_a_project_become_one(env, index, name):
     other = {"torch": "/whl/cpu/torch-2.8.0+cpu", "plain": "/simple/plain-3.0"}[name]
     zipfile.ZipFile(BytesIO(index.files[f"{other}-py3-none-any.whl"])).extractall(env.site)
     (env.site / f"{other.rpartition('/')[2]}.dist-info" / "INSTALLER").write_text("pip\n")
-    assert f"installed twice, or with files missing: {name}" in env.install("torch==2.4.0\nplain==2.0\n")
+    assert f"installed twice, changed, or with files missing: {name}" in env.install(
+        "torch==2.4.0\nplain==2.0\n"
+    )
     assert flaws_in(env.site) == []
     assert imported_version(env.python) == "2.4.0+cpu"
 
@@ -121,7 +123,7 @@ def test_packages_that_other_tools_installed_without_receipts_stay_even_after_a_
     shutil.rmtree(uv_env.site / "tests")
     (uv_env.site / "top.py").unlink()
     (uv_env.site / "mine").mkdir()
-    uv_env.install("torch==2.4.0\nplian\n", status=3)
+    uv_env.install("torch==2.4.0\nplian\n", status=1)
     uv_env.install("torch==2.4.0\n")
     assert set(uv_env.versions) == {"torch", "plain", "by-rpm", "shares"}
     assert (uv_env.site / "mine").is_dir()

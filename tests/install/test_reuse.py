@@ -14,7 +14,7 @@ def test_a_second_run_changes_and_downloads_nothing(env, index):
     text = "torch==2.4.0\ntorchvision\nplain\n"
     env.install(text)
     before = env.snapshot()
-    assert "installed already: torch 2.4.0+cpu" in env.install(text)
+    assert "torch 2.4.0+cpu (installed already)" in env.install(text)
     assert env.snapshot() == before
     assert not index.downloads
 
@@ -101,12 +101,14 @@ def test_an_earlier_tasks_torch_does_not_hide_the_images(env, index):
     assert env.versions == {"torch": NGC}
 
 
-def test_a_torch_that_no_index_had_stays_only_for_a_list_that_names_it(uv_env, index):
+def test_the_users_own_nightly_stays_for_as_long_as_it_meets_the_lines(uv_env, index):
     nightly = "2.5.0.dev20240701+cpu"
     uv_env.put(add_torch(index, "/gone", nightly))
     uv_env.install(f"torch=={nightly}\nplain\n")
     assert uv_env.versions["torch"] == nightly
     uv_env.install("torch>=2.4\n")
+    assert uv_env.versions["torch"] == nightly
+    uv_env.install("torch>=2.6\n")
     assert uv_env.versions["torch"] == "2.8.0+cpu"
 
 

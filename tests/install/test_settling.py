@@ -6,12 +6,9 @@ import random
 
 import pytest
 
-from tests.install.environments import installers
+from tests.install.environments import with_each_installer
 from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
-
-each_installer = pytest.mark.parametrize("env", ["local-pip-legacy", *installers()], indirect=True)
-pytestmark = each_installer
 
 # A project whose build needs nothing but what it names, and whose wheel lies beside it.
 BACKEND = """\
@@ -64,6 +61,7 @@ def with_sympy(index):
     add_package(index, "trainer", "torch")
 
 
+@with_each_installer
 @pytest.mark.parametrize("torch", ["", "torch\n"])
 def test_a_pin_of_one_of_torchs_dependencies_holds(env, with_sympy, torch):
     text = f"{torch}trainer\nsympy==1.12\n"
@@ -75,6 +73,7 @@ def test_a_pin_of_one_of_torchs_dependencies_holds(env, with_sympy, torch):
     assert_a_second_run_changes_nothing(env, text)
 
 
+@with_each_installer
 def test_the_law_of_pins(env, index):
     """Every pin outside the stack is installed as pinned, whatever each part of the stack depends on."""
     names = ["one", "two", "three", "four"]
@@ -90,8 +89,8 @@ def test_the_law_of_pins(env, index):
         pins = {name: chance.choice("123") for name in chance.sample(names, 3)}
         text = "".join(f"{name}=={version}\n" for name, version in pins.items()) + "trainer\n"
         env.forget("torch", "torchvision", cache=round_)
-        env.install(text, status=0 if env.is_legacy else (0, 3))
-        assert env.status == 3 or env.versions.items() >= pins.items(), text
+        env.install(text, status=0 if env.is_legacy else (0, 1))
+        assert env.status == 1 or env.versions.items() >= pins.items(), text
 
 
 def test_a_pin_that_something_overrules_is_a_warning(env, index, monkeypatch, tmp_path):
@@ -188,17 +187,20 @@ def test_a_release_that_only_pypi_has_is_taken_for_a_package_that_needs_it(env, 
     assert env.versions["torch"] == "2.16.0"
 
 
-def test_a_folder_without_a_name_settles_torch_and_is_built_once(env, index, tmp_path):
-    project = source_project(
-        tmp_path / "project", "torch<2.5", check=f"open({str(tmp_path / 'builds')!r}, 'a').write('.')"
-    )
+def test_a_folder_without_a_name_settles_torch(env, index, tmp_path):
+    project = source_project(tmp_path / "project", "torch<2.5")
     env.install(f"{project}\n")
     assert env.versions == {"mine": "1.0", "torch": "2.4.0+cpu"}
-    builds = (tmp_path / "builds").read_text()
-    assert env.run_installer("--no-deps", "--force-reinstall", project).returncode == 0
-    assert (tmp_path / "builds").read_text() == builds * 2
     env.install(f"{project}\n", worker="old-gpu")
     assert env.versions["torch"] == "2.4.0+cu118"
+
+
+def test_a_change_in_what_a_folder_needs_is_seen_though_its_build_files_are_the_same(env, tmp_path):
+    project = source_project(tmp_path / "project")
+    env.install(f"{project}\n")
+    (project / "mine-1.0-py3-none-any.whl").write_bytes(build_wheel("mine-1.0-py3-none-any.whl", ["plain"]))
+    env.install(f"{project}\n")
+    assert env.versions == {"mine": "1.0", "plain": "1.0"}
 
 
 def test_an_isolated_build_gets_a_real_torch_and_no_stand_in(env, tmp_path):
@@ -209,6 +211,7 @@ def test_an_isolated_build_gets_a_real_torch_and_no_stand_in(env, tmp_path):
     assert env.versions == {"mine": "1.0", "torch": "2.8.0+cpu"}
 
 
+@with_each_installer
 def test_what_an_old_egg_needs_counts(env, index):
     if env.installer == "uv":
         pytest.skip("uv makes no eggs, and does not read what they need")

@@ -8,10 +8,9 @@ import sys
 
 import pytest
 
-from agent_torch.install.building.startup import _FILE as PATH_FILE
-from tests.install.environments import installers
+from tests.install.environments import installers, with_each_installer
 from tests.support.releases import add_package, torch_downloads
-from tests.support.sources import CUDA_EXTENSION, IMPORTS_TORCH, Project, cuda
+from tests.support.sources import IMPORTS_TORCH, Project, cuda
 
 uv_and_pip = pytest.mark.parametrize("env", installers("uv", "pip"), indirect=True)
 
@@ -32,7 +31,7 @@ def freeze(env):
     return subprocess.check_output(command, text=True).splitlines()
 
 
-@uv_and_pip
+@with_each_installer
 def test_a_chosen_build_comes_after_the_stack_with_its_tools_and_targets(env, flash, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(cuda(tmp_path / "cuda", "12.4")))
     add_package(env.index, "trainer", "flash-attn>=2", "torch")
@@ -44,7 +43,6 @@ def test_a_chosen_build_comes_after_the_stack_with_its_tools_and_targets(env, fl
     assert int(build["MAX_JOBS"]) >= 1
     assert "flash-attn==2.8.3" in freeze(env)
     assert not env.leftovers
-    assert not (env.site / PATH_FILE).exists()
 
 
 def test_a_build_stays_is_reused_without_a_compiler_and_follows_torch(uv_env, flash, tmp_path, monkeypatch):
@@ -60,7 +58,7 @@ def test_a_build_stays_is_reused_without_a_compiler_and_follows_torch(uv_env, fl
 
     monkeypatch.setenv("CUDA_HOME", str(cuda(tmp_path / "cuda", "11.8")))
     env.install("flash-attn\ntorch==2.4.0\n", worker="gpu")
-    assert "reusing flash_attn-2.8.3" in env.install(text, worker="gpu")
+    assert "reusing flash-attn 2.8.3" in env.install(text, worker="gpu")
     assert flash.torches == ["2.8.0+cu126", "2.4.0+cu118"]
     assert "2.8.0" in (env.site / "flash_attn.py").read_text()
 
@@ -97,7 +95,7 @@ def test_an_unknown_sdist_is_noticed_and_never_gets_another_torch(env, tmp_path,
     ext = Project(tmp_path, tools=tools, requires=["numpy"])
     ext.publish(env.index)
     add_package(env.index, "trainer", "ext")
-    assert "the build of ext needs torch" in env.install("trainer\nnumpy<2\ntorch==2.4.0\n")
+    assert "building ext for torch 2.4.0" in env.install("trainer\nnumpy<2\ntorch==2.4.0\n")
     assert env.versions == {"trainer": "1.0", "ext": "1.0", "numpy": "1.26.4", "torch": "2.4.0+cpu"}
     assert ext.torches == ["2.4.0+cpu"]
     assert all("+cpu" in path for path in torch_downloads(env.index))
@@ -164,20 +162,17 @@ def test_an_archives_password_is_kept_nowhere(uv_env, tmp_path):
     assert ("hunter2" in log, found.returncode) == (False, 1)
 
 
-def test_a_folder_is_built_again_only_when_it_changes_and_needs_no_nvcc(uv_env, tmp_path, monkeypatch):
+def test_a_folder_is_built_every_time_and_needs_no_nvcc(uv_env, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "gone"))
     ext = Project(tmp_path)
     text = f"{ext.write()}\n"
     log = uv_env.install(text, worker="gpu")
     assert "warning" not in log
     uv_env.install(text, worker="gpu")
-    assert ext.torches == ["2.8.0+cu126"]
-    (ext.folder / "kernel.cpp").touch()
-    uv_env.install(text, worker="gpu")
-    assert len(ext.builds) == 2
+    assert ext.torches == ["2.8.0+cu126"] * 2
 
 
-@uv_and_pip
+@with_each_installer
 def test_an_editable_is_built_every_time(env, tmp_path):
     ext = Project(tmp_path, requires=["plain"])
     for _ in range(2):
@@ -199,15 +194,16 @@ def test_a_locked_list_verifies_the_sdist_even_where_a_wheel_is_kept(env, tmp_pa
     ext = Project(tmp_path)
     ext.publish(env.index)
     digest = hashlib.sha256(env.index.files["/simple/ext-1.0.tar.gz"]).hexdigest()
-    torch = f"torch==2.4.0 --hash=sha256:{'0' * 64}\n"
+    on_pypi = hashlib.sha256(env.index.files["/simple/torch-2.4.0-py3-none-any.whl"]).hexdigest()
+    torch = f"torch==2.4.0 --hash=sha256:{on_pypi}\n"
     env.install(f"{torch}ext==1.0 --hash=sha256:{digest}\n")
-    log = env.install(f"{torch}ext==1.0 --hash=sha256:{'1' * 64}\n", status=3)
-    assert "cannot get the source of ext" in log
+    log = env.install(f"{torch}ext==1.0 --hash=sha256:{'1' * 64}\n", status=1)
+    assert f"the list lacks its file's sha256:{digest}" in log
     assert (ext.torches, env.versions["ext"]) == (["2.4.0+cpu"], "1.0")
 
 
 @uv_and_pip
-def test_a_source_that_does_without_torch_is_left_to_the_installer(env, tmp_path):
+def test_a_source_that_does_without_torch_is_built_without_it(env, tmp_path):
     ext = Project(tmp_path, setup="try:\n    import torch\nexcept ImportError:\n    pass\n")
     ext.publish(env.index)
     log = env.install("ext\n")
@@ -216,11 +212,11 @@ def test_a_source_that_does_without_torch_is_left_to_the_installer(env, tmp_path
     assert sum(path.endswith(".tar.gz") for method, path in env.index.requests if method == "GET") == 1
 
 
-def test_a_source_that_only_a_package_names_builds_as_it_would_without_us(uv_env, tmp_path):
+def test_a_source_that_only_a_package_names_is_built_against_the_workers_torch_too(uv_env, tmp_path):
     ext = Project(tmp_path, tools=["torch"])
     trainer = Project(tmp_path, "trainer", setup="", requires=[f"ext @ {ext.write().as_uri()}"])
-    assert "leaving it to the installer" in uv_env.install(f"{trainer.write()}\n")
-    assert ext.torches == ["2.16.0"]
+    uv_env.install(f"{trainer.write()}\n")
+    assert ext.torches == ["2.8.0+cpu"]
 
 
 def test_a_build_that_may_do_without_nvcc_gets_a_warning_and_is_not_kept(uv_env, tmp_path, monkeypatch):
@@ -252,12 +248,6 @@ def test_a_release_without_compiled_code_is_built_without_any(uv_env, tmp_path, 
     mmcv.publish(uv_env.index)
     assert "warning" not in uv_env.install("mmcv==1.7.1\ntorch==2.8.0\n", worker="gpu")
     assert mmcv.builds[0].keys().isdisjoint(["MMCV_WITH_OPS", "FORCE_CUDA"])
-
-
-def test_cuda_code_is_refused_beside_a_cpu_torch_before_that_is_downloaded(uv_env, tmp_path):
-    ext = Project(tmp_path, setup=CUDA_EXTENSION)
-    assert "builds only against a CUDA or ROCm torch" in uv_env.install(f"{ext.write()}\n", status=1)
-    assert not torch_downloads(uv_env.index)
 
 
 def test_a_failed_build_names_the_package_and_the_torch(uv_env, tmp_path):

@@ -55,7 +55,7 @@ def test_a_cap_gives_way_to_a_package_that_needs_more(env, index):
     add_torch(index, "/whl/cpu", "2.1.0+cpu")
     add_package(index, "setuptools")
     add_package(index, "trainer", "torch<2.2", "numpy>=2")
-    assert "but trainer needs numpy>=2" in env.install("trainer\n")
+    assert "but a package needs another numpy" in env.install("trainer\n")
     assert env.versions["numpy"] == "2.2.0"
 
 
@@ -93,10 +93,10 @@ def test_a_release_newer_than_we_know_does_not_slip_through(env, index):
     assert set(torch_downloads(index)) == {"/whl/cu126 2.8.0+cu126"}
 
 
-def test_a_need_that_nothing_here_meets_fails_with_the_cause_and_leaves_no_placeholder(env, index):
+def test_a_need_that_nothing_here_meets_is_refused_with_the_cause(env, index):
     add_package(index, "trainer", "torch>=2.8")
-    log = env.install("trainer\n", worker="old-gpu", status=1 if env.is_legacy else 3)
-    assert ("trainer needs torch>=2.8" if env.is_legacy else "builds that run here: 2.4.0+cu118") in log
+    log = env.install("trainer\n", worker="old-gpu", status=1)
+    assert "needs torch>=2.8" in log and "the nearest that runs here is torch==2.4.0" in log
     assert "torch" not in env.versions
     assert not env.leftovers
 
@@ -146,15 +146,9 @@ def test_the_legacy_resolver_follows_the_first_of_two_demands_that_conflict(new_
     env = new_environment("local-pip-legacy")
     add_package(index, "older", "torch<2.5")
     add_package(index, "newer", "torch>=2.8")
-    assert "warning: newer needs torch>=2.8, but older needs torch<2.5" in env.install("older\nnewer\n")
+    assert "warning: pip takes newer" in env.install("older\nnewer\n")
     assert env.versions["torch"] == "2.4.0+cpu"
     assert len(set(torch_downloads(index))) == 1
-
-
-def test_a_placeholder_that_a_killed_build_of_release_1_0_left_is_removed(uv_env, index):
-    uv_env.put(index.add("/old/torch-9999-py3-none-any.whl"))
-    uv_env.install("plain\n")
-    assert [path.name for path in uv_env.site.glob("*.dist-info")] == ["plain-1.0.dist-info"]
 
 
 @pytest.mark.parametrize("installer", installers("uv", "pip"))
@@ -206,5 +200,5 @@ def test_a_listed_range_gives_way_to_what_a_package_needs(new_environment, index
 
 def test_a_listed_range_is_still_a_limit(uv_env, index):
     add_package(index, "trainer", "torch<2.5")
-    uv_env.install("torch>=2.6\ntrainer\n", status=3)
+    uv_env.install("torch>=2.6\ntrainer\n", status=1)
     assert uv_env.versions == {}

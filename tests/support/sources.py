@@ -37,7 +37,6 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
 build_editable = build_wheel
 """
 IMPORTS_TORCH = "import torch.version\n"
-CUDA_EXTENSION = f"{IMPORTS_TORCH}CUDAExtension = str\nCUDAExtension('kernels')\n"
 
 
 class Project:
