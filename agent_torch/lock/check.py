@@ -11,27 +11,25 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Sequence
 
 import attrs
 
 from agent_torch.environment.uv import NoSolution, UvError, uv_program
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.locations import is_elsewhere, on_index, path_at, relocated
+from agent_torch.inputs.locations import on_index, path_at, relocated
 from agent_torch.inputs.requirements_txt import STEERING_MARK
 from agent_torch.installer import Installer, pip_flags
-from agent_torch.lock.culprits import dependencies, quoted
+from agent_torch.lock.culprits import dependencies, flaw_of, quoted
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Resolver
 from agent_torch.lock.result import Lock, Package
-from agent_torch.lock.solver import LINE_HINT, Solution, Solver
+from agent_torch.lock.solver import Solution, Solver
 from agent_torch.lock.sources import Sources, bare
 from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.choice import Pick, Source
 from agent_torch.model.credentials import without_user_info
 from agent_torch.model.entry import Action
-from agent_torch.model.errors import uninstallable
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, option_line
 from agent_torch.model.settings import Settings
@@ -124,8 +122,6 @@ class _Verdict:
         )
 
     def lock(self) -> Lock:
-        if reasons := _unreadable(self._plan.lines):
-            raise uninstallable(self._plan.worker, reasons, LINE_HINT)
         solution = self._solver.solve()
         plan = solution.plan
         unread = [line for line, pick in self._solver.entries(plan) if not self.resolves(line, pick)]
@@ -151,12 +147,11 @@ class _Verdict:
         return Lock(plan=plan, packages=packages, unresolved=[*unread, *self._solver.set_aside])
 
     def resolves(self, line: Line, pick: Pick | None) -> bool:
-        if pick and pick.source is Source.WHEEL:
+        if flaw_of(line) or (pick and pick.source is Source.WHEEL):
             return True
-        has_own_source = bool(
-            line.url or "${" in line.code or (line.index and not self._is_asked(line.index))
-        )
-        return not has_own_source
+        if line.index and not self._is_asked(line.index):
+            return False
+        return line.allowed is not None and not (line.url or "${" in line.code)
 
     def excuses(self, line: Line, failure: NoSolution) -> bool:
         if self._may_be_elsewhere(line):
@@ -203,19 +198,6 @@ def steered(listed: Plan, settled: Plan) -> Plan:
             marked = attrs.evolve(entry.line, comment=STEERING_MARK)
             entries[position] = attrs.evolve(entry, line=marked)
     return attrs.evolve(settled, entries=tuple(entries))
-
-
-def _unreadable(lines: Sequence[Line]) -> list[str]:
-    """Explain the lines that no installer would get as far as to look up."""
-    reasons = []
-    for line in (relocated(line) for line in lines if line.installs):
-        path = path_at(line.url or "")
-        is_anchored = path is not None and (path.is_absolute() or line.folder is not None)
-        if not (line.url or "${" in line.code or (line.name and line.allowed)):
-            reasons.append(f"{line.cited}: it is not a valid requirement")
-        elif is_anchored and is_elsewhere(line):
-            reasons.append(f"{line.cited}: there is no such path")
-    return reasons
 
 
 def _plain(url: str) -> str:

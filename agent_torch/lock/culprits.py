@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 from agent_torch.environment.uv import NoSolution
 from agent_torch.facts.stack import CHOSEN
 from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.inputs.locations import is_elsewhere, path_at
 from agent_torch.lock.resolver import Pin, Resolver
 from agent_torch.model.findings import spelled
 from agent_torch.model.line import Line, requirement_line
@@ -132,11 +133,24 @@ class Search:
         return {*self._outcome.sdists, *failed}
 
     def _failure(self, lines: Sequence[Line]) -> NoSolution | None:
+        if flaw := next(filter(None, map(flaw_of, lines)), None):
+            failure = NoSolution(flaw)
+            failure.words = flaw
+            return failure
         try:
             self._outcome.pins = self._solve(lines, self._excluded, tolerant=self._is_tolerant)
         except NoSolution as failure:
             return failure
         return None
+
+
+def flaw_of(line: Line) -> str | None:
+    """Tell why no installer would get as far as to look the line up."""
+    if not (line.name or line.url or "${" in line.code):
+        return "it is not a valid requirement"
+    path = path_at(line.url or "")
+    is_anchored = path is not None and (path.is_absolute() or line.folder is not None)
+    return "there is no such path" if is_anchored and is_elsewhere(line) else None
 
 
 def _within(mention: Line, listed: Line | None) -> Line:

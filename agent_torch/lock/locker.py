@@ -14,17 +14,17 @@ from agent_torch.compat.tags import best_or_none
 from agent_torch.environment.site import Packages
 from agent_torch.environment.uv import NoSolution, UvError
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack
-from agent_torch.inputs.locations import is_elsewhere, relocated
+from agent_torch.inputs.locations import relocated
 from agent_torch.installer import Installer
 from agent_torch.lock import uv_cache
-from agent_torch.lock.culprits import dependencies, quoted
+from agent_torch.lock.culprits import dependencies, flaw_of, quoted
 from agent_torch.lock.includes import Includes, with_constraints
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.offers import installed_stand_in
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Pin, Resolver
 from agent_torch.lock.result import Lock, Package
-from agent_torch.lock.solver import LINE_HINT, Solution, Solver
+from agent_torch.lock.solver import Solution, Solver
 from agent_torch.lock.sources import Sources, bare, folder_at, wheel_of
 from agent_torch.model.choice import Pick, Source
 from agent_torch.model.credentials import has_secrets, without_user_info
@@ -84,7 +84,6 @@ class Locker:
     def lock(self) -> Lock:
         """Raises NoBuildError for a list that cannot install, and InstallError if its indexes fail."""
         plan = self._planner.plan(self._solver.needs)
-        self._refuse_missing_paths(plan)
         if self._elsewhere:
             return _noted(Lock(plan=plan, unresolved=list(map(relocated, plan.lines))), self._elsewhere)
         if not (plan.picks or self._solver.entries(plan)):
@@ -118,6 +117,8 @@ class Locker:
             self._mark.unlink()
 
     def resolves(self, line: Line, pick: Pick | None) -> bool:
+        if flaw_of(line):
+            return True
         is_readable = bool(line.url or (line.name and line.allowed))
         if not is_readable or line.values(*_PIPS_OWN_OPTIONS) or self._installer.has_own_rule_for(line):
             return False
@@ -172,13 +173,12 @@ class Locker:
         }
         unresolved += [originals[package] for package in checkouts]
         packages = [package for package in packages if package not in checkouts]
-        lock = Lock(
+        return Lock(
             plan=plan.with_findings(*(_left_to_pip(*each) for each in solver.set_aside.items())),
             packages=packages,
             unresolved=unresolved,
             holding=self._holding(plan, packages, unresolved),
         )
-        return lock
 
     def _is_editable_checkout(self, package: Package) -> bool:
         line = package.line
@@ -253,11 +253,6 @@ class Locker:
         named = {line.name for line in unresolved if line.url}
         constraints = [bare(attrs.evolve(line, constraint=True)) for line in limits if line.name not in named]
         return [*self._options(plan), *constraints]
-
-    def _refuse_missing_paths(self, plan: Plan) -> None:
-        lines = [line for line, _ in self._solver.entries(plan) if is_elsewhere(line)]
-        if reasons := [f"{line.cited}: there is no such path" for line in lines]:
-            raise uninstallable(plan.worker, reasons, LINE_HINT)
 
     def _staying(self, plan: Plan) -> Packages:
         """Find the installed packages that may meet a need for their name, wherever they came from."""

@@ -17,7 +17,7 @@ from packaging.specifiers import SpecifierSet
 from agent_torch.environment.uv import BuildFailure, NoSolution
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack
 from agent_torch.inputs.locations import relocated
-from agent_torch.lock.culprits import Outcome, Search, dependencies, mentions, quoted
+from agent_torch.lock.culprits import Outcome, Search, dependencies, flaw_of, mentions, quoted
 from agent_torch.lock.offers import GATE, Offers, Stack, as_constraint, kept_stand_in, offered, rivals
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Pin, Problem, Resolver
@@ -32,7 +32,7 @@ from agent_torch.model.stand_in import StandIn
 from agent_torch.model.versions import NEWEST, public_version
 from agent_torch.plan import Plan
 
-LINE_HINT = "change or remove each; if it is on an index of your own, name that in pip's or uv's settings"
+_HINT = "change or remove each; if it is on an index of your own, name that in pip's or uv's settings"
 
 
 class Solution(NamedTuple):
@@ -261,15 +261,13 @@ class Solver:
         """Refuse the list, or set its culprits aside."""
         refused = {} if self.rules.tolerates_conflicts else dict(outcome.conflicting)
         for line, failure in outcome.unavailable.items():
-            if (
-                self._needs_another_torch(plan, line, failure)
-                or refused
-                or not self.rules.excuses(line, failure)
-            ):
+            is_hopeless = flaw_of(line) or self._needs_another_torch(plan, line, failure)
+            # Once the list is lost, no time is spent on an excuse.
+            if is_hopeless or refused or not self.rules.excuses(line, failure):
                 refused[line] = failure
         if refused:
             reasons = [f"{_cited(line)}: {quoted(failure)}" for line, failure in refused.items()]
-            raise uninstallable(plan.worker, reasons, LINE_HINT)
+            raise uninstallable(plan.worker, reasons, _HINT)
         self.set_aside.update({**outcome.unavailable, **outcome.conflicting})
 
     def _needs_another_torch(self, plan: Plan, line: Line, failure: NoSolution) -> bool:
@@ -309,7 +307,8 @@ def _placed(entry: Entry) -> Line:
 
 def _cited(line: Line) -> str:
     """Name a line. One of ours for a stand-in has a path that would mean nothing."""
-    return line.name or "" if "/stand-ins-" in (line.url or "") else line.cited
+    is_stand_in = "/stand-ins-" in (line.url or "")
+    return (line.name or "") if is_stand_in else line.cited
 
 
 def _constraints(plan: Plan) -> list[Line]:
