@@ -14,6 +14,10 @@ _PACKAGE = re.compile(r"[A-Za-z][\w.-]*([\[<>=!~].*)?")
 _COMMAND = re.compile(r"\b(pip[\d.]*|conda|mamba|uv|poetry) (install|add)\b")
 _CONDA_VERSION = re.compile(r"=?[\d*]\S*( \S+)?")
 
+# These two are mended. The ClearML SDK records a part of a namespace as `google google_api_core`.
+MODULE_AND_PROJECT = re.compile(r"(\w+) (?P<project>\1[_.-][\w.-]+) *(?P<pin>== *[\w.]+)?")
+NAMELESS = re.compile(r"==\s*\S*")
+
 FORMATS = (
     "give pip requirements, uv.lock, poetry.lock, pylock.toml, pyproject.toml, "
     "conda's environment.yml, or the list that pip, uv or conda prints"
@@ -22,8 +26,8 @@ FORMATS = (
 
 def problem_in(line: Line) -> str | None:
     """Tell how to correct a line that pip would reject, or in which it would overlook a package."""
-    # Only pip expands variables, and `==` alone is for mending.
-    if "${" in line.code or re.fullmatch(r"==\s*\S*", line.code):
+    # Only pip expands variables.
+    if "${" in line.code or NAMELESS.fullmatch(line.code) or MODULE_AND_PROJECT.fullmatch(line.code):
         return None
     if _COMMAND.search(line.code):
         return "this is a command; list only its packages, each on a line of its own"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Collection, Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
@@ -10,6 +9,7 @@ import attrs
 
 from agent_torch.facts.mending import absent_row, is_build_path, is_site_suffix
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, TRITONS, XLA, library_kind
+from agent_torch.inputs.line_problems import MODULE_AND_PROJECT, NAMELESS
 from agent_torch.inputs.locations import is_elsewhere, path_at
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.entry import Entry, drop, replace
@@ -20,8 +20,6 @@ from agent_torch.model.worker import Worker
 
 # The choice reads these lines, and has its own rules for them.
 _CHOSEN_LINES = (*NEEDING_TORCH, *TRITONS)
-# The ClearML SDK records a part of a namespace so: `google google_api_core`.
-_MODULE_AND_PROJECT = re.compile(r"(\w+) (?P<project>\1[_.-][\w.-]+) *(?P<pin>== *[\w.]+)?")
 
 
 def mend(lines: Sequence[Line], worker: Worker) -> Mapping[Line, Entry]:
@@ -63,8 +61,8 @@ def _shown(line: Line) -> str:
 
 def _mend_alone(line: Line, worker: Worker, listed: Collection[str]) -> Entry | None:
     if not line.name:
-        return drop(line, "it names no package") if re.fullmatch(r"==\s*\S*", line.requirement) else None
-    if found := _MODULE_AND_PROJECT.fullmatch(line.requirement):
+        return drop(line, "it names no package") if NAMELESS.fullmatch(line.requirement) else None
+    if found := MODULE_AND_PROJECT.fullmatch(line.requirement):
         return _respelled(
             line, found["pin"] or "", "its line had the name of its module too", found["project"]
         )
