@@ -65,6 +65,7 @@ def plan_for(
     needs: Sequence[Need] = (),
     keep: Mapping[str, Installed] | None = None,
     neighbours: Iterable[str] = (),
+    given: Mapping[str, Installed] | None = None,
     from_pypi: bool = False,
 ) -> Plan:
     """Read the request, choose, and substitute. The keywords tell what an environment adds to the list.
@@ -72,10 +73,13 @@ def plan_for(
     needs: what the list's packages need.
     keep: installed distributions that may stay, if they satisfy the request and run here.
     neighbours: other installed projects, which the result must not disturb.
+    given: for an install, all the distributions that are there on purpose.
     from_pypi: whether to choose among PyPI's own builds alone.
     """
     document = Binder(worker, settings, may_ask=True).bound(document)
-    return _plan(document, worker, settings, catalog, needs, keep, neighbours, from_pypi=from_pypi)
+    return _plan(
+        document, worker, settings, catalog, needs, keep, neighbours, given=given, from_pypi=from_pypi
+    )
 
 
 def _plan(
@@ -87,12 +91,13 @@ def _plan(
     keep: Mapping[str, Installed] | None = None,
     neighbours: Iterable[str] = (),
     *,
+    given: Mapping[str, Installed] | None = None,
     from_pypi: bool = False,
 ) -> Plan:
     _refuse_if_excluded(document)
     lines = document.flattened()
     active = active_lines(lines, worker)
-    mends = mend(active, worker) if settings.mend else {}
+    mends = mend(active, worker, given) if settings.mend else {}
     active = list(filter(None, (mends[line].line if line in mends else line for line in active)))
     request, findings = request_from(
         active, settings, needs, hash_locked=demands_hashes(document), recorded=document.recorded

@@ -52,9 +52,10 @@ def is_site_suffix(suffix: str) -> bool:
     return bool(re.fullmatch(read_facts("mending")["site_suffixes"], suffix))
 
 
-def is_build_path(path: str) -> bool:
-    """Whether conda or a distribution has built a package in this folder."""
-    return bool(re.search(read_facts("mending")["build_paths"], path.replace("\\", "/")))
+def is_public_build(path: str) -> bool:
+    """Whether a path or ``file:`` URL lies where a public conda channel or a distribution builds packages."""
+    place = re.sub(r"^(file:)?/*", "", path.replace("\\", "/"))
+    return any(re.match(start, place) for start in read_facts("mending")["public_builders"].values())
 
 
 @functools.lru_cache(maxsize=None)

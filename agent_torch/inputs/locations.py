@@ -10,7 +10,7 @@ from typing import Iterable
 from agent_torch.model.credentials import without_user_info
 from agent_torch.model.files import local_path
 from agent_torch.model.findings import Code, Finding, abridged
-from agent_torch.model.line import Line, Option
+from agent_torch.model.line import Line, Option, hash_options
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS, Settings
 
 _PYTORCH = re.compile(rf"https?://({'|'.join(map(re.escape, PYTORCH_HOSTS))})(:\d+)?(/|$)", re.IGNORECASE)
@@ -59,6 +59,12 @@ def is_elsewhere(line: Line) -> bool:
     return not any(os.path.exists(folder / path) for folder in (Path(), line.folder or Path()))
 
 
+def hashes_of_wheel(line: Line) -> tuple[Option, ...]:
+    """The hashes by which the wheel that a line names can be known on an index."""
+    digests = re.findall(r"[#&]sha256=([0-9a-fA-F]{64})", line.url or "")
+    return (tuple(hash_options(digests)) or line.hashes) if line.wheel else ()
+
+
 def with_absolute_options(line: Line) -> Line:
     """The line as it must read outside its file, where its ``--find-links`` paths no longer start."""
     for option in line.options:
@@ -85,7 +91,7 @@ def with_absolute_source(line: Line) -> Line:
 
 
 def paths_elsewhere(lines: Iterable[Line]) -> list[Finding]:
-    """A note on the frozen paths that the installer will miss. They are not ours to mend."""
+    """A note on the frozen paths that the installer will miss. They may be private packages."""
     frozen = {line.name: line for line in lines if line.name and local_path(line.url or "")}
     names = [name for name, line in frozen.items() if is_elsewhere(line)]
     message = f"these lines name paths that this machine lacks: {abridged(names)}"

@@ -101,9 +101,16 @@ class Planner:
         return [text for text in known.lines if any(need.name in listed for need in read_needs([text]))]
 
     def _plan(self, needs: Sequence[Need], settings: Settings, *, from_pypi: bool = False) -> Plan:
-        given = (self.document, self.worker, settings, self.catalog)
         return pipeline.plan_for(
-            *given, needs=needs, keep=self.keep, neighbours=self.neighbours, from_pypi=from_pypi
+            self.document,
+            self.worker,
+            settings,
+            self.catalog,
+            needs=needs,
+            keep=self.keep,
+            neighbours=self.neighbours,
+            given=None if self.installed is None else self.given,
+            from_pypi=from_pypi,
         )
 
     def _best(self, needs: Sequence[Need], settings: Settings) -> Plan:

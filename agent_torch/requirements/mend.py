@@ -2,41 +2,66 @@
 
 from __future__ import annotations
 
+import re
 from typing import Collection, Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
 import attrs
 
-from agent_torch.facts.mending import absent_row, is_build_path, is_site_suffix
+from agent_torch.facts.mending import absent_row, is_public_build, is_site_suffix
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, TRITONS, XLA, library_kind
 from agent_torch.inputs.line_problems import MODULE_AND_PROJECT, NAMELESS
-from agent_torch.inputs.locations import is_elsewhere, path_at
+from agent_torch.inputs.locations import hashes_of_wheel, is_elsewhere, path_at
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.entry import Entry, drop, replace
+from agent_torch.model.errors import uninstallable
 from agent_torch.model.files import local_path
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.wheel import Installed, is_same_url
 from agent_torch.model.worker import Worker
 
 # The choice reads these lines, and has its own rules for them.
 _CHOSEN_LINES = (*NEEDING_TORCH, *TRITONS)
 
 
-def mend(lines: Sequence[Line], worker: Worker) -> Mapping[Line, Entry]:
-    """An entry for each line that must change. ``lines`` are those that apply on the worker."""
+def mend(
+    lines: Sequence[Line], worker: Worker, given: Mapping[str, Installed] | None = None
+) -> Mapping[Line, Entry]:
+    """An entry for each line that must change. ``lines`` are those that apply on the worker.
+
+    given: the packages that are there on purpose, if the lines are for an install and not for a text.
+    """
     listed = {line.name for line in lines if line.name and line.installs}
-    first_pins: dict[str, Line] = {}
+    first_pins: dict[tuple[str, str], Line] = {}
     entries = {}
     for line in (line for line in lines if line.installs):
-        entry = _mend_alone(line, worker, listed)
+        entry = _mend_alone(line, worker, listed, given)
         current = entry.line if entry else line
         if current and current.name and _is_plain_pin(current):
-            first = first_pins.setdefault(current.name, current)
-            if first.conflicts_with(current.need.versions) and current.conflicts_with(first.need.versions):
+            file = re.sub(r":\d+$", "", line.location)
+            if _differ(first_pins.setdefault((current.name, file), current), current):
                 entry = drop(line, "an earlier line pins another version")
         if entry:
             entries[line] = entry
+    _refuse_rivals(first_pins.values(), worker)
     return entries
+
+
+def _differ(one: Line, other: Line) -> bool:
+    return one.conflicts_with(other.need.versions) and other.conflicts_with(one.need.versions)
+
+
+def _refuse_rivals(pins: Iterable[Line], worker: Worker) -> None:
+    """Refuse different pins in two files. Only in a tracker's one list does the order tell which was used."""
+    first_pins: dict[str | None, Line] = {}
+    reasons = []
+    for line in pins:
+        first = first_pins.setdefault(line.name, line)
+        if _differ(first, line):
+            reasons.append(f"{line.cited}: it contradicts {first.cited}")
+    if reasons:
+        raise uninstallable(worker, reasons, "change or remove one of them")
 
 
 def _is_plain_pin(line: Line) -> bool:
@@ -59,7 +84,9 @@ def _shown(line: Line) -> str:
     return line.name if line.name and line.url else line.requirement
 
 
-def _mend_alone(line: Line, worker: Worker, listed: Collection[str]) -> Entry | None:
+def _mend_alone(
+    line: Line, worker: Worker, listed: Collection[str], given: Mapping[str, Installed] | None
+) -> Entry | None:
     if not line.name:
         return drop(line, "it names no package") if NAMELESS.fullmatch(line.requirement) else None
     if found := MODULE_AND_PROJECT.fullmatch(line.requirement):
@@ -76,9 +103,7 @@ def _mend_alone(line: Line, worker: Worker, listed: Collection[str]) -> Entry | 
     if row and not row.may_install(None if suffix or not allowed else allowed.specifier, worker, listed):
         return drop(line, f"it belongs to {row.belongs_to}, and does not install here")
     if is_frozen_path:
-        return _respelled(
-            line, f"=={line.pin.public}" if line.pin else "", "it was a path on another machine"
-        )
+        return _mend_path(line, given)
     if line.pin and suffix and is_site_suffix(suffix):
         return _respelled(line, f"=={line.pin.public}", "its suffix was that of another site's own build")
     return _respelled(line, "", "its version was missing") if line.versions == "==" else None
@@ -89,8 +114,32 @@ def _is_frozen_path(line: Line) -> bool:
     path = path_at(line.url or "")
     if path is None or line.is_checkout:
         return False
-    is_absolute = path.is_absolute() or bool(local_path(line.url or ""))
-    return is_absolute and bool(line.wheel or is_build_path(unquote(line.url or ""))) and is_elsewhere(line)
+    return (path.is_absolute() or bool(local_path(line.url or ""))) and is_elsewhere(line)
+
+
+def _mend_path(line: Line, given: Mapping[str, Installed] | None) -> Entry | None:
+    """Find the same package elsewhere. One that may be private stays, as the index's may be a stranger's."""
+    url = line.url or ""
+    if is_public_build(unquote(url)):
+        return _respelled(line, f"=={line.pin.public}" if line.pin else "", "it was a public builder's path")
+    if given is None:
+        # pip's format has no hash for one line alone.
+        return None
+    if (present := given.get(line.name or "")) and _is_the_same(present, line):
+        return drop(line, "its path is gone, and it is installed already")
+    if hashes := hashes_of_wheel(line):
+        hashed = attrs.evolve(line, options=hashes)
+        return attrs.evolve(
+            _respelled(hashed, f"=={line.pin}", "its path is gone, so a file with its hash is taken"),
+            original=line,
+        )
+    return None
+
+
+def _is_the_same(present: Installed, line: Line) -> bool:
+    """Whether it came from that path, or is the image's own, which the agent would take too."""
+    is_from_there = present.url is not None and is_same_url(present.url, (line.url or "").partition("#")[0])
+    return (is_from_there or present.inherited) and line.pin in (None, present.version)
 
 
 def _respelled(line: Line, versions: str, reason: str, name: str = "") -> Entry:

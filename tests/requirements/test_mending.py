@@ -1,9 +1,12 @@
 """Lines that cannot install are mended, and pins follow a torch that has moved."""
 
 import pytest
+from packaging.version import Version
 
-from agent_torch import NoBuildError
-from tests.requirements.helpers import HASH, code, installs, rewrite, warned, worker
+from agent_torch import NoBuildError, pipeline
+from agent_torch.inputs.formats import read_document
+from agent_torch.model.wheel import Installed
+from tests.requirements.helpers import CATALOG, HASH, OFFLINE, code, installs, rewrite, warned, worker
 
 CONDA = "file:///home/conda/feedstock_root/build_artifacts/six_1620240208055/work"
 
@@ -25,7 +28,7 @@ CONDA = "file:///home/conda/feedstock_root/build_artifacts/six_1620240208055/wor
         ),
         (["conda-package-handling @ file:///croot/x_1/work"], "cpu", []),
         (
-            [f"six @ file:///wheels/six-1.16.0%2Blocal-py3-none-any.whl {HASH}"],
+            [f"six @ file:///croot/six_1/work/six-1.16.0%2Blocal-py3-none-any.whl {HASH}"],
             "cpu",
             [f"six==1.16.0 {HASH}"],
         ),
@@ -61,6 +64,72 @@ def test_what_could_have_installed_is_not_touched(lines):
 def test_a_wheel_that_is_here_stays(tmp_path):
     (tmp_path / "six-1.0-py3-none-any.whl").touch()
     assert rewrite(f"six @ {tmp_path.as_uri()}/six-1.0-py3-none-any.whl").changes == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "tmp/build/80754af9/six_1644875935023/work",
+        "opt/conda/conda-bld/six_1644875935023/work",
+        "home/builder/ci_310/six_1640795023734/work",
+        "private/var/folders/k1/30mswbxs7r1g/T/abs_9etxpmoe8u/croot/six_1746540522024/work",
+        "C:/ci_311/six_1676424039873/work",
+        "D:/bld/bld/rattler-build_six_1753199211/work",
+        "Users/runner/miniforge3/conda-bld/six_1620240208055/work",
+        "AppleInternal/Library/BuildRoots/0/Sources/python3/six-1.15.0-py2.py3-none-any.whl",
+    ],
+)
+def test_a_public_builders_path_is_mended(path):
+    assert code(rewrite(f"six @ file:///{path}").text) in (["six"], ["six==1.15.0"])
+
+
+OWN_WHEEL = "file:///gone/dist/acme-1.0-py3-none-any.whl"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        OWN_WHEEL,
+        f"{OWN_WHEEL}#sha256={'0' * 64}",
+        "file:///home/me/miniconda3/conda-bld/acme_1700000000000/work",
+        "file:///home/me/croot/acme",
+    ],
+)
+def test_a_path_that_may_be_private_does_not_become_a_name_in_a_text(url):
+    plan = rewrite(f"acme @ {url}")
+    assert code(plan.text) == [f"acme @ {url}"]
+    assert plan.notes == ("these lines name paths that this machine lacks: acme",)
+
+
+def to_install(text, **installed):
+    given = {"acme": Installed(name="acme", **installed)} if installed else {}
+    plan = pipeline.plan_for(read_document(text), worker("cpu"), OFFLINE, CATALOG, given=given)
+    return [line.code for line in plan.lines]
+
+
+def test_an_install_takes_a_gone_wheel_from_the_index_only_by_its_hash():
+    assert to_install(f"acme @ {OWN_WHEEL}#sha256={'0' * 64}") == [f"acme==1.0 {HASH}"]
+    assert to_install(f"acme @ {OWN_WHEEL}") == [f"acme @ {OWN_WHEEL}"]
+
+
+@pytest.mark.parametrize(
+    ("installed", "is_met"),
+    [
+        ({"version": Version("1.0"), "url": OWN_WHEEL}, True),
+        ({"version": Version("1.0"), "inherited": True}, True),
+        ({"version": Version("2.0"), "inherited": True}, False),
+        ({"version": Version("1.0")}, False),
+    ],
+)
+def test_a_gone_path_is_met_by_the_images_own_package(installed, is_met):
+    assert to_install(f"acme @ {OWN_WHEEL}", **installed) == ([] if is_met else [f"acme @ {OWN_WHEEL}"])
+
+
+def test_different_pins_in_two_files_are_refused_with_both_places(tmp_path):
+    (tmp_path / "base.txt").write_text("lib==1.0\nlib==3.0\n")
+    with pytest.raises(NoBuildError, match=r"lib==2.0 \(requirements:2\).*lib==1.0 \(.*base.txt:1\)"):
+        rewrite(["-r base.txt", "lib==2.0"], base=tmp_path)
+    assert code(rewrite(["-r base.txt", "lib==1"], base=tmp_path).text) == ["lib==1.0", "lib==1"]
 
 
 def test_two_pins_of_torch_stay_a_refusal():
