@@ -9,7 +9,7 @@ import attrs
 from agent_torch.compat.tags import best_or_none, fits
 from agent_torch.facts.stack import EXTENSIONS, NEEDING_TORCH
 from agent_torch.inputs.bindings import may_be_private, respelled, with_known_sources, with_lines
-from agent_torch.inputs.locations import on_index, on_pytorch_host
+from agent_torch.inputs.locations import on_index, on_pytorch_host, relocated
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code
 from agent_torch.model.line import SOURCE_OPTIONS, Document, Line, Option, option_line, requirement_line
@@ -28,17 +28,22 @@ _ON_EVERY_MIRROR = "pip"
 
 
 class Binder:
-    """``may_ask``: whether the hosts that only the record names may be contacted. A verdict contacts none."""
+    """Binds a record's lines to their sources.
+
+    may_ask: whether the hosts that only the record names may be contacted. A verdict contacts none.
+    """
 
     def __init__(self, worker: Worker, settings: Settings, *, may_ask: bool) -> None:
         self._worker, self._settings, self._may_ask = worker, settings, may_ask
 
     def bound(self, document: Document) -> Document:
         """Give each line its ``index``, or its file, if its record has a source for it."""
+        if document.is_bound:
+            return document
         document = with_known_sources(document, self._settings)
         if self._may_ask:
             document = self._with_first_indexes(document)
-        return self._with_own_builds(document)
+        return attrs.evolve(self._with_own_builds(document), is_bound=True)
 
     def for_pip(self, document: Document) -> Document:
         """Spell the bound lines so that pip, which cannot bind a name to an index, takes no namesake."""
@@ -52,7 +57,7 @@ class Binder:
             return document
         named = {url.rstrip("/") for _, url in self._options(document)}
         indexes = dict.fromkeys(line.index for line in spelled.values() if line.index)
-        options = [_extra_index(url, document) for url in indexes if url.rstrip("/") not in named]
+        options = [_option_for(url, document) for url in indexes if url.rstrip("/") not in named]
         document = with_lines(document, lambda line: spelled.get(line, line))
         return attrs.evolve(document, lines=(*options, *document.lines))
 
@@ -67,8 +72,7 @@ class Binder:
 
     def _with_first_indexes(self, document: Document) -> Document:
         """Take each listed package from the first index that has it, as uv and Poetry do."""
-        indexes, document = document.first_indexes, attrs.evolve(document, first_indexes=())
-        for url in indexes:
+        for url in document.first_indexes:
             is_pytorchs = on_index(url, self._settings)
             free = [line for line in self._active(document) if line.name and not (line.url or line.index)]
             free = [line for line in free if not is_pytorchs or may_be_private(line.name, url)]
@@ -86,6 +90,8 @@ class Binder:
         for option, url in self._options(document) if special else ():
             if on_index(url, self._settings) or on_pytorch_host(url):
                 continue
+            if option == "--find-links":
+                document = attrs.evolve(document, flat_indexes=(*document.flat_indexes, url))
             held = [line for line in special if self._may_have_build(url, option, line)]
             document = _bound(document, dict.fromkeys(held, url))
             special = [line for line in special if line not in held]
@@ -107,10 +113,9 @@ class Binder:
         # An index that gets an option of its own would supply other packages too, but for their hashes.
         if line.obstacle or (is_safe and (is_hashed or line.index in named)):
             return line
-        name, index = line.name or "", self._index(line.index)
+        name, index = line.name or "", self._index(line.index, is_flat=line.index in document.flat_indexes)
         offer = index.offers([name])[name]
-        wheels = offer.wheels or self._index(line.index, is_flat=True).offers([name])[name].wheels
-        if wheel := self._best(line, wheels):
+        if wheel := self._best(line, offer.wheels):
             url = index.address_of(wheel) + (f"#sha256={wheel.sha256}" if wheel.sha256 else "")
             return respelled(line, requirement_line(name, url=url, extras=line.extras, marker=line.marker))
         if is_safe:
@@ -134,7 +139,8 @@ class Binder:
         return [line for line in document.flattened() if applies(line.marker, self._worker) is not False]
 
     def _options(self, document: Document) -> list[tuple[str, str]]:
-        options = (option for line in document.flattened() if line.is_options for option in line.options)
+        lines = (relocated(line) for line in document.flattened() if line.is_options)
+        options = (option for line in lines for option in line.options)
         return [(option.name, option.value) for option in options if option.name in SOURCE_OPTIONS]
 
     def _index(self, url: str, *, is_flat: bool = False) -> RecordIndex:
@@ -161,14 +167,14 @@ def _bound(document: Document, indexes: Mapping[Line, str]) -> Document:
     return with_lines(document, lambda line: attrs.evolve(line, index=indexes.get(line, line.index)))
 
 
-def _extra_index(url: str, document: Document) -> Line:
-    line = option_line(Option("--extra-index-url", url))
+def _option_for(url: str, document: Document) -> Line:
+    line = option_line(Option("--find-links" if url in document.flat_indexes else "--extra-index-url", url))
     return attrs.evolve(line, text=line.code, location=document.origin)
 
 
 def _in_the_place_of_pypi(document: Document, url: str, trouble: str) -> Document:
     """Make an index the main one: it has every package, or nothing tells which it lacks."""
-    extra = _extra_index(url, document)
+    extra = _option_for(url, document)
     main = respelled(extra, option_line(Option("--index-url", url)))
     lines = (main if line == extra else line for line in document.lines if not line.values("--index-url"))
     findings = list(document.findings)

@@ -48,10 +48,10 @@ def rewrite(record: Record, worker: Worker, settings: Settings, catalog: Catalog
     return plan
 
 
-def predict(record: Record, worker: Worker, settings: Settings, catalog: Catalog) -> Plan:
+def predict(record: Record, worker: Worker, settings: Settings, catalog: Catalog | None = None) -> Plan:
     """Plan an install for a verdict, which contacts no host that only the record names."""
     document = Binder(worker, settings, may_ask=False).bound(record.for_worker(worker))
-    plan = _plan(document, worker, settings, catalog)
+    plan = _plan(document, worker, settings, catalog or Catalog(settings))
     settings.enforce(plan.findings)
     return plan
 
@@ -94,7 +94,8 @@ def _plan(
     given: Mapping[str, Installed] | None = None,
     from_pypi: bool = False,
 ) -> Plan:
-    _refuse_if_excluded(document)
+    if document.exclusion:
+        raise document.exclusion.refusal()
     lines = document.flattened()
     active = active_lines(lines, worker)
     mends = mend(active, worker, given) if settings.mend else {}
@@ -172,13 +173,6 @@ def _refuse_drops(entries: Sequence[Entry], choice: Choice | None, worker: Worke
             [f"{line.cited}: {obstacles[line.name or '']}" for line in dropped],
             "use another kind of worker, or move what the project can do without into an extra",
         )
-
-
-def _refuse_if_excluded(document: Document) -> None:
-    if exclusion := document.exclusion:
-        refusal = NoBuildError(exclusion.reason, exclusion.hint)
-        refusal.causes = (exclusion.cause,)
-        raise refusal
 
 
 def _with_warnings(refusal: NoBuildError, findings: Sequence[Finding]) -> NoBuildError:

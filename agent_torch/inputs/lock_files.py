@@ -103,6 +103,7 @@ class LockFile:
     platforms: the markers of the environments that it was locked for, if not for all.
     side_indexes: registries that the project names beside its main one.
     project: the locked project itself, if its tool would install it.
+    overruled: the projects that it was locked for with an override or an exclusion.
     """
 
     def __init__(self, table: Section, folder: Path | None, selection: Selection) -> None:
@@ -114,6 +115,7 @@ class LockFile:
         self.platforms: Sequence[str] = ()
         self.side_indexes: set[str] = set()
         self.project: LockedPackage | None = None
+        self.overruled: set[str] = set()
 
     def select(self, worker: Worker) -> Selected:
         raise NotImplementedError
@@ -123,7 +125,8 @@ class LockFile:
 
     def for_worker(self, worker: Worker) -> Document:
         if exclusion := self.python_exclusion(worker) or self._platform_exclusion(worker):
-            return Document(origin=self.origin, exclusion=exclusion)
+            has_torch = any(package.name == "torch" for package in self.packages)
+            return Document(origin=self.origin, exclusion=exclusion, hides_torch=has_torch)
         selected, main = self.select(worker), self._main_index()
         lines = [
             self._located(self._line(package, main, worker), via=selected[package])
@@ -137,6 +140,9 @@ class LockFile:
             else:
                 lack = f"{self.project.name} itself is left out: its code is not beside {self.origin}"
                 findings.append(Code.LINE_UNCHECKED.note(lack))
+        names = {package.name for package in selected}
+        # What a package asks of the stack still counts, as the worker may get another torch.
+        overriding = {name for name in names if name in self.overruled or not in_stack(name)}
         return Document(
             lines=(*lines, project) if project else tuple(lines),
             origin=self.origin,
@@ -145,6 +151,8 @@ class LockFile:
             is_declared=True,
             hides_torch=bool(left_out),
             project=project,
+            overriding=frozenset(overriding),
+            omitted=frozenset(self.overruled - names),
         )
 
     def _located(self, line: Line, via: Sequence[str] = ()) -> Line:

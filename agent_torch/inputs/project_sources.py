@@ -79,10 +79,16 @@ class ProjectIndexes:
         """Those that come before PyPI."""
         return tuple(dict.fromkeys(each.url for each in self._ranked("primary") if not each.is_flat))
 
+    @property
+    def flat(self) -> tuple[str, ...]:
+        return tuple(index.url for index in self._indexes if index.is_flat)
+
     def option_lines(self) -> Iterator[Line]:
         """pip's options for those that any package may come from."""
         for index in self._ranked("default")[:1]:
-            yield option_line(Option("--index-url", index.url))
+            yield option_line(Option("--find-links" if index.is_flat else "--index-url", index.url))
+            if index.is_flat:
+                yield option_line(Option("--no-index", "", "--no-index"))
         for index in (*self._ranked("primary"), *self._ranked("supplemental")):
             yield option_line(Option("--find-links" if index.is_flat else "--extra-index-url", index.url))
 
@@ -108,11 +114,18 @@ class ProjectIndexes:
 def _of_uv(settings: Section, folder: Path | None) -> Iterator[_Index]:
     for table in settings.tables("index"):
         rank = next((key for key in ("explicit", "default") if table.flag(key)), "primary")
-        url = index_address(table.text("url"), folder)
-        yield _Index(table.text("name"), url, rank, is_flat=table.text("format") == "flat")
+        yield _index(
+            table.text("name"), table.text("url"), rank, folder, is_flat=table.text("format") == "flat"
+        )
     for key, rank in (("extra-index-url", "primary"), ("index-url", "default"), ("find-links", "primary")):
         for url in settings.texts(key):
-            yield _Index("", index_address(url, folder), rank, is_flat=key == "find-links")
+            yield _index("", url, rank, folder, is_flat=key == "find-links")
+
+
+def _index(name: str, place: str, rank: str, folder: Path | None, *, is_flat: bool) -> _Index:
+    url = index_address(place, folder)
+    # A page's links are relative to its address, so its last slash counts.
+    return _Index(name, url + "/" * (is_flat and place.endswith("/")), rank, is_flat)
 
 
 def _of_poetry(settings: Section) -> Iterator[_Index]:

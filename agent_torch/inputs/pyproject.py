@@ -25,7 +25,7 @@ from agent_torch.inputs.project_sources import ProjectIndexes, Workspace
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.inputs.sections import Section
 from agent_torch.model.errors import InputError
-from agent_torch.model.findings import Code, Finding, abridged
+from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Document, Exclusion, Line, Option, option_line, requirement_line
 from agent_torch.model.requires import applies
 from agent_torch.model.worker import Worker
@@ -69,6 +69,10 @@ class PyProject:
             option = self._located(option_line(Option("--constraint", self.origin)))
             own.append(option)
             includes[option] = Document(lines=tuple(map(self._located, constraints)), origin=self.origin)
+        overrides = self._of_uv("override-dependencies")
+        overriding = {line.name or "" for line in self._applying(overrides, worker)}
+        # An override for other platforms alone leaves nothing for this one.
+        omitted = {*self._excluded(), *(line.name or "" for line in overrides if line.name not in overriding)}
         return attrs.evolve(
             included,
             lines=(*dict.fromkeys(own), *included.lines),
@@ -77,22 +81,28 @@ class PyProject:
             is_declared=True,
             hides_torch=bool(left_out),
             first_indexes=self._indexes.first,
+            flat_indexes=self._indexes.flat,
+            overriding=frozenset(overriding),
+            omitted=frozenset(omitted),
             exclusion=self._exclusion(worker),
         )
 
     def dependencies(self) -> Iterator[Line]:
         """Each requirement, with the source that the project assigns to it."""
         lines = list(self._standard())
-        # A project that limits torch uses it, if only through another package.
-        names = {line.name for line in lines}.union(FAMILY)
-        lines += [line for line in self._limits() if line.name in names]
+        names = {line.name for line in lines}
+        lines += [line for line in self._limits() if line.name in names or self._is_used(line)]
         excluded = self._excluded()
         yield from self._overridden(line for line in lines if line.name not in excluded)
         yield from self._of_poetry()
 
+    def _is_used(self, limit: Line) -> bool:
+        """Whether a limit tells that some package needs its project: it is torch's, or has a source."""
+        return limit.name in FAMILY or bool(self._uv_specs(limit.name or "")[0])
+
     def _constraints(self, listed: set[str | None]) -> Iterator[Line]:
         """uv's limits on the packages that the project does not list itself."""
-        others = (line for line in self._limits() if line.name not in listed and line.name not in FAMILY)
+        others = (line for line in self._limits() if line.name not in listed and not self._is_used(line))
         return (attrs.evolve(line, constraint=True) for line in self._overridden(others))
 
     def _overridden(self, lines: Iterable[Line]) -> Iterator[Line]:
@@ -237,11 +247,6 @@ class PyProject:
         return python_exclusion(self.origin, required, [required], worker) or by_poetry
 
     def _findings(self) -> Iterator[Finding]:
-        if excluded := self._excluded():
-            yield Code.LINE_UNCHECKED.warning(
-                f"{self.origin} excludes {abridged(excluded)}, which another package may bring all the same\n"
-                "hint: give its uv.lock instead"
-            )
         for lock in (name for name in LOCK_FILES if self._folder and (self._folder / name).is_file()):
             yield Code.LINE_UNCHECKED.note(
                 f"{lock} beside {self.origin} is not read; give it for the locked versions"

@@ -49,6 +49,8 @@ class UvLock(LockFile):
             for index in self._settings.tables("index")
             if not index.flag("default")
         }
+        overridden = (entry.text("name") for entry in self._manifest.tables("overrides"))
+        self.overruled = set(map(canonicalize_name, [*overridden, *self._manifest.texts("excludes")]))
         roots = (package for package in self.packages if package.source == ".")
         self.project = next(filter(self._is_a_package, roots), None)
 

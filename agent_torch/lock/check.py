@@ -98,7 +98,7 @@ class Check(contextlib.ExitStack):
         options = [option_line(option) for option in (*pages, *filter(_is_harmless, listed))]
         # In a project's folder, uv would take the indexes that the project names.
         pip = Installer(python=sys.executable, configured=flags, folder=self._scratch)
-        indexes = indexes_of(pip, options)
+        indexes = indexes_of(pip, options).following(plan.document)
         if indexes.main or "--no-index" in indexes.switches:
             return indexes
         return attrs.evolve(indexes, installer=attrs.evolve(pip, uv=uv_program()))

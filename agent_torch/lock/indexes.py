@@ -13,7 +13,7 @@ import attrs
 from agent_torch.environment.uv import unconfigured_environ
 from agent_torch.installer import Installer
 from agent_torch.model.credentials import user_info_in, without_secrets
-from agent_torch.model.line import Line, Option, option_line
+from agent_torch.model.line import Document, Line, Option, option_line
 from agent_torch.net.hosts import host_of, origin_of
 from agent_torch.net.trust import Trust, configured_trust, proxy_variables
 
@@ -44,6 +44,8 @@ _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
 class Indexes:
     """An installer's settings, as far as they decide which file it takes.
 
+    first: the extra ones that alone supply each package that they have.
+    flat: those that lines are bound to, and that are one page of links.
     constraints, overrides: the paths or URLs of such files.
     cutoff: the date after which it takes no upload.
     switches: its other settings, as uv's flags.
@@ -56,6 +58,8 @@ class Indexes:
     main: str | None = attrs.field(default=None, repr=False)
     extra: Sequence[str] = attrs.field(default=(), repr=False)
     find_links: Sequence[str] = attrs.field(default=(), repr=False)
+    first: Sequence[str] = attrs.field(default=(), repr=False)
+    flat: Sequence[str] = attrs.field(default=(), repr=False)
     constraints: Sequence[str] = ()
     overrides: Sequence[str] = ()
     cutoff: str | None = None
@@ -72,6 +76,20 @@ class Indexes:
         in_variables = " ".join(self.environ().get(name, "") for name in _INDEX_VARIABLES).split()
         unnamed = (re.sub(r"^[\w.-]+=", "", index) for index in in_variables)
         return [url for url in (*self.extra, *self.find_links, *unnamed) if "://" in url]
+
+    def following(self, document: Document) -> Indexes:
+        """Search them as the project's own tool would, whichever installer the task has."""
+        first = [url for url in map(expanded, document.first_indexes) if url in self.extra]
+        if not first:
+            return attrs.evolve(self, flat=document.flat_indexes)
+        switches = [switch for switch in self.switches if not switch.startswith("--index-strategy")]
+        return attrs.evolve(
+            self,
+            first=first,
+            flat=document.flat_indexes,
+            extra=list(dict.fromkeys([*first, *self.extra])),
+            switches=[*switches, "--index-strategy=first-index"],
+        )
 
     def options(self) -> list[Line]:
         """Spell the sources for a requirements file, where other users cannot see their passwords."""
@@ -96,6 +114,7 @@ class Indexes:
     def dead_source(self, words: str) -> str | None:
         """Find the source that a failure of uv's is about, if pip would go on without it."""
         optional = [] if self.installer.uv else [*self.extra, *self.find_links]
+        optional = [place for place in optional if place not in self.first]
         named = [place for place in optional if without_secrets(self.location(place)).rstrip("/") in words]
         return max(named, key=len, default=None)
 

@@ -57,7 +57,7 @@ class Locker:
         limits = [line for line in overrides if line.name in NEEDING_TORCH]
         planner.document = with_constraints(includes.completed(planner.document), limits)
 
-        indexes = indexes_of(installer, self._options(planner.plan()))
+        indexes = indexes_of(installer, self._options(planner.plan())).following(planner.plan().document)
         self._elsewhere = elsewhere or indexes.elsewhere
         is_signed = any(has_secrets(without_user_info(url)) for url in indexes.urls)
         self.cache = uv_cache.UvCache(planner.settings, scratch, may_keep=not is_signed)
@@ -199,6 +199,8 @@ class Locker:
         spares = [entry.line for entry in plan.entries if entry.line and entry.stage is Stage.SPARE]
         if bound := [line.name or "" for line in lines if line.index]:
             raise InstallError(f"only uv can hold {abridged(bound)} to an index, and {self._why_left}")
+        if self.indexes.first:
+            raise InstallError(f"only uv can put the project's index before PyPI, and {self._why_left}")
         packages += _kept_picks(plan)
         lock = Lock(
             plan=plan,

@@ -182,6 +182,8 @@ class Resolver:
         for number, index in enumerate(indexes):
             url = json.dumps(self.indexes.authorized(index))
             rows += ["[[tool.uv.index]]", f'name = "bound-{number}"', f"url = {url}", "explicit = true"]
+            if index in self.indexes.flat:
+                rows.append('format = "flat"')
         path = Path(tempfile.mkdtemp(dir=self._scratch), "pyproject.toml")
         path.write_text("\n".join(rows), encoding="utf-8")
         return str(path)

@@ -214,10 +214,11 @@ class Solver:
         self, plan: Plan, stack: Stack, lines: Sequence[Line], excluded: Collection[str], *, tolerant: bool
     ) -> list[Pin]:
         unread = {line.name or "" for line, pick in self.entries(plan) if not self.rules.resolves(line, pick)}
-        unwanted = frozenset({*excluded, *stack.excluded, *unread} - {""})
+        unwanted = frozenset({*excluded, *stack.excluded, *unread, *_omitted(plan)} - {""})
         lines = [line for line in lines if line.name not in unwanted]
         asked = [line if line in stack.asked else self._asked(line, plan) for line in lines]
         overrides = [*stack.probes, *self.overrides, *self._guessed(lines, stack, plan)]
+        overrides += _overriding(plan, asked)
         if tolerant:
             overrides += [line for line in asked if line.pin and not (line.url or line.index)]
             overrides += stack.asked if plan.request.torch.pin else ()
@@ -309,6 +310,17 @@ def _cited(line: Line) -> str:
     """Name a line. One of ours for a stand-in has a path that would mean nothing."""
     is_stand_in = "/stand-ins-" in (line.url or "")
     return (line.name or "") if is_stand_in else line.cited
+
+
+def _omitted(plan: Plan) -> frozenset[str]:
+    return plan.document.omitted.difference(pick.name for pick in plan.picks)
+
+
+def _overriding(plan: Plan, asked: Sequence[Line]) -> list[Line]:
+    """List the record's own overrides. One would free a bound line from its index."""
+    lines = [*asked, *_constraints(plan)]
+    names = plan.document.overriding.difference(line.name for line in lines if line.index)
+    return [attrs.evolve(line, constraint=False) for line in lines if line.name in names]
 
 
 def _constraints(plan: Plan) -> list[Line]:

@@ -10,6 +10,7 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Finding
 from agent_torch.model.requires import Need
 from agent_torch.model.versions import Backend, Versions, overlap, parse_versions
@@ -193,6 +194,11 @@ class Exclusion(NamedTuple):
     reason: str
     hint: str
 
+    def refusal(self) -> NoBuildError:
+        refusal = NoBuildError(self.reason, self.hint)
+        refusal.causes = (self.cause,)
+        return refusal
+
 
 class Record(Protocol):
     """What was saved of an environment, in any format."""
@@ -218,6 +224,10 @@ class Document:
     hides_torch: whether its file has torch in a part that was left out, such as an optional extra.
     project: the one of its lines that installs the locked project itself.
     first_indexes: those of its extra indexes that come before PyPI for every package that they have.
+    flat_indexes: those of its indexes that are one page of links.
+    overriding: the projects whose lines hold, whatever a package asks of them.
+    omitted: the projects that are not installed, whichever package asks for them.
+    is_bound: whether its lines have been given the sources that only the settings and the indexes can tell.
     exclusion: why it is not for this worker at all, such as that it is for another Python.
     """
 
@@ -232,6 +242,10 @@ class Document:
     hides_torch: bool = False
     project: Line | None = None
     first_indexes: tuple[str, ...] = ()
+    flat_indexes: tuple[str, ...] = ()
+    overriding: frozenset[str] = frozenset()
+    omitted: frozenset[str] = frozenset()
+    is_bound: bool = False
     exclusion: Exclusion | None = None
 
     def for_worker(self, worker: Worker) -> Document:

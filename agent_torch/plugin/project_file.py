@@ -37,6 +37,8 @@ def requirements_of_project(task: Task, root: Path, working_dir: str) -> Documen
     except InputError as error:
         _warn_of_leftover(task, torch, str(error))
         return None
+    if document.exclusion and document.hides_torch:
+        raise document.exclusion.refusal()
     if not may_name_torch(document.flattened()):
         _warn_of_leftover(task, torch, f"the agent does not install {path.name}, which names no torch")
         return None

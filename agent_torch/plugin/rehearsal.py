@@ -61,7 +61,7 @@ class Rehearsal:
         with optional("tell what would be done"):
             try:
                 worker = task.worker(interpreter_at(self._python()))
-                plan = pipeline.rewrite(read(), worker, task.settings)
+                plan = pipeline.predict(read(), worker, task.settings)
             except (NoBuildError, CheckError) as refusal:
                 self._report_refusal(refusal)
                 return

@@ -64,8 +64,13 @@ def findings_for_pip(document: Document, entries: Sequence[Entry]) -> Iterator[F
             f"for none, so the text has none for {abridged(unchecked)}\n"
             "hint: `agent-torch install` checks each of them"
         )
+    if not document.is_closed and (overruled := sorted(document.overriding | document.omitted)):
+        yield Code.LINE_UNCHECKED.warning(
+            f"{document.origin} overrules what packages ask of {abridged(overruled)}, "
+            "which pip's format cannot\nhint: `agent-torch install` does"
+        )
     extra = [url for line in document.lines for url in line.values("--extra-index-url")]
-    if document.is_declared and not document.is_closed and extra:
+    if document.first_indexes and extra:
         yield Code.LINE_UNCHECKED.warning(
             f"for a package that {document.origin} does not list, pip may prefer PyPI to {abridged(extra)}\n"
             "hint: give its lock file instead"
