@@ -43,7 +43,7 @@ class Environment:
     def __init__(self, python: str) -> None:
         self.python = python
         self.damaged: set[str] = set()
-        self.was_repaired = False
+        self.has_lost_packages = False
         self.read()
 
     @classmethod
@@ -109,7 +109,7 @@ class Environment:
             if since is not None:
                 remove_stashes(site, since)
         if halves:
-            self.was_repaired = True
+            self.has_lost_packages = True
             names = ", ".join(info.stem.replace("-", " ", 1) for info in halves)
             report(f"removed what an install has left half done: {names}")
         if halves or stand_ins or since is not None:
@@ -120,6 +120,7 @@ class Environment:
         infos = [found.info for found in self.own(names) if found.info.suffix == ".dist-info"]
         with self.changing():
             remove_distributions(infos, self.interpreter.prefix)
+        self.has_lost_packages |= bool(infos)
         self.damaged.difference_update(names)
         self._found = [found for found in self._found if found.info not in infos]
         self._take_stock()

@@ -1,16 +1,17 @@
 """The agent's package manager as an installer, and which lines must go around the agent's own parser.
 
-That parser drops the name, extras and hash of ``name @ URL``, drops find-links pages, and takes a
-constraints file or a hash for a local folder. It has its uses too: git credentials, priority packages.
+That parser drops the name, extras and hash of ``name @ URL``, the URL of ``git+file:``, and a list's
+sources, and takes a constraints file or a hash for a folder. It alone knows priority and post packages.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import subprocess
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import attrs
 from packaging.utils import canonicalize_name
@@ -21,7 +22,6 @@ from agent_torch.environment.uv import uv_program
 from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
 from agent_torch.inputs.formats import read_document
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import on_index
 from agent_torch.inputs.wants import project_of
 from agent_torch.installer import (
     MODERN_PIP,
@@ -33,8 +33,8 @@ from agent_torch.installer import (
 )
 from agent_torch.model.line import Document, Line, is_hash_locked
 from agent_torch.model.settings import Settings
+from agent_torch.plugin.ownership import is_heeded
 
-_SOURCE_OPTIONS = ("--index-url", "--find-links", "--no-index")
 _LEGACY_FLAG = "legacy-resolver"
 
 
@@ -59,21 +59,24 @@ def may_name_torch(lines: Iterable[Line]) -> bool:
     return any(project_of(line) in names or line.values("--requirement") for line in lines)
 
 
-def names_a_source(line: Line) -> bool:
-    """Whether it says where packages are in a way that the agent's parser drops."""
-    return bool(line.index) or (
-        line.is_options and any(each.name in _SOURCE_OPTIONS for each in line.options)
-    )
+class Parts(NamedTuple):
+    """The lines that go around the agent's parser, those that it gets, and those that are built last."""
+
+    around: list[Line]
+    through: list[Line]
+    last: list[Line]
 
 
-def split(lines: Iterable[Line]) -> tuple[list[Line], list[Line]]:
-    """Tell the lines that must go around the agent's parser from those that it gets."""
-    ours: list[Line] = []
-    theirs: list[Line] = []
+def split(lines: Iterable[Line]) -> Parts:
+    parts = Parts([], [], [])
     for line in lines:
-        is_ours = line.constraint or line.is_options or in_stack(line.name) or (line.url and not line.text)
-        (ours if is_ours and not line.is_checkout else theirs).append(line)
-    return ours, theirs
+        if line.url and not (line.wheel or line.constraint):
+            parts.last.append(line)
+        elif line.url or line.constraint or line.is_options or in_stack(line.name):
+            parts.around.append(line)
+        else:
+            parts.through.append(line)
+    return parts
 
 
 def python_of(manager: Any) -> str:
@@ -89,46 +92,63 @@ def _is_uv(manager: Any) -> bool:
 class AgentInstaller(Installer):
     """``stock`` installs a text as the agent does: through its parser, its installer and its post packages.
 
-    late: the projects that the operator has the agent install in a step of their own.
+    post: the projects that the operator has the agent install after the others.
+    optional: those whose install may fail.
     """
 
     manager: Any
     settings: Settings
     stock: Callable[[str], None]
-    late: frozenset[str]
+    post: frozenset[str]
+    optional: frozenset[str]
+    _logins: dict[str, str] = attrs.field(factory=dict, init=False, repr=False)
 
     def heeds(self, line: Line) -> bool:
-        """The agent has always ignored PyTorch's index as the main one, so lists have relied on that."""
-        return not any(on_index(url, self.settings) for url in line.values("--index-url"))
+        return all(is_heeded(option, self.settings) for option in line.options)
 
     def has_own_rule_for(self, line: Line) -> bool:
+        if line.hashes or line.url:
+            return False
         # The agent sets its flags by the pip that a task pins.
-        return line.name == "pip" and not (self.uv or line.hashes)
+        return line.name in self.optional or (line.name == "pip" and not self.uv)
 
     def builds_itself(self, line: Line) -> bool:
-        return line.name in self.late and not line.hashes
+        return line.name in self.post and not line.hashes
 
     def respelled(self, line: Line) -> Line:
-        """The agent gives its git credentials to the checkouts that its parser can read."""
-        if not (line.url and line.url.startswith(("git+https://", "git+ssh://", "git+git://"))):
+        """Give a checkout the agent's git login. Nothing is editable, as the next task gets the venv."""
+        options = tuple(option for option in line.options if option.name != "--editable")
+        line = attrs.evolve(line, code=re.sub(r"^(-e|--editable)[=\s]*", "", line.code), options=options)
+        if not (line.url and line.url.startswith("git+")):
             return line
+        if line.url not in self._logins:
+            self._logins[line.url] = self._with_login(line.url)
+        return line.with_part(line.url, self._logins[line.url], url=self._logins[line.url])
+
+    def _with_login(self, url: str) -> str:
         from clearml_agent.helper.package.external_req import ExternalRequirements
         from clearml_agent.helper.package.requirements import MarkerRequirement, Requirement
 
-        checkout = MarkerRequirement(Requirement.parse(line.url))
-        url = ExternalRequirements._add_vcs_credentials(checkout, self.manager.session)
-        return line.with_part(line.url, url, url=url)
+        # As an editable, its parser takes any address.
+        checkout = MarkerRequirement(Requirement.parse(f"-e {url}"))
+        if not checkout.vcs:
+            return url
+        return str(ExternalRequirements._add_vcs_credentials(checkout, self.manager.session))
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         if is_hash_locked(lines):
             super().install(lines, scratch)
             return
-        ours, theirs = split(filter(self.heeds, lines))
+        parts = split(filter(self.heeds, lines))
         try:
-            with self._alongside(ours, scratch):
-                self.stock(render(theirs, scratch))
+            with self._alongside(parts.around, scratch):
+                self.stock(render(parts.through, scratch))
         except subprocess.CalledProcessError as error:
             raise installer_failure(self.name, error.returncode) from None
+        if parts.last:
+            holding = [line for line in parts.around if not line.installs]
+            # Without the flag, the legacy resolver keeps an installed namesake.
+            self._run([*holding, *parts.last], scratch, ["--upgrade"] if self.legacy else [])
 
     @contextlib.contextmanager
     def _alongside(self, lines: Sequence[Line], scratch: Path) -> Iterator[None]:
@@ -145,8 +165,10 @@ def installer_of(manager: Any, settings: Settings, stock: Callable[[str], None])
     """Describe the agent's package manager."""
     python, config = python_of(manager), manager.session.config
     arguments = list(map(str, manager.install_flags()))
-    keys = ("post_packages", "post_optional_packages", "priority_optional_packages")
-    late = [name for key in keys for name in config.get(f"agent.package_manager.{key}", None) or ()]
+
+    def projects(key: str) -> frozenset[str]:
+        return frozenset(map(canonicalize_name, config.get(f"agent.package_manager.{key}", None) or ()))
+
     installer = AgentInstaller(
         python=python,
         arguments=arguments,
@@ -154,7 +176,8 @@ def installer_of(manager: Any, settings: Settings, stock: Callable[[str], None])
         manager=manager,
         settings=settings,
         stock=stock,
-        late=frozenset(map(canonicalize_name, [*late, "horovod"])),
+        post=projects("post_packages") or frozenset(["horovod"]),
+        optional=projects("post_optional_packages") | projects("priority_optional_packages"),
     )
     if not _is_uv(manager):
         interpreter = interpreter_at(python)

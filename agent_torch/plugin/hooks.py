@@ -140,11 +140,11 @@ class Hooks:
         from agent_torch.plugin.venv_cache import complete_venv
 
         with explained():
-            self.task.was_restored = complete_venv(Path(str(venv)), call["self"], self.task.settings)
+            self.task.was_restored = complete_venv(Path(str(venv)), call["self"], self.task)
         return venv if self.task.was_restored else None
 
     def install(self, call: Call) -> Any:
-        """Not reached on a cache hit, so there the next three hooks have nothing to do."""
+        """Not reached on a cache hit, so there the next hooks have nothing to do."""
         if self.rehearsal:
             self.rehearsal.agent_installs = True
         if not self.task:
@@ -190,7 +190,8 @@ class Hooks:
         if self.rehearsal:
             self.rehearsal.of_list(call["requirements"])
         if not installation:
-            return call.proceed()
+            # On a cache hit the agent installs again each line that its parser cannot read.
+            return "" if self.task and self.task.is_our_build else call.proceed()
 
         def stock(text: str) -> Any:
             # Agent 3.0 skips the lines that a freeze of the venv has, and took that before we changed it.
@@ -198,6 +199,10 @@ class Hooks:
             return call.proceed(requirements=text, **({"existing_packages": None} if stale else {}))
 
         return installation.replace(call["self"], call["requirements"], stock)
+
+    def install_file(self, call: Call) -> Any:
+        """After our own install of a repository's file, the agent would start pip for an empty one."""
+        return None if self.installation and self.installation.has_installed else call.proceed()
 
     def post_install(self, call: Call) -> Any:
         """After our own install nothing is left, and the agent would only take another freeze."""
@@ -213,16 +218,17 @@ class Hooks:
             return freeze
         if self.task.was_restored and not self.task.was_built:
             self.task.review_cached_venv()
-        self.task.review_degraded_build()
         return self.task.portable(freeze)
 
     def cache_venv(self, call: Call) -> Any:
         if not (self.task and self.task.was_built and call["self"].is_cached_enabled()):
             return call.proceed()
+        if not self.task.may_be_cached:
+            return None
         from agent_torch.plugin.venv_cache import add_venv
 
         self.task.keep_findings()
-        return add_venv(Path(str(call["source_folder"])), call["self"], self.task.settings, call.proceed)
+        return add_venv(Path(str(call["source_folder"])), call["self"], self.task, call.proceed)
 
     def task_variables(self, call: Call) -> Any:
         """The last step before the task starts. The agent may ask twice."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
+import attrs
 from clearml_agent.helper.package.base import PackageManager
 from clearml_agent.helper.package.conda_api import CondaAPI
 from clearml_agent.helper.package.pytorch import PytorchRequirement
@@ -15,34 +17,41 @@ from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import in_stack
 from agent_torch.install.steps import Install
 from agent_torch.lock.result import Lock
-from agent_torch.model.entry import Action
-from agent_torch.model.errors import NoBuildError, StrictError
+from agent_torch.model.errors import DriverError, NoBuildError
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document, Line
-from agent_torch.plan import summary
+from agent_torch.model.worker import Worker
+from agent_torch.plan import Plan, summary
 from agent_torch.plugin.agent_installer import (
     as_text,
     installer_of,
     loose_lines,
     may_name_torch,
-    names_a_source,
     read_section,
 )
-from agent_torch.plugin.log import Refusal, described, explained, hiding_credentials, optional, say
+from agent_torch.plugin.log import Refusal, TaskError, explained, hiding_credentials, optional, say
 from agent_torch.plugin.managers import CondaDetour, review_lock_file
+from agent_torch.plugin.ownership import agent_can_install, agent_would_lose, may_change
 from agent_torch.plugin.project_file import requirements_of_project
 from agent_torch.plugin.task import Task
+from agent_torch.worker import worker_for
 
 Rewrite = Callable[[str], str]
 
 
 class Installation:
-    """``has_installed`` is true from our install of a list until the agent has finished with that list."""
+    """The lists of one task, in turn.
+
+    has_installed: true from our install of a list until the agent has finished with that list.
+    has_changed_the_venv: whether the freeze that the agent took at the start is out of date.
+    """
 
     def __init__(self, task: Task, cwd: str | None) -> None:
         self._task = task
         self._folder = Path(cwd or ".").absolute()
         self._project: Document | None = None
+        self._locked: set[str] = set()
+        self._broken_driver: DriverError | None = None
         self._has_begun = False
         self.has_installed = self.has_changed_the_venv = False
         self.conda = CondaDetour(task, self._folder)
@@ -73,7 +82,7 @@ class Installation:
             self._task.agent.package_api.load_requirements({"pip": text})
 
     def replace(self, manager: Any, section: str | Sequence[str], stock: Rewrite) -> str:
-        """The text for the installer. ``stock`` is the rewrite of ``manager``, the agent's own."""
+        """Install a list, and return what is left for the agent. ``stock`` is its own rewrite."""
         text = as_text(section)
         if self._task.is_left_alone:
             return stock(text)
@@ -83,67 +92,104 @@ class Installation:
                 family, rest = self.conda.split(text)
                 return family + stock(rest)
             text = self.conda.take_family() + text
-            with explained():
-                self.has_installed = self._install(
-                    text, lambda text: _install_as_the_agent(manager, stock, text)
-                )
+            self.has_installed = self._install(text, functools.partial(_install_as_the_agent, manager, stock))
             return "" if self.has_installed else stock(text)
 
     def _install(self, text: str, stock: Callable[[str], None]) -> bool:
         """Install a list. False for one that needs no torch, which is left to the agent as it is."""
-        task, lines = self._task, None
+        task, lines = self._task, loose_lines(text)
         with contextlib.ExitStack() as stack:
             try:
-                document = self._project or read_section(text, self._folder)
-                lines = document.flattened()
-                install = stack.enter_context(self._begin(stock))
-                lock = install.lock(document)
-            except Exception as error:
-                lines = loose_lines(text) if lines is None else lines
-                is_ours = may_name_torch(lines) or any(map(names_a_source, lines))
-                if is_ours or isinstance(error, (NoBuildError, StrictError)):
-                    raise
-                message = f"a torch that a package pulls in will be PyPI's own: {described(error)}"
-                task.report(Code.CHECK_FAILED.warning(message))
-                task.is_degraded = True
+                with explained():
+                    document = self._project or read_section(text, self._folder)
+                    lines = document.flattened()
+                    install = stack.enter_context(self._begin(lines, stock))
+                    with self._blaming_the_driver():
+                        lock = install.lock(document)
+            except TaskError as failure:
+                self._go_on_after(failure, lines)
                 return False
             finally:
-                task.asked += lines or ()
+                task.asked += lines
+            with explained():
+                return self._carry_out(install, lock, lines)
 
-            say("\n".join(summary(lock.plan)))
-            is_ours = self._project is not None or _is_ours(lock, lines)
-            self.has_changed_the_venv |= (
-                is_ours or install.environment.was_repaired or bool(install.environment.damaged)
-            )
-            if is_ours:
-                plan = install.apply(lock)
-            else:
-                plan = lock.plan
-                install.leave(lock)
-            task.findings += plan.findings
-            torch = install.environment.installed.get("torch")
-            task.has_leftover_torch = torch is not None and not (torch.inherited or plan.choice)
-            if any(
-                finding.code is Code.IDLE_ACCELERATOR and "no TPU runtime" in finding.message
-                for finding in plan.findings
-            ):
-                say("this venv will not be cached, so the next task tries again")
-                task.is_degraded = True
+    def _go_on_after(self, failure: TaskError, lines: Sequence[Line]) -> None:
+        """Leave a list that could not be locked to the agent, or raise the failure if that is not safe."""
+        if failure.refusal or may_name_torch(lines) or agent_would_lose(lines, self._task.settings):
+            raise failure
+        message = f"a torch that a package pulls in will be PyPI's own: {failure.cause}"
+        with explained():
+            self._task.report(Code.CHECK_FAILED.warning(message))
+        self._task.may_be_cached = False
+
+    def _carry_out(self, install: Install, lock: Lock, lines: Sequence[Line]) -> bool:
+        task, plan, environment = self._task, lock.plan, install.environment
+        self._require_the_driver(plan)
+        say("\n".join(summary(plan)))
+        is_ours = self._project is not None or not agent_can_install(lock, lines, task.settings)
+        if is_ours:
+            plan = install.apply(lock)
+            self._require_the_driver(plan)
+            task.note_our_install(is_repeatable=not any(map(may_change, lines)))
+        else:
+            install.leave(lock)
+        self.has_changed_the_venv |= is_ours or environment.has_lost_packages
+        self._locked.update(package.name for package in lock.packages)
+        self._locked.update(line.name for line in plan.lines if line.name and line.installs)
+
+        task.findings += plan.findings
+        torch = environment.installed.get("torch")
+        task.has_leftover_torch = torch is not None and not torch.inherited and "torch" not in self._locked
+        is_idle = any(finding.code is Code.IDLE_ACCELERATOR for finding in plan.findings)
+        if is_idle and plan.worker.accelerator == "tpu":
+            say("this venv will not be cached, so the next task looks for a TPU runtime again")
+            task.may_be_cached = False
         return is_ours
 
-    def _begin(self, stock: Callable[[str], None]) -> Install:
-        task = self._task
+    def _begin(self, lines: Sequence[Line], stock: Callable[[str], None]) -> Install:
+        task, self._has_begun = self._task, True
         installer = installer_of(PackageManager._selected_manager, task.settings, stock)
-        # What a task's second list finds there is its first one's.
-        is_reused, self._has_begun = self._is_the_agents_venv(installer.python) and not self._has_begun, True
-        worker = task.worker(interpreter_at(installer.python))
-        return Install(installer, worker, task.settings, say, is_reused=is_reused, environ=task.environ)
+        return Install(
+            installer,
+            self._worker(installer.python, lines),
+            task.settings,
+            say,
+            is_reused=self._is_the_agents_venv(installer.python),
+            own=self._locked,
+            environ=task.environ,
+        )
+
+    def _worker(self, python: str, lines: Sequence[Line]) -> Worker:
+        """Describe the worker. With a broken driver it is its CPU, until the list turns out to need torch."""
+        task, interpreter = self._task, interpreter_at(python)
+        try:
+            return task.worker(interpreter)
+        except DriverError as error:
+            if may_name_torch(lines):
+                raise
+            task.report(Code.CHECK_FAILED.warning(str(error)))
+            self._broken_driver = error
+        worker = worker_for(task.settings, None, task.environ, cpu_only=True)
+        return attrs.evolve(worker, python=interpreter.version, free_threaded=interpreter.free_threaded)
+
+    @contextlib.contextmanager
+    def _blaming_the_driver(self) -> Iterator[None]:
+        """What cannot install on the CPU may yet install here, once the driver works."""
+        try:
+            yield
+        except NoBuildError as refusal:
+            raise self._broken_driver or refusal from None
+
+    def _require_the_driver(self, plan: Plan) -> None:
+        if self._broken_driver and plan.choice:
+            raise self._broken_driver
 
     def _is_the_agents_venv(self, python: str) -> bool:
         """False for an interpreter that the agent was told to use as it is, such as an image's."""
         interpreter = interpreter_at(python)
-        venvs = os.path.realpath(os.path.expanduser(str(self._task.config("venvs_dir"))))
-        is_in_its_folder = Path(venvs) in Path(os.path.realpath(interpreter.prefix), "bin").parents
+        venvs = os.path.expanduser(os.path.expandvars(str(self._task.config("venvs_dir"))))
+        is_in_its_folder = Path(venvs).resolve() in Path(interpreter.prefix, "bin").resolve().parents
         return interpreter.is_virtual and is_in_its_folder
 
     def _recover(self) -> None:
@@ -152,24 +198,6 @@ class Installation:
             if self._is_the_agents_venv(self._task.python):
                 environment.find_damage(list(filter(in_stack, environment.installed)), counts_edits=True)
                 environment.remove(set(environment.damaged))
-
-
-def _is_ours(lock: Lock, lines: Sequence[Line]) -> bool:
-    """Whether the agent would not install this list as it was locked."""
-    plan = lock.plan
-    is_changed = any(entry.action is not Action.KEPT for entry in plan.entries)
-    # Its parser drops a URL's hash, and takes a constraints file or a hash for a folder.
-    loses = any(
-        names_a_source(line) or line.constraint or line.hashes or "#sha256=" in line.code for line in lines
-    )
-    is_unknown = bool(lock.unresolved) and not lock.packages
-    return (
-        plan.choice is not None
-        or is_changed
-        or loses
-        or is_unknown
-        or any(each.is_assumed for each in lock.builds)
-    )
 
 
 def _install_as_the_agent(manager: Any, stock: Rewrite, text: str) -> None:

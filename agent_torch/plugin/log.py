@@ -63,9 +63,11 @@ def _flush() -> None:
 
 
 class TaskError(Exception):
-    """The agent prints this and fails the task. ``refusal`` is its cause, if other workers may differ."""
+    """The agent prints this and fails the task. ``refusal`` is its error, if other workers may differ."""
 
-    refusal: AgentTorchError | None = None
+    def __init__(self, cause: str, refusal: AgentTorchError | None = None) -> None:
+        super().__init__("\n" + prefixed(f"error: {cause}"))
+        self.cause, self.refusal = cause, refusal
 
 
 class Refusal(BaseException):
@@ -80,9 +82,8 @@ def explained() -> Iterator[None]:
     except TaskError:
         raise
     except Exception as error:  # noqa: BLE001 (a bug too must fail the task, and say whose it is)
-        failure = TaskError("\n" + prefixed(f"error: {described(error)}"))
-        failure.refusal = error if isinstance(error, (NoBuildError, CheckError)) else None
-        raise failure from None
+        refusal = error if isinstance(error, (NoBuildError, CheckError)) else None
+        raise TaskError(described(error), refusal) from None
 
 
 @contextlib.contextmanager

@@ -49,6 +49,7 @@ POINTS = (
     Point("helper.package.poetry_api.PoetryConfig", "run", ("self", "args", "kwargs"), Hooks.run_lock_tool),
     Point(_CONDA, "load_requirements", ("self", "requirements"), Hooks.load_into_conda),
     Point(_REQUIREMENTS, "replace", ("self", "requirements"), Hooks.replace),
+    Point(_PIP, "install_from_file", ("self",), Hooks.install_file),
     Point(_REQUIREMENTS, "post_install", ("self",), Hooks.post_install),
     Point(_REQUIREMENTS, "replace_back", (), Hooks.replace_back),
     Point(_PACKAGES, "add_cached_venv", ("self", "source_folder"), Hooks.cache_venv),
@@ -60,9 +61,9 @@ POINTS = (
     Point(_PACKAGES, "temp_file"),
     Point(_PACKAGES, "is_cached_enabled"),
     Point("helper.os.folder_cache", "shutil"),
+    Point("helper.package.external_req.ExternalRequirements", "_add_vcs_credentials", ("req", "session")),
     Point(_PIP, "bin"),
     Point(_PIP, "install_flags"),
-    Point(_PIP, "install_from_file"),
     Point("helper.package.pytorch.PytorchRequirement", "match"),
 )
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from pathlib import Path
-from typing import Iterable, Mapping, Sequence
+from typing import Mapping, Sequence
 from urllib.parse import unquote
 
 from agent_torch.facts.source_builds import recipes
@@ -18,21 +19,24 @@ from agent_torch.facts.stack import (
     is_torchs_library,
 )
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import is_elsewhere, on_index, path_at
+from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, path_at, relocated
 from agent_torch.model.credentials import without_secrets
 from agent_torch.model.files import local_path
-from agent_torch.model.line import Line
+from agent_torch.model.line import SOURCE_OPTIONS, Line, Option
 from agent_torch.model.requires import Need, needs_from, read_needs
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
+from agent_torch.plugin.ownership import is_heeded
 
 # In a container the freeze sees the agent's environment too. No index has this project.
 _OURSELVES = "clearml-agent-torch"
+_NEVER_FROZEN = ("pip", "setuptools", "wheel")
+_SOURCE_OPTIONS = (*SOURCE_OPTIONS, "--no-index", "--trusted-host")
 
 
 def portable(
-    freeze: Iterable[str], asked: Sequence[Line], installed: Mapping[str, Installed], settings: Settings
+    freeze: Sequence[str], asked: Sequence[Line], installed: Mapping[str, Installed], settings: Settings
 ) -> list[str]:
     """Rewrite a freeze by the task's lines and the environment alone, so a cached venv gives the same."""
     listed = {line.name for line in asked if line.name and _was_obeyed(line, installed.get(line.name))}
@@ -40,18 +44,85 @@ def portable(
     if "uv" in installed and installed["uv"].inherited and "uv" not in listed:
         # It came with this package, and the agent would take its pin for the uv to build with.
         unwanted.add("uv")
+    if any(_shuts_out_other_indexes(line, settings) for line in asked):
+        # A clone would ask the task's index for what earlier tasks have left in the venv.
+        unwanted |= _not_needed(installed, listed)
     record = []
     for text in freeze:
         frozen = parse_line(text)
         package = installed.get(frozen.name or "")
         if line := _line_for_path(frozen, asked):
             text = line.requirement
+        elif line := _line_for_checkout(frozen, asked):
+            text = _without_secrets(line)
         elif package and _gets_a_pin(package) and not frozen.is_checkout:
             lines = [line for line in asked if line.name == package.name]
             text = _own_wheel(package, lines, settings) or _pin(package, lines)
         if frozen.name not in unwanted:
             record.append(text)
-    return record
+    return [*_left_out_tools(freeze, asked), *record]
+
+
+def sources(asked: Sequence[Line], settings: Settings, root: Path) -> list[str]:
+    """Spell where the task's own packages are. Without that, a clone would get their public namesakes."""
+    options = [option for line in asked if line.is_options for option in relocated(line).options]
+    options += [Option("--extra-index-url", line.index) for line in asked if line.index]
+    own = [option for option in options if option.name in _SOURCE_OPTIONS and is_heeded(option, settings)]
+    # Each worker finds the stack's builds by itself.
+    own = [option for option in own if not _serves_the_stack(option.value, settings)]
+    return list(dict.fromkeys(f"{option.name} {_portable_place(option, root)}".strip() for option in own))
+
+
+def _serves_the_stack(url: str, settings: Settings) -> bool:
+    return "://" in url and (on_index(url, settings) or in_xla_bucket(url, settings))
+
+
+def _portable_place(option: Option, root: Path) -> str:
+    """Give a URL without its secrets, and a folder of the repository from the root of that."""
+    path = local_path(option.value)
+    if path and root.absolute() in (path, *path.parents):
+        return shlex.quote(path.relative_to(root.absolute()).as_posix())
+    return without_secrets(option.value) if "://" in option.value else option.value
+
+
+def _shuts_out_other_indexes(line: Line, settings: Settings) -> bool:
+    names = [option.name for option in line.options if is_heeded(option, settings)]
+    return "--index-url" in names or "--no-index" in names
+
+
+def _not_needed(installed: Mapping[str, Installed], listed: set[str]) -> set[str]:
+    """Name the packages from an index that no listed one needs, with any of its extras."""
+
+    def declared_by(need: Need) -> list[Need]:
+        return read_needs(installed[need.name].requires) if need.name in installed else []
+
+    roots = listed | {name for name, package in installed.items() if package.url}
+    return set(installed) - {need.name for need in needs_from(map(Need, roots), declared_by)}
+
+
+def _left_out_tools(freeze: Sequence[str], asked: Sequence[Line]) -> list[str]:
+    """Find the task's lines for the projects that a freeze never shows."""
+    frozen = {parse_line(text).name for text in freeze}
+    lines = [line for line in asked if line.installs and line.name in _NEVER_FROZEN]
+    return list(dict.fromkeys(_without_secrets(line) for line in lines if line.name not in frozen))
+
+
+def _line_for_checkout(frozen: Line, asked: Sequence[Line]) -> Line | None:
+    """Find the task's line for a checkout that a freeze shows as a pin, as after ``setup.py install``."""
+    checkouts = [line for line in asked if line.is_checkout and not path_at(line.url or "")]
+    if frozen.url or not (frozen.name and checkouts):
+        return None
+    from agent_torch.lock.sources import guessed_name
+
+    # One with a marker may not be the line that was installed.
+    has_rival = any(line.name == frozen.name and line.marker and not line.url for line in asked)
+    own = [line for line in checkouts if guessed_name(line) == frozen.name]
+    return own[0] if own and not has_rival else None
+
+
+def _without_secrets(line: Line) -> str:
+    """Spell a line for the record. One ``--hash`` would make pip demand them for all."""
+    return line.requirement.replace(line.url, without_secrets(line.url)) if line.url else line.requirement
 
 
 def _line_for_path(frozen: Line, asked: Sequence[Line]) -> Line | None:
@@ -95,8 +166,7 @@ def _own_wheel(package: Installed, lines: Sequence[Line], settings: Settings) ->
         # Such as the folder in which conda built an image's torch.
         is_gone = local_path(url) and is_elsewhere(line)
         if filename and filename in unquote(url) and not (is_gone or on_index(url, settings)):
-            # One --hash would make pip demand them for the whole record.
-            return line.requirement.replace(url, without_secrets(url))
+            return _without_secrets(line)
     return None
 
 

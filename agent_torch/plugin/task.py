@@ -15,10 +15,9 @@ from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.interpreter import Interpreter
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, XLA
-from agent_torch.model.errors import AgentTorchError, DriverError
+from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
-from agent_torch.model.requires import Need, installed_needs
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
@@ -30,7 +29,7 @@ from agent_torch.plugin.log import explained, optional, say
 from agent_torch.plugin.outcome import publish_build
 from agent_torch.projects.xla.variables import variables_for
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings
-from agent_torch.worker import agents_worker, worker_for
+from agent_torch.worker import agents_worker
 
 
 def begin(agent: Any, record: Any) -> Task | None:
@@ -68,7 +67,8 @@ class Task:
     asked: the requirement lines that the task came with.
     findings: all that it has been told of.
     was_built, was_restored: whether the agent installed them, or took a venv from its cache.
-    is_degraded: whether it runs after a failure: without us, or without an optional TPU runtime.
+    may_be_cached: false where the next task with this list may get other packages.
+    is_our_build: whether we have installed its list, now or for the cached venv.
     has_leftover_torch: whether the venv has an earlier task's torch, and this task listed none.
     is_left_alone: whether a lock file or its own conda packages decide what it gets.
     project_python: the interpreter of the environment that a lock file made, if one did.
@@ -83,7 +83,8 @@ class Task:
         self.findings: list[Finding] = []
         self.was_built = self.was_restored = False
         self._is_concluded = False
-        self.is_degraded = False
+        self.may_be_cached = True
+        self.is_our_build = False
         self.has_leftover_torch = False
         self.is_left_alone = False
         self.project_python: str | None = None
@@ -107,10 +108,13 @@ class Task:
     def worker(self, interpreter: Interpreter) -> Worker:
         return attrs.evolve(self.machine, python=interpreter.version, free_threaded=interpreter.free_threaded)
 
+    def note_our_install(self, *, is_repeatable: bool) -> None:
+        """On a cache hit nothing is installed again, so a source that may change rules the cache out."""
+        self.is_our_build = True
+        self.may_be_cached &= is_repeatable
+
     def cache_keys(self, sections: Any, stock: Callable[[Any], list[str]]) -> list[str]:
         """No keys, and so no cache, where we could not choose or install. The build says why."""
-        if self.is_degraded:
-            return []
         if self.has_leftover_torch and isinstance(sections, list):
             # The freeze pins that torch, and under its key the venv would pass for our choice.
             sections = [section for section in sections if section is not self._freeze]
@@ -133,23 +137,6 @@ class Task:
                 self.findings.append(finding)
                 say(finding)
         self._verify()
-
-    def review_degraded_build(self) -> None:
-        """Refuse a task whose packages have brought torch to a worker with a broken driver."""
-        if not (self.is_degraded and self._torch):
-            return
-        with explained():
-            try:
-                self.worker(interpreter_at(self.python))
-            except DriverError:
-                # Not for a torch that an earlier task or the image has left.
-                listed = [Need(line.name) for line in self.asked if line.name]
-                needs = installed_needs(listed, self.installed, worker_for(self.settings, cpu_only=True))
-                if any(need.name == "torch" for need in needs):
-                    raise
-            except AgentTorchError:
-                # The build has reported it.
-                return
 
     def conclude(self) -> None:
         """Judge a torch that the agent has not installed, and tell the server what the task runs on."""
@@ -216,7 +203,8 @@ class Task:
                     pins = as_asked(
                         pins, self._asked(), self.installed, self.worker(interpreter_at(self.python))
                     )
-                self._freeze = {**freeze, "pip": pins}
+                sources = record.sources(self._asked(), self.settings, self._folder)
+                self._freeze = {**freeze, "pip": [*sources, *pins]}
         return self._freeze
 
     @functools.cached_property
@@ -232,6 +220,11 @@ class Task:
     @property
     def python(self) -> str:
         return self.project_python or python_of(self.agent.package_api)
+
+    @property
+    def _folder(self) -> Path:
+        """Where the agent's installer runs: the root of the repository."""
+        return Path(str(self.agent.package_api.cwd or ""))
 
     def _has(self, frozen: str) -> bool:
         return canonicalize_name(frozen.partition("==")[0]) in self.installed

@@ -22,12 +22,15 @@ from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Receipt
 from agent_torch.plugin.log import optional, say
+from agent_torch.plugin.task import Task
 
 _LIST = "agent-torch-links.json"
+# Marks a cached venv whose list we have installed, and not the agent.
+_OURS = "agent-torch-build"
 _LOCK_SECONDS = 30
 
 
-def add_venv(venv: Path, manager: Any, settings: Settings, stock: Callable[[], Any]) -> Any:
+def add_venv(venv: Path, manager: Any, task: Task, stock: Callable[[], Any]) -> Any:
     """Have the agent's package manager cache a venv."""
     venv, left_out = venv.absolute(), set()
     with optional("keep the store's files out of the venv cache"):
@@ -37,20 +40,19 @@ def add_venv(venv: Path, manager: Any, settings: Settings, stock: Callable[[], A
         sites = {venv / site.relative_to(venv.resolve()) for site in sites}
         infos = [info for site in sites for info in metadata_folders(site)]
         receipts = {info: receipt for info in infos if (receipt := receipt_in(info))}
-        if any(receipt.built_for and receipt.origin for receipt in receipts.values()):
-            # On a hit the agent would install checkouts and folders again, its own way.
-            say("this venv will not be cached, as the source of a package that we have built may change")
-            return None
         linked = {info: receipt for info, receipt in receipts.items() if receipt.wheel}
-        if linked and _is_lasting(settings, venv, manager.get_cache_folder()):
+        if linked and _is_lasting(task.settings, venv, manager.get_cache_folder()):
             files = {str(path) for info in linked for path in (info, *recorded_files(info, info.parent))}
             (venv / _LIST).write_text(json.dumps(list(map(receipt_json, linked.values()))), "utf-8")
             left_out = files
     try:
+        if task.is_our_build:
+            (venv / _OURS).touch()
         with _leaving_out(left_out) if left_out else contextlib.nullcontext():
             return stock()
     finally:
-        (venv / _LIST).unlink(missing_ok=True)
+        for name in (_LIST, _OURS):
+            (venv / name).unlink(missing_ok=True)
 
 
 def _is_lasting(settings: Settings, venv: Path, venv_cache: object) -> bool:
@@ -59,8 +61,16 @@ def _is_lasting(settings: Settings, venv: Path, venv_cache: object) -> bool:
     return "cache_dir" in settings.sources or store == cache or store != inside
 
 
-def complete_venv(venv: Path, manager: Any, settings: Settings) -> bool:
+def complete_venv(venv: Path, manager: Any, task: Task) -> bool:
     """Install what a restored venv lacks. If that fails, the agent must build on what is there."""
+    is_ours = (venv / _OURS).exists()
+    (venv / _OURS).unlink(missing_ok=True)
+    is_complete = _complete(venv, manager, task.settings)
+    task.is_our_build = is_ours and is_complete
+    return is_complete
+
+
+def _complete(venv: Path, manager: Any, settings: Settings) -> bool:
     try:
         links = list(map(receipt_from, json.loads((venv / _LIST).read_bytes())))
         (venv / _LIST).unlink()

@@ -1,16 +1,25 @@
 import shutil
 import subprocess
+from typing import NamedTuple
 
 import pytest
 
 from tests.support import tools
-from tests.support.agent import ROOT, Cluster
+from tests.support.agent import AGENTS, NEWEST_AGENT, ROOT, Cluster
 from tests.support.releases import publish_releases
 
 _LINUX = {"os": "linux", "arch": "x86_64", "glibc": "2.35", "python": "3.11"}
 # Their drivers support CUDA 11.8 and 12.4. For torch 2.4 they get cu118 and cu124.
 OLD_GPU = {**_LINUX, "accelerator": "cuda", "driver": "520.61.05", "devices": ["7.5"]}
 NEW_GPU = {**_LINUX, "accelerator": "cuda", "driver": "550.90.07", "devices": ["8.0"]}
+
+
+def first_in_ci(first, *others):
+    """Parameters of which CI runs the first. The others wait for a release."""
+    return [first, *(pytest.param(other, marks=pytest.mark.release) for other in others)]
+
+
+EACH_AGENT = first_in_ci(NEWEST_AGENT, *AGENTS[:-1])
 
 
 @pytest.fixture
@@ -20,6 +29,27 @@ def cluster(index, tmp_path):
         yield cluster
     # Older agents cannot be told to skip their update check.
     assert set(cluster.server.refused) <= {"updates.clear.ml:443"}
+
+
+class GitServer(NamedTuple):
+    """Its address, the agent's settings with its login, and the variables that lead git there."""
+
+    url: str
+    config: str
+    environ: dict
+
+
+@pytest.fixture
+def git(index, tmp_path):
+    """A server with the test's folders. git is told to take its address, with the password, for those."""
+    server = index.origin.partition("://")[2]
+    rule = {
+        "COUNT": "1",
+        "KEY_0": f"url.file://{tmp_path}/.insteadOf",
+        "VALUE_0": f"https://me:hunter2@{server}/",
+    }
+    environ = {f"GIT_CONFIG_{name}": value for name, value in rule.items()}
+    return GitServer(f"git+https://{server}", "agent { git_user: me, git_pass: hunter2 }", environ)
 
 
 @pytest.fixture(scope="session")

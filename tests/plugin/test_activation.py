@@ -11,7 +11,8 @@ import pytest
 
 from agent_torch.cli.main import main
 from agent_torch.plugin import activation
-from tests.support.agent import AGENTS, ROOT, agent_environment
+from tests.plugin.conftest import EACH_AGENT
+from tests.support.agent import ROOT, agent_environment
 
 START_UP = """\
 import os, site, sys
@@ -63,7 +64,7 @@ def test_status_without_an_agent_says_so_and_still_shows_the_settings(monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", AGENTS)
+@pytest.mark.parametrize("version", EACH_AGENT)
 def test_status_beside_a_real_agent(version, tmp_path):
     def ask(**variables):
         command = [agent_environment(version) / "bin" / "agent-torch", "status", "--json"]

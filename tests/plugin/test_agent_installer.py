@@ -12,33 +12,21 @@ def read(text, folder=None):
     return agent_installer.read_section(text, folder).flattened()
 
 
-def test_what_we_wrote_goes_around_the_agents_parser():
-    ours = [
+def test_options_urls_and_the_stack_go_around_the_agents_parser():
+    around = [
         option_line(Option("--find-links", "file:///page.html")),
-        option_line(Option("--extra-index-url", "https://me:pw@mirror.test/cu126")),
-        requirement_line("torch", url="https://mirror.test/torch-2.4.0-py3-none-any.whl", extras=["extra"]),
+        option_line(Option("--index-url", "https://me:pw@private.test/simple")),
+        requirement_line("own", url="https://own.test/own-1-py3-none-any.whl", extras=["extra"]),
         requirement_line("libtpu", "==0.0.17"),
         requirement_line("numpy", "<2", constraint=True),
     ]
-    assert agent_installer.split(ours) == (ours, [])
+    assert agent_installer.split(around) == (around, [], [])
 
 
-def test_the_tasks_other_lines_go_through_it_without_comments():
-    theirs = [
-        "numpy<2",
-        "other @ https://other.test/other-1-py3-none-any.whl",
-        "torch @ git+https://git.test/pytorch",
-        "-e .",
-        "--extra-index-url https://other.test/simple",
-    ]
-    assert split(read("".join(f"{line}  # a; b\n" for line in theirs))) == [[], theirs]
-
-
-def test_options_that_the_agent_has_always_ignored_stay_ignored():
-    assert split(read("-i https://private.test/simple\n-f https://private.test/wheels\n--no-index\n")) == [
-        [],
-        [],
-    ]
+def test_plain_lines_go_through_it_without_comments_and_sources_come_last():
+    last = ["torch @ git+https://git.test/pytorch", "-e .", "-e git+file:///repository#egg=own"]
+    text = "".join(f"{line}  # a; b\n" for line in [*last, "numpy<2"])
+    assert split(read(text)) == [[], ["numpy<2"], last]
 
 
 def test_includes_are_read_in_place_and_constraints_go_around_the_parser(tmp_path):
@@ -46,7 +34,7 @@ def test_includes_are_read_in_place_and_constraints_go_around_the_parser(tmp_pat
     (tmp_path / "deps" / "a.txt").write_text("one\n-c limits.txt\n")
     (tmp_path / "deps" / "limits.txt").write_text("one<2\n")
     lines = read("-r deps/a.txt\ntwo \\\n  >=2\n-r deps/a.txt", tmp_path)
-    assert split(lines) == [["one<2"], ["one", "two   >=2"]]
+    assert split(lines) == [["one<2"], ["one", "two   >=2"], []]
 
 
 def test_a_missing_include_is_skipped_aloud_and_line_numbers_stay(tmp_path):

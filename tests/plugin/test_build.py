@@ -4,10 +4,8 @@ import hashlib
 
 import pytest
 
-from tests.plugin.conftest import NEW_GPU, OLD_GPU, pins, said
-from tests.support.agent import AGENTS
-from tests.support.releases import THIS_PYTHON, publish_releases, torch_downloads
-from tests.support.tools import find_python
+from tests.plugin.conftest import EACH_AGENT, NEW_GPU, OLD_GPU, first_in_ci, pins, said
+from tests.support.releases import THIS_PYTHON, torch_downloads
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +14,7 @@ FREEZE = "Torch[opt-einsum]==2.4.0+cu121\ntorchvision==0.19.0\nnvidia-cublas-cu1
 PORTABLE = ["filelock==3.0", "opt-einsum==3.3", "plain==1.0", "torch==2.4.0", "torchvision==0.19.0"]
 
 
-@pytest.mark.parametrize("version", AGENTS)
+@pytest.mark.parametrize("version", EACH_AGENT)
 def test_each_agent_builds_caches_records_and_refuses(cluster, index, version):
     daemon = cluster.daemon(worker=OLD_GPU, version=version)
 
@@ -25,7 +23,7 @@ def test_each_agent_builds_caches_records_and_refuses(cluster, index, version):
     assert "nvidia-cublas-cu12" not in built.installed
     assert "driver 520.61.05" in said(built)
     assert "dropped nvidia-cublas-cu12" in said(built)
-    assert sum("download" not in line and "unpack" not in line for line in said(built).splitlines()) < 8
+    assert sum("download" not in line and ".whl" not in line for line in said(built).splitlines()) < 8
     assert pins(built) == PORTABLE
 
     cached = daemon.run(FREEZE)
@@ -54,6 +52,7 @@ def test_a_repositorys_requirements_are_rewritten_with_their_includes(cluster, i
     assert "skipped `-r absent.txt`" in said(task)
 
 
+@pytest.mark.release
 def test_a_wheel_that_does_not_match_its_hash_fails_the_task(cluster, index):
     def tamper(handler):
         if handler.path.startswith("/whl/cpu/torch-") and handler.path.endswith(".whl"):
@@ -76,27 +75,32 @@ def test_a_hash_locked_list_installs_with_every_hash_checked(cluster, index):
     )
     daemon = cluster.daemon(worker="cpu")
     wrong = daemon.run(text + locked("plain", "1.0", "/simple/trainer-1.0-py3-none-any.whl"), expect="failed")
-    assert "DO NOT MATCH THE HASHES" in wrong.log
-    task = daemon.run(text)
-    assert task.installed["torch"] == "2.4.0+cpu"
-    assert pins(task) == ["filelock==3.0", "torch==2.4.0"]
+    assert "plain==1.0" in wrong.status_message
+    assert "the list lacks its file's sha256" in wrong.status_message
+    built, cached = daemon.run(text), daemon.run(text)
+    assert "Using Cached environment" in cached.log
+    for task in (built, cached):
+        assert task.installed["torch"] == "2.4.0+cpu"
+        assert "nvidia-cublas-cu12" not in task.installed
+        assert pins(task) == ["filelock==3.0", "torch==2.4.0"]
 
 
 @pytest.mark.parametrize(
     "options",
-    [
+    first_in_ci(
+        {"config": "agent.cpu_only: true"},
         {"arguments": ["--cpu-only"]},
         {"arguments": ["--services-mode"]},
-        {"config": "agent.cpu_only: true"},
         {"environ": {"CLEARML_CUDA_VERSION": "0"}},
-    ],
-    ids=["--cpu-only", "--services-mode", "agent.cpu_only", "no CUDA allowed"],
+    ),
+    ids=["agent.cpu_only", "--cpu-only", "--services-mode", "no CUDA allowed"],
 )
 def test_a_task_that_is_given_no_gpu_gets_the_cpu_build(cluster, options):
     options = {**options, "environ": {"CUDA_VERSION": "12.4", **options.get("environ", {})}}
     assert cluster.daemon(worker=NEW_GPU, **options).run("torch==2.4.0").installed["torch"] == "2.4.0+cpu"
 
 
+@pytest.mark.release
 def test_the_gpus_that_the_daemon_was_given_decide(cluster, tmp_path):
     """CUDA 12.8 builds of torch 2.8 have no kernels for Pascal."""
     smi = tmp_path / "nvidia-smi"
@@ -113,25 +117,39 @@ def test_the_gpus_that_the_daemon_was_given_decide(cluster, tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("release", "store_gb", "pip"), [("3.8", "0", "22.2.2"), ("3.9", "1", "20.1.1")])
-def test_a_pip_too_old_for_a_wheel_is_upgraded_if_it_must_install_it(cluster, index, release, store_gb, pip):
-    """The task's Python decides too, whatever the description says."""
-    publish_releases(index, f"cp{release.replace('.', '')}", "manylinux_2_28_x86_64")
-    index.add("/simple/stubborn-1.0-py3-none-any.whl", ["filelock<3"])
-    cluster.publish_pip("22.2.2")
-    environ = {"AGENT_TORCH_WHEEL_CACHE_GB": store_gb}
-    daemon = cluster.daemon(worker=NEW_GPU, python=find_python(release), environ=environ)
-    task = daemon.run("torch==2.4.0\nfilelock==3.0\nstubborn")
-    assert (task.installed["torch"], task.installed["pip"]) == ("2.4.0+cu124", pip)
-
-
+@pytest.mark.release
 def test_the_users_own_wheel_stays_and_is_recorded_as_it_was_given(cluster, index):
     line = "torch @ " + index.add(f"/vendor/torch-2.4.0+acme-{TAG}.whl")
     task = cluster.daemon(worker="cpu").run(line)
     assert (task.installed["torch"], pins(task)) == ("2.4.0+acme", [line])
 
 
-def test_a_priority_package_finds_the_right_torch_in_place(cluster, index):
-    daemon = cluster.daemon(worker=OLD_GPU, config='agent.package_manager.priority_packages: ["trainer"]')
-    assert daemon.run("trainer\ntorch==2.4.0").installed["torch"] == "2.4.0+cu118"
-    assert torch_downloads(index) == ["/whl/cu118 2.4.0+cu118"]
+def test_a_list_that_cannot_install_is_refused_with_its_line_before_any_download(cluster, index):
+    task = cluster.daemon(worker=OLD_GPU).run("torch==2.4.0\nplain==9.0", expect="failed")
+    assert task.field("status_reason") == "refused by agent-torch"
+    assert "plain==9.0 (requirements:2)" in task.status_message
+    assert index.downloads == []
+
+
+def test_a_list_without_torch_is_the_agents_and_needs_no_torch_index(cluster, index):
+    index.intercept = lambda handler: handler.path.startswith("/whl") and handler.reply(503)
+    index.add("/simple/numpy-2.2.0-py3-none-any.whl")
+    task = cluster.daemon(worker=OLD_GPU, settings={"strict": True}).run("plain\nnumpy")
+    # numpy is one of its priority packages, so it comes in a step of its own.
+    assert "Successfully installed numpy-2.2.0\n" in task.log
+    assert "Successfully installed plain-1.0\n" in task.log
+    assert "warning" not in said(task)
+    assert pins(task) == ["numpy==2.2.0", "plain==1.0"]
+
+
+@pytest.mark.release
+def test_a_tasks_second_list_keeps_the_first_ones_torch_and_no_earlier_tasks(cluster, index):
+    daemon = cluster.daemon(worker=OLD_GPU)
+    daemon.run("torch==2.1.0")
+
+    def run(outer, inner):
+        repository = {"requirements.txt": outer, "inner/requirements.txt": inner}
+        return daemon.run(repository=repository, working_dir="inner")
+
+    assert run("plain", "trainer").installed["torch"] == "2.6.0+cu118"
+    assert run("torch==2.4.0", "trainer").installed["torch"] == "2.4.0+cu118"

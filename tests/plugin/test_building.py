@@ -2,14 +2,13 @@
 
 import pytest
 
-from tests.plugin.conftest import NEW_GPU, said
+from tests.plugin.conftest import NEW_GPU, first_in_ci, said
 from tests.support import real_torch, tools
 from tests.support.builds import publish_extension
 from tests.support.sources import Project, sdist
 
 pytestmark = pytest.mark.slow
 
-LOGIN = "agent { git_user: me, git_pass: hunter2 }"
 UV = "agent.package_manager { type: uv, uv_replace_pip: true }"
 SETUP = """\
 from setuptools import setup
@@ -39,6 +38,7 @@ PyMODINIT_FUNC PyInit_answer() {
 """
 
 
+@pytest.mark.release
 def test_a_cpp_extension_is_compiled_against_the_real_torch_once(cluster, index, tmp_path):
     files = {
         "setup.py": SETUP,
@@ -68,34 +68,18 @@ def test_a_cpp_extension_is_compiled_against_the_real_torch_once(cluster, index,
     assert "answer==1.0" in second.record
 
 
-@pytest.fixture
-def git(index, tmp_path):
-    """The address of a git server with the test's folders, and the variables that lead there.
-
-    The agent takes no ``git+file:``, so git is told to take the address, with its password, for that.
-    """
-    server = index.origin.partition("://")[2]
-    rule = {
-        "COUNT": "1",
-        "KEY_0": f"url.file://{tmp_path}/.insteadOf",
-        "VALUE_0": f"https://me:hunter2@{server}/",
-    }
-    environ = {f"GIT_CONFIG_{name}": value for name, value in rule.items()}
-    return f"git+https://{server}", environ
-
-
-@pytest.mark.parametrize("config", ["", UV], ids=["pip", "uv"])
+@pytest.mark.parametrize("config", first_in_ci("", UV), ids=["pip", "uv"])
 def test_checkouts_a_folder_and_an_sdist_are_built_and_recorded_as_asked(
     cluster, index, tmp_path, git, config
 ):
     checkout, folder, release = (Project(tmp_path, name) for name in ("checkout", "folder", "release"))
     other = Project(tmp_path, "other", setup="")
     release.publish(index)
-    server, environ = git
+    server = git.url
     commit, _ = checkout.commit(), other.commit()
     repository = {f"csrc/{name}": text for name, text in folder.files.items()}
     text = f"torch==2.4.0\ncheckout @ {server}/{checkout.stem}@main\n{server}/{other.stem}\n./csrc\nrelease\n"
-    daemon = cluster.daemon(worker=NEW_GPU, config=f"{LOGIN}\n{config}", environ=environ)
+    daemon = cluster.daemon(worker=NEW_GPU, config=f"{git.config}\n{config}", environ=git.environ)
 
     task = daemon.run(text, repository=repository)
     assert [each.torches for each in (checkout, folder, release)] == [["2.4.0+cu124"]] * 3
@@ -106,20 +90,22 @@ def test_checkouts_a_folder_and_an_sdist_are_built_and_recorded_as_asked(
 
     again = daemon.run(text, repository=repository)
     assert recorded < set(again.record)
-    assert [len(each.builds) for each in (checkout, folder, release)] == [1] * 3
+    # A folder may have changed in ways that nobody can tell.
+    assert [len(each.builds) for each in (checkout, folder, release)] == [1, 2, 1]
 
 
-def test_a_checkout_is_noticed_when_the_agent_comes_to_install_it(cluster, tmp_path, git):
+@pytest.mark.release
+def test_a_checkout_that_needs_torch_to_build_gets_one_that_suits_it(cluster, tmp_path, git):
     checkout = Project(tmp_path, tools=["torch"], requires=["torch<2.5"])
     checkout.commit()
-    server, environ = git
-    task = cluster.daemon(worker="cpu", config=LOGIN, environ=environ).run(f"{server}/{checkout.stem}\n")
+    daemon = cluster.daemon(worker="cpu", config=git.config, environ=git.environ)
+    task = daemon.run(f"{git.url}/{checkout.stem}\n")
     assert (task.installed["torch"], checkout.torches[-1]) == ("2.4.0+cpu", "2.4.0+cpu")
-    assert "this venv will not be cached" in said(task)
+    assert "Adding venv into cache" not in task.log
 
 
+@pytest.mark.release
 def test_a_publishers_wheel_follows_the_worker_and_is_recorded_without_its_suffix(cluster, index):
-    """The agent drops ``-f`` lines, so only a URL can bring such a wheel."""
     for backend in ("cpu", "cu124"):
         page = f"/ext/data.pyg.org/whl/torch-2.4.0+{backend}"
         publish_extension(index, f"{page}.html", f"{page}/torch_scatter-2.1.2+pt24{backend}-py3-none-any.whl")

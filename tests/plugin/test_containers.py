@@ -93,6 +93,7 @@ def test_in_docker_mode_the_example_activates_the_plugin(cluster, container_pyth
     assert "torch==2.4.0" in pins(task)
 
 
+@pytest.mark.release
 def test_where_the_plugin_is_required_a_failed_install_fails_the_task(cluster, container_python, tmp_path):
     example = (ROOT / "configs" / "docker-required.conf").read_text()
     example = example.replace("/opt/agent-torch", str(tmp_path / "no-wheels"))
@@ -102,6 +103,7 @@ def test_where_the_plugin_is_required_a_failed_install_fails_the_task(cluster, c
     assert "Process failed, exit code 1" in task.log
 
 
+@pytest.mark.release
 def test_on_kubernetes_the_same_line_does(cluster, container_python, example):
     glue = cluster.daemon(config=example, started=False, **options_for(container_python))
     task = cluster.server.add_task("torch==2.4.0")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plugin.conftest import OLD_GPU, pins, said
+from tests.plugin.conftest import OLD_GPU, first_in_ci, pins, said
 from tests.support import tools
 from tests.support.releases import torch_downloads
 
@@ -13,7 +13,7 @@ def programs_of(package):
     return tools.virtual_environment(package) / "bin"
 
 
-@pytest.mark.parametrize("version", ["2.0.7", "3.0.3"])
+@pytest.mark.parametrize("version", first_in_ci("3.0.3", "2.0.7"))
 def test_uv_installs_the_chosen_builds_listed_or_not(cluster, index, version):
     config = "agent.package_manager { type: uv, uv_replace_pip: true }"
     uv = programs_of("uv")
@@ -29,6 +29,7 @@ def test_uv_installs_the_chosen_builds_listed_or_not(cluster, index, version):
     assert set(torch_downloads(index)) == {"/whl/cu118 2.6.0+cu118", "/whl/cu118 2.4.0+cu118"}
 
 
+@pytest.mark.release
 def test_in_conda_mode_pip_gets_the_family_unless_the_task_has_conda_packages(cluster, index):
     """On agent 1.9: with or without us, 2.0.7 and 3.0.3 build a conda environment and then fail to start."""
     pip = {name: value for name, value in tools.installer_environ(index).items() if name.startswith("PIP_")}

@@ -29,6 +29,7 @@ def test_nearest_keeps_the_recorded_version_and_a_cache_hit_repeats_its_warning(
         assert task.runtime["agent_torch_build"] == "torch 2.8.0+cu128"
 
 
+@pytest.mark.release
 def test_in_report_mode_the_agent_builds_and_the_task_tells_what_would_be_done(cluster, index):
     serve_stock_pages(index)
     daemon = cluster.daemon(worker="rtx5090", settings={"mode": "report"})

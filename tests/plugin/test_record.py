@@ -4,7 +4,7 @@ from packaging.version import Version
 from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
-from agent_torch.plugin.record import portable
+from agent_torch.plugin.record import portable, sources
 
 MIRROR = "https://mirror.test/whl"
 WHEEL = "torch-2.4.0%2Bcu124-cp311-cp311-linux_x86_64.whl"
@@ -105,3 +105,44 @@ def test_other_lines_keep_their_text_and_order():
     freeze = ["# Conda Packages", "", "-e ./here", "B @ https://b.test/b.whl#sha256=0", "a==1+local"]
     installed = {"a": package("a", "1+local"), "b": package("b", "1")}
     assert portable(freeze, [], installed, Settings()) == freeze
+
+
+def test_a_listed_setuptools_is_recorded_though_no_freeze_shows_it():
+    assert record("setuptools<60\nsix", package("six", "1")) == ["setuptools<60", "six==1"]
+    assert record("setuptools<60", package("setuptools", "59")) == ["setuptools==59"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "recorded"),
+    [
+        ("ops @ git+https://me:pw@git.test/other@v1", "ops @ git+https://git.test/other@v1"),
+        ("-e git+https://git.test/other#egg=ops", "-e git+https://git.test/other#egg=ops"),
+        ("git+ssh://git@git.test/team/Ops.git", "git+ssh://git@git.test/team/Ops.git"),
+        ("git+https://git.test/other", "ops==1"),
+        ("ops @ git+https://git.test/ops ; os_name == 'nt'\nops ; os_name != 'nt'", "ops==1"),
+    ],
+)
+def test_a_checkout_that_pip_froze_as_a_pin_gets_its_url_back(asked, recorded):
+    assert record(asked, package("ops", "1")) == [recorded]
+
+
+@pytest.mark.parametrize(
+    ("asked", "recorded"),
+    [
+        ("-i https://me:pw@own.test/simple", ["--index-url https://own.test/simple"]),
+        ("--extra-index-url https://${LOGIN}@own.test/a", ["--extra-index-url https://${LOGIN}@own.test/a"]),
+        ("--no-index -f wheels --pre", ["--no-index", "--find-links deps/wheels"]),
+        (f"-i {MIRROR}/cu124\n--extra-index-url https://download.pytorch.org/whl/cpu", []),
+        ("-i https://index.example/simple", []),
+    ],
+)
+def test_the_tasks_own_sources_are_recorded_without_secrets(tmp_path, asked, recorded):
+    (tmp_path / "deps" / "wheels").mkdir(parents=True)
+    lines = read_document(asked, folder=tmp_path / "deps").flattened()
+    assert sources(lines, Settings(index_url=(MIRROR,)), tmp_path) == recorded
+
+
+def test_beside_its_own_main_index_a_task_records_nothing_that_an_earlier_one_has_left():
+    packages = [package("acme", "1", "six"), package("six", "1"), package("leftover", "1")]
+    assert record("-i https://own.test/simple\nacme", *packages) == ["acme==1", "six==1"]
+    assert record("acme", *packages) == ["acme==1", "six==1", "leftover==1"]

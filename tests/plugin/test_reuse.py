@@ -9,6 +9,7 @@ from io import BytesIO
 import pytest
 
 from tests.plugin.conftest import NEW_GPU, OLD_GPU, pins, said
+from tests.support.agent import default_pip, python_release
 from tests.support.releases import THIS_PYTHON, serve_stock_pages, torch_downloads, torch_files
 from tests.support.wheels import build_wheel
 
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.slow
 TAG = f"{THIS_PYTHON}-{THIS_PYTHON}-linux_x86_64"
 
 
+@pytest.mark.release
 def test_a_record_replays_on_another_kind_of_worker_and_back(cluster):
     gpu, cpu = cluster.daemon(worker=NEW_GPU), cluster.daemon(worker="cpu")
     first = gpu.run("torch==2.4.0\ntorchvision")
@@ -33,6 +35,7 @@ def test_a_record_replays_on_another_kind_of_worker_and_back(cluster):
     )
 
 
+@pytest.mark.release
 def test_workers_that_share_a_venv_cache_get_only_what_fits_them(cluster, tmp_path):
     shared = {"CLEARML_AGENT_VENV_CACHE_PATH": str(tmp_path / "venvs")}
     stock = cluster.daemon(environ={**shared, "CLEARML_AGENT_PACKAGE_PYTORCH_RESOLVE": "none"})
@@ -70,6 +73,7 @@ def test_the_previous_tasks_build_is_replaced_if_wrong_and_kept_if_right(cluster
     assert torch_downloads(index)[-2:] == ["/whl/cu118 2.4.0+cu118", "/whl/cu124 2.4.0+cu124"]
 
 
+@pytest.mark.release
 def test_a_torch_that_an_earlier_task_left_is_not_cached_as_our_choice(cluster):
     daemon = cluster.daemon(worker=NEW_GPU, config="agent.enable_task_env: true")
     daemon.run("torch==2.4.0", environ={"AGENT_TORCH_BACKEND": "cpu"})
@@ -104,6 +108,7 @@ def test_an_images_torch_that_fits_is_kept_with_its_companions(cluster, index, i
     assert {"torch==2.1.0a0+32f93b1", "torchvision==0.16.0a0"} <= set(task.record)
 
 
+@pytest.mark.release
 def test_a_conda_images_record_differs_from_the_stock_one_only_in_its_torch_pins(cluster, index, image):
     def from_conda(stem, files=()):
         origin = {"url": f"file:///no/such/conda-bld/{stem}/work", "dir_info": {}}
@@ -124,9 +129,27 @@ def test_a_conda_images_record_differs_from_the_stock_one_only_in_its_torch_pins
     assert not torch_downloads(index)
 
 
+@pytest.mark.release
 def test_an_images_torch_that_cannot_run_here_is_not_kept(cluster, image):
     options = image(build_wheel(f"torch-2.4.0-{TAG}.whl", files=torch_files("2.4.0", "cu121")))
     task = cluster.daemon(worker=OLD_GPU, **options).run(
         "torch==2.4.0", "import torch; print(torch.__version__)"
     )
     assert task.installed["torch"] == "2.4.0+cu118"
+
+
+def test_a_shared_interpreter_keeps_a_working_torch_that_meets_the_lines(cluster, index, tmp_path):
+    python = tmp_path / "shared" / "bin" / "python"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", python.parents[1]], check=True)
+    (pip,) = cluster.publish_pip(default_pip(python_release(python))).glob("*.whl")
+    torch = build_wheel(f"torch-2.4.0+cu121-{TAG}.whl", files=torch_files("2.4.0", "cu121"))
+    for wheel in (pip, BytesIO(torch)):
+        zipfile.ZipFile(wheel).extractall(next(python.parents[1].glob("lib/*/site-packages")))
+    daemon = cluster.daemon(worker=NEW_GPU, environ={"CLEARML_AGENT_SKIP_PIP_VENV_INSTALL": str(python)})
+
+    for text in ("torch==2.4.0", "torch\ntorchvision\ntrainer"):
+        task = daemon.run(text)
+        assert (task.python, task.installed["torch"]) == (str(python), "2.4.0+cu121")
+    assert (task.installed["torchvision"], task.installed["trainer"]) == ("0.19.0+cu121", "1.0")
+    assert torch_downloads(index) == []
+    assert daemon.run("torch==2.6.0").installed["torch"] == "2.6.0+cu124"

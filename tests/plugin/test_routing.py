@@ -13,11 +13,13 @@ import pytest
 from agent_torch import __version__
 from agent_torch.fleet.live import live_fleet
 from agent_torch.server.queues import Queues
-from tests.plugin.conftest import said
-from tests.support.agent import AGENTS, Cluster
+from tests.plugin.conftest import EACH_AGENT, said
+from tests.support.agent import Cluster
 from tests.support.agent_queue import NEW_TORCH, OLD_TORCH
 from tests.support.agent_server import PLUGIN, RealServer
 from tests.support.releases import publish_releases
+
+pytestmark = pytest.mark.slow
 
 ENDED = ("completed", "failed", "stopped")
 # For a worker whose builds a test is not about.
@@ -129,7 +131,6 @@ def has_left(daemon, task):
 
 
 def test_a_task_is_left_for_the_worker_that_can_run_it_and_shows_its_build(site):
-    """The one replay of the quick suite, which runs on every Python."""
     t4, rtx = mixed_queue(site, t4_builds=True)
     with t4.paused():
         task = site.task("trial0")
@@ -139,7 +140,7 @@ def test_a_task_is_left_for_the_worker_that_can_run_it_and_shows_its_build(site)
     assert f"agent-torch: {__version__} is active" in t4.log
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_five_trials_on_a_mixed_queue_all_complete_and_show_what_they_ran_on(site):
     mirror = site.cluster.index.url.replace("//", "//me:hunter2@")
     t4, rtx = mixed_queue(site, t4_builds=True, settings={"index_url": mirror})
@@ -162,7 +163,7 @@ def test_five_trials_on_a_mixed_queue_all_complete_and_show_what_they_ran_on(sit
     assert [fleet.workers[each.name].worker.devices for each in (t4, rtx)] == [("7.5",), ("12.0",)]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_five_trials_complete_though_each_daemon_is_killed_half_way(site):
     t4, rtx = mixed_queue(site)
     trials = [site.task("trial0"), site.task("trial1")]
@@ -177,7 +178,6 @@ def test_five_trials_complete_though_each_daemon_is_killed_half_way(site):
     assert_the_sweep_ran_on(["t4"] * 2 + ["spare"] * 3, site, trials)
 
 
-@pytest.mark.slow
 def test_a_task_whose_worker_has_gone_fails_with_the_cause_and_a_queue_that_can_run_it(site):
     site.daemon("retired", "old", worker="t4")
     t4, rtx = mixed_queue(site)
@@ -203,7 +203,7 @@ def test_a_task_whose_worker_has_gone_fails_with_the_cause_and_a_queue_that_can_
         assert not re.search(r" --\w", text)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_five_trials_complete_on_a_server_that_answers_500(site):
     with site.server.failing(share=0.25, user_agent=PLUGIN) as fault:
         mixed_queue(site)
@@ -216,7 +216,7 @@ def test_five_trials_complete_on_a_server_that_answers_500(site):
     assert "warning: could not record the build in the task" in said(trials[4])
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_five_trials_are_left_to_a_daemon_without_the_plugin(site):
     site.daemon("stock", plugin=False, environ=NO_BUILD)
     rtx = site.daemon("rtx5090")
@@ -226,8 +226,7 @@ def test_five_trials_are_left_to_a_daemon_without_the_plugin(site):
     assert any(has_left(rtx, trial) for trial in trials)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("version", AGENTS)
+@pytest.mark.parametrize("version", EACH_AGENT)
 def test_a_refusal_that_only_the_build_finds_is_handed_back_to_its_place(site, version):
     t4, rtx = mixed_queue(site, version=version)
     with t4.paused():
@@ -246,7 +245,7 @@ def test_a_refusal_that_only_the_build_finds_is_handed_back_to_its_place(site, v
     assert "agent-torch: warning" not in rtx.log
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_on_refusal_may_move_a_task_to_a_queue_whose_worker_then_fails_it_at_once(site):
     """The T4 could run it, but nobody who has ``on_refusal: fail`` waits for that."""
     t4 = site.daemon("t4", "second")
@@ -260,7 +259,7 @@ def test_on_refusal_may_move_a_task_to_a_queue_whose_worker_then_fails_it_at_onc
     assert "torch==2.6.0" in task.status_message
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_broken_driver_does_not_drain_its_queue(site, tmp_path):
     smi = tmp_path / "nvidia-smi"
     smi.write_text("#!/bin/sh\necho 'Failed to initialize NVML: Driver/library version mismatch'\nexit 18\n")

@@ -33,7 +33,7 @@ def test_a_bug_of_ours_fails_a_task_that_lists_torch_and_spares_the_others(clust
     assert "warning: a torch that a package pulls in will be PyPI's own" in said(daemon.run("plain"))
 
 
-def test_a_broken_driver_fails_only_the_tasks_that_list_torch(cluster, tmp_path):
+def test_a_broken_driver_fails_only_the_tasks_that_need_torch(cluster, index, tmp_path):
     smi = tmp_path / "nvidia-smi"
     smi.write_text("#!/bin/sh\necho 'Failed to initialize NVML: Driver/library version mismatch'\nexit 18\n")
     smi.chmod(0o755)
@@ -42,11 +42,14 @@ def test_a_broken_driver_fails_only_the_tasks_that_list_torch(cluster, tmp_path)
     # A daemon would leave the task in its queue.
     agent = cluster.daemon(path=[tmp_path], environ={"LD_LIBRARY_PATH": str(tmp_path)}, started=False)
     assert "warning" in said(agent.execute("plain"))
-    refused = agent.execute("torch==2.4.0", expect="failed")
-    assert "driver" in said(refused).lower()
-    assert "driver" in refused.status_message.lower()
+    for text in ("torch==2.4.0", "trainer"):
+        refused = agent.execute(text, expect="failed")
+        assert "driver" in said(refused).lower()
+        assert "driver" in refused.status_message.lower()
+    assert torch_downloads(index) == []
 
 
+@pytest.mark.release
 def test_an_agent_that_we_do_not_fit_is_not_patched_and_the_log_says_so(cluster, index, tmp_path):
     package = next(agent_environment().glob("lib/*/site-packages/clearml_agent"))
     worker = shutil.copytree(package, tmp_path / "other" / package.name) / "commands" / "worker.py"
@@ -66,12 +69,14 @@ def test_a_mistyped_key_fails_the_task_with_the_right_one(cluster):
     assert "did you mean backend?" in said(task)
 
 
+@pytest.mark.release
 def test_the_agents_own_template_and_ceiling_are_honoured(cluster):
     environ = {"CLEARML_CUDA_VERSION": "12.1"}
     task = cluster.daemon(worker="h100", settings={"index_url": None}, environ=environ).run("torch==2.4.0")
     assert task.installed["torch"] == "2.4.0+cu121"
 
 
+@pytest.mark.release
 def test_a_template_that_only_the_agent_understands_leaves_torch_to_it(cluster, index):
     template = f"{index.origin}/whl/cu{{}}/../cu118/"
     serve_stock_pages(index)
@@ -81,6 +86,7 @@ def test_a_template_that_only_the_agent_understands_leaves_torch_to_it(cluster, 
     assert task.installed["torch"] == "2.4.0+cu118"
 
 
+@pytest.mark.release
 def test_a_mirrors_password_reaches_no_log_record_or_cache(cluster, index):
     """On Python 3.8, whose pip quotes the URL of a requirement whole."""
     publish_releases(index, "cp38")

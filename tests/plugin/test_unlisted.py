@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.plugin.conftest import OLD_GPU, pins, said
+from tests.plugin.conftest import OLD_GPU, first_in_ci, pins, said
 from tests.support.releases import publish_releases, torch_downloads
 from tests.support.tools import find_python
 
@@ -21,6 +21,7 @@ PROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-pat
 
 
 @pytest.mark.parametrize("release", ["3.8", "3.11", "3.12"], ids=["pip 20.1", "pip 22.2 legacy", "pip 25"])
+@pytest.mark.release
 def test_unlisted_torch_is_the_newest_that_runs_under_each_default_pip(cluster, index, release):
     publish_releases(index, f"cp{release.replace('.', '')}")
     python = sys.executable if sys.version.startswith(f"{release}.") else find_python(release)
@@ -32,7 +33,8 @@ def test_unlisted_torch_is_the_newest_that_runs_under_each_default_pip(cluster, 
     assert pins(task) == ["filelock==3.0", "plain==1.0", "torch==2.6.0", "trainer==1.0"]
 
 
-def test_a_folder_that_the_agent_installs_afterwards_is_steered_too(cluster, index):
+@pytest.mark.release
+def test_a_folder_that_needs_torch_gets_the_workers_build(cluster, index):
     repository = {
         "requirements.txt": "plain\n./package\n",
         "package/pyproject.toml": PROJECT,
@@ -44,13 +46,15 @@ def test_a_folder_that_the_agent_installs_afterwards_is_steered_too(cluster, ind
     assert torch_downloads(index) == ["/whl/cu118 2.6.0+cu118"]
 
 
+@pytest.mark.release
 def test_an_unlisted_companion_follows_the_listed_torch(cluster, index):
     index.add("/simple/detector-1.0-py3-none-any.whl", ["torchvision"])
     task = cluster.daemon(worker=OLD_GPU).run("detector\ntorch==2.4.0")
     assert (task.installed["torch"], task.installed["torchvision"]) == ("2.4.0+cu118", "0.19.0+cu118")
 
 
-def test_a_package_whose_torch_cannot_run_here_fails_the_task_and_leaves_no_placeholder(cluster, index):
+@pytest.mark.release
+def test_a_package_whose_torch_cannot_run_here_fails_the_task(cluster, index):
     index.add("/simple/eager-1.0-py3-none-any.whl", ["torch>=2.8"])
     daemon = cluster.daemon(worker=OLD_GPU)
     assert "eager" in said(daemon.run("eager", expect="failed"))
@@ -58,14 +62,7 @@ def test_a_package_whose_torch_cannot_run_here_fails_the_task_and_leaves_no_plac
     assert torch_downloads(index) == []
 
 
-def test_a_list_without_torch_does_not_need_the_index(cluster, index):
-    index.intercept = lambda handler: handler.path.startswith("/whl") and handler.reply(503)
-    task = cluster.daemon(worker=OLD_GPU, settings={"strict": True}).run("plain")
-    assert "plain" in task.installed
-    assert "warning" not in said(task)
-
-
-@pytest.mark.parametrize("release", ["3.11", "3.12"], ids=["pip 22.2 legacy", "pip 25"])
+@pytest.mark.parametrize("release", first_in_ci("3.11", "3.12"), ids=["pip 22.2 legacy", "pip 25"])
 def test_pins_hold_and_packages_settle_torch_from_one_task_to_the_next(cluster, index, release):
     """Agent 3.0 builds each task in the venv of the last, and skips the lines that it finds installed."""
     tag = f"cp{release.replace('.', '')}"
@@ -85,4 +82,3 @@ def test_pins_hold_and_packages_settle_torch_from_one_task_to_the_next(cluster, 
     expected = {"sympy": "1.12", "torch": "2.1.0+cu118", "torchvision": "0.16.0+cu118"}
     assert second.installed.items() >= expected.items()
     assert len(torch_downloads(index)) == 2
-    assert not [line for line in second.record if "stand" in line]

@@ -27,9 +27,10 @@ def test_a_tpu_task_gets_the_runtime_and_its_variables_and_records_neither(clust
     assert "PJRT_DEVICE" not in said(own)
 
 
+@pytest.mark.release
 def test_a_task_runs_without_an_unasked_runtime_that_cannot_be_installed_and_is_not_cached(cluster, index):
     daemon = cluster.daemon(worker="tpu-v5e")
-    text = f"--index-url {index.origin}/ignored\ntorch==2.8.0"
+    text = "torch==2.8.0"
     without = daemon.run(text)
     assert "warning: torch gets no TPU runtime" in said(without)
     assert not {"torch-xla", "libtpu"} & set(without.installed)
@@ -39,6 +40,7 @@ def test_a_task_runs_without_an_unasked_runtime_that_cannot_be_installed_and_is_
     assert daemon.run(text).environ["PJRT_DEVICE"] == "TPU"
 
 
+@pytest.mark.release
 def test_verify_computes_before_the_task_starts_and_on_cache_hits_too(cluster, index):
     files = {**torch_files("2.4.0", "cpu"), "torch/__init__.py": Path(small_torch.__file__).read_text()}
     index.add(f"/whl/cpu/torch-2.4.0+cpu-{THIS_PYTHON}-{THIS_PYTHON}-linux_x86_64.whl", files=files)

@@ -4,11 +4,12 @@ import json
 import subprocess
 import uuid
 
-# Runs before each task's own program.
+# Runs before each task's own program, on Python 3.6 too.
 _REPORT = """\
-import importlib.metadata, json, os, re, sys
-found = list(importlib.metadata.distributions())[::-1]
-names = {{re.sub("[-_.]+", "-", each.metadata["Name"]).lower(): each.version for each in found}}
+import glob, json, os, re, sys
+found = [path for folder in sys.path[::-1] for path in glob.glob(os.path.join(folder, "*.*-info"))]
+stems = [os.path.basename(path).rpartition(".")[0].split("-") for path in found]
+names = {{re.sub("[_.]+", "-", stem[0]).lower(): stem[1] for stem in stems if stem[1:]}}
 with open({path!r}, "w") as report:
     json.dump({{"installed": names, "environ": dict(os.environ), "python": sys.executable}}, report)
 """
@@ -19,18 +20,19 @@ class Task:
 
     def __init__(self, server, requirements, program, binary, environ, repository, fields):
         self._server = server
+        working_dir = fields.pop("working_dir", ".")
         folder = server.folder / uuid.uuid4().hex
         self._report = folder.with_suffix(".json")
         script = {
             "binary": binary,
             "repository": "",
             "entry_point": "main.py",
-            "working_dir": ".",
+            "working_dir": working_dir,
             "diff": _REPORT.format(path=str(self._report)) + program,
             "requirements": requirements,
         }
         if repository is not None:
-            files = {**repository, "main.py": script["diff"]}
+            files = {**repository, f"{working_dir}/main.py": script["diff"]}
             script.update(repository=_commit(folder, files), branch="main", diff="")
         parameters = {
             name: {"section": "Environment", "name": name, "value": value} for name, value in environ.items()

@@ -1,10 +1,15 @@
 """Environments with a real torch, for the slow suite: conda-forge's CPU build, and torch_xla from PyPI."""
 
 import subprocess
+import sys
+
+import pytest
 
 from tests.support.tools import REGISTRY_ENVIRON, built_once, conda_environment, downloaded_wheels
 
 TORCH = "2.9.1"
+# The release of which a CPU wheel is looked for, and a numpy that goes with it.
+CPU_WHEEL, NUMPY = "2.13.0", "2.2.6"
 TORCH_XLA = "2.9.0"
 MISMATCHED_TORCH_XLA = "2.8.1"
 # Without the second, torch_xla asks the cloud's metadata server whether this is a TPU.
@@ -27,6 +32,18 @@ def inheriting_python(prefix):
     command = [torch_python(), "-m", "venv", "--system-site-packages", "--without-pip", prefix]
     subprocess.run(command, check=True)
     return prefix / "bin" / "python"
+
+
+def cpu_wheels():
+    """A folder with torch's CPU wheel, numpy, and all that they need. Skips where pip finds no such wheel."""
+
+    def download(folder):
+        _pip(sys.executable, "download", "-d", folder, f"torch=={CPU_WHEEL}+cpu", f"numpy=={NUMPY}")
+
+    try:
+        return built_once(("cpu-wheels", CPU_WHEEL, NUMPY, sys.version), download)
+    except subprocess.CalledProcessError:
+        pytest.skip(f"needs torch {CPU_WHEEL}+cpu where pip looks; PIP_FIND_LINKS may name its folder")
 
 
 def xla_wheels():

@@ -52,7 +52,7 @@ def add_package(index, name, *requires):
     index.add(f"/simple/{name}-1.0-py3-none-any.whl", requires)
 
 
-def publish_releases(index, python=THIS_PYTHON, platform="linux_x86_64"):
+def publish_releases(index, python=THIS_PYTHON, platform="linux_x86_64", abi=None):
     """Four releases with their CUDA libraries, ``trainer``, which needs torch, and ``plain``."""
     for version in ("2.1.0", "2.4.0", "2.6.0", "2.8.0"):
         release = RELEASES[version]
@@ -61,7 +61,7 @@ def publish_releases(index, python=THIS_PYTHON, platform="linux_x86_64"):
             runtime = [] if backend == "cpu" else ["{}=={}".format(*CUBLAS[backend]), "triton==3.0.0"]
             requires = ["filelock", 'opt-einsum; extra == "opt-einsum"', *runtime]
             files = {**torch_files(version, backend), **_with_extra(f"torch-{build}", requires, "opt-einsum")}
-            add_torch(index, folder, build, requires, f"{python}-{python}-{platform}", backend, files)
+            add_torch(index, folder, build, requires, f"{python}-{abi or python}-{platform}", backend, files)
     for name, version in [*CUBLAS.values(), ("triton", "3.0.0"), ("filelock", "3.0"), ("opt_einsum", "3.3")]:
         index.add(f"/simple/{name}-{version}-py3-none-any.whl")
     # Within the caps that old releases get.
