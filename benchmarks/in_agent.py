@@ -61,8 +61,6 @@ def _execute(workload, index, server, shared, stock_mode=None):
         "torch_url_template_prefix": f"{index.url}/",
         "agent_torch.enabled": not stock_mode,
         "agent_torch.worker": str(workload.worker),
-        # Linking is the installer's work done by us, and benchmarks.builds measures it.
-        "agent_torch.wheel_cache_gb": 0,
         "agent_torch.cache_dir": str(shared / ".cache" / "agent-torch"),
     }
     keys = {

@@ -3,7 +3,7 @@
     python -m benchmarks.interruptions torch-2.13.0+cpu-cp311-cp311-manylinux_2_28_x86_64.whl
 
 The wheel is a CPU build for this Python. The old torch is that wheel under an older version, with one more
-file and with a mark on each module, so that the swap overwrites them all.
+file and with a mark on each module, so that none may stay.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 from tests.support import tools
 from tests.support.index import Index
 from tests.support.interruptions import (
-    BEFORE_THE_SWAP,
+    BEFORE_ANY_CHANGE,
     CASES,
     Saboteur,
     flaws_in,
@@ -28,7 +28,7 @@ from tests.support.interruptions import (
 from tests.support.wheels import record_row
 
 DEPENDENCIES = ("filelock", "fsspec", "jinja2", "networkx", "setuptools", "sympy", "typing-extensions")
-REAL_CASES = [(step, fault) for step, fault in CASES if step in ("fetch", "swap", "finish")]
+REAL_CASES = [(step, fault) for step, fault in CASES if step in ("fetch", "remove", "place", "finish")]
 OLD = "2.11.0+cpu"
 STALE = "torch/only_in_the_old_one.py"
 NO_RETRIES = {"PIP_RETRIES": "0", "PIP_RESUME_RETRIES": "0", "UV_HTTP_RETRIES": "0"}
@@ -47,8 +47,8 @@ def main():
             outcome = trial.run(step, fault, chance)
             print(f"{step}, {fault}: {outcome}", file=sys.stderr, flush=True)
             counts.update(name for name in outcome if outcome[name])
-    before = sum(step in BEFORE_THE_SWAP for step, _ in REAL_CASES)
-    print(f"the old torch imports after {counts['kept']} of {before} faults before the swap")
+    before = sum(step in BEFORE_ANY_CHANGE for step, _ in REAL_CASES)
+    print(f"the old torch imports after {counts['kept']} of {before} faults in the fetch")
     print(f"one more run gives a whole environment after {counts['mended']} of {len(REAL_CASES)} faults")
     return (counts["kept"], counts["mended"]) != (before, len(REAL_CASES))
 
@@ -66,6 +66,7 @@ class Trial:
         self.old = older_copy(wheel, folder)
         with zipfile.ZipFile(wheel) as archive:
             self.files = sum(name.startswith("torch/") for name in archive.namelist())
+            self.modules = ["version.py", "nn/functional.py", "lib/libtorch_cpu.so"]
             metadata = archive.read(f"torch-{self.version}.dist-info/METADATA")
         for plain in ("2.0", "3.0"):
             publish(index, "2.4.0", plain)
@@ -76,12 +77,14 @@ class Trial:
     def run(self, step, fault, chance):
         assert self.start(f"torch @ {self.old.as_uri()}\nplain==2.0").wait() == 0
         new = f"torch=={self.version}\nplain==3.0"
-        self.saboteur.lie_in_wait(step, chance, files=self.files, stale=STALE)
+        self.saboteur.lie_in_wait(
+            step, chance, files=self.files, fresh=f"/torch/{chance.choice(self.modules)}"
+        )
         process = self.start(new, **self.saboteur.environ)
         self.saboteur.strike(fault, lambda: process.pid, lambda: process.poll() is not None)
         process.wait()
         self.saboteur.repair()
-        kept = step in BEFORE_THE_SWAP and imported_version(self.python) == OLD
+        kept = step in BEFORE_ANY_CHANGE and imported_version(self.python) == OLD
         mended = self.start(new).wait() == 0 and imported_version(self.python) == self.version
         return {"kept": kept, "mended": mended and not flaws_in(self.site)}
 

@@ -33,7 +33,7 @@ class RealIndex(Index):
 
     def page(self, path):
         parent, _, project = path.rstrip("/").rpartition("/")
-        if path.startswith("/whl/cu") and parent == "/whl":
+        if path.startswith(("/whl/cu", "/whl/cpu")) and parent == "/whl":
             # The stock agent asks whether the back end's folder exists.
             return b"<html><body></body></html>"
         links = [

@@ -1,6 +1,7 @@
 """The results as Markdown. A page marks each block's place with ``<!-- NAME -->`` and ``<!-- end -->``."""
 
 import datetime
+import importlib.metadata
 import os
 import platform
 import re
@@ -19,6 +20,10 @@ def filled(page, blocks):
             raise SystemExit(f"the page has no place for the block {name}")
         page = f"{before}{start}{text}\n{end}{after}"
     return page
+
+
+def uv_release():
+    return f"uv {importlib.metadata.version('uv')}"
 
 
 def machine(load, turns, latency):

@@ -32,6 +32,16 @@ def remove_distributions(infos: Sequence[Path], prefix: str) -> None:
         shutil.rmtree(info)
 
 
+def room_freed_by(info: Path) -> int:
+    """Count the bytes that a distribution shares with no other folder."""
+    size = 0
+    for path in payload(info, info.parent):
+        with contextlib.suppress(OSError):
+            status = os.lstat(path)
+            size += status.st_size if status.st_nlink == 1 else 0
+    return size
+
+
 def remove_stashes(site: Path, since: float) -> None:
     """Delete the folders such as ``~orch``, in which a pip that was killed had set files aside."""
     for path in site.glob("~*"):

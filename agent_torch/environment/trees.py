@@ -102,6 +102,12 @@ def _files_in(prefix: Path, site: Path) -> Iterator[File]:
                     yield File(path, status.st_size, status.st_mtime_ns, stat.S_IMODE(status.st_mode))
 
 
+def room_for(tree: Tree, site: Path) -> int:
+    """Count the bytes that an install of the tree takes there, at least."""
+    can_share = _may_link() and tree.site.stat().st_dev == site.stat().st_dev
+    return sum(file.size for file in tree.files if not (can_share and file.is_shared))
+
+
 def place(tree: Tree, interpreter: Interpreter, receipt: Receipt) -> None:
     """Install a tree. Its RECORD comes first and INSTALLER last, so a half is known and can be removed.
 
@@ -228,9 +234,13 @@ def _clone(old: io.FileIO, new: io.FileIO) -> bool:
     return True
 
 
+def _may_link() -> bool:
+    return os.environ.get("UV_LINK_MODE") not in ("copy", "clone")
+
+
 def _link(source: str, target: str) -> bool:
     """Put a hard link in the place of ``target``. False, with the file untouched, where that cannot be."""
-    if os.environ.get("UV_LINK_MODE") in ("copy", "clone"):
+    if not _may_link():
         return False
     link = f"{target}.link"
     try:

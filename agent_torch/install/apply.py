@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import time
 from typing import Mapping, Sequence
 
 import attrs
 
+from agent_torch.downloads.progress import size_text
 from agent_torch.downloads.store import Store
 from agent_torch.downloads.unpacked import compile_later
 from agent_torch.environment.claim import Claim
-from agent_torch.environment.removal import linked_folder
+from agent_torch.environment.distributions import Distribution
+from agent_torch.environment.removal import linked_folder, room_freed_by
 from agent_torch.environment.site import Environment
-from agent_torch.environment.trees import place
+from agent_torch.environment.trees import place, room_for
 from agent_torch.environment.uv import BuildFailure
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack
 from agent_torch.install.builder import Builder
@@ -139,10 +142,7 @@ class Applier(contextlib.ExitStack):
         leaving = environment.own({*remove, *coming})
         if not (leaving or staged):
             return
-        for found in leaving:
-            if link := linked_folder(found.info):
-                name = found.installed.name
-                raise InstallError(f"{link} is a link, so {name} is not replaced", "remove it, and run again")
+        self._check_the_way(leaving, staged)
 
         self._claim.is_whole = False
         # Only an installer knows the files of an egg.
@@ -160,6 +160,22 @@ class Applier(contextlib.ExitStack):
             compile_later([each.tree for each in staged], environment.interpreter)
         except OSError as error:
             self._report(Code.CACHE_UNUSABLE.note(f"the store gets no bytecode: {error.strerror}"))
+
+    def _check_the_way(self, leaving: Sequence[Distribution], staged: Sequence[Staged]) -> None:
+        """Raise InstallError, while the old packages are whole, for a change that would stop halfway."""
+        for found in leaving:
+            if link := linked_folder(found.info):
+                name = found.installed.name
+                raise InstallError(f"{link} is a link, so {name} is not replaced", "remove it, and run again")
+        site = self._environment.interpreter.target
+        shortage = sum(room_for(each.tree, site) for each in staged) - shutil.disk_usage(site).free
+        if shortage > 0:
+            shortage -= sum(room_freed_by(found.info) for found in leaving)
+        if shortage > 0:
+            raise InstallError(
+                f"the disk of {site} lacks {size_text(shortage)} for the new packages",
+                "free it, and run again",
+            )
 
     def _build(self, package: Package, lock: Lock) -> bool:
         torch = self._environment.installed.get("torch")

@@ -13,7 +13,7 @@ from agent_torch.model.credentials import hide_credentials, without_user_info
 from agent_torch.model.errors import InputError, InstallError
 from agent_torch.model.files import MAX_FILE_BYTES, decode, local_path, read_text
 from agent_torch.model.findings import Code
-from agent_torch.model.line import Document, Line, Option, option_line
+from agent_torch.model.line import Document, Line, Option
 from agent_torch.model.settings import Settings
 
 _INCLUDES = ("--requirement", "--constraint")
@@ -42,13 +42,9 @@ class Includes:
     settings: Settings
 
     def completed(self, document: Document) -> Document:
-        """Read the rest of the list, and add the installer's constraints to it as ``-c`` lines."""
+        """Read the rest of the list."""
         unread = [line for line in document.flattened() if _is_include(line)]
-        files = [
-            option_line(Option("--constraint", self.indexes.location(file)))
-            for file in self.indexes.constraints
-        ]
-        if not (unread or files):
+        if not unread:
             return document
         starts = tuple(f"{line.location}: " for line in unread)
         findings = [
@@ -56,12 +52,17 @@ class Includes:
             for finding in document.findings
             if not (finding.code is Code.LINE_UNCHECKED and finding.message.startswith(starts))
         ]
-        document = attrs.evolve(document, lines=(*document.lines, *files), findings=tuple(findings))
-        return self._followed(document, "", 0)
+        return self._followed(attrs.evolve(document, findings=tuple(findings)), "", 0)
+
+    def constraints(self) -> list[Line]:
+        return self._lines_in(self.indexes.constraints, is_constraints=True)
 
     def overrides(self) -> list[Line]:
-        documents = (self._read(self.indexes.location(file), False, 0) for file in self.indexes.overrides)
-        return [line for document in documents for line in document.flattened() if line.name]
+        return [line for line in self._lines_in(self.indexes.overrides, is_constraints=False) if line.name]
+
+    def _lines_in(self, files: Sequence[str], *, is_constraints: bool) -> list[Line]:
+        documents = (self._read(self.indexes.location(file), is_constraints, 0) for file in files)
+        return [line for document in documents for line in document.flattened() if line.code]
 
     def _followed(self, document: Document, address: str, depth: int) -> Document:
         includes = {

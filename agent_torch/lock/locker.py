@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 import attrs
 
-from agent_torch.compat.tags import best_or_none
 from agent_torch.environment.site import Packages
 from agent_torch.environment.uv import NoSolution, UvError
-from agent_torch.facts.stack import NEEDING_TORCH, in_stack
+from agent_torch.facts.stack import NEEDING_TORCH, in_stack, is_torchs_library
 from agent_torch.inputs.locations import relocated
 from agent_torch.installer import Installer
 from agent_torch.lock import uv_cache
@@ -22,17 +22,18 @@ from agent_torch.lock.includes import Includes, with_constraints
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.offers import installed_stand_in
 from agent_torch.lock.planner import Planner
-from agent_torch.lock.resolver import Pin, Resolver
+from agent_torch.lock.release_files import check_hashes, located
+from agent_torch.lock.resolver import Resolver, SourceDown
 from agent_torch.lock.result import Lock, Package
 from agent_torch.lock.solver import Solution, Solver
-from agent_torch.lock.sources import Sources, bare, folder_at, wheel_of
+from agent_torch.lock.sources import Sources, bare, folder_at
 from agent_torch.model.choice import Pick, Source
 from agent_torch.model.credentials import has_secrets, without_user_info
 from agent_torch.model.entry import Stage
-from agent_torch.model.errors import InstallError, NoBuildError, uninstallable
+from agent_torch.model.errors import InstallError, NoBuildError
 from agent_torch.model.findings import Code, Finding, abridged
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import Need
+from agent_torch.model.requires import Need, read_needs
 from agent_torch.model.stand_in import StandIn
 from agent_torch.plan import Plan
 
@@ -53,9 +54,9 @@ class Locker:
         self._planner, self._installer, self._scratch = planner, installer, scratch
         self.tolerates_conflicts = installer.legacy
         includes = Includes(indexes_of(installer, ()), planner.settings)
-        overrides = includes.overrides()
+        overrides, constraints = includes.overrides(), includes.constraints()
         limits = [line for line in overrides if line.name in NEEDING_TORCH]
-        planner.document = with_constraints(includes.completed(planner.document), limits)
+        planner.document = with_constraints(includes.completed(planner.document), [*constraints, *limits])
 
         indexes = indexes_of(installer, self._options(planner.plan())).following(planner.plan().document)
         self._elsewhere = elsewhere or indexes.elsewhere
@@ -70,6 +71,8 @@ class Locker:
             rules=self,
             scratch=scratch,
             overrides=[bare(line) for line in overrides if line not in limits],
+            # The plan drops a record's limits on another build's libraries. The installer's own hold.
+            constraints=[bare(line) for line in constraints if is_torchs_library(line.name or "")],
         )
         self._fault: UvError | None = None
         self._mark = self.cache.mark_of(
@@ -92,6 +95,8 @@ class Locker:
             self._resolver.deadline = None if self._installer.uv else time.monotonic() + _RESOLVE_SECONDS
             try:
                 return self._resolved()
+            except SourceDown:
+                raise
             except UvError as fault:
                 self._confirm_the_indexes(plan, fault)
                 self._fault = fault
@@ -109,6 +114,7 @@ class Locker:
     def remember(self) -> None:
         """Let the next install of this list do without the network."""
         if self._resolver.was_online and not (self._fault or self._resolver.findings):
+            self.cache.trim()
             uv_cache.renew(self._mark)
 
     def forget(self) -> None:
@@ -158,7 +164,7 @@ class Locker:
             plan = plan.with_findings(Code.CONFLICT.note(f"the list's pins overrule this: {quoted(failure)}"))
         if self.indexes.unusual:
             return self._left_to_the_installer(plan)
-        self._check_hashes(solution, packages)
+        check_hashes(packages, solution.outcome.pins, plan)
 
         entries = solver.entries(plan)
         unresolved = [
@@ -218,14 +224,23 @@ class Locker:
         """Raise InstallError, while nothing has changed, if the task's installer would fail as uv has."""
         if self._installer.uv:
             raise InstallError(f"the list cannot be resolved: {fault.message}", "mend that, and run again")
-        by_name = [line for line, _ in self._solver.entries(plan) if line.allowed and not line.url]
+        by_name = [
+            line for line, pick in self._solver.entries(plan) if line.allowed and not (line.url or pick)
+        ]
         lacking = [line for line in by_name if not _is_met(line.need, self._planner.given)]
-        # Any small project would do, where the list has only torch.
-        probe = next(iter(lacking), requirement_line("typing-extensions"))
-        if not self._installer_finds(probe):
+        probe = next(itertools.chain(lacking, self._needed_by_the_stack(plan)), None)
+        if probe and not self._installer_finds(probe):
             raise InstallError(
                 f"the package index fails for pip and for uv: {fault.message}", "run again later"
             )
+
+    def _needed_by_the_stack(self, plan: Plan) -> Iterator[Line]:
+        """List what the chosen wheels need and the environment lacks, without their large libraries."""
+        for wheel in filter(None, (pick.wheel for pick in plan.picks)):
+            for need in read_needs(self._planner.requires(wheel) or ()):
+                is_lacking = need.applies_to(plan.worker) and not _is_met(need, self._planner.given)
+                if is_lacking and not in_stack(need.name):
+                    yield requirement_line(need.name, str(need.versions))
 
     def _installer_finds(self, line: Line) -> bool:
         prefix = Path(tempfile.mkdtemp(dir=self._scratch))
@@ -281,9 +296,6 @@ class Locker:
             package = self.sources.provide(line, pick).package
             packages[package.name] = package
         staying, by_name = self._staying(plan), []
-        listed = {
-            line.name: line for line in reversed(plan.lines) if line.hashes or line.index or line.options
-        }
         for pin in (pin for pin in solution.outcome.pins if pin.name not in packages):
             present = staying.get(pin.name)
             if pin.line.url:
@@ -293,40 +305,9 @@ class Locker:
                     name=pin.name, version=present.version, line=pin.line, kept=present
                 )
             else:
-                by_name.append(_pinned(pin, listed.get(pin.name)))
-        return [*packages.values(), *map(self.sources.with_builds, self._located(plan, by_name))]
-
-    def _located(self, plan: Plan, pins: Sequence[Line]) -> Iterator[Package]:
-        """Find the file of each pin."""
-        found = {row["name"]: row for row in self._resolver.locate(map(bare, pins))} if pins else {}
-        if signed := [name for name, row in found.items() if any(map(has_secrets, _links(row)))]:
-            # Their pages hold the same tokens.
-            self.cache.clean(signed)
-        for pin in pins:
-            yield _package_in(found[pin.name], pin, plan)
-
-    def _check_hashes(self, solution: Solution, packages: Sequence[Package]) -> None:
-        """Refuse a file that the record's hashes rule out, and in a locked list a package that has none."""
-        plan, reasons = solution.plan, []
-        hashed = {line.name for line in plan.lines if line.hashes and not in_stack(line.name)}
-        users = {pin.name: pin.users for pin in solution.outcome.pins}
-        demands_all = plan.request.hash_locked and not plan.document.is_closed
-        for package in (package for package in packages if not package.kept):
-            allowed = [digest.lower() for digest in package.line.values("--hash")]
-            is_comparable = len(package.source) == 64 and all(each.startswith("sha256:") for each in allowed)
-            is_listed = package.name in plan.request.projects and not (
-                package.line.url or in_stack(package.name)
-            )
-            if allowed and is_comparable and f"sha256:{package.source}" not in allowed:
-                reasons.append(f"{package.line.cited}: the list lacks its file's sha256:{package.source}")
-            elif (
-                demands_all
-                and not allowed
-                and (is_listed or hashed.intersection(users.get(package.name, ())))
-            ):
-                reasons.append(f"{package}: the list is locked with hashes, and has none for it")
-        if reasons:
-            raise uninstallable(plan.worker, reasons, "if you trust these files, lock the requirements again")
+                by_name.append(pin)
+        releases = located(by_name, plan, self._resolver, self.cache)
+        return [*packages.values(), *map(self.sources.with_builds, releases)]
 
 
 def _left_to_pip(line: Line, failure: NoSolution) -> Finding:
@@ -347,37 +328,3 @@ def _noted(lock: Lock, cause: str) -> Lock:
 def _kept_picks(plan: Plan) -> list[Package]:
     kept = [pick.kept for pick in plan.picks if pick.kept and pick.source is Source.INSTALLED]
     return [Package(name=each.name, version=each.version, line=Line(), kept=each) for each in kept]
-
-
-def _pinned(pin: Pin, listed: Line | None) -> Line:
-    """Make the line for one release, with the hashes, the settings and the index that the list gives it."""
-    line = requirement_line(pin.name, pin.line.versions, options=listed.options if listed else ())
-    return attrs.evolve(line, index=listed.index, location=listed.location) if listed else line
-
-
-def _files(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    return [*row.get("wheels", ()), *filter(None, [row.get("sdist")])]
-
-
-def _links(row: Mapping[str, Any]) -> list[str]:
-    return [without_user_info(_url_of(file)) for file in _files(row)]
-
-
-def _url_of(file: Mapping[str, Any]) -> str:
-    return str(file.get("url") or Path(file["path"]).absolute().as_uri())
-
-
-def _sha256_of(file: Mapping[str, Any]) -> str:
-    return str(file.get("hashes", {}).get("sha256", "")).lower()
-
-
-def _package_in(row: Mapping[str, Any], pin: Line, plan: Plan) -> Package:
-    """Choose among a release's files: the best wheel that the record's hashes allow, or else its sdist."""
-    allowed = {digest.lower().partition(":")[2] for digest in pin.values("--hash")}
-    files = [file for file in _files(row) if _sha256_of(file) in allowed] or _files(row)
-    wheels = [wheel_of(Line(url=f"{_url_of(file)}#sha256={_sha256_of(file)}")) for file in files]
-    wheel = best_or_none([wheel for wheel in wheels if wheel], plan.worker)
-    package = Package(name=pin.name or "", version=pin.pin, line=pin, wheel=wheel)
-    if wheel:
-        return attrs.evolve(package, source=wheel.sha256 or "")
-    return attrs.evolve(package, source=_sha256_of(row.get("sdist", {})))

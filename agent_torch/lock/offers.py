@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from agent_torch.environment.site import Packages
 from agent_torch.facts.releases import releases
-from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS
+from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, is_torchs_library
 from agent_torch.model.choice import Source
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import read_needs
@@ -70,7 +70,9 @@ def installed_stand_in(package: Installed, installed: Packages) -> StandIn:
     for text in package.requires:
         for need in read_needs([text]):
             is_met = need.name in installed and need.admits(installed[need.name].version)
-            is_wanted = is_met or need.is_for_an_extra or not is_complete
+            # ROCm's extras name the kernels of every GPU.
+            is_optional = need.is_for_an_extra and not is_torchs_library(need.name)
+            is_wanted = is_met or is_optional or not (is_complete or need.is_for_an_extra)
             marker = f" ; {need.marker}" if need.marker else ""
             if is_wanted:
                 requires.append(need.requirement + marker)

@@ -23,6 +23,10 @@ _PROJECT = "agent-torch-list"
 _OFFLINE_SECONDS = 30
 
 
+class SourceDown(UvError):
+    """Some lines have not resolved without an index that is down."""
+
+
 class Problem(NamedTuple):
     """``overrides`` overrule what packages ask for. ``preferred`` pins are kept where they can be."""
 
@@ -67,6 +71,11 @@ class Resolver:
         self._flags, self._scratch, self._variables = [*flags, f"--cache-dir={cache}"], scratch, variables
         self._outage: UvError | None = None
         self._answers: dict[object, str | UvError] = {}
+
+    @property
+    def left_out(self) -> bool:
+        """Whether it goes on without a source that has failed."""
+        return self.indexes != self._all_indexes
 
     def resolve(self, problem: Problem, *flags: str) -> list[Pin]:
         """Pin the lines and all that they need."""

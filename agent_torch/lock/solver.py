@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from pathlib import Path
-from typing import Collection, Iterator, NamedTuple, Protocol, Sequence
+from typing import Collection, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -20,11 +20,11 @@ from agent_torch.inputs.locations import relocated
 from agent_torch.lock.culprits import Outcome, Search, dependencies, flaw_of, mentions, quoted
 from agent_torch.lock.offers import GATE, Offers, Stack, as_constraint, kept_stand_in, offered, rivals
 from agent_torch.lock.planner import Planner
-from agent_torch.lock.resolver import Pin, Problem, Resolver
+from agent_torch.lock.resolver import Pin, Problem, Resolver, SourceDown
 from agent_torch.lock.sources import Sources, bare
 from agent_torch.model.choice import Pick, Source
 from agent_torch.model.entry import Action, Entry, Stage, keep
-from agent_torch.model.errors import NoBuildError, uninstallable
+from agent_torch.model.errors import AgentTorchError, NoBuildError, uninstallable
 from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Need
@@ -33,6 +33,7 @@ from agent_torch.model.versions import NEWEST, public_version
 from agent_torch.plan import Plan
 
 _HINT = "change or remove each; if it is on an index of your own, name that in pip's or uv's settings"
+_XLA_HINT = "put the runtime on the installer's index, or set xla: off to leave the TPU idle"
 
 
 class Solution(NamedTuple):
@@ -61,8 +62,9 @@ class Rules(Protocol):
 
 @attrs.define(kw_only=True)
 class Solver:
-    """``installed`` are stand-ins for the packages that may stay, and ``overrides`` the installer's own.
+    """``installed`` are stand-ins for the packages that may stay.
 
+    overrides, constraints: the installer's own.
     needs: what is known to be needed besides.
     set_aside: the lines that have failed, and are no reason to refuse the list.
     """
@@ -74,6 +76,7 @@ class Solver:
     scratch: Path
     installed: Sequence[StandIn] = ()
     overrides: Sequence[Line] = ()
+    constraints: Sequence[Line] = ()
     needs: list[Need] = attrs.field(factory=list)
     set_aside: dict[Line, NoSolution] = attrs.field(factory=dict, init=False)
 
@@ -127,12 +130,13 @@ class Solver:
 
     def _step_back(self, listed: Plan, needs: Sequence[Need], failure: NoSolution) -> Solution:
         """Take the newest torch whose own dependencies agree with the rest."""
-        needs = list(needs)
+        needs, tried = list(needs), set()
         while not listed.request.torch.pin and any(line.name == "torch" for line in mentions(failure)):
             plan = self.planner.plan(needs)
-            # `nearest` would lead back to a release that is ruled out.
-            if plan.build is None or not plan.request.torch.allows(plan.build.version):
+            # With none left, the choice falls back on one that is ruled out.
+            if plan.build is None or plan.build.version in tried:
                 break
+            tried.add(plan.build.version)
             needs.append(Need("torch", SpecifierSet(f"!={plan.build.version}"), owner="the list"))
             try:
                 return self._attempt(needs)
@@ -158,7 +162,7 @@ class Solver:
             if uncapped is not plan:
                 with contextlib.suppress(NoSolution):
                     return self._giving_way(uncapped, needs)
-            if not optional:
+            if not optional or self._lacks_any(optional, plan, needs):
                 raise
             cause = f"{enumerated(optional)} could not be installed: {quoted(failure)}"
             hint = "hint: set xla: off to stop trying, or xla: on to make this an error"
@@ -166,6 +170,11 @@ class Solver:
                 f"torch gets no TPU runtime and will use the CPU: {cause}\n{hint}"
             )
             return self._giving_way(self.planner.plan(needs, with_runtime=False).with_findings(idle), needs)
+
+    def _lacks_any(self, picks: Sequence[Pick], plan: Plan, needs: Sequence[Need]) -> bool:
+        """Whether one of the picks cannot be had even without the list."""
+        outcome = self._beside_the_stack(plan, needs, names_culprits=True).outcome
+        return any(line.name == pick.name for line in outcome.unavailable for pick in picks)
 
     def _with_culprits(self, plan: Plan) -> Solution:
         solution = self._beside_the_stack(plan, plan.request.needs, names_culprits=True)
@@ -222,7 +231,8 @@ class Solver:
         if tolerant:
             overrides += [line for line in asked if line.pin and not (line.url or line.index)]
             overrides += stack.asked if plan.request.torch.pin else ()
-        setting = [*stack.setting, *_constraints(plan), *offered(self.installed, self.scratch)]
+        setting = [*stack.setting, *self.constraints, *_constraints(plan)]
+        setting += offered(self.installed, self.scratch)
         preferred = tuple(requirement_line(each.name, f"=={each.version}") for each in self.installed)
         while True:
             problem = Problem(
@@ -267,9 +277,18 @@ class Solver:
             if is_hopeless or refused or not self.rules.excuses(line, failure):
                 refused[line] = failure
         if refused:
-            reasons = [f"{_cited(line)}: {quoted(failure)}" for line, failure in refused.items()]
-            raise uninstallable(plan.worker, reasons, _HINT)
+            raise self._refusal(plan, refused)
         self.set_aside.update({**outcome.unavailable, **outcome.conflicting})
+
+    def _refusal(self, plan: Plan, refused: Mapping[Line, NoSolution]) -> AgentTorchError:
+        reasons = [f"{_cited(line)}: {quoted(failure)}" for line, failure in refused.items()]
+        if self.resolver.left_out:
+            outages = [finding.message for finding in self.resolver.findings]
+            heading = "these lines cannot install while a source is down"
+            return SourceDown("\n  ".join([heading, *reasons, *outages]), "run again when it is back")
+        optional = {pick.name for pick in plan.picks if pick.optional}
+        is_for_xla = all(line.name in optional for line in refused)
+        return uninstallable(plan.worker, reasons, _XLA_HINT if is_for_xla else _HINT)
 
     def _needs_another_torch(self, plan: Plan, line: Line, failure: NoSolution) -> bool:
         """Whether no torch that runs here suits the line. Raises the choice's own refusal, if it has one."""

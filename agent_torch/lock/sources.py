@@ -161,7 +161,7 @@ class Sources:
             line=line,
             wheel=wheel,
             source=wheel.sha256 or "",
-            origin=without_secrets(wheel.url),
+            origin=without_secrets(line.url or "").partition("#")[0],
         )
         known = self._known.get(_key(package))
         requires = known.requires if known else self.planner.requires(wheel)

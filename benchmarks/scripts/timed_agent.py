@@ -52,8 +52,9 @@ def time_the_hooks():
     with charged_to("imports"):
         from agent_torch import pipeline
         from agent_torch.environment import interpreter
+        from agent_torch.install.steps import Install
+        from agent_torch.lock.resolver import Resolver
         from agent_torch.plugin import patches
-        from agent_torch.plugin.agent_installer import AgentInstaller
 
     def timed(method):
         @functools.wraps(method)
@@ -77,7 +78,9 @@ def time_the_hooks():
         setattr(owner, point.member, type(member)(timed(member.__func__)) if is_wrapped else timed(member))
     Call.proceed = charged_to("agent")(Call.proceed)
     pipeline.plan_for = charged_to("rewrite")(pipeline.plan_for)
-    AgentInstaller.install = charged_to("agent")(AgentInstaller.install)
+    # These are the installer's work, which benchmarks.builds measures.
+    Install.apply = charged_to("agent")(Install.apply)
+    Resolver._compile = charged_to("agent")(Resolver._compile)
     interpreter._ask = charged_to("interpreter")(interpreter._ask)
     # The function that the interpreter calls for each module that is not loaded yet.
     find_and_load = importlib._bootstrap._find_and_load

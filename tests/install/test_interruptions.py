@@ -11,7 +11,7 @@ import pytest
 
 from tests.install.environments import WITH_STORE, WITHOUT_STORE, WORKERS
 from tests.support.interruptions import (
-    BEFORE_THE_SWAP,
+    BEFORE_ANY_CHANGE,
     CASES,
     SEED,
     Saboteur,
@@ -62,13 +62,15 @@ def finish(process, *statuses):
 @pytest.mark.parametrize(
     ("env", "step", "fault"),
     [
-        (installer, *case)
-        for group in (WITH_STORE, WITHOUT_STORE)
-        for installer, case in in_turn(group, CASES)
+        *((installer, *case) for installer, case in in_turn(WITH_STORE, CASES)),
+        *(
+            pytest.param(installer, *case, marks=pytest.mark.release)
+            for installer, case in in_turn(WITHOUT_STORE, CASES)
+        ),
     ],
     indirect=["env"],
 )
-def test_the_old_torch_outlives_a_fault_before_the_swap_and_one_more_run_mends_any(
+def test_a_fault_before_the_end_of_the_fetch_changes_nothing_and_one_more_run_mends_any(
     env, saboteur, step, fault
 ):
     chance = random.Random(f"{SEED} {env.installer} {step} {fault}")
@@ -76,18 +78,17 @@ def test_the_old_torch_outlives_a_fault_before_the_swap_and_one_more_run_mends_a
     publish(env.index, old, "2.0")
     publish(env.index, new, "3.0")
     env.install(f"torch=={old}\nplain==2.0\n")
+    before = env.snapshot()
 
-    saboteur.lie_in_wait(step, chance, stale=f"/torch/only_{old.replace('.', '')}.py")
+    saboteur.lie_in_wait(step, chance, fresh=f"/torch/only_{new.replace('.', '')}.py")
     process = start(env, saboteur, f"torch=={new}\nplain==3.0\n")
     involved = saboteur.strike(fault, lambda: process.pid, lambda: process.poll() is not None)
     statuses = {"SIGKILL": [-signal.SIGKILL], "SIGTERM": [128 + signal.SIGTERM]}.get(fault, [1, 3])
-    # Deleting needs no room.
-    finish(process, *([0] if (step, fault) == ("finish", "full disk") else statuses))
+    finish(process, *statuses)
     assert not any(map(is_running, involved))
     assert fault == "SIGKILL" or not env.leftovers
-    # Only SIGKILL leaves no time to take a swap back.
-    if step in BEFORE_THE_SWAP or (step == "swap" and fault != "SIGKILL"):
-        assert imported_version(env.python) == f"{old}+cpu"
+    if step in BEFORE_ANY_CHANGE and fault != "full disk":
+        assert (imported_version(env.python), env.snapshot()) == (f"{old}+cpu", before)
 
     saboteur.repair()
     torch, plain = chance.choice([(new, "3.0"), (old, "2.0")])
@@ -97,24 +98,9 @@ def test_the_old_torch_outlives_a_fault_before_the_swap_and_one_more_run_mends_a
     assert not env.leftovers
 
 
-def test_after_a_kill_in_the_swap_the_next_run_has_the_old_torch_back(env, saboteur):
-    publish(env.index, "2.4.0", "2.0")
-    publish(env.index, "2.8.0", "3.0")
-    env.install("torch==2.4.0\nplain==2.0\n")
-    edited = {path: f"{path.read_text()}# edited\n" for path in (env.site / "torch").glob("*.py")}
-    for path, text in edited.items():
-        path.write_text(text)
-    saboteur.lie_in_wait("swap", random.Random(SEED))
-    process = start(env, saboteur, "torch==2.8.0\nplain==2.0\n")
-    saboteur.strike("SIGKILL", lambda: process.pid, lambda: process.poll() is not None)
-    finish(process, -signal.SIGKILL)
-    assert "installed already: torch 2.4.0+cpu" in env.install("torch==2.4.0\nplain==2.0\n")
-    assert {path: path.read_text() for path in (env.site / "torch").glob("*.py")} == edited
-
-
 def test_a_second_install_waits_for_the_first(env, saboteur):
     publish(env.index, "2.8.0", "2.0")
-    saboteur.lie_in_wait("swap", random.Random(SEED))
+    saboteur.lie_in_wait("place", random.Random(SEED), fresh="/torch/part")
     first = start(env, saboteur, "torch==2.8.0\nplain==2.0\n")
     saboteur.await_arrival(lambda: first.poll() is not None)
     second = start(env, saboteur, "torch==2.8.0\n", worker="gpu")
@@ -126,9 +112,12 @@ def test_a_second_install_waits_for_the_first(env, saboteur):
     assert flaws_in(env.site) == []
 
 
-def test_an_installer_that_outlives_a_killed_command_keeps_the_next_one_waiting(env, saboteur):
+@pytest.mark.parametrize("env", ["local-pip"], indirect=True)
+def test_an_installer_that_outlives_a_killed_command_keeps_the_next_one_waiting(env, saboteur, monkeypatch):
+    # With this flag the list is pip's.
+    monkeypatch.setenv("PIP_PREFER_BINARY", "1")
     publish(env.index, "2.8.0", "2.0")
-    saboteur.lie_in_wait("swap", random.Random(SEED))
+    saboteur.lie_in_wait("place", random.Random(SEED), fresh="/plain/part")
     first = start(env, saboteur, "torch==2.8.0\nplain==2.0\n")
     saboteur.await_arrival(lambda: first.poll() is not None)
     first.kill()

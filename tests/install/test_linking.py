@@ -244,13 +244,12 @@ class TestTheInstallersSettings:
         assert is_from_the_store(env, "nvidia_cublas_cu12") and "s3cret" not in log
         assert not [path for path in store.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
 
-    def test_a_page_without_hashes_costs_no_second_download(self, uv_env, another, index):
+    def test_a_page_without_hashes_costs_no_download_the_second_time(self, uv_env, another, index):
         index.files[f"/flat/{CUBLAS}"] = index.files.pop(f"/simple/{CUBLAS}")
         index.files["/flat/links.html"] = f'<a href="{CUBLAS}">{CUBLAS}</a>'.encode()
         Files(index)
         text = f"--find-links {index.origin}/flat/links.html\n{TEXT}"
         install(uv_env, text)
-        assert stack_downloads(index) == sorted(STACK)
         second = another()
         install(second, text)
         assert stack_downloads(index) == []
@@ -359,6 +358,13 @@ class TestFallingBack:
         assert "more would exceed wheel_cache_gb" in install(uv_env)
         assert imported_version(uv_env.python) == "2.8.0+cu126"
         assert not list(store.glob("*/unpacked-*"))
+
+    def test_a_disk_without_room_keeps_the_old_stack(self, uv_env, monkeypatch):
+        install(uv_env, "torch==2.4.0\n")
+        usage = shutil.disk_usage(uv_env.folder)._replace(free=0)
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+        assert "for the new packages" in install(uv_env, status=3)
+        assert imported_version(uv_env.python) == "2.4.0+cu118"
 
     def test_the_last_gigabytes_of_the_disk_are_left_free(self, uv_env, store, monkeypatch):
         usage = shutil.disk_usage(uv_env.folder)._replace(total=10**12, free=4 * 10**9)

@@ -131,6 +131,7 @@ def test_packages_that_other_tools_installed_without_receipts_stay_even_after_a_
 
 def test_a_folder_with_the_name_of_one_of_the_stacks_stays_if_another_package_owns_it(uv_env, index):
     index.add("/simple/triton_fork-1.0-py3-none-any.whl", files={"triton/a.py": "pass", "mkl/a.py": "pass"})
+    uv_env.put("triton-fork")
     failing(index, 404)
     uv_env.install("torch==2.4.0\ntriton-fork\n", status=3)
     assert (uv_env.site / "triton" / "a.py").exists() and (uv_env.site / "mkl" / "a.py").exists()
@@ -215,11 +216,6 @@ def test_an_install_needs_no_cache(uv_env, monkeypatch):
     monkeypatch.setenv("AGENT_TORCH_WHEEL_CACHE_GB", "1")
     uv_env.install("-c c.txt\ntorch\nplain\n", "--json", "--strict")
     assert uv_env.versions == {"torch": "2.4.0+cpu", "plain": "1.0"}
-    log = uv_env.command(
-        "resolve", uv_env.folder / "requirements.txt", "--steer", "-o", uv_env.folder / "out.txt"
-    )
-    assert "the constraints file goes to a temporary folder [cache-unusable]" in log
-    assert uv_env.run_installer("-r", "out.txt").returncode == 0
 
 
 def test_xla_install_names_a_torch_that_is_not_whole(uv_env):

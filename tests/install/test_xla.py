@@ -133,35 +133,27 @@ def test_a_failed_check_stops_only_a_list_that_asked_for_the_runtime(xla_env, mo
 
 @pytest.mark.parametrize("text", ["torch==2.8.0\n", "trainer\n"])
 @each_installer
-def test_an_unasked_runtime_that_cannot_be_installed_costs_a_warning_and_leaves_no_half(env, index, text):
+def test_a_runtime_that_the_index_lacks_is_a_refusal_even_if_nobody_asked(env, index, text):
     add_package(index, "trainer", "torch")
-    env.put(index.add("/simple/torch_xla-2.8.1-py3-none-any.whl"))
-    log = env.install(text, "--json", worker="tpu")
-    assert set(env.versions) - {"trainer"} == {"torch"}
-    assert "warning: torch gets no TPU runtime" in log
-    assert "libtpu 0.0.17 could not be installed" in json.loads(env.output)["warnings"][-1]
-    assert "PJRT_DEVICE" not in log
-    assert not env.leftovers
+    index.add("/simple/torch_xla-2.8.1-py3-none-any.whl")
+    log = env.install(text, worker="tpu", status=1)
+    assert "libtpu==0.0.17" in log and "xla: off" in log
+    assert (env.versions, env.leftovers) == ({}, [])
 
 
-@pytest.mark.parametrize("wheel_cache", ["0", "1"])
-def test_an_unasked_libtpu_that_google_does_not_serve_costs_a_warning(
-    xla_env, index, monkeypatch, wheel_cache
-):
-    monkeypatch.setenv("AGENT_TORCH_WHEEL_CACHE_GB", wheel_cache)
+@pytest.mark.parametrize("env", ["uv", "local-pip"], indirect=True)
+def test_an_outage_of_googles_page_fails_the_install(env, index):
     add_package(index, "setuptools")
     index.add("/simple/torch_xla-2.4.0-py3-none-any.whl")
-    assert "libtpu-nightly" in xla_env.install("torch==2.4.0\n", worker="tpu").partition("no TPU runtime")[2]
-    assert set(xla_env.versions) - {"setuptools", "numpy"} == {"torch"}
+    assert "libtpu-releases" in env.install("torch==2.4.0\n", worker="tpu", status=3)
+    assert env.versions == {}
 
 
-@pytest.mark.parametrize(
-    ("text", "options", "status"), [("torch_xla", [], 3), ("on_xla", [], 3), ("", ["--strict"], 1)]
-)
-def test_a_runtime_that_was_asked_for_must_be_installed(xla_env, index, text, options, status):
+@pytest.mark.parametrize("text", ["torch_xla", "on_xla"])
+def test_a_runtime_that_was_asked_for_must_be_installed(xla_env, index, text):
     add_package(index, "on_xla", "torch_xla")
     del index.files["/simple/libtpu-0.0.17-py3-none-any.whl"]
-    assert "libtpu" in xla_env.install(f"torch==2.8.0\n{text}\n", *options, worker="tpu", status=status)
+    assert "libtpu" in xla_env.install(f"torch==2.8.0\n{text}\n", worker="tpu", status=1)
 
 
 @pytest.mark.parametrize("line", ["numpy==1.26.4", "old"])

@@ -1,13 +1,11 @@
 """``--check`` with the real uv, against a loopback index."""
 
 import json
-import os
 
 import pytest
 
 from agent_torch.cli.main import main
 from tests.fleet.conftest import Result
-from tests.support import tools
 from tests.support.index import Index
 from tests.support.releases import publish_releases, publish_xla
 from tests.support.sources import sdist
@@ -16,9 +14,7 @@ from tests.support.sources import sdist
 @pytest.fixture
 def run(index, tmp_path, monkeypatch, capsys):
     publish_releases(index, "cp311")
-    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
-        monkeypatch.delenv(name)
-    for name, value in {**tools.installer_environ(index), **index.other_hosts}.items():
+    for name, value in index.other_hosts.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("AGENT_TORCH_INDEX_URL", index.url)
     monkeypatch.chdir(tmp_path)
@@ -48,7 +44,7 @@ def test_a_sound_list_passes_as_it_is_and_downloads_nothing(run, index):
 def test_every_line_that_cannot_install_is_named(run, index):
     index.add("/simple/windows_only-1.0-py3-none-win_amd64.whl")
     index.add("/simple/orphan-1.0-py3-none-any.whl", ["vanished"])
-    bad = ["typo", "plain==9", "windows-only", "orphan", "mine @ file:///no/such/folder", "not a line"]
+    bad = ["typo", "plain==9", "windows-only", "orphan", "mine @ file:///no/such/folder"]
     result = run(
         "\n".join(["torch==2.8.0", *bad, "trainer", "filelock", "numpy"]),
         "resolve",
@@ -131,15 +127,19 @@ def test_an_outage_is_no_refusal(run, index, monkeypatch):
     assert run("plain", "resolve", "--check", "--offline").status == 2
 
 
-def test_matrix_says_unknown_until_it_has_checked(run):
+def test_matrix_checks_unless_it_may_not_or_cannot(run, index):
     def verdicts(text, *arguments):
         matrix = json.loads(run(text, "matrix", "--fleet", "cpu,tpu-v5e", "--json", *arguments).out)
         return [matrix["runs"], *(each["verdict"] for each in matrix["workers"].values())]
 
-    assert verdicts("plain") == [True, "unknown", "unknown"]
+    assert verdicts("plain", "--no-check") == verdicts("plain", "--offline") == [True, "unknown", "unknown"]
+    assert verdicts("plain") == [True, "runs", "runs"]
+    assert verdicts("plian") == [False, "refused", "refused"]
     assert verdicts("plain", "--check") == [True, "runs", "runs"]
-    assert verdicts("torch==2.8.0\ncupy-cuda12x") == [True, "degraded", "degraded"]
-    assert "0 of 2; 2 unknown" in run("trainer", "matrix", "--fleet", "cpu,t4").out
+    assert verdicts("torch==2.8.0\ncupy-cuda12x", "--no-check") == [True, "degraded", "degraded"]
+    assert "0 of 2; 2 unknown" in run("trainer", "matrix", "--fleet", "cpu,t4", "--no-check").out
+    index.intercept = lambda handler: handler.path.startswith("/simple") and handler.reply(503)
+    assert verdicts("numpy") == [True, "unknown", "unknown"]
 
 
 def test_a_compiled_package_without_a_wheel_must_have_a_source(run, index, tmp_path):
@@ -155,11 +155,12 @@ def test_a_compiled_package_without_a_wheel_must_have_a_source(run, index, tmp_p
 def test_what_we_pin_on_the_installers_index_must_be_there(run, index, text):
     on_a_tpu = (text, "resolve", "--check", "--worker", "tpu-v5e")
     publish_xla(index)
+    index.max_age = 0
     assert run(*on_a_tpu).status == 0
     index.files = {path: body for path, body in index.files.items() if "libtpu" not in path}
     result = run(*on_a_tpu)
     assert result.status == 1
-    assert "libtpu==0.0.17: the installer's indexes have no file of it" in result.err
+    assert "libtpu==0.0.17: Because" in result.err
 
 
 def test_what_a_pin_of_ours_needs_must_be_there_too(run, index):

@@ -70,11 +70,18 @@ static int is_full(const char *path) {
 OPEN(open)
 OPEN(open64)
 
-ssize_t write(int file, const void *data, size_t size) {
+static int is_on_a_full_disk(int file) {
     char link[64], path[4096] = {0};
     snprintf(link, sizeof link, "/proc/self/fd/%d", file);
-    if (size && readlink(link, path, sizeof path - 1) > 0 && is_full(path)) return -1;
-    return syscall(SYS_write, file, data, size);
+    return readlink(link, path, sizeof path - 1) > 0 && is_full(path);
+}
+
+ssize_t write(int file, const void *data, size_t size) {
+    return size && is_on_a_full_disk(file) ? -1 : syscall(SYS_write, file, data, size);
+}
+
+ssize_t copy_file_range(int old, off64_t *from, int new, off64_t *to, size_t size, unsigned flags) {
+    return size && is_on_a_full_disk(new) ? -1 : REAL(copy_file_range)(old, from, new, to, size, flags);
 }
 
 int mkdir(const char *path, mode_t mode) {

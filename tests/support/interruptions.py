@@ -14,11 +14,11 @@ import zipfile
 from pathlib import Path
 
 FAULTS = ("SIGKILL", "SIGTERM", "full disk", "dying server")
-STEPS = ("lookup", "settle", "park", "fetch", "swap", "finish")
-BEFORE_THE_SWAP = STEPS[:4]
+STEPS = ("lookup", "resolve", "fetch", "remove", "place", "finish")
+BEFORE_ANY_CHANGE = STEPS[:3]
 # After the fetch, nothing asks the server.
 CASES = [
-    (step, fault) for step in STEPS for fault in FAULTS if step in BEFORE_THE_SWAP or fault != FAULTS[-1]
+    (step, fault) for step in STEPS for fault in FAULTS if step in BEFORE_ANY_CHANGE or fault != FAULTS[-1]
 ]
 FILES = 30
 SEED = int(os.environ.get("TEST_SEED", "0"))
@@ -51,16 +51,12 @@ class Saboteur:
         index.max_age = 0
         index.intercept = self._intercept
 
-    def lie_in_wait(self, step, random, *, files=FILES, stale=""):
-        """``files`` is the number that torch has, and ``stale`` marks one that only the old torch has."""
+    def lie_in_wait(self, step, random, *, files=FILES, fresh=""):
+        """``files`` is the number that torch has, and ``fresh`` marks one that only the new torch has."""
         self._released.clear()
-        self._trapped_path = {"lookup": "/whl/torch/", "fetch": "/whl/cpu/torch-"}.get(step)
-        traps = {
-            "settle": (FILES, "lain"),
-            "park": (2, "-parked"),
-            "swap": (files, "/torch/"),
-            "finish": (1, stale),
-        }
+        paths = {"lookup": "/whl/torch/", "resolve": "/simple/plain/", "fetch": "/whl/cpu/torch-"}
+        self._trapped_path = paths.get(step)
+        traps = {"remove": (files, "/torch/"), "place": (1, fresh), "finish": (2, "/agent-torch.json")}
         if step in traps:
             changes, text = traps[step]
             (self._folder / "trap").write_text(f"{random.randint(1, changes)} {text}")

@@ -1,0 +1,92 @@
+"""The file that each resolved release is installed from, held to the record's hashes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import attrs
+
+from agent_torch.compat.tags import best_or_none
+from agent_torch.facts.stack import in_stack
+from agent_torch.lock.resolver import Pin, Resolver
+from agent_torch.lock.result import Package
+from agent_torch.lock.sources import bare, wheel_of
+from agent_torch.lock.uv_cache import UvCache
+from agent_torch.model.credentials import has_secrets, without_user_info
+from agent_torch.model.errors import uninstallable
+from agent_torch.model.line import Line, requirement_line
+from agent_torch.plan import Plan
+
+_SHA256_LENGTH = 64
+
+
+def located(pins: Sequence[Pin], plan: Plan, resolver: Resolver, cache: UvCache) -> list[Package]:
+    """Find the file of each pin."""
+    listed = {line.name: line for line in reversed(plan.lines) if line.hashes or line.index or line.options}
+    lines = [_pinned(pin, listed.get(pin.name)) for pin in pins]
+    found = {row["name"]: row for row in resolver.locate(map(bare, lines))} if lines else {}
+    if signed := [name for name, row in found.items() if any(map(has_secrets, _links(row)))]:
+        # Their pages hold the same tokens.
+        cache.clean(signed)
+    return [_package_in(found[line.name], line, plan) for line in lines]
+
+
+def check_hashes(packages: Sequence[Package], pins: Sequence[Pin], plan: Plan) -> None:
+    """Refuse a file that the record's hashes rule out, and in a locked list a package that has none."""
+    reasons = []
+    demanded = _must_be_hashed(pins, plan)
+    for package in (package for package in packages if not package.kept):
+        allowed = [digest.lower() for digest in package.line.values("--hash")]
+        is_comparable = len(package.source) == _SHA256_LENGTH and all(
+            digest.startswith("sha256:") for digest in allowed
+        )
+        if allowed and is_comparable and f"sha256:{package.source}" not in allowed:
+            reasons.append(f"{package.line.cited}: the list lacks its file's sha256:{package.source}")
+        elif package.name in demanded and not (allowed or package.line.url):
+            reasons.append(f"{package}: the list is locked with hashes, and has none for it")
+    if reasons:
+        raise uninstallable(plan.worker, reasons, "if you trust these files, lock the requirements again")
+
+
+def _must_be_hashed(pins: Sequence[Pin], plan: Plan) -> set[str]:
+    """Name the projects for which pip would demand a hash. What only our own build needs is excused."""
+    if not plan.request.hash_locked or plan.document.is_closed:
+        return set()
+    hashed = {line.name for line in plan.lines if line.hashes and not in_stack(line.name)}
+    needed = {pin.name for pin in pins if hashed.intersection(pin.users)}
+    return needed | {name for name in plan.request.projects if not in_stack(name)}
+
+
+def _pinned(pin: Pin, listed: Line | None) -> Line:
+    """Make the line for one release, with the hashes, the settings and the index that the list gives it."""
+    line = requirement_line(pin.name, pin.line.versions, options=listed.options if listed else ())
+    return attrs.evolve(line, index=listed.index, location=listed.location) if listed else line
+
+
+def _files(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [*row.get("wheels", ()), *filter(None, [row.get("sdist")])]
+
+
+def _links(row: Mapping[str, Any]) -> list[str]:
+    return [without_user_info(_url_of(file)) for file in _files(row)]
+
+
+def _url_of(file: Mapping[str, Any]) -> str:
+    return str(file.get("url") or Path(file["path"]).absolute().as_uri())
+
+
+def _sha256_of(file: Mapping[str, Any]) -> str:
+    return str(file.get("hashes", {}).get("sha256", "")).lower()
+
+
+def _package_in(row: Mapping[str, Any], pin: Line, plan: Plan) -> Package:
+    """Choose among a release's files: the best wheel that the record's hashes allow, or else its sdist."""
+    allowed = {digest.lower().partition(":")[2] for digest in pin.values("--hash")}
+    files = [file for file in _files(row) if _sha256_of(file) in allowed] or _files(row)
+    wheels = [wheel_of(Line(url=f"{_url_of(file)}#sha256={_sha256_of(file)}")) for file in files]
+    wheel = best_or_none([wheel for wheel in wheels if wheel], plan.worker)
+    package = Package(name=pin.name or "", version=pin.pin, line=pin, wheel=wheel)
+    if wheel:
+        return attrs.evolve(package, source=wheel.sha256 or "")
+    return attrs.evolve(package, source=_sha256_of(row.get("sdist", {})))
