@@ -15,7 +15,7 @@ from agent_torch.model.choice import Build, Choice, Request
 from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.entry import Action, Entry
-from agent_torch.model.errors import NoBuildError, uninstallable
+from agent_torch.model.errors import NoBuildError, not_for_this_worker, uninstallable
 from agent_torch.model.findings import Code, Dropped, Finding, Level, messages
 from agent_torch.model.line import Document, Record
 from agent_torch.model.requires import Need
@@ -95,7 +95,7 @@ def _plan(
     from_pypi: bool = False,
 ) -> Plan:
     if document.exclusion:
-        raise document.exclusion.refusal()
+        raise not_for_this_worker(document.exclusion)
     lines = document.flattened()
     active = active_lines(lines, worker)
     mends = mend(active, worker, given) if settings.mend else {}

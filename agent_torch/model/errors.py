@@ -10,7 +10,7 @@ from agent_torch.model.credentials import hide_credentials
 
 if TYPE_CHECKING:
     from agent_torch.model.choice import Rejection
-    from agent_torch.model.line import Document
+    from agent_torch.model.line import Document, Exclusion
     from agent_torch.model.requires import Need
 
 BUG_STATUS = 4
@@ -84,6 +84,12 @@ def uninstallable(worker: object, reasons: Sequence[str], *hints: str) -> NoBuil
     message = "\n  ".join([f"these lines cannot install on this worker ({worker})", *reasons])
     refusal = NoBuildError(hide_credentials(message), *hints)
     refusal.causes = ("line",)
+    return refusal
+
+
+def not_for_this_worker(exclusion: Exclusion) -> NoBuildError:
+    refusal = NoBuildError(exclusion.reason, exclusion.hint)
+    refusal.causes = (exclusion.cause,)
     return refusal
 
 

@@ -10,7 +10,6 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Finding
 from agent_torch.model.requires import Need
 from agent_torch.model.versions import Backend, Versions, overlap, parse_versions
@@ -193,11 +192,6 @@ class Exclusion(NamedTuple):
     cause: str
     reason: str
     hint: str
-
-    def refusal(self) -> NoBuildError:
-        refusal = NoBuildError(self.reason, self.hint)
-        refusal.causes = (self.cause,)
-        return refusal
 
 
 class Record(Protocol):

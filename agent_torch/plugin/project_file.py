@@ -7,7 +7,7 @@ from pathlib import Path
 from agent_torch.environment.site import Environment
 from agent_torch.inputs.formats import read_file
 from agent_torch.inputs.locations import LOCK_FILES
-from agent_torch.model.errors import InputError
+from agent_torch.model.errors import InputError, not_for_this_worker
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document
 from agent_torch.model.wheel import Installed
@@ -38,7 +38,7 @@ def requirements_of_project(task: Task, root: Path, working_dir: str) -> Documen
         _warn_of_leftover(task, torch, str(error))
         return None
     if document.exclusion and document.hides_torch:
-        raise document.exclusion.refusal()
+        raise not_for_this_worker(document.exclusion)
     if not may_name_torch(document.flattened()):
         _warn_of_leftover(task, torch, f"the agent does not install {path.name}, which names no torch")
         return None
