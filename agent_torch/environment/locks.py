@@ -25,6 +25,9 @@ if sys.platform == "win32":
     def _share(descriptor: int) -> None:
         """Windows removes no file that is open."""
 
+    def _release(descriptor: int) -> None:
+        """Closing the file does that."""
+
     def remove_unless_held(path: Path) -> bool:
         try:
             path.unlink()
@@ -44,6 +47,10 @@ else:
 
     def _share(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+    def _release(descriptor: int) -> None:
+        """Closing is not enough: a program that another thread is just starting has the file open too."""
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
 
     def remove_unless_held(path: Path) -> bool:
         # NFS grants an exclusive lock only on a file that is open for writing.
@@ -69,7 +76,12 @@ def try_lock(path: Path) -> Iterator[BinaryIO | None]:
     """
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
     with open(descriptor, "r+b", buffering=0) as file:
-        yield file if _acquire(descriptor) and _is_at(descriptor, path) else None
+        try:
+            yield file if _acquire(descriptor) and _is_at(descriptor, path) else None
+        finally:
+            # One that was handed to an installer on purpose lasts for as long as that runs.
+            if not os.get_inheritable(descriptor):
+                _release(descriptor)
 
 
 @contextlib.contextmanager
