@@ -29,6 +29,10 @@ _FIXES = (
     (r"out of memory|busy|already in use", "another process holds the device; try again when it is free"),
     (r"No HIP GPUs|/dev/kfd", "give this user access to /dev/kfd and /dev/dri (the render and video groups)"),
     (r"(?i)cudnn|DNN library", "take other cuDNN copies out of LD_LIBRARY_PATH, or run {install}"),
+    (
+        r"undefined symbol: \w+, version lib(cu|nv|nccl)|undefined symbol: (__nvJitLink|nccl)",
+        "take older CUDA libraries out of LD_LIBRARY_PATH; if it has none, run {install}",
+    ),
     (r"undefined symbol|shared object|No module named|DLL load", "run {install} to repair the packages"),
     (r"NCCL", "run again with NCCL_DEBUG=INFO; in a container, raise --shm-size"),
 )

@@ -66,6 +66,8 @@ def check_linking(environment: Examined) -> Iterator[Result]:
     ]
     loader = Loader(environment.interpreter, environment.environ, last_resort=folders)
     problems = [problem for file in torch_files for problem in loader.load(file)]
+    if environment.torch.version.release[:2] >= FIRST.preloads_hidden_libraries:
+        problems = [problem for problem in problems if problem.kind != "hidden"]
     if problems:
         yield from _findings("torch", problems, "failed", environment)
     else:
@@ -219,6 +221,8 @@ def _fix(name: str, problem: Problem, environment: Examined) -> str:
         return f"run {environment.command('xla install')}, or {by_hand}" if name == "torch-xla" else by_hand
     if library == "libcuda.so.1":
         return f"install the NVIDIA driver, or a CPU build of {name}"
+    if problem.kind == "hidden":
+        return "take that folder out of LD_LIBRARY_PATH, or put the hidden copy's before it"
     if name != "torch" and _is_of_backend(library):
         return f"it is built for another back end than torch's: {_pairing_fix(name, environment)}"
     if problem.kind == "old":

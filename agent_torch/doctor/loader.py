@@ -47,7 +47,7 @@ class Library:
 class Problem:
     """Why loading fails.
 
-    kind: ``missing``, ``damaged`` or ``old``.
+    kind: ``missing``, ``damaged``, ``old``, or ``hidden`` by an older copy on ``LD_LIBRARY_PATH``.
     library: the name of the library at fault.
     """
 
@@ -76,6 +76,8 @@ class Loader:
         self._preloadable: Mapping[str, Path] = {}
         self._linkages: dict[Path, Linkage] = {}
         self._exports: dict[Path, frozenset[str]] = {}
+        # For a library on LD_LIBRARY_PATH, the copy that would have been loaded without it.
+        self._hidden: dict[Path, Path] = {}
         self._program_rpath: list[str] = []
 
         with contextlib.suppress(ElfError):  # It may be a wrapper script.
@@ -115,7 +117,7 @@ class Loader:
                 if name not in self._loaded:
                     self._add(found, name)
                     waiting.append((found, rpath))
-                if outdated := _outdated(library, name, found):
+                if outdated := _outdated(library, name, found) or self._hiding(library, name, found):
                     problems.setdefault(name, outdated)
         return list(problems.values())
 
@@ -125,12 +127,7 @@ class Loader:
         for path in (*sorted(paths, key=lambda path: not is_torch_library(path.name)), *siblings):
             if not symbols:
                 break
-            if path not in self._exports:
-                try:
-                    self._exports[path] = read_symbols(path).exported
-                except ElfError:  # Its symbol table is out of our reach, so it cannot vouch for any.
-                    self._exports[path] = frozenset()
-            symbols -= self._exports[path]
+            symbols -= self._exported(path)
         return symbols
 
     def can_find(self, pattern: str) -> bool:
@@ -139,6 +136,29 @@ class Loader:
         return any(Path(name).match(pattern) for name in (*self._loaded, *self._system)) or any(
             any(Path(folder).glob(pattern)) for folder in folders
         )
+
+    def _exported(self, path: Path) -> frozenset[str]:
+        if path not in self._exports:
+            try:
+                self._exports[path] = read_symbols(path).exported
+            except ElfError:  # Its symbol table is out of our reach, so it cannot vouch for any.
+                self._exports[path] = frozenset()
+        return self._exports[path]
+
+    def _hiding(self, user: Library, name: str, found: Library) -> Problem | None:
+        """Find a symbol that only the hidden copy has. NVIDIA adds symbols without a new symbol version."""
+        hidden = self._hidden.get(found.path)
+        if hidden is None or not self._exported(found.path):
+            return None
+        try:
+            required = read_symbols(user.path).required
+        except ElfError:
+            return None
+        lacking = (required & self._exported(hidden)) - self._exported(found.path)
+        if not lacking:
+            return None
+        text = f"{user.path.name} needs {min(lacking)}, which {found.path} lacks, and that hides {hidden}"
+        return Problem("hidden", name, text)
 
     def _linkage(self, path: Path) -> Linkage:
         if path not in self._linkages:
@@ -150,17 +170,20 @@ class Loader:
             self._loaded.setdefault(name, library)
 
     def _find(self, name: str, user: Library, rpath: Sequence[str]) -> Library | Problem:
-        for path in self._candidates(name, user, rpath):
-            if not os.path.isfile(path):
-                continue
+        files = filter(os.path.isfile, self._candidates(name, user, rpath))
+        for path in files:
             try:
                 linkage = self._linkage(path)
             except ElfError as error:
                 if _is_32_bit(path):
                     continue
                 return _damaged(path, error)
-            if linkage.machine == user.linkage.machine:
-                return Library(path, linkage)
+            if linkage.machine != user.linkage.machine:
+                continue
+            if path.parent in map(Path, self._library_path):
+                # The last is a package's own, where the system has one too.
+                self._hidden.update((path, other) for other in files if not other.samefile(path))
+            return Library(path, linkage)
         return Problem("missing", name, f"{user.path.name} needs {name}, which is not found")
 
     def _candidates(self, name: str, user: Library, rpath: Sequence[str]) -> Iterator[Path]:

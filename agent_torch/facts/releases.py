@@ -60,6 +60,7 @@ class FirstSeries(NamedTuple):
     triton_on_arm: tuple[int, ...]
     triton_on_windows: tuple[int, ...]
     xccl: tuple[int, ...]
+    preloads_hidden_libraries: tuple[int, ...]
     libraries_on_arm: tuple[int, ...]
     short_triton_names: tuple[int, ...]
     cuda_bindings: tuple[int, ...]

@@ -129,6 +129,23 @@ def test_a_system_library_that_is_too_old_is_named_with_the_version(env, tmp_pat
     assert ("needs CXX_3.4.30" in finding.message, "newer base image" in finding.fix) == (True, True)
 
 
+@pytest.mark.parametrize(("version", "status"), [("2.5.1+cu124", "failed"), ("2.6.0+cu124", "ok")])
+def test_an_old_library_on_the_library_path_hides_torchs_own(env, tmp_path, version, status):
+    """From 2.6 on, torch loads its own copy too."""
+    name, symbol = "libnvJitLink.so.99", "__nvJitLinkComplete_12_4"
+    own = compile_library(env.site / "nvidia/nvjitlink/lib" / name, defining("__nvJitLinkCreate", symbol))
+    add_torch(
+        env, version, compile_library(env.site / "nvidia/cusparse/lib/libsparse.so", calling(symbol), own)
+    )
+    old = compile_library(tmp_path / "cuda" / name, defining("__nvJitLinkCreate"))
+    assert check(env, "libraries").status == "ok"
+    finding = check(env, "libraries", LD_LIBRARY_PATH=str(old.parent))
+    assert finding.status == status
+    if status == "failed":
+        assert f"{symbol}, which {old} lacks" in finding.message
+        assert "out of LD_LIBRARY_PATH" in finding.fix
+
+
 def test_a_truncated_library_is_named(env):
     libc10 = add_torch(env)
     libc10.write_bytes(libc10.read_bytes()[:600])
