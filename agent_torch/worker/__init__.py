@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Mapping
 
 import attrs
@@ -41,6 +42,10 @@ def agents_worker(settings: Settings, environ: Mapping[str, str], *, cpu_only: b
     """The worker with only the devices that an agent would use. ``cpu_only`` is its ``agent.cpu_only``."""
     # The daemon passes --gpus on as variables, which detection reads, and --cpu-only as this value.
     cpu_only = cpu_only or environ.get("CUDA_VISIBLE_DEVICES") == "none"
+    # A daemon with --dynamic-gpus hands out a range such as 0-7, which CUDA would read as GPU 0.
+    if span := re.fullmatch(r"(\d{1,3})-(\d{1,3})", environ.get("CUDA_VISIBLE_DEVICES", "")):
+        indexes = range(int(span[1]), int(span[2]) + 1)
+        environ = {**environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, indexes))}
     worker = worker_for(settings, None, environ, cpu_only=cpu_only)
     if worker.accelerator == "cuda" and settings.cuda_ceiling == (0, 0):
         return worker_for(settings, None, environ, cpu_only=True)

@@ -84,8 +84,7 @@ def _node_numbers(host: Host) -> list[str]:
 def _masks(host: Host, applied_by_source: bool) -> list[str]:
     """The variables that narrow the list, in the order in which they apply."""
     runtime = [] if applied_by_source else ["ROCR_VISIBLE_DEVICES"]
-    # HIP takes an empty one for none.
-    hip = "HIP_VISIBLE_DEVICES" if host.environ.get("HIP_VISIBLE_DEVICES") else "CUDA_VISIBLE_DEVICES"
+    hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in host.environ else "CUDA_VISIBLE_DEVICES"
     return [variable for variable in (*runtime, hip) if variable in host.environ]
 
 

@@ -12,7 +12,7 @@ from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.model.errors import CheckError
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import CPU
-from agent_torch.worker import worker_for
+from agent_torch.worker import agents_worker, worker_for
 from agent_torch.worker.description import worker_from
 from agent_torch.worker.detection import detect, without_accelerator
 from tests.support.tools import find_python
@@ -27,6 +27,12 @@ def gpu_machine(machine, monkeypatch):
     for name, value in machine.environ.items():
         monkeypatch.setenv(name, value)
     return machine
+
+
+def test_an_agents_range_of_gpus_means_all_of_them(machine):
+    machine.nvml("80 80 80 80")
+    worker = agents_worker(Settings(), {**machine.environ, "CUDA_VISIBLE_DEVICES": "1-3"}, cpu_only=False)
+    assert worker.devices == ("8.0",) * 3
 
 
 def test_the_json_is_a_description_of_the_same_worker(gpu_machine, capfd):

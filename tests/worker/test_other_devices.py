@@ -93,7 +93,7 @@ def test_a_malformed_override_is_bad_input_only_where_it_matters(machine):
         ({"HIP_VISIBLE_DEVICES": "3"}, None),
         ({"HIP_VISIBLE_DEVICES": "0,0"}, ("gfx90a",)),
         ({"ROCR_VISIBLE_DEVICES": "1,1"}, ("gfx942",)),
-        ({"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "1"}, ("gfx942",)),
+        ({"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "1"}, None),
         ({"HIP_VISIBLE_DEVICES": "1,0.5"}, ("gfx942",)),
         ({"CUDA_VISIBLE_DEVICES": "0:1"}, None),
     ],
@@ -200,6 +200,12 @@ def test_the_functions_of_one_tpu_chip_count_once(machine):
     for address in ("0000:00:04.0", "0000:00:04.1"):
         machine.pci("1ae0:0076", kind="ff0000", address=address)
     assert machine.find().devices == ("7x",)
+
+
+@pytest.mark.parametrize(("device", "generation"), [("0083", "v8i"), ("007c", "v8t")])
+def test_a_tpu_that_no_runtime_is_known_for_is_a_tpu_all_the_same(machine, device, generation):
+    machine.pci(f"1ae0:{device}", kind="ff0000")
+    assert machine.find().devices == (generation,)
 
 
 def test_a_container_has_a_tpu_only_with_its_device_file(machine):
