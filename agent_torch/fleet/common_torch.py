@@ -80,7 +80,7 @@ def _without_pins(record: Record, kind: Kind, answer: Answer) -> Request | None:
     if not (wanted or is_about_torch(answer)):
         return None
     return Request(
-        wants={name: Want(name=name) for name in {"torch", *wanted}},
+        wants={name: Want(name=name, asked=name) for name in {"torch", *wanted}},
         projects=names,
         lines=list(map(requirement_line, holders)),
     )

@@ -93,7 +93,7 @@ class Tasks:
             yield from (found[task_id] for task_id in page if task_id in found)
 
     def of_project(self, name: str) -> Iterator[ServerTask]:
-        """A project's tasks, the latest first, up to ``MAX_TASKS``."""
+        """A project's tasks that are not archived, the latest first, up to ``MAX_TASKS``."""
         found = self.client.insist(
             "projects.get_all", name=exactly(name), only_fields=["id"], search_hidden=True
         )
@@ -104,7 +104,8 @@ class Tasks:
             )
         for page in range(MAX_TASKS // PAGE_SIZE):
             paging = {"page": page, "page_size": PAGE_SIZE, "order_by": ["-last_update", "id"]}
-            tasks = self._read(self.client.insist("tasks.get_all", project=projects, **paging, **_QUERY))
+            query = {"project": projects, "system_tags": ["-archived"], **paging, **_QUERY}
+            tasks = self._read(self.client.insist("tasks.get_all", **query))
             yield from tasks
             if len(tasks) < PAGE_SIZE:
                 return

@@ -97,6 +97,11 @@ def test_the_newest_on_all_leaves_no_tpu_idle(matrix, origin):
     assert newest == {"torch": "2.9.1", "pins": ["torch==2.9.1"], "warnings": []}
 
 
+def test_the_newest_on_all_names_a_package_that_it_leaves_out(matrix):
+    newest = matrix("--json", fleet="workers: [cpu]", requirements="torch\nflash-attn").json["newest"]
+    assert [warning.partition(":")[0] for warning in newest["warnings"]] == ["flash-attn is left out"]
+
+
 def test_it_says_so_when_no_torch_runs_on_all(matrix):
     result = matrix(fleet="workers: [cpu, mac]", requirements="torch")
     assert result.status == 1 and result.out.endswith("No torch on the index runs on all of them\n")

@@ -149,6 +149,7 @@ def test_an_audit_groups_a_projects_tasks_and_goes_on_after_a_bad_one(mixed, cli
     alike = [mixed.add_task(each, project=project).id for each in (OLD, [OLD])]
     bad, newer = (mixed.add_task(each, project=project).id for each in ("torch==", "torch==2.9.1"))
     mixed.add_task("torch==2.7.1")
+    mixed.call("tasks.edit", task=mixed.add_task(OLD, project=project).id, system_tags=["archived"])
 
     result = cli("matrix", "--project", "team/vision (2)", "--json")
     groups = {frozenset(group["tasks"]): group for group in result.json["groups"]}

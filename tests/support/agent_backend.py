@@ -409,6 +409,8 @@ def _search(documents, request, known_fields=None):
         wanted = set(_listed(request.get(key)))
         if wanted:
             found = [each for each in found if wanted.intersection(_listed(each.get(key)))]
+    excluded = {tag[1:] for tag in _listed(request.get("system_tags")) if tag.startswith("-")}
+    found = [each for each in found if not excluded.intersection(each.get("system_tags") or ())]
     if request.get("name"):
         found = [each for each in found if re.search(request["name"], each["name"])]
     for order in reversed(_listed(request.get("order_by"))):
