@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Iterator, Mapping, Sequence
 
 import attrs
 
+from agent_torch.compat.hardware import why_unfit
+from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.site import Environment, Packages
 from agent_torch.facts.stack import CHOSEN, in_stack
 from agent_torch.model.errors import CheckError
@@ -13,6 +15,7 @@ from agent_torch.model.findings import Code, Finding, Report, abridged
 from agent_torch.model.requires import Need, installed_needs
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import public_version
+from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
 from agent_torch.projects.xla.variables import variables_for
@@ -28,6 +31,16 @@ def touched(plan: Plan, before: Packages, installed: Packages) -> list[str]:
     return list(
         {CHOSEN[name].name: None for name in names if name in picked or installed[name] != before.get(name)}
     )
+
+
+def unfit_torch(torch: Installed | None, worker: Worker) -> Iterator[Finding]:
+    """Warn of a torch that no list has named, and that a task may import all the same."""
+    reason = torch and why_unfit(torch.version, torch.backend, worker, kernels_of(torch))
+    if torch and reason:
+        yield Code.IDLE_ACCELERATOR.warning(
+            f"the installed torch {torch.version} does not fit this worker ({worker}): {reason}\n"
+            "hint: list torch among the requirements, to get a build for this worker"
+        )
 
 
 def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:

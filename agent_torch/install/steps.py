@@ -9,10 +9,12 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Collection, Iterator, Mapping, Sequence
 
+import attrs
+
 from agent_torch.environment.site import Environment, Packages
 from agent_torch.facts.stack import XLA, in_stack
 from agent_torch.install.changes import namesakes
-from agent_torch.install.checks import Checker, broken_pins, touched
+from agent_torch.install.checks import Checker, broken_pins, touched, unfit_torch
 from agent_torch.install.keeping import given_packages, keepable
 from agent_torch.install.old_nightlies import with_installable_nightlies
 from agent_torch.installer import Installer
@@ -85,6 +87,7 @@ class Install(contextlib.ExitStack):
             keep=keepable(environment, given, document.flattened(), self._settings) if keep is None else keep,
             neighbours=neighbours,
         )
+        self._given_torch = given.get("torch")
         self._locker = Locker(planner, self._installer, self.scratch, self._why_not_ours())
         for _ in range(_ROUNDS):
             lock = self._lock()
@@ -138,6 +141,9 @@ class Install(contextlib.ExitStack):
 
     def _lock(self) -> Lock:
         lock = self._locker.lock()
+        if lock.plan.choice is None:
+            plan = lock.plan.with_findings(*unfit_torch(self._given_torch, self._worker))
+            lock = attrs.evolve(lock, plan=plan)
         self._settings.enforce(lock.plan.findings)
         return lock
 

@@ -16,7 +16,7 @@ import attrs
 
 from agent_torch.environment.uv import NoSolution, UvError, uv_program
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.locations import on_index, path_at, relocated
+from agent_torch.inputs.locations import hashes_of_wheel, is_elsewhere, on_index, path_at, relocated
 from agent_torch.inputs.requirements_txt import STEERING_MARK
 from agent_torch.installer import Installer, pip_flags
 from agent_torch.lock.culprits import dependencies, flaw_of, quoted
@@ -147,6 +147,9 @@ class _Verdict:
         return Lock(plan=plan, packages=packages, unresolved=[*unread, *self._solver.set_aside])
 
     def resolves(self, line: Line, pick: Pick | None) -> bool:
+        # An install looks for a file with its hash.
+        if self._settings.mend and hashes_of_wheel(line) and is_elsewhere(line):
+            return False
         if flaw_of(line) or (pick and pick.source is Source.WHEEL):
             return True
         if line.index and not self._is_asked(line.index):

@@ -15,6 +15,7 @@ from clearml_agent.helper.package.pytorch import PytorchRequirement
 
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import in_stack
+from agent_torch.install.checks import unfit_torch
 from agent_torch.install.steps import Install
 from agent_torch.lock.result import Lock
 from agent_torch.model.errors import DriverError, NoBuildError
@@ -80,6 +81,18 @@ class Installation:
             # The agent takes only text, and hands it back to us to be planned.
             text = "".join(f"{line.code}\n" for line in self._project.flattened())
             self._task.agent.package_api.load_requirements({"pip": text})
+        elif not self._has_begun:
+            self._judge_inherited_torch()
+
+    def _judge_inherited_torch(self) -> None:
+        """A task without any list runs on its image's torch."""
+        task, findings = self._task, []
+        with optional("judge the image's torch"):
+            torch = task.installed.get("torch")
+            findings = list(unfit_torch(torch, task.machine)) if torch and torch.inherited else []
+        with explained():
+            for finding in findings:
+                task.report(finding)
 
     def replace(self, manager: Any, section: str | Sequence[str], stock: Rewrite) -> str:
         """Install a list, and return what is left for the agent. ``stock`` is its own rewrite."""

@@ -41,6 +41,11 @@ def test_a_sound_list_passes_as_it_is_and_downloads_nothing(run, index):
     assert index.downloads == []
 
 
+def test_a_gone_wheel_with_a_hash_is_not_refused_as_an_install_may_find_it(run):
+    result = run(f"torch==2.8.0\nacme @ file:///gone/acme-1.0-py3-none-any.whl#sha256={'0' * 64}\n")
+    assert (result.status, "are not asked: acme" in result.err) == (0, True)
+
+
 def test_every_line_that_cannot_install_is_named(run, index):
     index.add("/simple/windows_only-1.0-py3-none-win_amd64.whl")
     index.add("/simple/orphan-1.0-py3-none-any.whl", ["vanished"])
