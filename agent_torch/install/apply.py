@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 import time
+from pathlib import Path
 from typing import Mapping, Sequence
 
 import attrs
@@ -142,12 +143,13 @@ class Applier(contextlib.ExitStack):
         leaving = environment.own({*remove, *coming})
         if not (leaving or staged):
             return
-        self._check_the_way(leaving, staged)
+        foreign = [found for found in leaving if _needs_its_installer(found.info)]
+        self._check_the_way([found for found in leaving if found not in foreign], staged)
 
         self._claim.is_whole = False
-        # Only an installer knows the files of an egg.
-        if eggs := [found.installed.name for found in leaving if found.info.suffix != ".dist-info"]:
-            self._installer.uninstall(eggs)
+        if foreign:
+            self._installer.uninstall([found.installed.name for found in foreign])
+            environment.read()
         environment.remove({*remove, *coming})
         with environment.changing():
             for tree, receipt in staged:
@@ -209,3 +211,8 @@ class Applier(contextlib.ExitStack):
         needs = installed_needs([root for root in roots if not in_stack(root.name)], others, plan.worker)
         picked = {pick.name for pick in plan.picks}
         return [need for need in needs if need.name in NEEDING_TORCH and need.name not in picked]
+
+
+def _needs_its_installer(info: Path) -> bool:
+    """Whether it is an egg, or a seed that virtualenv has linked in. We do not know how to remove those."""
+    return info.suffix != ".dist-info" or (info.is_symlink() and info.with_suffix(".virtualenv").exists())

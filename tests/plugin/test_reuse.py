@@ -142,7 +142,8 @@ def test_a_shared_interpreter_keeps_a_working_torch_that_meets_the_lines(cluster
     python = tmp_path / "shared" / "bin" / "python"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", python.parents[1]], check=True)
     (pip,) = cluster.publish_pip(default_pip(python_release(python))).glob("*.whl")
-    torch = build_wheel(f"torch-2.4.0+cu121-{TAG}.whl", files=torch_files("2.4.0", "cu121"))
+    files = {**torch_files("2.4.0", "cu121"), "torch-2.4.0+cu121.dist-info/INSTALLER": "pip"}
+    torch = build_wheel(f"torch-2.4.0+cu121-{TAG}.whl", files=files)
     for wheel in (pip, BytesIO(torch)):
         zipfile.ZipFile(wheel).extractall(next(python.parents[1].glob("lib/*/site-packages")))
     daemon = cluster.daemon(worker=NEW_GPU, environ={"CLEARML_AGENT_SKIP_PIP_VENV_INSTALL": str(python)})
