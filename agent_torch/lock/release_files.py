@@ -9,10 +9,10 @@ import attrs
 
 from agent_torch.compat.tags import best_or_none
 from agent_torch.facts.stack import in_stack
-from agent_torch.lock.resolver import Pin, Resolver
+from agent_torch.lock.resolver import Pin, Resolver, Row
 from agent_torch.lock.result import Package
 from agent_torch.lock.sources import bare, wheel_of
-from agent_torch.lock.uv_cache import UvCache
+from agent_torch.lock.uv_cache import UvCache, is_fresh, noted_in, renew
 from agent_torch.model.credentials import has_secrets, without_user_info
 from agent_torch.model.errors import uninstallable
 from agent_torch.model.line import Line, requirement_line
@@ -25,7 +25,7 @@ def located(pins: Sequence[Pin], plan: Plan, resolver: Resolver, cache: UvCache)
     """Find the file of each pin."""
     listed = {line.name: line for line in reversed(plan.lines) if line.hashes or line.index or line.options}
     lines = [_pinned(pin, listed.get(pin.name)) for pin in pins]
-    found = {row["name"]: row for row in resolver.locate(map(bare, lines))} if lines else {}
+    found = {row["name"]: row for row in _rows(list(map(bare, lines)), plan, resolver, cache)}
     if signed := [name for name, row in found.items() if any(map(has_secrets, _links(row)))]:
         # Their pages hold the same tokens.
         cache.clean(signed)
@@ -49,6 +49,25 @@ def check_hashes(packages: Sequence[Package], pins: Sequence[Pin], plan: Plan) -
         raise uninstallable(plan.worker, reasons, "if you trust these files, lock the requirements again")
 
 
+def _rows(lines: Sequence[Line], plan: Plan, resolver: Resolver, cache: UvCache) -> list[Row]:
+    """Ask uv for the files. It downloads one whose page has no hash, so that answer is kept for a day."""
+    rows = resolver.locate_offline(lines) if lines else []
+    if rows is not None:
+        return rows
+    indexes = resolver.indexes
+    sources = [plan.worker, indexes.urls, indexes.switches]
+    marks = {line.name: cache.mark_of([*sources, line.code, line.index]) for line in lines}
+    is_down = resolver.is_offline
+    kept = {name: noted_in(mark) for name, mark in marks.items() if is_down or is_fresh(mark)}
+    lacking = [line for line in lines if not kept.get(line.name)]
+    rows = resolver.locate(lacking) if lacking else []
+    for row in rows:
+        # A file on this machine may change at any time.
+        if all(link.startswith("http") and not has_secrets(link) for link in map(_url_of, _files(row))):
+            renew(marks[row["name"]], row)
+    return [*filter(None, kept.values()), *rows]
+
+
 def _must_be_hashed(pins: Sequence[Pin], plan: Plan) -> set[str]:
     """Name the projects for which pip would demand a hash. What only our own build needs is excused."""
     if not plan.request.hash_locked or plan.document.is_closed:
@@ -64,11 +83,11 @@ def _pinned(pin: Pin, listed: Line | None) -> Line:
     return attrs.evolve(line, index=listed.index, location=listed.location) if listed else line
 
 
-def _files(row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _files(row: Row) -> list[Mapping[str, Any]]:
     return [*row.get("wheels", ()), *filter(None, [row.get("sdist")])]
 
 
-def _links(row: Mapping[str, Any]) -> list[str]:
+def _links(row: Row) -> list[str]:
     return [without_user_info(_url_of(file)) for file in _files(row)]
 
 
@@ -80,7 +99,7 @@ def _sha256_of(file: Mapping[str, Any]) -> str:
     return str(file.get("hashes", {}).get("sha256", "")).lower()
 
 
-def _package_in(row: Mapping[str, Any], pin: Line, plan: Plan) -> Package:
+def _package_in(row: Row, pin: Line, plan: Plan) -> Package:
     """Choose among a release's files: the best wheel that the record's hashes allow, or else its sdist."""
     allowed = {digest.lower().partition(":")[2] for digest in pin.values("--hash")}
     files = [file for file in _files(row) if _sha256_of(file) in allowed] or _files(row)

@@ -21,6 +21,10 @@ from agent_torch.model.line import Line, requirement_line
 NO_TORCH = requirement_line("torch", "<0")
 _PROJECT = "agent-torch-list"
 _OFFLINE_SECONDS = 30
+_LOCATING = ("--no-deps", "--format=pylock.toml")
+
+# A package of a pylock.toml.
+Row = Mapping[str, Any]
 
 
 class SourceDown(UvError):
@@ -73,6 +77,11 @@ class Resolver:
         self._answers: dict[object, str | UvError] = {}
 
     @property
+    def is_offline(self) -> bool:
+        """Whether the cache answers because the network has failed."""
+        return self._outage is not None
+
+    @property
     def left_out(self) -> bool:
         """Whether it goes on without a source that has failed."""
         return self.indexes != self._all_indexes
@@ -81,10 +90,14 @@ class Resolver:
         """Pin the lines and all that they need."""
         return _pins_in(self._answer(problem, ("--no-strip-extras", "--annotation-style=line", *flags)))
 
-    def locate(self, lines: Iterable[Line], *flags: str) -> list[Mapping[str, Any]]:
-        """Find the files of each line, as the packages of a pylock.toml."""
-        text = self._answer(Problem(tuple(lines)), ("--no-deps", "--format=pylock.toml", *flags))
-        return list(toml_values(text, "uv's answer").get("packages", ()))
+    def locate(self, lines: Iterable[Line], *flags: str) -> list[Row]:
+        """Find the files of each line."""
+        return _rows_in(self._answer(Problem(tuple(lines)), (*_LOCATING, *flags)))
+
+    def locate_offline(self, lines: Iterable[Line]) -> list[Row] | None:
+        """Find them by the cached pages, if those tell every hash."""
+        answer = self._from_cache(Problem(tuple(lines)), _LOCATING)
+        return None if answer is None else _rows_in(answer)
 
     def finds(self, line: Line, *flags: str) -> Line | None:
         """Pin one line, if an index has a file for it. Without dependencies, uv builds no sdist."""
@@ -196,6 +209,10 @@ class Resolver:
         path = Path(tempfile.mkdtemp(dir=self._scratch), "pyproject.toml")
         path.write_text("\n".join(rows), encoding="utf-8")
         return str(path)
+
+
+def _rows_in(answer: str) -> list[Row]:
+    return list(toml_values(answer, "uv's answer").get("packages", ()))
 
 
 def _pins_in(answer: str) -> list[Pin]:

@@ -106,13 +106,10 @@ class Solver:
             return self._attempt(preferred)
         except NoSolution as error:
             failure = error
-        ways = [
-            functools.partial(self._step_back, plan, preferred, failure),
-            functools.partial(self._attempt, [*needs, *_limits(plan, pins, exact=True)]),
-        ]
-        # Either torch's own dependencies are in the way, or a package needs another part of the stack.
+        ways = [functools.partial(self._step_back, plan, preferred, failure)]
+        # A package may need just the releases that it has chosen.
         if any(needed.name in NEEDING_TORCH for needed in dependencies(failure)):
-            ways.reverse()
+            ways.insert(0, functools.partial(self._attempt, [*needs, *_limits(plan, pins, exact=True)]))
         for way in ways:
             with contextlib.suppress(NoBuildError, NoSolution):
                 return way()

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import time
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Sequence
 
 from agent_torch.downloads.store_folder import Entry
 from agent_torch.environment.uv import UvError, run_uv, unconfigured_environ
 from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.files import write_atomically
 from agent_torch.model.settings import Settings
 
 _FRESH_SECONDS = 24 * 3600
@@ -34,7 +36,7 @@ class UvCache:
                 self.folder = kept if os.access(kept, os.W_OK) else self.folder
 
     def mark_of(self, facts: Sequence[object]) -> Path:
-        """The file whose time tells when the list with these facts was last resolved on the network."""
+        """The file whose time tells when the question with these facts was last put to the network."""
         text = hide_credentials("\n".join(map(str, facts)))
         return self.folder / "agent-torch" / hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
@@ -57,8 +59,15 @@ def is_fresh(mark: Path) -> bool:
         return False
 
 
-def renew(mark: Path) -> None:
+def renew(mark: Path, note: object = None) -> None:
     # Without it, the next install asks the network.
     with contextlib.suppress(OSError):
         mark.parent.mkdir(exist_ok=True)
-        mark.touch()
+        write_atomically(mark, json.dumps(note, default=str).encode())
+
+
+def noted_in(mark: Path) -> Any:
+    try:
+        return json.loads(mark.read_bytes())
+    except (OSError, ValueError):
+        return None

@@ -17,7 +17,6 @@ from agent_torch.environment.uv import UvError
 from agent_torch.installer import Installer, pip_flags
 from agent_torch.lock.indexes import indexes_of
 from agent_torch.net.trust import configured_trust, sharing_trust
-from tests.downloads.server import Files
 from tests.install.environments import WORKERS, Environment, with_each_installer
 from tests.install.test_interruptions import finish
 from tests.support.index import Index
@@ -247,7 +246,6 @@ class TestTheInstallersSettings:
     def test_a_page_without_hashes_costs_no_download_the_second_time(self, uv_env, another, index):
         index.files[f"/flat/{CUBLAS}"] = index.files.pop(f"/simple/{CUBLAS}")
         index.files["/flat/links.html"] = f'<a href="{CUBLAS}">{CUBLAS}</a>'.encode()
-        Files(index)
         text = f"--find-links {index.origin}/flat/links.html\n{TEXT}"
         install(uv_env, text)
         second = another()
