@@ -109,7 +109,7 @@ def compile_later(trees: Iterable[Tree], interpreter: Interpreter) -> None:
     command += [str(path) for tree in lacking for path in (tree.site, tree.bytecode)]
     nowhere = subprocess.DEVNULL
     process = subprocess.Popen(
-        command, stdin=nowhere, stdout=nowhere, stderr=nowhere, cwd=os.sep, start_new_session=True
+        command, stdin=nowhere, stdout=nowhere, stderr=nowhere, cwd=os.sep
     )
     if sys.platform != "win32":
         process.wait()

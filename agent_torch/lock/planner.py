@@ -47,6 +47,7 @@ class Planner:
     neighbours: Sequence[str] = ()
     catalog: Catalog = attrs.Factory(lambda self: Catalog(self.settings), takes_self=True)
     _outages: dict[str, str | None] = attrs.field(factory=dict, init=False)
+    _requires: dict[Wheel, Sequence[str] | None] = attrs.field(factory=dict, init=False)
     _plans: dict[object, Plan] = attrs.field(factory=dict, init=False)
 
     def plan(self, needs: Sequence[Need] = (), *, with_runtime: bool = True) -> Plan:
@@ -83,6 +84,11 @@ class Planner:
 
     def requires(self, wheel: Wheel) -> Sequence[str] | None:
         """Find a wheel's Requires-Dist lines, if they can be had without downloading it."""
+        if wheel not in self._requires:
+            self._requires[wheel] = self._read_requires(wheel)
+        return self._requires[wheel]
+
+    def _read_requires(self, wheel: Wheel) -> Sequence[str] | None:
         present = (self.installed or {}).get(wheel.name)
         if present and present.url and is_same_url(present.url, wheel.url) and not wheel.is_local:
             return present.requires

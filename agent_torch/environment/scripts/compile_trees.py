@@ -58,6 +58,8 @@ def main(arguments: "list[str]") -> None:
         # The task must not find a child that it has not started, nor lose processor time to it.
         if os.fork():
             return
+        # In a session of its own, Linux would give it a fair share however nice it is.
+        os.setpgid(0, 0)
         os.nice(19)
     warnings.simplefilter("ignore")
     for site, target in zip(arguments[::2], arguments[1::2]):
