@@ -28,8 +28,8 @@ FLAGS = {
     "doctor": "--python --config --json",
     "report": f"{LOOKUP} --python",
     "status": "--config --check --json",
-    "matrix": f"{CHOOSING} {TASKS} --fleet --nearest --check --json",
-    "enqueue": f"{LOOKUP} --queue --fleet --check --json",
+    "matrix": f"{CHOOSING} {TASKS} --fleet --nearest --check --no-check --json",
+    "enqueue": f"{LOOKUP} --queue --fleet --check --no-check --json",
     "mirror": f"{CHOOSING} {TASKS} --fleet --dest --dry-run --nearest",
     "table build": "-o --output --index-url --config",
     "table show": "--config --json",
@@ -41,8 +41,8 @@ SETTINGS = (
 SIGNATURES = {
     "resolve": "(requirements, *, worker=None, **settings)",
     "detect": "(python=None)",
-    "matrix": "(requirements=None, *, task=None, fleet='server', check=False, config=None, **settings)",
-    "enqueue": "(task, queues, *, fleet='server', check=False, config=None, **settings)",
+    "matrix": "(requirements=None, *, task=None, fleet='server', check=True, config=None, **settings)",
+    "enqueue": "(task, queues, *, fleet='server', check=True, config=None, **settings)",
 }
 WORDS = {
     Code: "assumed-support cache-unusable check-failed conflict foreign-build idle-accelerator "

@@ -127,7 +127,7 @@ class Store(contextlib.ExitStack):
             cause = f"cannot use the store in {self._folder.root}: {_cause(error)}"
         else:
             return Stored(path, sha256, self._unpack(path)) if sha256 else None
-        self._note(f"{cause}; an installer will fetch {wheel.name}")
+        self._note(f"{cause}; the installer will fetch {wheel.name} itself")
         return None
 
     def _provide(self, wheel: Wheel, path: Path) -> str | None:

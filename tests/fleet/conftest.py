@@ -9,7 +9,7 @@ from agent_torch.fleet.profiles import TAG_PREFIX, own_settings, profile_of
 from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
 from tests.support.agent_server import ApiServer
-from tests.support.releases import publish_fleet_releases
+from tests.support.releases import add_package, publish_fleet_releases
 
 OLD_DRIVER = '{ like: a100, driver: "470.182.03" }'
 
@@ -29,6 +29,7 @@ class Result:
 def origin(index, monkeypatch):
     """An index with three releases, which the settings name."""
     publish_fleet_releases(index)
+    add_package(index, "filelock")
     monkeypatch.setenv("AGENT_TORCH_INDEX_URL", index.url)
     for name, url in index.other_hosts.items():
         monkeypatch.setenv(name, url)
@@ -37,13 +38,18 @@ def origin(index, monkeypatch):
 
 @pytest.fixture
 def cli(origin, tmp_path, monkeypatch, capsys):
-    """Run the command in a folder of its own. ``fleet`` and ``requirements`` become files there."""
+    """Run the command in a folder of its own. ``fleet`` and ``requirements`` become files there.
+
+    Only the stack is judged, which takes no uv, unless the list is to be ``checked``.
+    """
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, fleet=None, requirements=None):
+    def run(*arguments, fleet=None, requirements=None, checked=False):
         for name, text in {"fleet.conf": fleet, "requirements.txt": requirements}.items():
             if text is not None:
                 (tmp_path / name).write_text(text)
+        if arguments[0] in ("matrix", "enqueue") and not checked:
+            arguments += ("--no-check",)
         return Result(main(arguments), *capsys.readouterr())
 
     return run

@@ -53,6 +53,13 @@ def test_a_task_that_all_refuse_stays_a_draft(site, cli):
     assert "large: nothing" in result.err and "torch==2.7.1" in result.err and "--nearest" not in result.err
 
 
+def test_a_task_with_a_line_that_cannot_install_is_not_enqueued(cli, site):
+    task = site.add_task("torch==2.9.1\nplian")
+    result = cli("enqueue", task.id, "--queue", "large", checked=True)
+    assert (result.status, task.status) == (1, "created")
+    assert "plian" in result.err
+
+
 def test_enqueueing_twice_leaves_one_entry(site, cli):
     task = site.add_task(OLD)
     assert [cli("enqueue", task.id, "--queue", "small").status for _ in range(2)] == [0, 0]

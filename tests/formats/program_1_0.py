@@ -57,22 +57,28 @@ class Server(SimpleHTTPRequestHandler):
         pass
 
 
+def write_wheel(path, files):
+    name, version = path.name.split("-")[:2]
+    info = f"{name}-{version}.dist-info"
+    files = {
+        **files,
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name, text in files.items():
+            wheel.writestr(name, text)
+        wheel.writestr(f"{info}/RECORD", "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"]))
+
+
 def publish(*versions):
-    """Tiny builds of torch, in the layout of PyTorch's index."""
+    """Tiny builds of torch, in the layout of PyTorch's index, and timm on the package index."""
+    write_wheel(Path("simple/timm/timm-1.0-py3-none-any.whl"), {})
     links = []
     for version in versions:
-        backend, info = version.partition("+")[2], f"torch-{version}.dist-info"
-        path = Path("whl", backend, f"torch-{version}-py3-none-any.whl")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        files = {
-            "torch/__init__.py": "raise ImportError('no real torch')\n",
-            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n",
-            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        }
-        with zipfile.ZipFile(path, "w") as wheel:
-            for name, text in files.items():
-                wheel.writestr(name, text)
-            wheel.writestr(f"{info}/RECORD", "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"]))
+        path = Path("whl", version.partition("+")[2], f"torch-{version}-py3-none-any.whl")
+        write_wheel(path, {"torch/__init__.py": "raise ImportError('no real torch')\n"})
         digest = hashlib.sha256(path.read_bytes()).hexdigest()
         links.append(f'<a href="/{path.as_posix().replace("+", "%2B")}#sha256={digest}">{path.name}</a><br/>')
     Path("whl/torch").mkdir()
