@@ -108,8 +108,6 @@ def compile_later(trees: Iterable[Tree], interpreter: Interpreter) -> None:
     command = [os.path.realpath(interpreter.executable), "-I", "-S", "-B", str(_COMPILER)]
     command += [str(path) for tree in lacking for path in (tree.site, tree.bytecode)]
     nowhere = subprocess.DEVNULL
-    process = subprocess.Popen(
-        command, stdin=nowhere, stdout=nowhere, stderr=nowhere, cwd=os.sep
-    )
+    process = subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere, cwd=os.sep)
     if sys.platform != "win32":
         process.wait()

@@ -26,6 +26,7 @@ _CONDA_LISTS = (
     r"(# packages in environment at |List of packages in environment: |(# *)?Name +Version +Build\b)",
     r"\S+/(noarch|(linux|osx|win)-\w+)(/[^\s/]+\.(conda|tar\.bz2)(#\S*)?|::[\w.+!-]+)[ \t]*$",
 )
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _CONDA_ROW = re.compile(r"[\w.-]+\s+\w[\w.+!]*\s+([\w.+]+|<pip>)(\s+\S+)?")
 
 
@@ -75,13 +76,15 @@ def read_record(
     selection: Selection | None = None,
 ) -> Record:
     """Read a file's text, in any format. ``selection`` is for projects; the rest is as for a document."""
-    text = text.replace("\ufeff", "").replace("\r\n", "\n")
-    syntax = syntax_of(text)
+    text = _COLOUR.sub("", text).replace("\ufeff", "").replace("\r\n", "\n")
+    # A web page keeps a table's columns with spaces that do not break.
+    spaced = text.replace("\xa0", " ")
+    syntax = syntax_of(spaced)
     if syntax is None:
         return read_requirements_txt(text, origin, folder, skip_steering=skip_steering)
     if syntax is Syntax.TOML:
         return _read_toml(text, origin, folder, selection)
-    text = without_noise(text)
+    text = without_noise(spaced)
     if syntax is Syntax.PIP_TABLE:
         return read_requirements_txt(pip_list.requirements_in_table(text), origin, folder)
     if syntax is Syntax.JSON:
@@ -132,8 +135,11 @@ def _read_json(text: str, origin: str, folder: Path | None) -> Document:
     if table.holds("dependencies", list):
         return read_environment(table, folder)
     rows = table.tables("packages") if table.holds("packages", list) else []
-    if not rows or not all(row.text("name") and row.text("version") for row in rows):
+    if not rows:
         raise InputError(f"{origin} is JSON, but not a list of requirements or packages", FORMATS)
+    for number, row in enumerate(rows, 1):
+        if not re.fullmatch(r"[\w.~-]+ [\w.+!-]+", f"{row.text('name')} {row.text('version')}", re.ASCII):
+            raise InputError(f"{origin}: its package number {number} lacks a valid name or version", FORMATS)
     if "build_string" in rows[0]:
         return read_rows(rows, origin, folder)
     return read_requirements_txt(pip_list.requirements_in_json(rows), origin, folder)

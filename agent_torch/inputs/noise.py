@@ -33,6 +33,7 @@ _WARNING_END = re.compile(r" +(?:warnings\.)?warn\(")
 
 def is_noise(code: str) -> bool:
     """Whether a line, without its comment, is something that tools and terminals print around a list."""
+    code = code.replace("\xa0", " ")
     if leftover := _LEFTOVER.fullmatch(code):
         return not in_stack(leftover[1].lower())
     return bool(_NOISE.match(code) or _WARNING_START.match(code) or _WARNING_END.match(f" {code}"))

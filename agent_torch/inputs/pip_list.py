@@ -30,13 +30,8 @@ def requirements_in_table(text: str) -> str:
 
 
 def requirements_in_json(rows: Sequence[Section]) -> str:
-    lines = []
-    for row in rows:
-        if not row.text("name").startswith(("-", "~")):
-            lines.append(
-                _requirement(row.text("name"), row.text("version"), row.text("editable_project_location"))
-            )
-    return "\n".join(lines)
+    keys = ("name", "version", "editable_project_location")
+    return "\n".join(_requirement(*map(row.text, keys)) for row in rows)
 
 
 def _respelled(text: str) -> str:

@@ -77,6 +77,17 @@ def test_each_list_gives_what_a_clean_freeze_does(form, pasted):
     assert plan.warnings == ()
 
 
+@pytest.mark.parametrize("form", LISTS)
+def test_colours_and_a_web_pages_spaces_change_nothing(form):
+    coloured = "".join(f"\x1b[1m{line}\x1b[0m\n" for line in (BEFORE + LISTS[form]).splitlines())
+    assert code(plan_of(coloured.replace(" ", "\xa0")).text) == code(plan_of(LISTS["freeze"]).text)
+
+
+def test_a_name_in_json_does_not_become_an_option():
+    with pytest.raises(InputError, match="number 1 lacks a valid name"):
+        read_record('[{"name": "--index-url https://other.test/", "version": "1"}]')
+
+
 @pytest.mark.parametrize("tool", [[sys.executable, "-m", "pip"], [find_uv_bin(), "pip"]], ids=["pip", "uv"])
 def test_the_real_tools_table_and_json_agree_with_their_freeze(tool):
     def pins(form):
