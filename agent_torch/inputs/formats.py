@@ -76,7 +76,10 @@ def read_record(
     selection: Selection | None = None,
 ) -> Record:
     """Read a file's text, in any format. ``selection`` is for projects; the rest is as for a document."""
-    text = _COLOUR.sub("", text).replace("\ufeff", "").replace("\r\n", "\n")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n")
+    # Only a terminal's output starts a line so. Elsewhere a comment keeps its bytes.
+    if re.search(r"(?m)^[ \t]*\x1b\[", text):
+        text = _COLOUR.sub("", text)
     # A web page keeps a table's columns with spaces that do not break.
     spaced = text.replace("\xa0", " ")
     syntax = syntax_of(spaced)

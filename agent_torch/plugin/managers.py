@@ -13,8 +13,10 @@ from agent_torch.compat.hardware import why_unfit
 from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.site import interpreter_at
 from agent_torch.facts.stack import FAMILY
+from agent_torch.inputs.locations import is_elsewhere
 from agent_torch.model.entry import Action
 from agent_torch.model.errors import InputError
+from agent_torch.model.files import local_path
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document, Line, Option, option_line
 from agent_torch.plugin.agent_installer import as_text, loose_lines, may_name_torch, read_section
@@ -62,14 +64,18 @@ class CondaDetour:
                 if may_name_torch(loose_lines(text)):
                     raise
                 return "", text
-            if not may_name_torch(document.flattened()):
+            lines = document.flattened()
+            # For a path that is gone, the agent would take whatever has that name.
+            gone = set(filter(is_elsewhere, (line for line in lines if local_path(line.url or ""))))
+            if not (gone or may_name_torch(lines)):
                 return "", text
             plan = pipeline.rewrite(
                 document, self._task.worker(interpreter_at(self._task.python)), self._task.settings
             )
         family, rest = [], []
         for entry in plan.entries:
-            is_untouched = entry.action is Action.KEPT and not (entry.pick or entry.name in FAMILY)
+            is_ours = entry.pick or entry.name in FAMILY or entry.original in gone
+            is_untouched = entry.action is Action.KEPT and not is_ours
             if (
                 entry.original
                 and is_untouched
