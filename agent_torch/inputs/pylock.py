@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Sequence
+from typing import Mapping, Sequence
 from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
@@ -18,6 +18,8 @@ from agent_torch.model.worker import Worker
 
 
 class PyLock(LockFile):
+    """``known_users`` tells what needs each package, where the lock that it was exported from has that."""
+
     def __init__(self, table: Section, folder: Path | None, selection: Selection) -> None:
         super().__init__(table, folder, selection)
         if table.text("lock-version").partition(".")[0] != "1":
@@ -28,12 +30,17 @@ class PyLock(LockFile):
         self._extras = selection.extras_of(table.texts("extras"))
         self.packages = list(self._entries)
         self.python = table.text("requires-python")
+        self.known_users: Mapping[str, Sequence[str]] = {}
         self.platforms = table.texts("environments")
         self.project = next((package for package in self.packages if package.source == "."), None)
 
     def select(self, worker: Worker) -> Selected:
         needed_by: dict[LockedPackage, list[str]] = {}
-        users: dict[str, list[str]] = {}
+        listed = {package.name for package in self.packages}
+        users = {
+            name: [user for user in each if user in listed or user.startswith("-")]
+            for name, each in self.known_users.items()
+        }
         for package, entry in self._entries.items():
             chosen = {"extras": self._extras, "dependency_groups": self._groups}
             if package.source == "." or not marker_holds(entry.text("marker"), worker, self.origin, **chosen):

@@ -74,6 +74,16 @@ class UvLock(LockFile):
         others = (package for package in needed_by if package.source != ".")
         return {package: needed_by[package] for package in others if self._is_a_package(package)}
 
+    def users(self) -> dict[str, list[str]]:
+        """Tell which projects need each package, on any platform and with any extra."""
+        users = collections.defaultdict(list)
+        for package, entry in self._entries.items():
+            user = "-r pyproject.toml" if package.source == "." else package.name
+            for extra in (None, *entry.table("optional-dependencies")):
+                for edge in self._edges_of(package, extra):
+                    users[edge.name].append(user)
+        return users
+
     def _roots(self) -> list[LockedPackage]:
         root = [package for package in self.packages if package.source == "."]
         members = self._manifest.texts("members")

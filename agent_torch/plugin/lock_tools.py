@@ -13,8 +13,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from agent_torch.environment.site import Environment
-from agent_torch.inputs.formats import read_file, read_record
+from agent_torch.inputs.formats import read_file
 from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selection
+from agent_torch.inputs.pylock import PyLock
+from agent_torch.inputs.sections import parse_toml
+from agent_torch.inputs.uv_lock import UvLock
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
 from agent_torch.model.line import Record
@@ -117,13 +120,21 @@ class UvSync(LockTool):
         self._run("lock", *(f"--extra-index-url={url}" for url in self._task.settings.extra_index_url))
 
     def _selected(self) -> Record:
+        lock = read_file(self._folder / self.lock_name, selection=Selection(project=False))
+        flags = uv_selection_flags(self._flags)
+        if not (flags and isinstance(lock, UvLock)):
+            return lock
+        exported = self._exported(flags)
+        exported.known_users = lock.users()
+        return exported
+
+    def _exported(self, selecting: Sequence[str]) -> PyLock:
+        """Ask uv what its flags select."""
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "pylock.toml")
             flags = ["--frozen", "--quiet", "--format=pylock.toml", f"--output-file={path}"]
-            self._run("export", *flags, *uv_selection_flags(self._flags), quietly=True)
-            return read_record(
-                read_text(path), self.lock_name, self._folder, selection=Selection(project=False)
-            )
+            self._run("export", *flags, *selecting, quietly=True)
+            return PyLock(parse_toml(read_text(path), self.lock_name), self._folder, Selection(project=False))
 
     def _sync_without(self, names: Collection[str], *flags: str) -> None:
         # uv takes no flag twice.

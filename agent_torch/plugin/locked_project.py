@@ -13,7 +13,7 @@ from agent_torch.compat.hardware import why_unfit
 from agent_torch.environment.site import interpreter_at
 from agent_torch.facts.dependencies import build_requires
 from agent_torch.facts.releases import nearest_release
-from agent_torch.facts.stack import XLA, library_kind
+from agent_torch.facts.stack import PROJECTS, XLA, library_kind
 from agent_torch.inputs.bindings import with_known_sources
 from agent_torch.inputs.wants import request_from
 from agent_torch.install.steps import Install
@@ -32,6 +32,8 @@ from agent_torch.plan import Plan, summary
 from agent_torch.plugin.lock_tools import LockTool
 from agent_torch.plugin.log import Refusal, TaskError, explained, say
 from agent_torch.plugin.task import Task
+
+_COMPILED = {name for row in PROJECTS if row.kind in ("extension", "framework") for name in row.names}
 
 
 def install_project(tool: LockTool, task: Task) -> Any:
@@ -61,6 +63,8 @@ def _install(tool: LockTool, task: Task) -> Any:
         return _left_to(tool, error)
     with explained():
         reason = _why_unsuitable(document, worker, task.settings)
+        if reason is None:
+            _refuse_what_cannot_work(document, worker, task.settings)
     if reason is None:
         return tool.install()
 
@@ -73,7 +77,7 @@ def _install(tool: LockTool, task: Task) -> Any:
     tool.install_around(
         python, worker, lock.select(worker), ours, lambda: _install_ours(plan, ours, python, task)
     )
-    task.project_python, task.asked = python, document.flattened()
+    task.project_python, task.asked = python, [line for line in document.flattened() if line.installs]
     return None
 
 
@@ -141,12 +145,24 @@ def _lists_libraries(request: Request, version: Version, backend: Backend, worke
     return not libraries or not libraries.isdisjoint(request.projects)
 
 
+def _refuse_what_cannot_work(document: Document, worker: Worker, settings: Settings) -> None:
+    """Refuse a compiled package that the tool would install, and that does not work on this worker."""
+    if not any(line.name in _COMPILED for line in document.lines):
+        return
+    try:
+        pipeline.predict(document, worker, attrs.evolve(settings, strict=False, fail_on=()))
+    except NoBuildError as refusal:
+        # The locked torch runs here, whatever our indexes have.
+        if refusal.causes == ("line",):
+            raise
+
+
 def _plan(document: Document, worker: Worker, task: Task) -> Plan | None:
     """None where no better build is to be had, and the locked one computes on the CPU all the same."""
     try:
-        return pipeline.rewrite(document, worker, task.settings)
+        return pipeline.predict(document, worker, task.settings)
     except NoBuildError as refusal:
-        if task.machine.accelerator != "cpu" or task.settings.backend:
+        if task.machine.accelerator != "cpu" or task.settings.backend or refusal.causes == ("line",):
             raise
         task.report(Code.INDEX_FALLBACK.note(f"keeping the locked build: {refusal.message}"))
         return None

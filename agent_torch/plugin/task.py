@@ -224,7 +224,8 @@ class Task:
     @property
     def _folder(self) -> Path:
         """Where the agent's installer runs: the root of the repository."""
-        return Path(str(self.agent.package_api.cwd or ""))
+        # Poetry's manager has no such folder, and neither has uv's in older agents.
+        return Path(str(getattr(self.agent.package_api, "cwd", None) or ""))
 
     def _has(self, frozen: str) -> bool:
         return canonicalize_name(frozen.partition("==")[0]) in self.installed

@@ -60,7 +60,11 @@ def check_replay(task, index, backend):
     assert not {"nvidia-cublas-cu12", "triton"} & set(task.installed)
     assert "/simple 2.8.0" not in torch_downloads(index)
     assert not [path for path in index.downloads if "nvidia" in path]
-    assert [line.split(" #")[0] for line in task.record] == ["torch==2.8.0", "trainer==1.0"]
+    assert [line.split(" #")[0] for line in task.record] == [
+        f"--extra-index-url {index.pypi_url}",
+        "torch==2.8.0",
+        "trainer==1.0",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -79,12 +83,10 @@ def test_a_uv_project_gets_the_workers_build(cluster, index, tmp_path, worker, b
     check_replay(daemon.run(repository=repository), index, backend)
 
 
-@needs_poetry_2
-@pytest.mark.parametrize(("worker", "backend"), [("cpu", "cpu"), ("mi300x", "rocm6.4")])
-def test_a_poetry_project_gets_the_workers_build(cluster, index, tmp_path, worker, backend):
+def run_with_poetry(cluster, index, tmp_path, worker, project):
     poetry = programs_of("poetry")
     source = f'[tool.poetry]\npackage-mode = false\nsource = [{{name = "local", url = "{index.pypi_url}"}}]\n'
-    repository = locked(tmp_path / "project", index, poetry / "poetry", PROJECT + source)
+    repository = locked(tmp_path / "project", index, poetry / "poetry", project + source)
     # The agent changes the pip of this interpreter, so it must not be a shared one.
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "base"], check=True)
     daemon = cluster.daemon(
@@ -94,7 +96,13 @@ def test_a_poetry_project_gets_the_workers_build(cluster, index, tmp_path, worke
         path=[poetry],
         python_binary=tmp_path / "base" / "bin" / "python",
     )
-    check_replay(daemon.run(repository=repository), index, backend)
+    return daemon.run(repository=repository)
+
+
+@needs_poetry_2
+@pytest.mark.parametrize(("worker", "backend"), [("cpu", "cpu"), ("mi300x", "rocm6.4")])
+def test_a_poetry_project_gets_the_workers_build(cluster, index, tmp_path, worker, backend):
+    check_replay(run_with_poetry(cluster, index, tmp_path, worker, PROJECT), index, backend)
 
 
 def test_a_lock_that_suits_is_left_to_its_tool_and_one_that_cannot_run_is_refused(cluster, index, tmp_path):
@@ -115,6 +123,48 @@ def test_a_uv_project_without_a_lock_and_with_torch_in_an_extra(cluster, index):
     config = f'{UV}\nagent.package_manager.uv_sync_extra_args: ["--extra", "gpu"]'
     daemon = cluster.daemon(worker="cpu", config=config, path=[programs_of("uv")])
     check_replay(daemon.run(repository={"pyproject.toml": project}), index, "cpu")
+
+
+def test_uv_tells_what_its_flags_select_and_a_library_stays_for_its_other_user(cluster, index):
+    index.add("/simple/kernels-1.0-py3-none-any.whl", ["nvidia-cublas-cu12"])
+    extras = 'optional-dependencies = { gpu = ["torch==2.8.0", "kernels"], old = ["torch==2.4.0"] }'
+    conflicts = '[tool.uv]\nconflicts = [[{ extra = "gpu" }, { extra = "old" }]]'
+    project = PROJECT.replace('"torch==2.8.0", "trainer"]', f"]\n{extras}\n{conflicts}")
+    config = f'{UV}\nagent.package_manager.uv_sync_extra_args: ["--all-extras", "--no-extra", "old"]'
+    daemon = cluster.daemon(worker="cpu", config=config, path=[programs_of("uv")])
+    installed = daemon.run(repository={"pyproject.toml": project}).installed
+    assert (installed["torch"], installed["nvidia-cublas-cu12"]) == ("2.8.0+cpu", "12.8.4.1")
+
+
+@needs_poetry_2
+def test_a_torch_that_poetry_locked_without_its_libraries_is_replaced(cluster, index, tmp_path):
+    index.add(f"/simple/torch-2.0.1-{TAG}.whl", [], torch_files("2.0.1", "cu117"))
+    index.add(f"/whl/cu118/torch-2.0.1+cu118-{TAG}.whl", [], torch_files("2.0.1", "cu118"))
+    task = run_with_poetry(cluster, index, tmp_path, "t4", PROJECT.replace("2.8.0", "2.0.1"))
+    assert "locked without the CUDA libraries" in said(task)
+    assert task.installed["torch"] == "2.0.1+cu118"
+
+
+def test_a_locked_package_that_cannot_work_is_refused_beside_a_torch_that_suits(cluster, index, tmp_path):
+    index.add("/simple/flash_attn-2.8.3-py3-none-any.whl")
+    uv = programs_of("uv")
+    repository = locked(tmp_path / "project", index, uv / "uv", PROJECT.replace("trainer", "flash-attn"))
+    # As PyPI files it. Any other wheel may be a fork that serves this GPU.
+    on_pypi = f"/packages/ab/cd/{'e' * 60}/flash_attn"
+    repository["uv.lock"] = repository["uv.lock"].replace("/simple/flash_attn", on_pypi)
+    task = cluster.daemon(worker="t4", config=UV, path=[uv]).run(repository=repository, expect="failed")
+    assert "flash-attn==2.8.3" in said(task)
+    assert torch_downloads(index) == []
+
+
+def test_a_project_that_pip_installs_keeps_its_index_and_its_range_of_pythons(cluster, index):
+    index.add("/team/plain-0.5-py3-none-any.whl")
+    team = f'[[tool.uv.index]]\nname = "team"\nurl = "{index.origin}/team"\nexplicit = true'
+    project = f'{PROJECT.replace("trainer", "plain")}[tool.uv.sources]\nplain = {{ index = "team" }}\n{team}'
+    daemon = cluster.daemon(worker="cpu")
+    assert daemon.run(repository={"pyproject.toml": project}).installed["plain"] == "0.5"
+    for_another = {"pyproject.toml": project.replace(f"=={RELEASE}.*", "<3.8")}
+    assert "is for Python <3.8" in daemon.run(repository=for_another, expect="failed").log
 
 
 def test_a_bare_pyproject_does_not_run_on_the_last_tasks_torch(cluster):
