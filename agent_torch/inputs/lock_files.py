@@ -221,7 +221,9 @@ def _is_public(package: LockedPackage, version: Version) -> bool:
     # A proxy files packages in its own way. Its torch must still give way to the worker's build.
     if package.name in EXTENSIONS:
         return not any(file.place.endswith(".whl") for file in package.files)
-    return in_stack(package.name) and version.local is None
+    # PyPI takes no wheel with this tag, which the builds for a Jetson have.
+    is_a_vendors = any(file.place.endswith("-linux_aarch64.whl") for file in package.files)
+    return in_stack(package.name) and version.local is None and not is_a_vendors
 
 
 def marker_holds(marker: str, worker: Worker, origin: str, **chosen: Collection[str]) -> bool:

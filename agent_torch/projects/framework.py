@@ -176,7 +176,9 @@ class Framework(Project):
         target = f"CUDA {backend.toolkit[0]}" if backend.kind == "cuda" else backend.kind
         lack = f"this version has no variant for {target}"
         has_one_name = len({variant.name for variant in self._variants}) == 1
-        if backend.kind == "cuda" or has_one_name or query.request.hash_locked:
+        # pip would miss it there, as another line's extra may ask for it. A lock file's lines have no extras.
+        is_in_a_hashed_list = query.request.hash_locked and not line.file
+        if backend.kind == "cuda" or has_one_name or is_in_a_hashed_list:
             return _stuck(query, line, lack)
         return self._dropped(query, line, lack)
 

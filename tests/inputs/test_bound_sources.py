@@ -1,5 +1,6 @@
 """Each package comes from the source that its record gives it, though the public index has a namesake."""
 
+import base64
 import hashlib
 import json
 import subprocess
@@ -13,6 +14,7 @@ from agent_torch.cli.main import main
 from agent_torch.environment.distributions import installed_packages
 from agent_torch.environment.uv import uv_program
 from agent_torch.inputs.formats import read_file
+from tests.inputs.samples import uv_package
 from tests.requirements.helpers import code, installs, worker
 from tests.support.index import Index
 from tests.support.releases import add_torch, publish_xla
@@ -305,3 +307,59 @@ def test_a_package_that_cannot_work_is_refused_if_declared_and_dropped_from_a_li
     with pytest.raises(agent_torch.NoBuildError, match="flash-attn"):
         site.resolve(site.project(needs), "t4")
     assert "flash-attn" not in installs(site.resolve(site.write("in.txt", *needs), "t4"))
+
+
+def test_a_locked_framework_without_a_variant_for_the_worker_is_refused(site):
+    cupy = uv_package("cupy-cuda12x", "13.3.0").partition("[[package]]\n")[2]
+    assert "cupy-cuda12x" in installs(site.resolve(site.uv_lock(cupy), "a100"))
+    with pytest.raises(agent_torch.NoBuildError, match=r"cupy-cuda12x.*no variant for cpu"):
+        site.resolve(site.uv_lock(cupy))
+
+
+def test_a_vendors_torch_stays_though_its_index_is_the_locks_main_one(site):
+    path = "/simple/torch-2.8.0-cp310-cp310-linux_aarch64.whl"
+    url = site.team.add(path)
+    root = 'name = "demo"\nversion = "1"\nsource = { virtual = "." }\ndependencies = [{ name = "torch" }]'
+    lock = site.write(
+        "uv.lock",
+        'version = 1\nrequires-python = ">=3.8"',
+        "[[package]]",
+        root,
+        "[[package]]",
+        site.locked(site.team, path),
+    )
+    plan = agent_torch.resolve(lock, worker=worker("cpu", arch="aarch64", python="3.10"))
+    assert installs(plan)["torch"] == f"torch @ {url} --hash=sha256:{digest(site.team, path)}"
+
+
+def test_a_member_has_its_workspaces_sources_and_finds_its_siblings(site):
+    workspace = '[tool.uv.workspace]\nmembers = ["*"]'
+    site.project([], workspace, UV_SOURCE, "two = { workspace = true }", UV_INDEX, "explicit = true")
+    site.write("two/pyproject.toml", '[project]\nname = "two"')
+    member = site.write("one/pyproject.toml", '[project]\nname = "one"\ndependencies = ["two", "acme"]')
+    lines = read_file(member).for_worker(worker("cpu")).lines
+    assert {line.code: line.index for line in lines} == {
+        f"-e {(site.folder / 'two').as_uri()}": "",
+        "acme": site.url,
+    }
+
+
+def test_a_pylock_keeps_the_path_of_a_wheel(site):
+    site.write(f"dist/acme-1.0-{ANY}").write_bytes(site.team.files[f"/team/acme-1.0-{ANY}"])
+    lock = pylock(site)
+    lock.write_text(lock.read_text().replace(f'url = "{site.url}/', 'path = "dist/'))
+    assert site.install(lock) == 0
+    assert (site.has_our_acme, site.team.requests) == (True, [])
+
+
+@pytest.mark.parametrize("name", ["uv's explicit", "uv's first"])
+@pytest.mark.parametrize("password", ["hunter2", "hunter3"])
+def test_an_indexs_password_is_used_and_never_shown(site, capsys, name, password):
+    login = "Basic " + base64.b64encode(b"me:hunter2").decode()
+    site.team.intercept = lambda handler: handler.headers["Authorization"] != login and handler.reply(401)
+    site.url = site.url.replace("://", f"://me:{password}@")
+    project = site.project(["torch==2.8.0", "acme"], *BINDINGS[name])
+    assert (site.install(project) == 0) == site.has_our_acme == (password == "hunter2")
+    main(["resolve", str(project), "--worker", "cpu", "--json"])
+    main(["matrix", str(project), "--fleet", "cpu"])
+    assert "hunter" not in "".join(capsys.readouterr())
