@@ -168,7 +168,7 @@ def use_an_environment(index):
     venv.create("env", symlinks=True)
     python = "--python env/bin/python"
     options = f"{python} --worker gpu.json --backend cpu --index-url {index} --config clearml.conf"
-    assert command(f"install - {options}", 3, given="torch==2.5.1\nabsent") == ""
+    assert command(f"install - {options}", 1, given="torch==2.5.1\nabsent") == ""
     plan = printed(f"install in.txt {options} --nearest --strict --explain", f"{PLAN} variables")
     assert plan["packages"][0]["version"] == "2.5.1+cpu"
     assert list(Path("env").glob("lib/*/site-packages/torch-2.5.1+cpu.dist-info"))
