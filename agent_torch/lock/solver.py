@@ -193,7 +193,7 @@ class Solver:
         stack = Stack(
             asked=[*asked, *chosen],
             setting=list(map(as_constraint, [*asked, *chosen])),
-            excluded=rivals(plan, self.planner.keep),
+            excluded=rivals(plan, {**self.planner.given, **self.planner.keep}),
             probes=[StandIn(name, NEWEST).line(self.scratch) for name in unknown],
         )
         return Solution(
