@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from pathlib import PurePosixPath, PureWindowsPath
 from typing import TYPE_CHECKING, Sequence
+from urllib.parse import quote
 
 if TYPE_CHECKING:
     from agent_torch.inputs.sections import Section
@@ -50,5 +50,5 @@ def _requirement(name: str, version: str, project: str) -> str:
     """An editable project stays bound to its folder: the index may have a stranger's of that name."""
     if not project:
         return f"{name}=={version}"
-    path = PurePosixPath(project) if project.startswith("/") else PureWindowsPath(project)
-    return f"-e {path.as_uri() if path.is_absolute() else project}#egg={name}"
+    path = quote(project.replace("\\", "/").lstrip("/"), safe="/:", errors="replace")
+    return f"-e file:///{path}#egg={name}"
