@@ -223,14 +223,14 @@ class Locker:
     def _confirm_the_indexes(self, plan: Plan, fault: UvError) -> None:
         """Raise InstallError, while nothing has changed, if the task's installer would fail as uv has."""
         if self._installer.uv:
-            raise InstallError(f"the list cannot be resolved: {fault.message}", "mend that, and run again")
+            raise SourceDown(f"the list cannot be resolved: {fault.message}", "mend that, and run again")
         by_name = [
             line for line, pick in self._solver.entries(plan) if line.allowed and not (line.url or pick)
         ]
         lacking = [line for line in by_name if not _is_met(line.need, self._planner.given)]
         probe = next(itertools.chain(lacking, self._needed_by_the_stack(plan)), None)
         if probe and not self._installer_finds(probe):
-            raise InstallError(
+            raise SourceDown(
                 f"the package index fails for pip and for uv: {fault.message}", "run again later"
             )
 

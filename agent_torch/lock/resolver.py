@@ -28,7 +28,7 @@ Row = Mapping[str, Any]
 
 
 class SourceDown(UvError):
-    """Some lines have not resolved without an index that is down."""
+    """A source of the task's installer fails, and some lines have not resolved without it."""
 
 
 class Problem(NamedTuple):

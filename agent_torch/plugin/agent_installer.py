@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import subprocess
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
@@ -117,8 +116,9 @@ class AgentInstaller(Installer):
 
     def respelled(self, line: Line) -> Line:
         """Give a checkout the agent's git login. Nothing is editable, as the next task gets the venv."""
-        options = tuple(option for option in line.options if option.name != "--editable")
-        line = attrs.evolve(line, code=re.sub(r"^(-e|--editable)[=\s]*", "", line.code), options=options)
+        for editable in [option for option in line.options if option.name == "--editable"]:
+            options = tuple(option for option in line.options if option is not editable)
+            line = line.with_part(editable.text, editable.value, options=options)
         if not (line.url and line.url.startswith("git+")):
             return line
         if line.url not in self._logins:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import io
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
@@ -173,6 +174,9 @@ class Hooks:
         def run(*arguments: str, quietly: bool = False) -> Any:
             return call.proceed(args=arguments, kwargs={"cwd": options["cwd"]} if quietly else options)
 
+        if arguments[0] == "sync" and (cache := self.task.config("pip_download_cache.path")):
+            # The agent would name the folder that holds the project, which uv refuses.
+            os.environ.setdefault("UV_CACHE_DIR", os.path.expanduser(str(cache)))
         # Until it has synced, the agent points every uv command at a venv of its own.
         call["self"]._is_sync = True
         kind = UvSync if arguments[0] == "sync" else PoetryInstall

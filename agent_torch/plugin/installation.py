@@ -13,12 +13,14 @@ from clearml_agent.helper.package.base import PackageManager
 from clearml_agent.helper.package.conda_api import CondaAPI
 from clearml_agent.helper.package.pytorch import PytorchRequirement
 
+from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import in_stack
 from agent_torch.install.checks import unfit_torch
 from agent_torch.install.steps import Install
+from agent_torch.lock.resolver import SourceDown
 from agent_torch.lock.result import Lock
-from agent_torch.model.errors import DriverError, NoBuildError
+from agent_torch.model.errors import DriverError, InputError, NoBuildError, foreseen
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document, Line
 from agent_torch.model.worker import Worker
@@ -30,10 +32,11 @@ from agent_torch.plugin.agent_installer import (
     may_name_torch,
     read_section,
 )
-from agent_torch.plugin.log import Refusal, TaskError, explained, hiding_credentials, optional, say
+from agent_torch.plugin.log import Refusal, TaskError, described, explained, hiding_credentials, optional, say
 from agent_torch.plugin.managers import CondaDetour, review_lock_file
 from agent_torch.plugin.ownership import agent_can_install, agent_would_lose, may_change
 from agent_torch.plugin.project_file import requirements_of_project
+from agent_torch.plugin.record import with_logins
 from agent_torch.plugin.task import Task
 from agent_torch.worker import worker_for
 
@@ -114,7 +117,7 @@ class Installation:
         with contextlib.ExitStack() as stack:
             try:
                 with explained():
-                    document = self._project or read_section(text, self._folder)
+                    document = self._project or read_section(self._with_logins(text), self._folder)
                     lines = document.flattened()
                     install = stack.enter_context(self._begin(lines, stock))
                     with self._blaming_the_driver():
@@ -127,11 +130,21 @@ class Installation:
             with explained():
                 return self._carry_out(install, lock, lines)
 
+    def _with_logins(self, text: str) -> str:
+        """Give a recorded list's sources the logins that they have in the list that it was made from."""
+        if not self._task.sections.get("pip"):
+            return text
+        first = as_text(self._task.sections.get("org_pip")) or text_if_any(self._folder / "requirements.txt")
+        return with_logins(text, loose_lines(first))
+
     def _go_on_after(self, failure: TaskError, lines: Sequence[Line]) -> None:
         """Leave a list that could not be locked to the agent, or raise the failure if that is not safe."""
-        if failure.refusal or may_name_torch(lines) or agent_would_lose(lines, self._task.settings):
+        error = failure.error
+        # Any other error of ours is about torch, or would meet the agent too.
+        is_avoidable = isinstance(error, (InputError, SourceDown)) or not foreseen(error)
+        if not is_avoidable or may_name_torch(lines) or agent_would_lose(lines, self._task.settings):
             raise failure
-        message = f"a torch that a package pulls in will be PyPI's own: {failure.cause}"
+        message = f"a torch that a package pulls in will be PyPI's own: {described(error)}"
         with explained():
             self._task.report(Code.CHECK_FAILED.warning(message))
         self._task.may_be_cached = False

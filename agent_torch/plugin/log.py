@@ -65,9 +65,12 @@ def _flush() -> None:
 class TaskError(Exception):
     """The agent prints this and fails the task. ``refusal`` is its error, if other workers may differ."""
 
-    def __init__(self, cause: str, refusal: AgentTorchError | None = None) -> None:
-        super().__init__("\n" + prefixed(f"error: {cause}"))
-        self.cause, self.refusal = cause, refusal
+    def __init__(self, error: Exception) -> None:
+        super().__init__("\n" + prefixed(f"error: {described(error)}"))
+        self.error = error
+        self.refusal: AgentTorchError | None = None
+        if isinstance(error, (NoBuildError, CheckError)):
+            self.refusal = error
 
 
 class Refusal(BaseException):
@@ -82,8 +85,7 @@ def explained() -> Iterator[None]:
     except TaskError:
         raise
     except Exception as error:  # noqa: BLE001 (a bug too must fail the task, and say whose it is)
-        refusal = error if isinstance(error, (NoBuildError, CheckError)) else None
-        raise TaskError(described(error), refusal) from None
+        raise TaskError(error) from None
 
 
 @contextlib.contextmanager

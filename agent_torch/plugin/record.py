@@ -20,7 +20,7 @@ from agent_torch.facts.stack import (
 )
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, path_at, relocated
-from agent_torch.model.credentials import without_secrets
+from agent_torch.model.credentials import has_secrets, without_secrets
 from agent_torch.model.files import local_path
 from agent_torch.model.line import SOURCE_OPTIONS, Line, Option
 from agent_torch.model.requires import Need, needs_from, read_needs
@@ -71,6 +71,17 @@ def sources(asked: Sequence[Line], settings: Settings, root: Path) -> list[str]:
     # Each worker finds the stack's builds by itself.
     own = [option for option in own if not _serves_the_stack(option.value, settings)]
     return list(dict.fromkeys(f"{option.name} {_portable_place(option, root)}".strip() for option in own))
+
+
+def with_logins(text: str, first: Sequence[Line]) -> str:
+    """Undo what ``sources`` has taken out of a record's options. ``first`` is the list that it came from."""
+    options = [option for line in first if line.is_options for option in line.options]
+    whole = {
+        f"{option.name} {without_secrets(option.value)}": f"{option.name} {option.value}"
+        for option in options
+        if option.name in SOURCE_OPTIONS and has_secrets(option.value)
+    }
+    return "\n".join(whole.get(row, row) for row in text.split("\n"))
 
 
 def _serves_the_stack(url: str, settings: Settings) -> bool:

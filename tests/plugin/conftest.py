@@ -1,3 +1,4 @@
+import base64
 import shutil
 import subprocess
 from typing import NamedTuple
@@ -68,6 +69,21 @@ def distributions(tmp_path_factory):
     ]
     subprocess.run([*build, folder / "source"], env=tools.REGISTRY_ENVIRON, check=True)
     return folder / "dist"
+
+
+def demand_login(index, folder):
+    """Have the index refuse this folder to anyone but ``with_login``."""
+    login = "Basic " + base64.b64encode(b"reader:hunter2").decode()
+
+    def guard(handler):
+        is_stranger = handler.path.startswith(folder) and handler.headers.get("Authorization") != login
+        return is_stranger and handler.reply(401)
+
+    index.intercept = guard
+
+
+def with_login(url):
+    return url.replace("://", "://reader:hunter2@")
 
 
 def said(task):

@@ -62,7 +62,7 @@ def test_a_cpp_extension_is_compiled_against_the_real_torch_once(cluster, index,
 
     # Another daemon has neither the first one's venv nor its venv cache.
     second = cluster.daemon(**options, environ={"MAX_JOBS": "1"}).run(text, program)
-    assert "reusing answer-1.0-cp312-cp312-linux" in said(second)
+    assert "reusing answer 1.0, which was built for" in said(second)
     assert "building answer" not in said(second)
     assert "answer==1.0" in first.record
     assert "answer==1.0" in second.record

@@ -1,11 +1,10 @@
 """What an operator has told pip and the agent holds for the lists that we install."""
 
-import base64
 import json
 
 import pytest
 
-from tests.plugin.conftest import OLD_GPU, pins, said
+from tests.plugin.conftest import OLD_GPU, demand_login, pins, said, with_login
 from tests.support.releases import publish_releases, torch_downloads
 from tests.support.sources import Project
 from tests.support.tools import find_python
@@ -14,19 +13,13 @@ pytestmark = pytest.mark.slow
 
 
 def test_pips_file_gives_the_index_its_login_a_dead_extra_index_and_constraints(cluster, index, tmp_path):
-    login = "Basic " + base64.b64encode(b"reader:hunter2").decode()
-
-    def guard(handler):
-        if handler.path.startswith("/dead"):
-            return handler.reply(503)
-        is_stranger = handler.path.startswith("/simple") and handler.headers.get("Authorization") != login
-        return is_stranger and handler.reply(401)
-
-    index.intercept = guard
+    demand_login(index, "/simple")
+    guard = index.intercept
+    index.intercept = lambda handler: handler.reply(503) if "/dead" in handler.path else guard(handler)
     index.add("/simple/plain-2.0-py3-none-any.whl")
     (tmp_path / "limits.txt").write_text("torch<2.5\nplain<2\n")
     (tmp_path / "pip.conf").write_text(
-        f"[global]\nindex-url = {index.pypi_url.replace('://', '://reader:hunter2@')}\nretries = 0\n"
+        f"[global]\nindex-url = {with_login(index.pypi_url)}\nretries = 0\n"
         f"extra-index-url = {index.origin}/dead\nconstraint = {tmp_path / 'limits.txt'}\n"
     )
     environ = {"PIP_CONFIG_FILE": str(tmp_path / "pip.conf"), "PIP_INDEX_URL": None, "UV_DEFAULT_INDEX": None}

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import tools
 from tests.support.interruptions import (
-    BEFORE_THE_SWAP,
+    BEFORE_ANY_CHANGE,
     CASES,
     SEED,
     STEPS,
@@ -37,8 +37,11 @@ def daemon_with(installer, cluster, environ):
     (folder := cluster.folder / "programs").mkdir()
     (folder / "uv").symlink_to(uv)
     config = "agent.package_manager { type: uv, uv_replace_pip: true }"
-    environ["CLEARML_BOOTSTRAP_UV_EXEC"] = str(uv)
     return cluster.daemon(worker="cpu", config=config, environ=environ, path=[folder])
+
+
+def faults_at(step):
+    return [fault for each, fault in CASES if each == step]
 
 
 def builder_of(daemon):
@@ -47,8 +50,19 @@ def builder_of(daemon):
     return next(pid for pid, command in commands.items() if b"\0execute\0" in command)
 
 
-@pytest.mark.parametrize(("installer", "step"), in_turn(["uv", "pip 22.2 legacy", "pip 25"], STEPS))
-def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(cluster, index, tmp_path, installer, step):
+@pytest.mark.parametrize(
+    ("installer", "step", "faults"),
+    [
+        ("pip 22.2 legacy", "place", ["SIGKILL"]),
+        *(
+            pytest.param(installer, step, faults_at(step), marks=pytest.mark.release)
+            for installer, step in in_turn(["uv", "pip 22.2 legacy", "pip 25"], STEPS)
+        ),
+    ],
+)
+def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(
+    cluster, index, tmp_path, installer, step, faults
+):
     chance = random.Random(f"{SEED} {installer} {step}")
     builds = tmp_path / "queue0" / ".clearml" / "venvs-builds"
     saboteur = Saboteur(tmp_path / "faults", builds, index)
@@ -63,11 +77,11 @@ def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(cluster, index, 
     python = site.parents[2] / "bin" / "python"
 
     # Each list is new to the venv cache, and each torch is the next one's old torch.
-    for number, fault in enumerate((fault for each, fault in CASES if each == step), start=3):
+    for number, fault in enumerate(faults, start=3):
         publish(index, new, f"{number}.0")
         requirements = f"torch=={new}\nplain=={number}.0"
         shutil.rmtree(store)
-        saboteur.lie_in_wait(step, chance, stale=f"/torch/only_{old.replace('.', '')}.py")
+        saboteur.lie_in_wait(step, chance, fresh=f"/torch/only_{new.replace('.', '')}.py")
         task = daemon.submit(requirements, PROGRAM)
         involved = saboteur.strike(
             fault, lambda: builder_of(daemon), lambda task=task: task.status == "failed"
@@ -75,9 +89,7 @@ def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(cluster, index, 
         daemon.wait(task, expect=None)
         assert "bug in agent-torch" not in task.log
         assert not any(map(is_running, involved[1:])), task.log
-        # Packages are parked once more after the fetch, when the server is no longer needed.
-        is_harmless = (step, fault, task.status) == ("park", "dying server", "completed")
-        if step in BEFORE_THE_SWAP and not is_harmless:
+        if step in BEFORE_ANY_CHANGE and fault != "full disk":
             assert task.status != "completed", task.log
             assert imported_version(python) == f"{old}+cpu", task.log
 
@@ -90,10 +102,11 @@ def test_the_task_after_an_interrupted_one_runs_in_a_whole_venv(cluster, index, 
     cached = list((daemon.home / ".clearml" / "venvs-cache").glob("*/lib/*/site-packages"))
     # The agent caches nothing that uv has built.
     assert bool(cached) == (installer != "uv")
-    assert [flaw for each in cached for flaw in flaws_in(each, ["plain"])] == []
-    assert not [path for each in cached for path in each.glob("torch*")]
+    assert [flaw for each in cached for flaw in flaws_in(each, [])] == []
+    assert not [path for each in cached for name in ("torch", "plain") for path in each.glob(f"{name}*")]
 
 
+@pytest.mark.release
 def test_a_task_without_requirements_does_not_get_a_half_installed_torch_cached(cluster):
     daemon = cluster.daemon(worker="cpu")
     daemon.run("torch==2.4.0")

@@ -17,9 +17,7 @@ def programs_of(package):
 def test_uv_installs_the_chosen_builds_listed_or_not(cluster, index, version):
     config = "agent.package_manager { type: uv, uv_replace_pip: true }"
     uv = programs_of("uv")
-    # Without this variable, agent 3.0 finds uv only for the first task in a venv.
-    environ = {"CLEARML_BOOTSTRAP_UV_EXEC": str(uv / "uv")}
-    daemon = cluster.daemon(worker=OLD_GPU, config=config, environ=environ, path=[uv], version=version)
+    daemon = cluster.daemon(worker=OLD_GPU, config=config, path=[uv], version=version)
     steered = daemon.run("trainer")
     assert "pip" not in steered.installed
     assert steered.installed["torch"] == "2.6.0+cu118"
@@ -27,6 +25,16 @@ def test_uv_installs_the_chosen_builds_listed_or_not(cluster, index, version):
     assert (listed.installed["torch"], listed.installed["torchvision"]) == ("2.4.0+cu118", "0.19.0+cu118")
     assert pins(listed) == ["filelock==3.0", "torch==2.4.0", "torchvision==0.19.0", "trainer==1.0"]
     assert set(torch_downloads(index)) == {"/whl/cu118 2.6.0+cu118", "/whl/cu118 2.4.0+cu118"}
+
+
+@pytest.mark.release
+def test_a_uv_project_runs_with_uvs_cache_switched_on(cluster):
+    project = '[project]\nname = "own"\nversion = "1"\ndependencies = ["plain"]\n'
+    config = "agent.package_manager.type: uv"
+    daemon = cluster.daemon(
+        worker="cpu", config=config, environ={"UV_NO_CACHE": None}, path=[programs_of("uv")]
+    )
+    assert "plain" in daemon.run(repository={"pyproject.toml": project}).installed
 
 
 @pytest.mark.release

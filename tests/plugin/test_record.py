@@ -4,7 +4,7 @@ from packaging.version import Version
 from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
-from agent_torch.plugin.record import portable, sources
+from agent_torch.plugin.record import portable, sources, with_logins
 
 MIRROR = "https://mirror.test/whl"
 WHEEL = "torch-2.4.0%2Bcu124-cp311-cp311-linux_x86_64.whl"
@@ -146,3 +146,10 @@ def test_beside_its_own_main_index_a_task_records_nothing_that_an_earlier_one_ha
     packages = [package("acme", "1", "six"), package("six", "1"), package("leftover", "1")]
     assert record("-i https://own.test/simple\nacme", *packages) == ["acme==1", "six==1"]
     assert record("acme", *packages) == ["acme==1", "six==1", "leftover==1"]
+
+
+def test_a_clone_gets_its_first_lists_login_for_the_very_same_address():
+    first = read_document("-i https://me:pw@own.test/simple\nacme").flattened()
+    others = "--find-links https://own.test/wheels\nacme==1\n"
+    text = with_logins(f"--index-url https://own.test/simple\n{others}", first)
+    assert text == f"--index-url https://me:pw@own.test/simple\n{others}"

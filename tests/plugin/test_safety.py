@@ -1,12 +1,11 @@
 """What goes wrong is loud, spares the tasks that it need not touch, and shows no password."""
 
-import base64
 import json
 import shutil
 
 import pytest
 
-from tests.plugin.conftest import OLD_GPU, said
+from tests.plugin.conftest import OLD_GPU, demand_login, said, with_login
 from tests.support.agent import agent_environment
 from tests.support.releases import publish_releases, serve_stock_pages, torch_downloads
 from tests.support.tools import find_python
@@ -31,6 +30,19 @@ def test_a_bug_of_ours_fails_a_task_that_lists_torch_and_spares_the_others(clust
     assert "ZeroDivisionError" in said(failed)
     assert torch_downloads(index) == []
     assert "warning: a torch that a package pulls in will be PyPI's own" in said(daemon.run("plain"))
+
+
+@pytest.mark.release
+def test_an_outage_spares_a_task_that_needs_nothing_new_and_gives_no_task_a_wrong_torch(cluster, index):
+    daemon = cluster.daemon(worker=OLD_GPU, environ={"PIP_RETRIES": "0"})
+    daemon.run("plain")
+    shutil.rmtree(daemon.home / ".cache" / "agent-torch")
+    index.intercept = lambda handler: handler.reply(503)
+    assert "warning: a torch that a package pulls in" in said(daemon.run("plain>=1"))
+
+    index.intercept = lambda handler: handler.path.startswith("/whl") and handler.reply(503)
+    assert "error: " in said(daemon.run("trainer", expect="failed"))
+    assert not [download for download in torch_downloads(index) if download.startswith("/simple")]
 
 
 def test_a_broken_driver_fails_only_the_tasks_that_need_torch(cluster, index, tmp_path):
@@ -90,14 +102,8 @@ def test_a_template_that_only_the_agent_understands_leaves_torch_to_it(cluster, 
 def test_a_mirrors_password_reaches_no_log_record_or_cache(cluster, index):
     """On Python 3.8, whose pip quotes the URL of a requirement whole."""
     publish_releases(index, "cp38")
-    login = "Basic " + base64.b64encode(b"reader:hunter2").decode()
-
-    def demand_login(handler):
-        is_stranger = handler.path.startswith("/whl") and handler.headers.get("Authorization") != login
-        return is_stranger and handler.reply(401)
-
-    index.intercept = demand_login
-    settings = {"index_url": index.url.replace("://", "://reader:hunter2@")}
+    demand_login(index, "/whl")
+    settings = {"index_url": with_login(index.url)}
     daemon = cluster.daemon(worker=OLD_GPU, settings=settings, python=find_python("3.8"))
     tasks = [
         daemon.run("torch==2.1.0\nno-such-package", expect="failed"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plugin.conftest import pins, said
+from tests.plugin.conftest import demand_login, pins, said, with_login
 from tests.support import tools
 from tests.support.sources import Project
 
@@ -19,16 +19,20 @@ def publish_acme(index, folder, origin, version="1.0"):
 def test_a_lists_index_supplies_its_package_to_the_task_and_its_clone_and_to_no_other(cluster, index):
     publish_acme(index, "/simple", "public")
     publish_acme(index, "/private", "private")
+    demand_login(index, "/private")
     daemon = cluster.daemon(worker="cpu")
     assert "acme is public" in daemon.run("acme==1.0\nplain", PRINT).log
 
-    option = f"--index-url {index.origin}/private"
-    own = daemon.run(program=PRINT, repository={"requirements.txt": f"{option}\nacme==1.0\n"})
+    url = f"{index.origin}/private"
+    repository = {"requirements.txt": f"-i {with_login(url)}\nacme==1.0\n"}
+    own = daemon.run(program=PRINT, repository=repository)
     assert "acme is private" in own.log
-    assert pins(own) == [option, "acme==1.0"]
+    assert pins(own) == [f"--index-url {url}", "acme==1.0"]
 
     assert "acme is public" in daemon.run("acme==1.0", PRINT).log
-    assert "acme is private" in daemon.run(own.record, PRINT).log
+    clone = daemon.run(own.record, PRINT, repository=repository)
+    assert "acme is private" in clone.log
+    assert "hunter2" not in own.log + clone.log + "".join(clone.record)
 
 
 @pytest.mark.release

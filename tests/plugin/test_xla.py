@@ -28,13 +28,11 @@ def test_a_tpu_task_gets_the_runtime_and_its_variables_and_records_neither(clust
 
 
 @pytest.mark.release
-def test_a_task_runs_without_an_unasked_runtime_that_cannot_be_installed_and_is_not_cached(cluster, index):
+def test_a_task_is_refused_until_the_index_has_its_tpus_runtime(cluster, index):
     daemon = cluster.daemon(worker="tpu-v5e")
     text = "torch==2.8.0"
-    without = daemon.run(text)
-    assert "warning: torch gets no TPU runtime" in said(without)
-    assert not {"torch-xla", "libtpu"} & set(without.installed)
-    assert "PJRT_DEVICE" not in without.environ
+    assert "set xla: off" in daemon.run(text, expect="failed").status_message
+    assert index.downloads == []
 
     publish_xla(index)
     assert daemon.run(text).environ["PJRT_DEVICE"] == "TPU"
