@@ -137,7 +137,18 @@ class Builder:
         source = (self.package.source, (line.url or "").partition("#")[2], line.values("--config-settings"))
         system = (worker.os, worker.arch, worker.glibc, worker.macos, worker.python_name)
         torch = (self._torch.version.public, str(self._toolchain.backend))
-        return _digest(source, torch, system, self._toolchain.variables(self._recipe))
+        return _digest(source, torch, system, self._toolchain.variables(self._recipe), bool(self._doubt))
+
+    @functools.cached_property
+    def _doubt(self) -> CompilerError | None:
+        """The lack of a GPU compiler, for a source that may or may not want one."""
+        if self.package.name in recipes() or not (self.package.source and self._toolchain.vendor):
+            return None
+        try:
+            self._toolchain.gpu_compiler(self.package, self._recipe)
+        except CompilerError as error:
+            return error
+        return None
 
     @property
     def _target(self) -> str:
@@ -201,6 +212,10 @@ class Builder:
             self.report(Code.IDLE_ACCELERATOR.warning(message))
             # The recipe's variables would demand the GPU code.
             compilers, recipe = {}, recipe._replace(variables={})
+        elif self._doubt:
+            self.report(
+                Code.LINE_UNCHECKED.note(f"any GPU code of {self.package} is left out: {self._doubt}")
+            )
         variables = {**self._toolchain.variables(recipe, jobs_for(recipe.gb_per_job)), **compilers}
         self.report(f"building {self.package} for {self._target}, with MAX_JOBS={variables.get('MAX_JOBS')}")
         try:

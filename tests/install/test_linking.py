@@ -176,6 +176,7 @@ def test_a_damaged_copy_in_the_store_does_not_reach_the_next_environment(
 
 def test_the_store_may_be_deleted_under_an_environment(uv_env, store):
     install(uv_env)
+    await_bytecode(store)
     shutil.rmtree(store)
     assert imported_version(uv_env.python) == "2.8.0+cu126"
     assert "(installed already)" in install(uv_env)
@@ -201,8 +202,9 @@ def test_uv_link_mode_copy_keeps_each_environment_apart(uv_env, monkeypatch):
 
 def test_the_wheels_of_the_first_release_are_unpacked_where_they_lie(uv_env, another, store, index):
     install(uv_env)
+    await_bytecode(store)
     for path in [*store.glob("*/verified"), *store.glob("*/unpacked-*")]:
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     second = another()
     install(second)
     assert stack_downloads(index) == [] and is_from_the_store(second, "torch")
@@ -376,6 +378,7 @@ def test_an_unpacked_stack_that_nobody_uses_is_evicted_whole(uv_env, another, st
     (uv_env.folder / "r.txt").write_text(TEXT)
     command = [sys.executable, "-m", "agent_torch", "install", uv_env.folder / "r.txt", "--worker=a100"]
     subprocess.run([*command, "--python", uv_env.python, "--index-url", index.url], check=True)
+    await_bytecode(store)
     for path in store.rglob("*"):
         os.utime(path, (0, 0))
     size = sum(path.stat().st_size for path in store.rglob("*") if path.is_file())

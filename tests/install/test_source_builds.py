@@ -227,6 +227,16 @@ def test_a_build_that_may_do_without_nvcc_gets_a_warning_and_is_not_kept(uv_env,
     assert len(ext.builds) == 2
 
 
+def test_an_unknown_sdist_that_was_built_without_nvcc_is_built_again_with_it(uv_env, tmp_path, monkeypatch):
+    ext = Project(tmp_path)
+    ext.publish(uv_env.index)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "gone"))
+    assert "any GPU code of ext is left out" in uv_env.install("ext\ntorch==2.8.0\n", worker="gpu")
+    monkeypatch.setenv("CUDA_HOME", str(cuda(tmp_path / "cuda", "12.6")))
+    uv_env.install("ext\ntorch==2.8.0\n", worker="gpu")
+    assert len(ext.builds) == 2
+
+
 @pytest.mark.parametrize(("name", "switch"), [("detectron2", "FORCE_CUDA"), ("apex", "APEX_CUDA_EXT")])
 def test_a_known_package_that_works_without_gpu_code_needs_no_nvcc(
     uv_env, tmp_path, monkeypatch, name, switch
