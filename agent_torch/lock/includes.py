@@ -7,6 +7,7 @@ from urllib.parse import urljoin
 
 import attrs
 
+from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.requirements_txt import MAX_INCLUDE_DEPTH, read_requirements_txt
 from agent_torch.lock.indexes import Indexes, expanded
 from agent_torch.model.credentials import hide_credentials, without_user_info
@@ -42,10 +43,8 @@ class Includes:
     settings: Settings
 
     def completed(self, document: Document) -> Document:
-        """Read the rest of the list."""
+        """Read the rest of the list, and fill in the variables of its versions."""
         unread = [line for line in document.flattened() if _is_include(line)]
-        if not unread:
-            return document
         starts = tuple(f"{line.location}: " for line in unread)
         findings = [
             finding
@@ -72,7 +71,7 @@ class Includes:
             if _is_include(line) and line not in includes:
                 url = self._url_of(line, address)
                 includes[line] = self._read(url, not line.values("--requirement"), depth + 1)
-        return attrs.evolve(document, includes=includes)
+        return attrs.evolve(document, lines=tuple(map(_with_versions, document.lines)), includes=includes)
 
     def _url_of(self, line: Line, address: str) -> str:
         target = expanded(line.values(*_INCLUDES)[0])
@@ -113,6 +112,13 @@ def with_constraints(document: Document, lines: Sequence[Line]) -> Document:
     include = Line(text="# the installer's own limits", options=(Option("--constraint", ""),))
     includes = {**document.includes, include: as_constraints(lines)}
     return attrs.evolve(document, lines=(*document.lines, include), includes=includes)
+
+
+def _with_versions(line: Line) -> Line:
+    """Fill in ``torch==${VERSION}``. The variables of a URL may be secrets, and stay until it is used."""
+    if line.url or "${" not in line.versions:
+        return line
+    return parse_line(expanded(line.code), line)
 
 
 def _is_include(line: Line) -> bool:

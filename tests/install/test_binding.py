@@ -21,6 +21,12 @@ def test_a_pin_in_an_include_binds_torch(uv_env, index, monkeypatch, include):
     assert uv_env.versions == {"torch": "2.4.0+cpu"}
 
 
+def test_a_version_in_a_variable_gets_the_workers_build(uv_env, monkeypatch):
+    monkeypatch.setenv("RELEASE", "2.4.0")
+    uv_env.install("torch==${RELEASE}\n", "--strict")
+    assert uv_env.versions == {"torch": "2.4.0+cpu"}
+
+
 def test_an_include_that_is_gone_changes_nothing(uv_env, index):
     assert "/files/pins.txt" in uv_env.install(f"-r {index.origin}/files/pins.txt\ntorch\n", status=3)
     assert uv_env.versions == {}
