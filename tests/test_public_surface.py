@@ -50,7 +50,7 @@ WORDS = {
     "source-build version-moved",
     Level: "warning note",
     Cause: "accelerator platform python glibc macos driver kernels unknown companion xla setting missing "
-    "yanked preference",
+    "preference",
     Source: "wheel pypi page own installed build",
     Verdict: "runs degraded unknown refused",
 }

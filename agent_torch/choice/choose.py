@@ -64,6 +64,19 @@ def _from_the_table(query: Query, rejected: list[Rejection]) -> Choice | None:
     return search(widened, rejected) if widened.from_table != query.from_table else None
 
 
+def _yanked_pin(query: Query, rejected: list[Rejection]) -> Choice | None:
+    """Take a withdrawn wheel for an exact pin that nothing else meets, as PEP 592 allows."""
+    yanked = query.finder.yanked()
+    if not (query.request.torch.pin and yanked):
+        return None
+    choice = search(attrs.evolve(query, takes_yanked=True), rejected)
+    if choice is None:
+        return None
+    taken = [pick for pick in choice.picks if pick.wheel in yanked]
+    warnings = [Code.INDEX_FALLBACK.warning(f"the index has withdrawn (yanked) {pick}") for pick in taken]
+    return choice.with_findings(*warnings)
+
+
 def _newer_than_the_index(query: Query, rejected: list[Rejection]) -> Choice | None:
     """Take PyPI's build of a pinned release of which no source knows better."""
     version = query.request.torch.version
@@ -154,6 +167,7 @@ _STRATEGIES: tuple[Strategy, ...] = (
     _doubtful,
     _allowed_nightly,
     _range_beyond_the_index,
+    _yanked_pin,
 )
 
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Sequence
 
 import attrs
 from packaging.version import Version
 
 from agent_torch.choice.builds import published_builds, running_builds
 from agent_torch.choice.search import check_release
-from agent_torch.compat.tags import fits
-from agent_torch.facts.releases import backend_of, releases
+from agent_torch.facts.releases import releases
 from agent_torch.model.choice import Build, Cause, Rejection, Unfit
-from agent_torch.model.versions import public_version
 from agent_torch.projects.base import Query
 
 
@@ -20,7 +18,7 @@ def gaps(query: Query, rejected: Sequence[Rejection]) -> list[Rejection]:
     """What a whole source would have given a failed request: builds that run, or why they do not."""
     # These got as far as the other packages, so the source has a torch that runs.
     if any(each.build and each.cause in (Cause.COMPANION, Cause.XLA, Cause.MISSING) for each in rejected):
-        return list(_yanked(query))
+        return []
     reason = f"{query.source} lacks its wheel for this worker"
     found: list[Rejection] = []
     for version in sorted(filter(query.request.torch.allows, releases()), reverse=True):
@@ -29,10 +27,7 @@ def gaps(query: Query, rejected: Sequence[Rejection]) -> list[Rejection]:
             break
     # A verdict on a wheel that is there stands, unless it is about the tags of the few that are listed.
     judged = {each.build for each in rejected if each.cause not in (Cause.PYTHON, Cause.PLATFORM)}
-    return [
-        *(each for each in found if each.cause is Cause.MISSING or each.build not in judged),
-        *_yanked(query),
-    ]
+    return [each for each in found if each.cause is Cause.MISSING or each.build not in judged]
 
 
 def unlisted_builds(query: Query, version: Version, rejected: list[Rejection]) -> list[Build]:
@@ -47,14 +42,3 @@ def unlisted_builds(query: Query, version: Version, rejected: list[Rejection]) -
     if version > query.finder.complete_through:
         return published_builds(query, version, rejected)
     return running_builds(query.with_table("torch"), version, [])
-
-
-def _yanked(query: Query) -> Iterator[Rejection]:
-    version = query.request.torch.version
-    for wheel in query.finder.yanked() if version else ():
-        is_wanted = (wheel.name, public_version(wheel.version)) == ("torch", version) and fits(
-            wheel, query.worker
-        )
-        if version and is_wanted and (backend := backend_of(wheel, version)) and backend.kind == query.kind:
-            build = Build(version=version, backend=backend, flavour=wheel.flavour)
-            yield Rejection(version, build, Cause.YANKED, "the index has withdrawn (yanked) its wheel")

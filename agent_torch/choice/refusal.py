@@ -30,7 +30,7 @@ _FILL_THE_MIRROR = "if the index is a mirror, add the missing files, as `agent-t
 # A build that lost for one of these could not even be installed.
 _EARLY_CAUSES = {Cause.ACCELERATOR, Cause.PLATFORM, Cause.PYTHON, Cause.GLIBC, Cause.MACOS}
 # One that lost for one of these would run on the worker.
-_LATE_CAUSES = {Cause.MISSING, Cause.YANKED, Cause.COMPANION, Cause.XLA}
+_LATE_CAUSES = {Cause.MISSING, Cause.COMPANION, Cause.XLA}
 _GPU_CAUSES = {Cause.DRIVER, Cause.KERNELS, Cause.ACCELERATOR, Cause.PLATFORM, Cause.SETTING, Cause.UNKNOWN}
 
 
@@ -168,7 +168,7 @@ def _telling_releases(query: Query, rejected: Sequence[Rejection]) -> list[Versi
 def _release_reasons(query: Query, version: Version, rejected: Sequence[Rejection]) -> list[str]:
     # Special builds, such as cpu.cxx11.abi, fail as their ordinary ones do.
     ordinary = [each for each in rejected if not (each.build and each.build.flavour)]
-    if any(each.cause in (Cause.MISSING, Cause.YANKED) for each in ordinary):
+    if any(each.cause is Cause.MISSING for each in ordinary):
         ordinary = [each for each in ordinary if each.cause in _LATE_CAUSES]
     rejected = sorted(ordinary or rejected, key=lambda each: each.name)
     builds_by_reason: dict[str, list[str]] = {}
@@ -190,8 +190,6 @@ def _hints(
     query: Query, causes: Collection[Cause], nearest: Sequence[Choice], ways_out: Sequence[str]
 ) -> list[str]:
     hints = []
-    if Cause.YANKED in causes:
-        hints.append("to install a yanked wheel all the same, put a copy of it in find_links")
     if nearest:
         options = enumerated((f"{pins(query, choice)} ({choice.backend})" for choice in nearest), "or")
         hints.append(

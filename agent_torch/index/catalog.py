@@ -13,7 +13,7 @@ from packaging.version import Version
 from agent_torch.facts.releases import FIRST
 from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.index.layouts import Index, Survey
-from agent_torch.index.listing import MergedListing, Rows
+from agent_torch.index.listing import MergedListing, Rows, wheels_in
 from agent_torch.index.page_reader import Found, PageReader
 from agent_torch.index.repositories import IN_STORAGE, Repositories, Repository
 from agent_torch.index.table_facts import TableFacts, load_facts
@@ -23,7 +23,7 @@ from agent_torch.model.contents import Contents
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend, dotted, series
-from agent_torch.model.wheel import Listing, Origin, Wheel, wheel_at
+from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.net.hosts import Hosts
 from agent_torch.net.network import MAX_PARALLEL, SHORT_TRY, Network
 from agent_torch.net.outcomes import OFFLINE, Deadline, Failure
@@ -92,7 +92,7 @@ class Catalog:
         self._unanswered: set[str] = set()
         self._listed_on: dict[tuple[str, bool], Sequence[Found]] = {}
         self._signatures: dict[str | None, str] = {}
-        self._yanked: set[str | None] = set()
+        self._yanked: dict[str, Wheel] = {}
 
     def lookup(
         self,
@@ -182,7 +182,7 @@ class Catalog:
 
     def yanked(self) -> list[Wheel]:
         """The wheels that the pages read so far have withdrawn."""
-        return list(filter(None, map(wheel_at, sorted(filter(None, self._yanked)))))
+        return list(self._yanked.values())
 
     @functools.cached_property
     def facts(self) -> TableFacts:
@@ -271,7 +271,9 @@ class Catalog:
             for found in (found for pages in survey.pages.values() for found in pages):
                 signatures = found.page.signatures
                 self._signatures.update(zip(map(repository.locate, signatures), signatures.values()))
-                self._yanked.update(map(repository.locate, found.page.yanked))
+                rows = Rows({}, repository.locate, Origin.INDEX, signatures)
+                yanked = (wheel for row in found.page.yanked for wheel in wheels_in(rows, row))
+                self._yanked.update({wheel.url: wheel for wheel in yanked})
             return repository, survey
 
         return in_parallel(surveyed, repositories, MAX_PARALLEL)

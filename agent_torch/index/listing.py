@@ -26,7 +26,7 @@ class Page:
         ``m`` if it has PEP 658 metadata, and the Pythons that it is for if the page tells them.
     folders: the back-end folders that the page links to.
     signatures: for links with a query, which may be a secret, URL -> that query. Such a page is never stored.
-    yanked: the URLs of the files that the page has withdrawn.
+    yanked: the files that the page has withdrawn: each one's URL, and its SHA-256 as above.
     """
 
     projects: Mapping[str, Mapping[str, str]] = attrs.field(factory=dict)
@@ -64,7 +64,7 @@ class MergedListing:
             merged: list[Wheel] = []
             for part, rows in self._rows.get(version, ()):
                 earlier = {(wheel.filename, wheel.backend) for wheel in merged}
-                wheels = _wheels(part, rows)
+                wheels = wheels_in(part, rows)
                 merged += [w for w in wheels if (w.filename, w.backend) not in earlier] if earlier else wheels
             self._wheels[version] = tuple(merged)
         return self._wheels[version]
@@ -78,7 +78,7 @@ class MergedListing:
         return rows
 
 
-def _wheels(part: Rows, rows: str) -> list[Wheel]:
+def wheels_in(part: Rows, rows: str) -> list[Wheel]:
     wheels: dict[str, Wheel | None] = {}
     for row in rows.split("\n"):
         link, digest, *marks = row.split(" ")

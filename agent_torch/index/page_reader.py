@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence, 
 from urllib.parse import quote
 
 from agent_torch.index.bucket import XLA_BUCKET, NotAListing, read_listing
-from agent_torch.index.listing import Page, PageError
+from agent_torch.index.listing import NO_HASH, Page, PageError
 from agent_torch.model.files import local_path
 from agent_torch.net.network import Network
 from agent_torch.net.outcomes import MAX_PAGE_BYTES, TOO_LARGE, Deadline, Failure, FailureKind, FetchError
@@ -181,7 +181,9 @@ def _local_page(path: Path) -> Page:
 
 def _page(entry: CacheEntry) -> Page:
     content = entry.content
-    return Page(content["projects"], tuple(content["folders"]), yanked=tuple(content.get("yanked", ())))
+    # A stored page may have a yanked file's URL alone.
+    yanked = tuple(row if " " in row else f"{row} {NO_HASH}" for row in content.get("yanked", ()))
+    return Page(content["projects"], tuple(content["folders"]), yanked=yanked)
 
 
 def _is_readable(content: Any) -> bool:

@@ -97,13 +97,13 @@ class PageBuilder:
         if not base:
             return
         url = base + name.replace("+", "%2B")
-        if yanked:
-            self._yanked.add(url)
-            return
         if query:
             self._signatures[url] = "?" + quote(query, f"{_PLAIN}&", errors="replace")
         digest = _SHA256.match(fragment)
         row = f"{url} {digest[1].lower() if digest else NO_HASH}"
+        if yanked:
+            self._yanked.add(row)
+            return
         if has_metadata:
             row += f" {HAS_METADATA}"
         if pythons and _SPECIFIERS.fullmatch(pythons):

@@ -138,7 +138,6 @@ class Cause(Word):
     XLA = "xla"
     SETTING = "setting"
     MISSING = "missing"
-    YANKED = "yanked"
     PREFERENCE = "preference"
 
 

@@ -104,6 +104,7 @@ class Query:
     neighbours: projects beside the request's own that the result must not disturb.
     nightly: whether wheels come from the nightly channel.
     from_table: the projects for which table rows count that the index does not list.
+    takes_yanked: whether the wheels count that the index has withdrawn.
     reads_kernels: whether a build that the facts lack is worth some megabytes of its wheel.
     """
 
@@ -116,6 +117,7 @@ class Query:
     neighbours: frozenset[str] = frozenset()
     nightly: bool = False
     from_table: frozenset[str] = frozenset()
+    takes_yanked: bool = False
     reads_kernels: bool = True
 
     @property
@@ -163,12 +165,16 @@ class Query:
     def versions(self, project: str) -> Sequence[Version]:
         """The project's releases, newest first."""
         listed = self.finder.listing(project, self.nightly).versions
+        if yanked := self._yanked(project):
+            listed = sorted({*listed, *(public_version(wheel.version) for wheel in yanked)}, reverse=True)
         if project not in self.from_table:
             return listed
         return sorted({*listed, *self.finder.table(project).versions}, reverse=True)
 
     def wheels(self, project: str, version: Version) -> Sequence[Wheel]:
         listed = self.finder.listing(project, self.nightly).wheels(version)
+        if yanked := self._yanked(project):
+            listed = [*listed, *(wheel for wheel in yanked if public_version(wheel.version) == version)]
         if project not in self.from_table:
             return listed
         urls = {wheel.url for wheel in listed}
@@ -176,6 +182,9 @@ class Query:
         # The table has no Requires-Python, and a build's wheels share theirs.
         pythons = {wheel.version: wheel.requires_python for wheel in listed if wheel.requires_python}
         return [*listed, *(attrs.evolve(row, requires_python=pythons.get(row.version, "")) for row in rows)]
+
+    def _yanked(self, project: str) -> list[Wheel]:
+        return [wheel for wheel in self.finder.yanked() if wheel.name == project] if self.takes_yanked else []
 
     def has_build(self, project: str, pin: Version) -> bool:
         """Whether any build of the release is listed; or that very one, if the pin names a special one."""
@@ -193,7 +202,7 @@ class Query:
     def exists(self, wheel: Wheel) -> bool:
         """Whether a wheel is listed, or else is a table row that a request finds."""
         listed = self.finder.listing(wheel.name, self.nightly).wheels(public_version(wheel.version))
-        return wheel in listed or self.finder.exists(wheel)
+        return wheel in (*listed, *self._yanked(wheel.name)) or self.finder.exists(wheel)
 
 
 @attrs.frozen

@@ -60,13 +60,15 @@ def test_our_own_reading_does_not_count_against_the_servers_time(index, monkeypa
     assert resolve(index, timeout=2).warnings == ()
 
 
-def test_a_refusal_says_that_a_wheel_is_yanked(index):
+def test_a_yanked_wheel_is_the_last_resort_of_an_exact_pin(index):
     for backend in ("cu118", "cu124"):
         index.add(f"/whl/{backend}/torch-2.4.0+{backend}-py3-none-any.whl")
     page = index.page("/whl/torch/").replace(b">torch-2.4.0+cu118", b' data-yanked="">torch-2.4.0+cu118')
     index.intercept = lambda handler: handler.path == "/whl/torch/" and handler.reply(200, page)
     worker = attrs.evolve(load_worker("t4"), driver="470.182.03")
-    with pytest.raises(
-        agent_torch.NoBuildError, match=r"cu118: the index has withdrawn \(yanked\) its wheel"
-    ):
-        agent_torch.resolve("torch==2.4.0", worker=worker, index_url=index.url)
+    plan = agent_torch.resolve("torch==2.4.0", worker=worker, index_url=index.url)
+    assert "cu118-py3-none-any.whl#sha256=" in plan.text
+    assert "withdrawn (yanked) torch 2.4.0+cu118" in plan.warnings[0]
+    assert "cu124" in agent_torch.resolve("torch==2.4.0", worker="a100", index_url=index.url).text
+    with pytest.raises(agent_torch.NoBuildError):
+        agent_torch.resolve("torch>=2.4,<2.5", worker=worker, index_url=index.url)
