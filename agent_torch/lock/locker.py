@@ -52,12 +52,13 @@ class Locker:
 
     def __init__(self, planner: Planner, installer: Installer, scratch: Path, elsewhere: str | None) -> None:
         self._planner, self._installer, self._scratch = planner, installer, scratch
-        self.tolerates_conflicts = installer.legacy
         includes = Includes(indexes_of(installer, ()), planner.settings)
         overrides, constraints = includes.overrides(), includes.constraints()
         limits = [line for line in overrides if line.name in NEEDING_TORCH]
         planner.document = with_constraints(includes.completed(planner.document), [*constraints, *limits])
 
+        # A list with hashes names all that it installs, and may have been locked with overrides.
+        self.tolerates_conflicts = installer.legacy or planner.plan().request.hash_locked
         indexes = indexes_of(installer, self._options(planner.plan())).following(planner.plan().document)
         self._elsewhere = elsewhere or indexes.elsewhere
         is_signed = any(has_secrets(without_user_info(url)) for url in indexes.urls)

@@ -123,6 +123,12 @@ def test_a_locked_file_installs_twice_and_is_not_steered(env, index):
     assert not index.downloads
 
 
+def test_a_locked_files_pins_overrule_its_packages(env, index):
+    add_package(index, "picky", "numpy<2")
+    env.install(locked(index, "picky", "1.0") + locked(index, "numpy", "2.2.0"))
+    assert env.versions == {"picky": "1.0", "numpy": "2.2.0"}
+
+
 def test_a_locked_file_still_demands_a_hash_for_everything(env, index):
     add_package(index, "trainer", "plain")
     assert "hash" in env.install(locked(index, "trainer", "1.0"), status=1)
