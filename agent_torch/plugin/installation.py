@@ -65,6 +65,7 @@ class Installation:
         self._task.was_built = True
         with hiding_credentials():
             try:
+                self._remove_halves()
                 result = install()
                 if not review_lock_file(self._task):
                     self._complete(working_dir)
@@ -76,7 +77,7 @@ class Installation:
         if self._task.is_left_alone:
             return
         if not self._has_begun:
-            self._recover()
+            self._remove_damaged_stack()
         with explained():
             if working_dir:
                 self._project = requirements_of_project(self._task, self._folder, working_dir)
@@ -218,8 +219,15 @@ class Installation:
         is_in_its_folder = Path(venvs).resolve() in Path(interpreter.prefix, "bin").resolve().parents
         return interpreter.is_virtual and is_in_its_folder
 
-    def _recover(self) -> None:
-        """A task without requirements may get the venv of a killed one, and would have it cached."""
+    def _remove_halves(self) -> None:
+        """Clean up after a killed task. The agent runs pip before any list, and pip fails on a half."""
+        with optional("check the venv"):
+            if os.path.exists(python := self._task.python):
+                with Environment.claimed(python, say):
+                    pass
+
+    def _remove_damaged_stack(self) -> None:
+        """A task without requirements may get the venv of another that broke it, and would have it cached."""
         with optional("check the venv"), Environment.claimed(self._task.python, say) as (environment, _):
             if self._is_the_agents_venv(self._task.python):
                 environment.find_damage(list(filter(in_stack, environment.installed)), counts_edits=True)

@@ -17,7 +17,8 @@ NEW_GPU = {**_LINUX, "accelerator": "cuda", "driver": "550.90.07", "devices": ["
 
 def first_in_ci(first, *others):
     """Parameters of which CI runs the first. The others wait for a release."""
-    return [first, *(pytest.param(other, marks=pytest.mark.release) for other in others)]
+    rows = [other if isinstance(other, tuple) else (other,) for other in others]
+    return [first, *(pytest.param(*row, marks=pytest.mark.release) for row in rows)]
 
 
 EACH_AGENT = first_in_ci(NEWEST_AGENT, *AGENTS[:-1])

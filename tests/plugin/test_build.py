@@ -39,6 +39,7 @@ def test_each_agent_builds_caches_records_and_refuses(cluster, index, version):
     assert not any("trainer" in path for path in index.downloads)
 
 
+@pytest.mark.release
 def test_a_repositorys_requirements_are_rewritten_with_their_includes(cluster, index):
     repository = {
         "requirements.txt": f"--index-url {index.url}/cu121\n-r deps/gpu.txt\n-r absent.txt\n",

@@ -86,6 +86,7 @@ def docker_daemon(cluster, container_python, example, tmp_path, **options):
     )
 
 
+@pytest.mark.release
 def test_in_docker_mode_the_example_activates_the_plugin(cluster, container_python, example, tmp_path):
     daemon = docker_daemon(cluster, container_python, example, tmp_path)
     task = daemon.run("torch==2.4.0", binary="python", timeout=600)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.plugin.conftest import OLD_GPU, said
+from tests.plugin.conftest import OLD_GPU, first_in_ci, said
 from tests.support import tools
 from tests.support.releases import THIS_PYTHON, torch_downloads, torch_files
 
@@ -69,12 +69,12 @@ def check_replay(task, index, backend):
 
 @pytest.mark.parametrize(
     ("worker", "backend", "version"),
-    [
+    first_in_ci(
         ("cpu", "cpu", "3.0.3"),
         ("mi300x", "rocm6.4", "3.0.3"),
         ("cpu", "cpu", "2.0.7"),
         ("cpu", "cpu", "1.9.3"),
-    ],
+    ),
 )
 def test_a_uv_project_gets_the_workers_build(cluster, index, tmp_path, worker, backend, version):
     uv = programs_of("uv")
@@ -100,7 +100,7 @@ def run_with_poetry(cluster, index, tmp_path, worker, project):
 
 
 @needs_poetry_2
-@pytest.mark.parametrize(("worker", "backend"), [("cpu", "cpu"), ("mi300x", "rocm6.4")])
+@pytest.mark.parametrize(("worker", "backend"), first_in_ci(("cpu", "cpu"), ("mi300x", "rocm6.4")))
 def test_a_poetry_project_gets_the_workers_build(cluster, index, tmp_path, worker, backend):
     check_replay(run_with_poetry(cluster, index, tmp_path, worker, PROJECT), index, backend)
 
@@ -116,6 +116,7 @@ def test_a_lock_that_suits_is_left_to_its_tool_and_one_that_cannot_run_is_refuse
     assert said(fit) == "agent-torch: uv installed the repository's project, so nothing is rewritten"
 
 
+@pytest.mark.release
 def test_a_uv_project_without_a_lock_and_with_torch_in_an_extra(cluster, index):
     project = PROJECT.replace(
         '"torch==2.8.0", "trainer"]', ']\noptional-dependencies.gpu = ["torch==2.8.0", "trainer"]'
@@ -125,6 +126,7 @@ def test_a_uv_project_without_a_lock_and_with_torch_in_an_extra(cluster, index):
     check_replay(daemon.run(repository={"pyproject.toml": project}), index, "cpu")
 
 
+@pytest.mark.release
 def test_uv_tells_what_its_flags_select_and_a_library_stays_for_its_other_user(cluster, index):
     index.add("/simple/kernels-1.0-py3-none-any.whl", ["nvidia-cublas-cu12"])
     extras = 'optional-dependencies = { gpu = ["torch==2.8.0", "kernels"], old = ["torch==2.4.0"] }'
@@ -137,6 +139,7 @@ def test_uv_tells_what_its_flags_select_and_a_library_stays_for_its_other_user(c
 
 
 @needs_poetry_2
+@pytest.mark.release
 def test_a_torch_that_poetry_locked_without_its_libraries_is_replaced(cluster, index, tmp_path):
     index.add(f"/simple/torch-2.0.1-{TAG}.whl", [], torch_files("2.0.1", "cu117"))
     index.add(f"/whl/cu118/torch-2.0.1+cu118-{TAG}.whl", [], torch_files("2.0.1", "cu118"))
@@ -145,6 +148,7 @@ def test_a_torch_that_poetry_locked_without_its_libraries_is_replaced(cluster, i
     assert task.installed["torch"] == "2.0.1+cu118"
 
 
+@pytest.mark.release
 def test_a_locked_package_that_cannot_work_is_refused_beside_a_torch_that_suits(cluster, index, tmp_path):
     index.add("/simple/flash_attn-2.8.3-py3-none-any.whl")
     uv = programs_of("uv")
@@ -167,6 +171,7 @@ def test_a_project_that_pip_installs_keeps_its_index_and_its_range_of_pythons(cl
     assert "is for Python <3.8" in daemon.run(repository=for_another, expect="failed").log
 
 
+@pytest.mark.release
 def test_a_bare_pyproject_does_not_run_on_the_last_tasks_torch(cluster):
     daemon = cluster.daemon(worker="cpu")
     assert daemon.run("torch==2.4.0").installed["torch"] == "2.4.0+cpu"

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 CACHE_HIT = "Using Cached environment"
 
 
+@pytest.mark.release
 def test_nearest_keeps_the_recorded_version_and_a_cache_hit_repeats_its_warning(cluster):
     daemon = cluster.daemon(worker="rtx5090", settings={"nearest": True})
     first = daemon.run("torch==2.6.0")

@@ -55,6 +55,7 @@ def test_workers_that_share_a_venv_cache_get_only_what_fits_them(cluster, tmp_pa
     ]
 
 
+@pytest.mark.release
 def test_the_previous_tasks_build_is_replaced_if_wrong_and_kept_if_right(cluster, index):
     """A task's own variable decides the back end. Agent 3.0 builds each task in the venv of the last."""
     daemon = cluster.daemon(worker=NEW_GPU, config="agent.enable_task_env: true")

@@ -178,6 +178,7 @@ def test_five_trials_complete_though_each_daemon_is_killed_half_way(site):
     assert_the_sweep_ran_on(["t4"] * 2 + ["spare"] * 3, site, trials)
 
 
+@pytest.mark.release
 def test_a_task_whose_worker_has_gone_fails_with_the_cause_and_a_queue_that_can_run_it(site):
     site.daemon("retired", "old", worker="t4")
     t4, rtx = mixed_queue(site)

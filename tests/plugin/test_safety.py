@@ -74,6 +74,7 @@ def test_an_agent_that_we_do_not_fit_is_not_patched_and_the_log_says_so(cluster,
     assert task.installed["torch"] == "2.4.0+cu124"
 
 
+@pytest.mark.release
 def test_a_mistyped_key_fails_the_task_with_the_right_one(cluster):
     """Where no daemon has checked the settings, as in a pod."""
     agent = cluster.daemon(settings={"bakend": "cpu"}, started=False)
