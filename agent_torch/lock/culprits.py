@@ -109,8 +109,17 @@ class Search:
     def _failure_beyond_sdists(self, lines: Sequence[Line]) -> NoSolution | None:
         failure = self._failure(lines)
         while failure and self._set_sdists_aside(failure, lines):
+            self._set_more_sdists_aside(lines)
             failure = self._failure(lines)
         return failure
+
+    def _set_more_sdists_aside(self, lines: Sequence[Line]) -> None:
+        """Let the cache point at the next ones. On the network, each would cost every page once more."""
+        while True:
+            with self._resolver.guessing():
+                failure = self._failure(lines)
+            if not (failure and self._set_sdists_aside(failure, lines)):
+                return
 
     def _set_sdists_aside(self, failure: NoSolution, lines: Sequence[Line]) -> bool:
         """Leave out a project that the failure mentions, if its indexes have no wheel of it but an sdist."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError, UvTimeout, run_uv
 from agent_torch.inputs.line_syntax import parse_line
@@ -69,7 +70,7 @@ class Resolver:
         variables: Mapping[str, str] = {},
     ) -> None:
         self.indexes = self._all_indexes = indexes
-        self.prefers_cache = self.was_online = False
+        self.prefers_cache = self.was_online = self._is_guessing = False
         self.findings: list[Finding] = []
         self.deadline: float | None = None
         self._flags, self._scratch, self._variables = [*flags, f"--cache-dir={cache}"], scratch, variables
@@ -106,7 +107,18 @@ class Resolver:
         except NoSolution:
             return None
 
+    @contextlib.contextmanager
+    def guessing(self) -> Iterator[None]:
+        """Answer from the cache alone, which may be stale or lack a page."""
+        self._is_guessing = True
+        try:
+            yield
+        finally:
+            self._is_guessing = False
+
     def _answer(self, problem: Problem, flags: tuple[str, ...]) -> str:
+        if self._is_guessing:
+            return self._guess(problem, flags)
         if (problem, flags) not in self._answers:
             try:
                 self._answers[problem, flags] = self._from_cache_or_network(problem, flags)
@@ -116,6 +128,14 @@ class Resolver:
         if isinstance(answer, UvError):
             raise answer
         return answer
+
+    def _guess(self, problem: Problem, flags: Sequence[str]) -> str:
+        try:
+            return self._compile(problem, [*flags, "--offline"], _OFFLINE_SECONDS)
+        except NoSolution:
+            raise
+        except UvError as fault:
+            raise NoSolution(fault.message) from None
 
     def _from_cache_or_network(self, problem: Problem, flags: Sequence[str]) -> str:
         if self.prefers_cache and not self._outage:
