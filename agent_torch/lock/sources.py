@@ -246,7 +246,8 @@ def wheel_of(line: Line) -> Wheel | None:
     if wheel is None:
         return None
     stated = re.findall(r"sha256[=:]([0-9a-fA-F]{64})", f"{fragment} {' '.join(line.values('--hash'))}")
-    sha256 = stated[0].lower() if len(set(stated)) == 1 or "sha256=" in fragment else None
+    is_certain = len(set(stated)) == 1 or (bool(stated) and stated[0] in fragment)
+    sha256 = stated[0].lower() if is_certain else None
     path = path_at(url)
     if path and path.is_file() and not sha256:
         sha256 = file_sha256(path)

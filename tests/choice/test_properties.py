@@ -1,6 +1,7 @@
 """Laws of the choice, on generated workers and requests against the shipped table."""
 
 import attrs
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging import tags
@@ -60,6 +61,7 @@ def tags_of(worker):
     }
 
 
+@pytest.mark.slow
 @given(requests, st.one_of(linux, nvidia))
 def test_every_chosen_wheel_installs_on_the_worker_and_shares_torchs_back_end(text, worker):
     choice = choice_for(text, worker)
@@ -69,6 +71,7 @@ def test_every_chosen_wheel_installs_on_the_worker_and_shares_torchs_back_end(te
             assert pick.wheel.backend in (None, choice.backend)
 
 
+@pytest.mark.slow
 @given(requests, nvidia)
 def test_a_choice_without_a_warning_has_a_driver_and_kernels_for_every_gpu(text, worker):
     choice = choice_for(text, worker)
@@ -94,6 +97,7 @@ def test_a_pinned_version_stays_or_is_refused(version, worker):
     assert choice is None or choice.torch.version.public == version
 
 
+@pytest.mark.slow
 @given(st.sampled_from(VERSIONS), nvidia)
 def test_what_a_refusal_recommends_does_run(version, worker):
     try:

@@ -298,6 +298,7 @@ def test_a_task_that_is_stuck_is_not_waited_for_for_ever(index, get, cache, log,
     assert log[0].startswith("waiting for another task") and "has stopped moving" in log[1].message
 
 
+@pytest.mark.slow
 def test_32_tasks_share_one_download_while_those_that_write_are_killed(index, cache, tasks):
     """Six are killed, each in the middle of a write. The rest go on from where those stopped."""
     wheels = [publish(index, TORCH, 1_000_000), publish(index, TORCH.replace("cpu", "cu126"), 1_000_000)]

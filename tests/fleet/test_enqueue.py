@@ -1,10 +1,6 @@
-import os
-from unittest.mock import patch
-
 import pytest
 
 import agent_torch
-from tests.support import tools
 
 # It has no kernels for an RTX 5090.
 OLD = "torch==2.6.0"
@@ -101,12 +97,10 @@ def test_a_fleet_file_stands_in_for_the_live_workers(site, cli):
     assert result.out == "empty\n"
 
 
-def test_a_check_finds_the_torch_that_a_package_brings(site, cli, origin, monkeypatch):
+def test_a_check_finds_the_torch_that_a_package_brings(site, cli, origin):
     origin.add("/simple/trainer-1.0-py3-none-any.whl", [OLD])
-    origin.add("/simple/filelock-1.0-py3-none-any.whl")
     task = site.add_task("trainer")
-    with patch.dict(os.environ, tools.installer_environ(origin), clear=True):
-        assert cli("enqueue", task.id, "--queue", "large,small", "--check").out == "small\n"
+    assert cli("enqueue", task.id, "--queue", "large,small", checked=True).out == "small\n"
 
 
 def test_python_takes_a_task_object_and_returns_the_queue(site, origin, caplog):

@@ -234,6 +234,7 @@ def test_the_recorded_hash_of_torch_holds_for_the_same_file_only(site, form):
 
 
 @pytest.mark.parametrize("form", ["lock", "list"])
+@pytest.mark.skipif(not (3, 10) <= sys.version_info < (3, 14), reason="torch_xla 2.8 is not for this Python")
 def test_a_hashed_record_gets_its_xla_runtime(site, form):
     publish_xla(site.public)
     hashed = f"torch==2.8.0+cpu --hash=sha256:{digest(site.public, f'/whl/cpu/torch-2.8.0+cpu-{ANY}')}"

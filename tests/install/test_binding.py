@@ -12,6 +12,8 @@ from tests.support.interruptions import imported_version
 from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.sources import Project
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("include", ["-r {url}", "-c {url}", "-r ${{PINS}}/pins.txt"])
 def test_a_pin_in_an_include_binds_torch(uv_env, index, monkeypatch, include):
@@ -125,7 +127,6 @@ def test_a_freeze_that_only_the_legacy_resolver_accepts_is_installed_as_recorded
     assert env.versions == {"torch": "2.8.0+cpu", "picky": "1.0", "numpy": "2.2.0", "plain": "1.0"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("release", ["3.6", "3.7"])
 def test_an_environment_of_an_old_python(index, tmp_path, release):
     subprocess.run([tools.find_python(release), "-m", "venv", tmp_path / "venv"], check=True)

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.releases import add_package, torch_downloads
 
+pytestmark = pytest.mark.slow
+
 
 class Refusal(socketserver.StreamRequestHandler):
     def handle(self):

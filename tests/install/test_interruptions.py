@@ -22,6 +22,8 @@ from tests.support.interruptions import (
     publish,
 )
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "hunter2"
 
 
@@ -58,7 +60,6 @@ def finish(process, *statuses):
     return log
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "step", "fault"),
     [

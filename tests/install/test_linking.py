@@ -23,6 +23,8 @@ from tests.support.index import Index
 from tests.support.interruptions import flaws_in, imported_version
 from tests.support.releases import add_torch
 
+pytestmark = pytest.mark.slow
+
 TEXT = "torch==2.8.0\ntorchvision\n"
 CUBLAS = "nvidia_cublas_cu12-12.6.4.1-py3-none-any.whl"
 STACK = ["torch", "torchvision", "nvidia_cublas_cu12", "nvidia_nvjitlink_cu12"]
@@ -124,7 +126,6 @@ def test_the_next_environment_compiles_nothing(uv_env, another, store):
     assert done.stderr.count(f"code object from '{second.site}/torch/__pycache__/") == 2
 
 
-@pytest.mark.slow
 def test_another_python_shares_the_files_and_gets_its_own_bytecode(uv_env, another, store):
     install(uv_env)
     before = unpacked(store)

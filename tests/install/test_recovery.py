@@ -14,6 +14,8 @@ from tests.support.interruptions import flaws_in, imported_version, publish
 from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
 
+pytestmark = pytest.mark.slow
+
 INFO = "torch-2.4.0+cpu.dist-info"
 DAMAGES = {
     "unfinished": [f"{INFO}/INSTALLER", f"{INFO}/REQUESTED", f"{INFO}/direct_url.json", "torch/version.py"],

@@ -3,6 +3,8 @@ import pytest
 from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
 
+pytestmark = pytest.mark.slow
+
 NGC = "2.1.0a0+32f93b1"
 
 

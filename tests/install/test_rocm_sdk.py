@@ -13,6 +13,8 @@ from tests.support.builds import SDK_TARGETS, add_build, add_sdk
 from tests.support.index import Index
 from tests.support.releases import add_package
 
+pytestmark = pytest.mark.slow
+
 TEXT = "torch==2.14.1\nplain\n"
 SDK = dict.fromkeys(("rocm", "rocm-sdk-core", "rocm-sdk-libraries", "rocm-sdk-device-gfx90a"), "7.14.0")
 INSTALLED = {"torch": "2.14.1+rocm7.14", "triton-rocm": "3.8.0", "plain": "1.0", **SDK}

@@ -10,6 +10,8 @@ from tests.install.environments import with_each_installer
 from tests.support.releases import add_package, add_torch, torch_downloads
 from tests.support.wheels import build_wheel
 
+pytestmark = pytest.mark.slow
+
 # A project whose build needs nothing but what it names, and whose wheel lies beside it.
 BACKEND = """\
 import glob, shutil

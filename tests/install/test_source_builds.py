@@ -12,6 +12,8 @@ from tests.install.environments import installers, with_each_installer
 from tests.support.releases import add_package, torch_downloads
 from tests.support.sources import IMPORTS_TORCH, Project, cuda
 
+pytestmark = pytest.mark.slow
+
 uv_and_pip = pytest.mark.parametrize("env", installers("uv", "pip"), indirect=True)
 
 
@@ -86,8 +88,8 @@ def test_a_wheel_on_the_installers_index_needs_no_build(uv_env, flash):
         ("uv", []),
         ("uv", ["torch"]),
         ("uv", ["torch==2.8.0"]),
-        pytest.param("pip", [], marks=pytest.mark.slow),
-        pytest.param("pip-20.1.1", ["torch"], marks=pytest.mark.slow),
+        pytest.param("pip", []),
+        pytest.param("pip-20.1.1", ["torch"]),
     ],
     indirect=["env"],
 )
@@ -121,7 +123,6 @@ def test_a_worker_remembers_an_sdist_and_removes_one_that_is_left_over(uv_env, t
     assert ext.torches == ["2.4.0+cpu", "2.8.0+cpu"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("env", ["pip-22.2.2-legacy"], indirect=True)
 def test_a_build_without_isolation_does_not_see_the_torch_that_is_leaving(env, tmp_path, monkeypatch):
     # pip reads this variable the wrong way round.

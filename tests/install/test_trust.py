@@ -8,6 +8,8 @@ import pytest
 
 from agent_torch.net.trust import configured_trust
 
+pytestmark = pytest.mark.slow
+
 AUTHORITY = [
     "REQUESTS_CA_BUNDLE",
     "PIP_CERT",

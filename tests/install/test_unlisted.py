@@ -5,6 +5,8 @@ import pytest
 from tests.install.environments import installers
 from tests.support.releases import RELEASES, add_package, add_torch, torch_downloads
 
+pytestmark = pytest.mark.slow
+
 
 def refuse_pages(handler):
     return handler.path.startswith("/whl") and handler.path.endswith(("/", ".html")) and handler.reply(503)

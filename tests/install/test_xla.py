@@ -8,6 +8,8 @@ from tests.install.environments import installers
 from tests.support.releases import add_package, add_torch
 from tests.support.wheels import build_wheel
 
+pytestmark = pytest.mark.slow
+
 NIGHTLY = "/storage/pytorch-xla-releases/wheels/tpuvm/torch_xla-nightly+20240501-py3-none-any.whl"
 # torch_xla 2.8 has no wheel for the old pip's Python.
 each_installer = pytest.mark.parametrize("env", installers(but="pip-20.1.1"), indirect=True)
