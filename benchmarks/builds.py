@@ -18,7 +18,7 @@ import attrs
 from agent_torch.environment.uv import uv_program
 from agent_torch.worker.description import load_worker
 from benchmarks import report
-from benchmarks.lists import LISTS, await_bytecode
+from benchmarks.lists import LISTS, await_bytecode, settle
 from benchmarks.real_index import RealIndex
 from benchmarks.runs import progress
 from benchmarks.workload import AGENT, DRIVER
@@ -47,7 +47,7 @@ class Worker:
         self.home = Path(tempfile.mkdtemp(dir=cluster.folder))
 
     def run(self, lines=None, venvs=None):
-        """The seconds of one task, in a new venv. Nothing is left to be written from the task before."""
+        """The seconds of one task, in a new venv."""
         with_uv, has_gpu = self._contender == STOCK_UV, self._list.backend != "cpu"
         worker = load_worker(self._list.worker)
         config = [f'agent.venvs_dir: "{venvs}"' if venvs else "", WITH_UV if with_uv else ""]
@@ -61,7 +61,7 @@ class Worker:
         self.forget(_VENVS)
         end = self.home / "end"
         program = f"{'' if lines else self._list.imports}\nopen({str(end)!r}, 'w').close()"
-        os.sync()
+        settle(self.home)
         task = daemon.run("\n".join(lines or self._list.lines), program, timeout=1200)
         daemon.stop()
         await_bytecode()
@@ -100,7 +100,8 @@ def main():
     block = _results(medians, args.turns)
     print(block)
     page = ROOT / "docs" / "performance.md"
-    page.write_text(report.filled(page.read_text(), {args.list: block}))
+    if f"<!-- {args.list} -->" in page.read_text():
+        page.write_text(report.filled(page.read_text(), {args.list: block}))
 
 
 def _turn(worker, index, other_fs):

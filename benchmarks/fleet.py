@@ -54,7 +54,8 @@ def run(index, fleet, options):
     with tempfile.TemporaryDirectory() as cache:
         environ = {name: value for name, value in os.environ.items() if not name.startswith("AGENT_TORCH_")}
         environ.update(AGENT_TORCH_CACHE_DIR=cache, AGENT_TORCH_STORAGE_URL=index.storage_url)
-        command = [sys.executable, "-m", "agent_torch", "matrix", "-", "--fleet", fleet, "--strict", *options]
+        command = [sys.executable, "-m", "agent_torch", "matrix", "-", "--fleet", fleet, *options]
+        command += ["--strict", "--no-check"]
         started = time.perf_counter()
         subprocess.run(
             [*command, "--index-url", index.url],

@@ -1,4 +1,4 @@
-"""How long `install`, uv and pip take from a new venv to the end of a real experiment's imports."""
+"""How long `install` and uv take from a new venv to the end of a real experiment's imports."""
 
 import argparse
 import collections
@@ -14,13 +14,13 @@ from pathlib import Path
 
 from agent_torch.environment.uv import uv_program
 from benchmarks import report
-from benchmarks.lists import LISTS, await_bytecode
+from benchmarks.lists import LISTS, await_bytecode, settle
 from benchmarks.real_index import RealIndex
 from benchmarks.runs import progress
 from tests.support import tools
 from tests.support.agent import ROOT
 
-PIP, UV, OURS = CONTENDERS = ("pip", "uv", "agent-torch")
+UV, OURS = CONTENDERS = ("uv", "agent-torch")
 FIRST, AGAIN = "The first time", "Again"
 TARGETS = {FIRST: 1.5, AGAIN: 1.0}
 EXPERIMENT = LISTS["experiment"]
@@ -59,8 +59,7 @@ def _turn(contender, index):
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
         (home / "requirements.txt").write_text("\n".join(EXPERIMENT.lines))
-        # pip unpacks and compiles everything each time, so its cache gains nothing on loopback.
-        for state in [FIRST] if contender == PIP else [FIRST, AGAIN]:
+        for state in (FIRST, AGAIN):
             installed, imported, output = _run(contender, home, index)
             progress(f"{contender}, {state.lower()}: {installed:.1f} s, and {imported:.1f} s of imports")
             yield (state, contender), installed + imported
@@ -77,14 +76,13 @@ def _run(contender, home, index):
     python = venv / "bin" / "python"
     ours = ["install", "requirements.txt", "--worker", EXPERIMENT.worker, "--index-url", index.url]
     command = {
-        PIP: [python, "-m", "pip", "install", "-r", "requirements.txt"],
         UV: [uv_program(), "pip", "install", "-r", "requirements.txt", "--python", python],
         OURS: [sys.executable, "-c", _INSTALL, *ours, "--python", python],
     }[contender]
     environ = {**tools.installer_environ(index), "HOME": str(home)}
     for name in ("UV_NO_CACHE", "XDG_CACHE_HOME", "PYTHONDONTWRITEBYTECODE"):
         environ.pop(name, None)
-    os.sync()
+    settle(home)
     began = time.monotonic()
     done = subprocess.run(command, cwd=home, env=environ, capture_output=True, text=True)
     if done.returncode or "[cache-unusable]" in done.stderr:
@@ -97,7 +95,7 @@ def _run(contender, home, index):
 def _results(medians, turns):
     rows = []
     for state, target in TARGETS.items():
-        cells = [f"{medians[state, each]:.1f}" if (state, each) in medians else "" for each in CONTENDERS]
+        cells = [f"{medians[state, each]:.1f}" for each in CONTENDERS]
         ratio = medians[state, OURS] / medians[state, UV]
         rows.append((state, *cells, f"{ratio:.2f} ({target})", "yes" if ratio <= target else "**no**"))
     table = report.table(("Seconds", *CONTENDERS, "Ours / uv (target)", "Met"), rows)

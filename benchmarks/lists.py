@@ -1,5 +1,6 @@
 """The real lists that the benchmarks of whole installs take, and their wheels."""
 
+import os
 import subprocess
 import sys
 import time
@@ -44,6 +45,17 @@ LISTS = {
     ),
     "cuda": RealList(("torch==2.9.1", "torchvision==0.24.1"), "import torch", "a100", "cu128"),
 }
+
+
+def settle(home):
+    """Give each contender the same start: nothing left to write, and its caches' files in memory."""
+    os.sync()
+    for folder, _, names in os.walk(home):
+        for path in (os.path.join(folder, name) for name in names):
+            if not os.path.islink(path):
+                with open(path, "rb", buffering=0) as file:
+                    while file.read(1 << 20):
+                        pass
 
 
 def await_bytecode():

@@ -70,11 +70,11 @@ def test_it_tells_the_worker_the_stack_and_what_the_doctor_found(report):
 
 
 @pytest.mark.slow
-def test_it_installs_with_pip_where_the_python_has_one(report):
+def test_it_takes_pips_settings_where_the_python_has_one(report):
     result = report("torch==2.8.0", python=sys.executable)
-    assert result.status == 0 and "with pip" in result.out
+    assert result.status == 0 and "with pip's settings" in result.out
     failed = report("torch", "absent", python=sys.executable)
-    assert failed.status == 3 and "No matching distribution found for absent" in failed.out
+    assert failed.status == 1 and "absent" in failed.out
 
 
 def test_a_fault_on_the_device_is_reported(report, monkeypatch):

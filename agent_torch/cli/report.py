@@ -132,7 +132,7 @@ class _Trial:
             self._step = "install"
             with contextlib.redirect_stderr(self._log):
                 self._add_plan(install.apply(lock), lock.plan)
-        self.results.append(Result("install", "ok", f"with {installer.name}"))
+        self.results.append(Result("install", "ok", f"with {installer.name}'s settings"))
 
     def _add_plan(self, plan: Plan, earlier: Plan) -> None:
         if plan.choice and _stack(plan) != _stack(earlier):

@@ -56,6 +56,14 @@ def uv_program() -> str:
         raise UvError("uv is not installed beside agent-torch", "install the package uv there") from None
 
 
+@functools.lru_cache(maxsize=None)
+def default_index() -> str:
+    """Ask uv for PyPI's address. Nothing if it does not tell."""
+    usage = run_uv(["pip", "install", "--help"], unconfigured_environ())
+    found = re.search(r"by\s+default:\s+<(https://[^>\s]+)>", usage)
+    return found[1] if found else ""
+
+
 def unconfigured_environ() -> dict[str, str]:
     """Copy our variables, without those that set uv or its Python up for another purpose."""
     kept = ("PYTHONHOME", "UV_HTTP_")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Iterable, Sequence
 
+from agent_torch.environment.uv import default_index
 from agent_torch.inputs.locations import is_elsewhere, on_index, path_at
 from agent_torch.lock.result import Lock
 from agent_torch.model.entry import Action
 from agent_torch.model.line import Line, Option
 from agent_torch.model.settings import Settings
-from agent_torch.net.hosts import host_of
 
-_PYPI_HOSTS = ("index.example", "old.index.example")
 # The agent's parser drops these.
 _DROPPED_OPTIONS = ("--index-url", "--find-links", "--no-index")
 
@@ -43,7 +42,7 @@ def is_heeded(option: Option, settings: Settings) -> bool:
     """False for PyPI or PyTorch's index as the main one. The worker's own index stands in for those."""
     if option.name != "--index-url":
         return True
-    return not (on_index(option.value, settings) or host_of(option.value) in _PYPI_HOSTS)
+    return not (on_index(option.value, settings) or option.value.rstrip("/") == default_index())
 
 
 def may_change(line: Line) -> bool:

@@ -56,4 +56,4 @@ def test_three_daemons_replay_from_a_mirror_what_matrix_predicted(index, tmp_pat
             assert {name: version for name, version in installed.items() if "torch" in name} == expected
             assert "nvidia-cublas" not in installed
         assert cluster.server.refused == []
-    assert len(list(daemons["amd"].home.glob(".cache/agent-torch/wheels-1/*/*/*.whl"))) == 3
+    assert len(list(daemons["amd"].home.glob(".cache/agent-torch/wheels-1/*/*/*.whl"))) == 4

@@ -2,6 +2,7 @@
 
 import pytest
 
+from agent_torch.environment.uv import default_index
 from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.plugin.ownership import agent_would_lose, may_change
@@ -22,7 +23,7 @@ def read(text, folder=None):
         ("six --hash=sha256:00", True),
         ("six @ https://private.test/six-1-py3-none-any.whl#sha256=00", True),
         ("six\n--extra-index-url https://private.test/simple", False),
-        ("-i https://index.example/simple", False),
+        (f"-i {default_index()}", False),
         ("-i https://mirror.test/whl/cu126", False),
         ("--index-url https://download.pytorch.org/whl/cu126", False),
     ],

@@ -1,6 +1,7 @@
 import pytest
 from packaging.version import Version
 
+from agent_torch.environment.uv import default_index
 from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
@@ -133,7 +134,7 @@ def test_a_checkout_that_pip_froze_as_a_pin_gets_its_url_back(asked, recorded):
         ("--extra-index-url https://${LOGIN}@own.test/a", ["--extra-index-url https://${LOGIN}@own.test/a"]),
         ("--no-index -f wheels --pre", ["--no-index", "--find-links deps/wheels"]),
         (f"-i {MIRROR}/cu124\n--extra-index-url https://download.pytorch.org/whl/cpu", []),
-        ("-i https://index.example/simple", []),
+        (f"-i {default_index()}", []),
     ],
 )
 def test_the_tasks_own_sources_are_recorded_without_secrets(tmp_path, asked, recorded):

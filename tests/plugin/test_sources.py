@@ -2,6 +2,7 @@
 
 import pytest
 
+from agent_torch.environment.uv import default_index
 from tests.plugin.conftest import demand_login, pins, said, with_login
 from tests.support import tools
 from tests.support.sources import Project
@@ -42,7 +43,7 @@ def test_a_folder_of_wheels_in_the_repository_supplies_the_task_and_its_clone(cl
     wheel = "acme-2.0-py3-none-any.whl"
     repository = {
         "requirements.txt": "-r deps/own.txt\n",
-        "deps/own.txt": "-i https://index.example/simple\n-f wheels\nacme\nplain\n",
+        "deps/own.txt": f"-i {default_index()}\n-f wheels\nacme\nplain\n",
         f"deps/wheels/{wheel}": index.files[f"/private/{wheel}"],
     }
     task = cluster.daemon(worker="cpu").run(program=PRINT, repository=repository)
