@@ -155,7 +155,9 @@ class StoreFolder:
 
     def release(self, entry: Entry) -> None:
         with self._lock:
-            if self._promised.pop(entry, None) is not None:
+            self._promised.pop(entry, None)
+            # Its folder may be newer than the measuring, even if nothing was promised.
+            if self._usage:
                 self._usage[entry] = entry.usage()
 
     def evict(self) -> tuple[int, int]:
