@@ -76,6 +76,11 @@ class Trial:
 
     def run(self, step, fault, chance):
         assert self.start(f"torch @ {self.old.as_uri()}\nplain==2.0").wait() == 0
+        # With the new torch in the store, nothing would be fetched.
+        for wheel in (
+            self.folder.glob(f"cache/wheels-1/*/*/torch-{self.version}-*") if step == "fetch" else ()
+        ):
+            wheel.unlink()
         new = f"torch=={self.version}\nplain==3.0"
         self.saboteur.lie_in_wait(
             step, chance, files=self.files, fresh=f"/torch/{chance.choice(self.modules)}"
