@@ -22,7 +22,7 @@ from benchmarks.lists import LISTS, await_bytecode, settle
 from benchmarks.real_index import RealIndex
 from benchmarks.runs import progress
 from benchmarks.workload import AGENT, DRIVER
-from tests.support.agent import ROOT, Cluster
+from tests.support.agent import Cluster
 
 RATE = 50e6
 WITH_UV = "agent.package_manager { type: uv, uv_replace_pip: true }"
@@ -96,12 +96,8 @@ def main():
     medians = {key: statistics.median(values) for key, values in samples.items()}
     if args.only:
         print(*medians.items(), sep="\n")
-        return
-    block = _results(medians, args.turns)
-    print(block)
-    page = ROOT / "docs" / "performance.md"
-    if f"<!-- {args.list} -->" in page.read_text():
-        page.write_text(report.filled(page.read_text(), {args.list: block}))
+    else:
+        report.publish(args.list, _results(medians, args.turns))
 
 
 def _turn(worker, index, other_fs):

@@ -18,7 +18,6 @@ from benchmarks.lists import LISTS, await_bytecode, settle
 from benchmarks.real_index import RealIndex
 from benchmarks.runs import progress
 from tests.support import tools
-from tests.support.agent import ROOT
 
 UV, OURS = CONTENDERS = ("uv", "agent-torch")
 FIRST, AGAIN = "The first time", "Again"
@@ -48,11 +47,8 @@ def main():
     medians = {key: statistics.median(values) for key, values in samples.items()}
     if args.only:
         print(*medians.items(), sep="\n")
-        return
-    block = _results(medians, args.turns)
-    print(block)
-    page = ROOT / "docs" / "performance.md"
-    page.write_text(report.filled(page.read_text(), {"installs": block}))
+    else:
+        report.publish("installs", _results(medians, args.turns))
 
 
 def _turn(contender, index):

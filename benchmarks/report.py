@@ -22,6 +22,14 @@ def filled(page, blocks):
     return page
 
 
+def publish(name, block):
+    """Print a block, and write it into the page of figures if that has a place for it."""
+    print(block)
+    page = Path(__file__).parents[1] / "docs" / "performance.md"
+    if f"<!-- {name} -->" in page.read_text():
+        page.write_text(filled(page.read_text(), {name: block}))
+
+
 def uv_release():
     return f"uv {importlib.metadata.version('uv')}"
 

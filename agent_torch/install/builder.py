@@ -19,7 +19,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.environment.distributions import text_if_any
-from agent_torch.environment.site import Environment
+from agent_torch.environment.site import Environment, is_met
 from agent_torch.environment.trees import read_tree
 from agent_torch.environment.uv import run_uv, uv_program
 from agent_torch.facts.releases import releases
@@ -277,11 +277,7 @@ class Builder:
         # Without ninja, torch compiles one file at a time.
         if self.package.name in recipes() and not shutil.which("ninja", path=self._path):
             needs += read_needs(["ninja"])
-        lacking = [
-            need
-            for need in needs
-            if not (need.name in installed and need.admits(installed[need.name].version))
-        ]
+        lacking = [need for need in needs if not is_met(need, installed)]
         if lacking:
             indexes = self.stage.indexes
             lines = [

@@ -11,7 +11,7 @@ from typing import Iterator, Sequence
 
 import attrs
 
-from agent_torch.environment.site import Packages
+from agent_torch.environment.site import Packages, is_met
 from agent_torch.environment.uv import NoSolution, UvError
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack, is_torchs_library
 from agent_torch.inputs.locations import relocated
@@ -228,7 +228,7 @@ class Locker:
         by_name = [
             line for line, pick in self._solver.entries(plan) if line.allowed and not (line.url or pick)
         ]
-        lacking = [line for line in by_name if not _is_met(line.need, self._planner.given)]
+        lacking = [line for line in by_name if not is_met(line.need, self._planner.given)]
         probe = next(itertools.chain(lacking, self._needed_by_the_stack(plan)), None)
         if probe and not self._installer_finds(probe):
             raise SourceDown(
@@ -239,7 +239,7 @@ class Locker:
         """List what the chosen wheels need and the environment lacks, without their large libraries."""
         for wheel in filter(None, (pick.wheel for pick in plan.picks)):
             for need in read_needs(self._planner.requires(wheel) or ()):
-                is_lacking = need.applies_to(plan.worker) and not _is_met(need, self._planner.given)
+                is_lacking = need.applies_to(plan.worker) and not is_met(need, self._planner.given)
                 if is_lacking and not in_stack(need.name):
                     yield requirement_line(need.name, str(need.versions))
 
@@ -315,10 +315,6 @@ def _left_to_pip(line: Line, failure: NoSolution) -> Finding:
     message = f"pip takes {line.requirement}: {quoted(failure)}"
     is_about_torch = any(needed.name in NEEDING_TORCH for needed in dependencies(failure))
     return Code.CONFLICT.warning(message) if is_about_torch else Code.LINE_UNCHECKED.note(message)
-
-
-def _is_met(need: Need, installed: Packages) -> bool:
-    return need.name in installed and need.admits(installed[need.name].version)
 
 
 def _noted(lock: Lock, cause: str) -> Lock:

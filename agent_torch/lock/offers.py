@@ -12,7 +12,7 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.environment.site import Packages
+from agent_torch.environment.site import Packages, is_met
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, is_torchs_library
 from agent_torch.model.choice import Source
@@ -69,10 +69,9 @@ def installed_stand_in(package: Installed, installed: Packages) -> StandIn:
     requires = []
     for text in package.requires:
         for need in read_needs([text]):
-            is_met = need.name in installed and need.admits(installed[need.name].version)
             # ROCm's extras name the kernels of every GPU.
             is_optional = need.is_for_an_extra and not is_torchs_library(need.name)
-            is_wanted = is_met or is_optional or not (is_complete or need.is_for_an_extra)
+            is_wanted = is_met(need, installed) or is_optional or not (is_complete or need.is_for_an_extra)
             marker = f" ; {need.marker}" if need.marker else ""
             if is_wanted:
                 requires.append(need.requirement + marker)
