@@ -36,7 +36,8 @@ FLAGS = {
 }
 SETTINGS = (
     "enabled worker backend index_url storage_url find_links table cache_dir timeout wheel_cache_gb offline "
-    "nearest strict fail_on xla xla_device verify extensions_url extension_indexes mend mode on_refusal"
+    "nearest strict fail_on xla xla_device verify extensions_url extension_indexes mend mode on_refusal "
+    "degrade_after as_of python python_url"
 )
 SIGNATURES = {
     "resolve": "(requirements, *, worker=None, **settings)",
@@ -45,9 +46,9 @@ SIGNATURES = {
     "enqueue": "(task, queues, *, fleet='server', check=True, config=None, **settings)",
 }
 WORDS = {
-    Code: "assumed-support cache-unusable check-failed conflict foreign-build idle-accelerator "
-    "index-fallback limited-support line-mended line-unchecked package-dropped pin-not-kept runtime-skipped "
-    "source-build version-moved",
+    Code: "assumed-support cache-unusable check-failed conflict date-moved foreign-build idle-accelerator "
+    "import-failed index-fallback limited-support line-mended line-unchecked package-dropped pin-not-kept "
+    "plugin-absent python-moved runtime-skipped source-build version-moved",
     Level: "warning note",
     Cause: "accelerator platform python glibc macos driver kernels unknown companion xla setting missing "
     "preference",

@@ -46,6 +46,10 @@ class Settings:
     verify: bool = False
     mode: str = "apply"
     on_refusal: str = "auto"
+    degrade_after: float | None = None
+    as_of: str = "auto"
+    python: str = "auto"
+    python_url: str | None = attrs.field(default=None, repr=False)
 
     nightly: bool = False
     extra_index_url: tuple[str, ...] = attrs.field(default=(), repr=False)

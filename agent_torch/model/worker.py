@@ -23,6 +23,7 @@ class Worker:
     driver: the NVIDIA driver's version.
     driver_cuda: the newest CUDA that libcuda reports. Forward compatibility raises it above ``driver``'s.
     devices: for each visible device, its compute capability, gfx target, Intel family or TPU generation.
+    memory_gb: of the smallest visible GPU, if it is known.
     device_names: for an NVIDIA compute capability, the name of the GPU. It is only shown.
     sources: where each detected field came from.
     """
@@ -37,6 +38,7 @@ class Worker:
     driver: str | None = None
     driver_cuda: str | None = None
     devices: tuple[str, ...] = ()
+    memory_gb: float | None = None
     sources: Mapping[str, str] = attrs.field(factory=dict, eq=False, repr=False)
     device_names: Mapping[str, str] = attrs.field(factory=dict, hash=False)
 

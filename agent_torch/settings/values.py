@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 import os
 import re
@@ -77,6 +78,23 @@ def on_refusal(value: object) -> str:
     return word.lower() + colon + queue
 
 
+def as_of(value: object) -> str:
+    word = str(value).strip().lower()
+    if word in ("auto", "now"):
+        return word
+    try:
+        return datetime.date.fromisoformat(word).isoformat()
+    except ValueError:
+        raise ValueError("expected auto, now, or a date such as 2024-12-29") from None
+
+
+def python(value: object) -> str:
+    word = str(value).strip().lower()
+    if word not in ("auto", "installed", "agent"):
+        raise ValueError("expected auto, installed or agent")
+    return word
+
+
 def codes(value: object) -> tuple[Code, ...]:
     words = " ".join(items(value)).lower().replace(",", " ").replace("_", "-").split()
     try:
@@ -89,6 +107,16 @@ def seconds(value: object) -> float:
     number = _number(value)
     if not 0 < number <= _MAX_TIMEOUT:
         raise ValueError(f"expected a number of seconds above 0 and up to {_MAX_TIMEOUT}")
+    return number
+
+
+def minutes(value: object) -> float | None:
+    if str(value).strip().lower() == "never":
+        return None
+    # HOCON reads `10m` as a duration, and `_number` gives its seconds.
+    number = _number(value) / 60 if hasattr(value, "total_seconds") else _number(value)
+    if not 0 <= number < math.inf:
+        raise ValueError("expected a number of minutes, or never")
     return number
 
 
@@ -195,4 +223,8 @@ KEYS: Mapping[str, Reader] = {
     "verify": boolean,
     "mode": mode,
     "on_refusal": on_refusal,
+    "degrade_after": minutes,
+    "as_of": as_of,
+    "python": python,
+    "python_url": url,
 }
