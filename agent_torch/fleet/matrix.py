@@ -105,8 +105,12 @@ def build_matrix(
 
 def answer_for(record: Record, kind: Kind, settings: Settings, catalog: Catalog) -> Answer:
     """Plan the list for one kind of worker. Raises InputError: an unreadable line is no worker's fault."""
+    if shortfall := kind.shortfall:
+        return shortfall
+    own = kind.settings(settings)
     try:
-        plan = pipeline.predict(record, kind.worker, kind.settings(settings), catalog)
+        plan = pipeline.predict(record, kind.worker, own, catalog).with_findings(*kind.findings)
+        own.enforce(kind.findings)
     except (NoBuildError, CheckError) as refusal:
         return refusal
     return _on(kind, plan)

@@ -12,8 +12,10 @@ from typing import Any, Callable, Mapping, Sequence
 
 import attrs
 
-from agent_torch.model.errors import InputError
+from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.files import MAX_FILE_BYTES, read_text
+from agent_torch.model.findings import Finding
+from agent_torch.model.gpu_needs import GpuNeeds
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.settings import values
@@ -39,8 +41,14 @@ class Kind:
     takes_task_settings: whether a task's Environment parameters count; None where the file does not tell.
     uses_images: whether it runs a task in the task's image; None likewise.
     leaves_tasks: whether its daemon leaves a task that it cannot run to another worker.
+    ranks_tasks: whether it then also leaves one that another runs better. Earlier releases do not.
+    gpus_by_queue: with dynamic GPUs, how many a task gets in each queue, by the queue's ID.
     broken: what is wrong with its driver.
-    doubt: why its answer to a task may not hold; ``note`` is anything else that has shaped the answer.
+
+    The other fields come from one task:
+    needs: what it needs of the GPUs.
+    findings: how it would differ from its record here, whatever its list.
+    doubt: why the answer to its list may not hold; ``note`` is anything else that has shaped the answer.
     """
 
     worker: Worker
@@ -49,13 +57,29 @@ class Kind:
     takes_task_settings: bool | None = None
     uses_images: bool | None = None
     leaves_tasks: bool = False
+    ranks_tasks: bool = False
+    gpus_by_queue: frozenset[tuple[str, int]] = frozenset()
     broken: str = ""
+    needs: GpuNeeds = attrs.field(factory=GpuNeeds)
+    findings: tuple[Finding, ...] = ()
     doubt: str = ""
     note: str = ""
 
     @property
     def remarks(self) -> list[str]:
         return list(filter(None, [self.doubt, self.note]))
+
+    @property
+    def shortfall(self) -> NoBuildError | None:
+        """The refusal, if its GPUs are known not to meet the task's needs."""
+        return self.needs.refusal_on(self.worker)
+
+    def serving(self, queue_id: str) -> Kind:
+        """The kind as a task of that queue meets it: with dynamic GPUs, it gets only the queue's share."""
+        count = dict(self.gpus_by_queue).get(queue_id)
+        if count is None:
+            return self
+        return attrs.evolve(self, worker=attrs.evolve(self.worker, devices=self.worker.devices[:count]))
 
     def settings(self, shared: Settings) -> Settings:
         # The CUDA ceiling comes from this machine's variables, and says nothing of another.

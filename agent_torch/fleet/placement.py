@@ -9,7 +9,7 @@ import attrs
 from agent_torch.fleet.deployment import Deployment
 from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix
 from agent_torch.fleet.members import Fleet
-from agent_torch.fleet.verdicts import Verdict, reasons_for, verdict_on
+from agent_torch.fleet.verdicts import Verdict, judgement_on
 from agent_torch.model.errors import AgentTorchError, InputError, NoBuildError
 from agent_torch.model.findings import abridged
 from agent_torch.server.client import CallRefused
@@ -52,8 +52,9 @@ class Placement:
             yield "no worker of that queue is known, so the task may wait there"
         for name in fleet.queues[self.queue]:
             kind = fleet.workers[name]
-            if verdict_on(kind, self.matrix.answers[kind]) is self.verdict:
-                yield from reasons_for(kind, self.matrix.answers[kind])
+            judgement = judgement_on(kind, self.matrix.answers[kind])
+            if judgement.verdict is self.verdict:
+                yield from judgement.reasons
 
 
 def enqueue(

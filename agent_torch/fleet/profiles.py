@@ -31,7 +31,7 @@ _READERS = {
     "nightly": values.boolean,
     "cuda_ceiling": values.cuda_version,
 }
-_SWITCHES = ("takes_task_settings", "uses_images", "leaves_tasks")
+_SWITCHES = ("takes_task_settings", "uses_images", "leaves_tasks", "ranks_tasks")
 
 
 def own_settings(settings: Settings) -> frozenset[tuple[str, Any]]:
@@ -47,6 +47,7 @@ def profile_of(kind: Kind) -> str:
         "worker": worker,
         "settings": changed,
         "pythons": kind.pythons and sorted(kind.pythons),
+        "gpus_by_queue": dict(kind.gpus_by_queue),
         "broken": kind.broken,
         **{key: getattr(kind, key) for key in _SWITCHES},
     }
@@ -71,6 +72,10 @@ def kind_in(profile: str) -> Kind | None:
             takes_task_settings=bool(fields.get("takes_task_settings")),
             uses_images=bool(fields.get("uses_images")),
             leaves_tasks=bool(fields.get("leaves_tasks")),
+            ranks_tasks=bool(fields.get("ranks_tasks")),
+            gpus_by_queue=frozenset(
+                (queue, int(count)) for queue, count in fields.get("gpus_by_queue", {}).items()
+            ),
         )
     except (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None

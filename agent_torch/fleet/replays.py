@@ -12,7 +12,8 @@ from agent_torch.inputs.conda_env import with_conda_list
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError
-from agent_torch.model.findings import abridged
+from agent_torch.model.findings import Code, abridged
+from agent_torch.model.gpu_needs import gpu_needs_in
 from agent_torch.model.line import Document
 from agent_torch.server.tasks import Demands
 from agent_torch.settings import values
@@ -30,7 +31,7 @@ def kind_for(kind: Kind, demands: Demands, *, task_settings: bool = False) -> Ki
 
     task_settings: whether the Environment counts on workers that do not tell.
     """
-    kind = _with_python(kind, demands.python)
+    kind = attrs.evolve(_with_python(kind, demands.python), needs=gpu_needs_in(demands.properties))
     if task_settings if kind.takes_task_settings is None else kind.takes_task_settings:
         kind = _with_variables(kind, dict(demands.variables))
     elif demands.variables:
@@ -60,9 +61,8 @@ def _with_python(kind: Kind, python: str | None) -> Kind:
     if python is None or python == own or not python.startswith("3."):
         return kind
     if kind.pythons is not None and python not in kind.pythons:
-        return _noted(
-            kind, f"the task asks for Python {python}, which this worker lacks; its agent takes {own}"
-        )
+        moved = f"the task asks for Python {python}, which this worker lacks; its agent takes {own}"
+        return attrs.evolve(kind, findings=(Code.PYTHON_MOVED.warning(moved),))
     if kind.pythons is None:
         kind = _noted(kind, f"the task asks for Python {python}, which this worker is assumed to have")
     return attrs.evolve(kind, worker=attrs.evolve(kind.worker, python=python, free_threaded=False))

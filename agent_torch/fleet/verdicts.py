@@ -1,17 +1,20 @@
-"""One word for what a worker would make of a list."""
+"""What a worker would make of a list, in one word and as a rank among other workers."""
 
 from __future__ import annotations
 
-from typing import Iterable, Union
+from typing import Iterable, NamedTuple, Sequence, Union
+
+import attrs
 
 from agent_torch.fleet.members import Kind
 from agent_torch.model.errors import AgentTorchError, NoBuildError
 from agent_torch.model.findings import Code, Level, Word
+from agent_torch.model.gpu_needs import has_gpu
 from agent_torch.plan import Plan
 
 Answer = Union[Plan, AgentTorchError]
 
-_DEGRADING = (Code.IDLE_ACCELERATOR, Code.PACKAGE_DROPPED, Code.VERSION_MOVED)
+DEGRADING = (Code.IDLE_ACCELERATOR, Code.PACKAGE_DROPPED, Code.VERSION_MOVED, Code.PYTHON_MOVED)
 
 
 class Verdict(Word):
@@ -26,23 +29,72 @@ class Verdict(Word):
         return repr(self.value)
 
 
+class Rank(NamedTuple):
+    """What is known to speak against a worker, the weightiest first. The lowest rank is the best.
+
+    lacks_gpu: whether it has none, for a record that names a GPU build.
+    """
+
+    is_refused: bool = False
+    may_fall_short: bool = False
+    is_degraded: bool = False
+    lacks_gpu: bool = False
+
+
+@attrs.frozen
+class Judgement:
+    """A kind of worker's verdict on a task, with the reasons why it is not ``runs``.
+
+    is_blind: whether nothing is known of how the task would run there, so that its rank says little.
+    """
+
+    verdict: Verdict
+    reasons: tuple[str, ...] = ()
+    rank: Rank = attrs.field(factory=Rank)
+    is_blind: bool = False
+
+    def beats(self, other: Judgement) -> bool:
+        """Whether a worker with the other judgement leaves the task to a worker with this one."""
+        if self.is_blind == other.is_blind:
+            return self.rank < other.rank
+        # Between a worker that sees the list and one that does not, only the hardware can decide.
+        return self.rank[:2] < other.rank[:2]
+
+
+def unknown(reason: str) -> Judgement:
+    return Judgement(Verdict.UNKNOWN, (reason,), Rank(may_fall_short=True), is_blind=True)
+
+
+def refused(reason: str) -> Judgement:
+    return Judgement(Verdict.REFUSED, (reason,), Rank(is_refused=True))
+
+
+UNKNOWN = unknown("it has not said what it is")
+REFUSED = refused("it has handed the task back")
+
+
+def judgement_on(kind: Kind, answer: Answer) -> Judgement:
+    """Judge the answer of a kind, which ``replays.kind_for`` has fitted to the task if there is one."""
+    if shortfall := kind.shortfall:
+        return refused(shortfall.message)
+    unproven = kind.needs.doubt_on(kind.worker)
+    rank = Rank(may_fall_short=bool(unproven))
+    if kind.doubt:
+        return Judgement(Verdict.UNKNOWN, _given(kind.doubt, unproven), rank, is_blind=True)
+    if isinstance(answer, AgentTorchError):
+        return refused(answer.message)
+
+    doubts = _given(unproven, *_doubts(answer))
+    losses = tuple(finding.message for finding in answer.findings if finding.code in DEGRADING)
+    lacks_gpu = _names_gpu_build(answer) and not has_gpu(kind.worker)
+    rank = rank._replace(is_degraded=bool(losses), lacks_gpu=lacks_gpu)
+    if doubts:
+        return Judgement(Verdict.UNKNOWN, (*doubts, *losses), rank)
+    return Judgement(Verdict.DEGRADED if losses else Verdict.RUNS, losses, rank)
+
+
 def verdict_on(kind: Kind, answer: Answer) -> Verdict:
-    if kind.doubt:
-        return Verdict.UNKNOWN
-    if isinstance(answer, AgentTorchError):
-        return Verdict.REFUSED
-    if _doubts(answer):
-        return Verdict.UNKNOWN
-    return Verdict.DEGRADED if _losses(answer) else Verdict.RUNS
-
-
-def reasons_for(kind: Kind, answer: Answer) -> list[str]:
-    """Why the verdict is not ``runs``."""
-    if kind.doubt:
-        return [kind.doubt]
-    if isinstance(answer, AgentTorchError):
-        return [answer.message]
-    return _doubts(answer) or _losses(answer)
+    return judgement_on(kind, answer).verdict
 
 
 def is_about_torch(answer: Answer) -> bool:
@@ -52,7 +104,20 @@ def is_about_torch(answer: Answer) -> bool:
     return isinstance(answer, NoBuildError) and bool(answer.rejected)
 
 
-def _doubts(plan: Plan) -> list[str]:
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=list(Verdict).index, default=Verdict.UNKNOWN)
+
+
+def _given(*reasons: str) -> tuple[str, ...]:
+    return tuple(filter(None, reasons))
+
+
+def _names_gpu_build(plan: Plan) -> bool:
+    recorded = plan.request.recorded
+    return recorded is not None and recorded.kind != "cpu"
+
+
+def _doubts(plan: Plan) -> Sequence[str]:
     warnings = (finding for finding in plan.findings if finding.level is Level.WARNING)
     doubts = [finding.message for finding in warnings if finding.code is Code.LINE_UNCHECKED]
     if plan.may_hide_torch:
@@ -60,11 +125,3 @@ def _doubts(plan: Plan) -> list[str]:
     if plan.choice and plan.choice.backend is None:
         doubts.append("the list has a torch of its own, which does not tell its back end")
     return doubts
-
-
-def _losses(plan: Plan) -> list[str]:
-    return [finding.message for finding in plan.findings if finding.code in _DEGRADING]
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=list(Verdict).index, default=Verdict.UNKNOWN)

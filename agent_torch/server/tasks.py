@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import attrs
 
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
+from agent_torch.model.gpu_needs import is_ours
 from agent_torch.server.client import Client, exactly, rows_at, value_at
 from agent_torch.settings.layers import VARIABLE_PREFIX
 
@@ -23,6 +24,7 @@ REFUSED_TAG = "agent-torch:refused"
 _FIELDS = (
     *("id", "name", "user", "company", "tags", "runtime", "container.image", "hyperparams.Environment"),
     *("script.requirements", "script.binary", "script.repository", "status", "execution.queue"),
+    "hyperparams.properties",
 )
 _IN_PAGE_ADDRESS = re.compile(r"/(?:experiments|tasks)/(\w+)")
 
@@ -34,6 +36,8 @@ class Demands:
     pip, conda: its two lists.
     python: such as ``3.11``, if it names one.
     variables: its Environment parameters that are settings of ours.
+    properties: its user properties that are meant for us.
+    has_repository: whether it has one.
     in_repository: whether an agent would take its requirements from its repository.
     """
 
@@ -42,6 +46,8 @@ class Demands:
     python: str | None = None
     image: str = ""
     variables: frozenset[tuple[str, str]] = frozenset()
+    properties: frozenset[tuple[str, str]] = frozenset()
+    has_repository: bool = False
     in_repository: bool = False
 
 
@@ -142,19 +148,16 @@ class Tasks:
         pip, conda = _text(pip), _text(conda)
 
         python = re.search(r"python(\d\.\d{1,2})[\d.]*$", str(value_at(row, "script.binary") or ""))
-        parameters = value_at(row, "hyperparams.Environment") or {}
-        variables = {
-            name: str(value_at(parameters[name], "value"))
-            for name in parameters
-            if name.startswith(VARIABLE_PREFIX)
-        }
+        has_repository = bool(value_at(row, "script.repository"))
         return Demands(
             pip=pip,
             conda=conda,
             python=python[1] if python else None,
             image="".join(str(value_at(row, "container.image") or "").split()[:1]),
-            variables=frozenset(variables.items()),
-            in_repository=bool(value_at(row, "script.repository")) and not (pip or conda),
+            variables=_parameters(row, "Environment", lambda name: name.startswith(VARIABLE_PREFIX)),
+            properties=_parameters(row, "properties", is_ours),
+            has_repository=has_repository,
+            in_repository=has_repository and not (pip or conda),
         )
 
 
@@ -164,6 +167,15 @@ _QUERY = {"only_fields": _FIELDS, "search_hidden": True}
 def is_on(switch: object) -> bool:
     """Read one of the agent's own switches."""
     return str(switch).lower() in ("true", "yes", "on", "1")
+
+
+def _parameters(
+    row: Mapping[str, Any], section: str, is_wanted: Callable[[str], bool]
+) -> frozenset[tuple[str, str]]:
+    parameters = value_at(row, f"hyperparams.{section}") or {}
+    return frozenset(
+        (name, str(value_at(parameters[name], "value"))) for name in filter(is_wanted, parameters)
+    )
 
 
 def _text(section: object) -> str:

@@ -90,7 +90,8 @@ def test_a_tasks_python_is_taken_where_the_worker_has_it(site, judged):
     site.add_worker("lacks", "l4", "gpu")
     has, lacks = judged(requirements="torch==2.4.0", binary="python3.13")["workers"].values()
     assert (has["worker"]["python"], lacks["worker"]["python"]) == ("3.13", "3.11")
-    assert "asks for Python 3.13, which this worker lacks" in lacks["remarks"][0]
+    assert "asks for Python 3.13, which this worker lacks" in lacks["warnings"][-1]
+    assert (lacks["verdict"], lacks["findings"][-1]["code"]) == ("degraded", "python-moved")
 
 
 def test_a_fleet_file_may_list_pythons_and_an_assumed_one_is_said(judged, tmp_path):
