@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _sources_table(worker: Worker) -> str:
     fields = {**worker.to_json(), "devices": ", ".join(worker.devices) or "unknown"}
-    width = max(len(fields[name]) for name in worker.sources)
+    width = max(len(str(fields[name])) for name in worker.sources)
     return "".join(
         f"{name:<12} {fields[name]:<{width}}  ({source})\n" for name, source in worker.sources.items()
     )

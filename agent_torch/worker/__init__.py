@@ -57,7 +57,9 @@ def _described(file_or_name: str, python: str | None, cpu_only: bool) -> Worker:
 
     worker = load_worker(file_or_name)
     if cpu_only:
-        worker = attrs.evolve(worker, accelerator="cpu", driver=None, driver_cuda=None, devices=())
+        worker = attrs.evolve(
+            worker, accelerator="cpu", driver=None, driver_cuda=None, devices=(), memory_gb=None
+        )
     if python:
         from agent_torch.environment.interpreter import inspect_interpreter
 

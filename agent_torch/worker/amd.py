@@ -9,6 +9,7 @@ import attrs
 from agent_torch.facts.devices import device_ids
 from agent_torch.model.errors import DriverError, InputError
 from agent_torch.worker.host import Absent, Accelerator, Host, visible_positions
+from agent_torch.worker.memory import smallest_gb
 
 _VENDOR = "1002"
 _NODES = "sys/class/kfd/kfd/topology/nodes"
@@ -17,17 +18,18 @@ _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 @attrs.frozen
 class Gpu:
-    """``target`` is empty where an old kernel does not tell it."""
+    """``target`` is empty where an old kernel does not tell it. ``memory`` is in bytes, or 0."""
 
     target: str
     uuid: str = ""
     render_node: str | None = None
+    memory: int = 0
 
 
 def probe(host: Host) -> Accelerator | Absent:
     if host.os != "linux":  # The PyTorch index has ROCm builds for Linux alone.
         return Absent()
-    listed = [parse_node(host.read(f"{_NODES}/{node}/properties")) for node in _node_numbers(host)]
+    listed = [_read_node(host, node) for node in _node_numbers(host)]
     source, gpus = f"/{_NODES}", [gpu for gpu in listed if gpu]
     if gpus and host.is_confined():
         gpus = [gpu for gpu in gpus if host.has("dev/kfd") and host.has(f"dev/dri/{gpu.render_node or ''}")]
@@ -46,7 +48,14 @@ def probe(host: Host) -> Accelerator | Absent:
         gpus = _visible(host.environ[variable], gpus)
         if not gpus:
             return Absent(f"{variable}={host.environ[variable]!r} hides every AMD GPU")
-    return _accelerator([gpu.target for gpu in gpus], source, host.environ.get(_OVERRIDE, "").strip())
+    return _accelerator(gpus, source, host.environ.get(_OVERRIDE, "").strip())
+
+
+def _read_node(host: Host, node: str) -> Gpu | None:
+    gpu = parse_node(host.read(f"{_NODES}/{node}/properties"))
+    bank = host.read(f"{_NODES}/{node}/mem_banks/0/properties")
+    size = re.search(r"^size_in_bytes ([0-9]{1,20})\s*$", bank, re.MULTILINE)
+    return attrs.evolve(gpu, memory=int(size[1])) if gpu and size else gpu
 
 
 def parse_node(properties: str) -> Gpu | None:
@@ -103,8 +112,8 @@ def _visible(mask: str, gpus: list[Gpu]) -> list[Gpu]:
     return [gpus[position] for position in dict.fromkeys(positions)]
 
 
-def _accelerator(targets: list[str], source: str, override: str) -> Accelerator | Absent:
-    known = device_ids()
+def _accelerator(gpus: list[Gpu], source: str, override: str) -> Accelerator | Absent:
+    known, targets = device_ids(), [gpu.target for gpu in gpus]
     # Nothing before gfx900 ever had kernels in a wheel.
     usable = [name for name in targets if name not in known.amd_display_only and int(name[3:-2]) >= 9]
     cards = [name for name in usable if name not in known.amd_integrated]
@@ -112,10 +121,15 @@ def _accelerator(targets: list[str], source: str, override: str) -> Accelerator 
     if not devices:
         return Absent(f"the AMD {targets[0]} is a display chip, which counts only if {_OVERRIDE} is set")
     sources = {"accelerator": source, "devices": source}
+    memory_gb = smallest_gb(gpu.memory for gpu in gpus if gpu.target in devices)
+    if memory_gb:
+        sources["memory_gb"] = source
     if override:
         sources["devices"] = f"{_OVERRIDE}, in place of {', '.join(sorted(set(devices)))}"
         devices = [_overriding_target(override)] * len(devices)
-    return Accelerator(kind="rocm", devices=tuple(devices), sources=sources, integrated=not cards)
+    return Accelerator(
+        kind="rocm", devices=tuple(devices), memory_gb=memory_gb, sources=sources, integrated=not cards
+    )
 
 
 def _overriding_target(override: str) -> str:

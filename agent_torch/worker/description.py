@@ -117,6 +117,8 @@ def _with_accelerator(worker: Worker, given: _Fields) -> Worker:
     if worker.os not in _SYSTEMS_WITH[accelerator]:
         given.fail(f"there is no {accelerator} on {worker.os}", 'write "accelerator": "cpu"')
     worker = attrs.evolve(worker, accelerator=accelerator, devices=_devices(given, accelerator))
+    if accelerator != "tpu":
+        worker = attrs.evolve(worker, memory_gb=_memory_gb(given))
     if accelerator != "cuda":
         return worker
     driver = given.optional("driver", spellings.DRIVER)
@@ -126,6 +128,19 @@ def _with_accelerator(worker: Worker, given: _Fields) -> Worker:
     return attrs.evolve(
         worker, driver=driver, driver_cuda=driver_cuda, device_names=_device_names(given, worker)
     )
+
+
+def _memory_gb(given: _Fields) -> float | None:
+    value = given.values.get("memory_gb")
+    if value is None:
+        return None
+    number = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]+)?) *(?:G|GB|GiB)?", str(value).strip(), re.IGNORECASE)
+    if not number or not float(number[1]):
+        given.fail(
+            f"`memory_gb` cannot be {_shown(value)}", "it takes the smallest GPU's gigabytes, such as 24"
+        )
+    gigabytes = float(number[1])
+    return int(gigabytes) if gigabytes.is_integer() else gigabytes
 
 
 def _device_names(given: _Fields, worker: Worker) -> dict[str, str]:

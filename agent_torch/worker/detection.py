@@ -41,6 +41,7 @@ def detect(
         driver=found.driver,
         driver_cuda=found.driver_cuda,
         devices=found.devices,
+        memory_gb=found.memory_gb,
         device_names=found.device_names,
         sources={**worker.sources, **found.sources},
     )

@@ -37,6 +37,7 @@ class Accelerator:
     driver: str | None = None
     driver_cuda: str | None = None
     integrated: bool = False
+    memory_gb: int | None = None
     device_names: Mapping[str, str] = attrs.field(factory=dict)
 
 

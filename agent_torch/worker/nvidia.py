@@ -7,6 +7,7 @@ from typing import Sequence
 
 from agent_torch.model.errors import DriverError
 from agent_torch.worker.host import Absent, Accelerator, Host, parse_mask, visible_positions
+from agent_torch.worker.memory import smallest_gb
 from agent_torch.worker.nvidia_readings import Fault, Gpu, Reading, ask_kernel, ask_libraries, ask_smi
 
 _VENDOR = "10de"
@@ -97,8 +98,14 @@ def _accelerator(
         sources["driver"] = versioned.source
     if origin.driver_cuda:
         sources["driver_cuda"] = origin.source
+    # Only libcuda tells an instance's memory. The others tell that of the whole card.
+    sees_whole_card = origin.source != "libcuda" and host.environ.get(_MASK, "").strip().startswith("MIG-")
+    memory_gb = None if sees_whole_card else smallest_gb(gpu.memory for gpu in gpus)
+    if memory_gb:
+        sources["memory_gb"] = origin.source
     return Accelerator(
         kind="cuda",
+        memory_gb=memory_gb,
         devices=devices,
         device_names=_names(gpus),
         driver=driver,

@@ -35,11 +35,12 @@ class Fault:
 
 @attrs.frozen
 class Gpu:
-    """A field is empty where the source does not tell it."""
+    """A field is empty where the source does not tell it. ``memory`` is in bytes."""
 
     capability: str
     uuid: str = ""
     name: str = ""
+    memory: int = 0
 
 
 @attrs.frozen(kw_only=True)
@@ -127,9 +128,9 @@ def ask_smi(host: Host) -> Reading | None:
             "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader", also_in=_folders(host)
         )
 
-    outcome = query("uuid,driver_version,compute_cap")
+    outcome = query("uuid,driver_version,compute_cap,memory.total")
     if outcome and outcome.status == 2:  # The tool of driver 470 does not know compute_cap.
-        outcome = query("uuid,driver_version")
+        outcome = query("uuid,driver_version,memory.total")
     if outcome is None:
         return None
     reading = parse_smi_query(outcome)
@@ -142,7 +143,7 @@ def ask_smi(host: Host) -> Reading | None:
 def parse_smi_query(outcome: Outcome) -> Reading:
     """One line for each GPU. Any field may be ``[N/A]``, and warnings may come between the lines::
 
-    GPU-5c2d1f0e-8a31-4c4b-9d7e-0123456789ab, 550.90.07, 8.0
+    GPU-5c2d1f0e-8a31-4c4b-9d7e-0123456789ab, 550.90.07, 8.0, 40960 MiB
     """
     source, printed = "nvidia-smi", outcome.stdout + outcome.stderr
     if outcome.status is None or outcome.status < 0:
@@ -159,9 +160,14 @@ def parse_smi_query(outcome: Outcome) -> Reading:
         return Reading(source=source, fault=Fault("it lists no GPU, and gives no reason"))
     return Reading(
         source=source,
-        gpus=tuple(Gpu(_field(r"[0-9]{1,2}\.[0-9]", row), _field("GPU-.+", row)) for row in rows),
+        gpus=tuple(map(_listed_gpu, rows)),
         driver=_field(_DRIVER, rows[0]) or None,
     )
+
+
+def _listed_gpu(row: list[str]) -> Gpu:
+    mebibytes = _field("[0-9]{1,9} MiB", row).partition(" ")[0]
+    return Gpu(_field(r"[0-9]{1,2}\.[0-9]", row), _field("GPU-.+", row), memory=int(mebibytes or 0) * 2**20)
 
 
 def parse_smi_banner(banner: str) -> tuple[str | None, str | None]:

@@ -51,7 +51,17 @@ int nvmlDeviceGetUUID(int *handle, char *text, unsigned size) {
     snprintf(text, size, "GPU-%d%dab", (int)(handle - gpus), *handle);
     return getenv("STUB_NVML_NO_UUID") ? 3 : 0;
 }
+int nvmlDeviceGetMemoryInfo(int *handle, unsigned long long *memory) {
+    if (!getenv("STUB_MIB")) return 3;
+    memory[0] = memory[1] = memory[2] = atoll(getenv("STUB_MIB")) << 20;
+    return 0;
+}
 #else
+int cuDeviceTotalMem_v2(size_t *bytes, int device) {
+    if (!getenv("STUB_MIB")) return 1;
+    *bytes = atoll(getenv("STUB_MIB")) << 20;
+    return 0;
+}
 int cuInit(unsigned flags) { int status = start(); return status ? status : count ? 0 : 100; }
 int cuDriverGetVersion(int *version) { *version = atoi(SETTING("VERSION")); return 0; }
 int cuDeviceGetCount(int *result) { *result = count; return started ? 0 : 3; }

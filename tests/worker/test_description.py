@@ -105,7 +105,7 @@ def test_mistakes_are_named_with_the_file_and_the_fix(changes, words):
 
 
 def test_a_stored_description_may_have_fields_from_a_later_release():
-    assert described(format=1, memory_gb=80) == described(format=1.0) == described()
+    assert described(format=1, power_watts=80) == described(format=1.0) == described()
 
 
 JSON_VALUES = st.recursive(

@@ -62,7 +62,10 @@ def ask_nvml(nvml: ctypes.CDLL, answer: dict[str, Any]) -> None:
         with optional():
             uuid = text(nvml.nvmlDeviceGetUUID, handle)
             name = text(nvml.nvmlDeviceGetName, handle)
-        answer["gpus"].append([f"{major.value}.{minor.value}", uuid, name])
+        total_free_used = (ctypes.c_ulonglong * 3)()
+        with optional():
+            call(nvml.nvmlDeviceGetMemoryInfo, handle, total_free_used)
+        answer["gpus"].append([f"{major.value}.{minor.value}", uuid, name, total_free_used[0]])
 
 
 def ask_libcuda(cuda: ctypes.CDLL, answer: dict[str, Any]) -> None:
@@ -75,7 +78,10 @@ def ask_libcuda(cuda: ctypes.CDLL, answer: dict[str, Any]) -> None:
         name = ctypes.create_string_buffer(96)
         with optional():
             call(cuda.cuDeviceGetName, name, len(name), device)
-        answer["gpus"].append([f"{major}.{minor}", "", name.value.decode(errors="replace")])
+        memory = ctypes.c_size_t()
+        with optional():
+            call(cuda.cuDeviceTotalMem_v2, ctypes.byref(memory), device)
+        answer["gpus"].append([f"{major}.{minor}", "", name.value.decode(errors="replace"), memory.value])
 
 
 def load(filename: str) -> ctypes.CDLL | None:
