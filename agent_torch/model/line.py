@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, NamedTuple, Protocol
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -15,6 +16,9 @@ from agent_torch.model.requires import Need
 from agent_torch.model.versions import Backend, Versions, overlap, parse_versions
 from agent_torch.model.wheel import Wheel, wheel_at
 from agent_torch.model.worker import Worker
+
+if TYPE_CHECKING:
+    from agent_torch.model.entry import Entry
 
 SOURCE_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
 
@@ -44,6 +48,15 @@ class LockedFile(NamedTuple):
     @property
     def is_placed(self) -> bool:
         return "/" in self.place
+
+
+class Provenance(enum.Enum):
+    """Who installed a line's package on the recording machine."""
+
+    PIP = enum.auto()
+    PIP_OR_CONDA = enum.auto()  # A freeze of a conda environment does not tell.
+    CONDA = enum.auto()  # It may be a library or a program, and PyPI's project of that name a stranger's.
+    CONDA_PYTHON = enum.auto()  # It is known to be a Python package.
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -79,6 +92,7 @@ class Line:
     index: str = ""
     file: LockedFile | None = None
     obstacle: str = ""
+    provenance: Provenance = attrs.field(default=Provenance.PIP, eq=False)
 
     def values(self, *options: str) -> list[str]:
         return [option.value for option in self.options if option.name in options]
@@ -222,6 +236,7 @@ class Document:
     overriding: the projects whose lines hold, whatever a package asks of them.
     omitted: the projects that are not installed, whichever package asks for them.
     is_bound: whether its lines have been given the sources that only the settings and the indexes can tell.
+    amendments: what becomes of the lines that a resolver has shown the indexes to lack.
     exclusion: why it is not for this worker at all, such as that it is for another Python.
     """
 
@@ -240,6 +255,7 @@ class Document:
     overriding: frozenset[str] = frozenset()
     omitted: frozenset[str] = frozenset()
     is_bound: bool = False
+    amendments: Mapping[Line, Entry] = attrs.field(factory=dict)
     exclusion: Exclusion | None = None
 
     def for_worker(self, worker: Worker) -> Document:

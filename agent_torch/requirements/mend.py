@@ -70,9 +70,12 @@ def _is_plain_pin(line: Line) -> bool:
 
 
 def mending_findings(entries: Iterable[Entry]) -> Iterator[Finding]:
-    """One warning for each reason, which names all its lines."""
+    """One warning for each reason, which names all its lines, unless an entry has its own."""
     names: dict[tuple[str, str], list[str]] = {}
     for entry in entries:
+        if entry.finding:
+            yield entry.finding
+            continue
         verb = "mended" if entry.line else "dropped"
         shown = (entry.line and entry.line.requirement) or (entry.original and _shown(entry.original))
         names.setdefault((verb, entry.reason), []).append(shown or "")
@@ -147,4 +150,5 @@ def _respelled(line: Line, versions: str, reason: str, name: str = "") -> Entry:
         name or line.name or "", versions, extras=line.extras, marker=line.marker, options=line.hashes
     )
     comment = f"# agent-torch: was {hide_credentials(line.requirement)}"
-    return replace(line, attrs.evolve(new, location=line.location, via=line.via, comment=comment), reason)
+    new = attrs.evolve(new, location=line.location, via=line.via, comment=comment, provenance=line.provenance)
+    return replace(line, new, reason)
