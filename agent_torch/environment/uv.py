@@ -80,12 +80,14 @@ def run_uv(
     *,
     folder: Path | None = None,
     seconds: float | None = None,
+    fetches_python: bool = False,
 ) -> str:
     """Run uv, and return its output. Raises UvError."""
+    downloads = {} if fetches_python else {"UV_PYTHON_DOWNLOADS": "never"}
     try:
         done = subprocess.run(
             [uv_program(), *map(str, arguments)],
-            env={**environ, "UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1", "UV_NO_WRAP": "1"},
+            env={**environ, **downloads, "NO_COLOR": "1", "UV_NO_WRAP": "1"},
             cwd=folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -94,7 +96,7 @@ def run_uv(
             timeout=seconds,
         )
     except subprocess.TimeoutExpired:
-        raise UvTimeout("uv has not resolved the list in time") from None
+        raise UvTimeout("uv has not finished in time") from None
     except OSError as error:
         raise UvError(f"cannot run uv: {error.strerror}") from None
     if done.returncode:
