@@ -19,6 +19,7 @@ from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, abridged
 from agent_torch.model.line import Document, Line
+from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.versions import CPU, Backend
 
 # In pytorch's and conda-forge's build strings: py3.8_cuda10.2_cudnn7.6.5_0, py38_cu102, cuda120py311h1.
@@ -111,8 +112,14 @@ def _joined(specs: Sequence[Spec], by_pip: Document, origin: str, channels: Sequ
     _check_channels(taken, channels, origin)
     lines = dict.fromkeys(_line(spec, project, origin) for spec, project in taken.items())
 
+    python = _python_in(specs)
+    supplied = ("pip", "python") if python.names_a_release else ("pip",)
+    # A task's own interpreter comes first.
+    if by_pip.recorded_python.names_a_release or not python.names_a_release:
+        python = by_pip.recorded_python
+
     findings = list(by_pip.findings)
-    if names := [name.lstrip("-") for name in left_out if name != "pip"]:
+    if names := [name.lstrip("-") for name in left_out if name not in supplied]:
         findings.append(
             Code.LINE_UNCHECKED.note(f"left out, as only conda can supply them: {', '.join(names)}")
         )
@@ -122,6 +129,7 @@ def _joined(specs: Sequence[Spec], by_pip: Document, origin: str, channels: Sequ
         origin=origin,
         findings=tuple(findings),
         recorded=next(_backends(specs), None),
+        recorded_python=python,
     )
 
 
@@ -134,6 +142,13 @@ def _gpu_counterparts(specs: Sequence[Spec]) -> dict[str, Counterpart]:
         if project and (variant := gpu_counterpart(project.name, _versions_of(project, specs))):
             found[project.name] = variant
     return found
+
+
+def _python_in(specs: Sequence[Spec]) -> RecordedPython:
+    """Read the release that the ``python`` package is pinned to. A range names none."""
+    versions = next((spec.versions for spec in specs if spec.name == "python"), None)
+    found = re.fullmatch(r"==(3\.\d{1,2})(\.[\w.*]+)?", versions or "")
+    return RecordedPython(found[1] if found else "")
 
 
 def _versions_of(project: Counterpart, specs: Sequence[Spec]) -> str:

@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.model.findings import Finding
+from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.requires import Need
 from agent_torch.model.versions import Backend, Versions, overlap, parse_versions
 from agent_torch.model.wheel import Wheel, wheel_at
@@ -227,6 +228,7 @@ class Document:
     path: where it lies, if it is an included file. A project's constraints lie in no file of their own.
     includes: the file of each ``-r`` or ``-c`` line that was followed. A file is read once.
     recorded: the back end that it was recorded with, where its format tells that apart from the lines.
+    recorded_python: the Python that it was recorded on, where its format tells.
     is_closed: whether it lists all that its packages need, as a lock file does.
     is_declared: whether a project or its lock asks for each line. A freeze has much that is never imported.
     hides_torch: whether its file has torch in a part that was left out, such as an optional extra.
@@ -246,6 +248,7 @@ class Document:
     includes: Mapping[Line, Document] = attrs.field(factory=dict)
     findings: tuple[Finding, ...] = ()
     recorded: Backend | None = None
+    recorded_python: RecordedPython = attrs.field(factory=RecordedPython)
     is_closed: bool = False
     is_declared: bool = False
     hides_torch: bool = False

@@ -81,3 +81,11 @@ def test_a_package_that_is_public_or_pips_is_taken(text):
 def test_a_tasks_private_packages_are_left_to_its_workers_conda():
     document = with_conda_list(read_document("six"), "team::acme 1.0\npytorch 2.5.1\n")
     assert [line.code for line in document.flattened()] == ["torch==2.5.1", "six"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "release"),
+    [("python=3.9", "3.9"), ("python=3.10.4=h1_0", "3.10"), ("python 3.9.*", "3.9"), ("python>=3.9", "")],
+)
+def test_the_python_package_tells_the_records_python(spec, release):
+    assert read_record(f"dependencies:\n  - {spec}", "record", None).recorded_python.release == release

@@ -164,7 +164,7 @@ def test_a_conda_environment(resolve):
     plan = resolve({"environment.yml": samples.ENVIRONMENT}, "h100")
     assert (build(plan), build(plan, "torchvision")) == ("2.5.1 cu118", "0.20.1 cu118")
     assert code(plan.text)[2:] == ["matplotlib>=3.5,<4", "numpy==1.26.*", "tqdm==4.66.0"]
-    assert "left out, as only conda can supply them: python, pytorch-cuda, ffmpeg" in plan.notes
+    assert "left out, as only conda can supply them: pytorch-cuda, ffmpeg" in plan.notes
 
 
 @pytest.mark.parametrize(
