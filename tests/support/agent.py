@@ -253,6 +253,10 @@ class Daemon:
             "PYTHON",
             "VIRTUAL_ENV",
             "CONDA",
+            "MAMBA_",
+            "PYENV_ROOT",
+            "XDG_DATA_HOME",
+            "UV_PYTHON",
         )
         environ = {name: value for name, value in base.items() if not name.startswith(foreign)}
         if registries:
@@ -271,6 +275,7 @@ class Daemon:
             "CLEARML_CONFIG_FILE": str(self.config_file),
             "CLEARML_AGENT_QUEUE_POLL_FREQ_SEC": "0.2",
             "TPU_SKIP_MDS_QUERY": "1",
+            "UV_PYTHON_DOWNLOADS": "never",
             # Linking to a compiled copy of the pip that the agent wants saves each task several seconds.
             "VIRTUALENV_PIP": pip,
             "VIRTUALENV_EXTRA_SEARCH_DIR": str(self.cluster.publish_pip(pip)),
