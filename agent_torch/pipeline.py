@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import date
 from typing import Iterable, Mapping, Sequence
 
 from packaging.version import Version
@@ -204,6 +205,9 @@ class CatalogFinder:
     @property
     def complete_through(self) -> Version:
         return self._catalog.facts.complete_through
+
+    def day_of(self, torch: Version) -> date:
+        return self._catalog.facts.day_of(torch)
 
     def contents(self, wheel: Wheel) -> Contents:
         is_free = wheel.is_local or self._catalog.facts.of(wheel)

@@ -16,7 +16,7 @@ from agent_torch.compat.hardware import may_run
 from agent_torch.facts.releases import Release, releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY
 from agent_torch.model.choice import Cause, Choice, Rejection, Want
-from agent_torch.model.findings import Code
+from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import CPU, Backend, backend_named, distance, public_version, release_of
 from agent_torch.model.worker import Worker
 from agent_torch.projects import involved
@@ -41,6 +41,7 @@ def choose(query: Query, *, from_pypi: bool = False) -> Choice:
         choice = _nearest_or_refusal(query, rejected, [] if from_pypi else nearest_choices(query, rejected))
     if _has_moved(query, choice) and not query.request.hash_locked:
         choice = attrs.evolve(choice, moves=moves_for(query, choice))
+    choice = choice.with_findings(*_date_findings(query, choice))
     # A build that lost in one strategy may win in a later one.
     losers = tuple(each for each in rejected if each.build != choice.build)
     return attrs.evolve(choice.with_findings(*findings), rejected=losers)
@@ -49,6 +50,21 @@ def choose(query: Query, *, from_pypi: bool = False) -> Choice:
 def _has_moved(query: Query, choice: Choice) -> bool:
     want = query.request.torch
     return choice.build is not None and (want.inexact or not want.allows(choice.build.version))
+
+
+def _date_findings(query: Query, choice: Choice) -> list[Finding]:
+    """Warn of an open torch that is later than the record's day, unless the list asks for a later one."""
+    want, build = query.request.torch, choice.build
+    if want.pin or build is None or not build.source.is_published or choice.is_nightly:
+        return []
+    if not query.is_later(build.version):
+        return []
+    of_the_day = [torch for torch in releases() if want.allows(torch) and not query.is_later(torch)]
+    pinned = [other for other in query.beside_torch if other.pin and other.name in FAMILY]
+    if pinned or not of_the_day:
+        return []
+    message = f"no torch of {query.settings.day} suits this list on this worker; using {build.version}"
+    return [Code.DATE_MOVED.warning(message)]
 
 
 def _asked_nightly(query: Query, rejected: list[Rejection]) -> Choice | None:
@@ -89,9 +105,8 @@ def _range_beyond_the_index(query: Query, rejected: list[Rejection]) -> Choice |
     listed = list(filter(want.allows, query.versions("torch")))
     if want.pin or any(each <= complete_through or query.is_on_a_page("torch", each) for each in listed):
         return None
-    recent = sorted(
-        (each for each in releases() if want.allows(each) and each > complete_through), reverse=True
-    )
+    recent = [torch for torch in releases() if want.allows(torch) and torch > complete_through]
+    recent = query.by_preference(sorted(recent, reverse=True))
     choices = filter(None, (_unlisted_on_pypi(query, version, rejected) for version in recent))
     return min(choices, key=lambda choice: choice.shortfall, default=None)
 
@@ -174,7 +189,8 @@ _STRATEGIES: tuple[Strategy, ...] = (
 def _any_on_pypi(query: Query, rejected: list[Rejection]) -> Choice | None:
     want = query.request.torch
     versions = [want.version] if want.version else sorted(filter(want.allows, releases()), reverse=True)
-    return next(filter(None, (on_pypi(query, version, rejected) for version in versions)), None)
+    choices = (on_pypi(query, version, rejected) for version in query.by_preference(versions))
+    return next(filter(None, choices), None)
 
 
 def _lack(query: Query, name: str, version: Version) -> str:

@@ -25,17 +25,22 @@ def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) ->
     """Find the best choice among the index's wheels. ``lenient`` admits builds that probably do not run."""
     lacking: list[Choice] = []
     passed_over: list[Rejection] = []
+    compiled = None
     for version in _allowed_versions(query):
         choice = best_of(query, version, passed_over if lacking else rejected, lenient=lenient)
         # No package is worth a release that the driver has to compile for this GPU.
         if choice is None or (lacking and choice.build and choice.build.fit.compiles):
             continue
+        # Nor is the record's day.
+        if query.settings.day and choice.build and choice.build.fit.compiles:
+            compiled = compiled or choice
+            continue
         lacking.append(choice)
         if not choice.shortfall:
             break
         passed_over.append(_passed_over(choice, version))
-    best = min(lacking, key=lambda choice: choice.shortfall, default=None)
-    if best and best.build and best is not lacking[0]:
+    best = min(lacking, key=lambda choice: choice.shortfall, default=compiled)
+    if lacking and best and best.build and best is not lacking[0]:
         chosen = best.build.version
         rejected += [
             each for each in passed_over if each.version > chosen or (each.version == chosen and each.build)
@@ -112,12 +117,13 @@ def assemble(query: Query, build: Build, parts: Sequence[Part]) -> Choice:
 
 
 def _allowed_versions(query: Query) -> Iterator[Version]:
-    """The wanted releases: those that the operator built first, then the newest first."""
+    """The wanted releases: those that the operator built first, then the newest of the record's day."""
     want = query.request.torch
     own = query.finder.local("torch").versions
     takes_prereleases = want.pin is not None or query.nightly
     yield from (version for version in own if version.is_prerelease and want.allows(version))
-    for version in filter(want.allows, query.versions("torch")):
+    allowed = filter(want.allows, query.versions("torch"))
+    for version in allowed if query.nightly else query.by_preference(allowed):
         if not version.is_prerelease or (takes_prereleases and version not in own):
             yield version
 

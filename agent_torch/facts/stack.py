@@ -51,6 +51,7 @@ class ProjectFacts(NamedTuple):
     systems: Sequence[str] = ()
     on_other_systems: Sequence[str] = ()
     brings: Sequence[str] = ()
+    calls: Mapping[str, str] = {}
     replaced_by: str | None = None
     # Extensions.
     home: str = ""

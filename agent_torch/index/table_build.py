@@ -62,7 +62,9 @@ def build_table(settings: Settings, output: Path, report: Callable[[str], None])
         if wheel.name == "torch" and DEFAULT_INDEX_URL in settings.index_url
     ]
     vouched = facts.complete_through if old else Version("0")
-    facts = TableFacts(public_version(max([vouched, *torches])), {**facts.builds, **read})
+    facts = facts._replace(
+        complete_through=public_version(max([vouched, *torches])), builds={**facts.builds, **read}
+    )
     try:
         write_atomically(facts_path(output), facts.to_text().encode())
         write_atomically(output, table_text(rows, datetime.date.today()).encode())

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+from datetime import date
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
@@ -22,10 +23,22 @@ FACTS_FORMAT = 1
 
 
 class TableFacts(NamedTuple):
-    """``complete_through`` is the last torch of which the table has every build."""
+    """``complete_through`` is the last torch of which the table has every build.
+
+    released: the day on which each torch came out.
+    dated_on: when those days were read.
+    """
 
     complete_through: Version
     builds: Mapping[str, Contents]
+    released: Mapping[Version, date]
+    dated_on: date
+
+    def day_of(self, torch: Version) -> date:
+        """Tell when a torch came out. For an unknown one, tell the earliest day on which it can have."""
+        if torch > max(self.released):
+            return self.dated_on
+        return max((day for known, day in self.released.items() if known <= torch), default=date.min)
 
     def of(self, wheel: Wheel) -> Contents | None:
         return None if wheel.origin is Origin.FIND_LINKS else self.builds.get(build_key(wheel))
@@ -37,6 +50,8 @@ class TableFacts(NamedTuple):
             for key in sorted(self.builds)
         ]
         head = f'  "format": {FACTS_FORMAT},\n  "complete_through": "{self.complete_through}",\n'
+        days = [f'\n    "{torch}": "{self.released[torch]}"' for torch in sorted(self.released)]
+        head += f'  "dated_on": "{self.dated_on}",\n  "released": {{{",".join(days)}\n  }},\n'
         return f'{{\n{head}  "builds": {{{",".join(rows)}\n  }}\n}}\n'
 
 
@@ -59,7 +74,11 @@ def load_facts(table: str | Path | None) -> TableFacts:
             message = f"{path} has format {stored['format']}, which is newer than this program"
             raise InputError(message, "upgrade clearml-agent-torch")
         builds = {key: contents_from(row) for key, row in stored["builds"].items()}
-        return TableFacts(Version(stored["complete_through"]), builds)
+        shipped = json.loads(read_text(facts_path(SHIPPED_TABLE)))
+        days = {**shipped["released"], **stored.get("released", {})}
+        released = {Version(torch): date.fromisoformat(day) for torch, day in days.items()}
+        dated_on = date.fromisoformat(max(shipped["dated_on"], stored.get("dated_on", "")))
+        return TableFacts(Version(stored["complete_through"]), builds, released, dated_on)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         hint = "delete it, and run `agent-torch table build` again"
         raise InputError(f"{path} does not hold a table's facts", hint) from None

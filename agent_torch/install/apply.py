@@ -19,6 +19,7 @@ from agent_torch.environment.removal import linked_folder, room_freed_by
 from agent_torch.environment.site import Environment
 from agent_torch.environment.trees import place, room_for
 from agent_torch.environment.uv import BuildFailure
+from agent_torch.facts.dates import python_supported
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack
 from agent_torch.install.builder import Builder
 from agent_torch.install.changes import diff
@@ -57,7 +58,8 @@ class Applier(contextlib.ExitStack):
         settings = attrs.evolve(settings, extra_index_url=(*settings.extra_index_url, *urls))
         store = self.enter_context(Store(settings, report, environment.interpreter))
         options = [line for line in lock.holding if line.is_options]
-        self._stage = Stage(store, locker.indexes, options, locker.cache.folder, claim.scratch, report)
+        day = locker.day and max(locker.day, python_supported(lock.plan.worker))
+        self._stage = Stage(store, locker.indexes, options, locker.cache.folder, claim.scratch, report, day)
         self._staged: dict[Package, Staged] = {}
         # What has no identity is installed afresh, but once.
         self._done: set[object] = set()

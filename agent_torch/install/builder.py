@@ -112,6 +112,8 @@ class Builder:
         """Build what has failed in isolation, beside the list's packages. pip may have its own way."""
         package = self.package
         receipt = Receipt(source=package.source, origin=package.origin)
+        if tree := self.stage.built_as_of(package):
+            return Staged(tree, receipt)
         if not self.stage.indexes.installer.uv:
             return Staged(self.stage.by_the_installer(package), receipt)
         return Staged(read_tree(self._run({})), receipt)
@@ -263,6 +265,7 @@ class Builder:
             requirement_line(cap.name, str(cap.range))
             for cap in (self.plan.choice.caps if self.plan.choice else ())
         ]
+        caps += self.stage.build_limits if self.package.needs_torch else []
         limit = attrs.evolve(only_releases(torches, ()), constraint=False)
         return page_of(offers, self.stage.scratch), [limit, *others, *caps]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from datetime import date
 from pathlib import Path
 from typing import Mapping, NamedTuple, Sequence
 
@@ -11,7 +12,10 @@ import attrs
 from agent_torch.downloads.store import Store, Stored
 from agent_torch.environment.trees import Tree, read_tree
 from agent_torch.environment.uv import BuildFailure, UvError, run_uv
+from agent_torch.facts.dates import granted_on
+from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.installer import requirements_file
+from agent_torch.lock.dating import end_of
 from agent_torch.lock.indexes import Indexes
 from agent_torch.lock.resolver import NO_TORCH
 from agent_torch.lock.result import Package
@@ -36,6 +40,7 @@ class Stage:
 
     cache: uv's own, which keeps what it builds of an sdist or a checkout.
     options: the list's lines that tell the task's installer where packages are.
+    day: whose tools build a source package.
     """
 
     store: Store
@@ -44,6 +49,8 @@ class Stage:
     cache: Path
     scratch: Path
     report: Report
+    day: date | None = None
+    _failed_as_of: set[Line] = attrs.field(factory=set, init=False)
     _staged: dict[tuple[Line, str], Staged] = attrs.field(factory=dict, init=False)
 
     def fetch(self, packages: Sequence[Package]) -> dict[Package, Staged | BuildFailure]:
@@ -63,6 +70,22 @@ class Stage:
             {package: self._staged_once(package, stored.get(wheel)) for package, wheel in wheels.items()}
         )
         return results
+
+    @property
+    def build_limits(self) -> list[Line]:
+        """Constraints that keep what the builds of that day took for granted."""
+        return list(map(parse_line, granted_on(self.day))) if self.day else []
+
+    def built_as_of(self, package: Package) -> Tree | None:
+        """Build a source package with the tools of the record's day. None if today's have to try."""
+        if self.day is None or self.indexes.cutoff or package.wheel or package.line in self._failed_as_of:
+            return None
+        cutoff = [f"--exclude-newer={end_of(self.day)}", f"--exclude-newer-package={package.name}=false"]
+        try:
+            return self._by_uv(package, *cutoff)
+        except UvError:
+            self._failed_as_of.add(package.line)
+            return None
 
     def new_prefix(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -109,7 +132,7 @@ class Stage:
 
     def _from_elsewhere(self, package: Package) -> Staged:
         try:
-            tree = self._by_uv(package)
+            tree = self.built_as_of(package) or self._by_uv(package)
         except BuildFailure:
             raise
         except UvError as failure:
@@ -119,12 +142,12 @@ class Stage:
             tree = self.by_the_installer(package)
         return Staged(tree, Receipt(source=package.source, origin=package.origin))
 
-    def _by_uv(self, package: Package) -> Tree:
+    def _by_uv(self, package: Package, *flags: str) -> Tree:
         url, prefix = package.line.url or "", self.new_prefix()
         # A folder's wheel is never kept, and nor is a URL's query. Wheels are the store's business.
         is_kept = not (package.wheel or folder_at(url) or has_secrets(without_user_info(url)))
         cache = [f"--cache-dir={self.cache}", "--link-mode=copy"] if is_kept else ["--no-cache"]
-        command = [*self.uv_command(package, prefix, [NO_TORCH]), *cache]
+        command = [*self.uv_command(package, prefix, [NO_TORCH, *self.build_limits]), *cache, *flags]
         run_uv(command, self.uv_environ(package), folder=self.indexes.installer.folder)
         return read_tree(prefix)
 

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import tempfile
 import time
+from datetime import date
 from pathlib import Path
 from typing import Iterator, Sequence
 
@@ -77,13 +78,17 @@ class Locker:
         )
         self._fault: UvError | None = None
         self._mark = self.cache.mark_of(
-            [planner.worker, indexes.urls, *(line.code for line in planner.plan().lines)]
+            [planner.worker, indexes.urls, self.day, *(line.code for line in planner.plan().lines)]
         )
         self._prepare()
 
     @property
     def indexes(self) -> Indexes:
         return self._resolver.indexes
+
+    @property
+    def day(self) -> date | None:
+        return self._planner.settings.day
 
     def lock(self) -> Lock:
         """Raises NoBuildError for a list that cannot install, and InstallError if its indexes fail."""

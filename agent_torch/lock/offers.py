@@ -17,9 +17,9 @@ from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, is_torchs_library
 from agent_torch.model.choice import Source
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import read_needs
+from agent_torch.model.requires import Need, read_needs
 from agent_torch.model.stand_in import StandIn, page_of
-from agent_torch.model.versions import NEWEST, is_plain, public_version
+from agent_torch.model.versions import NEWEST, is_plain, public_version, release_of
 from agent_torch.model.wheel import Installed
 from agent_torch.plan import Plan
 from agent_torch.projects import project_named
@@ -99,6 +99,20 @@ def rivals(plan: Plan, installed: Packages) -> frozenset[str]:
         if present:
             names |= set(row.flavours) - present
     return frozenset(names)
+
+
+def called_by(plan: Plan) -> list[Need]:
+    """List the companions that a chosen release calls and does not declare, and that the plan lacks."""
+    if plan.request.hash_locked or plan.document.is_closed:
+        return []
+    picked, needs = {pick.name for pick in plan.picks}, []
+    for pick in plan.picks:
+        if pick.name not in CHOSEN or pick.version is None or not pick.source.is_published:
+            continue
+        for name, versions in CHOSEN[pick.name].calls.items():
+            if name not in picked and release_of(pick.version) in SpecifierSet(versions):
+                needs.append(Need(name, owner=pick.name))
+    return needs
 
 
 class Offers:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from datetime import date
 from typing import Sequence
 
 import attrs
@@ -12,10 +13,12 @@ from agent_torch import pipeline
 from agent_torch.choice.builds import running_releases
 from agent_torch.choice.search import installed_torch
 from agent_torch.environment.site import Packages
+from agent_torch.facts.dates import granted_on
 from agent_torch.facts.dependencies import build_requires
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY, NEEDING_TORCH, in_stack
 from agent_torch.index.catalog import Catalog
+from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import on_pytorch_host, path_at
 from agent_torch.lock.includes import with_constraints
 from agent_torch.model.choice import Pick, Request, Source
@@ -67,6 +70,23 @@ class Planner:
     def constrain(self, limit: Line) -> None:
         self.document = with_constraints(self.document, [limit])
         self._plans.clear()
+
+    @property
+    def is_fully_pinned(self) -> bool:
+        """Whether each line names one release or one file, as in a list that a program has recorded."""
+        lines = [line for line in self.document.flattened() if line.installs]
+        return not self.document.is_closed and all(line.pin or line.url for line in lines)
+
+    @property
+    def granted(self) -> list[Line]:
+        """What an environment of the record's day had without asking."""
+        day = self.settings.day
+        return list(map(parse_line, granted_on(day))) if day else []
+
+    def set_day(self, day: date, origin: str) -> None:
+        if day != self.settings.day:
+            self.settings = self.settings.dated(day, origin)
+            self._plans.clear()
 
     def torches(self, plan: Plan) -> list[Version]:
         """List the versions of torch that a resolver may choose from, newest first."""

@@ -16,6 +16,7 @@ from agent_torch.lock.uv_cache import UvCache, is_fresh, noted_in, renew
 from agent_torch.model.credentials import has_secrets, without_user_info
 from agent_torch.model.errors import uninstallable
 from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
 
 _SHA256_LENGTH = 64
@@ -25,7 +26,7 @@ def located(pins: Sequence[Pin], plan: Plan, resolver: Resolver, cache: UvCache)
     """Find the file of each pin."""
     listed = {line.name: line for line in reversed(plan.lines) if line.hashes or line.index or line.options}
     lines = [_pinned(pin, listed.get(pin.name)) for pin in pins]
-    found = {row["name"]: row for row in _rows(list(map(bare, lines)), plan, resolver, cache)}
+    found = {row["name"]: row for row in rows_for(list(map(bare, lines)), plan.worker, resolver, cache)}
     if signed := [name for name, row in found.items() if any(map(has_secrets, _links(row)))]:
         # Their pages hold the same tokens.
         cache.clean(signed)
@@ -49,13 +50,13 @@ def check_hashes(packages: Sequence[Package], pins: Sequence[Pin], plan: Plan) -
         raise uninstallable(plan.worker, reasons, "if you trust these files, lock the requirements again")
 
 
-def _rows(lines: Sequence[Line], plan: Plan, resolver: Resolver, cache: UvCache) -> list[Row]:
+def rows_for(lines: Sequence[Line], worker: Worker, resolver: Resolver, cache: UvCache) -> list[Row]:
     """Ask uv for the files. It downloads one whose page has no hash, so that answer is kept for a day."""
     rows = resolver.locate_offline(lines) if lines else []
     if rows is not None:
         return rows
     indexes = resolver.indexes
-    sources = [plan.worker, indexes.urls, indexes.switches]
+    sources = [worker, indexes.urls, indexes.switches]
     marks = {line.name: cache.mark_of([*sources, line.code, line.index]) for line in lines}
     is_down = resolver.is_offline
     kept = {name: noted_in(mark) for name, mark in marks.items() if is_down or is_fresh(mark)}
@@ -63,7 +64,7 @@ def _rows(lines: Sequence[Line], plan: Plan, resolver: Resolver, cache: UvCache)
     rows = resolver.locate(lacking) if lacking else []
     for row in rows:
         # A file on this machine may change at any time.
-        if all(link.startswith("http") and not has_secrets(link) for link in map(_url_of, _files(row))):
+        if all(link.startswith("http") and not has_secrets(link) for link in map(_url_of, files_of(row))):
             renew(marks[row["name"]], row)
     return [*filter(None, kept.values()), *rows]
 
@@ -83,12 +84,12 @@ def _pinned(pin: Pin, listed: Line | None) -> Line:
     return attrs.evolve(line, index=listed.index, location=listed.location) if listed else line
 
 
-def _files(row: Row) -> list[Mapping[str, Any]]:
+def files_of(row: Row) -> list[Mapping[str, Any]]:
     return [*row.get("wheels", ()), *filter(None, [row.get("sdist")])]
 
 
 def _links(row: Row) -> list[str]:
-    return [without_user_info(_url_of(file)) for file in _files(row)]
+    return [without_user_info(_url_of(file)) for file in files_of(row)]
 
 
 def _url_of(file: Mapping[str, Any]) -> str:
@@ -102,7 +103,7 @@ def _sha256_of(file: Mapping[str, Any]) -> str:
 def _package_in(row: Row, pin: Line, plan: Plan) -> Package:
     """Choose among a release's files: the best wheel that the record's hashes allow, or else its sdist."""
     allowed = {digest.lower().partition(":")[2] for digest in pin.values("--hash")}
-    files = [file for file in _files(row) if _sha256_of(file) in allowed] or _files(row)
+    files = [file for file in files_of(row) if _sha256_of(file) in allowed] or files_of(row)
     wheels = [wheel_of(Line(url=f"{_url_of(file)}#sha256={_sha256_of(file)}")) for file in files]
     wheel = best_or_none([wheel for wheel in wheels if wheel], plan.worker)
     package = Package(name=pin.name or "", version=pin.pin, line=pin, wheel=wheel)

@@ -58,6 +58,7 @@ class Resolver:
     flags: those that say for which Python it resolves.
     prefers_cache: whether to ask the network only for what the cache cannot answer.
     was_online: whether any answer has come from the network.
+    build_limits: constraints on the tools of the builds that tell an sdist's needs.
     findings: the fallbacks that it has taken.
     """
 
@@ -70,7 +71,8 @@ class Resolver:
         variables: Mapping[str, str] = {},
     ) -> None:
         self.indexes = self._all_indexes = indexes
-        self.prefers_cache = self.was_online = self._is_guessing = False
+        self.prefers_cache = self.was_online = self.is_guessing = False
+        self.build_limits: Sequence[Line] = ()
         self.findings: list[Finding] = []
         self.deadline: float | None = None
         self._flags, self._scratch, self._variables = [*flags, f"--cache-dir={cache}"], scratch, variables
@@ -110,21 +112,22 @@ class Resolver:
     @contextlib.contextmanager
     def guessing(self) -> Iterator[None]:
         """Answer from the cache alone, which may be stale or lack a page."""
-        self._is_guessing = True
+        self.is_guessing = True
         try:
             yield
         finally:
-            self._is_guessing = False
+            self.is_guessing = False
 
     def _answer(self, problem: Problem, flags: tuple[str, ...]) -> str:
-        if self._is_guessing:
+        if self.is_guessing:
             return self._guess(problem, flags)
-        if (problem, flags) not in self._answers:
+        question = (problem, flags, *self.build_limits)
+        if question not in self._answers:
             try:
-                self._answers[problem, flags] = self._from_cache_or_network(problem, flags)
+                self._answers[question] = self._from_cache_or_network(problem, flags)
             except (NoSolution, BuildFailure) as failure:
-                self._answers[problem, flags] = failure
-        answer = self._answers[problem, flags]
+                self._answers[question] = failure
+        answer = self._answers[question]
         if isinstance(answer, UvError):
             raise answer
         return answer
@@ -190,7 +193,7 @@ class Resolver:
             "compile",
             "--quiet",
             "--no-header",
-            f"--build-constraints={self._file([NO_TORCH])}",
+            f"--build-constraints={self._file([NO_TORCH, *self.build_limits])}",
         ]
         command += dict.fromkeys([*self._flags, *flags, *self.indexes.switches])
         if problem.excluded:

@@ -18,18 +18,30 @@ from agent_torch.environment.uv import BuildFailure, NoSolution
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack
 from agent_torch.inputs.locations import relocated
 from agent_torch.lock.culprits import Outcome, Search, dependencies, flaw_of, mentions, quoted
-from agent_torch.lock.offers import GATE, Offers, Stack, as_constraint, kept_stand_in, offered, rivals
+from agent_torch.lock.dating import Dating
+from agent_torch.lock.limits import limits_from, without_caps
+from agent_torch.lock.offers import (
+    GATE,
+    Offers,
+    Stack,
+    as_constraint,
+    called_by,
+    kept_stand_in,
+    offered,
+    rivals,
+)
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Pin, Problem, Resolver, SourceDown
 from agent_torch.lock.sources import Sources, bare
+from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.choice import Pick, Source
-from agent_torch.model.entry import Action, Entry, Stage, keep
+from agent_torch.model.entry import Entry, Stage
 from agent_torch.model.errors import AgentTorchError, NoBuildError, uninstallable
 from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Need
 from agent_torch.model.stand_in import StandIn
-from agent_torch.model.versions import NEWEST, public_version
+from agent_torch.model.versions import NEWEST
 from agent_torch.plan import Plan
 
 _HINT = "change or remove each; if it is on an index of your own, name that in pip's or uv's settings"
@@ -79,9 +91,28 @@ class Solver:
     constraints: Sequence[Line] = ()
     needs: list[Need] = attrs.field(factory=list)
     set_aside: dict[Line, NoSolution] = attrs.field(factory=dict, init=False)
+    _dating: Dating = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._dating = Dating(self.planner, self.resolver, UvCache(self.planner.settings, self.scratch))
 
     def solve(self) -> Solution:
         """Raises NoBuildError for a list that cannot install, and UvError if that cannot be told."""
+        solution = self._with_called(self._solution())
+        plan = solution.plan.with_findings(*self._dating.findings(solution.outcome.pins))
+        return solution._replace(plan=plan)
+
+    def _with_called(self, solution: Solution) -> Solution:
+        """Add the companions that the chosen ones call without declaring it, where that moves nothing."""
+        plan = solution.plan
+        if self.rules.builds and (called := called_by(plan)):
+            with contextlib.suppress(NoBuildError, NoSolution):
+                wider = self._attempt([*plan.request.needs, *called])
+                if wider.plan.build == plan.build and wider.plan.warnings == plan.warnings:
+                    return wider
+        return solution
+
+    def _solution(self) -> Solution:
         plan = self.planner.plan(self.needs)
         self.planner.settings.enforce(plan.findings)
         if not _has_open_torch(plan):
@@ -99,9 +130,9 @@ class Solver:
 
     def _settled(self, plan: Plan) -> Solution:
         """Let the packages choose among the releases that run, and take the best plan that agrees."""
-        pins = self._choose(_uncapped(plan, None))
+        pins = self._choose(without_caps(plan, None))
         needs = [*self.needs, *self._needs_in(pins)]
-        preferred = [*needs, *_limits(plan, pins, exact=False)]
+        preferred = [*needs, *limits_from(plan, pins, exact=False)]
         try:
             return self._attempt(preferred)
         except NoSolution as error:
@@ -109,7 +140,9 @@ class Solver:
         ways = [functools.partial(self._step_back, plan, preferred, failure)]
         # A package may need just the releases that it has chosen.
         if any(needed.name in NEEDING_TORCH for needed in dependencies(failure)):
-            ways.insert(0, functools.partial(self._attempt, [*needs, *_limits(plan, pins, exact=True)]))
+            exact = functools.partial(self._attempt, [*needs, *limits_from(plan, pins, exact=True)])
+            # Those are the newest that suit it, where a day asks for the nearest.
+            ways.insert(len(ways) if self.planner.settings.day else 0, exact)
         for way in ways:
             with contextlib.suppress(NoBuildError, NoSolution):
                 return way()
@@ -154,7 +187,7 @@ class Solver:
         try:
             return self._beside_the_stack(plan, needs, names_culprits=False)
         except NoSolution as failure:
-            uncapped = _uncapped(plan, {line.name for line in mentions(failure)})
+            uncapped = without_caps(plan, {line.name for line in mentions(failure)})
             optional = [pick for pick in plan.picks if pick.optional]
             if uncapped is not plan:
                 with contextlib.suppress(NoSolution):
@@ -205,7 +238,8 @@ class Solver:
         for line, pick in entries:
             is_built = pick is not None and pick.source is Source.BUILD and not line.url
             # Its setup.py needs torch to tell anything.
-            if is_built and (pin := self.resolver.finds(bare(line))):
+            finders = (self.resolver, self._dating) if is_built else ()
+            for pin in filter(None, (finder.finds(bare(line)) for finder in finders)):
                 self.sources.set_aside(requirement_line(pin.name or "", pin.versions), needs_torch=True)
         return [line for line, _ in entries if line not in self.set_aside]
 
@@ -239,7 +273,7 @@ class Solver:
                 preferred,
             )
             try:
-                pins = self.resolver.resolve(problem, *([] if self.rules.builds else ["--no-build"]))
+                pins = self._dating.resolve(problem, *([] if self.rules.builds else ["--no-build"]))
             except BuildFailure as failure:
                 self.sources.learn_failure(failure)
             else:
@@ -341,38 +375,3 @@ def _overriding(plan: Plan, asked: Sequence[Line]) -> list[Line]:
 
 def _constraints(plan: Plan) -> list[Line]:
     return [bare(line) for line in plan.lines if line.constraint and line.name and (line.allowed or line.url)]
-
-
-def _limits(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Need]:
-    """Turn what the packages have chosen of the stack into needs: an upper limit on torch, or each pin."""
-    for pin in pins:
-        version = pin.line.pin and public_version(pin.line.pin)
-        want = plan.request.wants.get(pin.name)
-        is_open = pin.name in NEEDING_TORCH and not (want and (want.pin or want.own))
-        if not (version and is_open) or version == NEWEST or version.is_prerelease:
-            continue
-        owner = next((user for user in pin.users if not in_stack(user)), "the list")
-        if exact or pin.name == "torch":
-            yield Need(pin.name, SpecifierSet(f"{'==' if exact else '<='}{version}"), owner=owner)
-
-
-def _uncapped(plan: Plan, names: Collection[str | None] | None) -> Plan:
-    """Take back the limits that we have put on these projects, or on all, with a warning for each."""
-    caps = {
-        cap.name: cap
-        for cap in (plan.choice.caps if plan.choice else ())
-        if names is None or cap.name in names
-    }
-    capped = [entry for entry in plan.entries if entry.name in caps and entry.action is not Action.KEPT]
-    capped = [entry for entry in capped if entry.line and entry.reason == caps[entry.name or ""].reason]
-    if not capped:
-        return plan
-    entries = [
-        keep(entry.original) if entry in capped and entry.original else entry
-        for entry in plan.entries
-        if entry.original or entry not in capped
-    ]
-    warnings = [
-        Code.CONFLICT.warning(f"{entry.reason}, but a package needs another {entry.name}") for entry in capped
-    ]
-    return attrs.evolve(plan, entries=tuple(entries)).with_findings(*warnings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import date
 from typing import Mapping, Sequence
 
 import attrs
@@ -62,6 +63,15 @@ class Settings:
     def leaves_tasks(self) -> bool:
         """Whether a daemon with these settings leaves a task to a worker that can run it."""
         return self.mode == "apply" and self.on_refusal == "auto"
+
+    @property
+    def day(self) -> date | None:
+        """The day whose releases fill what a record leaves open. None for now, or while it is not known."""
+        return None if self.as_of in ("auto", "now") else date.fromisoformat(self.as_of)
+
+    def dated(self, day: date, origin: str) -> Settings:
+        """Return these settings as of a day. ``origin`` tells people where that came from."""
+        return attrs.evolve(self, as_of=day.isoformat(), sources={**self.sources, "as_of": origin})
 
     def enforce(self, findings: Sequence[Finding]) -> None:
         """Raise CheckError for the findings that ``strict`` or ``fail_on`` forbids."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from datetime import date
 from typing import TYPE_CHECKING, Iterable, Mapping, Protocol, Sequence
 
 import attrs
@@ -18,7 +19,14 @@ from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code, Finding, Word
 from agent_torch.model.line import Line, Option
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
-from agent_torch.model.versions import NEWEST, Backend, has_usual_suffix, public_version, version_within
+from agent_torch.model.versions import (
+    NEWEST,
+    Backend,
+    has_usual_suffix,
+    public_version,
+    release_of,
+    version_within,
+)
 from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
 
@@ -74,6 +82,9 @@ class Finder(Protocol):
     @property
     def complete_through(self) -> Version:
         """The last torch of which the static table has every build."""
+
+    def day_of(self, torch: Version) -> date:
+        """When a release of torch came out."""
 
     def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
         """The page for a find-links line."""
@@ -145,6 +156,17 @@ class Query:
     def may_be_unlisted(self, torch: Version) -> bool:
         """Whether a release is past those that the table has whole, and the source may lack its builds."""
         return torch > self.finder.complete_through and self.may_lack(torch)
+
+    def is_later(self, torch: Version) -> bool:
+        """Whether a release came out after the record's day."""
+        day = self.settings.day
+        return day is not None and self.finder.day_of(release_of(torch)) > day
+
+    def by_preference(self, torches: Iterable[Version]) -> list[Version]:
+        """Order releases that come newest first: back from the record's day, and then forward from it."""
+        torches = list(torches)
+        later = list(filter(self.is_later, torches))
+        return [*(torch for torch in torches if torch not in later), *reversed(later)]
 
     def wanting(self, *wants: Want) -> Query:
         return attrs.evolve(self, request=self.request.replacing(*wants))

@@ -14,6 +14,7 @@ class Index(LoopbackServer):
 
     ``files`` maps decoded paths to bodies. ``intercept(handler)``, if set, sees each request first and
     returns true when it has answered. With ``has_ranges``, it sends parts of files, which are no downloads.
+    ``uploaded`` maps paths to the days that their pages give them, such as ``2024-01-31``.
     """
 
     request_queue_size = 128
@@ -21,6 +22,7 @@ class Index(LoopbackServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = {}
+        self.uploaded = {}
         self.requests = []
         self.intercept = None
         self.max_age = 600
@@ -37,11 +39,13 @@ class Index(LoopbackServer):
             "AGENT_TORCH_EXTENSIONS_URL": self.extensions_url,
         }
 
-    def add(self, path, requires=(), files=None):
+    def add(self, path, requires=(), files=None, *, on=None):
         """Publish a tiny wheel at a path such as ``/whl/cpu/torch-2.4.0+cpu-py3-none-any.whl``."""
         filename = path.rpartition("/")[2]
         self.files[path] = build_wheel(filename, requires, files)
         self.files[f"{path}.metadata"] = wheel_metadata(filename, requires).encode()
+        if on:
+            self.uploaded[path] = on
         return self.origin + quote(path)
 
     @property
@@ -61,7 +65,8 @@ class Index(LoopbackServer):
             ):
                 href = f"{quote(file)}#sha256={hashlib.sha256(body).hexdigest()}"
                 metadata = ' data-core-metadata="true"' if f"{file}.metadata" in self.files else ""
-                links.append(f'    <a href="{href}"{metadata}>{name}</a><br/>\n')
+                day = f' data-upload-time="{self.uploaded[file]}T12:00:00Z"' if file in self.uploaded else ""
+                links.append(f'    <a href="{href}"{metadata}{day}>{name}</a><br/>\n')
         return (
             f"<!DOCTYPE html>\n<html>\n  <body>\n{''.join(links)}  </body>\n</html>\n".encode()
             if links

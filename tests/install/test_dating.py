@@ -1,0 +1,149 @@
+"""An install as of a day: what the list leaves open gets the releases of that time."""
+
+import io
+import tarfile
+
+import pytest
+
+from tests.support.releases import add_torch
+from tests.support.wheels import build_wheel
+
+COMPILED = "py3-none-manylinux_2_17_x86_64"
+
+
+def publish(index, release, day, *requires, folder="/simple", tag="py3-none-any"):
+    index.add(f"{folder}/{release}-{tag}.whl", requires, on=day)
+
+
+@pytest.fixture
+def env(uv_env, index):
+    """``lib`` 1.0 of 2024 needs ``helper``, which has had a release each year."""
+    publish(index, "lib-1.0", "2024-03-01", "helper")
+    for number, year in enumerate((2024, 2025, 2026), start=1):
+        publish(index, f"helper-{number}.0", f"{year}-02-01")
+    return uv_env
+
+
+def install(env, text, day="2024-08-01", **keywords):
+    return env.install(text, "--as-of", day, **keywords)
+
+
+def test_open_packages_and_torch_are_of_the_day(env):
+    log = install(env, "torch\nlib\n")
+    assert env.versions == {"torch": "2.4.0+cpu", "lib": "1.0", "helper": "1.0"}
+    assert "date-moved" not in log
+
+
+@pytest.mark.parametrize(
+    ("text", "day", "helper"),
+    [("lib==1.0", "auto", "1.0"), ("lib==1.0", "now", "3.0"), ("lib", "auto", "3.0")],
+)
+def test_only_a_fully_pinned_file_dates_itself(env, text, day, helper):
+    install(env, text, day)
+    assert env.versions["helper"] == helper
+
+
+def test_a_newer_pin_holds_and_moves_only_what_it_needs_as_little_as_it_can(env, index):
+    publish(index, "newer-1.0", "2026-06-01", "helper>=2", "other")
+    publish(index, "other-1.0", "2024-01-01")
+    publish(index, "other-2.0", "2024-12-01")
+    log = install(env, "newer==1.0\nlib\n")
+    assert env.versions == {"newer": "1.0", "lib": "1.0", "helper": "2.0", "other": "1.0"}
+    assert "these are later: helper 2.0 [date-moved]" in log
+
+
+@pytest.mark.slow
+def test_what_only_an_old_release_needs_is_of_the_day_too(env, index):
+    publish(index, "lib-2.0", "2025-06-01")
+    install(env, "lib")
+    assert env.versions == {"lib": "1.0", "helper": "1.0"}
+
+
+@pytest.mark.slow
+def test_an_index_without_dates_is_used_whole(env, index):
+    publish(index, "mine-1.0", "2020-01-01")
+    publish(index, "mine-7.0", None, "helper", folder="/private")
+    install(env, f"--extra-index-url {index.origin}/private\nmine\n")
+    assert env.versions == {"mine": "7.0", "helper": "1.0"}
+
+
+@pytest.mark.slow
+def test_a_release_without_a_wheel_for_this_python_gives_way_to_the_next_with_one(env, index):
+    index.files["/simple/fast-1.0.tar.gz"] = b"It would take an hour to fail."
+    index.uploaded["/simple/fast-1.0.tar.gz"] = "2024-01-01"
+    publish(index, "fast-1.0", "2024-01-01", tag="cp38-cp38-manylinux_2_17_x86_64")
+    publish(index, "fast-2.0", "2025-03-01", tag=COMPILED)
+    publish(index, "fast-3.0", "2026-01-01", tag=COMPILED)
+    install(env, "fast\nlib\n")
+    assert env.versions == {"fast": "2.0", "lib": "1.0", "helper": "1.0"}
+    assert ("GET", "/simple/fast-1.0.tar.gz") not in index.requests
+
+
+@pytest.mark.slow
+def test_a_conflict_is_refused_without_a_word_of_the_date(env):
+    log = install(env, "lib\nhelper>3\n", status=(1, 3))
+    assert "helper>3" in log
+    assert "exclude-newer" not in log
+
+
+@pytest.mark.slow
+def test_the_installers_cutoff_stays_a_bar(env, monkeypatch):
+    monkeypatch.setenv("UV_EXCLUDE_NEWER", "2025-06-01")
+    install(env, "lib", "2026-06-01")
+    assert env.versions["helper"] == "2.0"
+
+
+@pytest.mark.slow
+def test_torch_moves_forward_no_further_than_a_package_needs(env, index):
+    add_torch(index, "/whl/cpu", "2.6.0+cpu")
+    publish(index, "trainer-1.0", "2026-01-01", "torch>=2.5")
+    log = install(env, "trainer==1.0\n")
+    assert env.versions["torch"] == "2.6.0+cpu"
+    assert "no torch of 2024-08-01 suits" in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("day", "setuptools"), [("2024-08-01", "72.0"), ("2015-01-01", "65.0"), ("now", None)]
+)
+def test_the_environment_has_the_setuptools_of_the_day_that_runs_on_its_python(env, index, day, setuptools):
+    days = {"12.0": "2014-12-01", "65.0": "2022-01-01", "72.0": "2024-07-01", "84.0": "2026-08-08"}
+    for version, uploaded in days.items():
+        publish(index, f"setuptools-{version}", uploaded)
+    install(env, "plain", day)
+    assert env.versions.get("setuptools") == setuptools
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tool", "day"), [("tool", "2024-01-01"), ("setuptools", None)])
+def test_a_source_build_gets_the_tools_of_the_day(env, index, tool, day):
+    index.add(f"/simple/{tool}-70.0-py3-none-any.whl", files={"old_api.py": ""}, on=day)
+    publish(index, f"{tool}-84.0", day and "2026-08-08")
+    wheel = "src-1.0-py3-none-any.whl"
+    system = f'requires = ["{tool}"]\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    backend = f"import old_api, os, shutil\ndef build_wheel(to, *_, **__):\n    shutil.copy({wheel!r}, to)\n"
+    files = {
+        "pyproject.toml": f"[build-system]\n{system}".encode(),
+        "backend.py": f"{backend}    return {wheel!r}\n".encode(),
+        wheel: build_wheel(wheel),
+    }
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as sdist:
+        for name, body in files.items():
+            member = tarfile.TarInfo(f"src-1.0/{name}")
+            member.size = len(body)
+            sdist.addfile(member, io.BytesIO(body))
+    index.files["/simple/src-1.0.tar.gz"] = archive.getvalue()
+    install(env, "src==1.0")
+    assert env.versions["src"] == "1.0"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("torch", "codec"), [("2.9.1", "0.9.0+cpu"), ("2.8.0", None)])
+def test_a_torchaudio_that_calls_torchcodec_gets_it(env, index, torch, codec):
+    add_torch(index, "/whl/cpu", f"{torch}+cpu")
+    publish(index, f"torchaudio-{torch}+cpu", None, f"torch=={torch}", folder="/whl/cpu")
+    for version in ("0.7.0", "0.9.0"):
+        publish(index, f"torchcodec-{version}+cpu", None, folder="/whl/cpu")
+    env.install("torchaudio")
+    assert env.versions.get("torchcodec") == codec
