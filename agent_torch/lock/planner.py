@@ -68,7 +68,10 @@ class Planner:
         return self._plans[key]
 
     def constrain(self, limit: Line) -> None:
-        self.document = with_constraints(self.document, [limit])
+        self.revise(with_constraints(self.document, [limit]))
+
+    def revise(self, document: Document) -> None:
+        self.document = document
         self._plans.clear()
 
     @property

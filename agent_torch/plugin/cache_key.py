@@ -16,13 +16,23 @@ from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 
 # The worker's fields count instead of its file's name. Every other setting, a future one too, is in the key.
-_IRRELEVANT = ("worker", "cache_dir", "timeout", "wheel_cache_gb", "verify", "on_refusal", "sources")
+_IRRELEVANT = (
+    "worker",
+    "cache_dir",
+    "timeout",
+    "wheel_cache_gb",
+    "verify",
+    "on_refusal",
+    "degrade_after",
+    "sources",
+)
 
 
 def salted(keys: Iterable[str], worker: Worker, settings: Settings, image: Iterable[Installed]) -> list[str]:
     """Keys that differ wherever the choice could. ``image`` is the torch family that a venv would inherit."""
     # Two cards of a kind get the same build as one.
-    machine = attrs.evolve(worker, devices=tuple(sorted(set(worker.devices))), sources={}, device_names={})
+    devices = tuple(sorted(set(worker.devices)))
+    machine = attrs.evolve(worker, devices=devices, sources={}, device_names={}, memory_gb=None)
     facts = [
         __version__,
         machine.to_json(),
