@@ -51,6 +51,7 @@ class Settings:
     as_of: str = "auto"
     python: str = "auto"
     python_url: str | None = attrs.field(default=None, repr=False)
+    pod_package: str | None = attrs.field(default=None, repr=False)
 
     nightly: bool = False
     extra_index_url: tuple[str, ...] = attrs.field(default=(), repr=False)

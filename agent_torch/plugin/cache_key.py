@@ -24,6 +24,7 @@ _IRRELEVANT = (
     "verify",
     "on_refusal",
     "degrade_after",
+    "pod_package",
     "sources",
 )
 
