@@ -1,7 +1,9 @@
 """An install as of a day: what the list leaves open gets the releases of that time."""
 
 import io
+import os
 import tarfile
+from unittest import mock
 
 import pytest
 
@@ -25,7 +27,8 @@ def env(uv_env, index):
 
 
 def install(env, text, day="2024-08-01", **keywords):
-    return env.install(text, "--as-of", day, **keywords)
+    with mock.patch.dict(os.environ, AGENT_TORCH_AS_OF=day):
+        return env.install(text, **keywords)
 
 
 def test_open_packages_and_torch_are_of_the_day(env):
