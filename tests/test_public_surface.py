@@ -21,23 +21,24 @@ LOOKUP = "--index-url --offline --config"
 CHOOSING = f"{LOOKUP} --strict"
 TASKS = "--task --project --queue"
 FLAGS = {
-    "resolve": f"{CHOOSING} --task -o --output --worker --backend --nearest --check --explain --steer --json",
+    "resolve": f"{CHOOSING} --task -o --output --worker --backend --nearest --as-of --check --explain "
+    "--steer --json",
     "detect": "--python --json",
-    "install": f"{CHOOSING} --task --python --worker --backend --nearest --explain --json",
+    "install": f"{CHOOSING} --task --python --worker --backend --nearest --as-of --explain --json",
     "xla install": f"{CHOOSING} --python --worker --backend --json",
     "doctor": "--python --config --json",
     "report": f"{LOOKUP} --python",
     "status": "--config --check --json",
-    "matrix": f"{CHOOSING} {TASKS} --fleet --nearest --check --no-check --json",
+    "matrix": f"{CHOOSING} {TASKS} --fleet --nearest --as-of --check --no-check --json",
     "enqueue": f"{LOOKUP} --queue --fleet --check --no-check --json",
-    "mirror": f"{CHOOSING} {TASKS} --fleet --dest --dry-run --nearest",
+    "mirror": f"{CHOOSING} {TASKS} --fleet --dest --dry-run --nearest --as-of",
     "table build": "-o --output --index-url --config",
     "table show": "--config --json",
 }
 SETTINGS = (
     "enabled worker backend index_url storage_url find_links table cache_dir timeout wheel_cache_gb offline "
     "nearest strict fail_on xla xla_device verify extensions_url extension_indexes mend mode on_refusal "
-    "degrade_after as_of python python_url"
+    "degrade_after as_of python python_url pod_package"
 )
 SIGNATURES = {
     "resolve": "(requirements, *, worker=None, **settings)",

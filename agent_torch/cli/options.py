@@ -7,7 +7,7 @@ import argparse
 from agent_torch.model.settings import Settings
 from agent_torch.settings import load_settings
 
-_SETTING_FLAGS = ("worker", "backend", "index_url", "offline", "nearest", "strict")
+_SETTING_FLAGS = ("worker", "backend", "index_url", "offline", "nearest", "strict", "as_of")
 
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,11 @@ def add_lookup_options(parser: argparse.ArgumentParser) -> None:
 def add_choice_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--nearest", action="store_true", help="move a pin that cannot run to the nearest that can"
+    )
+    parser.add_argument(
+        "--as-of",
+        metavar="auto|now|DATE",
+        help="the day whose releases fill what the list leaves open (default: auto, the record's own)",
     )
     parser.add_argument("--strict", action="store_true", help="fail on any warning")
 

@@ -225,6 +225,7 @@ KEYS: Mapping[str, Reader] = {
     "on_refusal": on_refusal,
     "degrade_after": minutes,
     "as_of": as_of,
+    "pod_package": text,
     "python": python,
     "python_url": url,
 }
