@@ -49,10 +49,20 @@ def rewrite(record: Record, worker: Worker, settings: Settings, catalog: Catalog
     return plan
 
 
-def predict(record: Record, worker: Worker, settings: Settings, catalog: Catalog | None = None) -> Plan:
-    """Plan an install for a verdict, which contacts no host that only the record names."""
+def predict(
+    record: Record,
+    worker: Worker,
+    settings: Settings,
+    catalog: Catalog | None = None,
+    *,
+    advises: bool = True,
+) -> Plan:
+    """Plan an install for a verdict, which contacts no host that only the record names.
+
+    advises: whether a refusal names what would run instead, which takes most of its time.
+    """
     document = Binder(worker, settings, may_ask=False).bound(record.for_worker(worker))
-    plan = _plan(document, worker, settings, catalog or Catalog(settings))
+    plan = _plan(document, worker, settings, catalog or Catalog(settings), advises=advises)
     settings.enforce(plan.findings)
     return plan
 
@@ -94,6 +104,7 @@ def _plan(
     *,
     given: Mapping[str, Installed] | None = None,
     from_pypi: bool = False,
+    advises: bool = True,
 ) -> Plan:
     if document.exclusion:
         raise not_for_this_worker(document.exclusion)
@@ -117,7 +128,7 @@ def _plan(
     )
     is_pinned = request.torch.pin is not None
     try:
-        choice = choose(query, from_pypi=from_pypi) if needs_torch(request) else None
+        choice = choose(query, from_pypi=from_pypi, advises=advises) if needs_torch(request) else None
         choice = choice and with_recorded_hashes(query, choice)
         entries = substitute(Context(query, choice, active), lines, mends)
         _refuse_obstacles(entries, worker)

@@ -26,7 +26,7 @@ from agent_torch.projects.base import Query
 Strategy = Callable[[Query, "list[Rejection]"], "Choice | None"]
 
 
-def choose(query: Query, *, from_pypi: bool = False) -> Choice:
+def choose(query: Query, *, from_pypi: bool = False, advises: bool = True) -> Choice:
     """Choose torch and what goes with it. Raises NoBuildError. ``from_pypi`` leaves the index out."""
     query.finder.expect(likely_projects(query), likely_backends(query))
     query, findings = normalize(query)
@@ -38,6 +38,8 @@ def choose(query: Query, *, from_pypi: bool = False) -> Choice:
     rejected = _latest(rejected)
     if choice is None:
         rejected = rejected if from_pypi else _latest([*rejected, *gaps(query, rejected)])
+        if not (advises or query.settings.nearest):
+            raise refusal(query, rejected, [], [], runs_on_cpu=False)
         choice = _nearest_or_refusal(query, rejected, [] if from_pypi else nearest_choices(query, rejected))
     if _has_moved(query, choice) and not query.request.hash_locked:
         choice = attrs.evolve(choice, moves=moves_for(query, choice))
