@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, NamedTuple, Protocol
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Protocol
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -17,9 +17,6 @@ from agent_torch.model.requires import Need
 from agent_torch.model.versions import Backend, Versions, overlap, parse_versions
 from agent_torch.model.wheel import Wheel, wheel_at
 from agent_torch.model.worker import Worker
-
-if TYPE_CHECKING:
-    from agent_torch.model.entry import Entry
 
 SOURCE_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
 
@@ -258,7 +255,7 @@ class Document:
     overriding: frozenset[str] = frozenset()
     omitted: frozenset[str] = frozenset()
     is_bound: bool = False
-    amendments: Mapping[Line, Entry] = attrs.field(factory=dict)
+    amendments: Mapping[Line, Any] = attrs.field(factory=dict)
     exclusion: Exclusion | None = None
 
     def for_worker(self, worker: Worker) -> Document:

@@ -49,6 +49,8 @@ def mend(
 
 
 def _differ(one: Line, other: Line) -> bool:
+    if one is other:
+        return False
     return one.conflicts_with(other.need.versions) and other.conflicts_with(one.need.versions)
 
 
