@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def carry_out(install: Install, lock: Lock, settings: Settings, *, as_json: bool) -> None:
+    if as_of := lock.as_of or settings.day_with_origin:
+        report(f"as of {as_of}")
     report("\n".join(summary(lock.plan)))
     plan = install.apply(lock)
     variables = variables_for(install.environment.installed, plan.worker, settings, os.environ)

@@ -57,6 +57,7 @@ class Dating:
         self._late: dict[str, Upload] = {}
         self._last_move: Move | None = None
         self._is_dated_by_pins = planner.settings.as_of == "auto" and planner.is_fully_pinned
+        self.has_changed_an_answer = False
         self._faults: dict[Finding, None] = {}
 
     def resolve(self, problem: Problem, *flags: str) -> list[Pin]:
@@ -69,13 +70,15 @@ class Dating:
             if self._is_dated_by_pins:
                 self._date_by_pins(problem, pins)
             day = self._planner.settings.day
-            return self._as_of(day, problem, flags, pins) if day else pins
+            dated = self._as_of(day, problem, flags, pins) if day else pins
         except BuildFailure:
             raise
         except UvError as fault:
             message = f"what the list leaves open gets today's releases: {fault.message}"
             self._faults[Code.DATE_MOVED.note(message)] = None
             return pins
+        self.has_changed_an_answer |= list(map(_release, dated)) != list(map(_release, pins))
+        return dated
 
     def finds(self, line: Line) -> Line | None:
         """Pin one line, if an index has a file for it."""

@@ -190,6 +190,7 @@ class Locker:
             packages=packages,
             unresolved=unresolved,
             holding=self._holding(plan, packages, unresolved),
+            as_of=self._planner.settings.day_with_origin if solver.dating.has_changed_an_answer else "",
         )
 
     def _is_editable_checkout(self, package: Package) -> bool:

@@ -49,12 +49,14 @@ class Lock:
 
     unresolved: the lines that are left to the task's installer.
     holding: the options and constraints that it gets beside them.
+    as_of: the record's day and its origin, if today's releases would give another lock.
     """
 
     plan: Plan
     packages: Sequence[Package] = ()
     unresolved: Sequence[Line] = attrs.field(default=(), repr=False)
     holding: Sequence[Line] = attrs.field(default=(), repr=False)
+    as_of: str = ""
 
     @property
     def builds(self) -> list[Package]:

@@ -91,15 +91,15 @@ class Solver:
     constraints: Sequence[Line] = ()
     needs: list[Need] = attrs.field(factory=list)
     set_aside: dict[Line, NoSolution] = attrs.field(factory=dict, init=False)
-    _dating: Dating = attrs.field(init=False)
+    dating: Dating = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        self._dating = Dating(self.planner, self.resolver, UvCache(self.planner.settings, self.scratch))
+        self.dating = Dating(self.planner, self.resolver, UvCache(self.planner.settings, self.scratch))
 
     def solve(self) -> Solution:
         """Raises NoBuildError for a list that cannot install, and UvError if that cannot be told."""
         solution = self._with_called(self._solution())
-        plan = solution.plan.with_findings(*self._dating.findings(solution.outcome.pins))
+        plan = solution.plan.with_findings(*self.dating.findings(solution.outcome.pins))
         return solution._replace(plan=plan)
 
     def _with_called(self, solution: Solution) -> Solution:
@@ -238,7 +238,7 @@ class Solver:
         for line, pick in entries:
             is_built = pick is not None and pick.source is Source.BUILD and not line.url
             # Its setup.py needs torch to tell anything.
-            finders = (self.resolver, self._dating) if is_built else ()
+            finders = (self.resolver, self.dating) if is_built else ()
             for pin in filter(None, (finder.finds(bare(line)) for finder in finders)):
                 self.sources.set_aside(requirement_line(pin.name or "", pin.versions), needs_torch=True)
         return [line for line, _ in entries if line not in self.set_aside]
@@ -273,7 +273,7 @@ class Solver:
                 preferred,
             )
             try:
-                pins = self._dating.resolve(problem, *([] if self.rules.builds else ["--no-build"]))
+                pins = self.dating.resolve(problem, *([] if self.rules.builds else ["--no-build"]))
             except BuildFailure as failure:
                 self.sources.learn_failure(failure)
             else:

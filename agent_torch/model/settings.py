@@ -70,6 +70,11 @@ class Settings:
         """The day whose releases fill what a record leaves open. None for now, or while it is not known."""
         return None if self.as_of in ("auto", "now") else date.fromisoformat(self.as_of)
 
+    @property
+    def day_with_origin(self) -> str:
+        """The day as logs show it, such as ``2024-08-01 (--as-of)``. Nothing without one."""
+        return f"{self.day} ({self.sources.get('as_of', 'as_of')})" if self.day else ""
+
     def dated(self, day: date, origin: str) -> Settings:
         """Return these settings as of a day. ``origin`` tells people where that came from."""
         return attrs.evolve(self, as_of=day.isoformat(), sources={**self.sources, "as_of": origin})
