@@ -36,6 +36,7 @@ def publish_build(
     stack: Sequence[Installed | Pick],
     backend: Backend | None,
     codes: Iterable[str],
+    as_of: str = "",
 ) -> None:
     properties = {
         "agent_torch_version": __version__,
@@ -43,6 +44,7 @@ def publish_build(
         "agent_torch_worker": worker or None,
         "agent_torch_build": ", ".join(f"{each.name} {each.version}" for each in stack) or None,
         "agent_torch_backend": str(backend) if backend else None,
+        "agent_torch_as_of": as_of or None,
         FINDINGS: " ".join(dict.fromkeys(codes)) or None,
         REFUSAL: None,
     }

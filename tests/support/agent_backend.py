@@ -223,7 +223,12 @@ class Backend:
         fields = _copy(self._task(request))
         fields["execution"].pop("queue", None)
         fields.update(runtime={}, name=request.get("new_task_name") or fields["name"])
+        fields["parent"] = request.get("new_task_parent") or fields.get("parent") or request["task"]
         return self.tasks_create(_Request(fields))
+
+    def backdate(self, task_id, day):
+        """No call can do this."""
+        self._tasks[task_id]["created"] = f"{day}T12:00:00+00:00"
 
     def tasks_delete(self, request):
         self._leave_queues(self._task(request))
@@ -405,7 +410,7 @@ def _search(documents, request, known_fields=None):
             raise ApiError(14, f'Lookup error: err=Cannot resolve field "{path}"')
     ids = sorted(set(_listed(request.get("id"))))
     found = [documents[each] for each in ids if each in documents] if ids else list(documents.values())
-    for key in ("project", "status", "user", "tags"):
+    for key in ("project", "parent", "status", "user", "tags"):
         wanted = set(_listed(request.get(key)))
         if wanted:
             found = [each for each in found if wanted.intersection(_listed(each.get(key)))]
