@@ -14,6 +14,7 @@ from agent_torch.inputs.formats import read_file, read_record
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import MAX_FILE_BYTES, decode
 from agent_torch.model.line import Record
+from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 
@@ -89,7 +90,7 @@ class Subject:
                 "an agent would install its repository's requirements.txt: give that file instead",
             )
         own = frozenset([("cuda_ceiling", self.settings.cuda_ceiling)])
-        pythons = frozenset([worker.python_name]) if has_its_python else None
+        pythons = Pythons() if has_its_python else None
         document, fleet = self.deployment.replay(task, Fleet({"": Kind(worker, own, pythons)}))
         (kind,) = fleet.kinds
         for remark in kind.remarks:

@@ -64,7 +64,8 @@ def package_requires(name: str, version: Version) -> Requires:
     return Requires(known[nearest] if nearest else (), inferred=True)
 
 
-def known_versions(name: str, worker: Worker) -> list[Version]:
+@functools.lru_cache(maxsize=1024)
+def known_versions(name: str, worker: Worker) -> Sequence[Version]:
     """The known versions of a package that the worker's Python can have, newest first."""
     rows = read_facts("runtime_packages")["packages"]
     return [

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from agent_torch.choice.choose import choose
 from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS
+from agent_torch.fleet.images import images_on
 from agent_torch.fleet.members import Kind
 from agent_torch.fleet.verdicts import Answer, is_about_torch
 from agent_torch.index.catalog import Catalog
@@ -48,7 +49,8 @@ def newest_on_all(
     for kind, answer in answers.items():
         if request := _without_pins(record, kind, answer):
             releases_only = attrs.evolve(kind.settings(settings), nearest=False, nightly=False)
-            queries.append(query_for(request, kind.worker, releases_only, catalog))
+            worker = images_on(kind.worker)[0] if kind.uses_images else kind.worker
+            queries.append(query_for(request, worker, releases_only, catalog))
 
     found: list[tuple[int, Common]] = []
     ceiling = ""

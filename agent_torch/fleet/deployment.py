@@ -65,18 +65,22 @@ class Deployment:
 
     def replay(self, task: ServerTask, fleet: Fleet) -> tuple[Document, Fleet]:
         """The task's list, and the fleet as that task would meet it."""
-        takes_settings = is_on(value_at(self._config, "agent.enable_task_env"))
-        document = document_of(task.demands, f"task {task.id}")
-        return document, fleet_for(fleet, task.demands, task_settings=takes_settings)
+        return document_of(task.demands, f"task {task.id}"), self._fleet_for(task, fleet)
 
     def matrix(self, task: ServerTask, fleet: Fleet, *, check: bool) -> Matrix:
         """Plan a task for the fleet. The hints say how to change the task, as no flag reaches a worker."""
         settings = attrs.evolve(self.settings, for_web_ui=True)
-        return build_matrix(*self.replay(task, fleet), settings, self._catalog, check=check)
+        # Only conda installs a conda list, and then the verdict is unknown.
+        document = document_of(attrs.evolve(task.demands, conda=""), f"task {task.id}")
+        return build_matrix(document, self._fleet_for(task, fleet), settings, self._catalog, check=check)
 
     @functools.cached_property
     def _catalog(self) -> Catalog:
         return Catalog(self.settings)
+
+    def _fleet_for(self, task: ServerTask, fleet: Fleet) -> Fleet:
+        takes_settings = is_on(value_at(self._config, "agent.enable_task_env"))
+        return fleet_for(fleet, task.demands, task_settings=takes_settings)
 
     def _under_the_flags(self, kind: Kind) -> Kind:
         own = frozenset((key, value) for key, value in kind.own_settings if key not in self._flagged)

@@ -2,21 +2,51 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import re
 import time
+from typing import NamedTuple
 
+import attrs
+from packaging.utils import canonicalize_name
+
+from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS, in_stack, other_xla_user
 from agent_torch.fleet.matrix import answer_for
 from agent_torch.fleet.members import Kind
 from agent_torch.fleet.replays import document_of, kind_for
-from agent_torch.fleet.verdicts import Judgement, judgement_on, unknown
+from agent_torch.fleet.verdicts import Answer, Judgement, judgement_on, unknown
 from agent_torch.index.catalog import Catalog
+from agent_torch.inputs.freezes import may_use_torchs_libraries
+from agent_torch.inputs.wants import MISNAMED_TORCH
 from agent_torch.model.errors import AgentTorchError, unexpected
-from agent_torch.model.findings import Report
+from agent_torch.model.findings import Code, Level, Report
+from agent_torch.model.line import Document, requirement_line
 from agent_torch.model.settings import Settings
+from agent_torch.plan import Plan
+from agent_torch.projects import projects_for
 from agent_torch.server.tasks import Demands
 
-# An index may have gained a build since.
-VERDICT_SECONDS = 600
-_MAX_JUDGEMENTS = 4096
+# After so long, an index may be back, or a mirror may have got the file that it lacked.
+INDEX_SECONDS = 600
+# Any other judgement changes only with a new release.
+_RELEASE_SECONDS = 24 * 3600
+_MAX_JUDGEMENTS = 50_000
+
+_PLAIN_PIN = re.compile(r"([A-Za-z0-9](?:[\w.-]*[A-Za-z0-9])?) ?== ?\d+(?:\.\d+)*(?:\.post\d+)?", re.ASCII)
+_INDENTED_COMMENT = re.compile(r"\s+#")
+_TIES_LINES = re.compile(r"\\|--hash|--require-hashes")
+# torch_xla's runtime has a range for numpy.
+_READ_BY_THE_CHOICE = {MISNAMED_TORCH, "numpy", *NEEDING_TORCH}.union(
+    *([*row.also_read, *row.numbered_like, row.replaced_by or ""] for row in PROJECTS)
+)
+# It keeps open that one of the lines that are gone may need torch.
+_IN_THEIR_PLACE = "other-packages==1"
+
+
+class _Known(NamedTuple):
+    judgement: Judgement
+    expires: float
 
 
 class Judge:
@@ -24,28 +54,86 @@ class Judge:
 
     def __init__(self, settings: Settings, report: Report) -> None:
         self._settings, self._report = settings, report
-        self._forget()
+        self._known: collections.OrderedDict[tuple[Demands, Kind], _Known] = collections.OrderedDict()
+        self._renew_catalog()
 
     def judgement(self, demands: Demands, kind: Kind) -> Judgement:
-        if time.monotonic() - self._since > VERDICT_SECONDS or len(self._known) > _MAX_JUDGEMENTS:
-            self._forget()
-        if (demands, kind) not in self._known:
-            self._known[demands, kind] = self._judge(demands, kind)
-        return self._known[demands, kind]
+        if not _heeds_every_line(kind, demands):
+            demands = attrs.evolve(demands, pip=deciding_lines(demands.pip))
+        known = self._known.pop((demands, kind), None)
+        if known is None or known.expires < time.monotonic():
+            known = self._judge(demands, kind)
+        self._known[demands, kind] = known
+        if len(self._known) > _MAX_JUDGEMENTS:
+            self._known.popitem(last=False)
+        return known.judgement
 
-    def _judge(self, demands: Demands, kind: Kind) -> Judgement:
+    def _judge(self, demands: Demands, kind: Kind) -> _Known:
+        now = time.monotonic()
+        if now > self._catalog_expires:
+            self._renew_catalog()
         try:
             kind = kind_for(kind, demands)
-            answer = answer_for(document_of(demands, "the task"), kind, self._settings, self._catalog)
+            answer = answer_for(_document_of(demands), kind, self._settings, self._catalog, advises=False)
         except AgentTorchError as error:
             # This is no worker's fault, and the first that takes the task says why.
-            return unknown(error.message)
+            return _Known(unknown(error.message), now + INDEX_SECONDS)
         except Exception as error:  # noqa: BLE001 (one task must not keep the others from being routed)
             self._report(f"warning: cannot tell where a task runs: {unexpected(error)}")
-            return unknown("agent-torch has failed to judge it")
-        return judgement_on(kind, answer)
+            return _Known(unknown("agent-torch has failed to judge it"), now + _RELEASE_SECONDS)
+        lifetime = INDEX_SECONDS if _rests_on_a_gap(answer) else _RELEASE_SECONDS
+        return _Known(judgement_on(kind, answer), now + lifetime)
 
-    def _forget(self) -> None:
-        self._known: dict[tuple[Demands, Kind], Judgement] = {}
+    def _renew_catalog(self) -> None:
         self._catalog = Catalog(self._settings)
-        self._since = time.monotonic()
+        self._catalog_expires = time.monotonic() + INDEX_SECONDS
+
+
+@functools.lru_cache(maxsize=256)
+def deciding_lines(requirements: str) -> str:
+    """Cut a list down to the lines that bear on its verdict. Of a freeze, that is about a tenth."""
+    if _TIES_LINES.search(requirements):
+        return requirements
+    deciding: list[str] = []
+    has_bystanders = is_kept = False
+    for line in requirements.splitlines():
+        pin = _PLAIN_PIN.fullmatch(line)
+        if pin and not _is_known(pin[1]):
+            has_bystanders, is_kept = True, False
+        # An indented comment tells what needs the line above it.
+        elif not _INDENTED_COMMENT.match(line):
+            is_kept = bool(line.partition("#")[0].strip())
+        if is_kept:
+            deciding.append(line)
+    return "\n".join([*deciding, _IN_THEIR_PLACE] if has_bystanders else deciding)
+
+
+@functools.lru_cache(maxsize=16_384)
+def _is_known(spelled: str) -> bool:
+    """Whether any of our facts is about this project."""
+    name = canonicalize_name(spelled)
+    if in_stack(name) or name in _READ_BY_THE_CHOICE or may_use_torchs_libraries(name):
+        return True
+    has_project = any(projects_for(requirement_line(name), Settings()))
+    return has_project or name.endswith("-tpu") or bool(other_xla_user([name]))
+
+
+def _heeds_every_line(kind: Kind, demands: Demands) -> bool:
+    """Whether a mere warning may be a refusal."""
+    own = dict(kind.own_settings)
+    return any([own.get("strict"), own.get("fail_on"), demands.variables])
+
+
+@functools.lru_cache(maxsize=8)
+def _document_of(demands: Demands) -> Document:
+    """Read the pip list, without line numbers: they are not those of the task's own list."""
+    document = document_of(attrs.evolve(demands, conda=""), "the task")
+    lines = tuple(attrs.evolve(line, location=document.origin) for line in document.lines)
+    return document if document.includes else attrs.evolve(document, lines=lines)
+
+
+def _rests_on_a_gap(answer: Answer) -> bool:
+    if not isinstance(answer, Plan):
+        return "missing" in answer.causes
+    warnings = (finding for finding in answer.findings if finding.level is Level.WARNING)
+    return any(finding.code is Code.INDEX_FALLBACK for finding in warnings)

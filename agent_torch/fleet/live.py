@@ -1,4 +1,4 @@
-"""The fleet as the server knows it: its live workers, and what it remembers of queues that have none."""
+"""The fleet as the server knows it: its live workers, and what it remembers of those that have gone."""
 
 from __future__ import annotations
 
@@ -20,15 +20,19 @@ def live_fleet(queues: Queues) -> Fleet:
     for worker in sorted(live, key=lambda worker: worker.id):
         kind = kind_tagged(worker.tags)
         for queue in filter(None, map(by_id.get, worker.queues)):
-            (members if kind else undescribed)[queue.name].append(worker.id)
-            if kind:
-                workers[worker.id] = kind
+            if kind is None:
+                undescribed[queue.name].append(worker.id)
+                continue
+            name = f"{worker.id}/{queue.name}" if kind.gpus_by_queue else worker.id
+            workers[name] = kind.serving(queue.id)
+            members[queue.name].append(name)
 
     for queue in by_id.values():
-        if queue.name not in members and queue.name not in undescribed:
-            for kind in kinds_remembered(queue.metadata):
+        present = {id_of(workers[name]) for name in members.get(queue.name, ())}
+        for kind in kinds_remembered(queue.metadata):
+            if id_of(kind.serving(queue.id)) not in present:
                 name = f"{queue.name}/{id_of(kind)}"
-                workers[name] = attrs.evolve(kind, note="no such worker is live; its queue remembers it")
+                workers[name] = attrs.evolve(kind.serving(queue.id), is_remembered=True)
                 members[queue.name].append(name)
     names = [queue.name for queue in by_id.values() if queue.name in members or queue.name in undescribed]
     return Fleet(workers, {name: tuple(members[name]) for name in names}, dict(undescribed))

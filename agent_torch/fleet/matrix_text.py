@@ -34,7 +34,7 @@ def matrix_text(matrix: Matrix) -> str:
             f" [{notes.setdefault(note, len(notes) + 1)}]" for note in (*kind.remarks, *_notes(answer))
         )
         build, packages = _outcome(kind, answer)
-        python = kind.worker.python + "t" * kind.worker.free_threaded
+        python = "image" if kind.uses_images else kind.worker.python + "t" * kind.worker.free_threaded
         cells[kind] = (_machine(kind.worker), python, verdict_on(kind, answer).value, build, packages + marks)
     rows = [_HEADINGS, *((name, *cells[kind]) for name, kind in matrix.fleet.workers.items())]
     paragraphs = [
@@ -59,6 +59,8 @@ def _machine(worker: Worker) -> str:
 
 def _outcome(kind: Kind, answer: Answer) -> tuple[str, str]:
     if isinstance(answer, AgentTorchError):
+        if verdict_on(kind, answer) is Verdict.UNKNOWN:
+            return "-", "not as listed"
         return "-", f"CANNOT RUN: {', '.join(answer.causes[:_NAMES_SHOWN])}".rstrip(": ")
     if answer.choice is None:
         is_unknown = verdict_on(kind, answer) is Verdict.UNKNOWN
@@ -97,9 +99,11 @@ def _conclusion(matrix: Matrix) -> Iterator[str]:
         for queue, members in matrix.fleet.queues.items()
     }
     by_queue = matrix.queues
+    best_first = sorted(matrix.best_first(by_queue), key=lambda queue: not matrix.is_live(queue))
     for verdict, heading in _QUEUE_HEADINGS.items():
-        if queues := [queue for queue in by_queue if by_queue[queue] is verdict]:
-            yield f"{heading}: {', '.join(queues)}"
+        if queues := [queue for queue in best_first if by_queue[queue] is verdict]:
+            names = (queue if matrix.is_live(queue) else f"{queue} (no live worker)" for queue in queues)
+            yield f"{heading}: {', '.join(names)}"
     unable = [
         queue if names == [queue] else f"{queue} ({abridged(names, _NAMES_SHOWN)})"
         for queue, names in failing.items()
@@ -108,7 +112,7 @@ def _conclusion(matrix: Matrix) -> Iterator[str]:
     if unable:
         yield f"Queues that cannot: {', '.join(unable)}"
     if strangers := sorted({name for names in matrix.fleet.undescribed.values() for name in names}):
-        yield f"Workers without agent-torch: {abridged(strangers)}"
+        yield f"Workers without agent-torch, or without a profile: {abridged(strangers)}"
     if matrix.newest:
         yield f"Newest torch that runs on all: {' '.join(matrix.newest.pins)}"
         yield from (f"  warning: {warning}" for warning in matrix.newest.warnings)

@@ -8,14 +8,15 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 import attrs
 
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.files import MAX_FILE_BYTES, read_text
-from agent_torch.model.findings import Finding
+from agent_torch.model.findings import Finding, Word
 from agent_torch.model.gpu_needs import GpuNeeds
+from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.settings import values
@@ -33,41 +34,85 @@ _FOLLOWS = {"driver_cuda": "driver", "free_threaded": "python"}
 _EXAMPLE = 'write, for example: workers { small: t4, big { like: h100, python: "3.12" }, lab: "lab.json" }'
 
 
+class Installer(Word):
+    """What builds a task's environment on a worker."""
+
+    PIP = "pip"
+    UV = "uv"
+    POETRY = "poetry"
+    CONDA = "conda"
+    SCRIPT = "script"
+    NONE = "none"
+
+
+_WITHOUT_THE_LIST = {
+    Installer.SCRIPT: "this worker's custom_build_script installs what it likes",
+    Installer.NONE: "this worker installs nothing (CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL)",
+}
+
+
+def _as_pythons(pythons: Pythons | frozenset[str] | None) -> Pythons | None:
+    return Pythons(installed=tuple(sorted(pythons))) if isinstance(pythons, frozenset) else pythons
+
+
 @attrs.frozen(cache_hash=True)
 class Kind:
     """All that decides a worker's answer, so that workers of one kind are resolved once.
 
     pythons: those that a task may ask for; None where they are not known, or any can be had.
     takes_task_settings: whether a task's Environment parameters count; None where the file does not tell.
-    uses_images: whether it runs a task in the task's image; None likewise.
+    uses_images: whether it runs each task in an image; None likewise.
     leaves_tasks: whether its daemon leaves a task that it cannot run to another worker.
     ranks_tasks: whether it then also leaves one that another runs better. Earlier releases do not.
     gpus_by_queue: with dynamic GPUs, how many a task gets in each queue, by the queue's ID.
     broken: what is wrong with its driver.
+    is_remembered: whether no such worker is live, and only its queue's metadata tells of it.
 
     The other fields come from one task:
     needs: what it needs of the GPUs.
+    image: its own, if this worker uses it.
     findings: how it would differ from its record here, whatever its list.
     doubt: why the answer to its list may not hold; ``note`` is anything else that has shaped the answer.
     """
 
     worker: Worker
     own_settings: frozenset[tuple[str, Any]] = frozenset()
-    pythons: frozenset[str] | None = None
+    pythons: Pythons | None = attrs.field(default=None, converter=_as_pythons)
     takes_task_settings: bool | None = None
     uses_images: bool | None = None
+    installer: Installer = Installer.PIP
     leaves_tasks: bool = False
     ranks_tasks: bool = False
     gpus_by_queue: frozenset[tuple[str, int]] = frozenset()
     broken: str = ""
+    is_remembered: bool = False
     needs: GpuNeeds = attrs.field(factory=GpuNeeds)
+    image: str = ""
     findings: tuple[Finding, ...] = ()
     doubt: str = ""
     note: str = ""
 
     @property
     def remarks(self) -> list[str]:
-        return list(filter(None, [self.doubt, self.note]))
+        absence = "no such worker is live; its queue remembers it" if self.is_remembered else ""
+        remarks = [self.blindness, self.needs_doubt, self.image_doubt, absence, self.note]
+        return list(filter(None, remarks))
+
+    @property
+    def blindness(self) -> str:
+        """Why the answer to a list tells nothing of this worker. Empty if it does."""
+        return _WITHOUT_THE_LIST.get(self.installer, self.doubt)
+
+    @property
+    def needs_doubt(self) -> str:
+        return "" if self.shortfall else self.needs.doubt_on(self.worker)
+
+    @property
+    def image_doubt(self) -> str:
+        if not self.uses_images:
+            return ""
+        image = f"the image {self.image}" if self.image else "this worker's default image"
+        return f"{image} is not seen from here, and has its own Python, and maybe its own torch"
 
     @property
     def shortfall(self) -> NoBuildError | None:
@@ -109,6 +154,13 @@ class Fleet:
     def with_kinds(self, change: Callable[[Kind], Kind]) -> Fleet:
         kinds = {kind: change(kind) for kind in self.kinds}
         return attrs.evolve(self, workers={name: kinds[kind] for name, kind in self.workers.items()})
+
+    def without(self, names: Collection[str]) -> Fleet:
+        workers = {name: kind for name, kind in self.workers.items() if name not in names}
+        queues = {
+            queue: tuple(filter(workers.__contains__, members)) for queue, members in self.queues.items()
+        }
+        return attrs.evolve(self, workers=workers, queues=queues)
 
 
 def is_live(fleet: str) -> bool:
@@ -275,11 +327,11 @@ def _check_keys(fields: Mapping[str, Any], where: str) -> None:
         )
 
 
-def _pythons(value: object, where: str) -> frozenset[str]:
+def _pythons(value: object, where: str) -> Pythons:
     names = value if isinstance(value, list) else [value]
     if not all(isinstance(name, str) and re.fullmatch(r"3\.\d{1,2}", name) for name in names):
         raise InputError(f"{where}: `pythons` cannot be {value!r}", 'write them in quotes: ["3.10", "3.12"]')
-    return frozenset(map(str, names))
+    return Pythons(installed=tuple(map(str, names)))
 
 
 def _setting(key: str, value: object, where: str) -> object:

@@ -9,12 +9,13 @@ import attrs
 from agent_torch.fleet.deployment import Deployment
 from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix
 from agent_torch.fleet.members import Fleet
-from agent_torch.fleet.verdicts import Verdict, judgement_on
+from agent_torch.fleet.verdicts import UNKNOWN, Verdict
 from agent_torch.model.errors import AgentTorchError, InputError, NoBuildError
 from agent_torch.model.findings import abridged
 from agent_torch.server.client import CallRefused
 
 _INVALID_STATUS = 110
+_MAX_SUGGESTED = 5
 
 
 @attrs.frozen
@@ -47,13 +48,13 @@ class Placement:
     def _reasons(self) -> Iterator[str]:
         fleet = self.matrix.fleet
         if strangers := fleet.undescribed.get(self.queue):
-            yield f"it has workers without agent-torch: {abridged(strangers)}"
+            yield f"it has workers without agent-torch, or without a profile: {abridged(strangers)}"
         elif not fleet.queues[self.queue]:
             yield "no worker of that queue is known, so the task may wait there"
-        for name in fleet.queues[self.queue]:
-            kind = fleet.workers[name]
-            judgement = judgement_on(kind, self.matrix.answers[kind])
-            if judgement.verdict is self.verdict:
+        elif not self.matrix.is_live(self.queue):
+            yield "it waits for a kind of worker that the queue remembers, and of which none is live"
+        for judgement in self.matrix.takers_in(self.queue):
+            if judgement.verdict is self.verdict and judgement is not UNKNOWN:
                 yield from judgement.reasons
 
 
@@ -72,15 +73,21 @@ def enqueue(
         )
 
     matrix = deployment.matrix(task, _serving(fleet, names), check=check)
-    candidates = [name for name in names if matrix.queues[name] is not Verdict.REFUSED]
+    candidates = matrix.best_first(names)
     if not candidates:
-        raise _no_queue(task.id, matrix)
-    best = min(candidates, key=lambda name: _rank(matrix, name))
+        others = _serving(fleet, [name for name in fleet.queues if name not in names])
+        raise _no_queue(task.id, matrix, deployment.matrix(task, others, check=check))
+    best = candidates[0]
     try:
         deployment.queues.put(ids[best], task.id)
     except CallRefused as refusal:
         if refusal.code != _INVALID_STATUS:
             raise
+        if task.waits_in:
+            raise InputError(
+                f"task {task.id} waits in another queue, and a server older than 1.17 does not move it",
+                "dequeue it first",
+            ) from None
         raise InputError(
             f"task {task.id} is running or has ended, so the server does not enqueue it",
             "clone it or reset it, and enqueue that",
@@ -105,28 +112,30 @@ def _serving(fleet: Fleet, queues: Sequence[str]) -> Fleet:
     )
 
 
-def _rank(matrix: Matrix, queue: str) -> tuple[int, bool, bool]:
-    """By verdict. Among the unknown, first a worker that can run what we see, then any worker at all."""
-    members, has_strangers = matrix.fleet.queues[queue], queue in matrix.fleet.undescribed
-    return (
-        list(Verdict).index(matrix.queues[queue]),
-        not any(map(matrix.runs_on, members)),
-        not (members or has_strangers),
-    )
+def _suggestions(matrix: Matrix) -> list[str]:
+    """A hint with the live queues that have the best verdict, if the list is seen to run in any."""
+    live = filter(matrix.is_live, matrix.fleet.queues)
+    able = [queue for queue in matrix.best_first(live) if not matrix.judgement_in(queue).is_blind]
+    if not able:
+        return []
+    verdict = matrix.judgement_in(able[0]).verdict
+    best = [queue for queue in able if matrix.judgement_in(queue).verdict is verdict]
+    return [f"enqueue it with --queue {','.join(best[:_MAX_SUGGESTED])}, where the verdict is: {verdict}"]
 
 
-def _no_queue(task: str, matrix: Matrix) -> NoBuildError:
+def _no_queue(task: str, matrix: Matrix, elsewhere: Matrix) -> NoBuildError:
     refusals = {queue: _refusal_in(matrix, queue) for queue in matrix.fleet.queues}
     reasons = [f"{queue}: {refusal.message}".replace("\n", "\n  ") for queue, refusal in refusals.items()]
     hints = dict.fromkeys(hint for refusal in refusals.values() for hint in refusal.hints)
     message = "\n  ".join(
         [f"task {task} is not enqueued, as each queue has a worker that refuses it", *reasons]
     )
-    error = NoBuildError(message, *hints)
+    error = NoBuildError(message, *_suggestions(elsewhere), *hints)
     error.causes = tuple(dict.fromkeys(cause for refusal in refusals.values() for cause in refusal.causes))
     return error
 
 
 def _refusal_in(matrix: Matrix, queue: str) -> AgentTorchError:
-    answers = (matrix.answers[matrix.fleet.workers[name]] for name in matrix.fleet.queues[queue])
+    refusing = (name for name in matrix.fleet.queues[queue] if not matrix.runs_on(name))
+    answers = (matrix.answers[matrix.fleet.workers[name]] for name in refusing)
     return next(answer for answer in answers if isinstance(answer, AgentTorchError))

@@ -7,12 +7,14 @@ import datetime
 import functools
 import hashlib
 import json
+import re
 from typing import Any, Iterable, Mapping
 
 import attrs
 
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import Installer, Kind
 from agent_torch.model.errors import InputError
+from agent_torch.model.python_choice import Pythons, release_of_python
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
 from agent_torch.settings import values
@@ -46,7 +48,8 @@ def profile_of(kind: Kind) -> str:
     profile = {
         "worker": worker,
         "settings": changed,
-        "pythons": kind.pythons and sorted(kind.pythons),
+        **_python_keys(kind),
+        "installer": "" if kind.installer is Installer.PIP else kind.installer,
         "gpus_by_queue": dict(kind.gpus_by_queue),
         "broken": kind.broken,
         **{key: getattr(kind, key) for key in _SWITCHES},
@@ -67,7 +70,8 @@ def kind_in(profile: str) -> Kind | None:
         return Kind(
             worker=worker_from(fields["worker"], "a worker's tag"),
             own_settings=own_settings(Settings(**changed)),
-            pythons=frozenset(map(str, fields["pythons"])) if "pythons" in fields else None,
+            pythons=_pythons_in(fields),
+            installer=Installer(fields.get("installer", Installer.PIP)),
             broken=str(fields.get("broken", "")),
             takes_task_settings=bool(fields.get("takes_task_settings")),
             uses_images=bool(fields.get("uses_images")),
@@ -87,8 +91,11 @@ def kind_tagged(tags: Iterable[str]) -> Kind | None:
 
 @functools.lru_cache(maxsize=1024)
 def id_of(kind: Kind) -> str:
-    """A short name that alike workers share."""
+    """A short name that alike workers share. It stays when one fetches a Python."""
     alike = attrs.evolve(kind, worker=attrs.evolve(kind.worker, device_names={}))
+    if kind.pythons:
+        fallback = kind.pythons.fallback and release_of_python(kind.pythons.fallback)
+        alike = attrs.evolve(alike, pythons=Pythons(installed=_releases_of(kind), fallback=fallback))
     return hashlib.sha256(profile_of(alike).encode()).hexdigest()[:10]
 
 
@@ -106,6 +113,35 @@ def kinds_remembered(metadata: Mapping[str, str]) -> list[Kind]:
             if (kind := kind_tagged([tag])) and not kind.broken:
                 seen[kind] = datetime.date.fromisoformat(day)
     return [kind for kind in seen if (max(seen.values()) - seen[kind]).days < 7]
+
+
+def _releases_of(kind: Kind) -> tuple[str, ...]:
+    offered = kind.pythons.offered(kind.worker.python) if kind.pythons else ()
+    return tuple(sorted(set(map(release_of_python, offered))))
+
+
+def _python_keys(kind: Kind) -> dict[str, object]:
+    """``pythons`` is all that earlier releases read, and ``python_supply`` has the rest."""
+    releases = _releases_of(kind)
+    if kind.pythons is None or kind.pythons == Pythons(installed=releases):
+        return {"pythons": releases}
+    return {"pythons": releases, "python_supply": attrs.asdict(kind.pythons)}
+
+
+def _pythons_in(fields: Mapping[str, Any]) -> Pythons | None:
+    if "pythons" not in fields:
+        return None
+    supply = fields.get("python_supply", {"installed": fields["pythons"]})
+    pythons = Pythons(
+        installed=tuple(supply.get("installed", ())),
+        fetchable=tuple(supply.get("fetchable", ())),
+        fallback=supply.get("fallback", ""),
+    )
+    if not all(
+        re.fullmatch(r"\d(\.\d{1,3}){1,2}", name) for name in pythons.offered(pythons.fallback or "3.0")
+    ):
+        raise ValueError("not a Python's version")
+    return pythons
 
 
 def _spelled(value: object) -> object:

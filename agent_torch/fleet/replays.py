@@ -6,15 +6,17 @@ from typing import Mapping
 
 import attrs
 
-from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.images import names_a_vendors_torch
+from agent_torch.fleet.members import Fleet, Installer, Kind
 from agent_torch.fleet.profiles import CHOICE_SETTINGS
 from agent_torch.inputs.conda_env import with_conda_list
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError
-from agent_torch.model.findings import Code, abridged
+from agent_torch.model.findings import abridged
 from agent_torch.model.gpu_needs import gpu_needs_in
 from agent_torch.model.line import Document
+from agent_torch.model.python_choice import ANY_PYTHON, RecordedPython, python_for, release_of_python
 from agent_torch.server.tasks import Demands
 from agent_torch.settings import values
 from agent_torch.settings.layers import VARIABLE_PREFIX
@@ -27,45 +29,60 @@ def document_of(demands: Demands, origin: str) -> Document:
 
 
 def kind_for(kind: Kind, demands: Demands, *, task_settings: bool = False) -> Kind:
-    """The kind with the task's Python and settings, and with doubts about what cannot be seen.
+    """The kind with the task's needs, Python and settings, and with doubts about what cannot be seen.
 
     task_settings: whether the Environment counts on workers that do not tell.
     """
-    kind = attrs.evolve(_with_python(kind, demands.python), needs=gpu_needs_in(demands.properties))
+    kind = attrs.evolve(kind, needs=gpu_needs_in(demands.properties))
+    kind = with_python(_with_image(kind, hide_credentials(demands.image)), demands.python)
     if task_settings if kind.takes_task_settings is None else kind.takes_task_settings:
         kind = _with_variables(kind, dict(demands.variables))
     elif demands.variables:
         names = abridged(sorted(name for name, _ in demands.variables))
         kind = _noted(kind, f"without agent.enable_task_env, this worker ignores the task's {names}")
-
-    image = hide_credentials(demands.image)
-    if image and kind.uses_images is False:
-        kind = _noted(kind, f"this worker does not use the task's image, {image}")
-    elif image:
-        kind = attrs.evolve(
-            kind, doubt=f"the image {image} is not seen from here, and may have a torch of its own"
-        )
-    if demands.in_repository:
-        kind = attrs.evolve(
-            kind, doubt="the task's requirements are in its repository, which is not seen from here"
-        )
-    return kind
+    return attrs.evolve(kind, doubt=kind.doubt or _doubt_about(demands, kind))
 
 
 def fleet_for(fleet: Fleet, demands: Demands, *, task_settings: bool = False) -> Fleet:
     return fleet.with_kinds(lambda kind: kind_for(kind, demands, task_settings=task_settings))
 
 
-def _with_python(kind: Kind, python: str | None) -> Kind:
-    own = kind.worker.python_name
-    if python is None or python == own or not python.startswith("3."):
+def with_python(kind: Kind, recorded: RecordedPython) -> Kind:
+    """The kind with the Python that it would give a record."""
+    own = kind.worker.python
+    python = python_for(recorded, own, kind.pythons or ANY_PYTHON)
+    if recorded.is_moved_by(python):
+        kind = attrs.evolve(kind, findings=(recorded.moved_to(python),))
+    if release_of_python(python) == kind.worker.python_name or python == own:
         return kind
-    if kind.pythons is not None and python not in kind.pythons:
-        moved = f"the task asks for Python {python}, which this worker lacks; its agent takes {own}"
-        return attrs.evolve(kind, findings=(Code.PYTHON_MOVED.warning(moved),))
-    if kind.pythons is None:
-        kind = _noted(kind, f"the task asks for Python {python}, which this worker is assumed to have")
+    if kind.pythons is None and not kind.uses_images:
+        kind = _noted(kind, f"the record asks for Python {python}, which this worker is assumed to have")
     return attrs.evolve(kind, worker=attrs.evolve(kind.worker, python=python, free_threaded=False))
+
+
+def _with_image(kind: Kind, image: str) -> Kind:
+    if not image:
+        return kind
+    if kind.uses_images is False:
+        return _noted(kind, f"this worker does not use the task's image, {image}")
+    return attrs.evolve(kind, uses_images=True, image=image)
+
+
+def _doubt_about(demands: Demands, kind: Kind) -> str:
+    """Why the task's pip list does not tell how it would run there. Empty if it does."""
+    if demands.in_repository:
+        return "the task's requirements are in its repository, which is not seen from here"
+    if demands.has_repository and kind.installer in (Installer.UV, Installer.POETRY):
+        return (
+            f"{kind.installer} installs the project of the task's repository, if it has one, and not the list"
+        )
+    if demands.conda and kind.installer is Installer.CONDA:
+        return "conda installs the task's conda packages as they are"
+    if demands.conda and not demands.pip:
+        return "the task lists only conda packages, which an agent without conda does not install"
+    if kind.uses_images and names_a_vendors_torch(demands.pip):
+        return "the list names a torch that may be the image's own"
+    return ""
 
 
 def _with_variables(kind: Kind, variables: Mapping[str, str]) -> Kind:

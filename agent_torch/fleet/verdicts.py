@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Iterable, NamedTuple, Sequence, Union
+from typing import Iterable, Mapping, NamedTuple, Sequence, Union
 
 import attrs
 
+from agent_torch.fleet.images import is_about_the_host
 from agent_torch.fleet.members import Kind
 from agent_torch.model.errors import AgentTorchError, NoBuildError
 from agent_torch.model.findings import Code, Level, Word
@@ -77,14 +78,15 @@ def judgement_on(kind: Kind, answer: Answer) -> Judgement:
     """Judge the answer of a kind, which ``replays.kind_for`` has fitted to the task if there is one."""
     if shortfall := kind.shortfall:
         return refused(shortfall.message)
-    unproven = kind.needs.doubt_on(kind.worker)
-    rank = Rank(may_fall_short=bool(unproven))
-    if kind.doubt:
-        return Judgement(Verdict.UNKNOWN, _given(kind.doubt, unproven), rank, is_blind=True)
+    rank = Rank(may_fall_short=bool(kind.needs_doubt))
+    if kind.blindness:
+        return Judgement(Verdict.UNKNOWN, _given(kind.blindness, kind.needs_doubt), rank, is_blind=True)
     if isinstance(answer, AgentTorchError):
+        if kind.uses_images and not is_about_the_host(answer):
+            return Judgement(Verdict.UNKNOWN, _given(kind.image_doubt, kind.needs_doubt), rank, is_blind=True)
         return refused(answer.message)
 
-    doubts = _given(unproven, *_doubts(answer))
+    doubts = _given(kind.needs_doubt, kind.image_doubt, *_doubts(answer))
     losses = tuple(finding.message for finding in answer.findings if finding.code in DEGRADING)
     lacks_gpu = _names_gpu_build(answer) and not has_gpu(kind.worker)
     rank = rank._replace(is_degraded=bool(losses), lacks_gpu=lacks_gpu)
@@ -95,6 +97,24 @@ def judgement_on(kind: Kind, answer: Answer) -> Judgement:
 
 def verdict_on(kind: Kind, answer: Answer) -> Verdict:
     return judgement_on(kind, answer).verdict
+
+
+def takers(judgements: Mapping[Kind, Judgement], *, has_strangers: bool) -> list[Judgement]:
+    """The judgements of those workers of one queue that would take the task, and not leave it to another.
+
+    has_strangers: whether the queue also has workers without a profile, which take anything.
+    """
+    strangers = [UNKNOWN] if has_strangers else []
+    rivals = [*judgements.values(), *strangers]
+
+    def leaves(kind: Kind, own: Judgement) -> bool:
+        if not kind.leaves_tasks:
+            return False
+        if not kind.ranks_tasks and own.verdict is not Verdict.REFUSED:
+            return False
+        return any(rival.beats(own) for rival in rivals)
+
+    return [*(own for kind, own in judgements.items() if not leaves(kind, own)), *strangers]
 
 
 def is_about_torch(answer: Answer) -> bool:

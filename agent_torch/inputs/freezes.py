@@ -42,6 +42,11 @@ _KNOWN_USERS_OF_TRITON = (
 )
 
 
+def may_use_torchs_libraries(name: str) -> bool:
+    """Whether a project is known to need one of them without an extra."""
+    return any(re.fullmatch(user, name) for user, _ in (*_KNOWN_USERS, *_KNOWN_USERS_OF_TRITON))
+
+
 def backend_of_runtime_pins(lines: Sequence[Line]) -> Backend | None:
     """The commonest answer wins: another framework may have brought libraries of its own."""
     votes = collections.Counter(filter(None, map(toolkit_of, lines)))

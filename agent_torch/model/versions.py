@@ -81,6 +81,7 @@ class Versions:
         return self.range & ",".join(f"=={pin}" for pin in self.pins)
 
 
+@functools.lru_cache(maxsize=4096)
 def parse_versions(text: str) -> Versions:
     """Read what follows a requirement's name. Raises ValueError."""
     pins, clauses, suffix = [], [], ""

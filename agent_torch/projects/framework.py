@@ -7,6 +7,7 @@ that the environment holds one CUDA major, and a line then becomes the variant f
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from typing import NamedTuple, Sequence
 
@@ -92,6 +93,8 @@ class Framework(Project):
         super().__init__(facts)
         self._variants = [Variant(**row) for row in facts.variants]
         self._limits = [Limit(**row) for row in facts.limits]
+        # A search asks about each line for every release that it tries.
+        self._own_variants = functools.lru_cache(maxsize=1024)(self._variants_of)
 
     def check_release(self, query: Query, torch: Version) -> None:
         # Once it is installed, its own metadata has spoken.
@@ -140,7 +143,7 @@ class Framework(Project):
     def _lines(self, query: Query) -> list[Line]:
         return [line for line in query.request.lines if line.installs and self._own_variants(line)]
 
-    def _own_variants(self, line: Line) -> list[Variant]:
+    def _variants_of(self, line: Line) -> list[Variant]:
         """Those that the line names. One with an extra is more exact than one without."""
         # A variant such as {}-cu12 would match other projects too.
         if self.facts.pattern and not re.search(self.facts.pattern, f"{line.name} "):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import attrs
 
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.gpu_needs import is_ours
+from agent_torch.model.python_choice import RecordedPython
 from agent_torch.server.client import Client, exactly, rows_at, value_at
 from agent_torch.settings.layers import VARIABLE_PREFIX
 
@@ -21,9 +22,20 @@ REFUSED_BY = "agent_torch_refused_by"
 HAND_BACKS = "agent_torch_hand_backs"
 REFUSED_TAG = "agent-torch:refused"
 
+STATE_FIELDS = ("status", "status_reason", "status_message", "status_changed", "execution.queue")
+
+_SOURCE_FIELDS = (
+    "script.repository",
+    "script.version_num",
+    "script.branch",
+    "script.tag",
+    "script.working_dir",
+)
 _FIELDS = (
-    *("id", "name", "user", "company", "tags", "runtime", "container.image", "hyperparams.Environment"),
-    *("script.requirements", "script.binary", "script.repository", "status", "execution.queue"),
+    *STATE_FIELDS,
+    *_SOURCE_FIELDS,
+    *("id", "name", "user", "company", "tags", "runtime", "container", "hyperparams.Environment"),
+    *("script.requirements", "script.binary"),
     "hyperparams.properties",
 )
 _IN_PAGE_ADDRESS = re.compile(r"/(?:experiments|tasks)/(\w+)")
@@ -34,7 +46,6 @@ class Demands:
     """All of a task that decides where it runs. The trials of a sweep have the same.
 
     pip, conda: its two lists.
-    python: such as ``3.11``, if it names one.
     variables: its Environment parameters that are settings of ours.
     properties: its user properties that are meant for us.
     has_repository: whether it has one.
@@ -43,7 +54,7 @@ class Demands:
 
     pip: str = ""
     conda: str = ""
-    python: str | None = None
+    python: RecordedPython = attrs.field(factory=RecordedPython)
     image: str = ""
     variables: frozenset[tuple[str, str]] = frozenset()
     properties: frozenset[tuple[str, str]] = frozenset()
@@ -51,9 +62,38 @@ class Demands:
     in_repository: bool = False
 
 
+class TaskState(NamedTuple):
+    """``queue`` is the ID of the last that it was put in. All are empty for a task that is gone."""
+
+    status: str
+    reason: str
+    message: str
+    changed: str
+    queue: str
+
+    @classmethod
+    def of(cls, row: object) -> TaskState:
+        return cls(*(str(value_at(row, field) or "") for field in STATE_FIELDS))
+
+
+class Source(NamedTuple):
+    """Where a task's code comes from."""
+
+    repository: str
+    commit: str
+    branch: str
+    tag: str
+    folder: str
+
+
 @attrs.frozen(kw_only=True)
 class ServerTask:
-    """``owner`` has the IDs of its user and company. ``waits_in`` is a queue's ID, while it is queued."""
+    """A task, as far as routing and verdicts need it.
+
+    owner: the IDs of its user and company.
+    waits_in: a queue's ID, while it is queued.
+    overwritten: the fields that an agent writes to before the task starts, as ``tasks.edit`` takes them.
+    """
 
     id: str
     name: str
@@ -62,6 +102,9 @@ class ServerTask:
     tags: Sequence[str]
     owner: Mapping[str, Any]
     waits_in: str | None
+    state: TaskState
+    source: Source
+    overwritten: Mapping[str, Any]
 
     @property
     def refused_by(self) -> set[str]:
@@ -133,6 +176,9 @@ class Tasks:
                 runtime=row.get("runtime") or {},
                 tags=row.get("tags") or (),
                 waits_in=value_at(row, "execution.queue") if row.get("status") == "queued" else None,
+                state=TaskState.of(row),
+                source=Source(*(str(value_at(row, field) or "") for field in _SOURCE_FIELDS)),
+                overwritten=_overwritten(row),
                 owner={key: value_at(row, f"{key}.id") or row.get(key) for key in ("user", "company")},
             )
             for row in rows_at(reply, "tasks")
@@ -147,15 +193,14 @@ class Tasks:
             pip = conda = None
         pip, conda = _text(pip), _text(conda)
 
-        python = re.search(r"python(\d\.\d{1,2})[\d.]*$", str(value_at(row, "script.binary") or ""))
         has_repository = bool(value_at(row, "script.repository"))
         return Demands(
             pip=pip,
             conda=conda,
-            python=python[1] if python else None,
+            python=RecordedPython.of_binary(str(value_at(row, "script.binary") or "")),
             image="".join(str(value_at(row, "container.image") or "").split()[:1]),
             variables=_parameters(row, "Environment", lambda name: name.startswith(VARIABLE_PREFIX)),
-            properties=_parameters(row, "properties", is_ours),
+            properties=properties_in(row),
             has_repository=has_repository,
             in_repository=has_repository and not (pip or conda),
         )
@@ -169,6 +214,11 @@ def is_on(switch: object) -> bool:
     return str(switch).lower() in ("true", "yes", "on", "1")
 
 
+def properties_in(row: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
+    """The names and values of a task's user properties that are meant for us."""
+    return _parameters(row, "properties", is_ours)
+
+
 def _parameters(
     row: Mapping[str, Any], section: str, is_wanted: Callable[[str], bool]
 ) -> frozenset[tuple[str, str]]:
@@ -176,6 +226,14 @@ def _parameters(
     return frozenset(
         (name, str(value_at(parameters[name], "value"))) for name in filter(is_wanted, parameters)
     )
+
+
+def _overwritten(row: Mapping[str, Any]) -> dict[str, Any]:
+    script = {
+        "version_num": value_at(row, "script.version_num") or "",
+        "requirements": value_at(row, "script.requirements") or {},
+    }
+    return {"container": row.get("container") or {}, "script": script}
 
 
 def _text(section: object) -> str:

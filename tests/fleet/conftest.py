@@ -6,6 +6,7 @@ import pytest
 from agent_torch.cli.main import main
 from agent_torch.fleet.members import Kind
 from agent_torch.fleet.profiles import TAG_PREFIX, own_settings, profile_of
+from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
 from tests.support.agent_server import ApiServer
@@ -76,6 +77,6 @@ class Site(ApiServer):
 
 
 def published(like, pythons=("3.11",), leaves_tasks=True, **traits):
-    return Kind(
-        load_worker(like), own_settings(Settings()), frozenset(pythons), leaves_tasks=leaves_tasks, **traits
-    )
+    worker = load_worker(like) if isinstance(like, str) else like
+    traits = {"leaves_tasks": leaves_tasks, "ranks_tasks": True, **traits}
+    return Kind(worker, own_settings(Settings()), Pythons(installed=tuple(pythons)), **traits)

@@ -21,7 +21,12 @@ def workers(site):
         (OLD, "large, mixed,small", "mixed", "verdict: runs"),
         (f"{OLD}+cpu", "large,small", "small", "verdict: runs"),
         (f"{OLD}+cpu", "legacy,large", "large", "degraded\n  keeping the recorded cpu build"),
-        (OLD, "large,empty,legacy", "legacy", "unknown\n  it has workers without agent-torch: stock"),
+        (
+            OLD,
+            "large,empty,legacy",
+            "legacy",
+            "unknown\n  it has workers without agent-torch, or without a profile: stock",
+        ),
         (OLD, "large,empty", "empty", "unknown\n  no worker of that queue is known"),
         ("ultralytics", "empty,small", "small", "unknown\n  the list does not name torch"),
     ],

@@ -5,6 +5,7 @@ import datetime
 import attrs
 import pytest
 
+from agent_torch.fleet.members import Installer
 from agent_torch.fleet.profiles import (
     METADATA_PREFIX,
     TAG_PREFIX,
@@ -16,6 +17,7 @@ from agent_torch.fleet.profiles import (
     remembered,
 )
 from agent_torch.model.findings import Code
+from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import CPU, backend_named
 from tests.support.agent_queue import kind_of
@@ -23,7 +25,11 @@ from tests.support.agent_queue import kind_of
 KINDS = {
     **{name: kind_of(name) for name in ("cpu", "t4", "rtx5090", "gh200", "mi300x")},
     "switches": kind_of("t4", takes_task_settings=True, uses_images=True, leaves_tasks=False),
-    "pythons": kind_of("t4", pythons=frozenset({"3.8", "3.13"})),
+    "pythons": kind_of("t4", pythons=Pythons(installed=("3.8", "3.13"))),
+    "supply": kind_of("t4", pythons=Pythons(installed=("3.9.2",), fetchable=("3.12",), fallback="3.9.2")),
+    "one python": kind_of("t4", pythons=Pythons()),
+    "installer": kind_of("t4", installer=Installer.UV),
+    "dynamic": kind_of("t4", gpus_by_queue=frozenset([("a", 1), ("b", 2)])),
     "broken": kind_of("cpu", broken="the driver does not work"),
     "lenient": kind_of("t4", Settings(nearest=True, nightly=True, mend=False, xla="on", xla_device="cpu")),
     "strict": kind_of("t4", Settings(strict=True, fail_on=(Code.IDLE_ACCELERATOR, Code.VERSION_MOVED))),

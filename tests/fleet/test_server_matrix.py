@@ -5,6 +5,7 @@ import datetime
 import pytest
 
 import agent_torch
+from agent_torch.fleet.members import Installer
 from agent_torch.fleet.profiles import METADATA_PREFIX, remembered
 from tests.fleet.conftest import published
 
@@ -80,9 +81,12 @@ def test_a_task_is_judged_by_the_whole_clearml_conf(site, judged, origin, monkey
     assert torch["url"].startswith(f"{origin.url}/cu128/torch-2.7.0")
 
 
-def test_a_tasks_conda_list_counts(mixed, judged):
-    answer = judged(requirements={"pip": "clearml", "conda": "pytorch==2.6.0"})
-    assert verdicts(answer["workers"]) == {"l4-1": "runs", "rtx-1": "refused"}
+def test_a_tasks_conda_list_is_only_for_a_worker_with_conda(site, judged):
+    site.add_worker("pip", "rtx5090", "gpu")
+    site.add_worker("conda", "rtx5090", "gpu", installer=Installer.CONDA)
+    both = judged(requirements={"pip": "torch==2.9.1", "conda": "torchvision==0.21.0"})
+    assert verdicts(both["workers"]) == {"pip": "runs", "conda": "unknown"}
+    assert judged(requirements={"conda": "pytorch==2.6.0"})["workers"]["pip"]["verdict"] == "unknown"
 
 
 def test_a_tasks_python_is_taken_where_the_worker_has_it(site, judged):
@@ -90,7 +94,7 @@ def test_a_tasks_python_is_taken_where_the_worker_has_it(site, judged):
     site.add_worker("lacks", "l4", "gpu")
     has, lacks = judged(requirements="torch==2.4.0", binary="python3.13")["workers"].values()
     assert (has["worker"]["python"], lacks["worker"]["python"]) == ("3.13", "3.11")
-    assert "asks for Python 3.13, which this worker lacks" in lacks["warnings"][-1]
+    assert "is for Python 3.13, and gets 3.11" in lacks["warnings"][-1]
     assert (lacks["verdict"], lacks["findings"][-1]["code"]) == ("degraded", "python-moved")
 
 

@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 
 def test_a_workers_tag_and_its_queues_metadata():
     kind = kind_tagged((HERE / "profile-1" / "tag.txt").read_text().splitlines())
-    assert (kind.worker.devices, kind.pythons) == (("7.5",), {"3.10", "3.11"})
+    assert (kind.worker.devices, kind.pythons.installed) == (("7.5",), ("3.10", "3.11"))
     assert (kind.takes_task_settings, kind.uses_images, kind.leaves_tasks) == (True, False, True)
     assert kind.settings(Settings()) == Settings(
         nearest=True, fail_on=(Code.IDLE_ACCELERATOR,), cuda_ceiling=(12, 1)
