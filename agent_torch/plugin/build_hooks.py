@@ -28,9 +28,12 @@ def print_configuration(state: State, call: Call) -> None:
 
 
 def begin_task(state: State, call: Call) -> Any:
+    from agent_torch.plugin.record_date import date_own_list
     from agent_torch.plugin.task import begin
 
     task = begin(call["self"], call["current_task"])
+    if task:
+        date_own_list(task)
     if task and task.settings.mode == "report":
         from agent_torch.plugin.rehearsal import Rehearsal
 
@@ -70,7 +73,10 @@ def install(state: State, call: Call) -> Any:
     if not state.task:
         return call.proceed()
     from agent_torch.plugin.installation import Installation
+    from agent_torch.plugin.record_date import date_repositorys_list
 
+    root = Path(call["cwd"]) if call["repo_info"] and call["cwd"] else None
+    date_repositorys_list(state.task, root, state.task.diff)
     state.installation = Installation(state.task, call["cwd"])
     try:
         working_dir = (call["execution"].working_dir or ".") if call["repo_info"] else None

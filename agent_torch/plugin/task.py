@@ -155,7 +155,8 @@ class Task:
             worker = str(self.worker(interpreter_at(self.python))) if torch else ""
             codes = [finding.code.value for finding in self.findings]
             backend = torch.backend if torch else None
-            publish_build(self.agent, self.id, self.settings.mode, worker, self._stack, backend, codes)
+            mode, as_of = self.settings.mode, self.settings.day_with_origin
+            publish_build(self.agent, self.id, mode, worker, self._stack, backend, codes, as_of)
 
     def judge_image(self) -> None:
         torch = self._torch
@@ -234,6 +235,11 @@ class Task:
         if self.was_built:
             return self.asked
         return read_section(as_text(self.sections.get("pip")), None).flattened()
+
+    @property
+    def diff(self) -> str:
+        """Its uncommitted changes."""
+        return str(getattr(self._record.script, "diff", None) or "")
 
     @property
     def sections(self) -> Mapping[str, Any]:
