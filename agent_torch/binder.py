@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 import attrs
 
-from agent_torch.compat.tags import best_or_none, fits
+from agent_torch.compat.tags import best_or_none, fitting
 from agent_torch.facts.stack import EXTENSIONS, NEEDING_TORCH
 from agent_torch.inputs.bindings import may_be_private, respelled, with_known_sources, with_lines
-from agent_torch.inputs.locations import on_index, on_pytorch_host, relocated
+from agent_torch.inputs.locations import on_index, on_pytorch_host, relocated, source_options
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code
-from agent_torch.model.line import SOURCE_OPTIONS, Document, Line, Option, option_line, requirement_line
+from agent_torch.model.line import Document, Line, Option, option_line, requirement_line
 from agent_torch.model.requires import applies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import has_usual_suffix
@@ -48,14 +48,11 @@ class Binder:
     def for_pip(self, document: Document) -> Document:
         """Spell the bound lines so that pip, which cannot bind a name to an index, takes no namesake."""
         is_hashed = demands_hashes(document)
-        spelled = {
-            line: self._spelled(line, document, is_hashed=is_hashed)
-            for line in self._active(document)
-            if line.index
-        }
+        bound = [line for line in self._active(document) if line.index]
+        spelled = {line: self._spelled(line, document, is_hashed=is_hashed) for line in bound}
         if not spelled:
             return document
-        named = {url.rstrip("/") for _, url in self._options(document)}
+        named = {option.value.rstrip("/") for option in _sources(document)}
         indexes = dict.fromkeys(line.index for line in spelled.values() if line.index)
         options = [_option_for(url, document) for url in indexes if url.rstrip("/") not in named]
         document = with_lines(document, lambda line: spelled.get(line, line))
@@ -63,7 +60,7 @@ class Binder:
 
     def holds_private_packages(self, option: Option, lines: Sequence[Line]) -> bool:
         """Whether a mirror of PyTorch's index may supply a listed package that is not PyTorch's."""
-        names = [line.name for line in lines if line.name and line.installs and not line.url]
+        names = [_name(line) for line in lines if line.installs and _is_by_name(line)]
         names = [name for name in names if may_be_private(name, option.value)]
         if not names:
             return False
@@ -74,46 +71,52 @@ class Binder:
         """Take each listed package from the first index that has it, as uv and Poetry do."""
         for url in document.first_indexes:
             is_pytorchs = on_index(url, self._settings)
-            free = [line for line in self._active(document) if line.name and not (line.url or line.index)]
-            free = [line for line in free if not is_pytorchs or may_be_private(line.name, url)]
-            offers = self._index(url).offers([_ON_EVERY_MIRROR, *(line.name or "" for line in free)])
+            free = [line for line in self._active(document) if _is_by_name(line) and not line.index]
+            if is_pytorchs:
+                free = [line for line in free if may_be_private(line.name, url)]
+            offers = self._index(url).offers([_ON_EVERY_MIRROR, *map(_name, free)])
             trouble = next((offer.trouble for offer in offers.values() if offer.trouble), "")
-            if not is_pytorchs and (trouble or offers[_ON_EVERY_MIRROR].is_listed):
+            may_have_all = trouble or offers[_ON_EVERY_MIRROR].is_listed
+            if may_have_all and not is_pytorchs:
                 return _in_the_place_of_pypi(document, url, trouble)
-            held = [line for line in free if _may_have(offers[line.name or ""])]
-            document = _bound(document, dict.fromkeys(held, url))
+            document = _bound(document, {line for line in free if _may_have(offers[_name(line)])}, url)
         return document
 
     def _with_own_builds(self, document: Document) -> Document:
         """Bind each pin such as ``torch==2.8.0+acme`` to the record's index that has that build."""
         special = [line for line in self._active(document) if _pins_a_special_build(line)]
-        for option, url in self._options(document) if special else ():
+        if not special:
+            return document
+        for option in _sources(document):
+            url, is_flat = option.value, option.name == "--find-links"
             if on_index(url, self._settings) or on_pytorch_host(url):
                 continue
-            if option == "--find-links":
+            if is_flat:
                 document = attrs.evolve(document, flat_indexes=(*document.flat_indexes, url))
-            held = [line for line in special if self._may_have_build(url, option, line)]
-            document = _bound(document, dict.fromkeys(held, url))
+            held = {line for line in special if self._may_have_build(line, url, is_flat=is_flat)}
+            document = _bound(document, held, url)
             special = [line for line in special if line not in held]
         return document
 
-    def _may_have_build(self, url: str, option: str, line: Line) -> bool:
-        """An index that cannot be asked may have it, and then no other build must stand in."""
+    def _may_have_build(self, line: Line, url: str, *, is_flat: bool) -> bool:
+        """Whether an index has the pinned build, or cannot be asked. Then no other build may stand in."""
         if not self._may_ask:
             return True
-        name = line.name or ""
-        offer = self._index(url, is_flat=option == "--find-links").offers([name])[name]
-        wheels = (wheel for wheel in offer.wheels if wheel.version == line.pin)
-        return bool(offer.trouble) or any(fits(wheel, self._worker) for wheel in wheels)
+        offer = self._index(url, is_flat=is_flat).offers([_name(line)])[_name(line)]
+        if offer.trouble:
+            return True
+        return any(wheel.version == line.pin for wheel in fitting(offer.wheels, self._worker))
 
     def _spelled(self, line: Line, document: Document, *, is_hashed: bool) -> Line:
         """Name the file, unless the line as it is can mean no other."""
-        named = {url for _, url in self._options(document)}
-        is_safe = not is_loose(line, document, is_hashed=is_hashed)
-        # An index that gets an option of its own would supply other packages too, but for their hashes.
-        if line.obstacle or (is_safe and (is_hashed or line.index in named)):
+        if line.obstacle:
             return line
-        name, index = line.name or "", self._index(line.index, is_flat=line.index in document.flat_indexes)
+        is_safe = not is_loose(line, document, is_hashed=is_hashed)
+        is_named = any(option.value == line.index for option in _sources(document))
+        # An index that gets an option of its own would supply other packages too, but for their hashes.
+        if is_safe and (is_hashed or is_named):
+            return line
+        name, index = _name(line), self._index(line.index, is_flat=line.index in document.flat_indexes)
         offer = index.offers([name])[name]
         if wheel := self._best(line, offer.wheels):
             url = index.address_of(wheel) + (f"#sha256={wheel.sha256}" if wheel.sha256 else "")
@@ -129,19 +132,14 @@ class Binder:
     def _best(self, line: Line, wheels: Sequence[Wheel]) -> Wheel | None:
         """The newest wheel that the line allows; for a lock, the very file."""
         if line.file:
-            locked = (wheel for wheel in wheels if wheel.filename == line.file.place)
-            return next((attrs.evolve(each, sha256=line.file.sha256 or None) for each in locked), None)
-        fitting = [wheel for wheel in wheels if fits(wheel, self._worker)]
-        newest = max(line.need.versions.filter(wheel.version for wheel in fitting), default=None)
-        return best_or_none([wheel for wheel in fitting if wheel.version == newest], self._worker)
+            wheel = next((wheel for wheel in wheels if wheel.filename == line.file.place), None)
+            return attrs.evolve(wheel, sha256=line.file.sha256 or None) if wheel else None
+        wheels = fitting(wheels, self._worker)
+        newest = max(line.need.versions.filter(wheel.version for wheel in wheels), default=None)
+        return best_or_none([wheel for wheel in wheels if wheel.version == newest], self._worker)
 
     def _active(self, document: Document) -> list[Line]:
         return [line for line in document.flattened() if applies(line.marker, self._worker) is not False]
-
-    def _options(self, document: Document) -> list[tuple[str, str]]:
-        lines = (relocated(line) for line in document.flattened() if line.is_options)
-        options = (option for line in lines for option in line.options)
-        return [(option.name, option.value) for option in options if option.name in SOURCE_OPTIONS]
 
     def _index(self, url: str, *, is_flat: bool = False) -> RecordIndex:
         # Most records name no index of their own.
@@ -150,21 +148,35 @@ class Binder:
         return RecordIndex(url, self._settings, is_flat=is_flat)
 
 
+def _sources(document: Document) -> list[Option]:
+    return source_options(relocated(line) for line in document.flattened() if line.is_options)
+
+
+def _name(line: Line) -> str:
+    return line.name or ""
+
+
+def _is_by_name(line: Line) -> bool:
+    return bool(line.name) and not line.url
+
+
 def _pins_a_special_build(line: Line) -> bool:
-    if line.name not in NEEDING_TORCH or line.url or line.index:
-        return False
     # An extension's suffix names the torch that it is for, and has rules of its own.
-    return line.name not in EXTENSIONS and line.pin is not None and not has_usual_suffix(line.pin)
+    if line.name not in NEEDING_TORCH or line.name in EXTENSIONS:
+        return False
+    if line.url or line.index:
+        return False
+    return line.pin is not None and not has_usual_suffix(line.pin)
 
 
 def _may_have(offer: Offer) -> bool:
     return offer.is_listed or bool(offer.trouble)
 
 
-def _bound(document: Document, indexes: Mapping[Line, str]) -> Document:
-    if not indexes:
+def _bound(document: Document, lines: set[Line], index: str) -> Document:
+    if not lines:
         return document
-    return with_lines(document, lambda line: attrs.evolve(line, index=indexes.get(line, line.index)))
+    return with_lines(document, lambda line: attrs.evolve(line, index=index) if line in lines else line)
 
 
 def _option_for(url: str, document: Document) -> Line:

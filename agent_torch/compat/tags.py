@@ -33,15 +33,19 @@ def best_fitting(wheels: Sequence[Wheel], worker: Worker) -> Wheel:
         closeness = max(_closeness(tag, worker) for tag in wheel.tags if _fits(tag, worker))
         return wheel.origin is Origin.FIND_LINKS, wheel.backend is not None, closeness, wheel.build
 
-    fitting = [wheel for wheel in wheels if fits(wheel, worker)]
-    if not fitting:
-        needed = next(each.requires_python for each in wheels if not _allows_python(each, worker))
+    candidates = fitting(wheels, worker)
+    if not candidates:
+        needed = next(wheel.requires_python for wheel in wheels if not _allows_python(wheel, worker))
         raise Unfit(Cause.PYTHON, f"it needs Python {needed}, and this worker has {worker.python}")
-    return max(fitting, key=preference)
+    return max(candidates, key=preference)
 
 
 def best_or_none(wheels: Sequence[Wheel], worker: Worker) -> Wheel | None:
     return best_fitting(wheels, worker) if any(fits(wheel, worker) for wheel in wheels) else None
+
+
+def fitting(wheels: Iterable[Wheel], worker: Worker) -> list[Wheel]:
+    return [wheel for wheel in wheels if fits(wheel, worker)]
 
 
 def fits(wheel: Wheel, worker: Worker) -> bool:
@@ -98,17 +102,21 @@ def _system_needed(platform: str, worker: Worker) -> tuple[int, ...] | None:
         return () if platform == _WINDOWS.get(worker.arch) else None
     if match := _VERSIONED.fullmatch(platform):
         family, major, minor, arch = match.groups()
-        if worker.os == "macos":
-            fitting = family == "macosx" and arch in _MACOS.get(worker.arch, ())
-        else:
-            fitting = arch == worker.arch and family == ("manylinux" if worker.glibc else "musllinux")
-        return (() if family == "musllinux" else (int(major), int(minor))) if fitting else None
+        if not _is_its_platform(family, arch, worker):
+            return None
+        return () if family == "musllinux" else (int(major), int(minor))
     family, _, arch = platform.partition("_")
     if worker.os != "linux" or arch != worker.arch:
         return None
     if family == "linux":
         return ()
     return _LEGACY_GLIBC.get(family) if worker.glibc else None
+
+
+def _is_its_platform(family: str, arch: str, worker: Worker) -> bool:
+    if worker.os == "macos":
+        return family == "macosx" and arch in _MACOS.get(worker.arch, ())
+    return arch == worker.arch and family == ("manylinux" if worker.glibc else "musllinux")
 
 
 def _python_fits(tag: Tag, worker: Worker) -> bool:
@@ -119,10 +127,10 @@ def _python_fits(tag: Tag, worker: Worker) -> bool:
     built_for = int(match[3] or 0)
     if match[1] == "py":
         return tag.abi == "none" and built_for <= minor
-    if tag.abi in ("abi3", "abi3t"):
-        return built_for <= minor and tag.abi.endswith("t") == worker.free_threaded
     # torch tags its macOS wheels cp313-none, though they need the GIL.
-    return built_for == minor and tag.abi.endswith("t") == worker.free_threaded
+    if tag.abi.endswith("t") != worker.free_threaded:
+        return False
+    return built_for <= minor if tag.abi in ("abi3", "abi3t") else built_for == minor
 
 
 def _pythons_served(tags: Iterable[Tag]) -> str:

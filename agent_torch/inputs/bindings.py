@@ -24,30 +24,31 @@ def with_known_sources(document: Document, settings: Settings) -> Document:
         return document
     named = [line.index for line in document.lines if line.name in FAMILY]
     named += [url for line in document.lines for url in line.values(*SOURCE_OPTIONS)]
-    backends = (_backend_of(url) for url in named if url and on_index(url, settings))
+    backends = [_backend_of(url) for url in named if url and on_index(url, settings)]
+    known = [backend for backend in (document.recorded, *backends) if backend]
     # PyTorch's own index only tells the recorded build. A mirror may hold more.
     spent = {line for line in document.lines if _names_pytorchs_own(line, settings)}
     document = attrs.evolve(
         document,
         lines=tuple(line for line in document.lines if line not in spent),
-        recorded=document.recorded or next(filter(None, backends), None),
+        recorded=known[0] if known else None,
         first_indexes=tuple(url for url in document.first_indexes if not on_pytorch_host(url)),
     )
-    return with_lines(document, lambda line: _sourced(line, settings) if line.index else line)
+    return with_lines(document, lambda line: _sourced(line, settings))
 
 
 def with_lines(document: Document, change: Callable[[Line], Line]) -> Document:
-    """The document with each of its requirements changed, in its included files too."""
+    """Change each requirement of a document, in its included files too."""
     changed: dict[Document, Document] = {}
 
-    def visit(each: Document) -> Document:
-        if each not in changed:
-            changed[each] = attrs.evolve(
-                each,
-                lines=tuple(change(line) if line.name else line for line in each.lines),
-                includes={line: visit(included) for line, included in each.includes.items()},
+    def visit(file: Document) -> Document:
+        if file not in changed:
+            changed[file] = attrs.evolve(
+                file,
+                lines=tuple(change(line) if line.name else line for line in file.lines),
+                includes={line: visit(included) for line, included in file.includes.items()},
             )
-        return changed[each]
+        return changed[file]
 
     return visit(document)
 
@@ -70,13 +71,24 @@ def _names_pytorchs_own(line: Line, settings: Settings) -> bool:
 
 
 def _sourced(line: Line, settings: Settings) -> Line:
-    is_only_there = bool(line.pin and line.pin.local) and not in_stack(line.name)
-    if on_index(line.index, settings) and not (is_only_there or may_be_private(line.name, line.index)):
-        return _freed(line)
+    """Free a bound line, or give it the URL of its locked file."""
+    if not (line.name and line.index):
+        return line
+    if on_index(line.index, settings) and _is_public(line):
+        return _freed(line.name, line)
     if line.file and line.file.is_placed:
         hashes = hash_options([line.file.sha256] if line.file.sha256 and line.hashes else [])
-        return respelled(line, requirement_line(line.name or "", url=line.file.place, options=hashes))
+        return respelled(line, requirement_line(line.name, url=line.file.place, options=hashes))
     return attrs.evolve(line, index="") if _is_its_publishers(line) else line
+
+
+def _is_public(line: Line) -> bool:
+    """Whether a package from PyTorch's index, or a mirror of it, can be had without that binding."""
+    if in_stack(line.name):
+        return True
+    if line.pin and line.pin.local:
+        return False
+    return not may_be_private(line.name, line.index)
 
 
 def _is_its_publishers(line: Line) -> bool:
@@ -85,16 +97,17 @@ def _is_its_publishers(line: Line) -> bool:
     return bool(home) and line.index.startswith(home)
 
 
-def _freed(line: Line) -> Line:
-    """The line of a package from PyTorch's index, for the choice or for the worker's own index."""
-    name, version, backend = line.name or "", line.pin, _backend_of(line.index)
-    is_locked = bool(line.file or line.obstacle)
+def _freed(name: str, line: Line) -> Line:
+    """Unbind a package from PyTorch's index, for the choice or for the worker's own index."""
+    version = line.pin
+    is_locked = line.file or line.obstacle
     if version is None or not is_locked:
         return attrs.evolve(line, index="")
-    if backend and name in FAMILY and not version.local:
+    backend = _backend_of(line.index) if name in FAMILY else None
+    if backend and not version.local:
         version = Version(f"{version}+{backend}")
     # That index copies only some of a release's files from PyPI, whose others the lock has no hash for.
-    is_partial_copy = bool(line.obstacle) and not in_stack(name)
+    is_partial_copy = line.obstacle and not in_stack(name)
     # It gives no hash for many of its copies, and its triton has other bytes.
     known = hash_options(wheel.sha256 for wheel in known_wheels(name, version) if wheel.sha256)
     hashes = dict.fromkeys(known if is_partial_copy else [*line.hashes, *known])

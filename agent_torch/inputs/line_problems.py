@@ -18,6 +18,7 @@ _CONDA_VERSION = re.compile(r"=?[\d*]\S*( \S+)?")
 MODULE_AND_PROJECT = re.compile(r"(\w+) (?P<project>\1[_.-][\w.-]+) *(?P<pin>== *[\w.]+)?")
 NAMELESS = re.compile(r"==\s*\S*")
 
+INVALID_MARKER = 'its marker is not valid; one looks like `; sys_platform == "linux"`'
 FORMATS = (
     "give pip requirements, uv.lock, poetry.lock, pylock.toml, pyproject.toml, "
     "conda's environment.yml, or the list that pip, uv or conda prints"
@@ -27,7 +28,9 @@ FORMATS = (
 def problem_in(line: Line) -> str | None:
     """Tell how to correct a line that pip would reject, or in which it would overlook a package."""
     # Only pip expands variables.
-    if "${" in line.code or NAMELESS.fullmatch(line.code) or MODULE_AND_PROJECT.fullmatch(line.code):
+    if "${" in line.code:
+        return None
+    if NAMELESS.fullmatch(line.code) or MODULE_AND_PROJECT.fullmatch(line.code):
         return None
     if _COMMAND.search(line.code):
         return "this is a command; list only its packages, each on a line of its own"
@@ -67,7 +70,7 @@ def _problem_in_requirement(line: Line) -> str | None:
     if not all(map(_EXTRA.fullmatch, line.extras)):
         return "extras are names, separated by commas"
     if line.marker and not _is_marker(line.marker):
-        return 'its marker is not valid; one looks like `; sys_platform == "linux"`'
+        return INVALID_MARKER
     if line.url or line.allowed:
         return None
     clauses = [clause.strip() for clause in line.versions.strip("()").split(",")]
@@ -79,7 +82,8 @@ def _problem_in_requirement(line: Line) -> str | None:
 
 
 def version_hint(line: Line) -> str:
-    return f"write a version like `{(line.name or '')[:80]}==2.5.1` or `{(line.name or '')[:80]}>=2.1,<3`"
+    name = (line.name or "")[:80]
+    return f"write a version like `{name}==2.5.1` or `{name}>=2.1,<3`"
 
 
 def _is_marker(text: str) -> bool:

@@ -56,11 +56,12 @@ _INVISIBLE = {0x200B: None, 0x00A0: " "}
 def parse_line(code: str, blank: Line | None = None) -> Line:
     """Fill in a line from its joined text. This never fails: ``problem_in`` tells what is wrong with one."""
     code, comment = _split_at(_COMMENT, code)
+    blank = blank or Line()
     if is_noise(code):
-        return attrs.evolve(blank or Line(), code=code, comment=comment)
+        return attrs.evolve(blank, code=code, comment=comment)
     head, options = _split_at(_FIRST_OPTION, code)
     head = head.translate(_INVISIBLE).strip()
-    line = attrs.evolve(blank or Line(), code=code, comment=comment, options=_options(options))
+    line = attrs.evolve(blank, code=code, comment=comment, options=_options(options))
     if not head:
         editable = line.values("--editable")
         return _with_source(line, editable[0]) if editable else line
@@ -83,11 +84,13 @@ def _split_at(pattern: re.Pattern[str], text: str) -> tuple[str, str]:
 
 
 def _with_source(line: Line, source: str) -> Line:
-    url, marker = [*_URL_MARKER.split(source, maxsplit=1), ""][:2]
-    url, extras = url.strip(), None
+    url, marker = _split_at(_URL_MARKER, source)
+    extras = None
     if found := _TRAILING_EXTRAS.search(url):
         url, extras = url[: found.start()], found[1]
-    return attrs.evolve(line, name=_project_at(url), extras=_extras(extras), url=url, marker=marker.strip())
+    return attrs.evolve(
+        line, name=_project_at(url), extras=_extras(extras), url=url, marker=marker[1:].strip()
+    )
 
 
 def _project_at(url: str) -> str | None:

@@ -10,7 +10,7 @@ from typing import Iterable
 from agent_torch.model.credentials import without_user_info
 from agent_torch.model.files import local_path
 from agent_torch.model.findings import Code, Finding, abridged
-from agent_torch.model.line import Line, Option, hash_options
+from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, hash_options
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS, Settings
 
 _PYTORCH = re.compile(rf"https?://({'|'.join(map(re.escape, PYTORCH_HOSTS))})(:\d+)?(/|$)", re.IGNORECASE)
@@ -20,18 +20,25 @@ _XLA_BUCKETS = ("pytorch-xla-releases", "tpu-pytorch")
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
 
 
+def source_options(lines: Iterable[Line]) -> list[Option]:
+    """The options that name an index or a page of links."""
+    options = [option for line in lines if line.is_options for option in line.options]
+    return [option for option in options if option.name in SOURCE_OPTIONS]
+
+
 def on_pytorch_host(url: str) -> bool:
     return bool(_PYTORCH.match(without_user_info(url)))
 
 
 def on_lts_channel(url: str) -> bool:
-    """torch 1.8.2 is there and on no page that we read, so its addresses count as the user's own."""
+    """Whether it leads to torch 1.8.2, which is on no page that we read, and so counts as the user's own."""
     return on_pytorch_host(url) and "/whl/lts/" in url
 
 
 def on_index(url: str, settings: Settings) -> bool:
-    known = on_pytorch_host(url) or any(_is_below(url, index) for index in settings.index_url)
-    return known and not on_lts_channel(url)
+    if on_pytorch_host(url):
+        return not on_lts_channel(url)
+    return any(_is_below(url, index) for index in settings.index_url)
 
 
 def in_xla_bucket(url: str, settings: Settings) -> bool:
@@ -53,37 +60,53 @@ def path_at(location: str) -> Path | None:
 
 def is_elsewhere(line: Line) -> bool:
     """Whether its source is a path that this machine lacks. With a variable, only pip can tell."""
-    path = path_at(line.url) if line.url and "${" not in line.url else None
-    if path is None:
+    if not line.url or "${" in line.url:
         return False
-    return not any(os.path.exists(folder / path) for folder in (Path(), line.folder or Path()))
+    path = path_at(line.url)
+    if path is None or os.path.exists(path):
+        return False
+    return _beside_its_file(line, path) is None
+
+
+def _beside_its_file(line: Line, path: Path) -> str | None:
+    """The absolute form of a path that starts at the line's file, if it exists there."""
+    if line.folder is None or not os.path.exists(line.folder / path):
+        return None
+    return os.path.abspath(line.folder / path)
 
 
 def hashes_of_wheel(line: Line) -> tuple[Option, ...]:
     """The hashes by which the wheel that a line names can be known on an index."""
-    digests = re.findall(r"[#&]sha256=([0-9a-fA-F]{64})", line.url or "")
-    return (tuple(hash_options(digests)) or line.hashes) if line.wheel else ()
+    if not (line.url and line.wheel):
+        return ()
+    digests = re.findall(r"[#&]sha256=([0-9a-fA-F]{64})", line.url)
+    return tuple(hash_options(digests)) if digests else line.hashes
 
 
 def with_absolute_options(line: Line) -> Line:
-    """The line as it must read outside its file, where its ``--find-links`` paths no longer start."""
+    """Make the line's ``--find-links`` paths absolute, so that it can leave its file."""
     for option in line.options:
         path = path_at(option.value) if option.name == "--find-links" else None
-        if not (path and line.folder) or path.is_absolute() or not os.path.exists(line.folder / path):
+        if path is None or path.is_absolute():
             continue
-        absolute = Option(option.name, Path(os.path.abspath(line.folder / path)).as_uri())
-        options = tuple(absolute if each is option else each for each in line.options)
-        line = line.with_part(option.text, absolute.text, options=options)
+        if folder := _beside_its_file(line, path):
+            absolute = Option(option.name, Path(folder).as_uri())
+            options = tuple(absolute if other is option else other for other in line.options)
+            line = line.with_part(option.text, absolute.text, options=options)
     return line
 
 
 def with_absolute_source(line: Line) -> Line:
-    """The line with the whole path of a package beside its file. Installers look in the working folder."""
-    url = line.url or ""
-    path = path_at(url) if url and not url.startswith("file:") else None
-    if not (path and line.folder) or os.path.exists(path) or not os.path.exists(line.folder / path):
+    """Give a package beside the line's file its whole path. Installers look in the working folder."""
+    url = line.url
+    if not url or url.startswith("file:"):
         return line
-    absolute = os.path.abspath(line.folder / path)
+    path = path_at(url)
+    if path is None or os.path.exists(path):
+        return line
+    absolute = _beside_its_file(line, path)
+    if absolute is None:
+        return line
     # pip splits options as a shell does, and takes only a URL after a name.
     if "@" in line.code.partition(url)[0] or not re.fullmatch(r"[\w./+-]+", absolute):
         absolute = Path(absolute).as_uri()
@@ -92,7 +115,7 @@ def with_absolute_source(line: Line) -> Line:
 
 def paths_elsewhere(lines: Iterable[Line]) -> list[Finding]:
     """A note on the frozen paths that the installer will miss. They may be private packages."""
-    frozen = {line.name: line for line in lines if line.name and local_path(line.url or "")}
+    frozen = {line.name: line for line in lines if line.name and line.url and local_path(line.url)}
     names = [name for name, line in frozen.items() if is_elsewhere(line)]
     message = f"these lines name paths that this machine lacks: {abridged(names)}"
     return [Code.LINE_UNCHECKED.note(message)] if names else []

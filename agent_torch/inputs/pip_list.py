@@ -13,7 +13,7 @@ HEADER = r"Package[ \t]+Version\b"
 
 _RULE = re.compile(r"-{3}[-\s]*")
 # Before pip 10, a row read `numpy (1.14.0)`.
-_ROW = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)\s+\(?(?P<version>\d[\w.+!-]*)(?P<rest>[\s,)].*)?")
+_ROW = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)\s+\(?(?P<version>\d[\w.+!-]*)(?P<rest>[\s,)].*|)")
 _BEFORE_A_PATH = re.compile(r"\s(?=/|[A-Za-z]:\\)")
 _SITE = re.compile(r"(site|dist)-packages")
 
@@ -21,7 +21,7 @@ _SITE = re.compile(r"(site|dist)-packages")
 def is_row(text: str) -> bool:
     """Whether it has a name, a version, and at most the paths that pip's other columns hold."""
     row = _ROW.fullmatch(text)
-    return row is not None and not _BEFORE_A_PATH.split(row["rest"] or "")[0].strip(" \t,)")
+    return row is not None and not _BEFORE_A_PATH.split(row["rest"])[0].strip(" \t,)")
 
 
 def requirements_in_table(text: str) -> str:
@@ -40,7 +40,7 @@ def _respelled(text: str) -> str:
     row = _ROW.fullmatch(text)
     if row is None:
         return text
-    paths = _BEFORE_A_PATH.split(row["rest"] or "")[1:]
+    paths = _BEFORE_A_PATH.split(row["rest"])[1:]
     # With --verbose, every row also tells where it is installed.
     project = paths[0].rstrip(" \t)") if paths and not _SITE.search(paths[0]) else ""
     return _requirement(row["name"], row["version"], project)

@@ -30,7 +30,7 @@ class Workspace(NamedTuple):
             return own
         here = Path(os.path.abspath(folder))
         # As in uv, the nearest project above decides.
-        root = next((each for each in here.parents if os.path.isfile(each / "pyproject.toml")), None)
+        root = next((path for path in here.parents if os.path.isfile(path / "pyproject.toml")), None)
         try:
             above = cls(project_beside(root).table("tool", "uv"), root)
             return above if here in above._folders("members") - above._folders("exclude") else own
@@ -77,7 +77,7 @@ class ProjectIndexes:
     @property
     def first(self) -> tuple[str, ...]:
         """Those that come before PyPI."""
-        return tuple(dict.fromkeys(each.url for each in self._ranked("primary") if not each.is_flat))
+        return tuple(dict.fromkeys(index.url for index in self._ranked("primary") if not index.is_flat))
 
     @property
     def flat(self) -> tuple[str, ...]:
@@ -96,7 +96,7 @@ class ProjectIndexes:
         """The address of the index that a package is assigned to by name; nothing for PyPI."""
         if not name:
             return ""
-        index = next((each for each in self._indexes if each.name.lower() == name.lower()), None)
+        index = next((index for index in self._indexes if index.name.lower() == name.lower()), None)
         # Projects spell PyPI out to have its torch on a Mac, and Poetry knows it by this name alone.
         if name.lower() == "pypi" and (index is None or in_stack(package)):
             return ""
@@ -125,7 +125,9 @@ def _of_uv(settings: Section, folder: Path | None) -> Iterator[_Index]:
 def _index(name: str, place: str, rank: str, folder: Path | None, *, is_flat: bool) -> _Index:
     url = index_address(place, folder)
     # A page's links are relative to its address, so its last slash counts.
-    return _Index(name, url + "/" * (is_flat and place.endswith("/")), rank, is_flat)
+    if is_flat and place.endswith("/"):
+        url += "/"
+    return _Index(name, url, rank, is_flat)
 
 
 def _of_poetry(settings: Section) -> Iterator[_Index]:

@@ -62,7 +62,8 @@ class _Reader:
         # pip breaks lines where Python does: at a form feed too.
         physical = text.splitlines()
         self._lines += len(physical)
-        if self._size > MAX_FILE_BYTES or self._lines > MAX_LINES or len(self._files) >= MAX_FILES:
+        is_too_long = self._size > MAX_FILE_BYTES or self._lines > MAX_LINES
+        if is_too_long or len(self._files) >= MAX_FILES:
             limits = f"{MAX_FILE_BYTES >> 20} MB, {MAX_LINES:,} lines and {MAX_FILES:,} files"
             raise InputError(
                 f"{origin} takes the requirements past the limit of {limits}", "is it the right file?"
@@ -90,10 +91,11 @@ class _Reader:
         self.findings.append(Code.LINE_UNCHECKED.warning(f"{message}\nhint: {problem}"))
 
     def _included(self, line: Line, chain: tuple[Path, ...]) -> Document | None:
-        targets = line.values("--requirement") or line.values("--constraint")
+        is_constraints = not line.values("--requirement")
+        targets = line.values("--constraint" if is_constraints else "--requirement")
         if not targets:
             return None
-        path, is_constraints = _included_path(line, targets[0]), not line.values("--requirement")
+        path = _included_path(line, targets[0])
         if path is None:
             message = f"{line.location}: {targets[0]} is not read, so torch lines in it stay as they are"
             self.findings.append(Code.LINE_UNCHECKED.warning(message))
@@ -121,14 +123,14 @@ def _included_path(line: Line, target: str) -> Path | None:
     path = path_at(target)
     if path is None or "${" in target:
         return None
-    if line.folder is None and not path.is_absolute():
-        return None
-    return Path(os.path.normpath((line.folder or Path()) / path))
+    if line.folder:
+        return Path(os.path.normpath(line.folder / path))
+    return Path(os.path.normpath(path)) if path.is_absolute() else None
 
 
 def _check_chain(line: Line, file: Path, chain: tuple[Path, ...]) -> None:
     if file in chain:
-        circle = " -> ".join(each.name for each in (*chain[chain.index(file) :], file))
+        circle = " -> ".join(path.name for path in (*chain[chain.index(file) :], file))
         raise InputError(f"{line.location}: the includes form a cycle: {circle}", "remove one of them")
     if len(chain) > MAX_INCLUDE_DEPTH:
         raise InputError(f"{line.location}: includes are nested deeper than the limit of {MAX_INCLUDE_DEPTH}")
@@ -136,7 +138,6 @@ def _check_chain(line: Line, file: Path, chain: tuple[Path, ...]) -> None:
 
 def _logical_lines(physical: list[str], origin: str) -> Iterator[tuple[str, str, int]]:
     """The text as written, the text with its continuations joined, and the first line's number."""
-
     parts: list[str] = []
     length = 0
     for number, part in enumerate(physical, 1):
@@ -148,16 +149,21 @@ def _logical_lines(physical: list[str], origin: str) -> Iterator[tuple[str, str,
                 f"{origin}:{number}: the line is longer than the limit of {limit}", "is it the right file?"
             )
         is_comment = part.lstrip().startswith("#")
-        if is_comment or not continues(part) or number == len(physical):
-            pieces = [each.rstrip().strip("\\") if continues(each) else each for each in parts]
-            pieces[-1] = f" {part}" if is_comment else pieces[-1]
-            yield "\n".join(parts), "".join(pieces), number - len(parts) + 1
-            parts, length = [], 0
+        goes_on = continues(part) and not is_comment
+        if goes_on and number < len(physical):
+            continue
+        pieces = [piece.rstrip().strip("\\") if continues(piece) else piece for piece in parts]
+        if is_comment:
+            pieces[-1] = f" {part}"
+        yield "\n".join(parts), "".join(pieces), number - len(parts) + 1
+        parts, length = [], 0
 
 
 def continues(text: str) -> bool:
-    """pip lets no space follow the backslash, and then fails; we forgive it, except in a comment."""
-    return text.endswith("\\") or (text.rstrip().endswith("\\") and "#" not in text.rpartition("\n")[2])
+    """Whether the next line belongs to this one."""
+    # pip lets no space follow the backslash, and then fails; we forgive it, except in a comment.
+    has_comment = "#" in text.rpartition("\n")[2]
+    return (text if has_comment else text.rstrip()).endswith("\\")
 
 
 def _with_via(lines: list[Line]) -> list[Line]:

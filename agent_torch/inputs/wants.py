@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -11,14 +11,14 @@ from packaging.version import Version
 
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, PROJECTS, XLA, in_stack
 from agent_torch.inputs.freezes import backend_of_other_lines, backend_of_runtime_pins
-from agent_torch.inputs.line_problems import problem_in, version_hint
-from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, on_lts_channel
+from agent_torch.inputs.line_problems import INVALID_MARKER, problem_in, version_hint
+from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, on_lts_channel, source_options
 from agent_torch.model.choice import Request, Want
 from agent_torch.model.credentials import hide_credentials, without_user_info
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Code, Finding, enumerated
 from agent_torch.model.labels import Label, label_in, label_of
-from agent_torch.model.line import SOURCE_OPTIONS, Line
+from agent_torch.model.line import Line
 from agent_torch.model.requires import Need, applies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import (
@@ -41,8 +41,9 @@ _LTS_RELEASE = Version("1.8.2")
 def active_lines(lines: Sequence[Line], worker: Worker) -> list[Line]:
     """The requirements and options that count on this worker. A malformed one of ours is an InputError."""
     for line in lines:
-        is_ours = project_of(line) in _WANTED and "${" not in line.code
-        if is_ours and (problem := _problem_in(line, worker)):
+        if project_of(line) not in _WANTED or "${" in line.code:
+            continue
+        if problem := _problem_in(line, worker):
             raise InputError(f"{line.location}: cannot read `{_shown(line)}`", problem)
     return [line for line in lines if applies(line.marker, worker) is not False]
 
@@ -64,37 +65,49 @@ def request_from(
     hash_locked: bool = False,
     recorded: Backend | None = None,
 ) -> tuple[Request, list[Finding]]:
-    """The request, and warnings about lines that could not be taken as written."""
+    """Build the request, and warn of lines that could not be taken as written."""
     findings: list[Finding] = []
-    names = {line.name for line in lines if line.installs}
+    lists_torch = any(line.name == "torch" for line in lines if line.installs)
     found: dict[str, list[Want]] = {}
     for line in lines:
-        name, is_superfluous = project_of(line), line.name == MISNAMED_TORCH and "torch" in names
-        if name in _WANTED and not is_superfluous:
+        if lists_torch and line.name == MISNAMED_TORCH:
+            continue
+        if (name := project_of(line)) in _WANTED:
             found.setdefault(name, []).append(_want(line, name, settings, findings))
     for need in (*_undeclared_needs(lines, needs), *needs):
         if need.name in NEEDING_TORCH:
             findings += _add_need(found.setdefault(need.name, []), need)
-    wants = {name: _merged(each) for name, each in found.items()}
+    wants = {name: _merged(parts) for name, parts in found.items()}
 
     torch = wants.setdefault("torch", Want(name="torch", required=False))
-    if torch.version == _LTS_RELEASE and any(map(on_lts_channel, _source_options(lines))):
+    if torch.version == _LTS_RELEASE and any(
+        on_lts_channel(option.value) for option in source_options(lines)
+    ):
         wants["torch"] = attrs.evolve(torch, own=True)
-    recorded = torch.backend or backend_of_runtime_pins(lines) or recorded
-    if not (recorded or torch.required):
-        recorded = next((wants[name].backend for name in FAMILY[1:] if name in wants), None)
-    recorded = recorded or backend_of_other_lines(lines)
     request = Request(
         wants=wants,
         projects=frozenset(name for line in lines if line.installs and (name := project_of(line))),
         needs=needs,
-        recorded=recorded,
+        recorded=_recorded_backend(wants, lines, recorded),
         nightly=_asks_for_nightlies(lines, settings),
         hash_locked=hash_locked,
         lines=lines,
         prebuilt=_prebuilt(lines),
     )
     return request, findings
+
+
+def _recorded_backend(
+    wants: Mapping[str, Want], lines: Sequence[Line], stated: Backend | None
+) -> Backend | None:
+    """The back end that a list was recorded with, by its surest sign. Its format may have ``stated`` one."""
+    torch = wants["torch"]
+    if backend := torch.backend or backend_of_runtime_pins(lines) or stated:
+        return backend
+    companions = [wants[name] for name in FAMILY[1:] if name in wants and not torch.required]
+    if companions and companions[0].backend:
+        return companions[0].backend
+    return backend_of_other_lines(lines)
 
 
 def _prebuilt(lines: Sequence[Line]) -> dict[Line, Label]:
@@ -112,18 +125,23 @@ def _prebuilt(lines: Sequence[Line]) -> dict[Line, Label]:
 def _undeclared_needs(lines: Sequence[Line], needs: Sequence[Need]) -> Iterator[Need]:
     """What the facts say that these packages bring, before any metadata is read."""
     listed = {line.name: line for line in lines if line.installs}
-    for row in (row for row in PROJECTS if row.brings or row.holds):
+    needed = {need.name for need in needs}
+    for row in PROJECTS:
         line = listed.get(row.name)
-        if line or any(need.name == row.name for need in needs):
+        if line or row.name in needed:
             yield from (Need(name, owner=row.name) for name in row.brings)
-        if line and not line.url and row.held_torches(line.need.versions):
+        if line is None or line.url:
+            continue
+        if row.held_torches(line.need.versions):
             yield Need("torch", owner=f"{_shown(line)} ({line.location})")
 
 
 def _problem_in(line: Line, worker: Worker) -> str | None:
     if applies(line.marker, worker) is None:
-        return 'its marker is not valid; one looks like `; sys_platform == "linux"`'
-    return problem_in(line) or (None if line.url or line.allowed else version_hint(line))
+        return INVALID_MARKER
+    if problem := problem_in(line):
+        return problem
+    return None if line.url or line.allowed else version_hint(line)
 
 
 def _want(line: Line, name: str, settings: Settings, findings: list[Finding]) -> Want:
@@ -132,9 +150,8 @@ def _want(line: Line, name: str, settings: Settings, findings: list[Finding]) ->
         return _at_source(want, line, line.url, settings, findings)
     if allowed := line.allowed:
         return attrs.evolve(_within(want, allowed), own=bool(line.index), on_own_index=bool(line.index))
-    findings.append(
-        Code.LINE_UNCHECKED.warning(f"{want.asked} stays as it is: only pip expands its variable")
-    )
+    message = f"{want.asked} stays as it is: only pip expands its variable"
+    findings.append(Code.LINE_UNCHECKED.warning(message))
     return attrs.evolve(want, own=True)
 
 
@@ -148,7 +165,7 @@ def _add_need(wants: list[Want], need: Need) -> list[Finding]:
     """Narrow the wants by what a package needs. In a conflict the earlier wins, as in legacy pip."""
     bare = Want(name=need.name)
     # The installer has had its say on a version that the list itself fixes.
-    if any(want.own or (want.pin and not want.owner) for want in wants):
+    if any(map(_is_fixed_by_a_line, wants)):
         wants.append(bare)
         return []
     if not overlap(need.versions, *(want.specifier for want in wants)):
@@ -158,6 +175,10 @@ def _add_need(wants: list[Want], need: Need) -> list[Finding]:
     want = attrs.evolve(bare, asked=str(need), owner=need.owner)
     wants.append(_within(want, parse_versions(str(need.versions))))
     return []
+
+
+def _is_fixed_by_a_line(want: Want) -> bool:
+    return want.own or (want.pin is not None and not want.owner)
 
 
 def _at_source(want: Want, line: Line, url: str, settings: Settings, findings: list[Finding]) -> Want:
@@ -171,16 +192,8 @@ def _at_source(want: Want, line: Line, url: str, settings: Settings, findings: l
             return want
         if in_xla_bucket(url, settings):
             return _in_bucket(want, wheel)
-    elif address.lower().endswith(".whl") and wheel_at(f"{address.rpartition('-')[0]}.whl"):
-        raise NoBuildError(
-            f"{want.asked} cannot be installed: it is a variant wheel (PEP 825), which pip does not take",
-            f"pin its version, such as {want.name}==2.8.0, to get this worker's build",
-        )
-    elif address.lower().endswith(".whl") and "${" not in address:
-        raise NoBuildError(
-            f"{want.asked} cannot be installed: pip and uv refuse a wheel whose name has no valid version",
-            f"pin a release or a dated nightly, such as {want.name}==2.8.0 or {want.name}==2.8.0.dev20250408",
-        )
+    elif address.lower().endswith(".whl"):
+        _refuse_misnamed_wheel(want, address)
     if not is_elsewhere(line):
         return attrs.evolve(want, own=True, wheel=wheel)
     instead = "its version" if wheel else "the other requirements, as it names no version"
@@ -189,10 +202,24 @@ def _at_source(want: Want, line: Line, url: str, settings: Settings, findings: l
     return want
 
 
+def _refuse_misnamed_wheel(want: Want, address: str) -> None:
+    if wheel_at(f"{address.rpartition('-')[0]}.whl"):
+        raise NoBuildError(
+            f"{want.asked} cannot be installed: it is a variant wheel (PEP 825), which pip does not take",
+            f"pin its version, such as {want.name}==2.8.0, to get this worker's build",
+        )
+    if "${" not in address:
+        raise NoBuildError(
+            f"{want.asked} cannot be installed: pip and uv refuse a wheel whose name has no valid version",
+            f"pin a release or a dated nightly, such as {want.name}==2.8.0 or {want.name}==2.8.0.dev20250408",
+        )
+
+
 def _in_bucket(want: Want, wheel: Wheel) -> Want:
     """The want for a file of an XLA bucket, which is the user's own where no listing of ours has it."""
     # We list neither the bucket that held torch_xla until 2.0 nor the folder of its last XRT build.
-    if want.name == XLA.name and ("/tpu-pytorch/" in wheel.url or wheel.version.local == "xrt"):
+    is_unlisted = "/tpu-pytorch/" in wheel.url or wheel.version.local == "xrt"
+    if want.name == XLA.name and is_unlisted:
         return attrs.evolve(want, own=True, wheel=wheel)
     # A dated nightly is nowhere else. An undated one holds another version than its name says.
     if not wheel.version.dev:
@@ -201,7 +228,7 @@ def _in_bucket(want: Want, wheel: Wheel) -> Want:
 
 
 def _merged(wants: Sequence[Want]) -> Want:
-    """All that several lines say of one project. A source of the user's own overrules the rest."""
+    """Join what several lines say of one project. A source of the user's own overrules the rest."""
     required = any(want.required for want in wants)
     if own := next((want for want in wants if want.own), None):
         return attrs.evolve(own, required=required)
@@ -211,7 +238,7 @@ def _merged(wants: Sequence[Want]) -> Want:
     pinned = set(map(public_version, pins))
     if len(pinned) > 1 or not all(within.contains(version, prereleases=True) for version in pinned):
         raise NoBuildError(f"no {wants[0].name} satisfies {asked}", "change or remove one of them")
-    pin = max(pins, key=lambda each: each.local is not None, default=None)
+    pin = max(pins, key=lambda version: version.local is not None, default=None)
     backend = next((want.backend for want in wants if want.backend), None)
     return attrs.evolve(wants[0], asked=asked, pin=pin, range=within, backend=backend, required=required)
 
@@ -219,11 +246,9 @@ def _merged(wants: Sequence[Want]) -> Want:
 def _asks_for_nightlies(lines: Sequence[Line], settings: Settings) -> bool:
     if not any(line.values("--pre") for line in lines if line.is_options):
         return False
-    return any(on_index(url, settings) and "/nightly" in url for url in _source_options(lines))
-
-
-def _source_options(lines: Sequence[Line]) -> list[str]:
-    return [url for line in lines if line.is_options for url in line.values(*SOURCE_OPTIONS)]
+    return any(
+        on_index(option.value, settings) for option in source_options(lines) if "/nightly" in option.value
+    )
 
 
 def _shown(line: Line) -> str:

@@ -11,60 +11,49 @@ from typing import Iterator, Sequence
 import attrs
 
 from agent_torch.facts.stack import EXTENSIONS, in_stack
+from agent_torch.inputs.locations import source_options
 from agent_torch.model.entry import Action, Entry, drop, replace
 from agent_torch.model.findings import Code, Finding, abridged
-from agent_torch.model.line import SOURCE_OPTIONS, Document, Line, is_hash_locked, requirement_line
+from agent_torch.model.line import Document, Line, is_hash_locked, requirement_line
 
 
 def demands_hashes(document: Document) -> bool:
     """Whether every line of the result must have a hash. The stack's are looked up where they lack."""
     lines = document.flattened()
-    if not (document.is_closed and is_hash_locked(lines)):
-        return is_hash_locked(lines)
-    unhashed = (line for line in lines if line.installs and not line.hashes and line != document.project)
-    return all(in_stack(line.name) and line.name not in EXTENSIONS and not line.url for line in unhashed)
+    if not is_hash_locked(lines):
+        return False
+    if not document.is_closed:
+        return True
+    return all(_can_get_a_hash(line) for line in lines if _lacks_a_hash(line) and line != document.project)
 
 
 def is_loose(line: Line, document: Document, *, is_hashed: bool) -> bool:
     """Whether pip could take a public namesake for a line that is bound to an index."""
-    if not line.index or (is_hashed and line.hashes):
+    if not line.index:
+        return False
+    if is_hashed and line.hashes:
         return False
     # PyPI takes no version with a suffix.
     if line.pin and line.pin.local:
         return False
-    options = (option for each in document.flattened() if each.is_options for option in each.options)
-    sources = {(option.name, option.value) for option in options if option.name in SOURCE_OPTIONS}
+    sources = {(option.name, option.value) for option in source_options(document.flattened())}
     return sources != {("--index-url", line.index)}
 
 
 def entries_for_pip(document: Document, entries: Sequence[Entry]) -> list[Entry]:
-    """The entries as the text has them."""
+    """Spell the entries as the text must have them."""
     is_hashed = demands_hashes(document)
     return [_for_pip(entry, document, is_hashed=is_hashed) for entry in entries]
 
 
 def findings_for_pip(document: Document, entries: Sequence[Entry]) -> Iterator[Finding]:
     """Tell where the text does less than an install would."""
-    lines = [entry.line for entry in entries if entry.line and entry.line.installs]
     if demands_hashes(document):
-        if document.project:
-            yield Code.LINE_UNCHECKED.note(
-                f"pip takes no folder beside hashes, so the text lacks {document.project.name} itself\n"
-                f"hint: install it afterwards, with `pip install --no-deps {document.project.code}`"
-            )
-        if runtime := [entry.line.code for entry in entries if entry.line and _is_unhashed_addition(entry)]:
-            yield Code.IDLE_ACCELERATOR.warning(
-                f"pip takes hashes for all lines or for none, so the text lacks {', '.join(runtime)}\n"
-                "hint: install that afterwards, or use `agent-torch install`, which does"
-            )
-    elif unchecked := [line.name or "" for line in lines if line.hashes and not line.url]:
-        unhashed = [line.name or line.code for line in document.lines if line.installs and not line.hashes]
-        yield Code.LINE_UNCHECKED.warning(
-            f"{document.origin} has no hash for {abridged(unhashed)}, and pip takes hashes for all lines or "
-            f"for none, so the text has none for {abridged(unchecked)}\n"
-            "hint: `agent-torch install` checks each of them"
-        )
-    if not document.is_closed and (overruled := sorted(document.overriding | document.omitted)):
+        yield from _lines_left_out(document, entries)
+    else:
+        yield from _hashes_left_out(document, entries)
+    overruled = sorted(document.overriding | document.omitted)
+    if overruled and not document.is_closed:
         yield Code.LINE_UNCHECKED.warning(
             f"{document.origin} overrules what packages ask of {abridged(overruled)}, "
             "which pip's format cannot\nhint: `agent-torch install` does"
@@ -77,12 +66,37 @@ def findings_for_pip(document: Document, entries: Sequence[Entry]) -> Iterator[F
         )
 
 
+def _lines_left_out(document: Document, entries: Sequence[Entry]) -> Iterator[Finding]:
+    if document.project:
+        yield Code.LINE_UNCHECKED.note(
+            f"pip takes no folder beside hashes, so the text lacks {document.project.name} itself\n"
+            f"hint: install it afterwards, with `pip install --no-deps {document.project.code}`"
+        )
+    added = [entry.line for entry in entries if entry.line and entry.action is Action.ADDED]
+    if runtime := [line.code for line in added if _lacks_a_hash(line)]:
+        yield Code.IDLE_ACCELERATOR.warning(
+            f"pip takes hashes for all lines or for none, so the text lacks {', '.join(runtime)}\n"
+            "hint: install that afterwards, or use `agent-torch install`, which does"
+        )
+
+
+def _hashes_left_out(document: Document, entries: Sequence[Entry]) -> Iterator[Finding]:
+    lines = [entry.line for entry in entries if entry.line and entry.line.installs]
+    if unchecked := [line.name or "" for line in lines if line.hashes and not line.url]:
+        unhashed = [line.name or line.code for line in document.lines if _lacks_a_hash(line)]
+        yield Code.LINE_UNCHECKED.warning(
+            f"{document.origin} has no hash for {abridged(unhashed)}, and pip takes hashes for all lines or "
+            f"for none, so the text has none for {abridged(unchecked)}\n"
+            "hint: `agent-torch install` checks each of them"
+        )
+
+
 def _for_pip(entry: Entry, document: Document, *, is_hashed: bool) -> Entry:
     line, original = entry.line, entry.original
-    if is_hashed and _is_unhashed_addition(entry):
-        return attrs.evolve(entry, line=None)
-    if line is None or original is None:
+    if line is None:
         return entry
+    if original is None:
+        return attrs.evolve(entry, line=None) if is_hashed and _lacks_a_hash(line) else entry
     if is_hashed and line == document.project:
         return drop(original, "pip takes no folder beside hashes, so install it afterwards")
     if is_loose(line, document, is_hashed=is_hashed):
@@ -92,15 +106,18 @@ def _for_pip(entry: Entry, document: Document, *, is_hashed: bool) -> Entry:
     return entry
 
 
-def _is_unhashed_addition(entry: Entry) -> bool:
-    if entry.action is not Action.ADDED or entry.line is None:
-        return False
-    return entry.line.installs and not entry.line.hashes
+def _lacks_a_hash(line: Line) -> bool:
+    return line.installs and not line.hashes
+
+
+def _can_get_a_hash(line: Line) -> bool:
+    return not line.url and in_stack(line.name) and line.name not in EXTENSIONS
 
 
 def _without_hash_options(line: Line) -> Line:
-    """A URL keeps its hash as a fragment, which pip checks without demanding one of every other line."""
+    """Remove the hashes. A URL keeps one as a fragment, which pip checks without demanding others."""
     if not line.url or re.search(r"[#&]sha256=", line.url):
         return line.without_hashes()
-    url = f"{line.url}{'&' if '#' in line.url else '#'}{line.hashes[0].value.replace(':', '=')}"
+    separator = "&" if "#" in line.url else "#"
+    url = f"{line.url}{separator}{line.hashes[0].value.replace(':', '=')}"
     return requirement_line(line.name or "", url=url, extras=line.extras, marker=line.marker)

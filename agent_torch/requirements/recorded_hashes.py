@@ -21,10 +21,12 @@ def with_recorded_hashes(query: Query, choice: Choice) -> Choice:
 
 
 def _checked(query: Query, pick: Pick) -> Pick:
-    wheel = pick.wheel if pick.source is Source.WHEEL else None
-    for line in (line for line in query.request.lines if line.name == pick.name):
-        digests = _recorded_for(query, line, wheel) if wheel else ()
-        if wheel is None or not digests or wheel.sha256 in digests:
+    wheel = pick.wheel
+    if wheel is None or pick.source is not Source.WHEEL:
+        return pick
+    for line in query.request.lines:
+        digests = _recorded_for(query, line, wheel) if line.name == pick.name else ()
+        if not digests or wheel.sha256 in digests:
             continue
         # The table may be older than the record. Then the download tells who is right.
         is_in_doubt = wheel.sha256 is None or wheel.origin is Origin.TABLE
@@ -47,7 +49,8 @@ def _recorded_for(query: Query, line: Line, wheel: Wheel) -> Sequence[str]:
     digests = [found.lower() for found in re.findall(r"sha256[:=]([0-9a-fA-F]{64})", line.code)]
     if line.url:
         return list(dict.fromkeys(digests)) if _is_same_file(line.wheel, wheel) else []
-    if not (digests and wheel.version.local and line.pin == wheel.version):
+    pins_this_build = wheel.version.local and line.pin == wheel.version
+    if not (digests and pins_this_build):
         return []
     # A pin has the hashes of the platforms that it was locked for, which need not include this one.
     others = query.wheels(wheel.name, public_version(wheel.version))
@@ -56,7 +59,7 @@ def _recorded_for(query: Query, line: Line, wheel: Wheel) -> Sequence[str]:
 
 
 def _is_same_file(recorded: Wheel | None, wheel: Wheel) -> bool:
-    """Without a suffix, one name has other bytes in each folder. The host may be a mirror."""
+    """Whether two wheels are one, on any host. Without a suffix, one name has other bytes in each folder."""
     if recorded is None or recorded.filename != wheel.filename:
         return False
     return bool(wheel.version.local) or recorded.folder == wheel.folder

@@ -18,40 +18,39 @@ def write(document: Document, entries: Sequence[Entry], store: SaveText) -> str:
 
     Constraints cannot stand among requirements, so ``store`` saves their new text and returns its URL.
     """
-    changes = {each.original: each for each in entries if each.original and each.action is not Action.KEPT}
+    changes = {entry.original: entry for entry in entries if entry.action is not Action.KEPT}
     lines = list(_Writer(changes, store).lines(document, moved=False))
     added = [
         f"{entry.line.code}  {entry.line.comment}".rstrip()
         for entry in entries
         if entry.line and entry.action is Action.ADDED
     ]
-    # A backslash at the end of the file would swallow the next line.
-    if added and lines and continues(lines[-1]):
+    if added and _ends_open(lines):
         lines.append("")
     return "".join(f"{line}\n" for line in (*lines, *added))
 
 
 class _Writer:
-    def __init__(self, changes: Mapping[Line, Entry], store: SaveText) -> None:
+    def __init__(self, changes: Mapping[Line | None, Entry], store: SaveText) -> None:
         self._changes = changes
         self._store = store
         self._written: set[Document] = set()
         self._changed: dict[Document, bool] = {}
 
     def lines(self, document: Document, *, moved: bool) -> Iterator[str]:
-        """``moved``: the lines leave their file's folder, so paths that start there must be spelled out."""
+        """Give a document's text. Lines that are ``moved`` leave their folder, and get absolute paths."""
         for line in document.lines:
             included = document.includes.get(line)
             if included and self._is_changed(included):
                 yield from self._changed_include(line, included)
-            elif included and included.path and moved:
-                yield f"{'-r' if line.values('--requirement') else '-c'} {included.path.as_uri()}"
+            elif moved and included and included.path:
+                yield f"{_include_option(line)} {included.path.as_uri()}"
             elif entry := self._changes.get(line):
                 yield _changed(line, entry)
             else:
                 anchored = with_absolute_options(line) if moved else line
                 yield anchored.text or anchored.code
-        if moved and document.lines and continues(document.lines[-1].text):
+        if moved and _ends_open([line.text for line in document.lines]):
             yield ""
 
     def _changed_include(self, line: Line, included: Document) -> Iterator[str]:
@@ -63,11 +62,11 @@ class _Writer:
         if line.values("--requirement") and not line.constraint:
             yield _comment(line, "its lines follow")
             yield from text
-        else:
-            if included.path:
-                yield _comment(line, "replaced by a rewritten copy")
-            option = "-r" if line.values("--requirement") else "-c"
-            yield option + " " + self._store("\n".join([*text, ""]))
+            return
+        if included.path:
+            yield _comment(line, "replaced by a rewritten copy")
+        url = self._store("\n".join([*text, ""]))
+        yield f"{_include_option(line)} {url}"
 
     def _is_changed(self, document: Document) -> bool:
         if document not in self._changed:
@@ -75,6 +74,15 @@ class _Writer:
             has_change = any(line in self._changes or not document.path for line in document.lines)
             self._changed[document] = has_change or any(map(self._is_changed, document.includes.values()))
         return self._changed[document]
+
+
+def _ends_open(texts: Sequence[str]) -> bool:
+    """Whether a backslash at the end would swallow the next line."""
+    return bool(texts) and continues(texts[-1])
+
+
+def _include_option(line: Line) -> str:
+    return "-r" if line.values("--requirement") else "-c"
 
 
 def _changed(line: Line, entry: Entry) -> str:

@@ -12,7 +12,7 @@ from agent_torch.model.choice import Build, Choice, Pick, Request, Source
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.versions import backend_named
 from agent_torch.projects.base import Context, Query
-from agent_torch.requirements.locked import closure_of
+from agent_torch.requirements.locked import locked_closure_of
 from tests.requirements.helpers import (
     CATALOG,
     HASH,
@@ -204,6 +204,6 @@ def test_the_facts_complete_a_lock_for_every_build_that_they_list(name):
     query = Query(request=Request(wants={}, hash_locked=True), worker=on, settings=OFFLINE, finder=CATALOG)
     build = Build(version=Version(version.public), backend=backend_named(version.local))
     choice = Choice(picks=(Pick(name="torch", version=version, source=Source.WHEEL),), build=build)
-    closure = closure_of(Context(query, choice, []), choice)
+    closure = locked_closure_of(Context(query, choice, []), choice)
     assert closure.pins.keys() == closure.ranges.keys() > {"sympy", "mpmath"}
     assert all(pin.hashes and known_wheels(pin.name, pin.version) for pin in closure.pins.values())

@@ -5,9 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import re
-from typing import TYPE_CHECKING, Mapping
-
-import attrs
+from typing import Mapping
 
 from agent_torch.facts.releases import FIRST
 from agent_torch.facts.stack import library_kind
@@ -18,9 +16,7 @@ from agent_torch.model.line import Line
 from agent_torch.model.requires import Need, needs_from
 from agent_torch.model.versions import Backend, series
 from agent_torch.projects.base import Context, Substitution
-
-if TYPE_CHECKING:
-    from agent_torch.requirements.locked import Closure
+from agent_torch.requirements.locked import Closure
 
 # Packages with a life outside torch, and the first series whose builds depend on each.
 _GENERAL_CUDA = {
@@ -31,44 +27,50 @@ _GENERAL_CUDA = {
 _GENERAL_INTEL = re.compile(r"mkl|tbb|tcmlib|umf|onemkl-license|intel-(openmp|cmplr-.+)|impi-rt|oneccl.*")
 # What PyPI has no wheel of, for each system.
 _ABSENT = {
-    "macos": r"nvidia-.+|cuda-(bindings|toolkit)",
-    "windows": r"nvidia-(nccl|nvshmem|cufile).*|oneccl.*",
+    "macos": re.compile(r"nvidia-.+|cuda-(bindings|toolkit)"),
+    "windows": re.compile(r"nvidia-(nccl|nvshmem|cufile).*|oneccl.*"),
 }
 
 
 class LibraryPins(Substitution):
+    """Drops those pins, unless the chosen build or another package needs them."""
+
     def __init__(self, context: Context, closure: Closure | None) -> None:
         super().__init__(context)
         self._closure = closure
-        build = context.build
-        self._series = series(build.version) if build else ()
+        self._source = context.torch_source
+        self._series = series(context.build.version) if context.build else ()
+        self._kind = context.backend.kind if context.backend else None
         self._toolkit = context.backend.toolkit if context.backend else ()
 
     def rewrite(self, line: Line) -> Entry | None:
-        if not (library_kind(line.name) and self._is_torchs(line)):
+        context, name = self.context, line.name
+        if name is None or not self._is_torchs(name, line):
             return None
-        context, user = self.context, self._users.get(line.name or "")
+        user = self._users.get(name)
         if context.choice is None:
-            return self._without_torch(line, user)
-        verdict = "brings its own runtime" if self._is_of_its_kind(line) else "does not use it"
+            return self._without_torch(name, line, user)
+        verdict = "brings its own runtime" if library_kind(name) == self._kind else "does not use it"
         reason = f"{context.torch} {verdict}"
         # Only an index has ROCm's packages, and those that the build needs are picks.
-        if library_kind(line.name) == "rocm" and context.choice.torch.source.is_published:
+        if library_kind(name) == "rocm" and context.choice.torch.source.is_published:
             return drop(line, reason)
-        if self._suits_the_build(line) and (context.as_recorded or context.torch_source is Source.OWN):
-            if self._closure and not self._closure.inferred and self._conflicts(line):
+        is_same_torch = context.as_recorded or self._source is Source.OWN
+        if is_same_torch and self._suits_the_build(name, line):
+            is_certain = self._closure is not None and not self._closure.inferred
+            if is_certain and self._conflicts(name, line):
                 return drop(line, reason, context.torch_wins(line, user or "the file's author"))
             return keep(line)
-        if user and self._can_stay(line):
-            return keep(line)
-        return drop(line, reason, context.torch_wins(line, user) if self._conflicts(line) else None)
+        if self._conflicts(name, line):
+            return drop(line, reason, context.torch_wins(line, user))
+        return keep(line) if user and not self._is_absent(name) else drop(line, reason)
 
-    def _without_torch(self, line: Line, user: str | None) -> Entry:
+    def _without_torch(self, name: str, line: Line, user: str | None) -> Entry:
         """Drop a pin that no torch on this worker could use, whichever a package may bring."""
-        if self._is_absent(line):
+        if self._is_absent(name):
             return drop(line, f"it has no wheel for {self.context.worker.os}")
         # A lock hides no torch, so it has the pin for a package that we do not know.
-        if user or self.context.request.hash_locked or library_kind(line.name) == self.context.query.kind:
+        if user or self.context.request.hash_locked or library_kind(name) == self.context.query.kind:
             return keep(line)
         return drop(line, "it is for another kind of worker")
 
@@ -76,28 +78,31 @@ class LibraryPins(Substitution):
     def _users(self) -> Mapping[str, str]:
         """For each pin that something else needs, that project. A pin that stays needs its own in turn."""
         lines = {name: line for name, line in self.context.requirements.items() if library_kind(name)}
-        needed_by = collections.defaultdict(list)
-        for name, line in lines.items():
-            for parent in line.via:
-                needed_by[parent].append(Need(name))
-
-        def further(need: Need) -> list[Need]:
-            line = lines[need.name]
-            stays = not self._is_torchs(line) or self._can_stay(line)
-            return [attrs.evolve(each, owner=need.owner) for each in needed_by[need.name] if stays]
-
+        children = collections.defaultdict(list)
         roots = []
         for name, line in lines.items():
-            if user := self.context.users.of(name) if self._is_torchs(line) else name:
+            for parent in line.via:
+                children[parent].append(name)
+            user = self.context.users.of(name) if self._is_torchs(name, line) else name
+            if user:
                 roots.append(Need(name, owner=user))
+
+        def further(need: Need) -> list[Need]:
+            if not self._can_stay(need.name, lines[need.name]):
+                return []
+            return [Need(child, owner=need.owner) for child in children[need.name]]
+
         return {need.name: need.owner for need in reversed(needs_from(roots, further)) if need.owner}
 
-    def _is_torchs(self, line: Line) -> bool:
-        context, name = self.context, line.name or ""
-        if context.backend is None and context.torch_source is Source.OWN:
+    def _is_torchs(self, name: str, line: Line) -> bool:
+        """Whether the line pins a library that the recorded torch, or the chosen one, would bring."""
+        context = self.context
+        if library_kind(name) is None or line.values("--editable"):
+            return False
+        if context.backend is None and self._source is Source.OWN:
             return False
         # Without a version it was asked for, not frozen.
-        if not (line.versions or line.url) or line.values("--editable"):
+        if not (line.versions or line.url):
             return False
         if name in _GENERAL_CUDA:
             recorded = context.request.torch.version
@@ -106,52 +111,55 @@ class LibraryPins(Substitution):
             return Backend("xpu") in (context.request.recorded, context.backend)
         return True
 
-    def _is_absent(self, line: Line) -> bool:
+    def _is_absent(self, name: str) -> bool:
         absent = _ABSENT.get(self.context.worker.os)
-        return bool(absent and re.fullmatch(absent, line.name or ""))
+        return bool(absent and absent.fullmatch(name))
 
-    def _can_stay(self, line: Line) -> bool:
-        return not (self._conflicts(line) or self._is_absent(line))
+    def _can_stay(self, name: str, line: Line) -> bool:
+        if not self._is_torchs(name, line):
+            return True
+        return not (self._conflicts(name, line) or self._is_absent(name))
 
-    def _conflicts(self, line: Line) -> bool:
+    def _conflicts(self, name: str, line: Line) -> bool:
         """Whether the build depends on another version. Where its pins are not known, it is likely to."""
-        name = line.name or ""
         if self._closure:
             return name in self._closure.ranges and line.conflicts_with(self._closure.ranges[name])
-        if not self._is_of_its_kind(line) or self.context.torch_source is Source.OWN:
+        if library_kind(name) != self._kind or self._source is Source.OWN:
             return False
-        if library_kind(name) != "cuda":
+        if self._kind != "cuda":
             return True
-        if name in _GENERAL_CUDA:
-            return self._takes_libraries and not self._suits_the_build(line)
-        # The libraries of another CUDA major have other names.
-        return self._takes_libraries and (_cuda_major(line),) == self._toolkit[:1]
-
-    def _suits_the_build(self, line: Line) -> bool:
-        """Whether the chosen build could depend on this very pin."""
-        if not self._is_of_its_kind(line) or self.context.torch_source is Source.INSTALLED:
+        if not self._takes_libraries:
             return False
-        if library_kind(line.name) != "cuda":
-            return not self._is_absent(line)
-        toolkit = () if line.name == "cuda-pathfinder" else toolkit_of(line) or (_cuda_major(line),)
-        return self._takes_libraries and toolkit == self._toolkit[: len(toolkit)]
+        if name in _GENERAL_CUDA:
+            return not self._suits_the_build(name, line)
+        # The libraries of another CUDA major have other names.
+        return (_cuda_major(name, line),) == self._toolkit[:1]
 
-    def _is_of_its_kind(self, line: Line) -> bool:
-        backend = self.context.backend
-        return backend is not None and backend.kind == library_kind(line.name)
+    def _suits_the_build(self, name: str, line: Line) -> bool:
+        """Whether the chosen build could depend on this very pin."""
+        if library_kind(name) != self._kind or self._source is Source.INSTALLED:
+            return False
+        if self._kind != "cuda":
+            return not self._is_absent(name)
+        if not self._takes_libraries:
+            return False
+        if name == "cuda-pathfinder":
+            return True
+        toolkit = toolkit_of(line) or (_cuda_major(name, line),)
+        return toolkit == self._toolkit[: len(toolkit)]
 
     @property
     def _takes_libraries(self) -> bool:
         """Whether the chosen CUDA build gets its libraries from PyPI; the others carry their own."""
         worker = self.context.worker
-        if worker.os != "linux" or self.context.torch_source is Source.INSTALLED:
+        if worker.os != "linux" or self._source is Source.INSTALLED:
             return False
         return worker.arch == "x86_64" or self._series >= FIRST.libraries_on_arm
 
 
-def _cuda_major(line: Line) -> int:
+def _cuda_major(name: str, line: Line) -> int:
     """The CUDA major of a library. Up to 12 the name tells; most of CUDA 13's have no suffix."""
-    if suffix := re.search(r"-cu(\d{1,3})$", line.name or ""):
+    if suffix := re.search(r"-cu(\d{1,3})$", name):
         return int(suffix[1])
-    version = line.pin if line.name in ("cuda-bindings", "cuda-toolkit") else None
+    version = line.pin if name in ("cuda-bindings", "cuda-toolkit") else None
     return version.major if version else 13

@@ -1,0 +1,185 @@
+"""The ordered substitutions: each line goes to the first that has something to say about it."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping, Sequence
+
+import attrs
+
+from agent_torch.facts.stack import in_stack, library_kind
+from agent_torch.inputs.noise import is_noise
+from agent_torch.model.choice import Cap, Choice, Source
+from agent_torch.model.credentials import excerpt
+from agent_torch.model.entry import Action, Entry, Stage, add, drop, keep, replace
+from agent_torch.model.findings import Code, Finding, spelled
+from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.versions import lies_within, overlap
+from agent_torch.projects import projects_for
+from agent_torch.projects.base import Context, Substitution
+from agent_torch.requirements.index_options import IndexOptions
+from agent_torch.requirements.library_pins import LibraryPins
+from agent_torch.requirements.locked import LockedNeeds, closure_of, locked_closure_of
+from agent_torch.requirements.picks import LockedPicks, Picks
+
+
+def substitute(context: Context, lines: Sequence[Line], mends: Mapping[Line, Entry]) -> list[Entry]:
+    """Give an entry for each line, whether it applies or not, and then the lines to add.
+
+    The context has the mended lines in the place of their originals.
+    """
+    substitutions, active = _substitutions(context), set(context.lines)
+    entries = []
+    for line in lines:
+        if line in mends:
+            entries.append(_after_mending(context, substitutions, mends[line]))
+        elif line in active:
+            entries.append(_entry(context, substitutions, line))
+        else:
+            entries.append(Entry(Action.KEPT, line, line, applies=False))
+    entries += [entry for substitution in substitutions for entry in substitution.additions()]
+    # Nothing can follow the release of a torch that does not tell its version.
+    if context.choice and context.build is None:
+        return entries
+    return [attrs.evolve(entry, stage=_stage(entry, context.choice)) for entry in entries]
+
+
+def _substitutions(context: Context) -> list[Substitution]:
+    choice = context.choice
+    if choice is None:
+        return [LibraryPins(context, None), IndexOptions(context)]
+    if context.request.hash_locked:
+        closure = locked_closure_of(context, choice)
+        first = [LockedPicks(context, choice), LockedNeeds(context, closure)]
+        caps = CapWarnings(context, choice)
+    else:
+        has_libraries = any(library_kind(line.name) for line in context.lines)
+        closure = closure_of(context, choice) if has_libraries else None
+        first = [Picks(context, choice), MovedPins(context, choice)]
+        caps = Caps(context, choice)
+    return [*first, LibraryPins(context, closure), IndexOptions(context), caps]
+
+
+def _after_mending(context: Context, substitutions: Sequence[Substitution], mend: Entry) -> Entry:
+    if mend.line is None:
+        return attrs.evolve(mend, is_mended=True)
+    entry = _entry(context, substitutions, mend.line)
+    if entry.action is not Action.KEPT:
+        return attrs.evolve(entry, original=mend.original)
+    return attrs.evolve(mend, finding=entry.finding, pick=entry.pick, is_mended=True)
+
+
+def _entry(context: Context, substitutions: Sequence[Substitution], line: Line) -> Entry:
+    if line.name is None and is_noise(line.code):
+        message = f"left out {line.location}, which a tool printed: {excerpt(line.code, 80)}"
+        return drop(line, "a tool printed this", Code.LINE_MENDED.note(message))
+    for substitution in substitutions:
+        if entry := substitution.rewrite(line):
+            return entry
+    for project in projects_for(line, context.query.settings):
+        entry = project.rewrite(context, line)
+        if entry.action is not Action.KEPT or entry.finding:
+            return entry
+    return keep(line)
+
+
+def _stage(entry: Entry, choice: Choice | None) -> Stage:
+    """Tell when an entry is installed."""
+    line, pick = entry.line or entry.original, entry.pick
+    if line is None or not entry.applies:
+        return Stage.LIST
+    if pick:
+        if choice and pick in choice.spares:
+            return Stage.SPARE
+        if pick.source is Source.BUILD:
+            return Stage.BUILD
+        if pick.optional:
+            return Stage.OPTIONAL
+        if pick.source is Source.WHEEL:
+            return Stage.STACK
+    elif not in_stack(line.name):
+        return Stage.LIST
+    # No stand-in can be made for what has no version yet.
+    return Stage.LIST if _lacks_a_version(entry.line) else Stage.STACK
+
+
+def _lacks_a_version(line: Line | None) -> bool:
+    """Whether only building the line's package, or expanding its variable, would tell its version."""
+    if line is None or not line.installs:
+        return False
+    is_source = line.url is not None and line.wheel is None
+    return is_source or "${" in line.versions
+
+
+class MovedPins(Substitution):
+    """Moves the pins of what torch depends on, such as sympy, when its release has moved."""
+
+    def __init__(self, context: Context, choice: Choice) -> None:
+        super().__init__(context)
+        self._moves = {need.name: need for need in choice.moves}
+
+    def rewrite(self, line: Line) -> Entry | None:
+        if line.name not in self._moves or line.url:
+            return None
+        move = self._moves[line.name]
+        if not line.conflicts_with(move.versions):
+            return None
+        new = requirement_line(move.name, spelled("", move.versions), extras=line.extras, marker=line.marker)
+        message = f"{line.requirement} does not go with {move.owner}; using {new.requirement}"
+        return replace(line, new, f"{move.owner} needs it", Code.VERSION_MOVED.warning(message))
+
+
+class CapWarnings(Substitution):
+    """Warns of a line that breaks a cap: a limit that old releases need and do not declare, as numpy<2."""
+
+    def __init__(self, context: Context, choice: Choice) -> None:
+        super().__init__(context)
+        self._caps = {cap.name: cap for cap in reversed(choice.caps)}
+
+    def rewrite(self, line: Line) -> Entry | None:
+        if line.name not in self._caps:
+            return None
+        cap = self._caps[line.name]
+        if line.conflicts_with(cap.range):
+            message = f"{line.cited} stays, but {cap.reason}; use {cap.name}{cap.range}"
+            return keep(line, Code.CONFLICT.warning(message))
+        return self._capped(line, cap)
+
+    def _capped(self, line: Line, cap: Cap) -> Entry:
+        return keep(line)
+
+
+class Caps(CapWarnings):
+    """Also applies the caps, for a list that is not locked."""
+
+    def additions(self) -> Iterator[Entry]:
+        for cap in self._caps.values():
+            if cap.name in self.context.requirements or self._is_overruled(cap):
+                continue
+            if finding := self._rival(cap):
+                yield Entry(Action.KEPT, None, None, finding=finding)
+            else:
+                yield add(requirement_line(cap.name, str(cap.range)), cap.reason)
+
+    def _capped(self, line: Line, cap: Cap) -> Entry:
+        allowed = line.allowed
+        if allowed is None or line is not self.context.requirements.get(cap.name):
+            return keep(line)
+        is_narrow = allowed.pins or lies_within(allowed.range, cap.range)
+        if is_narrow or self._is_overruled(cap):
+            return keep(line)
+        if finding := self._rival(cap):
+            return keep(line, finding)
+        # pip's legacy resolver refuses a second line for one project, so the cap joins the user's.
+        versions = f"{spelled('', allowed.range)},{cap.range}".strip(",")
+        capped = requirement_line(cap.name, versions, extras=line.extras, marker=line.marker)
+        return replace(line, capped, cap.reason)
+
+    def _is_overruled(self, cap: Cap) -> bool:
+        return any(line.conflicts_with(cap.range) for line in self.context.lines if line.name == cap.name)
+
+    def _rival(self, cap: Cap) -> Finding | None:
+        """The warning for a cap that gives way, because a package needs what it rules out."""
+        for need in self.context.request.needs:
+            if need.name == cap.name and not overlap(need.versions, cap.range):
+                return Code.CONFLICT.warning(f"{cap.reason}, but {need}")
+        return None
