@@ -29,7 +29,7 @@ _RENUMBERED: Mapping[tuple[int, ...], tuple[int, ...]] = {(10, 1): (11, 0)}
 
 
 def check_cuda(version: Version, backend: Backend, worker: Worker, read: Kernels | None = None) -> Fit:
-    """``read`` is what the build itself says, and outranks the facts."""
+    """Judge a CUDA build. ``read`` is what the build itself says, and outranks the facts."""
     driver = check_driver(backend.toolkit, worker)
     row, known = _kernels(release_of(version), backend, f"{worker.os} {worker.arch}")
     if read:
@@ -65,6 +65,7 @@ def has_embedded_gpu(worker: Worker) -> bool:
 
 
 def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
+    """Judge the worker's driver for a toolkit. Raises Unfit if it is too old."""
     toolkits = toolkit_drivers(worker.os)
     same_major = [known for known in toolkits if known[0] == toolkit[0]]
     nearest = min(
@@ -113,7 +114,7 @@ def _by_its_own_row(row: CudaKernels, lacking: Sequence[str], driver: Fit) -> Fi
 def _by_another_row(
     row: CudaKernels, lacking: Sequence[str], driver: Fit, version: Version, toolkit: tuple[int, ...]
 ) -> Fit:
-    """Only what holds for every build of a toolkit can rule this one out."""
+    """Judge a build by the nearest known one. Only what holds for its whole toolkit can rule it out."""
     release = min(row.torch, key=lambda other: distance(Version(other), version))
     stand_in = f"torch {release} {row.backend} on {row.platform}"
     if not lacking:
@@ -139,7 +140,7 @@ def _kernels(version: Version, backend: Backend, platform: str) -> tuple[CudaKer
     rows = cuda_kernels()
     release = ".".join(map(str, (*version.release, 0, 0)[:3]))
     for row in rows:
-        if row.backend == str(backend) and row.platform == platform and release in row.torch:
+        if (row.backend, row.platform) == (str(backend), platform) and release in row.torch:
             return row, True
 
     def unlikeness(row: CudaKernels) -> tuple[object, ...]:
@@ -166,14 +167,16 @@ def _has_machine_code(sass: Sequence[str], device: tuple[int, ...], toolkit: tup
 
 
 def _may_have_ptx(row: CudaKernels, devices: Sequence[str]) -> bool:
-    """Where a build's PTX is unknown, it could only be that of its newest target."""
+    """Whether its PTX may serve all devices. Unknown PTX could only be that of its newest target."""
     targets = row.sass[-1:] if row.ptx is None else row.ptx
     portable = [_capability(target) for target in targets if target[-1].isdigit()]
     return any(all(target <= _capability(device) for device in devices) for target in portable)
 
 
 def _needs_its_own_code(device: tuple[int, ...], toolkit: tuple[int, ...]) -> bool:
-    return device in _EMBEDDED and not (toolkit >= (13, 2) and device in _ORDINARY_FROM_13_2)
+    if device in _ORDINARY_FROM_13_2:
+        return toolkit < (13, 2)
+    return device in _EMBEDDED
 
 
 def _capability(text: str) -> tuple[int, ...]:

@@ -72,8 +72,8 @@ def merged(kernels: Iterable[Kernels]) -> Kernels:
     """The targets that any of them has."""
     every = list(kernels)
     return Kernels(
-        code=_in_order(target for each in every for target in each.code),
-        ptx=_in_order(target for each in every for target in each.ptx),
+        code=_in_order(target for part in every for target in part.code),
+        ptx=_in_order(target for part in every for target in part.ptx),
     )
 
 

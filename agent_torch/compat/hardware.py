@@ -58,6 +58,7 @@ def may_run(backend: Backend, worker: Worker) -> bool:
 
 
 def check_kind(backend: Backend, wanted: str) -> None:
+    """Raise Unfit if the back end is for another kind of accelerator."""
     if backend.kind == wanted:
         return
     if backend.kind == "cpu":
@@ -100,7 +101,8 @@ def _check_rocm(version: Version, backend: Backend, worker: Worker, read: Kernel
     lacking = [device for device in devices if device not in targets]
     reason = f"no kernels for {enumerated(lacking)}" if lacking else None
     is_too_old = any(backend.toolkit < _first_rocm_for(device) for device in lacking)
-    if not (read or unlikeness(row)[:2] == (False, (0, 0))):
+    is_its_own_row = unlikeness(row)[:2] == (False, (0, 0))
+    if not (read or is_its_own_row):
         if is_too_old:
             raise Unfit(Cause.KERNELS, f"{reason}, which ROCm {dotted(backend.toolkit)} cannot target")
         return assumed(f"torch {row.torch[-1]} {row.backends[-1]}", reason)
@@ -126,12 +128,10 @@ def _check_xpu(version: Version, worker: Worker) -> Fit:
     nearest = min(families, key=lambda other: distance(other, version))
     built = {_xpu_family(family) for family in families[nearest]}
     lacking = [device for device in dict.fromkeys(worker.devices) if _xpu_family(device) not in built]
-    if lacking:
-        return Fit(
-            assumption=f"it has no precompiled kernels for {enumerated(lacking)}; assuming that they compile"
-        )
-
-    return Fit()
+    if not lacking:
+        return Fit()
+    reason = f"it has no precompiled kernels for {enumerated(lacking)}"
+    return Fit(assumption=f"{reason}; assuming that they compile")
 
 
 def _xpu_family(name: str) -> str:

@@ -15,8 +15,8 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 class Hosts:
     def __init__(self, settings: Settings) -> None:
         named = (*settings.index_url, settings.storage_url, *settings.find_links, *settings.extra_index_url)
-        named += (*settings.extension_indexes, *filter(None, [settings.extensions_url]))
-        self._user_info = [(address(url), user_info_in(url)) for url in named]
+        urls = [url for url in (*named, *settings.extension_indexes, settings.extensions_url) if url]
+        self._user_info = [(address(url), user_info_in(url)) for url in urls]
         self._names = {host_of(base) for base, _ in self._user_info}
         if self._names.intersection(PYTORCH_HOSTS):
             self._names.update(PYTORCH_HOSTS)
@@ -34,7 +34,9 @@ class Hosts:
         origin = origin_of(url)
         here = [(base, info) for base, info in self._user_info if info and origin_of(base) == origin]
         above = [(base, info) for base, info in here if f"{url}/".startswith(f"{base}/")]
-        return max(above)[1] if above else here[0][1] if here else ""
+        if above:
+            return max(above)[1]
+        return here[0][1] if here else ""
 
     def authorized(self, url: str) -> str:
         info = "" if user_info_in(url) else self.user_info(url)

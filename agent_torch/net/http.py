@@ -35,6 +35,14 @@ REQUEST_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError, HTTPExcepti
 _CONTEXT_LOCK = threading.Lock()
 _TIMEOUTS = (socket.timeout, requests.Timeout)
 _CUT_SHORT = (requests.exceptions.ChunkedEncodingError, IncompleteRead)
+_WORDS: Mapping[Any, str] = {
+    _TIMEOUTS: "timed out",
+    socket.gaierror: "unknown host",
+    requests.TooManyRedirects: "too many redirects",
+    _CUT_SHORT: "the reply was cut short",
+    requests.exceptions.ContentDecodingError: "the reply cannot be decompressed",
+    ValueError: "a malformed address",
+}
 
 
 class RefusedRedirect(requests.RequestException):
@@ -191,27 +199,24 @@ def is_dropped(error: BaseException) -> bool:
 
 def _root(error: BaseException) -> BaseException:
     """The innermost error that we have words for."""
-    return next(filter(_cause, reversed(list(_chain(error)))), error)
+    known = [link for link in _chain(error) if _cause(link)]
+    return known[-1] if known else error
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         # urllib3 passes some causes on as arguments.
-        wrapped = [
-            each for each in (*error.args, getattr(error, "reason", None)) if isinstance(each, BaseException)
-        ]
-        error = error.__cause__ or error.__context__ or next(iter(wrapped), None)
+        inner = (error.__cause__, error.__context__, *error.args, getattr(error, "reason", None))
+        error = next((cause for cause in inner if isinstance(cause, BaseException)), None)
 
 
 def _cause(error: BaseException) -> str | None:
     if isinstance(error, ssl.SSLCertVerificationError):
         absent = [path for path in configured_trust(os.environ).authorities if not os.path.exists(path)]
-        fix = (
-            f"the CA bundle {absent[0]} does not exist"
-            if absent
-            else "for a private CA, set REQUESTS_CA_BUNDLE"
-        )
+        fix = "for a private CA, set REQUESTS_CA_BUNDLE"
+        if absent:
+            fix = f"the CA bundle {absent[0]} does not exist"
         return f"TLS error: {error.verify_message}; {fix}"
     if isinstance(error, ssl.SSLError) and "CERTIFICATE_REQUIRED" in str(error):
         return "TLS error: the server wants a client certificate; set PIP_CLIENT_CERT"
@@ -219,23 +224,13 @@ def _cause(error: BaseException) -> str | None:
         return f"TLS error: {error.reason or 'the handshake failed'}"
     if type(error).__name__ == "CertificateError":
         return "TLS error: the certificate is for another host"
-    if isinstance(error, _TIMEOUTS):
-        return "timed out"
-    if isinstance(error, socket.gaierror):
-        return "unknown host"
-    if isinstance(error, requests.TooManyRedirects):
-        return "too many redirects"
-    if isinstance(error, _CUT_SHORT):
-        return "the reply was cut short"
-    if isinstance(error, requests.exceptions.ContentDecodingError):
-        return "the reply cannot be decompressed"
-    if isinstance(error, ValueError):
-        return "a malformed address"
+    for kind, words in _WORDS.items():
+        if isinstance(error, kind):
+            return words
     if isinstance(error, ConnectionError):
         return (error.strerror or "connection closed").lower()
     if bundle := re.search(r"CA certificate bundle, invalid path: (.*)", str(error)):
         return f"the CA bundle {bundle[1]} does not exist"
     if tunnel := re.match(r"Tunnel connection failed: (\d+)", str(error)):
         return f"HTTP {tunnel[1]}"
-
     return error.strerror.lower() if isinstance(error, OSError) and isinstance(error.strerror, str) else None

@@ -85,7 +85,7 @@ class LookupClient:
         return FetchError(FailureKind.OUTAGE, f"{what} {self._deadline.seconds:g} s")
 
     def request(self, url: str, *, method: str = "GET", etag: str | None = None) -> Reply:
-        """Raises FetchError."""
+        """Make a request, and again after a fault that may pass. Raises FetchError."""
         # gzip alone: other encodings can make gigabytes of one chunk.
         headers = {"Accept": _ACCEPTED, "Accept-Encoding": "gzip"}
         if etag:
@@ -97,9 +97,10 @@ class LookupClient:
                 with self._session.request(method, url, headers=headers, stream=True, timeout=left) as reply:
                     self.answered = True
                     status = reply.status_code
-                    if status == 200 or (etag and status == 304):
-                        body = self._body(reply) if status == 200 else None
-                        return Reply(reply.url, body, reply.headers)
+                    if status == 200:
+                        return Reply(reply.url, b"".join(self._chunks(reply)), reply.headers)
+                    if status == 304 and etag:
+                        return Reply(reply.url, None, reply.headers)
                     reason = f"HTTP {status}" + (", check the credentials" if status == 401 else "")
                     if status not in _RETRIED:
                         kind = FailureKind.ABSENT if status in _ABSENT else FailureKind.FAULT
@@ -131,28 +132,20 @@ class LookupClient:
                     yield reply
                     yield from self._chunks(reply)
             except REQUEST_ERRORS as error:
-                raise (
-                    self.too_slow() if is_timeout(error) else FetchError(FailureKind.FAULT, describe(error))
-                ) from None
+                if is_timeout(error):
+                    raise self.too_slow() from None
+                raise FetchError(FailureKind.FAULT, describe(error)) from None
 
         chunks = reply_and_chunks()
         reply = next(chunks)
         self.answered = True
         part = CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
-        if (
-            reply.status_code == 206
-            and part
-            and reply.headers.get("Content-Encoding", "identity") == "identity"
-        ):
+        status, encoding = reply.status_code, reply.headers.get("Content-Encoding", "identity")
+        if status == 206 and part and encoding == "identity":
             return int(part[1]), int(part[2]), chunks
         chunks.close()
-        reason = (
-            "the server sends no ranges" if reply.status_code in (200, 206) else f"HTTP {reply.status_code}"
-        )
+        reason = "the server sends no ranges" if status in (200, 206) else f"HTTP {status}"
         raise FetchError(FailureKind.FAULT, reason)
-
-    def _body(self, reply: requests.Response) -> bytes:
-        return b"".join(self._chunks(reply))
 
     def _chunks(self, reply: requests.Response) -> Iterator[bytes]:
         size = 0

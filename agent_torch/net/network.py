@@ -78,13 +78,7 @@ class Network:
         client = LookupClient(self._settings, deadline)
         # A server that had little of the time is not to blame for missing the deadline.
         had_time = deadline.left() > deadline.seconds / 2
-        running = Background(functools.partial(client.run, read, url))
-        while not running.finished(max(deadline.left(), 0)) and not client.is_done:
-            if deadline.left() <= 0:
-                result: T | Failure = client.too_slow().failure
-                break
-        else:
-            result = running.result()
+        result = _in_time(functools.partial(client.run, read, url), client, deadline)
         if not isinstance(result, Failure):
             deadline.renew()
         if not isinstance(result, Failure) or result.kind is not FailureKind.OUTAGE:
@@ -99,10 +93,22 @@ class Network:
         return result
 
     def _is_suspect(self, origin: str) -> bool:
-        """Where no server has answered, the network is to blame. An index is worth its time even then."""
-        cut_off = bool(self._late) and not self._answering
-        return origin in self._late or (cut_off and origin not in self._indexes)
+        """Whether a server is likely to hang."""
+        if origin in self._late:
+            return True
+        # Where no server has answered, the network is to blame. An index is worth its time even then.
+        is_cut_off = bool(self._late) and not self._answering
+        return is_cut_off and origin not in self._indexes
 
     def _outage_key(self, where: str) -> str:
         # Whoever raises the timeout wants another try.
         return f"outage {self._settings.timeout:g} {where}"
+
+
+def _in_time(fetch: Callable[[], T | Failure], client: LookupClient, deadline: Deadline) -> T | Failure:
+    """Wait for a fetch until the deadline, which it may renew meanwhile."""
+    running = Background(fetch)
+    while not running.finished(max(deadline.left(), 0)) and not client.is_done:
+        if deadline.left() <= 0:
+            return client.too_slow().failure
+    return running.result()

@@ -95,12 +95,12 @@ def sharing_trust(prefix: str, scratch: Path, flags: Sequence[str]) -> Iterator[
 
 def _as_variables(flags: Sequence[str]) -> dict[str, str]:
     """The variables that mean the same as an installer's flags for the network."""
-    values: dict[str, list[str]] = {}
+    given: dict[str, list[str]] = {}
     for flag, following in zip(flags, [*flags[1:], ""]):
         name, has_value, value = flag.partition("=")
         if name in _FLAGS:
-            values.setdefault(_FLAGS[name], []).append(value if has_value else following)
-    return {name: " ".join(each) if name == "PIP_TRUSTED_HOST" else each[-1] for name, each in values.items()}
+            given.setdefault(_FLAGS[name], []).append(value if has_value else following)
+    return {name: " ".join(said) if name == "PIP_TRUSTED_HOST" else said[-1] for name, said in given.items()}
 
 
 def proxy_variables(trust: Trust) -> dict[str, str]:
