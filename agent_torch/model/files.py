@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import math
 import os
 import re
 import stat
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from agent_torch.model.errors import InputError
 
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
+
 MAX_FILE_BYTES = 16 * 1024 * 1024
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# What matters in these files is ASCII, so any legacy encoding reads well enough as a Western one.
+# Mac Roman takes every byte. So does Latin-1, but it reads one of them as a line break.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "mac_roman"]
+# These would fit most bytes, so they are only for a file that starts like one of theirs.
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 # Another host stays in the path, which makes it a Windows share.
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?(?=/))?([^#?]*)", re.IGNORECASE)
@@ -38,21 +40,24 @@ def read_text(path: str | Path) -> str:
 
 
 def decode(data: bytes, name: str) -> str:
+    """Turn a file's bytes into text with ``\\n`` line ends. Raises InputError if they are none."""
+    from charset_normalizer import from_bytes
+
     if len(data) > MAX_FILE_BYTES:
         raise InputError(
             f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MB", "is it the right file?"
         )
-    wide = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if not wide and b"\0" in data[:2]:
-        wide = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(wide or "utf-8")
-    except UnicodeDecodeError:
-        # What matters in these files is ASCII, so any legacy encoding reads well enough as Windows' own.
-        text = "\0" if wide else data.decode("cp1252", errors="replace")
-    if "\0" in text:
+    encodings = _WIDE_ENCODINGS if b"\0" in data[:4] else _ENCODINGS
+    readings = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
+    best = max(readings, key=_likelihood, default=None)
+    if best is None or "\0" in (text := str(best)):
         raise InputError(f"{name} is not a text file", "save it as UTF-8")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _likelihood(reading: CharsetMatch) -> tuple[bool, ...]:
+    # Valid UTF-8 is no coincidence, however odd it looks. The wrong byte order has no line ends.
+    return reading.encoding == "utf_8", reading.encoding == "cp1252", "\n" in str(reading)
 
 
 def store_text(folder: Path, text: str, suffix: str) -> str:

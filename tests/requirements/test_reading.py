@@ -132,6 +132,25 @@ def test_a_file_as_it_gets_saved_gives_the_same_result(saved):
     assert rewrite(decode(saved(text), "file")).text == rewrite(text).text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "text", ["torch\u200b==2.1\n", "\x1b[33mWARNING\x1b[0m\n", "# coding: cp1252\n./é\n"]
+)
+def test_unicode_is_read_as_it_is_however_odd_it_looks(text, encoding):
+    assert decode(text.encode(encoding), "file") == text
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis"])
+def test_a_comment_in_another_code_page_stays_one_line(encoding):
+    assert decode("# ニューラル。\ntorch\n".encode(encoding), "file").splitlines()[1:] == ["torch"]
+
+
+@pytest.mark.parametrize("data", [b"PK\3\4\x14\0\0\0", b"torch\0\n", b"\xff\xfet\0o"])
+def test_bytes_that_are_no_text_are_refused(data):
+    with pytest.raises(InputError, match="file is not a text file"):
+        decode(data, "file")
+
+
 def test_the_name_pytorch_means_torch_unless_torch_is_listed():
     alone, both = rewrite(["pytorch==2.4.1"]), rewrite(["pytorch==1.0.2", "torch==2.5.1"])
     assert (build(alone), build(both)) == ("2.4.1 cpu", "2.5.1 cpu")
