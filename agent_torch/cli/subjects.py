@@ -73,7 +73,8 @@ class Subject:
             tasks += _counted(self.deployment.tasks.of_project(args.project), "latest")
         if getattr(args, "queue", None) is not None:
             tasks += _counted(self.deployment.queued_in(args.queue), "first")
-        return tasks
+        # Tasks are grouped by their demands, and a clone has the day of its original.
+        return [self.deployment.dated(task) if task.demands.day else task for task in tasks]
 
     def for_worker(
         self, worker: Worker, *, skip_steering: bool, has_its_python: bool = False

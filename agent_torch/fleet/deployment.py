@@ -15,8 +15,9 @@ from agent_torch.index.catalog import Catalog
 from agent_torch.model.errors import InputError
 from agent_torch.model.line import Document
 from agent_torch.server.client import log_in, value_at
+from agent_torch.server.lineage import Dates
 from agent_torch.server.queues import Queues
-from agent_torch.server.tasks import MAX_TASKS, ServerTask, Tasks, is_on
+from agent_torch.server.tasks import MAX_TASKS, ServerTask, Tasks, dated, is_on
 from agent_torch.settings.load import load_settings, read_agent_config
 
 _OTHER_FLEETS = "give --fleet a file, or names such as t4,h100"
@@ -63,6 +64,9 @@ class Deployment:
         entries = self.queues.entries(self.queues.named(name).id, MAX_TASKS)
         return list(self.tasks.with_ids([entry.task for entry in entries]))
 
+    def dated(self, task: ServerTask) -> ServerTask:
+        return dated(task, self._dates)
+
     def replay(self, task: ServerTask, fleet: Fleet) -> tuple[Document, Fleet]:
         """The task's list, and the fleet as that task would meet it."""
         return document_of(task.demands, f"task {task.id}"), self._fleet_for(task, fleet)
@@ -78,9 +82,13 @@ class Deployment:
     def _catalog(self) -> Catalog:
         return Catalog(self.settings)
 
+    @functools.cached_property
+    def _dates(self) -> Dates:
+        return Dates(self.tasks.client)
+
     def _fleet_for(self, task: ServerTask, fleet: Fleet) -> Fleet:
         takes_settings = is_on(value_at(self._config, "agent.enable_task_env"))
-        return fleet_for(fleet, task.demands, task_settings=takes_settings)
+        return fleet_for(fleet, self.dated(task).demands, task_settings=takes_settings)
 
     def _under_the_flags(self, kind: Kind) -> Kind:
         own = frozenset((key, value) for key, value in kind.own_settings if key not in self._flagged)

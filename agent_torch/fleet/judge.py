@@ -134,6 +134,6 @@ def _document_of(demands: Demands) -> Document:
 
 def _rests_on_a_gap(answer: Answer) -> bool:
     if not isinstance(answer, Plan):
-        return "missing" in answer.causes
+        return "missing" in answer.causes or not answer.causes
     warnings = (finding for finding in answer.findings if finding.level is Level.WARNING)
     return any(finding.code is Code.INDEX_FALLBACK for finding in warnings)

@@ -7,6 +7,7 @@ import difflib
 import json
 import os
 import re
+from datetime import date
 from pathlib import Path
 from typing import Any, Callable, Collection, Mapping, Sequence
 
@@ -70,6 +71,7 @@ class Kind:
 
     The other fields come from one task:
     needs: what it needs of the GPUs.
+    day: that of its list, for a worker whose ``as_of`` is ``auto``.
     image: its own, if this worker uses it.
     findings: how it would differ from its record here, whatever its list.
     doubt: why the answer to its list may not hold; ``note`` is anything else that has shaped the answer.
@@ -87,6 +89,8 @@ class Kind:
     broken: str = ""
     is_remembered: bool = False
     needs: GpuNeeds = attrs.field(factory=GpuNeeds)
+    day: date | None = None
+    day_origin: str = attrs.field(default="", eq=False)
     image: str = ""
     findings: tuple[Finding, ...] = ()
     doubt: str = ""
@@ -129,7 +133,10 @@ class Kind:
     def settings(self, shared: Settings) -> Settings:
         # The CUDA ceiling comes from this machine's variables, and says nothing of another.
         own: dict[str, Any] = {"cuda_ceiling": None, **dict(self.own_settings)}
-        return attrs.evolve(shared, worker=None, **own)
+        settings = attrs.evolve(shared, worker=None, **own)
+        return (
+            settings.dated(self.day, self.day_origin) if self.day and settings.as_of == "auto" else settings
+        )
 
 
 @attrs.frozen

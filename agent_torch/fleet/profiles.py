@@ -14,6 +14,7 @@ import attrs
 
 from agent_torch.fleet.members import Installer, Kind
 from agent_torch.model.errors import InputError
+from agent_torch.model.findings import Code
 from agent_torch.model.python_choice import Pythons, release_of_python
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
@@ -26,13 +27,15 @@ TAG_PREFIX = f"agent-torch:{PROFILE_FORMAT}:"
 LEAVES_PREFIX = "agent-torch-leaves:"
 METADATA_PREFIX = "agent_torch_"
 # The settings that bear on the choice. None of them is an address or a path, so none holds a secret.
-CHOICE_SETTINGS = ("backend", "xla", "xla_device", "nearest", "mend", "strict", "fail_on")
+CHOICE_SETTINGS = ("backend", "xla", "xla_device", "nearest", "mend", "strict", "fail_on", "as_of")
 
 _READERS = {
     **{key: values.KEYS[key] for key in CHOICE_SETTINGS},
     "nightly": values.boolean,
     "cuda_ceiling": values.cuda_version,
 }
+# The first release cannot read a profile whose `fail_on` has one of these, so they have their own key.
+_LATER_CODES = (Code.DATE_MOVED, Code.IMPORT_FAILED, Code.PLUGIN_ABSENT, Code.PYTHON_MOVED)
 _SWITCHES = ("takes_task_settings", "uses_images", "leaves_tasks", "ranks_tasks")
 
 
@@ -44,10 +47,14 @@ def own_settings(settings: Settings) -> frozenset[tuple[str, Any]]:
 def profile_of(kind: Kind) -> str:
     defaults = Settings()
     worker = attrs.evolve(kind.worker, sources={}).to_json()
-    changed = {key: _spelled(value) for key, value in kind.own_settings if value != getattr(defaults, key)}
+    own = dict(kind.own_settings)
+    later_codes = [code for code in _LATER_CODES if code in own.get("fail_on", ())]
+    own["fail_on"] = tuple(code for code in own.get("fail_on", ()) if code not in _LATER_CODES)
+    changed = {key: _spelled(value) for key, value in own.items() if value != getattr(defaults, key)}
     profile = {
         "worker": worker,
         "settings": changed,
+        "also_fails_on": later_codes,
         **_python_keys(kind),
         "installer": "" if kind.installer is Installer.PIP else kind.installer,
         "gpus_by_queue": dict(kind.gpus_by_queue),
@@ -67,6 +74,8 @@ def kind_in(profile: str) -> Kind | None:
         changed: dict[str, Any] = {
             key: _READERS[key](value) for key, value in fields.get("settings", {}).items() if key in _READERS
         }
+        later_codes = [code for code in Code if code in fields.get("also_fails_on", ())]
+        changed["fail_on"] = (*changed.get("fail_on", ()), *later_codes)
         return Kind(
             worker=worker_from(fields["worker"], "a worker's tag"),
             own_settings=own_settings(Settings(**changed)),

@@ -29,11 +29,13 @@ def document_of(demands: Demands, origin: str) -> Document:
 
 
 def kind_for(kind: Kind, demands: Demands, *, task_settings: bool = False) -> Kind:
-    """The kind with the task's needs, Python and settings, and with doubts about what cannot be seen.
+    """The kind with the task's needs, day, Python and settings, and with doubts about what cannot be seen.
 
     task_settings: whether the Environment counts on workers that do not tell.
     """
-    kind = attrs.evolve(kind, needs=gpu_needs_in(demands.properties))
+    kind = attrs.evolve(
+        kind, needs=gpu_needs_in(demands.properties), day=demands.day, day_origin=demands.day_origin
+    )
     kind = with_python(_with_image(kind, hide_credentials(demands.image)), demands.python)
     if task_settings if kind.takes_task_settings is None else kind.takes_task_settings:
         kind = _with_variables(kind, dict(demands.variables))

@@ -9,7 +9,7 @@ import attrs
 from agent_torch.fleet.images import is_about_the_host
 from agent_torch.fleet.members import Kind
 from agent_torch.model.errors import AgentTorchError, NoBuildError
-from agent_torch.model.findings import Code, Level, Word
+from agent_torch.model.findings import Code, Finding, Level, Word
 from agent_torch.model.gpu_needs import has_gpu
 from agent_torch.plan import Plan
 
@@ -87,12 +87,19 @@ def judgement_on(kind: Kind, answer: Answer) -> Judgement:
         return refused(answer.message)
 
     doubts = _given(kind.needs_doubt, kind.image_doubt, *_doubts(answer))
-    losses = tuple(finding.message for finding in answer.findings if finding.code in DEGRADING)
+    losses = tuple(finding.message for finding in answer.findings if degrades(finding))
     lacks_gpu = _names_gpu_build(answer) and not has_gpu(kind.worker)
     rank = rank._replace(is_degraded=bool(losses), lacks_gpu=lacks_gpu)
     if doubts:
         return Judgement(Verdict.UNKNOWN, (*doubts, *losses), rank)
     return Judgement(Verdict.DEGRADED if losses else Verdict.RUNS, losses, rank)
+
+
+def degrades(finding: Finding) -> bool:
+    """Whether a finding makes a run degraded. ``date-moved`` does as a warning, which is about torch."""
+    if finding.code is Code.DATE_MOVED:
+        return finding.level is Level.WARNING
+    return finding.code in DEGRADING
 
 
 def verdict_on(kind: Kind, answer: Answer) -> Verdict:

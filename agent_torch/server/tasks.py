@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from datetime import date
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import attrs
@@ -12,6 +13,7 @@ from agent_torch.model.errors import InputError
 from agent_torch.model.gpu_needs import is_ours
 from agent_torch.model.python_choice import RecordedPython
 from agent_torch.server.client import Client, exactly, rows_at, value_at
+from agent_torch.server.lineage import DATE_FIELDS, Dates
 from agent_torch.settings.layers import VARIABLE_PREFIX
 
 PAGE_SIZE = 200
@@ -32,12 +34,14 @@ _SOURCE_FIELDS = (
     "script.working_dir",
 )
 _FIELDS = (
+    *DATE_FIELDS,
     *STATE_FIELDS,
     *_SOURCE_FIELDS,
     *("id", "name", "user", "company", "tags", "runtime", "container", "hyperparams.Environment"),
     *("script.requirements", "script.binary"),
     "hyperparams.properties",
 )
+_TORCH_PIN = re.compile(r"^\s*torch\s*(@|==\s*\d[\w.+]*(\s|;|$))", re.MULTILINE | re.IGNORECASE)
 _IN_PAGE_ADDRESS = re.compile(r"/(?:experiments|tasks)/(\w+)")
 
 
@@ -50,6 +54,8 @@ class Demands:
     properties: its user properties that are meant for us.
     has_repository: whether it has one.
     in_repository: whether an agent would take its requirements from its repository.
+    day: when its own list was recorded. Until ``dated`` has asked, it is when the task was created,
+        and None for a list that pins torch, as the day then changes no verdict.
     """
 
     pip: str = ""
@@ -60,6 +66,8 @@ class Demands:
     properties: frozenset[tuple[str, str]] = frozenset()
     has_repository: bool = False
     in_repository: bool = False
+    day: date | None = None
+    day_origin: str = attrs.field(default="", eq=False)
 
 
 class TaskState(NamedTuple):
@@ -93,6 +101,7 @@ class ServerTask:
     owner: the IDs of its user and company.
     waits_in: a queue's ID, while it is queued.
     overwritten: the fields that an agent writes to before the task starts, as ``tasks.edit`` takes them.
+    lineage: the fields that tell its date.
     """
 
     id: str
@@ -105,6 +114,7 @@ class ServerTask:
     state: TaskState
     source: Source
     overwritten: Mapping[str, Any]
+    lineage: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
 
     @property
     def refused_by(self) -> set[str]:
@@ -179,6 +189,7 @@ class Tasks:
                 state=TaskState.of(row),
                 source=Source(*(str(value_at(row, field) or "") for field in _SOURCE_FIELDS)),
                 overwritten=_overwritten(row),
+                lineage={key: row.get(key) for key in ("id", "created", "parent", "script")},
                 owner={key: value_at(row, f"{key}.id") or row.get(key) for key in ("user", "company")},
             )
             for row in rows_at(reply, "tasks")
@@ -193,6 +204,7 @@ class Tasks:
             pip = conda = None
         pip, conda = _text(pip), _text(conda)
 
+        created = Dates(self.client).of_row({"created": row.get("created")})
         has_repository = bool(value_at(row, "script.repository"))
         return Demands(
             pip=pip,
@@ -203,6 +215,7 @@ class Tasks:
             properties=properties_in(row),
             has_repository=has_repository,
             in_repository=has_repository and not (pip or conda),
+            day=created.day if created and pip and not _TORCH_PIN.search(pip) else None,
         )
 
 
@@ -212,6 +225,14 @@ _QUERY = {"only_fields": _FIELDS, "search_hidden": True}
 def is_on(switch: object) -> bool:
     """Read one of the agent's own switches."""
     return str(switch).lower() in ("true", "yes", "on", "1")
+
+
+def dated(task: ServerTask, dates: Dates) -> ServerTask:
+    """The task with the day of its list, for which the server may have to be asked about its parents."""
+    found = None if task.demands.in_repository else dates.of_row(task.lineage)
+    if found is None:
+        return task
+    return attrs.evolve(task, demands=attrs.evolve(task.demands, day=found.day, day_origin=found.origin))
 
 
 def properties_in(row: Mapping[str, Any]) -> frozenset[tuple[str, str]]:

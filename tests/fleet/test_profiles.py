@@ -1,6 +1,7 @@
 """What a daemon publishes of itself, and what others read from it."""
 
 import datetime
+import json
 
 import attrs
 import pytest
@@ -33,6 +34,7 @@ KINDS = {
     "broken": kind_of("cpu", broken="the driver does not work"),
     "lenient": kind_of("t4", Settings(nearest=True, nightly=True, mend=False, xla="on", xla_device="cpu")),
     "strict": kind_of("t4", Settings(strict=True, fail_on=(Code.IDLE_ACCELERATOR, Code.VERSION_MOVED))),
+    "later code": kind_of("t4", Settings(fail_on=(Code.CONFLICT, Code.PYTHON_MOVED), as_of="2025-03-01")),
     "ceiling": kind_of("t4", Settings(cuda_ceiling=(11, 8), backend=backend_named("cu118"))),
     "no cuda": kind_of("cpu", Settings(cuda_ceiling=(0, 0), backend=CPU)),
 }
@@ -47,6 +49,24 @@ def test_a_profile_reads_back_as_the_same_kind_with_the_same_id(name):
 
 def test_kinds_that_differ_have_different_ids():
     assert len(set(map(id_of, KINDS.values()))) == len(KINDS)
+
+
+def test_a_worker_keeps_its_id_when_it_fetches_a_python():
+    before = Pythons(installed=("3.11.7",), fetchable=("3.12", "3.13"), fallback="3.11.7")
+    after = attrs.evolve(before, installed=("3.11.7", "3.12.4"))
+    assert id_of(kind_of("t4", pythons=before)) == id_of(kind_of("t4", pythons=after))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("supply", "pythons", ["3.11", "3.12", "3.9"]),
+        ("one python", "pythons", ["3.11"]),
+        ("later code", "settings", {"as_of": "2025-03-01", "fail_on": ["conflict"]}),
+    ],
+)
+def test_the_keys_that_the_first_release_reads_keep_their_meaning(name, key, value):
+    assert json.loads(profile_of(KINDS[name]))[key] == value
 
 
 def test_no_address_or_path_is_published():
@@ -74,6 +94,7 @@ def test_no_address_or_path_is_published():
         "{}",
         '{"worker": 1}',
         '{"worker": {"os": "plan9"}}',
+        pytest.param(profile_of(KINDS["supply"]).replace("3.9.2", "new"), id="python"),
         pytest.param("[" * 5000, id="deep"),
     ],
 )

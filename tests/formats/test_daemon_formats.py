@@ -6,6 +6,7 @@ from pathlib import Path
 from agent_torch.fleet.profiles import METADATA_PREFIX, id_of, kind_tagged, kinds_remembered
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.model.findings import Code
+from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.plugin.kept_findings import kept_findings
 
@@ -24,6 +25,14 @@ def test_a_workers_tag_and_its_queues_metadata():
     assert kinds_remembered(metadata) == [kind]
     # Daemons of two releases must give a kind the same ID, as tasks record it.
     assert list(metadata) == [METADATA_PREFIX + id_of(kind)]
+
+
+def test_a_tag_with_memory_pythons_and_an_installer():
+    kind = kind_tagged((HERE / "profile-2" / "tag.txt").read_text().splitlines())
+    assert (kind.worker.memory_gb, kind.installer, kind.ranks_tasks) == (80, "uv", True)
+    assert kind.pythons == Pythons(installed=("3.11.7", "3.9.2"), fetchable=("3.12",), fallback="3.9.2")
+    assert [len(kind.serving(queue).worker.devices) for queue in ("0123abcd", "other")] == [1, 2]
+    assert (kind.settings(Settings()).as_of, id_of(kind)) == ("2025-03-01", "f6dbea4547")
 
 
 def test_the_findings_of_a_cached_venv_whose_notes_on_one_list_are_for_that_list_alone():
