@@ -96,6 +96,8 @@ class Subject:
         (kind,) = fleet.kinds
         for remark in kind.remarks:
             report(f"note: {remark}")
+        for finding in kind.findings:
+            report(finding)
         return document, kind.worker, kind.settings(self.settings)
 
 

@@ -10,4 +10,4 @@ def test_install_takes_a_task_and_keeps_the_python_that_it_is_given(
     task = site.add_task(["torch==2.4.0", "plain"], binary="python3.7")
     log = env.command("install", "--task", task.id, worker="old-gpu")
     assert env.versions == {"torch": "2.4.0+cu118", "plain": "1.0"}
-    assert "the task asks for Python 3.7" in log
+    assert "the record is for Python 3.7" in log
