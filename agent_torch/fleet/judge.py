@@ -74,6 +74,8 @@ class Judge:
             self._renew_catalog()
         try:
             kind = kind_for(kind, demands)
+            if kind.blindness:
+                return _Known(judgement_on(kind, Plan(worker=kind.worker)), now + _RELEASE_SECONDS)
             answer = answer_for(_document_of(demands), kind, self._settings, self._catalog, advises=False)
         except AgentTorchError as error:
             # This is no worker's fault, and the first that takes the task says why.

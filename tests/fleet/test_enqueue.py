@@ -1,6 +1,10 @@
+from datetime import date
+
 import pytest
 
 import agent_torch
+from agent_torch.fleet.profiles import METADATA_PREFIX, remembered
+from tests.fleet.conftest import published
 
 # It has no kernels for an RTX 5090.
 OLD = "torch==2.6.0"
@@ -52,6 +56,28 @@ def test_a_task_that_all_refuse_stays_a_draft(site, cli):
     result = cli("enqueue", task.id, "--queue", "large", "--json")
     assert (result.status, task.status, result.json["error"]["causes"]) == (1, "created", ["kernels"])
     assert "large: nothing" in result.err and "torch==2.7.1" in result.err and "--nearest" not in result.err
+
+
+def test_the_hint_of_a_refusal_names_the_best_live_queues_and_works(site, cli):
+    site.add_worker("cpu-1", "cpu", "a-cpu")
+    item = {"key": f"{METADATA_PREFIX}1", "type": "str", "value": remembered(published("l4"), date.today())}
+    site.call("queues.add_or_update_metadata", queue=site.queue_id("a-dead"), metadata=[item])
+    task = site.add_task(f"{OLD}+cu124")
+    hint = cli("enqueue", task.id, "--queue", "large", "--json").json["error"]["hints"][0]
+    assert hint == "enqueue it with --queue mixed,small,a-cpu, where the verdict is: runs"
+    assert cli("enqueue", task.id, "--queue", "a-cpu,small").out == "small\n"
+    assert (
+        "Queues that can: mixed, small, a-cpu, a-dead (no live worker)"
+        in cli("matrix", "--task", task.id).out
+    )
+
+
+@pytest.mark.parametrize(("value", "status", "said"), [("30", 0, "is in large"), ("lots", 2, "such as 40")])
+def test_a_tasks_needs_decide_or_are_bad_input(site, cli, value, status, said):
+    need = {"section": "properties", "name": "agent_torch_gpu_memory_gb", "value": value}
+    task = site.add_task("torch==2.9.1", hyperparams={"properties": {need["name"]: need}})
+    result = cli("enqueue", task.id, "--queue", "small,large")
+    assert result.status == status and said in result.err
 
 
 def test_a_task_with_a_line_that_cannot_install_is_not_enqueued(cli, site):
