@@ -110,7 +110,7 @@ def _plan(
         raise not_for_this_worker(document.exclusion)
     lines = document.flattened()
     active = active_lines(lines, worker)
-    mends = {**mend(active, worker, given), **document.amendments} if settings.mend else {}
+    mends = mend(active, worker, given, document.amendments) if settings.mend else {}
     active = list(filter(None, (mends[line].line if line in mends else line for line in active)))
     request, findings = request_from(
         active, settings, needs, hash_locked=demands_hashes(document), recorded=document.recorded

@@ -45,6 +45,17 @@ def gpu_counterpart(project: str, versions: str) -> Counterpart | None:
     return None
 
 
+def is_known_to_be_python(name: str) -> bool:
+    """Whether the facts tell, without a build string, that conda's package is PyPI's project."""
+    return name in read_facts("conda")["renamed"] or is_frozen_from_conda(name)
+
+
+def is_frozen_from_conda(name: str) -> bool:
+    """Whether a pin of this name, in what pip lists of a conda environment, is plainly of conda's build."""
+    facts = read_facts("conda")
+    return any(re.fullmatch(pattern, name) for pattern in facts["frozen_from_conda"])
+
+
 def is_public_channel(channel: str) -> bool:
     """Whether a name or an address is that of a well-known channel, or of a mirror of one."""
     facts, path = read_facts("conda"), _AFTER_THE_CHANNEL.sub("", channel.lower())

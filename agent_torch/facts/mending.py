@@ -54,8 +54,22 @@ def is_site_suffix(suffix: str) -> bool:
 
 def is_public_build(path: str) -> bool:
     """Whether a path or ``file:`` URL lies where a public conda channel or a distribution builds packages."""
+    return is_conda_build(path) or _is_under(path, "other_builders")
+
+
+def is_conda_build(path: str) -> bool:
+    return _is_under(path, "conda_builders")
+
+
+def is_part_of_conda(name: str) -> bool:
+    """Whether it is one of conda's own tools, or of the libraries that its numpy brings."""
+    row = absent_row(name)
+    return row is not None and row.belongs_to == "conda"
+
+
+def _is_under(path: str, builders: str) -> bool:
     place = re.sub(r"^(file:)?/*", "", path.replace("\\", "/"))
-    return any(re.match(start, place) for start in read_facts("mending")["public_builders"].values())
+    return any(re.match(start, place) for start in read_facts("mending")[builders].values())
 
 
 @functools.lru_cache(maxsize=None)

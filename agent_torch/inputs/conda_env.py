@@ -9,7 +9,13 @@ from typing import Iterator, Sequence
 import attrs
 from packaging.utils import canonicalize_name
 
-from agent_torch.facts.conda import Counterpart, counterpart, gpu_counterpart, is_public_channel
+from agent_torch.facts.conda import (
+    Counterpart,
+    counterpart,
+    gpu_counterpart,
+    is_known_to_be_python,
+    is_public_channel,
+)
 from agent_torch.facts.stack import FAMILY
 from agent_torch.inputs.conda_specs import Spec, read_spec
 from agent_torch.inputs.project_lines import named_line, with_marker
@@ -18,7 +24,7 @@ from agent_torch.inputs.sections import Section
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, abridged
-from agent_torch.model.line import Document, Line
+from agent_torch.model.line import Document, Line, Provenance
 from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.versions import CPU, Backend
 
@@ -27,6 +33,8 @@ _CUDA_BUILD = re.compile(r"(?<![a-z])cu(?:da)?(\d{1,2})\.?(\d)(?!\d)")
 # An option, a marker, a named URL or a checkout.
 _PIPS_ALONE = re.compile(r"^-|\s--|;|\s@|^git\+")
 _LOCKED_FOR_PIP = re.compile(r"# pip (\S+(?: @ |===?)\S.*)")
+# conda lists pip's graphviz under this name, as it has a program of the other.
+_MISNAMED = re.compile(r"^python-graphviz(?===)")
 _HEADER = re.compile(r"@EXPLICIT|Name\s+Version\s+Build(\s+Channel)?|\W+")
 _TOOLKITS = ("pytorch-cuda", "cudatoolkit", "cuda-version")
 _SELECTORS = {
@@ -90,6 +98,7 @@ def _document(
     specs: Sequence[Spec], pip: Sequence[str], origin: str, folder: Path | None, channels: Sequence[str] = ()
 ) -> Document:
     pip = [*pip, *(f"{spec.name}=={spec.version.lstrip('=')}" for spec in specs if spec.is_pips)]
+    pip = [_MISNAMED.sub("graphviz", text) for text in pip]
     by_pip = read_requirements_txt("\n".join(pip), f"{origin} (pip)", folder)
     return _joined([spec for spec in specs if not spec.is_pips], by_pip, origin, channels)
 
@@ -125,12 +134,21 @@ def _joined(specs: Sequence[Spec], by_pip: Document, origin: str, channels: Sequ
         )
     return attrs.evolve(
         by_pip,
-        lines=(*lines, *by_pip.lines),
+        lines=(*lines, *_with_condas_marked(by_pip.lines, specs)),
         origin=origin,
         findings=tuple(findings),
         recorded=next(_backends(specs), None),
         recorded_python=python,
     )
+
+
+def _with_condas_marked(lines: Sequence[Line], specs: Sequence[Spec]) -> Iterator[Line]:
+    """Mark the pins of the pip list that only repeat conda's, as older exports have them."""
+    projects = ((counterpart(spec.name, spec.build), spec) for spec in specs if spec.version)
+    pins = {(project.name if project else spec.name, spec.versions) for project, spec in projects}
+    for line in lines:
+        is_repeated = line.pin is not None and (line.name, line.versions) in pins
+        yield attrs.evolve(line, provenance=Provenance.CONDA_PYTHON) if is_repeated else line
 
 
 def _gpu_counterparts(specs: Sequence[Spec]) -> dict[str, Counterpart]:
@@ -195,7 +213,9 @@ def _line(spec: Spec, project: Counterpart, origin: str) -> Line:
     if project.numbering == "longer":
         versions = re.sub(r"^(==[\d.]*\d)$", r"\1.*", versions)
     line = with_marker(named_line(project.name, versions, origin, extras=project.extras), spec.marker)
-    return attrs.evolve(line, text=line.code, location=origin)
+    is_python = "py" in spec.build or is_known_to_be_python(spec.name)
+    provenance = Provenance.CONDA_PYTHON if is_python else Provenance.CONDA
+    return attrs.evolve(line, text=line.code, location=origin, provenance=provenance)
 
 
 def _backends(specs: Sequence[Spec]) -> Iterator[Backend]:

@@ -26,6 +26,7 @@ from agent_torch.install.changes import diff
 from agent_torch.install.staging import Stage, Staged
 from agent_torch.lock.indexes import expanded
 from agent_torch.lock.locker import Locker
+from agent_torch.lock.nearest import with_nearest_wheel
 from agent_torch.lock.result import Lock, Package
 from agent_torch.model.choice import Source
 from agent_torch.model.credentials import user_info_in
@@ -185,7 +186,10 @@ class Applier(contextlib.ExitStack):
         torch = self._environment.installed.get("torch")
         if (package.line, torch) in self._done:
             return False
-        result = self._builder(package, lock).staged()
+        try:
+            result = self._builder(package, lock).staged()
+        except InstallError as failure:
+            raise with_nearest_wheel(failure, package, self._locker.sources.resolver) from None
         self._done.add((package.line, torch))
         if isinstance(result, Staged):
             self._replace(frozenset(), [result])

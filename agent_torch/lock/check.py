@@ -19,7 +19,8 @@ from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.locations import hashes_of_wheel, is_elsewhere, on_index, path_at, relocated
 from agent_torch.inputs.requirements_txt import STEERING_MARK
 from agent_torch.installer import Installer, pip_flags
-from agent_torch.lock.culprits import dependencies, flaw_of, quoted
+from agent_torch.lock.conda_pins import amend_conda_lines
+from agent_torch.lock.culprits import dependencies, flaw_of, involves_conda, quoted
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Resolver
@@ -122,6 +123,7 @@ class _Verdict:
         )
 
     def lock(self) -> Lock:
+        amend_conda_lines(self._solver.planner, self._resolver, self._has_no_other_source)
         solution = self._solver.solve()
         plan = solution.plan
         unread = [line for line, pick in self._solver.entries(plan) if not self.resolves(line, pick)]
@@ -176,10 +178,15 @@ class _Verdict:
             )
             for failure in failures
         ]
+        # An install keeps conda's pins with any installer.
+        failures = [failure for failure in failures if not involves_conda(failure, solution.lines)]
         if failures and self._plan.worker.python_release >= _FIRST_STRICT_PYTHON:
             message = "on this Python the list installs only if the agent is set to use pip's legacy resolver"
             findings.append(Code.LINE_UNCHECKED.warning(message))
         return findings
+
+    def _has_no_other_source(self, line: Line) -> bool:
+        return self.resolves(line, None) and not self._may_be_elsewhere(line)
 
     def _is_asked(self, url: str) -> bool:
         return _plain(url) in map(_plain, self._resolver.indexes.urls) or _is_here(url)

@@ -17,7 +17,7 @@ from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import is_elsewhere, path_at
 from agent_torch.lock.resolver import Pin, Resolver
 from agent_torch.model.findings import spelled
-from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.line import Line, Provenance, requirement_line
 from agent_torch.model.versions import STAND_IN_SUFFIX
 
 _CLAUSE = r"(?:[=!~]=|[<>]=?)\d[\w.*+!]*"
@@ -54,7 +54,7 @@ class Outcome:
 class Search:
     """Resolves one list, and narrows a failure down to its lines.
 
-    tolerant: whether the list's pins may overrule its packages.
+    tolerant: whether the list's pins may overrule its packages. Against conda's pins, they always may.
     builds: whether the resolver builds sdists. If not, they are left out.
     """
 
@@ -71,7 +71,7 @@ class Search:
         strict = self._failure_beyond_sdists(lines)
         if strict is None:
             return self._outcome
-        self._is_tolerant = self._may_tolerate
+        self._is_tolerant = self._may_tolerate or involves_conda(strict, lines)
         failure = self._failure_beyond_sdists(lines)
         if failure is None:
             self._outcome.overruled = strict
@@ -95,7 +95,7 @@ class Search:
 
     def _first_to_fail(self, lines: Sequence[Line], failure: NoSolution) -> tuple[Line, NoSolution]:
         """Find the last line of the shortest start of the list that fails, with the suspects in front."""
-        words = {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", failure.words)}
+        words = names_in(failure)
         ordered = sorted(lines, key=lambda line: line.name not in words)
         passing, failing = 0, len(ordered)
         while failing - passing > 1:
@@ -151,6 +151,17 @@ class Search:
         except NoSolution as failure:
             return failure
         return None
+
+
+def names_in(failure: NoSolution) -> set[str]:
+    """List the words of an explanation, spelled as projects' names are."""
+    return {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", failure.words)}
+
+
+def involves_conda(failure: NoSolution, lines: Sequence[Line]) -> bool:
+    """Whether a conflict is about a pin of conda's, whose build may have other needs than PyPI's has."""
+    names = names_in(failure)
+    return any(line.pin and line.name in names for line in lines if line.provenance is not Provenance.PIP)
 
 
 def flaw_of(line: Line) -> str | None:

@@ -18,6 +18,7 @@ from agent_torch.facts.stack import NEEDING_TORCH, in_stack, is_torchs_library
 from agent_torch.inputs.locations import relocated
 from agent_torch.installer import Installer
 from agent_torch.lock import uv_cache
+from agent_torch.lock.conda_pins import amend_conda_lines
 from agent_torch.lock.culprits import dependencies, flaw_of, quoted
 from agent_torch.lock.includes import Includes, with_constraints
 from agent_torch.lock.indexes import Indexes, indexes_of
@@ -109,7 +110,7 @@ class Locker:
             except NoBuildError:
                 if not self.indexes.unusual:
                     raise
-        return self._left_to_the_installer(plan)
+        return self._left_to_the_installer(self._planner.plan(self._solver.needs))
 
     def learn_needs(self, needs: Sequence[Need]) -> bool:
         """Note what has turned out to be needed of the stack. True if any of it is news."""
@@ -158,6 +159,7 @@ class Locker:
 
     def _resolved(self) -> Lock:
         solver = self._solver
+        amend_conda_lines(self._planner, self._resolver, lambda line: self.resolves(line, None))
         while True:
             solver.installed = self._installed_stand_ins()
             solution = solver.solve()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import tempfile
 import time
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
+
+import attrs
 
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError, UvTimeout, run_uv
 from agent_torch.inputs.line_syntax import parse_line
@@ -108,6 +111,14 @@ class Resolver:
             return self.resolve(Problem((line,)), "--no-deps", *flags)[0].line
         except NoSolution:
             return None
+
+    def with_switch(self, flag: str, value: str) -> Resolver:
+        """Make a resolver that differs in one of the installer's settings. uv takes no flag twice."""
+        others = [switch for switch in self.indexes.switches if not switch.startswith(f"{flag}=")]
+        other = copy.copy(self)
+        other.indexes = other._all_indexes = attrs.evolve(self.indexes, switches=[*others, f"{flag}={value}"])
+        other._answers = {}
+        return other
 
     @contextlib.contextmanager
     def guessing(self) -> Iterator[None]:

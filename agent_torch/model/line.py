@@ -198,6 +198,14 @@ def is_hash_locked(lines: Iterable[Line]) -> bool:
     return any(line.values("--require-hashes" if line.is_options else "--hash") for line in lines)
 
 
+class Amendment(NamedTuple):
+    """What takes the place of a line that no index can serve. ``instead`` is None if nothing does."""
+
+    instead: Line | None
+    reason: str
+    finding: Finding
+
+
 class Exclusion(NamedTuple):
     """Why a record is not for a worker. ``cause`` is one word, as in a refusal."""
 
@@ -255,7 +263,7 @@ class Document:
     overriding: frozenset[str] = frozenset()
     omitted: frozenset[str] = frozenset()
     is_bound: bool = False
-    amendments: Mapping[Line, Any] = attrs.field(factory=dict)
+    amendments: Mapping[Line, Amendment] = attrs.field(factory=dict)
     exclusion: Exclusion | None = None
 
     def for_worker(self, worker: Worker) -> Document:

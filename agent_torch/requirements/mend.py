@@ -17,7 +17,7 @@ from agent_torch.model.entry import Entry, drop, replace
 from agent_torch.model.errors import uninstallable
 from agent_torch.model.files import local_path
 from agent_torch.model.findings import Code, Finding
-from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.line import Amendment, Line, requirement_line
 from agent_torch.model.wheel import Installed, is_same_url
 from agent_torch.model.worker import Worker
 
@@ -26,11 +26,15 @@ _CHOSEN_LINES = (*NEEDING_TORCH, *TRITONS)
 
 
 def mend(
-    lines: Sequence[Line], worker: Worker, given: Mapping[str, Installed] | None = None
+    lines: Sequence[Line],
+    worker: Worker,
+    given: Mapping[str, Installed] | None = None,
+    amendments: Mapping[Line, Amendment] = {},
 ) -> Mapping[Line, Entry]:
     """An entry for each line that must change. ``lines`` are those that apply on the worker.
 
     given: the packages that are there on purpose, if the lines are for an install and not for a text.
+    amendments: what a resolver has found to be needed besides.
     """
     listed = {line.name for line in lines if line.name and line.installs}
     first_pins: dict[tuple[str, str], Line] = {}
@@ -42,10 +46,17 @@ def mend(
             file = re.sub(r":\d+$", "", line.location)
             if _differ(first_pins.setdefault((current.name, file), current), current):
                 entry = drop(line, "an earlier line pins another version")
+        if line in amendments:
+            entry = _amended(line, amendments[line])
         if entry:
             entries[line] = entry
     _refuse_rivals(first_pins.values(), worker)
     return entries
+
+
+def _amended(line: Line, amendment: Amendment) -> Entry:
+    instead, reason, finding = amendment
+    return replace(line, instead, reason, finding) if instead else drop(line, reason, finding)
 
 
 def _differ(one: Line, other: Line) -> bool:
