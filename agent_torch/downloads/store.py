@@ -16,7 +16,10 @@ import zipfile
 from pathlib import Path
 from typing import Callable, Iterable, Iterator, Mapping, NamedTuple
 
+import attrs
+
 from agent_torch.downloads.download import Downloader, Unavailable, for_each
+from agent_torch.downloads.host_store import HostStore
 from agent_torch.downloads.progress import Progress, size_text
 from agent_torch.downloads.store_folder import Entry, StoreFolder
 from agent_torch.downloads.unpacked import PREFIX, SEAL_FILE, Unpacked
@@ -31,6 +34,8 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Receipt, Wheel
 
 _PATIENCE_SECONDS = 300
+# The newest glibc that uv knows by name. Whether a wheel runs is for the container to say.
+_ANY_LINUX = "manylinux_2_40"
 _PLACE = re.compile(r"[0-9a-f]{32}/\w[\w.]*/\w[\w.+!-]*\.whl")
 
 
@@ -45,16 +50,30 @@ class Stored(NamedTuple):
 def stored_file(wheel: Wheel, settings: Settings) -> Path | None:
     """Find a wheel in the store, without verifying it."""
     with contextlib.suppress(Unavailable):
-        path = StoreFolder(settings).place_of(wheel)
+        path, host = StoreFolder(settings).place_of(wheel), HostStore.of(settings)
+        if host and wheel.sha256 and not os.path.exists(path):
+            path = host.place_of(path, wheel.sha256)
         return path if settings.wheel_cache_gb and os.path.exists(path) else None
     return None
 
 
 class Store(contextlib.ExitStack):
-    """What it hands out is not evicted until it is closed. It unpacks only for an ``interpreter``."""
+    """What it hands out is not evicted until it is closed. It unpacks only for an ``interpreter``.
 
-    def __init__(self, settings: Settings, report: Report, interpreter: Interpreter | None = None) -> None:
+    for_containers: whether the wheels are for that interpreter's version on any Linux, and not for itself.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        report: Report,
+        interpreter: Interpreter | None = None,
+        *,
+        for_containers: bool = False,
+    ) -> None:
         super().__init__()
+        self._for_containers = for_containers
+        self._host = HostStore.of(settings)
         self._settings, self._report, self._interpreter = settings, report, interpreter
         self._folder = StoreFolder(settings)
         self._progress = Progress(report)
@@ -81,13 +100,17 @@ class Store(contextlib.ExitStack):
         return {wheel: stored for wheel, stored in fetched.items() if stored}
 
     def receipt_for(self, stored: Stored, origin: str) -> Receipt:
-        return Receipt(stored.sha256, stored.path.relative_to(self._folder.root).as_posix(), origin)
+        return Receipt(stored.sha256, stored.path.relative_to(stored.path.parents[2]).as_posix(), origin)
 
     def reopen(self, receipt: Receipt) -> Tree | None:
         """Find the wheel that a distribution was installed from, if the store still has it."""
+        if not _PLACE.fullmatch(receipt.wheel):
+            return None
         path = self._folder.root / receipt.wheel
+        if borrowed := self._borrow(path, receipt.source):
+            return borrowed.tree
         try:
-            is_there = _PLACE.fullmatch(receipt.wheel) and self._hold(path, receipt.source)
+            is_there = self._hold(path, receipt.source)
         except OSError:
             return None
         return self._unpack(path) if is_there else None
@@ -120,15 +143,57 @@ class Store(contextlib.ExitStack):
     def _fetch(self, wheel: Wheel) -> Stored | None:
         try:
             path = self._folder.place_of(wheel)
+            if borrowed := self._borrow(path, wheel.sha256):
+                return borrowed
             sha256 = self._provide(wheel, path)
         except Unavailable as error:
             cause = error.message
         except OSError as error:
             cause = f"cannot use the store in {self._folder.root}: {_cause(error)}"
         else:
-            return Stored(path, sha256, self._unpack(path)) if sha256 else None
+            return self._stored(path, sha256) if sha256 else None
         self._note(f"{cause}; the installer will fetch {wheel.name} itself")
         return None
+
+    def _stored(self, path: Path, sha256: str) -> Stored:
+        # Of a wheel that was listed without a hash, the host may have these very bytes.
+        if borrowed := self._borrow(path, sha256):
+            return borrowed
+        self._offer(path, sha256)
+        tree = self._unpack(path)
+        if tree and self._host:
+            # Bytecode that is compiled here would end with the container.
+            tree = attrs.evolve(tree, bytecode=None)
+        return Stored(path, sha256, tree)
+
+    def _borrow(self, own: Path, sha256: str | None) -> Stored | None:
+        """In a container, find a wheel in the host's store."""
+        if not (self._host and self._interpreter and sha256):
+            return None
+        path = self._host.place_of(own, sha256)
+        try:
+            if not self._host.has(own, sha256):
+                return None
+            descriptor = hold(path)
+        except OSError as error:
+            self._note(f"cannot read {own.name} in the host's store: {_cause(error)}")
+            return None
+        self._offer(path, sha256)
+        tree = self._unpacked(Entry.of(path)).intact()
+        if tree and any(file.is_library for file in tree.files):
+            # The environment will link to these, so the task's own process goes on holding the wheel.
+            os.set_inheritable(descriptor, True)
+        else:
+            self.callback(os.close, descriptor)
+        return Stored(path, sha256.lower(), attrs.evolve(tree, is_borrowed=True) if tree else None)
+
+    def _offer(self, path: Path, sha256: str) -> None:
+        if not (self._host and self._interpreter):
+            return
+        try:
+            self._host.offer(path, sha256, self._interpreter.version)
+        except OSError as error:
+            self._note(f"cannot offer {path.name} to the host's store: {_cause(error)}")
 
     def _provide(self, wheel: Wheel, path: Path) -> str | None:
         """See that the wheel is at its place, and return its hash."""
@@ -243,6 +308,9 @@ class Store(contextlib.ExitStack):
             f"--python={unpacked.interpreter.executable}",
             path.as_uri(),
         ]
+        if self._for_containers:
+            command.append(f"--python-version={unpacked.interpreter.version}")
+            command.append(f"--python-platform={unpacked.interpreter.machine}-{_ANY_LINUX}")
         with self._room(Entry.of(path), size):
             return unpacked.make(
                 lambda prefix: run_uv([*command, "--prefix", prefix], unconfigured_environ())

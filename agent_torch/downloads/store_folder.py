@@ -46,6 +46,12 @@ _MOST_FREE_BYTES = 5 * 10**9
 _KEY = re.compile(r"[0-9a-f]{32}")
 
 
+def place_for(hash_or_url: str, backend: str, filename: str) -> Path:
+    """Compute a wheel's path from the store's root."""
+    key = hashlib.sha256(f"{hash_or_url} {backend}/{filename}".encode()).hexdigest()[:32]
+    return Path(key, backend, filename)
+
+
 class Usage(NamedTuple):
     last_use: float
     size: int
@@ -135,9 +141,8 @@ class StoreFolder:
     def place_of(self, wheel: Wheel) -> Path:
         """Raises Unavailable for a name that could lead elsewhere."""
         # With a hash, the host does not matter: a mirror's copy and the origin's are one entry.
-        name = Path(str(wheel.backend or "any"), plain_filename(wheel))
-        key = hashlib.sha256(f"{wheel.sha256 or wheel.url} {name.as_posix()}".encode()).hexdigest()[:32]
-        return self.root / key / name
+        backend = str(wheel.backend or "any")
+        return self.root / place_for(wheel.sha256 or wheel.url, backend, plain_filename(wheel))
 
     def reserve(self, entry: Entry, more: int, *, may_exceed: bool = False) -> None:
         """Make room for an entry to grow, until ``release``. Raises OSError where there is none.

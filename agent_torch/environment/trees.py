@@ -1,7 +1,8 @@
 """A package that uv has installed under a prefix of its own, and copying it from there to an environment.
 
 uv's own links would let one task edit another's code, and its copies would take gigabytes. So only large
-binaries are shared here, and only where the file system cannot clone them.
+binaries are shared here, and only where the file system cannot clone them. A container can neither clone nor
+hard-link across its mounts, so there a symbolic link leads to the host's library, which it cannot write.
 """
 
 from __future__ import annotations
@@ -55,6 +56,11 @@ class File(NamedTuple):
         return self.size >= _LARGE_BYTES and bool(_BINARY.search(self.path))
 
     @property
+    def is_library(self) -> bool:
+        """Whether it is shared and no program. One would look for its libraries where a link leads."""
+        return self.is_shared and Path(self.path).parent.name != "bin"
+
+    @property
     def is_script(self) -> bool:
         is_outside = self.path.startswith(os.pardir)
         return is_outside and self.size < _LARGE_BYTES and Path(self.path).parent.name == "bin"
@@ -62,12 +68,16 @@ class File(NamedTuple):
 
 @attrs.frozen
 class Tree:
-    """``info`` is its ``.dist-info``. ``bytecode`` is the place for an archive of its compiled modules."""
+    """``info`` is its ``.dist-info``. ``bytecode`` is the place for an archive of its compiled modules.
+
+    is_borrowed: whether it lies in the host's store, as a container sees that.
+    """
 
     info: Path
     package: Installed
     files: Sequence[File] = attrs.field(repr=False)
     bytecode: Path | None = None
+    is_borrowed: bool = False
 
     @property
     def site(self) -> Path:
@@ -104,6 +114,8 @@ def _files_in(prefix: Path, site: Path) -> Iterator[File]:
 
 def room_for(tree: Tree, site: Path) -> int:
     """Count the bytes that an install of the tree takes there, at least."""
+    if tree.is_borrowed and _may_link():
+        return sum(file.size for file in tree.files if not file.is_library)
     can_share = _may_link() and tree.site.stat().st_dev == site.stat().st_dev
     return sum(file.size for file in tree.files if not (can_share and file.is_shared))
 
@@ -133,6 +145,9 @@ def place(tree: Tree, interpreter: Interpreter, receipt: Receipt) -> None:
         for file in files:
             if file in scripts:
                 _write(target + file.path, scripts[file], file.mode)
+            elif tree.is_borrowed and file.is_library and _may_link():
+                Path(target + file.path).unlink(missing_ok=True)
+                os.symlink(os.path.normpath(source + file.path), target + file.path)
             else:
                 _copy(source + file.path, target + file.path, file)
         for member in bytecode.infolist():
