@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from typing import Any, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 import attrs
 
@@ -13,12 +13,16 @@ from agent_torch import __version__
 from agent_torch.cli.options import add_config_option
 from agent_torch.cli.output import emit, emit_json
 from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
 from agent_torch.plugin import activation
 from agent_torch.settings import load_settings
 from agent_torch.settings.load import agent_config_files, read_agent_config
 from agent_torch.settings.values import KEYS
+
+if TYPE_CHECKING:
+    from agent_torch.fleet.readiness import Readiness
 
 STATUS_FORMAT = 1
 
@@ -60,7 +64,24 @@ def _checks(settings: Settings, config: Mapping[str, Any]) -> list[Mapping[str, 
     from agent_torch.fleet.readiness import readiness
 
     results = readiness(settings, os.environ, cpu_only=bool(config["agent"].get("cpu_only")))
-    return [result._asdict() for result in results]
+    return [result._asdict() for result in (*results, _containers(config))]
+
+
+def _containers(config: Mapping[str, Any]) -> Readiness:
+    from agent_torch.fleet.readiness import Readiness
+    from agent_torch.plugin.container_bundle import too_new
+    from agent_torch.plugin.containers import compiled_bootstrap
+    from agent_torch.server.client import value_at
+
+    # The agent's default is on, and its own configuration is not among the files that we read.
+    switch = value_at(config, "agent.bootstrap.use_bootstrap")
+    if absence := compiled_bootstrap(switch is None or switch):
+        return Readiness("containers", False, f"{absence.cause} [{Code.PLUGIN_ABSENT}]", absence.hint)
+    if packages := too_new():
+        # This worker may have no containers, or only newer images.
+        problem = f"the host's {enumerated(packages)} may be too new for an image's Python"
+        return Readiness("containers", True, problem, "install clearml-agent-torch again")
+    return Readiness("containers", True, "images with Python 3.8 or later get the plugin")
 
 
 def _switched_off(settings: Settings) -> tuple[str, str] | None:

@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
+import base64
+import functools
 import importlib.util
+import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from agent_torch.plugin.hooks import Group
+from agent_torch.model.errors import AgentTorchError
+from agent_torch.model.findings import Code, Finding
+from agent_torch.plugin.hooks import WORKER, Call, Group, Point, State
+from agent_torch.plugin.log import explained, optional, prefixed, say
 
-# How every start-up script of the agent's ends.
+if TYPE_CHECKING:
+    from agent_torch.model.settings import Settings
+    from agent_torch.plugin.container_host import Host
+
+# How every start-up script of the agent's starts the agent, and how docker's command ends.
 _AGENT = "-m clearml_agent "
+_IMAGE_AND_SCRIPT = 4
+_POD_FOLDER = "agent_torch_folder"
+# The bootstrap's script runs our line in its own shell, and then this: exec PYTHON -u -m clearml_agent ARGS.
+_UNDER_BOOTSTRAP = (
+    'exec() {{ if [ "$4" = clearml_agent ]; then set -- "$1" -u {launcher} "${{@:5}}"; fi; '
+    'builtin exec "$@"; }} ; '
+)
 
 
 class Absence(NamedTuple):
@@ -18,10 +35,32 @@ class Absence(NamedTuple):
     cause: str
     hint: str
 
+    @property
+    def finding(self) -> Finding:
+        return Code.PLUGIN_ABSENT.warning(f"not loaded in containers: {self.cause}\nhint: {self.hint}")
+
+
+_UNKNOWN_SCRIPT = Absence(
+    "their start-up script does not run `-m clearml_agent`", "use the agent's own script, or put it in yours"
+)
+
 
 def why_absent(agent: Any) -> Absence | None:
     """Tell why the containers of this daemon or glue will not load the plugin. None if they will."""
-    return compiled_bootstrap(agent._session.config.get("agent.bootstrap.use_bootstrap", None))
+    settings = _settings_of(agent)
+    if settings is None:
+        return None
+    if _is_glue(agent):
+        return _why_absent_from_pods(agent, settings)
+    if absence := compiled_bootstrap(agent._session.config.get("agent.bootstrap.use_bootstrap", None)):
+        return absence
+    try:
+        _host_for(settings).prepare()
+    except OSError as error:
+        return Absence(f"cannot write {error.filename}: {error.strerror}", "set cache_dir")
+    except AgentTorchError as error:
+        return Absence(error.message, " ".join(error.hints))
+    return None
 
 
 def compiled_bootstrap(use_bootstrap: object) -> Absence | None:
@@ -38,4 +77,152 @@ def compiled_bootstrap(use_bootstrap: object) -> Absence | None:
     )
 
 
-CONTAINERS = Group("containers", "containers run the stock agent", ())
+def start_daemon(state: State, call: Call) -> Any:
+    """Warn of containers that will lack the plugin, and give the glue its script for pods."""
+    agent, options = call["self"], call["kwargs"]
+    is_starting = options.get("stop", False) is False and not options.get("status")
+    modes = (call["docker"], options.get("podman"))
+    has_containers = _is_glue(agent) or any(mode not in (False, None) for mode in modes)
+    if is_starting and has_containers and (settings := _settings_of(agent)):
+        if absence := why_absent(agent):
+            say(absence.finding)
+        if _is_glue(agent):
+            agent.container_bash_script = _pod_script(_script_of(agent), settings)
+    return call.proceed()
+
+
+def docker_command(state: State, call: Call) -> Any:
+    """Mount the plugin and the store, and start the container's agent through our launcher."""
+    agent = call["self"]
+    settings = _settings_of(agent)
+    if settings is None:
+        return call.proceed()
+    if absence := why_absent(agent):
+        return _without_plugin(call, call.proceed(), absence, settings)
+    from agent_torch.plugin.container_host import LAUNCHER_INSIDE
+    from agent_torch.settings.layers import BLOCK, SECTION
+
+    host = _host_for(settings)
+    with explained():
+        call["temp_config"].put(f"{SECTION}.{BLOCK}", host.block_for(agent._session.config))
+    launcher = _launcher(LAUNCHER_INSIDE, settings)
+    if getattr(agent, "_bootstrap", False):
+        lines = agent._extra_shell_script or []
+        script = "".join(f"{line} ; " for line in ([lines] if isinstance(lines, str) else lines))
+        script += _UNDER_BOOTSTRAP.format(launcher=launcher)
+        command = call.proceed(kwargs={**call["kwargs"], "extra_shell_script": script})
+    else:
+        command = call.proceed()
+        if not command[-1].endswith(_AGENT):
+            return _without_plugin(call, command, _UNKNOWN_SCRIPT, settings)
+        command[-1] = f"{command[-1][: -len(_AGENT)]}{launcher} "
+    host.take_in()
+    mounts = host.mounts(Path(agent.temp_config_path))
+    return [*command[:-_IMAGE_AND_SCRIPT], *mounts, *command[-_IMAGE_AND_SCRIPT:]]
+
+
+def _without_plugin(call: Call, command: list[str], absence: Absence, settings: Settings) -> list[str]:
+    """Tell the task that its container runs the stock agent, or have that fail if the settings say so."""
+    from agent_torch.plugin.outcome import publish_build
+
+    agent, task_id = call["self"], call["kwargs"].get("env_task_id")
+    say(absence.finding)
+    if task_id:
+        with optional("write to the task's log"):
+            agent.send_logs(task_id, [prefixed(str(absence.finding)) + "\n"], level="WARNING")
+        publish_build(agent, task_id, settings.mode, "", [], None, [Code.PLUGIN_ABSENT.value])
+    if not _is_required(settings):
+        return command
+    if not task_id:
+        raise SystemExit(prefixed("error: the settings forbid a container without the plugin"))
+    # The daemon appends the agent's arguments, and fails the task as it would any other.
+    return [*command[:-1], "false "]
+
+
+def _why_absent_from_pods(glue: Any, settings: Settings) -> Absence | None:
+    if not any(_AGENT in line or _POD_FOLDER in line for line in _script_of(glue)):
+        return _UNKNOWN_SCRIPT
+    if not settings.pod_package:
+        return Absence("pods have it only if their image does", "set pod_package")
+    return None
+
+
+def _pod_script(lines: list[str], settings: Settings) -> list[str]:
+    """Have a pod install the plugin beside our launcher, which is all that the glue can hand it."""
+    steps = [
+        f"{_POD_FOLDER}=$(mktemp -d)",
+        _writing(Path(__file__).parent / "scripts" / "launch.py", "launch.py"),
+    ]
+    if settings.worker and os.path.isfile(settings.worker):
+        steps.append(_writing(Path(settings.worker), "worker.json"))
+        steps.append(f"export AGENT_TORCH_WORKER=${_POD_FOLDER}/worker.json")
+    if settings.pod_package:
+        package = f'"$(echo {_base64(settings.pod_package.encode())} | base64 --decode)"'
+        options = f"--quiet --no-compile --target ${_POD_FOLDER}/plugin"
+        steps.append(f"$LOCAL_PYTHON -m pip install {options} {package}")
+    launcher = _launcher(f"${_POD_FOLDER}/launch.py", settings)
+    script = []
+    for line in "\n".join(lines).splitlines():
+        script += [*steps, line.replace(_AGENT, f"{launcher} ")] if _AGENT in line else [line]
+    return script
+
+
+def _writing(source: Path, name: str) -> str:
+    return f"echo {_base64(source.read_bytes())} | base64 --decode > ${_POD_FOLDER}/{name}"
+
+
+def _base64(data: bytes) -> str:
+    """The glue formats its script and takes only ASCII, and the shell must not read a user's text."""
+    return base64.b64encode(data).decode()
+
+
+def _script_of(glue: Any) -> list[str]:
+    script = glue.container_bash_script
+    return [script] if isinstance(script, str) else list(script)
+
+
+def _is_glue(agent: Any) -> bool:
+    return hasattr(agent, "container_bash_script")
+
+
+def _launcher(path: str, settings: Settings) -> str:
+    return f"{path} --required" if _is_required(settings) else path
+
+
+def _is_required(settings: Settings) -> bool:
+    """Whether ``strict`` or ``fail_on`` forbids a task to run without the plugin."""
+    return settings.mode == "apply" and (settings.strict or Code.PLUGIN_ABSENT in settings.fail_on)
+
+
+def _settings_of(agent: Any) -> Settings | None:
+    """None where the plugin is off, or does not understand a key of the agent's, as others report."""
+    from agent_torch.settings import AgentKeyError, is_enabled, load_settings
+
+    config = agent._session.config
+    with explained():
+        try:
+            return load_settings(agent_config=config) if is_enabled(config, os.environ) else None
+        except AgentKeyError:
+            return None
+
+
+@functools.lru_cache(maxsize=None)
+def _host_for(settings: Settings) -> Host:
+    from clearml_agent.definitions import ENV_DOCKER_HOST_MOUNT
+
+    from agent_torch.plugin.container_host import Host
+
+    return Host(settings, ENV_DOCKER_HOST_MOUNT.get())
+
+
+CONTAINERS = Group(
+    "containers",
+    "containers run the stock agent",
+    (
+        Point(WORKER, "daemon", ("self", "docker", "kwargs"), start_daemon),
+        Point(WORKER, "_get_docker_config_cmd", ("self", "temp_config", "kwargs"), docker_command),
+        Point(WORKER, "_get_docker_cmd", ("extra_shell_script", "env_task_id")),
+        Point(WORKER, "send_logs", ("task_id", "lines", "level")),
+        Point("definitions", "ENV_DOCKER_HOST_MOUNT"),
+    ),
+)

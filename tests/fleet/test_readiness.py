@@ -30,8 +30,23 @@ def failures(cli):
 def test_a_sound_worker_is_ready(cli):
     result = cli("status", "--check")
     checks = [line.split()[:2] for line in result.out.split("\n\n")[-1].splitlines()]
-    assert checks == [["ok", name] for name in ("variables", "worker", "table", "cache", "index")]
+    assert checks == [
+        ["ok", name] for name in ("variables", "worker", "table", "cache", "index", "containers")
+    ]
     assert result.status == 0
+
+
+def test_a_bootstrap_that_starts_a_compiled_agent_fails_the_check(failures, monkeypatch, tmp_path):
+    script = tmp_path / "clearml_agent_bootstrap" / "data" / "bootstrap.sh"
+    script.parent.mkdir(parents=True)
+    script.parent.with_name("__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    script.write_text('exec $LOCAL_PYTHON -u -m clearml_agent "$@"')
+    assert failures() == {}
+    script.write_text('exec agent.bin "$@"')
+    assert "[plugin-absent] set agent.bootstrap.use_bootstrap: false" in failures()["containers"]
+    (tmp_path / "clearml.conf").write_text("agent.bootstrap.use_bootstrap: false")
+    assert failures() == {}
 
 
 @pytest.fixture

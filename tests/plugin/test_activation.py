@@ -80,7 +80,7 @@ def test_status_beside_a_real_agent(version, tmp_path):
 @pytest.mark.slow
 def test_the_wheel_that_is_built_from_the_sdist_has_the_pth_at_its_top(distributions):
     with tarfile.open(next(distributions.glob("*.tar.gz"))) as sdist:
-        assert any(name.endswith("/configs/docker.conf") for name in sdist.getnames())
+        assert any(name.endswith("/configs/pod-template.yaml") for name in sdist.getnames())
     with zipfile.ZipFile(next(distributions.glob("*.whl"))) as wheel:
         top = {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name}
     assert top == {"agent_torch", "agent_torch.pth", "_agent_torch_hook.py"}

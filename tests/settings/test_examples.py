@@ -12,7 +12,6 @@ EXAMPLES = {
     "cpu": {"backend": CPU},
     "gpu": {"wheel_cache_gb": 80, "verify": True},
     "tpu": {"xla": "on", "xla_device": "tpu", "nearest": True},
-    "docker": {},
     "mirror": {
         "index_url": ("https://artifacts.example.com/pytorch/whl", "https://standby.example.com/whl"),
         "storage_url": "https://artifacts.example.com/google-storage",

@@ -141,9 +141,13 @@ class Daemon:
             self._start("daemon", "--foreground", "--queue", queue, *arguments)
 
     def _start(self, *arguments):
+        self.start_python("-m", "clearml_agent", *arguments)
+
+    def start_python(self, *arguments):
+        """Start the agent's Python in place of a daemon, as for the Kubernetes glue."""
         with open(self.home / "daemon.log", "wb") as output:
             self._process = subprocess.Popen(
-                [self.prefix / "bin" / "python", "-u", "-m", "clearml_agent", *arguments],
+                [self.prefix / "bin" / "python", "-u", *arguments],
                 env=self.environ,
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,

@@ -1,0 +1,1 @@
+"""Programs that run in a container. They need nothing of ours."""
