@@ -62,7 +62,8 @@ def respelled(line: Line, new: Line) -> Line:
 
 def may_be_private(name: str | None, index: str) -> bool:
     """Whether a package on PyTorch's index or a mirror of it may be a team's own."""
-    return not (on_pytorch_host(index) or in_stack(name) or is_copied_from_pypi(name))
+    is_known = in_stack(name) or is_copied_from_pypi(name)
+    return not (is_known or on_pytorch_host(index))
 
 
 def _names_pytorchs_own(line: Line, settings: Settings) -> bool:

@@ -80,16 +80,16 @@ def request_from(
     wants = {name: _merged(parts) for name, parts in found.items()}
 
     torch = wants.setdefault("torch", Want(name="torch", required=False))
-    if torch.version == _LTS_RELEASE and any(
-        on_lts_channel(option.value) for option in source_options(lines)
-    ):
+    sources = [option.value for option in source_options(lines)]
+    if torch.version == _LTS_RELEASE and any(map(on_lts_channel, sources)):
         wants["torch"] = attrs.evolve(torch, own=True)
+    takes_prereleases = any(line.values("--pre") for line in lines if line.is_options)
     request = Request(
         wants=wants,
         projects=frozenset(name for line in lines if line.installs and (name := project_of(line))),
         needs=needs,
         recorded=_recorded_backend(wants, lines, recorded),
-        nightly=_asks_for_nightlies(lines, settings),
+        nightly=takes_prereleases and any(on_index(url, settings) for url in sources if "/nightly" in url),
         hash_locked=hash_locked,
         lines=lines,
         prebuilt=_prebuilt(lines),
@@ -241,14 +241,6 @@ def _merged(wants: Sequence[Want]) -> Want:
     pin = max(pins, key=lambda version: version.local is not None, default=None)
     backend = next((want.backend for want in wants if want.backend), None)
     return attrs.evolve(wants[0], asked=asked, pin=pin, range=within, backend=backend, required=required)
-
-
-def _asks_for_nightlies(lines: Sequence[Line], settings: Settings) -> bool:
-    if not any(line.values("--pre") for line in lines if line.is_options):
-        return False
-    return any(
-        on_index(option.value, settings) for option in source_options(lines) if "/nightly" in option.value
-    )
 
 
 def _shown(line: Line) -> str:

@@ -22,13 +22,13 @@ from agent_torch.model.choice import Build, Choice, Pick, Request, Source
 from agent_torch.model.entry import Entry, add, drop, keep, replace
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code
-from agent_torch.model.line import Line, hash_options, requirement_line
+from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Need, read_needs
 from agent_torch.model.versions import NEWEST
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.projects.base import Context, Substitution
-from agent_torch.requirements.picks import digests_of, is_added_runtime
+from agent_torch.requirements.picks import hashes_of, is_added_runtime
 
 _VENDORS = ("nvidia-", "cuda-", "intel-", "onemkl-", "rocm-")
 # Real chains are four deep. Metadata could lead on for ever.
@@ -36,69 +36,59 @@ _MAX_ROUNDS = 12
 _MAX_PACKAGES = 200
 
 
-class LockedPin(NamedTuple):
-    """A line for a hash-locked file. Without a ``url``, the installer finds the file on its own index."""
-
-    name: str
-    version: Version
-    hashes: Sequence[str]
-    extras: Sequence[str]
-    url: str | None = None
-
-
 class Closure(NamedTuple):
     """The packages that come with one build, on one worker.
 
     ranges: by project, whether torch needs it directly or not.
-    pins: for a hash-locked file, those that its lines do not satisfy.
+    pins: for a hash-locked file, new lines for those that its own do not satisfy.
     inferred: whether the facts were put together from neighbouring builds.
     """
 
     ranges: Mapping[str, SpecifierSet]
-    pins: Mapping[str, LockedPin]
+    pins: Mapping[str, Line]
     inferred: bool
 
 
 class LockedNeeds(Substitution):
     """Pins what the chosen build needs, and a hash-locked file lacks."""
 
-    def __init__(self, context: Context, closure: Closure | None) -> None:
+    def __init__(self, context: Context, closure: Closure) -> None:
         super().__init__(context)
         self._closure = closure
-        self._pins = closure.pins if closure else {}
         self._reason = f"{context.torch} needs it"
         doubt = f"the pins for {context.torch} are inferred from other builds; the installer checks them"
-        self._doubt = Code.ASSUMED_SUPPORT.warning(doubt) if closure and closure.inferred else None
+        self._doubt = Code.ASSUMED_SUPPORT.warning(doubt) if closure.inferred else None
 
     def rewrite(self, line: Line) -> Entry | None:
-        context = self.context
-        if self._closure is None:
-            # The file was locked for this very build, or it had been refused: it knows better than we do.
-            is_ours = context.torch_source is not None and context.torch_source.is_published
-            return keep(line) if is_ours and is_torchs_library(line.name) else None
-        pin = self._pins.get(line.name or "")
-        if pin is None:
-            return keep(line) if line.name in self._closure.ranges else None
-        if line is not context.requirements.get(pin.name):
-            return drop(line, f"{context.torch} needs {pin.name} {pin.version}")
-        if is_torchs_library(pin.name):
-            finding = context.torch_wins(line, context.users.of(pin.name), Code.VERSION_MOVED)
+        context, name = self.context, line.name or ""
+        new = self._closure.pins.get(name)
+        if new is None:
+            return keep(line) if name in self._closure.ranges else None
+        if line is not context.requirements.get(name):
+            return drop(line, f"{context.torch} needs {name} {new.pin}")
+        if is_torchs_library(name):
+            finding = context.torch_wins(line, context.users.of(name), Code.VERSION_MOVED)
         else:
-            message = f"{line.requirement} does not go with {context.torch}; using {pin.version}"
+            message = f"{line.requirement} does not go with {context.torch}; using {new.pin}"
             finding = Code.VERSION_MOVED.warning(message)
-        return replace(line, self._line(pin, line.marker), self._reason, finding or self._doubt)
+        marked = requirement_line(
+            name, new.versions, url=new.url, extras=new.extras, marker=line.marker, options=new.hashes
+        )
+        return replace(line, marked, self._reason, finding or self._doubt)
 
     def additions(self) -> Iterator[Entry]:
-        for name, pin in self._pins.items():
+        for name, line in self._closure.pins.items():
             if name not in self.context.requirements:
-                yield add(self._line(pin, ""), self._reason, self._doubt)
+                yield add(line, self._reason, self._doubt)
 
-    def _line(self, pin: LockedPin, marker: str) -> Line:
-        url = self.context.query.finder.authorized(pin.url) if pin.url else None
-        versions = "" if url else f"=={pin.version}"
-        hashes = hash_options(pin.hashes)
-        # Older pips take a project with extras for another, unpinned one.
-        return requirement_line(pin.name, versions, url=url, extras=pin.extras, marker=marker, options=hashes)
+
+class LockedLibraries(Substitution):
+    """Keeps the libraries of a file that was locked for this very build, whose needs we do not know."""
+
+    def rewrite(self, line: Line) -> Entry | None:
+        source = self.context.torch_source
+        is_ours = source is not None and source.is_published
+        return keep(line) if is_ours and is_torchs_library(line.name) else None
 
 
 def closure_of(context: Context, choice: Choice) -> Closure | None:
@@ -128,7 +118,7 @@ class _Package(NamedTuple):
     """What meets a need: its own needs, and the pin that a locked file must get for it."""
 
     needs: Sequence[Need]
-    pin: LockedPin | None = None
+    pin: Line | None = None
 
 
 class _Walk:
@@ -165,7 +155,7 @@ class _Walk:
             return _Package(self._further(need, package_requires(need.name, version)))
         return None
 
-    def _pins(self, needs: Mapping[str, Need], packages: Mapping[str, _Package]) -> dict[str, LockedPin]:
+    def _pins(self, needs: Mapping[str, Need], packages: Mapping[str, _Package]) -> dict[str, Line]:
         return {}
 
     def _further(self, need: Need, requires: Requires) -> list[Need]:
@@ -228,7 +218,7 @@ class _LockedWalk(_Walk):
                 return package
         return None
 
-    def _pins(self, needs: Mapping[str, Need], packages: Mapping[str, _Package]) -> dict[str, LockedPin]:
+    def _pins(self, needs: Mapping[str, Need], packages: Mapping[str, _Package]) -> dict[str, Line]:
         if unmet := [f"{name}{needs[name].versions}" for name in sorted(needs) if name not in packages]:
             lack = f"none is known for what {self._choice.torch} needs on this worker: {', '.join(unmet)}"
             raise _unlockable(self._choice, lack)
@@ -246,12 +236,13 @@ class _LockedWalk(_Walk):
 
     def _pinned(self, need: Need, version: Version, on_its_page: Sequence[Wheel]) -> _Package | None:
         name, worker = need.name, self._worker
-        offered = [
-            wheel for wheel in fitting(on_its_page, worker) if wheel.sha256 and need.admits(wheel.version)
-        ]
+        hashed = [wheel for wheel in fitting(on_its_page, worker) if wheel.sha256]
+        offered = [wheel for wheel in hashed if need.admits(wheel.version)]
         best = best_or_none(offered, worker)
+        # The pins name their extras, since older pips take a project with extras for another, unpinned one.
         if best and self._needs_its_url(best):
-            pin = LockedPin(name, best.version, digests_of([best]), need.extras, best.hashed_url)
+            url = self._query.finder.authorized(best.hashed_url)
+            pin = requirement_line(name, url=url, extras=need.extras, options=hashes_of([best]))
             return _Package(self._further(need, self._requires(name, version, best)), pin)
         wheels = offered + fitting(known_wheels(name, version), worker)
         if not wheels:
@@ -259,7 +250,7 @@ class _LockedWalk(_Walk):
         if name in TRITONS:
             # The index's triton has other bytes than PyPI's, and the file's options may lead to either.
             wheels += fitting(self._query.finder.table(name).wheels(version), worker)
-        pin = LockedPin(name, version, digests_of(wheels), need.extras)
+        pin = requirement_line(name, f"=={version}", extras=need.extras, options=hashes_of(wheels))
         return _Package(self._further(need, package_requires(name, version)), pin)
 
     def _needs_its_url(self, wheel: Wheel) -> bool:

@@ -113,9 +113,9 @@ class Picks(Substitution):
 
     def _extras(self, pick: Pick) -> list[str]:
         extras = [extra for line in self._lines[pick.name] if line.installs for extra in line.extras]
-        extras += [
-            extra for need in self.context.request.needs if need.name == pick.name for extra in need.extras
-        ]
+        for need in self.context.request.needs:
+            if need.name == pick.name:
+                extras += need.extras
         if pick.name in FAMILY and pick.source.is_published:
             # Only the builds on AMD's own index have an extra for each GPU.
             extras = [extra for extra in extras if not extra.startswith("device-")]
@@ -157,8 +157,8 @@ class LockedPicks(Picks):
         for line in self._lines[pick.name]:
             if line.hashes and _has_its_hashes(pick, line):
                 return line.hashes
-        if digests := digests_of(self._known_files(pick)):
-            return hash_options(digests)
+        if hashes := hashes_of(self._known_files(pick)):
+            return hashes
         raise _no_hash(pick)
 
     def _known_files(self, pick: Pick) -> list[Wheel]:
@@ -177,8 +177,8 @@ def is_added_runtime(pick: Pick, request: Request) -> bool:
     return pick.added and pick.name in XLA.names and XLA.name not in request.projects
 
 
-def digests_of(wheels: Sequence[Wheel]) -> list[str]:
-    return sorted({wheel.sha256 for wheel in wheels if wheel.sha256})
+def hashes_of(wheels: Sequence[Wheel]) -> list[Option]:
+    return hash_options(sorted({wheel.sha256 for wheel in wheels if wheel.sha256}))
 
 
 def _own(pick: Pick, line: Line) -> Entry:

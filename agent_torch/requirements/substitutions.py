@@ -18,7 +18,7 @@ from agent_torch.projects import projects_for
 from agent_torch.projects.base import Context, Substitution
 from agent_torch.requirements.index_options import IndexOptions
 from agent_torch.requirements.library_pins import LibraryPins
-from agent_torch.requirements.locked import LockedNeeds, closure_of, locked_closure_of
+from agent_torch.requirements.locked import LockedLibraries, LockedNeeds, closure_of, locked_closure_of
 from agent_torch.requirements.picks import LockedPicks, Picks
 
 
@@ -49,7 +49,8 @@ def _substitutions(context: Context) -> list[Substitution]:
         return [LibraryPins(context, None), IndexOptions(context)]
     if context.request.hash_locked:
         closure = locked_closure_of(context, choice)
-        first = [LockedPicks(context, choice), LockedNeeds(context, closure)]
+        needs = LockedNeeds(context, closure) if closure else LockedLibraries(context)
+        first: list[Substitution] = [LockedPicks(context, choice), needs]
         caps = CapWarnings(context, choice)
     else:
         has_libraries = any(library_kind(line.name) for line in context.lines)

@@ -206,4 +206,4 @@ def test_the_facts_complete_a_lock_for_every_build_that_they_list(name):
     choice = Choice(picks=(Pick(name="torch", version=version, source=Source.WHEEL),), build=build)
     closure = locked_closure_of(Context(query, choice, []), choice)
     assert closure.pins.keys() == closure.ranges.keys() > {"sympy", "mpmath"}
-    assert all(pin.hashes and known_wheels(pin.name, pin.version) for pin in closure.pins.values())
+    assert all(line.hashes and known_wheels(line.name, line.pin) for line in closure.pins.values())
