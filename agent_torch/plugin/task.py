@@ -45,20 +45,12 @@ def begin(agent: Any, record: Any) -> Task | None:
         except AgentKeyError as error:
             say(f"warning: not active, so torch is left to the agent: {error}")
             return None
-    return Task(agent, record, attrs.evolve(_with_lasting_cache(settings, config), for_web_ui=True), environ)
+    return Task(agent, record, attrs.evolve(settings, for_web_ui=True), environ)
 
 
 def machine_for(agent: Any, settings: Settings, environ: Mapping[str, str]) -> Worker:
     """The worker with the devices that the agent was given, and the agent's own Python."""
     return agents_worker(settings, environ, cpu_only=bool(agent._session.config.get("agent.cpu_only", None)))
-
-
-def _with_lasting_cache(settings: Settings, config: Any) -> Settings:
-    """In docker mode the home folder ends with the container, and the agent mounts its download cache."""
-    mount = os.path.expanduser(str(config.get("agent.pip_download_cache.path", None) or ""))
-    if "cache_dir" in settings.sources or not os.path.ismount(mount) or os.path.ismount(settings.cache_dir):
-        return settings
-    return attrs.evolve(settings, cache_dir=os.path.join(mount, "agent-torch"))
 
 
 class Task:
