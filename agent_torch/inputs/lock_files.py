@@ -18,6 +18,7 @@ from agent_torch.inputs.project_lines import (
     index_address,
     named_line,
     python_exclusion,
+    python_range,
     source_line,
     torch_left_out,
 )
@@ -25,6 +26,7 @@ from agent_torch.inputs.sections import Section
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, abridged
 from agent_torch.model.line import Document, Exclusion, Line, LockedFile, hash_options
+from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.requires import applies
 from agent_torch.model.wheel import wheel_at
 from agent_torch.model.worker import Worker
@@ -120,11 +122,13 @@ class LockFile:
     def select(self, worker: Worker) -> Selected:
         raise NotImplementedError
 
-    def python_exclusion(self, worker: Worker) -> Exclusion | None:
-        return python_exclusion(self.origin, self.python, [self.python], worker)
+    @property
+    def recorded_python(self) -> RecordedPython:
+        return python_range(self.origin, self.python, [self.python])
 
     def for_worker(self, worker: Worker) -> Document:
-        if exclusion := self.python_exclusion(worker) or self._platform_exclusion(worker):
+        by_python = python_exclusion(self.origin, self.recorded_python, worker.python)
+        if exclusion := by_python or self._platform_exclusion(worker):
             has_torch = any(package.name == "torch" for package in self.packages)
             return Document(origin=self.origin, exclusion=exclusion, hides_torch=has_torch)
         selected, main = self.select(worker), self._main_index()

@@ -15,7 +15,8 @@ from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selected, Sel
 from agent_torch.inputs.project_lines import checkout_url, with_subdirectory
 from agent_torch.inputs.pyproject import PyProject
 from agent_torch.inputs.sections import Section, project_beside
-from agent_torch.model.line import Exclusion, LockedFile
+from agent_torch.model.line import LockedFile
+from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.worker import Worker
 
 
@@ -54,8 +55,9 @@ class PoetryLock(LockFile):
         if self._is_a_package(name):
             self.project = LockedPackage(name=name, source=".", editable=True)
 
-    def python_exclusion(self, worker: Worker) -> Exclusion | None:
-        return poetry_project.python_exclusion_in(self._metadata, "python-versions", worker)
+    @property
+    def recorded_python(self) -> RecordedPython:
+        return poetry_project.python_range_in(self._metadata, "python-versions")
 
     def _is_a_package(self, name: str) -> bool:
         """Whether Poetry would install the project. Many have no code under their name, and are only run."""

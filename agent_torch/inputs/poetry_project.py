@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.inputs.project_lines import (
     named_line,
-    python_exclusion,
+    python_range,
     source_in,
     source_line,
     with_marker,
@@ -18,9 +18,9 @@ from agent_torch.inputs.project_lines import (
 from agent_torch.inputs.sections import Section
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
-from agent_torch.model.line import Exclusion, Line
+from agent_torch.model.line import Line
+from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.versions import parse_versions
-from agent_torch.model.worker import Worker
 
 MAIN = "main"
 
@@ -78,9 +78,9 @@ def allows(constraint: str, version: str, origin: str) -> bool:
         return False
 
 
-def python_exclusion_in(table: Section, key: str, worker: Worker) -> Exclusion | None:
+def python_range_in(table: Section, key: str) -> RecordedPython:
     choices = [pep440(choice, table.origin) for choice in _choices(table.text(key))]
-    return python_exclusion(table.origin, table.text(key), choices or [""], worker)
+    return python_range(table.origin, table.text(key), choices or [""])
 
 
 def _choices(constraint: str) -> list[str]:

@@ -9,7 +9,6 @@ from typing import Iterable, Iterator, Sequence
 from urllib.parse import quote
 
 import attrs
-from packaging.specifiers import SpecifierSet
 
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import path_at
@@ -18,8 +17,8 @@ from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Exclusion, Line, Option, requirement_line
-from agent_torch.model.versions import overlap, parse_versions
-from agent_torch.model.worker import Worker
+from agent_torch.model.python_choice import RecordedPython
+from agent_torch.model.versions import parse_versions
 
 _NAME = re.compile(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", re.ASCII)
 
@@ -106,20 +105,22 @@ def index_address(index: str, folder: Path | None) -> str:
     return quote(index.rstrip("/"), safe=":/@%?=&+${}[]~!*,")
 
 
-def python_exclusion(origin: str, required: str, choices: Sequence[str], worker: Worker) -> Exclusion | None:
-    """Why the worker's Python is in none of a record's ranges. ``required`` is how the record spells them."""
+def python_range(origin: str, required: str, choices: Sequence[str]) -> RecordedPython:
+    """Read a record's ranges of Pythons, one of which must hold. ``required`` is how it spells them."""
     try:
-        ranges = [parse_versions(choice).specifier for choice in choices]
+        ranges = tuple(parse_versions(choice).specifier for choice in choices)
     except ValueError:
         raise InputError(
             f"{origin}: cannot read its range of Pythons, `{required[:80]}`", "write it like `>=3.10`"
         ) from None
-    # A description may leave the patch release open.
-    is_exact = worker.python == worker.python_version
-    own = SpecifierSet(f"=={worker.python}" if is_exact else f"=={worker.python}.*")
-    if any(overlap(own, versions) for versions in ranges):
+    return RecordedPython(ranges=ranges, required=required)
+
+
+def python_exclusion(origin: str, recorded: RecordedPython, python: str) -> Exclusion | None:
+    """Tell why a Python is in none of a record's ranges."""
+    if recorded.admits(python):
         return None
-    reason = f"{origin} is for Python {required}, and this worker has {worker.python}"
+    reason = f"{origin} is for Python {recorded.required}, and this worker has {python}"
     return Exclusion("python", reason, "run it with such a Python, or widen the project's range")
 
 

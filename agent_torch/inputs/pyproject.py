@@ -15,6 +15,7 @@ from agent_torch.inputs.locations import LOCK_FILES
 from agent_torch.inputs.lock_files import Selection
 from agent_torch.inputs.project_lines import (
     python_exclusion,
+    python_range,
     read_requirement,
     source_in,
     source_line,
@@ -26,7 +27,8 @@ from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.inputs.sections import Section
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, Finding
-from agent_torch.model.line import Document, Exclusion, Line, Option, option_line, requirement_line
+from agent_torch.model.line import Document, Line, Option, option_line, requirement_line
+from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.requires import applies
 from agent_torch.model.worker import Worker
 
@@ -59,6 +61,17 @@ class PyProject:
                 "give the file that `pixi workspace export conda-environment` writes",
             )
 
+    @property
+    def recorded_python(self) -> RecordedPython:
+        """Poetry's own table may narrow the standard range."""
+        required = self._project.text("requires-python")
+        (standard,) = python_range(self.origin, required, [required]).ranges
+        poetrys = poetry_project.python_range_in(self._poetry.table("dependencies"), "python")
+        return RecordedPython(
+            ranges=tuple(standard & versions for versions in poetrys.ranges),
+            required=" and ".join(filter(None, [required, poetrys.required])),
+        )
+
     def for_worker(self, worker: Worker) -> Document:
         lines = self._applying(self.dependencies(), worker)
         included = self._dynamic()
@@ -84,7 +97,7 @@ class PyProject:
             flat_indexes=self._indexes.flat,
             overriding=frozenset(overriding),
             omitted=frozenset(omitted),
-            exclusion=self._exclusion(worker),
+            exclusion=python_exclusion(self.origin, self.recorded_python, worker.python),
         )
 
     def dependencies(self) -> Iterator[Line]:
@@ -240,11 +253,6 @@ class PyProject:
         yield from torch_left_out(self.origin, (line.name for line in everything.dependencies()), lines)
         if self._is_pixis:
             yield Code.LINE_UNCHECKED.warning(f"{self.origin}: what it lists only for pixi is left out")
-
-    def _exclusion(self, worker: Worker) -> Exclusion | None:
-        required = self._project.text("requires-python")
-        by_poetry = poetry_project.python_exclusion_in(self._poetry.table("dependencies"), "python", worker)
-        return python_exclusion(self.origin, required, [required], worker) or by_poetry
 
     def _findings(self) -> Iterator[Finding]:
         for lock in (name for name in LOCK_FILES if self._folder and (self._folder / name).is_file()):

@@ -221,6 +221,10 @@ class Record(Protocol):
     def origin(self) -> str:
         """The file's name, for messages."""
 
+    @property
+    def recorded_python(self) -> RecordedPython:
+        """What it says of its Python."""
+
     def for_worker(self, worker: Worker) -> Document:
         """Give it as pip requirements. A lock file has other lines for each platform and Python."""
 

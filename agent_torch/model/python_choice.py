@@ -11,7 +11,7 @@ from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import dotted, numbers, overlap
 
 _BINARY = re.compile(r"(?:.*[/\\])?python(3(?:\.\d{1,2})?)(?:\.\d{1,3})?(?:\.exe)?")
-_HINT = "use a worker that has that Python, or let this one fetch it (see `python` and `python_url`)"
+_HINT = "use a worker or an environment that has that Python"
 
 
 def release_of_python(version: str) -> str:
@@ -30,10 +30,12 @@ class RecordedPython:
 
     release: the one that it ran on, such as ``3.12``. A plain ``3`` asks for the worker's ``python3``.
     ranges: a project's or lock's, one of which must hold. Without any, every Python will do.
+    required: how the record spells those.
     """
 
     release: str = ""
     ranges: tuple[SpecifierSet, ...] = ()
+    required: str = ""
 
     @classmethod
     def of_binary(cls, binary: str | None) -> RecordedPython:
@@ -53,7 +55,7 @@ class RecordedPython:
         """Add what a project says. Its range binds, and its own release counts if ours is outside that."""
         named = [record.release for record in (self, project) if record.names_a_release]
         release = next(filter(project.admits, named), "")
-        return RecordedPython(release, project.ranges)
+        return attrs.evolve(project, release=release)
 
     def is_moved_by(self, version: str) -> bool:
         return self.names_a_release and release_of_python(version) != self.release

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple
 if TYPE_CHECKING:
     from agent_torch.plugin.daemon import Daemon
     from agent_torch.plugin.installation import Installation
+    from agent_torch.plugin.python_of_task import TaskPython
     from agent_torch.plugin.rehearsal import Rehearsal
     from agent_torch.plugin.task import Task
 
@@ -46,6 +47,7 @@ class State:
 
     def __init__(self) -> None:
         self.task: Task | None = None
+        self.python: TaskPython | None = None
         self.installation: Installation | None = None
         self.rehearsal: Rehearsal | None = None
         self.daemon: Daemon | None = None

@@ -22,7 +22,8 @@ _LASTING = (
 
 
 def keep_findings(venv: Path, asked: Sequence[Line], findings: Sequence[Finding]) -> None:
-    rows = [finding.to_json() for finding in dict.fromkeys(findings)]
+    # The next task may have been recorded on the very Python that this one was moved to.
+    rows = [finding.to_json() for finding in dict.fromkeys(findings) if finding.code is not Code.PYTHON_MOVED]
     kept = {"format": FINDINGS_FORMAT, "list": _digest(asked), "findings": rows}
     write_atomically(venv / _FILE, json.dumps(kept).encode())
 

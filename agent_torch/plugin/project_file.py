@@ -7,6 +7,7 @@ from pathlib import Path
 from agent_torch.environment.site import Environment
 from agent_torch.inputs.formats import read_file
 from agent_torch.inputs.locations import LOCK_FILES
+from agent_torch.inputs.python_pin import nearest_file
 from agent_torch.model.errors import InputError, not_for_this_worker
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document
@@ -37,7 +38,7 @@ def requirements_of_project(task: Task, root: Path, working_dir: str) -> Documen
     except InputError as error:
         _warn_of_leftover(task, torch, str(error))
         return None
-    if document.exclusion and document.hides_torch:
+    if document.exclusion and (document.hides_torch or document.exclusion.cause == "python"):
         raise not_for_this_worker(document.exclusion)
     if not may_name_torch(document.flattened()):
         _warn_of_leftover(task, torch, f"the agent does not install {path.name}, which names no torch")
@@ -54,11 +55,4 @@ def _warn_of_leftover(task: Task, torch: Installed | None, cause: str) -> None:
 
 def project_file_in(root: Path, working_dir: str = ".") -> Path | None:
     """The nearest above the task's folder, and there a lock file before its project."""
-    inner = Path(working_dir)
-    folders = (
-        [root]
-        if inner.is_absolute() or ".." in inner.parts
-        else [root / each for each in (inner, *inner.parents)]
-    )
-    paths = (folder / name for folder in folders for name in (*LOCK_FILES, "pyproject.toml"))
-    return next(filter(Path.is_file, paths), None)
+    return nearest_file(root, working_dir, (*LOCK_FILES, "pyproject.toml"))

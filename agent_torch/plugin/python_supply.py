@@ -67,6 +67,15 @@ class Supply:
             return True
         return not (self._binary or self._config("package_manager.system_site_packages"))
 
+    @property
+    def hint(self) -> str:
+        """How a task could get the Python that it did not."""
+        if self.ignores_requests:
+            return "this worker has agent.ignore_requested_python_version set"
+        if self.is_ours_to_choose:
+            return "install that Python on this worker, or let uv fetch it (see `python` and `python_url`)"
+        return "put that Python on this worker's PATH, or use an image that has it"
+
     def pythons(self) -> Pythons:
         """Tell which Pythons a task may ask for."""
         if self.ignores_requests:
@@ -86,10 +95,10 @@ class Supply:
         # The rule takes the record's own Python if it is here, so most tasks need no survey.
         if recorded.names_a_release and (found := self._find(recorded)):
             return found
-        default = self._note(self.default)
-        if not recorded.release and recorded.admits(default):
-            return self.default
-        pythons = self._survey()
+        usual = self.fallback if recorded.release else self.default
+        if not recorded.names_a_release and recorded.admits(self._note(usual)):
+            return usual
+        default, pythons = self._note(self.default), self._survey()
         while (version := python_for(recorded, default, pythons)) not in self._paths:
             if fetched := self._fetch(attrs.evolve(recorded, release=version)):
                 return fetched

@@ -1,0 +1,28 @@
+"""The ``.python-version`` file, in which pyenv and uv keep a folder's Python."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Sequence
+
+from agent_torch.model.files import read_text
+
+PIN_FILE = ".python-version"
+
+_CPYTHON = re.compile(r"(?:c?python[-@]?)?(3\.\d{1,2})(?:\.\d{1,3})?")
+
+
+def pinned_release(path: Path) -> str:
+    """Read the first entry's release. Nothing if that is no plain CPython, such as pyenv's ``system``."""
+    lines = (line.partition("#")[0].strip() for line in read_text(path).splitlines())
+    found = _CPYTHON.fullmatch(next(filter(None, lines), ""))
+    return found[1] if found else ""
+
+
+def nearest_file(root: Path, working_dir: str, names: Sequence[str]) -> Path | None:
+    """Look for the names in a folder of a repository, and then in each above it up to the root."""
+    inner = Path(working_dir)
+    is_outside = inner.is_absolute() or ".." in inner.parts
+    folders = [root] if is_outside else [root / folder for folder in (inner, *inner.parents)]
+    return next(filter(Path.is_file, (folder / name for folder in folders for name in names)), None)

@@ -1,0 +1,202 @@
+"""One task's Python: choosing it, handing it to the agent or its lock tool, and telling if it has moved."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from typing import Iterator, Mapping
+
+import attrs
+
+from agent_torch.environment.site import interpreter_at
+from agent_torch.inputs.formats import read_file
+from agent_torch.inputs.project_lines import python_exclusion
+from agent_torch.inputs.python_pin import PIN_FILE, nearest_file, pinned_release
+from agent_torch.model.errors import InputError, not_for_this_worker
+from agent_torch.model.python_choice import RecordedPython, release_of_python
+from agent_torch.plugin.agent_installer import as_text
+from agent_torch.plugin.log import explained, optional, say
+from agent_torch.plugin.project_file import project_file_in
+from agent_torch.plugin.python_supply import Supply
+from agent_torch.plugin.task import Task
+
+_IN_VENV = "Scripts/python.exe" if os.name == "nt" else "bin/python"
+_CHECKOUT = "task_repository"
+
+
+class TaskPython:
+    """The task's ``script.binary`` counts first. Its repository may say more, once that is cloned.
+
+    is_a_projects: whether uv or Poetry was given one, and so starts the task.
+    """
+
+    def __init__(self, task: Task, requested: str | None) -> None:
+        self._task, self._agent = task, task.agent
+        self._supply = Supply(task.agent, task.settings)
+        # Agent 1.9 reads a plain `python3` as 3.0.
+        self._recorded = RecordedPython.of_binary("python3" if requested == "3.0" else f"python{requested}")
+        self._is_the_agents_choice = True
+        self._is_settled = False
+        self.is_a_projects = False
+
+    def choose(self) -> str | None:
+        """Give the interpreter for the venv, or None where the agent's own choice stands."""
+        if self._task.settings.python == "agent" or self._agent._get_skip_pip_venv_install():
+            return None
+        self._is_the_agents_choice = False
+        if self._supply.ignores_requests or not self._recorded.release:
+            return None
+        interpreter = self._supply.interpreter_for(self._recorded)
+        return None if interpreter == shutil.which(f"python{self._recorded.release}") else interpreter
+
+    @contextlib.contextmanager
+    def handed_to_the_agent(self, interpreter: str) -> Iterator[str]:
+        """Make the agent find this interpreter, whichever way it makes a venv. Yields its release."""
+        agent, version = self._agent, interpreter_at(interpreter).version
+        release, tools_python = release_of_python(version), self._supply.fallback
+        say(f"using Python {version} at {interpreter}")
+        agent.find_python_executable_for_version = lambda *_, **__: (version, release, interpreter)
+        try:
+            with _making_venvs_of(interpreter):
+                yield release
+        finally:
+            del agent.find_python_executable_for_version
+        # The venv cache's key has this, and the agent's last way of making a venv overwrites it.
+        agent.package_api.python = interpreter
+        # The agent installs Poetry or uv, and its own pip, right into the Python that is named here.
+        agent._session.config.put("agent.python_binary", tools_python)
+
+    def enter_repository(self, root: Path, working_dir: str) -> None:
+        """Give a task that has no list of its own the Python of its repository, in a new venv if need be."""
+        project = project_file_in(root, working_dir)
+        if project and (self._agent.uv.enabled or self._agent.poetry.enabled):
+            return
+        has_list = any(as_text(self._task.sections.get(key)).strip() for key in ("pip", "conda"))
+        # The agent installs that file and not the project, so the project's range is only a hint.
+        has_run = self._recorded.names_a_release and nearest_file(root, working_dir, ["requirements.txt"])
+        if not (has_list or has_run):
+            pin = nearest_file(root, working_dir, [PIN_FILE])
+            self._recorded = self._recorded.within(_python_in(project, pin))
+            self._renew_venv()
+        self.settle()
+
+    def _renew_venv(self) -> None:
+        if self._is_the_agents_choice or self._supply.ignores_requests or self._agent.uv.enabled:
+            return
+        with explained():
+            present = interpreter_at(self._task.python).version
+            if self._recorded.admits(present) and not self._recorded.is_moved_by(present):
+                return
+            interpreter = self._supply.interpreter_for(self._recorded)
+            version = interpreter_at(interpreter).version
+            if version == present:
+                return
+            say(f"using Python {version} at {interpreter}, for the repository")
+            packages = self._agent.package_api
+            _empty_venv(Path(str(packages.path)))
+        packages.python = interpreter
+        with _making_venvs_of(interpreter):
+            packages.create()
+        # The venv lies in another release's folder, and its scripts would not work from any other.
+        self._task.may_be_cached = False
+
+    def for_project(self, folder: Path, tool: str) -> str | None:
+        """Give the interpreter for uv's or Poetry's project, or None where the tool chooses.
+
+        Raises TaskError if the project excludes every Python that this worker can have.
+        """
+        # If the two disagree, the tool locks again or fails.
+        path = nearest_file(folder, ".", ["pyproject.toml", f"{tool}.lock"])
+        pin = nearest_file(folder, ".", [PIN_FILE])
+        project = _python_in(path, pin)
+        self._recorded = self._recorded.within(project)
+        is_uvs_choice = tool == "uv" and (self._names_uvs_python() or (pin and not project.release))
+        if self._task.settings.python == "agent" or is_uvs_choice:
+            return None
+        with explained():
+            interpreter = self._supply.interpreter_for(
+                project if self._supply.ignores_requests else self._recorded
+            )
+            version = interpreter_at(interpreter).version
+            if exclusion := python_exclusion(path.name if path else "", project, version):
+                raise not_for_this_worker(exclusion)
+        self.settle(version)
+        self.is_a_projects = True
+        return interpreter
+
+    def _names_uvs_python(self) -> bool:
+        flags = map(str, self._task.config("package_manager.uv_sync_extra_args") or ())
+        is_flagged = any(flag.partition("=")[0] in ("-p", "--python") for flag in flags)
+        return is_flagged or "UV_PYTHON" in os.environ
+
+    def settle(self, version: str | None = None) -> None:
+        """Report, once, if the task's Python is not the record's. By default that is its environment's."""
+        if self._is_settled or not self._recorded.names_a_release:
+            return
+        self._is_settled = True
+        with optional("tell the task's Python"):
+            version = version or interpreter_at(self._task.python).version
+        if version and self._recorded.is_moved_by(version):
+            with explained():
+                self._task.report(self._recorded.moved_to(version, self._supply.hint))
+
+
+def _python_in(project: Path | None, pin: Path | None) -> RecordedPython:
+    """Read a project's range and a folder's pin. Whoever installs from a faulty file reports it."""
+    recorded = RecordedPython()
+    with contextlib.suppress(InputError):
+        recorded = read_file(project).recorded_python if project else recorded
+    with contextlib.suppress(InputError):
+        recorded = attrs.evolve(recorded, release=pinned_release(pin)) if pin else recorded
+    return recorded
+
+
+def is_stale(venv: Path, interpreter: str | None) -> bool:
+    """Tell whether a folder is a venv that no longer runs, or that has not the interpreter's version."""
+    if not (interpreter and (venv / "pyvenv.cfg").exists()):
+        return False
+    try:
+        return interpreter_at(str(venv / _IN_VENV)).version != interpreter_at(interpreter).version
+    except InputError:
+        return True
+
+
+def _empty_venv(venv: Path) -> None:
+    """The agent has cloned the repository into it."""
+    for path in venv.iterdir():
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+        elif path.name != _CHECKOUT:
+            shutil.rmtree(path)
+
+
+@contextlib.contextmanager
+def given_to_uv(interpreter: str | None, project: Path) -> Iterator[None]:
+    """Have uv make the project's environment with this interpreter, and keep that afterwards."""
+    if interpreter is None:
+        yield
+        return
+    with _variables({"UV_PYTHON": interpreter}):
+        yield
+    # Without it, `uv run` would make the environment anew for a .python-version.
+    os.environ["UV_PYTHON"] = str(project.absolute() / ".venv" / _IN_VENV)
+
+
+def _making_venvs_of(interpreter: str) -> contextlib.AbstractContextManager[None]:
+    """Agent 2.0 gives uv only a release. Where ``venv`` is absent, all agents run their own virtualenv."""
+    path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(interpreter)])
+    return _variables({"PATH": path, "VIRTUALENV_PYTHON": interpreter})
+
+
+@contextlib.contextmanager
+def _variables(changed: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in changed if name in os.environ}
+    os.environ.update(changed)
+    try:
+        yield
+    finally:
+        for name in changed:
+            del os.environ[name]
+        os.environ.update(before)
