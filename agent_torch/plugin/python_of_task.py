@@ -14,9 +14,9 @@ from agent_torch.environment.site import interpreter_at
 from agent_torch.inputs.formats import read_file
 from agent_torch.inputs.project_lines import python_exclusion
 from agent_torch.inputs.python_pin import PIN_FILE, nearest_file, pinned_release
-from agent_torch.model.errors import InputError, not_for_this_worker
-from agent_torch.model.python_choice import RecordedPython, release_of_python
-from agent_torch.plugin.agent_installer import as_text
+from agent_torch.model.errors import AgentTorchError, InputError, not_for_this_worker
+from agent_torch.model.python_choice import RecordedPython, python_for, release_of_python
+from agent_torch.plugin.agent_installer import as_text, read_section
 from agent_torch.plugin.log import explained, optional, say
 from agent_torch.plugin.project_file import project_file_in
 from agent_torch.plugin.python_supply import Supply
@@ -39,6 +39,7 @@ class TaskPython:
         self._recorded = RecordedPython.of_binary("python3" if requested == "3.0" else f"python{requested}")
         self._is_the_agents_choice = True
         self._is_settled = False
+        self._hint = self._supply.hint
         self.is_a_projects = False
 
     def choose(self) -> str | None:
@@ -46,10 +47,31 @@ class TaskPython:
         if self._task.settings.python == "agent" or self._agent._get_skip_pip_venv_install():
             return None
         self._is_the_agents_choice = False
-        if self._supply.ignores_requests or not self._recorded.release:
+        if self._supply.ignores_requests:
             return None
-        interpreter = self._supply.interpreter_for(self._recorded)
-        return None if interpreter == shutil.which(f"python{self._recorded.release}") else interpreter
+        wanted = self._recorded
+        if self._task.settings.nearest:
+            # If the list is at fault, its install says why.
+            with contextlib.suppress(AgentTorchError):
+                wanted = self._for_nearest_torch()
+        if not wanted.release:
+            return None
+        interpreter = self._supply.interpreter_for(wanted)
+        return None if interpreter == shutil.which(f"python{wanted.release}") else interpreter
+
+    def _for_nearest_torch(self) -> RecordedPython:
+        from agent_torch.fleet.nearest_python import WHY, with_nearest_python
+        from agent_torch.index.catalog import Catalog
+
+        task, pythons = self._task, self._supply.pythons()
+        document = read_section(as_text(task.sections.get("pip")), None)
+        python = python_for(self._recorded, interpreter_at(self._supply.default).version, pythons)
+        worker = attrs.evolve(task.machine, python=python, free_threaded=False)
+        moved = with_nearest_python(document, worker, pythons, task.settings, Catalog(task.settings))
+        if moved == worker:
+            return self._recorded
+        self._hint = WHY
+        return RecordedPython(release_of_python(moved.python))
 
     @contextlib.contextmanager
     def handed_to_the_agent(self, interpreter: str) -> Iterator[str]:
@@ -140,7 +162,7 @@ class TaskPython:
             version = version or interpreter_at(self._task.python).version
         if version and self._recorded.is_moved_by(version):
             with explained():
-                self._task.report(self._recorded.moved_to(version, self._supply.hint))
+                self._task.report(self._recorded.moved_to(version, self._hint))
 
 
 def _python_in(project: Path | None, pin: Path | None) -> RecordedPython:

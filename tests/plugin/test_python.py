@@ -10,6 +10,7 @@ from tests.plugin.conftest import demand_login, first_in_ci, said, with_login
 from tests.plugin.test_locked_projects import UV, locked, needs_poetry_2, programs_of
 from tests.support.agent import AGENTS, NEWEST_AGENT, agent_environment, default_pip
 from tests.support.pythons import OTHER_RELEASE, THIS_RELEASE, PythonMirror, install_in, path_without
+from tests.support.releases import torch_files
 
 pytestmark = pytest.mark.slow
 release = pytest.mark.release
@@ -177,3 +178,14 @@ def test_a_project_without_torch_is_refused_where_its_python_cannot_be_had(start
     repository = {"pyproject.toml": PROJECT.format(f"=={OTHER_RELEASE}.*")}
     task = daemon.run(repository=repository, binary=OTHER, expect="failed")
     assert f"is for Python =={OTHER_RELEASE}.*, and this worker has" in task.status_message
+
+
+@release
+def test_nearest_moves_the_python_where_no_torch_has_a_wheel_for_the_records(start, index):
+    for path in [path for path in index.files if "/torch-" in path]:
+        del index.files[path]
+    tag = "cp" + OTHER_RELEASE.replace(".", "")
+    index.add(f"/whl/cpu/torch-2.4.0+cpu-{tag}-{tag}-linux_x86_64.whl", [], torch_files("2.4.0", "cpu"))
+    task = start(settings={"nearest": True}).run("torch==2.2.0", TELL)
+    assert (python_of(task), task.installed["torch"]) == (OTHER_RELEASE, "2.4.0+cpu")
+    assert "`nearest` has moved the Python too" in said(task)
