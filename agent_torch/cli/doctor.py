@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import os
 import sys
-from typing import Iterator
+from typing import Iterator, Sequence
 
 import attrs
 
 from agent_torch.cli.options import add_config_option, settings_from
 from agent_torch.cli.output import emit, emit_json
-from agent_torch.doctor import Result, running_checks, static_checks
+from agent_torch.cli.subjects import read_requirements
+from agent_torch.doctor import Result, import_checks, running_checks, static_checks
 from agent_torch.environment.distributions import installed_packages
+from agent_torch.lock.uploads import upload_days
 from agent_torch.model.errors import DriverError
+from agent_torch.model.line import Line
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.projects.xla.variables import variables_for
@@ -24,6 +28,7 @@ REPORT_FORMAT = 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", nargs="?", help="a record, whose packages must import")
     parser.add_argument("--python", metavar="PATH", help="the interpreter to check (default: this one)")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     add_config_option(parser)
@@ -32,8 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings, python = settings_from(args), args.python or sys.executable
     worker, about_worker = _worker(settings, python)
+    lines = read_requirements(args.file).for_worker(worker).flattened() if args.file else []
     findings = []
-    for finding in itertools.chain([about_worker], examination(python, worker, settings)):
+    for finding in itertools.chain([about_worker], examination(python, worker, settings, lines)):
         findings.append(finding)
         if not args.json:
             emit(result_text(finding))
@@ -53,11 +59,14 @@ def _worker(settings: Settings, python: str) -> tuple[Worker, Result]:
     return worker, Result("worker", "ok", str(worker))
 
 
-def examination(python: str, worker: Worker, settings: Settings) -> Iterator[Result]:
+def examination(
+    python: str, worker: Worker, settings: Settings, lines: Sequence[Line] = ()
+) -> Iterator[Result]:
     """Run all checks. It is lazy, so that the quick ones show while torch is starting."""
     environ = {**os.environ, **variables_for(installed_packages(python), worker, settings, os.environ)}
     yield from static_checks(python, worker, environ)
     yield from running_checks(python, worker, environ)
+    yield from import_checks(python, worker, environ, lines, functools.partial(upload_days, worker, settings))
 
 
 def result_text(finding: Result) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Iterator, Mapping, Sequence
 
 import attrs
@@ -12,6 +13,7 @@ from agent_torch.environment.site import Environment, Packages
 from agent_torch.facts.stack import CHOSEN, in_stack
 from agent_torch.model.errors import CheckError
 from agent_torch.model.findings import Code, Finding, Report, abridged
+from agent_torch.model.line import Line
 from agent_torch.model.requires import Need, installed_needs
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import public_version
@@ -22,6 +24,12 @@ from agent_torch.projects.xla.variables import variables_for
 
 if TYPE_CHECKING:
     from agent_torch.doctor.examined import Result
+
+
+class ImportsError(CheckError):
+    """A package of the record does not import."""
+
+    causes = (Code.IMPORT_FAILED.value,)
 
 
 def touched(plan: Plan, before: Packages, installed: Packages) -> list[str]:
@@ -82,14 +90,35 @@ class Checker:
         if computes:
             self._judge(running_checks(python, self.worker, environ), must_pass, computes)
 
+    def check_imports(self, lines: Sequence[Line]) -> None:
+        """Import what the lines list. Raises CheckError for what a task may not do without."""
+        from agent_torch.doctor.imports import CODE_IN_MESSAGE, import_checks
+        from agent_torch.lock.uploads import upload_days
+
+        # What the install has left out, it has reported.
+        lines = [line for line in lines if line.name in self.environment.installed]
+        days = functools.partial(upload_days, self.worker, self.settings)
+        results = list(import_checks(self.environment.python, self.worker, self.environ, lines, days))
+        for result in results:
+            if result.status == "warning":
+                message = result.message.replace(CODE_IN_MESSAGE, "")
+                self.report(Code.IMPORT_FAILED.warning(f"{message}\nhint: {result.fix}"))
+            elif result.status == "ok":
+                self.report(f"checked: {result.message}")
+        _raise_for_failures(results, ImportsError)
+
     def _judge(self, results: Sequence[Result], must_pass: bool, is_verbose: bool) -> None:
         for result in results:
             if result.status == "warning" or (result.status == "failed" and not must_pass):
                 self.report(Code.CHECK_FAILED.warning(f"{result.message}\nhint: {result.fix}"))
             elif result.status == "ok" and is_verbose:
                 self.report(f"checked: {result.message}")
-        failed = [result for result in results if result.status == "failed"]
-        if failed and must_pass:
-            causes = "".join(f"\n  {result.message}" for result in failed)
-            fixes = dict.fromkeys(result.fix for result in failed if result.fix)
-            raise CheckError(f"the environment does not work on this worker:{causes}", *fixes)
+        if must_pass:
+            _raise_for_failures(results, CheckError)
+
+
+def _raise_for_failures(results: Sequence[Result], error: type[CheckError]) -> None:
+    if failed := [result for result in results if result.status == "failed"]:
+        causes = "".join(f"\n  {result.message}" for result in failed)
+        fixes = dict.fromkeys(result.fix for result in failed if result.fix)
+        raise error(f"the environment does not work on this worker:{causes}", *fixes)

@@ -68,7 +68,7 @@ class Check(contextlib.ExitStack):
             raise self._fault
         try:
             lock = _Verdict(
-                plan, settings, self._resolver(plan, settings), self._catalog, self._scratch
+                plan, settings, self.resolver(plan, settings), self._catalog, self._scratch
             ).lock()
         except UvError as fault:
             self._fault = fault
@@ -76,7 +76,8 @@ class Check(contextlib.ExitStack):
         settings.enforce(lock.plan.findings)
         return lock
 
-    def _resolver(self, plan: Plan, settings: Settings) -> Resolver:
+    def resolver(self, plan: Plan, settings: Settings) -> Resolver:
+        """Make a resolver for the plan's worker, which asks only the sources that a verdict may."""
         worker = plan.worker
         flags = [
             f"--python={sys.executable}",
