@@ -10,7 +10,7 @@ import attrs
 
 from agent_torch.doctor.examined import Examined
 from agent_torch.doctor.modules import Modules
-from agent_torch.facts.imports import first_python_without, provider_of
+from agent_torch.facts.import_errors import first_python_without, provider_of
 from agent_torch.facts.stack import in_stack
 from agent_torch.model.findings import abridged
 from agent_torch.model.requires import Need, installed_needs

@@ -12,7 +12,7 @@ from agent_torch.doctor.import_fixes import Failure, Fixer, UploadDays
 from agent_torch.doctor.modules import Modules
 from agent_torch.environment.damage import installer_of
 from agent_torch.environment.programs import Outcome, run
-from agent_torch.facts.imports import excuse_for
+from agent_torch.facts.import_errors import excuse_for
 from agent_torch.facts.mending import absent_row
 from agent_torch.facts.stack import PROJECTS, XLA, is_torchs_library, library_kind
 from agent_torch.model.credentials import excerpt

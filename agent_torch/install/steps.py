@@ -178,6 +178,8 @@ class Install(contextlib.ExitStack):
             is_asked = any(pick.name in XLA.names and not pick.optional for pick in plan.picks)
             checker = Checker(environment, self._worker, self._settings, self._environ, self._report)
             checker.check(must_pass=verify or is_asked, computes=verify)
+            if verify:
+                checker.check_imports(plan.lines)
 
     def _why_not_ours(self) -> str | None:
         """Tell why only the installer may change this environment, if that is so."""

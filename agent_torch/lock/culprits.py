@@ -24,6 +24,7 @@ _CLAUSE = r"(?:[=!~]=|[<>]=?)\d[\w.*+!]*"
 _RANGED = rf"([A-Za-z][\w.-]*)(?:\[[\w,-]*\]|\{{[^}}]*\}})*((?:,?{_CLAUSE})*)"
 _MENTION = re.compile(rf"`([\w.-]+)`|{_RANGED}")
 _DEPENDENCY = re.compile(rf"depends? on {_RANGED}")
+_SERIES = re.compile(r"==\d+\.[\d.]+\*")
 _MENTIONS_TRIED = 16
 _QUOTED_CHARACTERS = 600
 
@@ -161,7 +162,13 @@ def names_in(failure: NoSolution) -> set[str]:
 def involves_conda(failure: NoSolution, lines: Sequence[Line]) -> bool:
     """Whether a conflict is about a pin of conda's, whose build may have other needs than PyPI's has."""
     names = names_in(failure)
-    return any(line.pin and line.name in names for line in lines if line.provenance is not Provenance.PIP)
+    return any(is_condas_pin(line) and line.name in names for line in lines)
+
+
+def is_condas_pin(line: Line) -> bool:
+    """Whether it may name what conda had installed. An export without builds spells 1.12 as a series."""
+    is_pinned = line.pin is not None or _SERIES.fullmatch(line.versions) is not None
+    return is_pinned and not (line.url or line.provenance is Provenance.PIP)
 
 
 def flaw_of(line: Line) -> str | None:

@@ -17,7 +17,7 @@ from packaging.specifiers import SpecifierSet
 from agent_torch.environment.uv import BuildFailure, NoSolution
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack
 from agent_torch.inputs.locations import relocated
-from agent_torch.lock.culprits import Outcome, Search, dependencies, flaw_of, mentions, quoted
+from agent_torch.lock.culprits import Outcome, Search, dependencies, flaw_of, is_condas_pin, mentions, quoted
 from agent_torch.lock.dating import Dating
 from agent_torch.lock.limits import limits_from, without_caps
 from agent_torch.lock.offers import (
@@ -261,6 +261,7 @@ class Solver:
         overrides += _overriding(plan, asked)
         if tolerant:
             overrides += [line for line in asked if line.pin and not (line.url or line.index)]
+            overrides += [bare(line) for line in lines if is_condas_pin(line) and not line.index]
             overrides += stack.asked if plan.request.torch.pin else ()
         setting = [*stack.setting, *self.constraints, *_constraints(plan)]
         setting += offered(self.installed, self.scratch)

@@ -11,7 +11,7 @@ from agent_torch.doctor import import_checks
 from agent_torch.doctor.modules import Modules
 from agent_torch.environment.distributions import distributions
 from agent_torch.environment.interpreter import inspect_interpreter
-from agent_torch.facts.imports import excuse_for
+from agent_torch.facts.import_errors import excuse_for
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.worker.description import load_worker
 from tests.install.environments import Environment

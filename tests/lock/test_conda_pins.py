@@ -149,6 +149,13 @@ def test_an_export_installs_with_its_pins_whatever_the_index_says_of_their_needs
     uv_env.install(export("near=1.2.1=py_0", pip=["user==1.0", "base==2.0"]), status=1)
 
 
+def test_a_series_overrules_too_as_an_export_without_builds_has_no_other_pin(uv_env):
+    publish(uv_env.index, "base-1.0", "base-2.0")
+    uv_env.index.add("/simple/user-1.0-py3-none-any.whl", ["base<2"])
+    uv_env.install(export("user=1.0", "base=2.0"))
+    assert uv_env.versions == {"user": "1.0", "base": "2.0"}
+
+
 def test_a_freeze_of_a_conda_environment_installs(uv_env):
     publish(uv_env.index, "base-1.0", "clyent-1.2.1")
     uv_env.install("base @ file:///croot/base_1/work\ntool @ file:///croot/tool_1/work\nclyent==1.2.2")
