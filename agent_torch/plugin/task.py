@@ -137,6 +137,8 @@ class Task:
         if not (self.was_built or self.was_restored):
             self.judge_image()
             self._verify_image()
+        elif self.was_built and not (self.is_our_build or self.is_left_alone):
+            self._verify(with_torch=False)
         # Only now: the agent swallows a refusal the first time that it asks, and must get it again.
         self._is_concluded = True
         self.publish()
@@ -171,7 +173,7 @@ class Task:
             return self.installed.get("torch")
         return None
 
-    def _verify(self) -> None:
+    def _verify(self, *, with_torch: bool = True) -> None:
         if self.settings.verify:
             from agent_torch.install.checks import Checker
 
@@ -179,7 +181,9 @@ class Task:
                 environment = Environment(self.python)
                 worker = self.worker(environment.interpreter)
                 checker = Checker(environment, worker, self.settings, self.environ, self.report)
-                checker.check(must_pass=True, computes=True)
+                if with_torch:
+                    checker.check(must_pass=True, computes=True)
+                checker.check_imports(self._asked())
 
     @property
     def _stack(self) -> list[Installed]:
