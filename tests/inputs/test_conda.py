@@ -89,3 +89,8 @@ def test_a_tasks_private_packages_are_left_to_its_workers_conda():
 )
 def test_the_python_package_tells_the_records_python(spec, release):
     assert read_record(f"dependencies:\n  - {spec}", "record", None).recorded_python.release == release
+
+
+def test_a_program_gets_no_namesake_even_without_a_version():
+    document = read_record("dependencies:\n  - blast\n  - tesseract\n  - parallel\n  - tqdm", "record", None)
+    assert [line.name for line in document.flattened()] == ["tqdm"]
