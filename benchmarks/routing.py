@@ -5,25 +5,30 @@
 The daemon is an RTX 5090, and the other workers are of four kinds. It cannot run torch 2.6.0, which they can.
 In each case a new router with the static table polls the stand-in server until it has a task. Exits with 1 if
 a poll makes more than 6 requests, or if the router takes the wrong task.
+
+Then it polls 200 freezes that all differ, none of which it can run. Exits with 1 if that takes 2 s of CPU.
 """
 
 import argparse
 import itertools
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple, Optional
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from agent_torch.fleet import routing
-from tests.support.agent_queue import NEW_TORCH, OLD_TORCH, Clock, SharedQueue, kind_of
+from agent_torch.fleet import scan
+from tests.support.agent_queue import NEW_TORCH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, kind_of
 from tests.support.agent_server import ApiServer
 
 OWN_KIND, OTHER_KINDS = "rtx5090", ("t4", "l4", "a100", "h100")
 SMALL = (10, 100)
 MAX_REQUESTS = 6
 IDLE_POLLS = 20
+FREEZES, FREEZE_LINES, MAX_CPU_SECONDS = 200, 150, 2
+RELEASES = ("2.2.2", "2.3.1", "2.4.0", "2.5.1", "2.6.0")
 # The agent's pause between polls. It is simulated, so that no figure depends on the machine.
 POLL_SECONDS = 5
 
@@ -40,7 +45,9 @@ class Fleet:
     def __init__(self, server, workers):
         self.queue = SharedQueue(server)
         self._workers = workers
-        self._clock = routing.time = Clock()
+        self._clock = Clock()
+        for module in TIMED_MODULES:
+            module.time = self._clock
 
     def router(self):
         """A router that knows nothing yet. Every worker reports first, so that none is too old to count."""
@@ -81,6 +88,29 @@ def measure(fleet, tasks):
     return {"empty queue": empty, "runnable head": at_head, "runnable tail": at_tail, "none runnable": none}
 
 
+def freeze(number):
+    """One of five releases of torch, one of ten of numpy, and other pins that no other freeze has."""
+    others = [f"package{line}==1.{number}.{line}" for line in range(FREEZE_LINES - 2)]
+    torch, numpy = RELEASES[number % len(RELEASES)], f"1.2{5 + number // 5 % 2}.{number // 10 % 5}"
+    return "\n".join([f"numpy=={numpy}", *others, f"torch=={torch}"])
+
+
+def cpu_seconds(fleet):
+    """Of the router's thread, in a poll of new freezes, and in one that reads them all again."""
+    for number in range(FREEZES):
+        fleet.queue.add(freeze(number))
+    # A first poll would look at only the first few.
+    scan.FIRST_PAGE_SIZE = FREEZES
+    router, seconds = fleet.router(), []
+    for _ in range(2):
+        begun = time.thread_time()
+        if fleet.poll(router).task:
+            raise SystemExit("the router has taken a task that it cannot run")
+        seconds.append(time.thread_time() - begun)
+        router.become(router.kind)
+    return seconds
+
+
 def report(case, workers, tasks, polls):
     """Print a row. Returns whether every poll kept to the limit."""
     requests = max(poll.requests for poll in polls)
@@ -104,7 +134,11 @@ def main():
     print("requests: the most in one poll; kB: the mean of what a poll receives")
     print("case          workers tasks polls requests     kB")
     kept = [report(case, *size, cases[case]) for case in results[0] for size, cases in zip(sizes, results)]
-    return int(not all(kept))
+
+    with tempfile.TemporaryDirectory() as folder, ApiServer(folder) as server:
+        first, again = cpu_seconds(Fleet(server, SMALL[0]))
+    print(f"a poll of {FREEZES} distinct freezes: {first:.2f} s of CPU, and {again:.2f} s to read them again")
+    return int(not all(kept) or first >= MAX_CPU_SECONDS)
 
 
 if __name__ == "__main__":

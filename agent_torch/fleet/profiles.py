@@ -23,8 +23,6 @@ from agent_torch.worker.description import worker_from
 
 PROFILE_FORMAT = 1
 TAG_PREFIX = f"agent-torch:{PROFILE_FORMAT}:"
-# Followed by the ID of a task that the worker has found at the head of a queue, and cannot run.
-LEAVES_PREFIX = "agent-torch-leaves:"
 METADATA_PREFIX = "agent_torch_"
 # The settings that bear on the choice. None of them is an address or a path, so none holds a secret.
 CHOICE_SETTINGS = ("backend", "xla", "xla_device", "nearest", "mend", "strict", "fail_on", "as_of")

@@ -1,220 +1,330 @@
 """Which task a daemon takes from a queue, and what becomes of one that its build has refused.
 
-A task is left where it is only while a live worker of its queue may run it. The requests of a poll
-are bounded, whatever the length of the queue and the size of the fleet.
+A task is left where it is only while another worker of its queue would run it better. The requests of a
+poll are bounded, whatever the length of the queue and the size of the fleet.
 """
 
 from __future__ import annotations
 
-import hashlib
+import datetime
 import time
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import attrs
 
-from agent_torch.fleet.matrix import answer_for
+from agent_torch.fleet.judge import Judge
+from agent_torch.fleet.marks import HANDED_BACK, Marks, flaws_of, mark_of
 from agent_torch.fleet.members import Kind
-from agent_torch.fleet.profiles import LEAVES_PREFIX, id_of, kind_tagged
-from agent_torch.fleet.replays import document_of, kind_for
+from agent_torch.fleet.profiles import id_of
+from agent_torch.fleet.rivals import Roster, leaving_tag
+from agent_torch.fleet.scan import NEVER, Scan
+from agent_torch.fleet.sweeps import Sweeps
 from agent_torch.fleet.transit import Transit
-from agent_torch.index.catalog import Catalog
-from agent_torch.model.errors import AgentTorchError, unexpected
+from agent_torch.fleet.verdicts import REFUSED, Judgement, Rank
+from agent_torch.model.credentials import excerpt
+from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Report
 from agent_torch.model.settings import Settings
-from agent_torch.plan import Plan
-from agent_torch.server.queues import LiveWorker, QueueEntry, Queues
-from agent_torch.server.tasks import HAND_BACKS, PAGE_SIZE, REFUSAL, REFUSED_BY, Demands, ServerTask, Tasks
+from agent_torch.server.client import AGENTS_PATIENCE
+from agent_torch.server.queues import Listing, QueueEntry, Queues
+from agent_torch.server.runtime import MAY_WAIT, NO_BUILD, TAKEN_BY, set_runtime, updated
+from agent_torch.server.tasks import ServerTask, Tasks
 
 # Workers that come and go could otherwise pass a task round for ever.
 MAX_HAND_BACKS = 10
 # How often in one poll another worker may be quicker.
 MAX_RACES = 3
-WORKERS_SECONDS = 10
 GRACE_SECONDS = 30
-# An index may have gained a build since.
-VERDICT_SECONDS = 600
-_MAX_VERDICTS = 4096
-# The server lists workers and entries only from the start, so a longer list is asked for less often.
-_WORKERS_A_SECOND, _ENTRIES_A_SECOND = 20, 200
+
+
+@attrs.frozen(kw_only=True)
+class _Queued:
+    """A task as a poll has found it."""
+
+    task: ServerTask
+    queue: str
+    entry: QueueEntry
+    listing: Listing
+
+    @property
+    def marks(self) -> Marks:
+        """Its own, unless its owner has enqueued it since, and may have corrected it."""
+        return Marks.read(self.task.runtime if self.task.state.reason == HANDED_BACK else {})
+
+    @property
+    def ahead(self) -> set[str]:
+        entries = self.listing.entries
+        return {entry.task for entry in entries[: entries.index(self.entry)]}
+
+    @property
+    def waiting_since(self) -> str:
+        return self.marks.waiting_since or self.entry.added
+
+    @property
+    def is_duplicate(self) -> bool:
+        """Whether it has started elsewhere. Two daemons that put one task back may both succeed."""
+        has_started = self.task.state.status in ("in_progress", "completed", "failed")
+        return has_started and Marks.read(self.task.runtime).hand_backs > 0
+
+
+class _Wait(NamedTuple):
+    """Why a worker leaves a task: the one that would do better, and its own judgement."""
+
+    awaited: str
+    own: Judgement
 
 
 class _Left(NamedTuple):
-    task: str
+    entry: QueueEntry
+    wait: _Wait
     since: float
 
 
-@attrs.define
-class _Search:
-    """How far one queue has been searched for a task that runs here."""
-
-    passed_over: set[QueueEntry] = attrs.field(factory=set)
-    begun: float = attrs.field(factory=lambda: time.monotonic())
-    rests_until: float = float("-inf")
-
-
 class Router:
-    """One daemon's view of its queues. Its methods raise AgentTorchError where the server fails."""
+    """One daemon's view of its queues. A poll raises AgentTorchError where the server fails.
 
-    def __init__(self, tasks: Tasks, worker_id: str, kind: Kind, settings: Settings, report: Report) -> None:
+    runs_tasks: false for a daemon that passes its tasks on, and so neither starts nor ends them.
+    """
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        worker_id: str,
+        kind: Kind,
+        settings: Settings,
+        report: Report,
+        *,
+        runs_tasks: bool = True,
+    ) -> None:
         self._tasks, self._queues = tasks, Queues(tasks.client)
+        self._patient = attrs.evolve(tasks.client, patience=AGENTS_PATIENCE)
         self._worker_id, self._settings, self._report = worker_id, settings, report
-        self.transit = Transit(self._queues, report)
-        self._live: list[LiveWorker] = []
-        self._live_at = float("-inf")
-        # The last task that was taken from behind the head, and those before it.
-        self._ahead_of: dict[str, frozenset[str]] = {}
+        self._runs_tasks = runs_tasks
+        self.transit = Transit(tasks.client, report)
+        self.roster = Roster(self._queues, worker_id)
+        self._judge = Judge(settings, report)
+        self._sweeps = Sweeps()
+        self._taken: _Queued | None = None
         self.become(kind)
 
     @property
-    def left_waiting(self) -> list[str]:
-        """The tasks that this worker has left for some time. Others may be counting on it in turn."""
-        return [
-            left.task for left in list(self._left.values()) if time.monotonic() - left.since > GRACE_SECONDS
-        ]
+    def leaving_tags(self) -> list[str]:
+        """For the tasks that this worker has left for some time. Others may be counting on it in turn."""
+        overdue = (
+            left for left in list(self._left.values()) if time.monotonic() - left.since > GRACE_SECONDS
+        )
+        return [leaving_tag(left.entry.task, left.wait.own) for left in overdue]
 
     def become(self, kind: Kind) -> None:
         """Judge afresh, as this kind of worker."""
         self.kind = kind
-        # For each queue, the task at its head that this worker cannot run.
+        # For each queue, the task that this worker has left at its head.
         self._left: dict[str, _Left] = {}
-        self._searches: dict[str, _Search] = {}
-        self._forget_verdicts()
+        self._scans: dict[str, Scan] = {}
 
     def next_task(self, queue: str, *, with_owner: bool = False) -> Mapping[str, Any]:
         """Take a task, and answer as ``queues.get_next_task`` does."""
-        if time.monotonic() - self._judged_since > VERDICT_SECONDS or len(self._verdicts) > _MAX_VERDICTS:
-            self._forget_verdicts()
-        self._ahead_of = {}
-        for _ in range(MAX_RACES):
-            head = self._queues.head(queue)
-            task = next(self._tasks.with_ids([head]), None) if head else None
-            if task and not self._runs_here(task) and self._is_for_another(task, queue):
-                self._leave(task, queue)
-                return self._next_behind_the_head(queue)
+        self._taken = None
+        self.roster.begin_poll()
+        scan = self._scans.setdefault(queue, Scan(self._queues, queue))
+        listing, page = scan.next_page()
+        if not page:
             self._left.pop(queue, None)
-            if head is None:
-                break
-            with self.transit.taking(queue, head, ()):
-                answer = self._queues.pop(queue, head, with_owner=with_owner)
-            if answer.get("entry"):
-                return answer
-        return {}
+            return {}
+        tasks = {task.id: task for task in self._tasks.with_ids([entry.task for entry in page])}
+        if page[0].task not in tasks:
+            # The agent may be able to read it as its owner.
+            return self._queues.pop(queue, page[0].task, with_owner=with_owner)
 
-    def hand_back(self, task: ServerTask, queue: str, *, is_local: bool = False) -> bool:
-        """Put a refused task where another worker may run it. False if there is no such place.
+        for entry in page:
+            if entry.task not in tasks:
+                scan.pass_over(entry)
+        candidates = [
+            _Queued(task=tasks[entry.task], queue=queue, entry=entry, listing=listing)
+            for entry in page
+            if entry.task in tasks
+        ]
+        self._taken = self._take_first(candidates, scan)
+        if self._taken is None:
+            return {}
+        if self._runs_tasks:
+            self._announce(self._taken)
+        return {"entry": {"task": self._taken.task.id}, "task_info": self._taken.task.owner}
+
+    def has_taken(self, task_id: str) -> bool:
+        """Whether the last poll took this task."""
+        return self._taken is not None and self._taken.task.id == task_id
+
+    def hand_back(self, task: ServerTask, cause: str, *, is_local: bool, is_deferred: bool) -> str:
+        """Put back the task that the last poll took. Returns what it waits for, or nothing if it must fail.
 
         is_local: whether the fault is this machine's, so that a worker of the same kind may do better.
+        is_deferred: whether it could run here, and has only found a better worker.
         """
-        count = str(task.runtime.get(HAND_BACKS) or 0)
-        hand_backs = int(count) if count.isdecimal() else 0
-        mark = _mark_of(self._worker_id) if is_local and not self.kind.broken else id_of(self.kind)
-        refused_by = " ".join(sorted({*task.refused_by, mark}))
-        task = attrs.evolve(task, runtime={**task.runtime, REFUSED_BY: refused_by})
-        target = self._place_for(task, queue) if hand_backs < MAX_HAND_BACKS else None
-        if target is None:
-            return False
+        taken, marks = self._taken, Marks.read(task.runtime)
+        if taken is None or taken.task.id != task.id or marks.hand_backs >= MAX_HAND_BACKS:
+            return ""
+        if not is_deferred:
+            is_one_machine = is_local and not self.kind.broken
+            mark = mark_of(self._worker_id) if is_one_machine else id_of(self.kind.serving(taken.queue))
+            marks = marks.with_mark(mark, REFUSED)
+        self._sweeps.learn(taken.task, marks)
 
-        self._tasks.set_runtime(
-            task.id, {REFUSAL: None, REFUSED_BY: refused_by, HAND_BACKS: str(hand_backs + 1)}
+        queue, awaited = self._patient.retrying(lambda: self._place_for(taken, marks))
+        if not awaited and not is_deferred:
+            return ""
+        awaited = awaited or "a better worker"
+        marks = attrs.evolve(marks, hand_backs=marks.hand_backs + 1, waiting_since=taken.waiting_since)
+        fields = {"runtime": updated(task.runtime, {**NO_BUILD, **marks.properties})}
+        for name, value in taken.task.overwritten.items():
+            if task.overwritten[name] != value:
+                fields[name] = value
+        ahead = taken.ahead if queue == taken.queue else None
+        self.transit.give_back(queue, task, fields, ahead, self._message(awaited, cause))
+        return awaited
+
+    def _place_for(self, taken: _Queued, marks: Marks) -> tuple[str, str]:
+        """The queue for a task that is handed back, and what it would wait for there."""
+        name = self._settings.on_refusal.partition("queue:")[2]
+        if self.kind.leaves_tasks:
+            self.roster.begin_poll()
+            return taken.queue, self._awaited(taken, marks, self._own_judgement(taken, marks), fresh=True)
+        # Once is enough: that queue's workers may send their own refusals here.
+        if not name or marks.hand_backs:
+            return taken.queue, ""
+        target = self._queues.named(name).id
+        return target, f"a worker of the queue {name}" if target != taken.queue else ""
+
+    def _take_first(self, candidates: Sequence[_Queued], scan: Scan) -> _Queued | None:
+        """Take the first task that no other worker runs better. If there is none, say why the tasks wait."""
+        head, races, messages = candidates[0], 0, {}
+        for queued in candidates:
+            if queued.is_duplicate:
+                self._drop(queued, scan)
+                continue
+            wait = self._wait_of(queued, scan)
+            is_news = self._note_head(queued, wait) if queued is head else True
+            if wait is None:
+                if self._take(queued, is_head=queued is head):
+                    return queued
+                races += 1
+                if races == MAX_RACES:
+                    break
+                continue
+            scan.pass_over(queued.entry, NEVER if wait.own.rank.is_refused else self._patience(queued))
+            if is_news and not queued.task.state.message.startswith(f"waits for {wait.awaited};"):
+                reason = wait.own.reasons[0] if wait.own.reasons else "this worker has no GPU"
+                messages[queued.task.id] = self._message(wait.awaited, reason)
+        self._show(messages)
+        return None
+
+    def _wait_of(self, queued: _Queued, scan: Scan) -> _Wait | None:
+        """None for a task that this worker should take, if only to refuse it."""
+        if not self.kind.leaves_tasks:
+            return None
+        marks = self._all_marks(queued)
+        own = self._own_judgement(queued, marks)
+        if own.rank == Rank():
+            return None
+        if not own.rank.is_refused and self._patience(queued) <= 0:
+            return None
+        # No task is failed or degraded on old news.
+        awaited = self._awaited(queued, marks, own) or self._awaited(queued, marks, own, fresh=True)
+        rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.kind)
+        scan.assume((rivals.kinds, self.roster.may_be_incomplete))
+        return _Wait(awaited, own) if awaited else None
+
+    def _awaited(self, queued: _Queued, marks: Marks, own: Judgement, *, fresh: bool = False) -> str:
+        rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.kind, fresh=fresh)
+        awaited = rivals.awaited(
+            queued.task.id, marks, own, lambda kind: self._judgement(queued, marks, kind)
         )
-        ahead = self._ahead_of.get(task.id, ()) if target == queue else None
-        self.transit.give_back(target, task.id, ahead, f"{self._worker_id} cannot run it")
+        if awaited:
+            return awaited
+        # A driver may be mended, and its queue must not be emptied meanwhile.
+        if self.kind.broken and own.rank.is_refused:
+            return "a worker whose driver works"
+        return "the workers to report again" if self.roster.may_be_incomplete else ""
+
+    def _all_marks(self, queued: _Queued) -> Marks:
+        """A task's own marks, or else those of its sweep."""
+        task, marks = queued.task, queued.marks
+        if marks.marked:
+            self._sweeps.learn(task, marks)
+            return marks
+        if Marks.read(task.runtime).marked:
+            self._sweeps.forget(task)
+        return self._sweeps.marks_for(task)
+
+    def _own_judgement(self, queued: _Queued, marks: Marks) -> Judgement:
+        if mark_of(self._worker_id) in marks.refused_by:
+            return REFUSED
+        return self._judgement(queued, marks, self.kind.serving(queued.queue))
+
+    def _judgement(self, queued: _Queued, marks: Marks, kind: Kind) -> Judgement:
+        guess = self._judge.judgement(queued.task.demands, kind)
+        return marks.corrected(id_of(kind), guess)
+
+    def _patience(self, queued: _Queued) -> float:
+        """For how many more seconds a task that could run here waits for a better worker."""
+        if self._settings.degrade_after is None:
+            return NEVER
+        since = datetime.datetime.fromisoformat(queued.waiting_since[:19] + "+00:00")
+        return since.timestamp() + 60 * self._settings.degrade_after - time.time()
+
+    def _take(self, queued: _Queued, *, is_head: bool) -> bool:
+        def remove_entry() -> bool:
+            if is_head:
+                return bool(self._queues.pop(queued.queue, queued.task.id).get("entry"))
+            return self._queues.take(queued.queue, queued.task.id)
+
+        if not self._runs_tasks:
+            return remove_entry()
+        return self.transit.take(queued.queue, queued.entry, remove_entry)
+
+    def _announce(self, taken: _Queued) -> None:
+        """Tell the task's process who waits for its outcome. The task is ours, whether or not that works."""
+        marks, kind_id = taken.marks, id_of(self.kind.serving(taken.queue))
+        own = self._own_judgement(taken, self._all_marks(taken)) if self.kind.leaves_tasks else REFUSED
+        if flaws_of(own):
+            # The poll has weighed these already.
+            marks = marks.with_mark(kind_id, own)
+        may_wait = self.kind.leaves_tasks and marks.hand_backs < MAX_HAND_BACKS and self._patience(taken) > 0
+        news = {TAKEN_BY: kind_id, MAY_WAIT: "true" if may_wait else None}
+        try:
+            set_runtime(self._patient, taken.task, {**NO_BUILD, **marks.properties, **news})
+        except AgentTorchError as error:
+            self._report(f"warning: task {taken.task.id} will not be handed back: {error.message}")
+
+    def _drop(self, duplicate: _Queued, scan: Scan) -> None:
+        """Remove an entry that has outlasted a poll. Mostly another worker has just taken it."""
+        if scan.has_passed_over(duplicate.entry):
+            self._queues.take(duplicate.queue, duplicate.task.id)
+        scan.pass_over(duplicate.entry)
+
+    def _note_head(self, head: _Queued, wait: _Wait | None) -> bool:
+        """Remember why the head of a queue is left. True if that is new."""
+        last = self._left.get(head.queue)
+        if wait is None:
+            self._left.pop(head.queue, None)
+            return False
+        is_same = last is not None and last.entry == head.entry
+        self._left[head.queue] = _Left(head.entry, wait, last.since if last and is_same else time.monotonic())
+        if last and is_same and last.wait.awaited == wait.awaited:
+            return False
+        self._report(f"leaving task {head.task.id} in its queue, where it waits for {wait.awaited}")
         return True
 
-    def _place_for(self, task: ServerTask, queue: str) -> str | None:
-        rule, _, name = self._settings.on_refusal.partition(":")
-        if rule == "auto" or self.kind.broken:
-            return queue if self._is_for_another(task, queue) else None
-        # Once is enough: that queue's workers may send their own refusals here.
-        if rule != "queue" or HAND_BACKS in task.runtime:
-            return None
-        target = self._queues.named(name).id
-        return target if target != queue else None
+    def _message(self, awaited: str, reason: str) -> str:
+        """A waiting task's status message. An agent would end a running task with ``stopping`` in it."""
+        reason = excerpt(" ".join(reason.partition("\nhint:")[0].split()), 500)
+        return f"waits for {awaited}; on {self._worker_id}: {reason}".replace("stopping", "Stopping")
 
-    def _leave(self, task: ServerTask, queue: str) -> None:
-        left = self._left.get(queue)
-        if left is None or left.task != task.id:
-            self._report(f"leaving task {task.id} in its queue, as it cannot run here")
-            self._left[queue] = _Left(task.id, time.monotonic())
-
-    def _next_behind_the_head(self, queue: str) -> Mapping[str, Any]:
-        """Look at one more page of the queue in each poll."""
-        search = self._searches.setdefault(queue, _Search())
-        if time.monotonic() < search.rests_until:
-            return {}
-        entries = self._queues.entries(queue, len(search.passed_over) + PAGE_SIZE)
-        search.passed_over.intersection_update(entries)
-        page = [entry for entry in entries if entry not in search.passed_over][:PAGE_SIZE]
-        tasks = self._tasks.with_ids([entry.task for entry in page])
-        runnable = {task.id: task for task in tasks if self._runs_here(task)}
-        search.passed_over.update(entry for entry in page if entry.task not in runnable)
-        if len(page) < PAGE_SIZE and not runnable:
-            search.rests_until = time.monotonic() + len(entries) // _ENTRIES_A_SECOND
-            # Only from the end, or a very long queue would never be searched to there.
-            if time.monotonic() - search.begun > VERDICT_SECONDS:
-                del self._searches[queue]
-
-        order = [entry.task for entry in entries]
-        for task in list(runnable.values())[:MAX_RACES]:
-            ahead = frozenset(order[: order.index(task.id)])
-            with self.transit.taking(queue, task.id, ahead):
-                is_ours = self._queues.take(queue, task.id)
-            if is_ours:
-                self._ahead_of = {task.id: ahead}
-                return {"entry": {"task": task.id}, "task_info": task.owner}
-        return {}
-
-    def _is_for_another(self, task: ServerTask, queue: str) -> bool:
-        # A driver may be mended, and its queue must not be emptied meanwhile.
-        if self.kind.broken:
-            return True
-        age = time.monotonic() - self._live_at
-        if age < max(WORKERS_SECONDS, len(self._live) / _WORKERS_A_SECOND) and self._has_taker(task, queue):
-            return True
-        # No task is failed on old news.
-        self._live, self._live_at = self._queues.live_workers(), time.monotonic()
-        return self._has_taker(task, queue)
-
-    def _has_taker(self, task: ServerTask, queue: str) -> bool:
-        """A worker without the plugin takes anything. One that has itself left the task knows best."""
-        refused_by, kinds = task.refused_by, set()
-        for worker in self._live:
-            if queue not in worker.queues or worker.id == self._worker_id:
-                continue
-            if LEAVES_PREFIX + task.id not in worker.tags and _mark_of(worker.id) not in refused_by:
-                kinds.add(kind_tagged(worker.tags))
-        return any(kind is None or self._may_run(task, kind) for kind in kinds)
-
-    def _runs_here(self, task: ServerTask) -> bool:
-        return _mark_of(self._worker_id) not in task.refused_by and self._may_run(task, self.kind)
-
-    def _may_run(self, task: ServerTask, kind: Kind) -> bool:
-        if id_of(kind) in task.refused_by:
-            return False
-        if (task.demands, kind) not in self._verdicts:
-            self._verdicts[task.demands, kind] = self._judge(task.demands, kind)
-        return self._verdicts[task.demands, kind]
-
-    def _judge(self, demands: Demands, kind: Kind) -> bool:
-        """By the pip list alone: a conda list is left to conda, and an image is not seen from here."""
-        demands = attrs.evolve(demands, conda="", image="")
+    def _show(self, messages: Mapping[str, str]) -> None:
+        if not messages:
+            return
+        changes = [{"task": task, "status_message": message} for task, message in messages.items()]
         try:
-            kind = kind_for(kind, demands)
-            answer = answer_for(document_of(demands, "the task"), kind, self._settings, self._catalog)
-        except AgentTorchError:
-            # This is no worker's fault, and the first that takes the task says why.
-            return True
-        except Exception as error:  # noqa: BLE001 (one task must not keep the others from being routed)
-            self._report(f"warning: cannot tell where a task runs: {unexpected(error)}")
-            return True
-        return bool(kind.doubt) or isinstance(answer, Plan)
-
-    def _forget_verdicts(self) -> None:
-        self._verdicts: dict[tuple[Demands, Kind], bool] = {}
-        self._catalog = Catalog(self._settings)
-        self._judged_since = time.monotonic()
-
-
-def _mark_of(worker_id: str) -> str:
-    """Stands for one worker among the IDs of kinds. A worker's own ID may have spaces."""
-    return "worker-" + hashlib.sha256(worker_id.encode(errors="replace")).hexdigest()[:10]
+            self._tasks.client.call_batch("tasks.update_batch", changes)
+        except AgentTorchError as error:
+            self._report(f"warning: could not say in the tasks why they wait: {error.message}")

@@ -4,149 +4,150 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import os
-import shutil
-import sys
 import time
-from typing import Any, Callable, Iterable, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import attrs
 
-from agent_torch import __version__
-from agent_torch.environment.site import interpreter_at
 from agent_torch.fleet.members import Kind
-from agent_torch.fleet.profiles import (
-    LEAVES_PREFIX,
-    METADATA_PREFIX,
-    TAG_PREFIX,
-    id_of,
-    own_settings,
-    profile_of,
-    remembered,
-)
+from agent_torch.fleet.profiles import METADATA_PREFIX, TAG_PREFIX, id_of, profile_of, remembered
+from agent_torch.fleet.rivals import LEAVING_PREFIXES
 from agent_torch.fleet.routing import Router
-from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.errors import AgentTorchError, DriverError, InputError, unexpected
-from agent_torch.model.findings import abridged
+from agent_torch.model.errors import InstallError
 from agent_torch.model.settings import Settings
-from agent_torch.model.versions import dotted, numbers
-from agent_torch.plugin.log import described, optional, prefixed, say
+from agent_torch.plugin.log import described, optional, say
 from agent_torch.plugin.outcome import tasks_of
-from agent_torch.plugin.refusals import is_about_the_machine
-from agent_torch.plugin.task import machine_for
-from agent_torch.server.client import ServerBusy, value_at
-from agent_torch.server.queues import Queues
+from agent_torch.server.client import OLDEST_API, OLDEST_SERVER, ServerBusy
+from agent_torch.server.queues import RESTS_PREFIX, Queues
+from agent_torch.server.runtime import DEFERRED, FINDINGS, MACHINE, REFUSAL
 from agent_torch.server.tasks import ServerTask
-from agent_torch.settings import AgentKeyError, is_enabled, load_settings
-from agent_torch.settings.layers import check_variables
-from agent_torch.worker import worker_for
 
-_PYTHON_MINORS = range(7, 20)
-_DETECTION_SECONDS = 60
+# A worker's Pythons change, and a broken driver may be mended.
+_DETECTION_SECONDS, _BROKEN_SECONDS = 600, 60
 _REMINDER_SECONDS = 300
-# After so long with a server that fails our calls, the agent's own call is the better bet.
+_RESCUE_SECONDS = 60
+# A kind that has not served a queue for so long leaves its metadata.
+_RETIRED_DAYS = 30
+# The others take a worker for dead after two minutes without a report.
+_REPORT_SECONDS = 60
+# The agent repeats a report until it arrives, so one that takes this long has met an outage.
+_SLOW_REPORT_SECONDS = 10
+# After so long with a server that refuses our calls, or that they never reach, the agent's own is better.
 _PATIENCE_SECONDS = 120
 
 
-def start(agent: Any, *, in_containers: bool) -> Daemon | None:
-    """None where the plugin is off. A bad setting stops the daemon here, and not each of its tasks."""
-    config = agent._session.config
-    try:
-        if not is_enabled(config, os.environ):
-            return None
-        check_variables(os.environ)
-        daemon = Daemon(agent, load_settings(agent_config=config), in_containers)
-        _check_refusal_queue(agent, daemon.settings)
-    except AgentKeyError as error:
-        say(f"warning: not active, so torch is left to the agent: {error}")
-        return None
-    except AgentTorchError as error:
-        sys.exit(prefixed(f"error: {error}"))
-    except Exception as error:  # noqa: BLE001 (a bug of ours must not keep the daemon from working)
-        say(f"warning: this daemon takes tasks as the stock agent does: {unexpected(error)}")
-        return None
-    machine = daemon.kind.broken or daemon.kind.worker
-    say(f"{__version__} is active, in mode {daemon.settings.mode}; worker: {machine}")
-    return daemon
-
-
-def _check_refusal_queue(agent: Any, settings: Settings) -> None:
-    name = settings.on_refusal.partition("queue:")[2]
-    known = [name]
-    if name:
-        with optional("look for the queue that on_refusal names"):
-            known = sorted(queue.name for queue in Queues(tasks_of(agent).client).all())
-    if name not in known:
-        raise InputError(
-            f"on_refusal names the queue {name!r}, which the server does not have",
-            f"create it, or name one of: {abridged(known, 12)}",
-        )
-
-
 class Daemon:
-    def __init__(self, agent: Any, settings: Settings, in_containers: bool) -> None:
+    """One daemon.
+
+    describe: detects its kind, given ``gpus_by_queue``.
+    runs_tasks: false for the Kubernetes glue, which passes its tasks on.
+    resting: the queues from which it takes nothing for now, as in its downtime.
+    """
+
+    def __init__(
+        self, agent: Any, settings: Settings, describe: Callable[..., Kind], *, runs_tasks: bool = True
+    ) -> None:
         self.settings = settings
-        self._agent, self._in_containers = agent, in_containers
-        self._pythons = self._find_pythons()
+        self._agent, self._describe, self._runs_tasks = agent, describe, runs_tasks
+        self._routes = settings.mode == "apply" and _is_supported(agent)
+        self._gpus_by_queue: Mapping[str, int] = {}
         self.kind = self._detect()
         self._router: Router | None = None
+        self.resting: frozenset[str] = frozenset()
         self._remembered: dict[str, tuple[Kind, datetime.date]] = {}
         self._reminder_at: dict[str, float] = {}
-        self._queue_of: dict[str, str] = {}
+        self._rescue_at: dict[str, float] = {}
+        self._report_begun: float | None = None
         self._has_reached_server = False
         self._failing_since: float | None = None
 
+        agent._machine_update_interval = min(agent._machine_update_interval, _REPORT_SECONDS)
+        # With dynamic GPUs and in services mode, the daemon turns away from a task once it has printed
+        # this. The agent's own line comes before the last step that can refuse the task.
+        agent._task_logging_pass_control_message = "Starting Task Execution:"
+
     def tags(self, last: Iterable[str]) -> list[str]:
         """Those of the last status report, with ours renewed. The agent asks from a thread of its own."""
-        theirs = [tag for tag in last if not tag.startswith((TAG_PREFIX, LEAVES_PREFIX))]
-        leaving = self._router.left_waiting if self._router else []
-        return [*theirs, TAG_PREFIX + profile_of(self.kind), *(LEAVES_PREFIX + task for task in leaving)]
+        theirs = [tag for tag in last if not tag.startswith((TAG_PREFIX, RESTS_PREFIX, *LEAVING_PREFIXES))]
+        leaving = self._router.leaving_tags if self._router else []
+        resting = [RESTS_PREFIX + queue for queue in sorted(self.resting)]
+        return [*theirs, TAG_PREFIX + profile_of(self.kind), *leaving, *resting]
+
+    def report(self, send: Callable[[], Any]) -> Any:
+        """Send a status report. If that is held up, so are the other workers', and they seem dead."""
+        self._report_begun = time.monotonic()
+        has_arrived = send()
+        self._watch_for_outage(has_failed=has_arrived is False)
+        self._report_begun = None
+        return has_arrived
+
+    def allot_gpus(self, gpus_by_queue: Mapping[str, int]) -> None:
+        self._gpus_by_queue = gpus_by_queue
+        self._become(self._detect_safely())
 
     def next_task(self, queue: str, with_owner: bool, stock: Callable[[], Any]) -> Any:
-        if self.kind.broken and time.monotonic() - self._detected_at > _DETECTION_SECONDS:
-            self._detect_again()
+        if time.monotonic() >= self._detection_at:
+            self._become(self._detect_safely())
         self._remember_in(queue)
-        answer = self._routed(queue, with_owner)
-        answer = stock() if answer is None else answer
-        if task := value_at(answer, "entry.task"):
-            self._queue_of = {task: queue}
-        return answer
+        answer = self._routed(queue, with_owner) if self._routes else None
+        return stock() if answer is None else answer
 
-    def hand_back(self, task: ServerTask) -> bool:
-        # The refusal may be the first sign of a driver that has stopped working.
-        self._detect_again()
-        queue = self._queue_of.get(task.id)
-        if queue is None or not self._routing().hand_back(task, queue, is_local=is_about_the_machine(task)):
-            return False
-        # The agent's own call would take the same task again at once.
-        self._has_reached_server, self._failing_since = True, None
-        return True
+    def has_routed(self, task_id: str) -> bool:
+        return self._router is not None and self._router.has_taken(task_id)
+
+    def hand_back(self, task: ServerTask) -> str:
+        """Put a refused task back. Returns what it waits for, or nothing if it must fail."""
+        causes = str(task.runtime.get(FINDINGS)).split()
+        if MACHINE in causes:
+            # This may be the first sign of a driver that has stopped working. Nothing else counts
+            # before the next poll: with dynamic GPUs, we now see only the task's.
+            kind = self._detect_safely()
+            self._become(kind if kind.broken else self.kind)
+        self._detection_at = time.monotonic()
+        self._watch_for_outage()
+        return self._routing().hand_back(
+            task, str(task.runtime[REFUSAL]), is_local=MACHINE in causes, is_deferred=DEFERRED in causes
+        )
 
     def _routed(self, queue: str, with_owner: bool) -> Mapping[str, Any] | None:
-        """None where the agent must take the head. A build that refuses it can still hand it back."""
+        """None where the agent must take the head."""
         try:
-            router = self._routing()
-            # Running another task would leave the one in transit out of its queue for that long.
-            if not router.transit.settle():
-                return {}
-            if not self.kind.leaves_tasks:
-                return None
-            answer = router.next_task(queue, with_owner=with_owner)
+            self._watch_for_outage()
+            self._rescue(queue)
+            answer = self._routing().next_task(queue, with_owner=with_owner)
         except Exception as error:  # noqa: BLE001 (whatever is wrong, the daemon must go on working)
             if self._failing_since is None:
                 self._failing_since = time.monotonic()
                 say(f"warning: cannot tell which task to take: {described(error)}")
-            may_pass = self._has_reached_server or isinstance(error, ServerBusy)
-            return {} if may_pass and time.monotonic() - self._failing_since < _PATIENCE_SECONDS else None
+            self._has_reached_server |= isinstance(error, ServerBusy)
+            # In an outage, the agent's own call would take whichever task is first when it ends.
+            is_outage = self._has_reached_server and isinstance(error, InstallError)
+            is_recent = time.monotonic() - self._failing_since < _PATIENCE_SECONDS
+            return {} if is_outage or is_recent else None
         self._has_reached_server, self._failing_since = True, None
         return answer
 
     def _routing(self) -> Router:
         # The agent settles its worker's ID only after it has started.
         if self._router is None:
-            tasks = tasks_of(self._agent, is_patient=True)
-            self._router = Router(tasks, self._agent.worker_id, self.kind, self.settings, say)
+            agent = self._agent
+            self._router = Router(
+                tasks_of(agent), agent.worker_id, self.kind, self.settings, say, runs_tasks=self._runs_tasks
+            )
         return self._router
+
+    def _watch_for_outage(self, *, has_failed: bool = False) -> None:
+        begun = self._report_begun
+        is_slow = begun is not None and time.monotonic() - begun > _SLOW_REPORT_SECONDS
+        if self._router and (has_failed or is_slow):
+            self._router.roster.note_outage()
+
+    def _rescue(self, queue: str) -> None:
+        if time.monotonic() >= self._rescue_at.get(queue, 0):
+            self._rescue_at[queue] = time.monotonic() + _RESCUE_SECONDS
+            # If the server fails, the poll says so.
+            with optional("look for tasks that were left as drafts"), contextlib.suppress(InstallError):
+                self._routing().transit.rescue(queue)
 
     def _remember_in(self, queue: str) -> None:
         """Tell the queue what serves it, once a day."""
@@ -157,53 +158,45 @@ class Daemon:
         with optional("describe this worker to the server"):
             # Until its first report, which the agent would put off, it seems to lack the plugin.
             self._agent.monitor.send_report()
+            queues = Queues(tasks_of(self._agent).client)
             if not self.kind.broken:
-                queues = Queues(tasks_of(self._agent).client)
                 queues.set_metadata(queue, METADATA_PREFIX + id_of(self.kind), remembered(*news))
+            if retired := list(_retired(queues.listing(queue, 1).metadata)):
+                queues.delete_metadata(queue, retired)
             self._remembered[queue] = news
             del self._reminder_at[queue]
 
-    def _detect_again(self) -> None:
-        with optional("detect this worker"):
-            kind = self._detect()
-            if kind != self.kind:
+    def _become(self, kind: Kind) -> None:
+        if kind != self.kind:
+            if (kind.broken, kind.worker) != (self.kind.broken, self.kind.worker):
                 say(f"this worker is now: {kind.broken or kind.worker}")
-                self.kind = kind
-                self._routing().become(kind)
+            self.kind = kind
+            if self._router:
+                self._router.become(kind)
+
+    def _detect_safely(self) -> Kind:
+        self._detection_at = time.monotonic() + _BROKEN_SECONDS
+        with optional("detect this worker"):
+            return self._detect()
+        return self.kind
 
     def _detect(self) -> Kind:
-        self._detected_at, broken = time.monotonic(), ""
-        try:
-            machine = machine_for(self._agent, self.settings, os.environ)
-        except DriverError as error:
-            machine = worker_for(self.settings, cpu_only=True)
-            broken = hide_credentials(error.message).splitlines()[0][:200]
-        python = interpreter_at(self._default_python())
-        return Kind(
-            worker=attrs.evolve(machine, python=python.version, free_threaded=python.free_threaded),
-            own_settings=own_settings(self.settings),
-            pythons=self._pythons,
-            takes_task_settings=bool(self._config("enable_task_env")),
-            uses_images=self._in_containers,
-            leaves_tasks=self.settings.leaves_tasks or (bool(broken) and self.settings.mode == "apply"),
-            broken=broken,
-        )
+        kind = self._describe(gpus_by_queue=self._gpus_by_queue)
+        self._detection_at = time.monotonic() + (_BROKEN_SECONDS if kind.broken else _DETECTION_SECONDS)
+        return kind if self._routes else attrs.evolve(kind, leaves_tasks=False)
 
-    def _default_python(self) -> str:
-        named = None if self._in_containers else self._config("python_binary")
-        return (named and shutil.which(os.path.expanduser(str(named)))) or sys.executable
 
-    def _find_pythons(self) -> frozenset[str] | None:
-        """None where an image or uv supplies whichever a task asks for."""
-        if self._in_containers or self._config("package_manager.type") in ("uv", "conda"):
-            return None
-        found = {dotted(numbers(interpreter_at(self._default_python()).version)[:2])}
-        for minor in () if self._config("ignore_requested_python_version") else _PYTHON_MINORS:
-            # pyenv has a shim for every Python, which fails unless that one is selected.
-            with contextlib.suppress(InputError):
-                if (python := shutil.which(f"python3.{minor}")) and interpreter_at(python):
-                    found.add(f"3.{minor}")
-        return frozenset(found)
+def _is_supported(agent: Any) -> bool:
+    is_supported = tasks_of(agent).client.api_version >= OLDEST_API
+    if not is_supported:
+        say(f"warning: this daemon takes any task, as routing needs ClearML Server {OLDEST_SERVER} or later")
+    return is_supported
 
-    def _config(self, key: str) -> Any:
-        return self._agent._session.config.get(f"agent.{key}", None)
+
+def _retired(metadata: Mapping[str, str]) -> Iterator[str]:
+    """The keys of the kinds that have not served a queue for long. Each value starts with its date."""
+    oldest = str(datetime.date.today() - datetime.timedelta(days=_RETIRED_DAYS))
+    for key, value in metadata.items():
+        day, _, tag = value.partition(" ")
+        if key.startswith(METADATA_PREFIX) and tag.startswith(TAG_PREFIX) and day < oldest:
+            yield key

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from agent_torch.plugin.hooks import WORKER, Call, Group, Point, State
+from agent_torch.plugin.log import say
 
 # The status of an agent's process whose build has failed.
 _FAILED = 1
@@ -13,21 +15,46 @@ _FAILED = 1
 def start_daemon(state: State, call: Call) -> Any:
     """The same method also stops a daemon, and tells its status."""
     options = call["kwargs"]
-    if options.get("stop", False) is False and not options.get("status"):
-        from agent_torch.plugin.daemon import start
+    if options.get("stop", False) is not False or options.get("status"):
+        return call.proceed()
+    from agent_torch.plugin.daemon_start import start
+    from agent_torch.plugin.profile import Undescribed
 
-        in_containers = any(each not in (False, None) for each in (call["docker"], options.get("podman")))
+    in_containers = any(option not in (False, None) for option in (call["docker"], options.get("podman")))
+    try:
         state.daemon = start(call["self"], in_containers=in_containers)
         state.is_daemon_off = state.daemon is None
+    except Undescribed as cause:
+        say(f"this daemon takes any task, and does not say what it is: {cause}")
     return call.proceed()
+
+
+def allot_gpus(state: State, call: Call) -> Any:
+    """With dynamic GPUs, each queue has the least and the most GPUs that a task gets."""
+    parsed = call.proceed()
+    if state.daemon and parsed[0]:
+        state.daemon.allot_gpus({queue: math.ceil(least) for queue, (least, _) in parsed[0]})
+    return parsed
 
 
 def send_report(state: State, call: Call) -> Any:
     """The server keeps only the tags of a worker's last report."""
+    if not state.daemon:
+        return call.proceed()
+    monitor = call["self"]
+    monitor._worker_tags = state.daemon.tags(monitor._worker_tags or ())
+    return state.daemon.report(call.proceed)
+
+
+def note_activity(state: State, call: Call) -> Any:
+    """The agent reads its queues' tags and its own properties before each round of polls."""
+    queues, properties = call.proceed()
     if state.daemon:
-        monitor = call["self"]
-        monitor._worker_tags = state.daemon.tags(monitor._worker_tags or ())
-    return call.proceed()
+        is_active = call["self"].should_be_currently_active
+        state.daemon.resting = frozenset(
+            queue for queue in queues if not is_active(queues[queue], properties)
+        )
+    return queues, properties
 
 
 def next_task(state: State, call: Call) -> Any:
@@ -39,14 +66,16 @@ def next_task(state: State, call: Call) -> Any:
 def end_task(state: State, call: Call) -> Any:
     """Runs in the daemon, which would overwrite any status that the task's process has set."""
     agent = call["self"]
-    # Of a task that runs on several nodes, only the first sets the status.
-    is_follower = hasattr(agent, "_get_node_rank") and agent._get_node_rank()
-    if call["exit_code"] != _FAILED or is_follower or state.is_daemon_off:
+    # The agent between such a daemon and its task exits with 0 in any case.
+    has_failed = call["exit_code"] == _FAILED or bool(state.daemon and agent._services_mode)
+    if not has_failed or state.is_daemon_off:
         return call.proceed()
-    from agent_torch.plugin.refusals import conclude
+    from agent_torch.plugin.endings import conclude
+    from agent_torch.plugin.outcome import is_follower
 
-    hand_back = state.daemon.hand_back if state.daemon else None
-    return None if conclude(agent, call["task_id"], call["session"], hand_back) else call.proceed()
+    if is_follower(agent) or not conclude(agent, call["task_id"], call["session"], state.daemon):
+        return call.proceed()
+    return None
 
 
 ROUTING = Group(
@@ -54,10 +83,15 @@ ROUTING = Group(
     "the daemon takes tasks as the stock agent does",
     (
         Point(WORKER, "daemon", ("self", "docker", "kwargs"), start_daemon),
+        Point(WORKER, "_parse_dynamic_gpus", (), allot_gpus),
         Point("helper.resource_monitor.ResourceMonitor", "send_report", ("self",), send_report),
+        Point(WORKER, "get_worker_properties", ("self",), note_activity),
         Point("commands.worker", "get_next_task", ("queue", "get_task_info"), next_task),
         Point(
             WORKER, "handle_task_process_termination", ("self", "task_id", "exit_code", "session"), end_task
         ),
+        Point(WORKER, "should_be_currently_active", ("current_queue", "runtime_properties")),
+        Point(WORKER, "_machine_update_interval"),
+        Point(WORKER, "_task_logging_pass_control_message"),
     ),
 )

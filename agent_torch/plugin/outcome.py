@@ -6,26 +6,34 @@ from typing import Any, Iterable, Sequence
 
 from agent_torch import __version__
 from agent_torch.model.choice import Pick
-from agent_torch.model.versions import Backend
+from agent_torch.model.versions import Backend, numbers
 from agent_torch.model.wheel import Installed
 from agent_torch.plugin.log import optional
 from agent_torch.server.client import Client, verification
-from agent_torch.server.tasks import REFUSAL, REFUSED_TAG, Tasks
+from agent_torch.server.runtime import DEGRADED_TAG, FINDINGS, NO_BUILD, set_runtime, set_tags
+from agent_torch.server.tasks import Tasks
 from agent_torch.settings.layers import package_manager_section
 
-FINDINGS = "agent_torch_findings"
+# In seconds, where no daemon has shown that our calls reach the server.
+BRIEF_PATIENCE = 60
 
 
-def tasks_of(agent: Any, session: Any = None, *, is_patient: bool = False) -> Tasks:
-    """Call as the agent does, but not through its session, which retries a failing call for hours."""
+def tasks_of(agent: Any, session: Any = None, *, patience: float = 0) -> Tasks:
+    """Call as the agent does, but not through its session, which repeats any failing call for hours."""
     session = session or agent._session
     client = Client(
         url=str(session.host).rstrip("/"),
         headers=lambda: session.add_auth_headers({}),
         verify=verification(session.config.get("api.verify_certificate", None)),
-        is_patient=is_patient,
+        api_version=numbers(str(session.api_version)),
+        patience=patience,
     )
     return Tasks(client, package_manager_section({"agent": session.config.get("agent", None)}))
+
+
+def is_follower(agent: Any) -> bool:
+    """Of a task that runs on several nodes, only the first speaks for it."""
+    return hasattr(agent, "_get_node_rank") and bool(agent._get_node_rank())
 
 
 def publish_build(
@@ -37,19 +45,23 @@ def publish_build(
     backend: Backend | None,
     codes: Iterable[str],
     as_of: str = "",
+    *,
+    is_degraded: bool = False,
 ) -> None:
+    if is_follower(agent):
+        return
     properties = {
+        **NO_BUILD,
         "agent_torch_version": __version__,
         "agent_torch_mode": mode,
         "agent_torch_worker": worker or None,
-        "agent_torch_build": ", ".join(f"{each.name} {each.version}" for each in stack) or None,
+        "agent_torch_build": ", ".join(f"{package.name} {package.version}" for package in stack) or None,
         "agent_torch_backend": str(backend) if backend else None,
         "agent_torch_as_of": as_of or None,
         FINDINGS: " ".join(dict.fromkeys(codes)) or None,
-        REFUSAL: None,
     }
     with optional("record the build in the task"):
         tasks = tasks_of(agent)
-        # A refused task keeps its tags when it is reset or cloned.
-        if REFUSED_TAG in tasks.set_runtime(task_id, properties).tags:
-            tasks.client.insist("tasks.update_tags", ids=[task_id], remove_tags=[REFUSED_TAG])
+        task = tasks.named(task_id)
+        set_runtime(tasks.client, task, properties)
+        set_tags(tasks.client, task, [DEGRADED_TAG] if is_degraded and mode == "apply" else [])

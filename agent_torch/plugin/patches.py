@@ -59,12 +59,10 @@ def _run(hook: Hook, state: State, call: Call) -> Any:
         return hook(state, call)
     except TaskError as error:
         refusal, error.refusal = error.refusal, None
-        task = state.task
-        if refusal and task:
+        if refusal and state.task:
             from agent_torch.plugin.refusals import record_refusal
 
-            if hint := record_refusal(task.agent, task.id, refusal, task.settings):
-                error.args = (f"{error}\n{prefixed(hint)}",)
+            record_refusal(state.task, refusal)
         raise
 
 

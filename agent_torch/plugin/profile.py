@@ -6,7 +6,6 @@ import os
 from typing import Any, Mapping
 
 import attrs
-from clearml_agent import definitions
 
 from agent_torch.environment.site import interpreter_at
 from agent_torch.fleet.members import Installer, Kind
@@ -89,6 +88,8 @@ def _machine(agent: Any, settings: Settings) -> tuple[Worker, str]:
 
 def _may_hide_gpus(agent: Any, settings: Settings, machine: Worker) -> bool:
     """Whether the daemon finds no GPU only because it is in a container itself."""
+    from clearml_agent import definitions
+
     wants_none = _config(agent, "cpu_only") or os.environ.get("CUDA_VISIBLE_DEVICES") == "none"
     if settings.worker or wants_none or machine.accelerator != "cpu":
         return False
@@ -104,6 +105,8 @@ def _with_pythons(kind: Kind, supply: Supply) -> Kind:
 
 
 def _installer(agent: Any) -> Installer:
+    from clearml_agent import definitions
+
     if _config(agent, "custom_build_script") or definitions.ENV_CUSTOM_BUILD_SCRIPT.get():
         return Installer.SCRIPT
     if definitions.ENV_AGENT_SKIP_PYTHON_ENV_INSTALL.get():

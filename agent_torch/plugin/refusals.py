@@ -1,119 +1,159 @@
-"""A refusal on its way from the task's process, through the server, to the daemon that acts on it."""
+"""In a task's process: finding that another worker would do better, and telling the daemon so."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Mapping
 
-from agent_torch import __version__, pipeline
+from agent_torch import __version__
 from agent_torch.fleet.live import live_fleet
-from agent_torch.fleet.profiles import id_of
-from agent_torch.fleet.replays import kind_for
-from agent_torch.index.catalog import Catalog
-from agent_torch.model.credentials import hide_credentials
+from agent_torch.fleet.marks import Marks, flaws_of
+from agent_torch.fleet.members import Kind
+from agent_torch.fleet.profiles import id_of, kind_tagged
+from agent_torch.fleet.replays import document_of
+from agent_torch.fleet.survey import Survey, able_queues
+from agent_torch.fleet.verdicts import Judgement, degrades, judgement_on
+from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError, StrictError
 from agent_torch.model.findings import abridged
 from agent_torch.model.line import Document
-from agent_torch.model.requires import Need
-from agent_torch.model.settings import Settings
-from agent_torch.plugin.log import optional, prefixed
-from agent_torch.plugin.outcome import FINDINGS, tasks_of
+from agent_torch.model.wheel import Installed
+from agent_torch.plan import Plan
+from agent_torch.plugin.log import optional
+from agent_torch.plugin.outcome import BRIEF_PATIENCE, is_follower, tasks_of
+from agent_torch.plugin.task import Task
+from agent_torch.server.client import AGENTS_PATIENCE
+from agent_torch.server.lineage import Dates
 from agent_torch.server.queues import Queues
-from agent_torch.server.tasks import REFUSAL, REFUSED_BY, REFUSED_TAG, ServerTask, Tasks
+from agent_torch.server.runtime import (
+    DEFERRED,
+    FINDINGS,
+    MACHINE,
+    MAY_WAIT,
+    OTHER_QUEUES,
+    REFUSAL,
+    TAKEN_BY,
+    set_runtime,
+)
+from agent_torch.server.tasks import ServerTask, Tasks, dated
 
-# The cause of a refusal that is about one machine, and not about all of its kind.
-_MACHINE = "machine"
 _MAX_MESSAGE = 2000
 
 
-def record_refusal(agent: Any, task_id: str, refusal: AgentTorchError, settings: Settings) -> str:
-    """Leave the cause in the task, for the daemon. Returns a hint that names other queues, if any."""
-    hint = ""
-    unable: set[str] = set()
-    is_local = isinstance(refusal, CheckError) and not isinstance(refusal, StrictError)
-    causes = (*refusal.causes, _MACHINE) if is_local else refusal.causes
-    if isinstance(refusal, NoBuildError) and refusal.asked:
-        with optional("ask which queues could run the task"):
-            hint, unable = _alternatives(tasks_of(agent), task_id, *refusal.asked, settings)
-    properties = {
+class Deferral(CheckError):
+    """A live worker of the task's queue would run it better. ``marks`` has what was found of each kind."""
+
+    causes = (DEFERRED,)
+    marks = Marks()
+
+
+def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Installed | None = None) -> None:
+    """Raise Deferral for a task that would be degraded here, and not on another worker of its queue.
+
+    plan: that of its Lock, if there is one. The findings that the task has reported count too.
+    torch: the one that it gets from its image.
+    """
+    findings = list(filter(degrades, task.findings))
+    runtime = _runtime_at_start(task)
+    if MAY_WAIT not in runtime or is_follower(task.agent) or not (plan or findings):
+        return
+    answer = (plan or Plan(worker=task.machine)).with_findings(*findings)
+    own, own_id, marks = judgement_on(Kind(answer.worker), answer), runtime[TAKEN_BY], Marks.read(runtime)
+    if flaws_of(own) <= marks.flaws.get(own_id, frozenset()):
+        return
+
+    deferral = None
+    with optional("look for a better worker"):
+        tasks = _tasks_for(task)
+        record = _dated_record(tasks, task)
+        document = plan.document if plan else document_of(record.demands, "the task")
+        survey = Survey(record.demands, document, task.settings, torch)
+        deferral = _deferral(survey, _rivals(tasks, record, own_id), own, marks.with_mark(own_id, own))
+    if deferral:
+        raise deferral
+
+
+def _deferral(survey: Survey, rivals: list[Kind], own: Judgement, marks: Marks) -> Deferral | None:
+    # Resolving takes seconds, so it is done only for those that the plan favours.
+    for check in (False, True):
+        judgements = survey.judgements(rivals, check=check)
+        marks = _marked(marks, judgements)
+        rivals = [kind for kind in judgements if marks.corrected(id_of(kind), judgements[kind]).beats(own)]
+        if not rivals:
+            return None
+    loss = own.reasons[0].partition("\n")[0] if own.reasons else "this worker has no GPU"
+    deferral = Deferral(f"another worker of the queue would run this task better: {loss}")
+    deferral.marks = marks
+    return deferral
+
+
+def _rivals(tasks: Tasks, record: ServerTask, own_id: str) -> list[Kind]:
+    """The other kinds that have a live worker in the task's queue."""
+    queue = record.state.queue
+    workers = [worker for worker in Queues(tasks.client).live_workers() if queue in worker.queues]
+    kinds = {kind.serving(queue) for worker in workers if (kind := kind_tagged(worker.tags))}
+    return [kind for kind in kinds if id_of(kind) != own_id]
+
+
+def _marked(marks: Marks, judgements: Mapping[Kind, Judgement]) -> Marks:
+    for kind, judgement in judgements.items():
+        marks = marks.with_mark(id_of(kind), judgement)
+    return marks
+
+
+def record_refusal(task: Task, refusal: AgentTorchError) -> None:
+    """Leave the cause in the task, and what other workers would make of it."""
+    if is_follower(task.agent):
+        return
+    tasks = _tasks_for(task)
+    is_local = isinstance(refusal, CheckError) and not isinstance(refusal, (StrictError, Deferral))
+    causes = (*refusal.causes, MACHINE) if is_local else refusal.causes
+    properties: dict[str, str | None] = {
         "agent_torch_version": __version__,
-        "agent_torch_mode": settings.mode,
-        FINDINGS: " ".join(["refused", *causes]),
+        "agent_torch_mode": task.settings.mode,
         "agent_torch_worker": None,
         "agent_torch_build": None,
         "agent_torch_backend": None,
-        REFUSAL: f"{hide_credentials(str(refusal))[:_MAX_MESSAGE]}\n{hint}".strip(),
-        **({REFUSED_BY: " ".join(sorted(unable))} if unable else {}),
+        FINDINGS: " ".join(["refused", *causes]),
+        REFUSAL: excerpt(str(refusal), _MAX_MESSAGE),
     }
+    if isinstance(refusal, Deferral):
+        properties.update(refusal.marks.properties)
+    elif document := _refused_list(task, refusal):
+        with optional("ask which workers could run the task"):
+            properties.update(_alternatives(tasks, task, document))
     with optional("record the refusal in the task"):
-        # Without this, the daemon would fail a task that another worker can run.
-        tasks_of(agent, is_patient=True).set_runtime(task_id, properties)
-    return hint
+        set_runtime(tasks.client, tasks.named(task.id), properties)
 
 
-def is_about_the_machine(task: ServerTask) -> bool:
-    return _MACHINE in str(task.runtime.get(FINDINGS)).split()
+def _refused_list(task: Task, refusal: AgentTorchError) -> Document | None:
+    if isinstance(refusal, NoBuildError) and refusal.asked:
+        return refusal.asked[0]
+    return Document(lines=tuple(task.asked)) if "line" in refusal.causes and task.asked else None
 
 
-def _alternatives(
-    tasks: Tasks, task_id: str, document: Document, needs: Sequence[Need], settings: Settings
-) -> tuple[str, set[str]]:
-    """The hint, and the IDs of the kinds that would refuse the task too."""
-    task, fleet, catalog = tasks.named(task_id), live_fleet(Queues(tasks.client)), Catalog(settings)
-    able: set[str] = set()
-    unable = task.refused_by
-    for kind, names in fleet.kinds.items():
-        met = kind_for(kind, task.demands)
-        own = met.settings(settings)
-        try:
-            own.enforce(pipeline.plan_for(document, met.worker, own, catalog, needs=needs).findings)
-        except (NoBuildError, CheckError):
-            unable.add(id_of(kind))
-        if not kind.broken and id_of(kind) not in unable:
-            able.update(names)
-    queues = [queue for queue, names in fleet.queues.items() if able.intersection(names)]
-    hint = f"hint: reset the task, and enqueue it where a worker can run it: {abridged(queues, 10)}"
-    return hint if queues else "", unable
+def _alternatives(tasks: Tasks, task: Task, document: Document) -> dict[str, str | None]:
+    """Mark the kinds that would refuse the task too, so that they need not try, and name other queues."""
+    record, fleet = _dated_record(tasks, task), live_fleet(Queues(tasks.client))
+    own_id = str(record.runtime.get(TAKEN_BY))
+    others = [kind for kind in fleet.kinds if id_of(kind) != own_id]
+    judgements = Survey(record.demands, document, task.settings).judgements(others, check=True)
+    marks = _marked(Marks.read(record.runtime), judgements)
+    return {
+        **marks.properties,
+        OTHER_QUEUES: abridged(able_queues(fleet, judgements, marks.refused_by), 10) or None,
+    }
 
 
-def conclude(agent: Any, task_id: str, session: Any, hand_back: Callable[[ServerTask], bool] | None) -> bool:
-    """Pass on or fail a task whose process has failed. False if we have not refused it, or cannot tell."""
-    task = None
-    with optional("read why the task has failed"):
-        tasks = tasks_of(agent, session, is_patient=True)
-        task = tasks.named(task_id)
-    cause = task and task.runtime.get(REFUSAL)
-    if not (task and cause):
-        return False
-
-    is_handed_back = False
-    with optional("hand the task to another worker"):
-        if not _is_running(Queues(tasks.client), task_id):
-            return False
-        is_handed_back = bool(hand_back and hand_back(task))
-    if is_handed_back:
-        news = prefixed(f"{agent.worker_id} cannot run task {task_id}, so it waits for a worker that can")
-        with optional("write to the task's log"):
-            agent.send_logs(task_id, [f"{news}\n"], session=session)
-        return True
-
-    # Before it fails, as a pipeline may then enqueue it again at once.
-    with optional("tag the task"):
-        tasks.set_runtime(task_id, {REFUSAL: None})
-        tasks.client.insist("tasks.update_tags", ids=[task_id], add_tags=[REFUSED_TAG])
-    with optional("record the refusal in the task"):
-        tasks.client.insist(
-            "tasks.failed",
-            task=task_id,
-            force=True,
-            status_reason="refused by agent-torch",
-            status_message=cause,
-        )
-        return True
-    return False
+def _dated_record(tasks: Tasks, task: Task) -> ServerTask:
+    return dated(tasks.named(task.id), Dates(tasks.client))
 
 
-def _is_running(queues: Queues, task_id: str) -> bool:
-    """False if its owner has aborted or reset it, which the agent notices only every few seconds."""
-    state = queues.state_of(task_id)
-    # This is how tasks.stop asks a worker to end a task.
-    return state.status == "in_progress" and "stopping" not in state.message
+def _runtime_at_start(task: Task) -> Mapping[str, Any]:
+    return getattr(task.record, "runtime", None) or {}
+
+
+def _tasks_for(task: Task) -> Tasks:
+    """Without the process's word, the daemon would fail a task that another worker can run."""
+    return tasks_of(
+        task.agent, patience=AGENTS_PATIENCE if TAKEN_BY in _runtime_at_start(task) else BRIEF_PATIENCE
+    )

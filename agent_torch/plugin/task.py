@@ -15,6 +15,7 @@ from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.interpreter import Interpreter
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, XLA
+from agent_torch.fleet.verdicts import degrades
 from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
@@ -80,7 +81,7 @@ class Task:
         self.has_leftover_torch = False
         self.is_left_alone = False
         self.project_python: str | None = None
-        self._record = record
+        self.record = record
         self._freeze: Mapping[str, Any] = {}
 
     def config(self, key: str) -> Any:
@@ -150,7 +151,10 @@ class Task:
             codes = [finding.code.value for finding in self.findings]
             backend = torch.backend if torch else None
             mode, as_of = self.settings.mode, self.settings.day_with_origin
-            publish_build(self.agent, self.id, mode, worker, self._stack, backend, codes, as_of)
+            is_degraded = any(map(degrades, self.findings))
+            publish_build(
+                self.agent, self.id, mode, worker, self._stack, backend, codes, as_of, is_degraded=is_degraded
+            )
 
     def judge_image(self) -> None:
         torch = self._torch
@@ -235,12 +239,12 @@ class Task:
     @property
     def diff(self) -> str:
         """Its uncommitted changes."""
-        return str(getattr(self._record.script, "diff", None) or "")
+        return str(getattr(self.record.script, "diff", None) or "")
 
     @property
     def sections(self) -> Mapping[str, Any]:
         """The lists that the server holds for it."""
-        return getattr(self._record.script, "requirements", None) or {}
+        return getattr(self.record.script, "requirements", None) or {}
 
     @functools.cached_property
     def installed(self) -> Mapping[str, Installed]:

@@ -8,7 +8,8 @@ import json
 import os
 import re
 import time
-from typing import Any, Callable, Mapping, TypeVar
+from typing import Any, Callable, Mapping, Sequence, TypeVar
+from urllib.parse import urljoin
 
 import attrs
 import requests
@@ -18,9 +19,15 @@ from agent_torch.model.errors import InputError, InstallError
 from agent_torch.net.http import REQUEST_ERRORS, PlainSession, describe
 from agent_torch.settings import values
 
-_TIMEOUT = 20
-_RETRY_PAUSES = (0.2, 0.5, 1, 2)
-_PATIENT_PAUSES = (*_RETRY_PAUSES, 4, 8, 15, 30)
+OLDEST_SERVER, OLDEST_API = "1.13", (2, 27)
+TIMEOUT = 20
+# The agent's own calls go on for about as long.
+AGENTS_PATIENCE = 8 * 3600
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 15
+# The redirects that keep a request's method and body.
+_REDIRECTS = (307, 308)
+_MAX_REDIRECTS = 5
 _MAX_REPLY_BYTES = 64 * 1024 * 1024
 _SET_UP = "run `clearml-agent init`, or give --config a clearml.conf with an `api` block"
 
@@ -39,25 +46,36 @@ class CallRefused(InputError):
 
 @attrs.frozen(kw_only=True)
 class Client:
-    """headers: gives those that authorise a call. verify: False, a CA bundle, or None for the usual ones.
+    """Calls one server.
 
-    is_patient: whether ``insist`` goes on for a minute, and also while the server cannot be reached.
+    headers: gives those that authorise a call.
+    verify: False, a CA bundle, or None for the usual ones.
+    api_version: the server's, where an agent has learnt it.
+    patience: for how many seconds ``insist`` goes on, even while the server cannot be reached.
     """
 
     url: str = attrs.field(repr=False)
     headers: Callable[[], Mapping[str, str]] = attrs.field(repr=False)
     verify: bool | str | None = None
-    is_patient: bool = False
+    api_version: tuple[int, ...] = OLDEST_API
+    patience: float = 0
 
     def call(self, endpoint: str, **body: Any) -> Mapping[str, Any]:
         """Raises InstallError if the server fails or cannot be reached, and InputError if it refuses."""
-        status, reply = self._post(endpoint, body)
+        return self._data(endpoint, *self._post(endpoint, json.dumps(body), "application/json"))
+
+    def call_batch(self, endpoint: str, items: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        lines = "\n".join(map(json.dumps, items))
+        return self._data(endpoint, *self._post(endpoint, lines, "application/json-lines"))
+
+    def _data(self, endpoint: str, status: int, reply: Any) -> Mapping[str, Any]:
         if status in (401, 403):
             raise InputError(f"{self} refused the credentials (HTTP {status})", _SET_UP)
         if status == 429 or status >= 500:
             raise ServerBusy(f"{self} failed with HTTP {status}")
         if status != 200 and (reason := value_at(reply, "meta.result_msg")):
-            refusal = CallRefused(f"{self} refused {endpoint}: {str(reason)[:200]}")
+            hints = [f"agent-torch needs ClearML Server {OLDEST_SERVER} or later"] if status == 404 else []
+            refusal = CallRefused(f"{self} refused {endpoint}: {str(reason)[:200]}", *hints)
             refusal.code = value_at(reply, "meta.result_subcode")
             raise refusal
         data = value_at(reply, "data")
@@ -73,30 +91,47 @@ class Client:
         return self.retrying(lambda: self.call(endpoint, **body))
 
     def retrying(self, action: Callable[[], _Result]) -> _Result:
-        passing = InstallError if self.is_patient else ServerBusy
-        for pause in _PATIENT_PAUSES if self.is_patient else _RETRY_PAUSES:
+        passing = InstallError if self.patience else ServerBusy
+        pause, time_left = _FIRST_PAUSE, self.patience or 3
+        while time_left > 0:
             try:
                 return action()
             except passing:
                 time.sleep(pause)
+            time_left -= pause
+            pause = min(2 * pause, _LONGEST_PAUSE)
         return action()
 
-    def _post(self, endpoint: str, body: Mapping[str, Any]) -> tuple[int, Any]:
-        options: dict[str, Any] = {"timeout": _TIMEOUT, "allow_redirects": False, "stream": True}
-        auth = _Headers(self.headers())
+    def _post(self, endpoint: str, body: str, content_type: str) -> tuple[int, Any]:
+        url = f"{self.url}/{endpoint}"
+        options: dict[str, Any] = {"timeout": TIMEOUT, "allow_redirects": False, "stream": True}
+        auth = _Headers({**self.headers(), "Content-Type": content_type})
         try:
             # pip's proxy and trusted hosts are for indexes, and must not see the token.
             with PlainSession() as session:
-                url = f"{self.url}/{endpoint}"
-                reply = session.post(url, json=body, auth=auth, verify=self.verify, **options)
-                with reply:
-                    content = reply.raw.read(_MAX_REPLY_BYTES, decode_content=True)
+                for _ in range(_MAX_REDIRECTS):
+                    with session.post(url, data=body, auth=auth, verify=self.verify, **options) as reply:
+                        content = reply.raw.read(_MAX_REPLY_BYTES, decode_content=True)
+                    if not reply.is_redirect:
+                        break
+                    url = self._redirected(session, url, reply)
         except REQUEST_ERRORS as error:
             raise InstallError(f"cannot reach {self}: {describe(error)}") from None
         try:
             return reply.status_code, json.loads(content)
         except (ValueError, RecursionError):
             return reply.status_code, None
+
+    def _redirected(self, session: requests.Session, url: str, reply: requests.Response) -> str:
+        """The address to ask next. The token goes to no other server."""
+        target = urljoin(url, reply.headers["Location"])
+        is_elsewhere = session.should_strip_auth(url, target)  # type: ignore[no-untyped-call]
+        if is_elsewhere or reply.status_code not in _REDIRECTS:
+            raise InputError(
+                f"{self} redirects to {hide_credentials(target.partition('?')[0])}",
+                "if the API server has moved there, put its new address in api.api_server",
+            )
+        return target
 
     def __str__(self) -> str:
         return f"the ClearML server at {hide_credentials(self.url)}"

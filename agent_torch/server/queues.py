@@ -10,9 +10,12 @@ import attrs
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import abridged
 from agent_torch.server.client import CallRefused, Client, exactly, rows_at, value_at
+from agent_torch.server.tasks import STATE_FIELDS, TaskState
 
 # Daemons report every 30 s, also while they run a task.
 LIVE_SECONDS = 120
+# A worker's tag, followed by the ID of a queue from which it takes nothing for now.
+RESTS_PREFIX = "agent-torch-rests:"
 # The server cuts any longer answer short, without a word.
 _PAGE_SIZE = 500
 _MAX_PAGES = 20
@@ -28,7 +31,7 @@ class Queue(NamedTuple):
 
 
 class LiveWorker(NamedTuple):
-    """``queues`` has their IDs."""
+    """``queues`` has the IDs of those that it takes tasks from."""
 
     id: str
     queues: Sequence[str]
@@ -42,13 +45,9 @@ class QueueEntry(NamedTuple):
     added: str
 
 
-class TaskState(NamedTuple):
-    """``queue`` is the ID of the last that it was put in. All are empty for a task that is gone."""
-
-    status: str
-    reason: str
-    message: str
-    queue: str
+class Listing(NamedTuple):
+    entries: list[QueueEntry]
+    metadata: Mapping[str, str]
 
 
 @attrs.frozen
@@ -72,30 +71,23 @@ class Queues:
 
     def live_workers(self) -> list[LiveWorker]:
         rows = rows_at(self.client.insist("workers.get_all", last_seen=LIVE_SECONDS), "workers")
-        return [
-            LiveWorker(
-                str(row.get("id")),
-                [str(queue.get("id")) for queue in rows_at(row, "queues")],
-                list(map(str, row.get("tags") or ())),
-            )
-            for row in rows
-        ]
+        return list(map(_live_worker, rows))
 
-    def head(self, queue: str) -> str | None:
-        task = self.client.call("queues.peek_task", queue=queue).get("task")
-        return str(task) if task else None
-
-    def entries(self, queue: str, limit: int | None = None) -> list[QueueEntry]:
+    def listing(self, queue: str, limit: int | None = None) -> Listing:
+        """The first entries of a queue, or all, and its metadata."""
         reply = self.client.insist(
             "queues.get_by_id", queue=queue, **({"max_task_entries": limit} if limit else {})
         )
-        rows = rows_at(reply, "queue.entries")[:limit]
-        return [
+        entries = [
             QueueEntry(str(value_at(row, "task.id") or row.get("task")), str(row.get("added")))
-            for row in rows
+            for row in rows_at(reply, "queue.entries")[:limit]
         ]
+        return Listing(entries, _metadata(reply.get("queue") or {}))
 
-    def pop(self, queue: str, task: str, *, with_owner: bool) -> Mapping[str, Any]:
+    def entries(self, queue: str, limit: int | None = None) -> list[QueueEntry]:
+        return self.listing(queue, limit).entries
+
+    def pop(self, queue: str, task: str, *, with_owner: bool = False) -> Mapping[str, Any]:
         """Take the head, if it still is this task. The answer is that of ``queues.get_next_task``."""
         return self.client.call("queues.get_next_task", queue=queue, task=task, get_task_info=with_owner)
 
@@ -106,10 +98,8 @@ class Queues:
         return False
 
     def state_of(self, task: str) -> TaskState:
-        fields = ["status", "status_reason", "status_message", "execution.queue"]
-        reply = self.client.insist("tasks.get_all", id=[task], only_fields=fields, search_hidden=True)
-        row = next(iter(rows_at(reply, "tasks")), None)
-        return TaskState(*(str(value_at(row, field) or "") for field in fields))
+        reply = self.client.insist("tasks.get_all", id=[task], only_fields=STATE_FIELDS, search_hidden=True)
+        return TaskState.of(next(iter(rows_at(reply, "tasks")), None))
 
     def put(self, queue: str, task: str) -> bool:
         """Enqueue a task, and again while the server is busy. False if it is there already."""
@@ -131,14 +121,6 @@ class Queues:
             return True
         return False
 
-    def put_to_rest(self, task: str, **status: str) -> None:
-        """Make a started task one that can be enqueued: a draft, as a pipeline gives up on an aborted one."""
-        try:
-            self.client.insist("tasks.dequeue", task=task, new_status="created", **status)
-        except CallRefused:
-            # Older servers dequeue only what is queued.
-            self.client.insist("tasks.stopped", task=task, **status)
-
     def move_to_front(self, queue: str, task: str) -> None:
         """Move a task, unless a worker has taken it already."""
         with _unless(_NOT_IN_THE_QUEUE):
@@ -151,6 +133,9 @@ class Queues:
     def set_metadata(self, queue: str, key: str, value: str) -> None:
         item = {"key": key, "type": "str", "value": value}
         self.client.insist("queues.add_or_update_metadata", queue=queue, metadata=[item])
+
+    def delete_metadata(self, queue: str, keys: Sequence[str]) -> None:
+        self.client.insist("queues.delete_metadata", queue=queue, keys=keys)
 
     def _found(self, **query: Any) -> list[Queue]:
         reply = self.client.insist(
@@ -169,6 +154,14 @@ def _unless(code: int) -> Iterator[None]:
     except CallRefused as refusal:
         if refusal.code != code:
             raise
+
+
+def _live_worker(row: Mapping[str, Any]) -> LiveWorker:
+    tags = list(map(str, row.get("tags") or ()))
+    queues = [str(queue.get("id")) for queue in rows_at(row, "queues")]
+    return LiveWorker(
+        str(row.get("id")), [queue for queue in queues if RESTS_PREFIX + queue not in tags], tags
+    )
 
 
 def _metadata(queue: Mapping[str, Any]) -> dict[str, str]:

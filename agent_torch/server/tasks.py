@@ -1,4 +1,4 @@
-"""Tasks as the server holds them, and the runtime properties in which we say what became of one."""
+"""Tasks as the server holds them."""
 
 from __future__ import annotations
 
@@ -18,11 +18,6 @@ from agent_torch.settings.layers import VARIABLE_PREFIX
 
 PAGE_SIZE = 200
 MAX_TASKS = 10_000
-# Runtime properties.
-REFUSAL = "agent_torch_refusal"
-REFUSED_BY = "agent_torch_refused_by"
-HAND_BACKS = "agent_torch_hand_backs"
-REFUSED_TAG = "agent-torch:refused"
 
 STATE_FIELDS = ("status", "status_reason", "status_message", "status_changed", "execution.queue")
 
@@ -116,11 +111,6 @@ class ServerTask:
     overwritten: Mapping[str, Any]
     lineage: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
 
-    @property
-    def refused_by(self) -> set[str]:
-        """The kinds of worker that are known not to run it, beyond what its lists tell."""
-        return set(str(self.runtime.get(REFUSED_BY) or "").split())
-
 
 @attrs.frozen
 class Tasks:
@@ -168,14 +158,6 @@ class Tasks:
             yield from tasks
             if len(tasks) < PAGE_SIZE:
                 return
-
-    def set_runtime(self, task_id: str, properties: Mapping[str, str | None]) -> ServerTask:
-        """Set properties, or remove those that are None. The server takes only all of them at once."""
-        task = self.named(task_id)
-        runtime = {key: value for key, value in {**task.runtime, **properties}.items() if value is not None}
-        if runtime != task.runtime:
-            self.client.insist("tasks.edit", task=task_id, force=True, runtime=runtime)
-        return task
 
     def _read(self, reply: Mapping[str, Any]) -> list[ServerTask]:
         return [

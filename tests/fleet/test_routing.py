@@ -1,14 +1,15 @@
 """Routers against the stand-in server, or the one that CLEARML_API_HOST names. No daemon runs."""
 
+import attrs
 import pytest
 
-from agent_torch.fleet import routing, transit
-from agent_torch.fleet.profiles import LEAVES_PREFIX
+from agent_torch.fleet import rivals, routing, scan, sweeps, transit
 from agent_torch.model.errors import InstallError
+from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
-from agent_torch.server import client, queues
+from agent_torch.server import queues
 from agent_torch.server.queues import Queues
-from tests.support.agent_queue import NEW_TORCH, OLD_TORCH, Clock, SharedQueue, kind_of
+from tests.support.agent_queue import FLASH, NEW_TORCH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, kind_of
 from tests.support.agent_server import ApiServer, RealServer
 
 BROKEN = kind_of("cpu", broken="the NVIDIA driver does not work")
@@ -17,7 +18,7 @@ BROKEN = kind_of("cpu", broken="the NVIDIA driver does not work")
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     clock = Clock()
-    for module in (routing, transit, client):
+    for module in TIMED_MODULES:
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -46,13 +47,19 @@ def requests_of(server, action):
     return [call.endpoint for call in server.calls]
 
 
+def needing(**needs):
+    rows = [{"section": "properties", "name": f"agent_torch_{key}", "value": needs[key]} for key in needs]
+    return {"properties": {row["name"]: row for row in rows}}
+
+
 class TestTaking:
     def test_a_task_is_left_untouched_for_a_worker_that_can_run_it(self, queue, rtx):
         task = queue.add()
         assert [queue.poll(rtx), queue.poll(rtx)] == [None, None]
         assert queue.holds(task)
         assert not task.runtime
-        assert queue.news == [f"leaving task {task.id} in its queue, as it cannot run here"]
+        (news,) = queue.news
+        assert news.startswith(f"leaving task {task.id} in its queue, where it waits for a worker with ")
         assert queue.poll(queue.router("t4")) == task.id
 
     def test_tasks_behind_it_are_taken_in_order(self, queue, rtx):
@@ -82,14 +89,14 @@ class TestTaking:
         queue.add()
         assert queue.poll(queue.router("rtx5090")) is None
 
-    def test_the_tasks_own_settings_count_where_the_worker_allows_them(self, queue, rtx):
-        task = queue.add(environ={"AGENT_TORCH_NEAREST": "true"})
-        assert queue.poll(rtx) is None
-        assert queue.poll(queue.router("open", kind_of("rtx5090", takes_task_settings=True))) == task.id
+    def test_the_tasks_own_settings_count_where_the_worker_allows_them(self, queue):
+        closed, task = queue.router("rtx5090"), queue.add(environ={"AGENT_TORCH_NEAREST": "true"})
+        allowing = queue.router("open", kind_of("rtx5090", takes_task_settings=True))
+        assert [queue.poll(closed), queue.poll(allowing)] == [None, task.id]
 
     def test_a_task_is_left_to_a_worker_that_has_its_python(self, queue):
-        old = queue.router("old", kind_of("t4", pythons=frozenset({"3.8", "3.11"})))
-        new = queue.router("new", kind_of("t4", pythons=frozenset({"3.11"})))
+        old = queue.router("old", kind_of("t4", pythons=Pythons(installed=("3.8", "3.11"))))
+        new = queue.router("new", kind_of("t4", pythons=Pythons(installed=("3.11",))))
         task = queue.add("torch==1.12.1", binary="python3.8")
         assert [queue.poll(new), queue.poll(old)] == [None, task.id]
 
@@ -97,7 +104,7 @@ class TestTaking:
         task = queue.add()
         assert queue.poll(rtx) is None
         queue.leave("t4")
-        clock.sleep(routing.WORKERS_SECONDS)
+        clock.sleep(rivals.WORKERS_SECONDS)
         assert queue.poll(rtx) == task.id
 
     def test_only_workers_that_have_reported_lately_are_asked_for(self, server, queue, rtx):
@@ -113,24 +120,26 @@ class TestTaking:
         queue.add()
         assert queue.poll(rtx) is None
 
-    def test_two_workers_do_not_leave_a_task_to_each_other_for_ever(self, queue, rtx, clock):
+    @pytest.mark.parametrize(("name", "requirements"), [("rtx5090", OLD_TORCH), ("t4", FLASH)])
+    def test_two_workers_do_not_leave_a_task_to_each_other_for_ever(self, queue, clock, name, requirements):
         """Their mirrors may differ, so that each is wrong about the other."""
-        task = queue.add()
-        assert (queue.poll(rtx), rtx.left_waiting) == (None, [])
+        queue.join("h100", kind_of("h100"))
+        router, task = queue.router(name), queue.add(requirements)
+        assert (queue.poll(router), router.leaving_tags) == (None, [])
         clock.sleep(routing.GRACE_SECONDS + 1)
-        assert rtx.left_waiting == [task.id]
-        queue.join("t4", kind_of("t4"), [LEAVES_PREFIX + task.id])
-        assert (queue.poll(rtx), rtx.left_waiting) == (task.id, [])
+        (tag,) = router.leaving_tags
+        assert task.id not in tag, "the server would keep a key for each task"
+        queue.join("h100", kind_of("h100"), [tag])
+        assert (queue.poll(router), router.leaving_tags) == (task.id, [])
+
+    def test_an_earlier_releases_word_that_it_leaves_a_task_counts(self, queue, rtx):
+        task = queue.add()
+        queue.join("t4", kind_of("t4"), [f"agent-torch-leaves:{task.id}"])
+        assert queue.poll(rtx) == task.id
 
     def test_a_list_that_cannot_be_read_is_taken_by_the_first_worker(self, queue, rtx):
         task = queue.add("torch==2.6.0\ntorch===>")
         assert queue.poll(rtx) == task.id
-
-    def test_a_bug_in_judging_is_reported_and_stops_no_poll(self, queue, rtx, monkeypatch):
-        monkeypatch.setattr(routing, "answer_for", lambda *_: 1 / 0)
-        task = queue.add()
-        assert queue.poll(rtx) == task.id
-        assert "ZeroDivisionError" in queue.news[0]
 
     def test_a_broken_driver_leaves_torch_tasks_even_where_it_is_alone(self, queue):
         first, second = queue.add(NEW_TORCH), queue.add("six")
@@ -164,48 +173,127 @@ class TestTaking:
         assert all(isinstance(head[key], str) for key in ("user", "company"))
 
 
+class TestRanking:
+    @pytest.mark.parametrize(
+        ("lesser", "better", "requirements"),
+        [
+            ("t4", "h100", FLASH),
+            ("rtx5090", "t4", "torch==2.6.0+cpu"),
+            ("tpu-v6e", "t4", "torch==2.4.0"),
+            ("cpu", "t4", "torch==2.6.0+cu124"),
+        ],
+    )
+    def test_a_task_waits_for_a_better_worker_only_while_that_lives(
+        self, queue, clock, lesser, better, requirements
+    ):
+        router, best = queue.router(lesser), queue.router(better)
+        first, second = queue.add(requirements), queue.add(requirements)
+        assert [queue.poll(router), queue.poll(best)] == [None, first.id]
+        queue.remember(best.kind)
+        queue.leave(better)
+        clock.sleep(rivals.WORKERS_SECONDS)
+        assert queue.poll(router) == second.id
+
+    def test_a_degraded_task_does_not_wait_for_a_worker_that_has_not_said_what_it_is(self, queue):
+        queue.join("stock")
+        task = queue.add(FLASH)
+        assert queue.poll(queue.router("t4")) == task.id
+
+    def test_after_degrade_after_a_lesser_worker_takes_what_it_can_run(self, queue, clock):
+        queue.join("h100", kind_of("h100"))
+        router = queue.router("t4", degrade_after=5)
+        refused, degraded = queue.add(NEW_TORCH, hyperparams=needing(capability="9.0")), queue.add(FLASH)
+        clock.sleep(4 * 60)
+        assert queue.poll(router) is None
+        clock.sleep(61)
+        assert [queue.poll(router), queue.poll(router)] == [degraded.id, None]
+        assert queue.holds(refused)
+        assert "agent_torch_may_wait" not in degraded.runtime
+
+    def test_each_waiting_task_says_for_which_worker_and_why_in_one_request(self, server, queue):
+        queue.join("h100", kind_of("h100"))
+        t4, tasks = queue.router("t4"), [queue.add(FLASH) for _ in range(3)]
+        assert requests_of(server, lambda: queue.poll(t4)).count("tasks.update_batch") == 1
+        for task in tasks:
+            assert task.status_message.startswith(f"waits for a worker with {kind_of('h100').worker}; ")
+            assert f"on {queue.named('t4')}: flash-attn==2.8.3" in task.status_message
+        assert queue.holds(*tasks)
+        for router in (t4, queue.router("twin", kind_of("t4"))):
+            assert "tasks.update_batch" not in requests_of(server, lambda router=router: queue.poll(router))
+
+    def test_tasks_that_were_passed_over_are_looked_at_again_when_the_fleet_changes(self, queue, rtx, clock):
+        queue.join("h100", kind_of("h100"))
+        t4, head, behind = queue.router("t4"), queue.add(FLASH), queue.add(FLASH)
+        assert queue.poll(t4) is None
+        for name in ("h100", "rtx5090"):
+            queue.leave(name)
+        queue.join("stock")
+        clock.sleep(rivals.WORKERS_SECONDS)
+        assert [queue.poll(t4), queue.poll(t4)] == [head.id, behind.id]
+
+
+class TestElasticFleets:
+    def test_a_task_waits_for_a_kind_that_its_queue_remembers(self, queue):
+        queue.remember(kind_of("t4"))
+        rtx, task = queue.router("rtx5090"), queue.add()
+        assert queue.poll(rtx) is None
+        assert "which this queue has had but has not now" in task.status_message
+        assert queue.poll(queue.router("t4")) == task.id
+
+    def test_it_does_not_wait_for_one_that_is_not_known_to_run_it(self, queue):
+        queue.remember(kind_of("t4"))
+        rtx, task = queue.router("rtx5090"), queue.add_hidden()
+        assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, False)
+
+    def test_with_dynamic_gpus_a_worker_counts_with_the_queues_share(self, queue):
+        large = attrs.evolve(kind_of("h100").worker, devices=("9.0",) * 8)
+        queue.join("whole", attrs.evolve(kind_of("h100"), worker=large))
+        shared = attrs.evolve(kind_of("h100"), worker=large, gpus_by_queue=frozenset({(queue.id, 2)}))
+        router = queue.router("shared", shared)
+        tasks = [queue.add(NEW_TORCH, hyperparams=needing(gpus=count)) for count in "42"]
+        assert [queue.poll(router), queue.poll(router)] == [tasks[1].id, None]
+
+
 class TestRequests:
-    def test_an_empty_queue_takes_one_request_and_a_runnable_head_three(self, server, queue, rtx):
-        assert requests_of(server, lambda: queue.poll(rtx)) == ["queues.peek_task"]
+    def test_an_empty_queue_takes_one_request_and_a_runnable_head_five(self, server, queue, rtx):
+        assert requests_of(server, lambda: queue.poll(rtx)) == ["queues.get_by_id"]
         queue.add(NEW_TORCH)
-        assert len(requests_of(server, lambda: queue.poll(rtx))) == 3
+        assert len(requests_of(server, lambda: queue.poll(rtx))) == 5
 
     def test_a_long_queue_is_searched_to_its_end_with_at_most_six_a_poll(
         self, server, queue, rtx, monkeypatch, clock
     ):
         """Even where the search outlasts the verdicts, and every list is another."""
-        monkeypatch.setattr(routing, "PAGE_SIZE", 4)
-        for number in range(20):
+        monkeypatch.setattr(scan, "PAGE_SIZE", 4)
+        monkeypatch.setattr(scan, "FIRST_PAGE_SIZE", 4)
+        for number in range(10):
             queue.join(f"worker{number}", kind_of("t4"))
             queue.add(f"{OLD_TORCH}\nsix==1.{number}")
         last, taken = queue.add(NEW_TORCH), []
-        for _ in range(6):
-            clock.sleep(routing.VERDICT_SECONDS + 1)
+        for _ in range(4):
+            clock.sleep(scan.SCAN_SECONDS + 1)
             assert len(requests_of(server, lambda: taken.append(queue.poll(rtx)))) <= 6
-        assert taken == [None] * 5 + [last.id]
+        assert taken == [None] * 3 + [last.id]
 
-    def test_tasks_that_were_passed_over_are_not_read_again(self, server, queue, rtx):
+    def test_of_the_tasks_that_were_passed_over_only_the_head_is_read_again(self, server, queue, rtx):
+        head, *_ = [queue.add() for _ in range(3)]
+        queue.poll(rtx)
+        assert requests_of(server, lambda: queue.poll(rtx)) == ["queues.get_by_id", "tasks.get_all"]
+        assert server.calls[-1].request["id"] == [head.id]
+
+    def test_a_long_queue_with_nothing_to_take_is_listed_less_often(self, queue, rtx, monkeypatch, clock):
+        monkeypatch.setattr(scan, "_ENTRIES_A_SECOND", 1)
         for _ in range(3):
             queue.add()
-        queue.poll(rtx)
-        again = requests_of(server, lambda: queue.poll(rtx))
-        assert again == ["queues.peek_task", "tasks.get_all", "queues.get_by_id"]
-
-    def test_a_long_queue_with_nothing_to_take_is_listed_less_often(
-        self, server, queue, rtx, monkeypatch, clock
-    ):
-        monkeypatch.setattr(routing, "_ENTRIES_A_SECOND", 1)
-        for _ in range(3):
-            queue.add()
-        queue.poll(rtx)
+        assert [queue.poll(rtx), queue.poll(rtx)] == [None, None]
         task = queue.add(NEW_TORCH)
-        assert "queues.get_by_id" not in requests_of(server, lambda: queue.poll(rtx))
+        assert queue.poll(rtx) is None
         clock.sleep(3)
         assert queue.poll(rtx) == task.id
 
 
 class TestHandingBack:
-    def test_a_sweep_keeps_its_order_and_no_trial_is_taken_twice_by_one_kind(self, queue, rtx):
+    def test_tasks_keep_their_order_and_none_is_taken_twice_by_one_kind(self, queue, rtx):
         trials, last = [queue.add_hidden() for _ in range(3)], queue.add()
         for trial in trials:
             assert queue.poll(rtx) == trial.id
@@ -214,6 +302,47 @@ class TestHandingBack:
         assert queue.poll(rtx) is None
         assert queue.poll(queue.router("twin", kind_of("rtx5090"))) is None
         assert queue.poll(queue.router("t4")) == trials[0].id
+
+    @pytest.mark.parametrize(
+        ("commit", "seconds"), [("a" * 40, sweeps.COMMIT_SECONDS), ("", sweeps.BRANCH_SECONDS)]
+    )
+    def test_one_trial_answers_for_its_sweep(self, queue, rtx, clock, commit, seconds):
+        trials = [queue.add_hidden("sweep", version_num=commit) for _ in range(3)]
+        assert (queue.poll(rtx), queue.refuse(rtx, trials[0])) == (trials[0].id, True)
+        assert [queue.poll(rtx), queue.poll(queue.router("twin", kind_of("rtx5090")))] == [None, None]
+        other = queue.add_hidden("sweep", version_num="b" * 40)
+        assert queue.poll(rtx) == other.id
+        assert queue.poll(queue.router("t4")) == trials[0].id
+        clock.sleep(seconds)
+        assert queue.poll(rtx) == trials[1].id
+
+    def test_a_task_that_its_owner_has_enqueued_again_loses_its_marks(self, server, queue, rtx):
+        task = queue.add_hidden()
+        assert (queue.poll(rtx), queue.refuse(rtx, task), queue.poll(rtx)) == (task.id, True, None)
+        server.call("tasks.dequeue", task=task.id)
+        server.call("tasks.edit", task=task.id, script={"diff": "a better pin"})
+        server.call("tasks.enqueue", task=task.id, queue=queue.id)
+        assert queue.poll(rtx) == task.id
+        assert not {"agent_torch_refused_by", "agent_torch_hand_backs"} & set(task.runtime)
+
+    @pytest.mark.parametrize("container", [{}, {"image": "own:1", "arguments": "--ipc=host"}])
+    def test_it_is_restored_as_it_was_taken(self, server, queue, rtx, container):
+        task = queue.add("six", container=container)
+        queue.poll(rtx)
+        agents = {"image": "rocm/dev", "arguments": "--device=/dev/kfd", "setup_shell_script": ""}
+        script = {"version_num": "a" * 40, "requirements": {"pip": ["six==1.0"], "org_pip": "six"}}
+        server.call("tasks.edit", task=task.id, force=True, container=agents, script=script)
+        assert queue.refuse(rtx, task)
+        assert (task.field("container") or {}) == container
+        assert (task.field("script")["version_num"], task.requirements) == ("", {"pip": "six"})
+        assert task.field("script")["entry_point"] == "main.py"
+
+    def test_a_hand_back_does_not_restart_the_time_of_degrade_after(self, queue, clock):
+        queue.join("h100", kind_of("h100"))
+        rtx, task = queue.router("rtx5090"), queue.add(FLASH)
+        (entry,) = Queues(queue.server.client()).entries(queue.id)
+        assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, True)
+        assert task.runtime["agent_torch_waiting_since"] == entry.added
 
     def test_it_is_never_aborted_on_the_way_which_would_end_its_pipeline(self, server, queue, rtx):
         task = queue.add_hidden()
@@ -271,38 +400,35 @@ class TestHandingBack:
 
 
 class TestFailingServer:
+    """tests/plugin/test_protocol.py has several daemons, and faults that meet."""
+
     @pytest.mark.parametrize("ahead", [0, 1])
-    def test_a_task_whose_taking_was_not_answered_is_put_back_in_its_place(
-        self, server, queue, rtx, clock, ahead
-    ):
+    def test_a_task_whose_taking_was_not_answered_is_claimed(self, server, queue, rtx, clock, ahead):
         waiting = [queue.add() for _ in range(ahead)]
-        task, following = queue.add(NEW_TORCH), queue.add(NEW_TORCH)
-        endpoint = "queues.remove_task" if ahead else "queues.get_next_task"
-        with server.failing(endpoint, late=True), pytest.raises(InstallError):
-            queue.poll(rtx)
-        assert queue.poll(rtx) is None
+        task, following, begun = queue.add(NEW_TORCH), queue.add(NEW_TORCH), clock.now
+        with server.failing("queues.remove_task" if ahead else "queues.get_next_task", late=True):
+            assert queue.poll(rtx) == task.id
+        assert clock.now - begun > transit.STRANDED_SECONDS + transit.CLAIM_SECONDS
         assert queue.holds(*waiting, following)
-        clock.sleep(transit.STRANDED_SECONDS)
-        assert rtx.transit.settle()
-        assert queue.holds(*waiting, task, following)
 
-    def test_a_call_that_was_not_carried_out_costs_one_poll(self, server, queue, rtx):
-        task = queue.add(NEW_TORCH)
-        with server.failing("queues.get_next_task"), pytest.raises(InstallError):
-            queue.poll(rtx)
-        assert queue.poll(rtx) == task.id
+    def test_a_call_that_was_not_carried_out_costs_one_poll(self, server, queue, rtx, clock):
+        task, begun = queue.add(NEW_TORCH), clock.now
+        with server.failing("queues.get_next_task"):
+            assert queue.poll(rtx) is None
+        assert (queue.poll(rtx), clock.now) == (task.id, begun)
 
-    def test_a_task_that_another_worker_is_just_taking_is_not_put_back(self, server, queue, rtx, clock):
+    def test_a_task_that_the_kubernetes_glue_has_passed_on_is_not_claimed(
+        self, server, queue, rtx, monkeypatch
+    ):
         task = queue.add(NEW_TORCH)
-        with server.failing("queues.get_next_task"), pytest.raises(InstallError):
-            queue.poll(rtx)
-        clock.sleep(10 * transit.STRANDED_SECONDS)
-        server.call("queues.get_next_task", queue=queue.id)
-        assert queue.poll(rtx) is None
-        server.call("tasks.started", task=task.id, force=True)
-        clock.sleep(transit.STRANDED_SECONDS)
-        assert rtx.transit.settle()
-        assert queue.holds()
+
+        def too_late(*_):
+            server.call("queues.get_next_task", queue=queue.id)
+            server.call("tasks.enqueue", task=task.id, queue=SharedQueue(server).id)
+            raise InstallError("cannot reach the server")
+
+        monkeypatch.setattr(Queues, "pop", too_late)
+        assert (queue.poll(rtx), task.status) == (None, "queued")
 
     @pytest.mark.parametrize("late", [False, True])
     @pytest.mark.parametrize(
@@ -318,30 +444,24 @@ class TestFailingServer:
         assert queue.poll(rtx) is None
         assert queue.holds(task, following)
 
-    @pytest.mark.parametrize("steps", [[], ["tasks.started"], ["tasks.started", "tasks.failed"]])
-    def test_a_task_that_was_taken_after_an_unanswered_hand_back_is_not_enqueued_again(
-        self, server, queue, rtx, steps
-    ):
-        task = queue.add_hidden()
-        queue.poll(rtx)
-        with server.failing("tasks.enqueue", late=True) as fault:
-            assert queue.refuse(rtx, task)
-            server.call("queues.get_next_task", queue=queue.id)
-            for step in steps:
-                server.call(step, task=task.id)
-            assert queue.poll(rtx) is None
-        assert len(fault.hits) == 1
-        assert queue.holds()
-
-    def test_a_queue_that_is_deleted_meanwhile_holds_up_no_other(self, server, queue):
+    def test_only_a_draft_that_a_daemon_has_abandoned_is_rescued(self, server, queue, rtx, clock):
         other = SharedQueue(server)
-        rtx, task = queue.router("rtx5090", on_refusal=f"queue:{other.name}"), queue.add_hidden()
-        queue.poll(rtx)
-        with server.failing("tasks.enqueue"):
-            queue.refuse(rtx, task)
-        server.call("queues.delete", queue=other.id)
-        assert rtx.transit.settle()
-        assert f"cannot put task {task.id} back" in queue.news[-1]
+        owners, elsewhere, abandoned, waiting = queue.add(), other.add(), queue.add(), queue.add()
+        server.call("tasks.dequeue", task=owners.id)
+        for task in (abandoned, elsewhere):
+            server.call("tasks.dequeue", task=task.id, status_reason=transit.HANDED_BACK)
+        rtx.transit.rescue(queue.id)
+        assert queue.holds(waiting)
+        clock.sleep(transit.ABANDONED_SECONDS + 2)
+        rtx.transit.rescue(queue.id)
+        assert queue.holds(abandoned, waiting)
+
+    def test_a_second_entry_of_a_task_that_has_started_is_dropped(self, server, queue, rtx):
+        task, t4 = queue.add_hidden(), queue.router("t4")
+        assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, True)
+        server.call("tasks.started", task=task.id)
+        assert [queue.poll(t4), queue.poll(t4)] == [None, None]
+        assert queue.holds()
 
     @pytest.mark.parametrize("late", [False, True])
     def test_enqueueing_is_repeated_only_if_it_was_not_carried_out(self, server, queue, late):

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from agent_torch.model.errors import InstallError
+from agent_torch.model.errors import InputError, InstallError
 from agent_torch.server.client import Client
 from tests.support.loopback import LoopbackServer, QuietHandler
 
@@ -18,6 +18,7 @@ class Server(LoopbackServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.tokens = []
+        self.redirect = None
 
 
 class Handler(QuietHandler):
@@ -25,7 +26,11 @@ class Handler(QuietHandler):
         self.rfile.read(int(self.headers["Content-Length"]))
         self.server.tokens.append(self.headers["Authorization"])
         body = b'{"data": {}}'
-        self.send_response(200)
+        if self.server.redirect and self.path == "/debug.ping":
+            self.send_response(self.server.redirect[0])
+            self.send_header("Location", self.server.redirect[1])
+        else:
+            self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -59,6 +64,22 @@ def secure_url(certificate):
 
 def ping(url, verify=None):
     return Client(url=url, headers=lambda: {"Authorization": "token"}, verify=verify).call("debug.ping")
+
+
+@pytest.mark.parametrize("status", [307, 308])
+def test_a_redirect_on_the_same_server_is_followed(status):
+    with Server() as server:
+        server.redirect = (status, "/api/debug.ping")
+        assert ping(server.url) == {}
+    assert server.tokens == ["token", "token"]
+
+
+def test_a_redirect_to_another_server_is_named_and_gets_no_token():
+    with Server() as server, Server() as other:
+        server.redirect = (308, f"{other.url}/debug.ping?signature=secret")
+        with pytest.raises(InputError, match=f"redirects to {other.url}/debug.ping\n"):
+            ping(server.url)
+    assert other.tokens == []
 
 
 def test_pips_proxy_gets_no_call(tmp_path, monkeypatch):

@@ -234,7 +234,7 @@ def test_a_refusal_that_only_the_build_finds_is_handed_back_to_its_place(site, v
         first = site.task("first")
         hidden = site.task("hidden", "", repository={"requirements.txt": OLD_TORCH})
         last = site.task("last")
-        site.until(lambda: "waits for a worker that can" in hidden.log)
+        site.until(lambda: "has put the task back" in hidden.log)
         assert site.waiting() == [first.id, hidden.id, last.id]
         for task in (first, last):
             site.server.call("tasks.dequeue", task=task.id)

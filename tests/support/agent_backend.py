@@ -51,6 +51,12 @@ class Backend:
         self._tasks, self._queues, self._projects, self._workers = {}, {}, {}, {}
         # For each queue, when each of its tasks was added, head first.
         self._entries = {}
+        self._worker_properties = None
+        self.api_version = API_VERSION
+
+    def keep_worker_properties(self):
+        """As the enterprise server does. Dynamic GPUs need it."""
+        self._worker_properties = collections.defaultdict(dict)
 
     def answer(self, endpoint, request, version=API_VERSION):
         method = getattr(self, endpoint.replace(".", "_"), None) if re.match(r"[a-z]+\.", endpoint) else None
@@ -66,13 +72,13 @@ class Backend:
 
     def auth_login(self, request):
         """The agent reads the claims and does not check the signature."""
-        claims = {"exp": int(time.time()) + 7 * 24 * 3600, "api_version": "{}.{}".format(*API_VERSION)}
+        claims = {"exp": int(time.time()) + 7 * 24 * 3600, "api_version": "{}.{}".format(*self.api_version)}
         parts = [json.dumps({"alg": "HS256", "typ": "JWT"}), json.dumps(claims), "unsigned"]
         encoded = [base64.urlsafe_b64encode(part.encode()).decode().rstrip("=") for part in parts]
         return {"token": ".".join(encoded)}
 
     def events_add_batch(self, request):
-        return {"added": len(request["events"]), "errors": 0}
+        return {"added": len(request["lines"]), "errors": 0}
 
     def projects_create(self, request):
         project = {"id": uuid.uuid4().hex, "name": request["name"]}
@@ -116,6 +122,12 @@ class Backend:
         worker.update(last_activity_time=_now(), last_report_time=_now())
         if worker["task"]:
             self._task(request).update(last_worker=worker["id"], last_update=_now())
+
+    def workers_get_runtime_properties(self, request):
+        return {"runtime_properties": list(self._properties_of(request).values())}
+
+    def workers_set_runtime_properties(self, request):
+        self._properties_of(request).update({item["key"]: item for item in request["runtime_properties"]})
 
     def workers_get_all(self, request):
         last_seen = request.get("last_seen", 3600) or 3600
@@ -260,6 +272,19 @@ class Backend:
         task.update(fields, last_update=_now())
         return {"updated": 1, "fields": fields}
 
+    def tasks_edit_runtime(self, request):
+        task = self._task(request)
+        if task["status"] not in ("created", "queued", "in_progress"):
+            raise ApiError(110, f"Invalid task status: status={task['status']}")
+        runtime = {**task["runtime"], **request.get("add_or_update", {})}
+        task["runtime"] = {key: runtime[key] for key in runtime if key not in request.get("remove", ())}
+        return {"updated": 1}
+
+    def tasks_update_batch(self, request):
+        for task, change in [(self._task(change), change) for change in request["lines"]]:
+            task["status_message"] = change["status_message"]
+        return {"updated": len(request["lines"])}
+
     def tasks_set_requirements(self, request):
         self._task(request)["script"]["requirements"] = request["requirements"]
         return {"updated": 1}
@@ -335,6 +360,11 @@ class Backend:
         for key in [key for key in fields if fields[key] is None]:
             del task[key]
         return {"updated": 1, "fields": fields}
+
+    def _properties_of(self, request):
+        if self._worker_properties is None:
+            raise ApiError(0, "Unable to find endpoint for name workers.get_runtime_properties", status=404)
+        return self._worker_properties[request["worker"]]
 
     def _task(self, request):
         if request["task"] not in self._tasks:
@@ -416,6 +446,11 @@ def _search(documents, request, known_fields=None):
             found = [each for each in found if wanted.intersection(_listed(each.get(key)))]
     excluded = {tag[1:] for tag in _listed(request.get("system_tags")) if tag.startswith("-")}
     found = [each for each in found if not excluded.intersection(each.get("system_tags") or ())]
+    for bound in _listed(request.get("status_changed")):
+        compare = operator.ge if bound.startswith(">=") else operator.le
+        found = [each for each in found if compare(each.get("status_changed", ""), bound[2:])]
+    for field in request.get("_all_", {}).get("fields", ()):
+        found = [each for each in found if re.search(request["_all_"]["pattern"], each.get(field, ""))]
     if request.get("name"):
         found = [each for each in found if re.search(request["name"], each["name"])]
     for order in reversed(_listed(request.get("order_by"))):
@@ -449,5 +484,5 @@ def _copy(value):
 
 
 def _now(ago=0):
-    moment = datetime.datetime.now(datetime.timezone.utc) - datetime.timedelta(seconds=ago)
+    moment = datetime.datetime.fromtimestamp(time.time() - ago, datetime.timezone.utc)
     return moment.isoformat(timespec="microseconds")

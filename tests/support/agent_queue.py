@@ -1,18 +1,33 @@
 """A queue with workers that are only their reports, and a clock that the test moves."""
 
+import datetime
+import time
 import uuid
 
 import attrs
 
+from agent_torch.fleet import judge, rivals, routing, scan, sweeps, transit
 from agent_torch.fleet.members import Kind
-from agent_torch.fleet.profiles import TAG_PREFIX, own_settings, profile_of
+from agent_torch.fleet.profiles import (
+    METADATA_PREFIX,
+    TAG_PREFIX,
+    id_of,
+    own_settings,
+    profile_of,
+    remembered,
+)
 from agent_torch.fleet.routing import Router
 from agent_torch.model.settings import Settings
+from agent_torch.server import client
+from agent_torch.server.queues import Queues
 from agent_torch.server.tasks import Tasks
 from agent_torch.worker.description import load_worker
 
 # A T4 runs both. An RTX 5090 has no build of the first.
 OLD_TORCH, NEW_TORCH = "torch==2.6.0", "torch==2.8.0"
+# A T4 drops the second line, and an H100 does not.
+FLASH = "torch==2.8.0\nflash-attn==2.8.3"
+TIMED_MODULES = (client, judge, rivals, routing, scan, sweeps, transit)
 
 
 class Clock:
@@ -24,6 +39,9 @@ class Clock:
     def monotonic(self):
         return self.now
 
+    def time(self):
+        return time.time() + self.now - 1000
+
     def sleep(self, seconds):
         self.now += seconds
 
@@ -31,6 +49,7 @@ class Clock:
 def kind_of(name, settings=None, **fields):
     settings = settings or Settings()
     switches = {"takes_task_settings": False, "uses_images": False, "leaves_tasks": settings.leaves_tasks}
+    switches["ranks_tasks"] = True
     return Kind(worker=load_worker(name), own_settings=own_settings(settings), **{**switches, **fields})
 
 
@@ -55,6 +74,11 @@ class SharedQueue:
             "workers.status_report", worker=self.named(name), queues=[self.id], tags=tags, timestamp=1
         )
 
+    def remember(self, kind):
+        """As the daemon of such a worker does, which need not live any more."""
+        value = remembered(kind, datetime.date.today())
+        Queues(self.server.client()).set_metadata(self.id, METADATA_PREFIX + id_of(kind), value)
+
     def leave(self, name):
         self.server.call("workers.unregister", worker=self.named(name))
 
@@ -68,24 +92,22 @@ class SharedQueue:
     def add(self, requirements=OLD_TORCH, **options):
         return self.server.enqueue(self.name, requirements, **options)
 
-    def add_hidden(self):
-        """A task whose requirements are in its repository."""
+    def add_hidden(self, repository=None, **script):
+        """A task whose requirements are in its repository, which by default no other task has."""
         task = self.server.add_task()
-        self.server.call("tasks.edit", task=task.id, script={"repository": "file:///repository"})
+        script["repository"] = f"file:///{repository or task.id}"
+        self.server.call("tasks.edit", task=task.id, script=script)
         self.server.call("tasks.enqueue", task=task.id, queue=self.id)
         return task
 
     def poll(self, router):
-        """Take a task and start it, as a daemon does. Its ID, or None."""
-        answer = router.next_task(self.id) if router.transit.settle() else {}
-        task = answer.get("entry", {}).get("task")
-        if task:
-            self.server.call("tasks.started", task=task, force=True)
-        return task
+        """The ID of the task that it takes, or None."""
+        return router.next_task(self.id).get("entry", {}).get("task")
 
-    def refuse(self, router, task, **options):
+    def refuse(self, router, task, *, is_local=False):
         """Whether the router hands back a task that it has taken."""
-        return router.hand_back(Tasks(self.server.client()).named(task.id), self.id, **options)
+        record = Tasks(self.server.client()).named(task.id)
+        return bool(router.hand_back(record, "no build", is_local=is_local, is_deferred=False))
 
     def holds(self, *tasks):
         """Whether exactly these wait in it, in this order."""

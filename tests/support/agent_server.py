@@ -193,7 +193,7 @@ class ApiServer(LoopbackServer):
 
     def observe(self, endpoint, request, data):
         if endpoint == "events.add_batch":
-            for event in request["events"]:
+            for event in request["lines"]:
                 if event.get("type") == "log":
                     self.consoles[event["task"]].append(event["msg"])
         elif endpoint == "queues.get_next_task" and data.get("entry"):
@@ -210,8 +210,8 @@ class _Handler(QuietHandler):
             self._reply(403, b"{}")
             return
         endpoint = self.path.partition("?")[0].rpartition("/")[2]
-        if endpoint == "events.add_batch":
-            request = {"events": [json.loads(line) for line in body.splitlines() if line]}
+        if endpoint.endswith("_batch"):
+            request = {"lines": [json.loads(line) for line in body.splitlines() if line]}
         else:
             request = json.loads(body or "{}") or {}
         user_agent = self.headers.get("User-Agent", "")

@@ -1,0 +1,95 @@
+"""What builds have found out about a task that its record does not tell. It travels in runtime properties."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, Mapping
+
+import attrs
+
+from agent_torch.fleet.verdicts import REFUSED, Judgement, Verdict
+
+# The status reason of a task that we have put back. Its marks hold only while it has that reason: to
+# correct a task, its owner must dequeue it.
+HANDED_BACK = "handed back by agent-torch"
+
+# Earlier releases read the first two.
+_REFUSED_BY = "agent_torch_refused_by"
+_HAND_BACKS = "agent_torch_hand_backs"
+_RANKS = "agent_torch_ranks"
+_WAITING_SINCE = "agent_torch_waiting_since"
+_WORKER_PREFIX = "worker-"
+_FLAWS = ("is_degraded", "lacks_gpu")
+
+
+@attrs.frozen(kw_only=True)
+class Marks:
+    """Marks by the IDs of kinds of worker.
+
+    refused_by: those that cannot run the task, and the single workers that have failed at it.
+    flaws: for those that can, the fields of their ``Rank`` that speak against them.
+    waiting_since: when its owner enqueued it.
+    """
+
+    refused_by: frozenset[str] = frozenset()
+    flaws: Mapping[str, frozenset[str]] = attrs.field(factory=dict)
+    hand_backs: int = 0
+    waiting_since: str = ""
+
+    @classmethod
+    def read(cls, runtime: Mapping[str, Any]) -> Marks:
+        refused_by, ranks, count, since = (
+            str(runtime.get(key) or "") for key in (_REFUSED_BY, _RANKS, _HAND_BACKS, _WAITING_SINCE)
+        )
+        words = [rank.split(":") for rank in ranks.split()]
+        return cls(
+            refused_by=frozenset(refused_by.split()),
+            flaws={kind: frozenset(flaws).intersection(_FLAWS) for kind, *flaws in words},
+            hand_backs=int(count) if count.isdecimal() else 0,
+            waiting_since=since,
+        )
+
+    @property
+    def properties(self) -> dict[str, str | None]:
+        ranks = [":".join([kind, *sorted(flaws)]) for kind, flaws in sorted(self.flaws.items())]
+        return {
+            _REFUSED_BY: " ".join(sorted(self.refused_by)) or None,
+            _RANKS: " ".join(ranks) or None,
+            _HAND_BACKS: str(self.hand_backs) if self.hand_backs else None,
+            _WAITING_SINCE: self.waiting_since or None,
+        }
+
+    @property
+    def marked(self) -> frozenset[str]:
+        return self.refused_by.union(self.flaws)
+
+    def with_mark(self, kind_id: str, found: Judgement) -> Marks:
+        """Add what has been found of a kind. Nothing that speaks against it is lost."""
+        if found.rank.is_refused:
+            return attrs.evolve(self, refused_by=self.refused_by | {kind_id})
+        flaws = flaws_of(found) | self.flaws.get(kind_id, frozenset())
+        return attrs.evolve(self, flaws={**self.flaws, kind_id: flaws})
+
+    def of_kinds(self) -> Marks:
+        """Only what holds for any task like this one."""
+        kinds = frozenset(mark for mark in self.refused_by if not mark.startswith(_WORKER_PREFIX))
+        return Marks(refused_by=kinds, flaws=self.flaws)
+
+    def corrected(self, kind_id: str, guess: Judgement) -> Judgement:
+        """A kind's judgement, with what is known of it in the place of what was guessed."""
+        if guess.rank.is_refused or kind_id not in self.marked:
+            return guess
+        if kind_id in self.refused_by:
+            return REFUSED
+        rank = guess.rank._replace(**{flaw: flaw in self.flaws[kind_id] for flaw in _FLAWS})
+        verdict = Verdict.DEGRADED if rank.is_degraded else Verdict.RUNS
+        return Judgement(verdict, ("a build has shown so",), rank)
+
+
+def flaws_of(judgement: Judgement) -> frozenset[str]:
+    return frozenset(flaw for flaw in _FLAWS if getattr(judgement.rank, flaw))
+
+
+def mark_of(worker_id: str) -> str:
+    """Stands for one worker among the IDs of kinds. A worker's own ID may have spaces."""
+    return _WORKER_PREFIX + hashlib.sha256(worker_id.encode(errors="replace")).hexdigest()[:10]

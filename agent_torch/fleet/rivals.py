@@ -1,0 +1,142 @@
+"""The other workers of a queue, and which of them a task should wait for."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable, Iterable, Iterator, Mapping
+
+import attrs
+
+from agent_torch.fleet.marks import Marks, mark_of
+from agent_torch.fleet.members import Kind
+from agent_torch.fleet.profiles import id_of, kind_tagged, kinds_remembered
+from agent_torch.fleet.verdicts import UNKNOWN, Judgement
+from agent_torch.server.queues import LiveWorker, Queues
+
+# A worker's tags, followed by the start of the ID of a task that it has left at the head of a queue.
+_REFUSES_PREFIX = "agent-torch-leaves:"
+_DEGRADES_PREFIX = "agent-torch-degrades:"
+LEAVING_PREFIXES = (_REFUSES_PREFIX, _DEGRADES_PREFIX)
+# The server keeps a key for each tag that it has ever seen.
+_ID_LENGTH = 3
+
+WORKERS_SECONDS = 10
+# The server lists all workers at once, so a longer list is asked for less often.
+_WORKERS_A_SECOND = 20
+# After an outage an agent may wait for two minutes before it reports again.
+RECOVERY_SECONDS = 150
+
+JudgeKind = Callable[[Kind], Judgement]
+
+
+def leaving_tag(task_id: str, own: Judgement) -> str:
+    """Tell the others, who may judge this worker by another index, not to count on it."""
+    return (_REFUSES_PREFIX if own.rank.is_refused else _DEGRADES_PREFIX) + task_id[:_ID_LENGTH]
+
+
+@attrs.frozen
+class Rivals:
+    """A queue's workers but for one.
+
+    live: by their kind, which is None for those that have not said what they are.
+    absent: the kinds that the queue remembers, and that have no live worker.
+    """
+
+    live: Mapping[Kind | None, list[LiveWorker]]
+    absent: frozenset[Kind]
+
+    @classmethod
+    def of(cls, queue: str, workers: Iterable[LiveWorker], metadata: Mapping[str, str], own: Kind) -> Rivals:
+        by_profile: dict[Kind | None, list[LiveWorker]] = {}
+        for worker in workers:
+            if queue in worker.queues:
+                by_profile.setdefault(kind_tagged(worker.tags), []).append(worker)
+        present = {id_of(kind) for kind in (own, *by_profile) if kind}
+        absent = (kind for kind in kinds_remembered(metadata) if id_of(kind) not in present)
+        return cls(
+            {kind and kind.serving(queue): members for kind, members in by_profile.items()},
+            frozenset(kind.serving(queue) for kind in absent),
+        )
+
+    @property
+    def kinds(self) -> tuple[frozenset[Kind | None], frozenset[Kind]]:
+        return frozenset(self.live), self.absent
+
+    def awaited(self, task_id: str, marks: Marks, own: Judgement, judge: JudgeKind) -> str:
+        """Describe the best worker that would run a task better than one with ``own``. Empty if none."""
+        better = list(self._better_live(task_id, marks, own, judge))
+        if better:
+            return _best_of(better)
+        if not own.rank.is_refused:
+            return ""
+        # None of these may ever come to try, so after a build only what that has found counts.
+        known = [kind for kind in self.absent if not marks.marked or id_of(kind) in marks.marked]
+        able = [(kind, judge(kind)) for kind in known]
+        able = [(kind, theirs) for kind, theirs in able if theirs.beats(own) and not theirs.is_blind]
+        return f"{_best_of(able)}, which this queue has had but has not now" if able else ""
+
+    def _better_live(
+        self, task_id: str, marks: Marks, own: Judgement, judge: JudgeKind
+    ) -> Iterator[tuple[Kind | None, Judgement]]:
+        for kind, workers in self.live.items():
+            theirs = judge(kind) if kind else UNKNOWN
+            if not theirs.beats(own):
+                continue
+            if any(_would_take(worker, task_id, marks, own) for worker in workers):
+                yield kind, theirs
+
+
+class Roster:
+    """The live workers but for this one. They are read at most once in a poll."""
+
+    def __init__(self, queues: Queues, own_id: str) -> None:
+        self._queues, self._own_id = queues, own_id
+        self._workers: list[LiveWorker] = []
+        self._rivals: dict[str, Rivals] = {}
+        self._read_at = self._outage_at = float("-inf")
+        self._is_fresh = False
+
+    @property
+    def may_be_incomplete(self) -> bool:
+        """Whether a worker may seem dead only because the server has missed its reports."""
+        return time.monotonic() - self._outage_at < RECOVERY_SECONDS
+
+    def note_outage(self) -> None:
+        self._outage_at = time.monotonic()
+
+    def begin_poll(self) -> None:
+        self._is_fresh = False
+
+    def rivals(self, queue: str, metadata: Mapping[str, str], own: Kind, *, fresh: bool = False) -> Rivals:
+        lifetime = max(WORKERS_SECONDS, len(self._workers) / _WORKERS_A_SECOND)
+        is_due = fresh or time.monotonic() - self._read_at >= lifetime
+        if is_due and not self._is_fresh:
+            self._workers = [worker for worker in self._queues.live_workers() if worker.id != self._own_id]
+            self._rivals, self._read_at, self._is_fresh = {}, time.monotonic(), True
+        if queue not in self._rivals:
+            self._rivals[queue] = Rivals.of(queue, self._workers, metadata, own)
+        return self._rivals[queue]
+
+
+def _would_take(worker: LiveWorker, task_id: str, marks: Marks, own: Judgement) -> bool:
+    """Whether a worker of a better kind is itself better. One that has left the task knows best."""
+    if mark_of(worker.id) in marks.refused_by or _has_left(worker, _REFUSES_PREFIX, task_id):
+        return False
+    if _has_left(worker, _DEGRADES_PREFIX, task_id):
+        return own.rank.is_refused
+    return True
+
+
+def _has_left(worker: LiveWorker, prefix: str, task_id: str) -> bool:
+    # Earlier releases give the whole ID.
+    return prefix + task_id[:_ID_LENGTH] in worker.tags or prefix + task_id in worker.tags
+
+
+def _best_of(candidates: Iterable[tuple[Kind | None, Judgement]]) -> str:
+    """Every worker that leaves a task should name the same kind."""
+    _, description = min((theirs.rank, _described(kind)) for kind, theirs in candidates)
+    return description
+
+
+def _described(kind: Kind | None) -> str:
+    return f"a worker with {kind.worker}" if kind else "a worker without agent-torch"

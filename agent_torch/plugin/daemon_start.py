@@ -1,0 +1,62 @@
+"""A daemon's start: whether the plugin is on, and whether its settings can work."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+from agent_torch import __version__
+from agent_torch.model.errors import AgentTorchError, InputError, unexpected
+from agent_torch.model.findings import abridged
+from agent_torch.model.settings import Settings
+from agent_torch.plugin.daemon import Daemon
+from agent_torch.plugin.log import optional, prefixed, say
+from agent_torch.plugin.outcome import tasks_of
+from agent_torch.plugin.profile import Undescribed, is_glue, own_kind
+from agent_torch.server.queues import Queues
+from agent_torch.settings import AgentKeyError, is_enabled, load_settings
+from agent_torch.settings.layers import check_variables
+
+
+def start(agent: Any, *, in_containers: bool) -> Daemon | None:
+    """None where the plugin is off. A bad setting stops the daemon here, and not each of its tasks.
+
+    Raises Undescribed.
+    """
+    config = agent._session.config
+    try:
+        if not is_enabled(config, os.environ):
+            return None
+        check_variables(os.environ)
+        settings = load_settings(agent_config=config)
+        describe = functools.partial(own_kind, agent, settings, in_containers=in_containers)
+        daemon = Daemon(agent, settings, describe, runs_tasks=not is_glue(agent))
+        _check_refusal_queue(agent, daemon.settings)
+    except Undescribed:
+        raise
+    except AgentKeyError as error:
+        say(f"warning: not active, so torch is left to the agent: {error}")
+        return None
+    except AgentTorchError as error:
+        sys.exit(prefixed(f"error: {error}"))
+    except Exception as error:  # noqa: BLE001 (a bug of ours must not keep the daemon from working)
+        say(f"warning: this daemon takes tasks as the stock agent does: {unexpected(error)}")
+        return None
+    machine = daemon.kind.broken or daemon.kind.worker
+    say(f"{__version__} is active, in mode {daemon.settings.mode}; worker: {machine}")
+    return daemon
+
+
+def _check_refusal_queue(agent: Any, settings: Settings) -> None:
+    name = settings.on_refusal.partition("queue:")[2]
+    known = [name]
+    if name:
+        with optional("look for the queue that on_refusal names"):
+            known = sorted(queue.name for queue in Queues(tasks_of(agent).client).all())
+    if name not in known:
+        raise InputError(
+            f"on_refusal names the queue {name!r}, which the server does not have",
+            f"create it, or name one of: {abridged(known, 12)}",
+        )
