@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Iterable
 from agent_torch.cli.options import setting_flags, settings_from
 from agent_torch.cli.output import report
 from agent_torch.inputs.formats import read_file, read_record
+from agent_torch.inputs.python_pin import with_pin_beside
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import MAX_FILE_BYTES, decode
 from agent_torch.model.line import Record
@@ -112,6 +113,6 @@ def _counted(tasks: Iterable[ServerTask], which: str) -> list[ServerTask]:
 
 def read_requirements(file: str, *, skip_steering: bool = False) -> Record:
     if file != "-":
-        return read_file(file, skip_steering=skip_steering)
+        return with_pin_beside(Path(file), read_file(file, skip_steering=skip_steering))
     text = decode(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input")
     return read_record(text, "<stdin>", Path(), skip_steering=skip_steering)

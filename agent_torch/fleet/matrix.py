@@ -11,11 +11,14 @@ from agent_torch import pipeline
 from agent_torch.fleet.common_torch import Common, newest_on_all
 from agent_torch.fleet.images import holds_for_any_python, images_on, is_about_the_host
 from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.nearest_python import WHY, with_nearest_python
+from agent_torch.fleet.replays import with_python
 from agent_torch.fleet.verdicts import UNKNOWN, Answer, Judgement, Verdict, judgement_on, takers, worst
 from agent_torch.index.catalog import Catalog
 from agent_torch.model.errors import AgentTorchError, CheckError, DriverError, NoBuildError
-from agent_torch.model.findings import Code
+from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Record
+from agent_torch.model.python_choice import ANY_PYTHON, RecordedPython
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
@@ -126,6 +129,7 @@ def build_matrix(
 ) -> Matrix:
     """Plan the list for each kind of worker once, and fetch each page once."""
     catalog = catalog or Catalog(settings)
+    fleet = fleet.with_kinds(lambda kind: with_python(kind, record.recorded_python))
     answers = {kind: answer_for(record, kind, settings, catalog) for kind in fleet.kinds}
     if check and not settings.offline:
         answers.update(_checked(answers, settings, catalog))
@@ -160,16 +164,19 @@ def answer_for(
         return shortfall
     own = kind.settings(settings)
 
-    def predict(worker: Worker) -> Answer:
+    def predict(worker: Worker, *findings: Finding) -> Answer:
         try:
             plan = pipeline.predict(record, worker, own, catalog, advises=advises)
-            own.enforce(kind.findings)
+            own.enforce(findings)
         except (NoBuildError, CheckError) as refusal:
             return refusal
-        return _on(kind, plan.with_findings(*kind.findings))
+        return _on(kind, plan.with_findings(*findings))
 
     if not kind.uses_images:
-        return predict(kind.worker)
+        worker = with_nearest_python(record, kind.worker, kind.pythons or ANY_PYTHON, own, catalog)
+        if worker == kind.worker:
+            return predict(worker, *kind.findings)
+        return predict(worker, RecordedPython(kind.worker.python_name).moved_to(worker.python, WHY))
     refusals: list[AgentTorchError] = []
     for image in images_on(kind.worker):
         answer = predict(image)

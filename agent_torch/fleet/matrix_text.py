@@ -34,7 +34,8 @@ def matrix_text(matrix: Matrix) -> str:
             f" [{notes.setdefault(note, len(notes) + 1)}]" for note in (*kind.remarks, *_notes(answer))
         )
         build, packages = _outcome(kind, answer)
-        python = "image" if kind.uses_images else kind.worker.python + "t" * kind.worker.free_threaded
+        worker = answer.worker if isinstance(answer, Plan) else kind.worker
+        python = "image" if kind.uses_images else worker.python + "t" * worker.free_threaded
         cells[kind] = (_machine(kind.worker), python, verdict_on(kind, answer).value, build, packages + marks)
     rows = [_HEADINGS, *((name, *cells[kind]) for name, kind in matrix.fleet.workers.items())]
     paragraphs = [

@@ -53,13 +53,14 @@ def with_python(kind: Kind, recorded: RecordedPython) -> Kind:
     """The kind with the Python that it would give a record."""
     own = kind.worker.python
     python = python_for(recorded, own, kind.pythons or ANY_PYTHON)
+    is_own = release_of_python(python) == kind.worker.python_name and recorded.admits(own)
+    if not is_own and python != own:
+        kind = attrs.evolve(kind, worker=attrs.evolve(kind.worker, python=python, free_threaded=False))
+        if kind.pythons is None and not kind.uses_images:
+            kind = _noted(kind, f"the record asks for Python {python}, which this worker is assumed to have")
     if recorded.is_moved_by(python):
-        kind = attrs.evolve(kind, findings=(recorded.moved_to(python),))
-    if release_of_python(python) == kind.worker.python_name or python == own:
-        return kind
-    if kind.pythons is None and not kind.uses_images:
-        kind = _noted(kind, f"the record asks for Python {python}, which this worker is assumed to have")
-    return attrs.evolve(kind, worker=attrs.evolve(kind.worker, python=python, free_threaded=False))
+        return attrs.evolve(kind, findings=(recorded.moved_to(kind.worker.python),))
+    return kind
 
 
 def _with_image(kind: Kind, image: str) -> Kind:

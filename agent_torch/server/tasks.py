@@ -194,7 +194,7 @@ class Tasks:
             python=RecordedPython.of_binary(str(value_at(row, "script.binary") or "")),
             image="".join(str(value_at(row, "container.image") or "").split()[:1]),
             variables=_parameters(row, "Environment", lambda name: name.startswith(VARIABLE_PREFIX)),
-            properties=properties_in(row),
+            properties=_parameters(row, "properties", is_ours),
             has_repository=has_repository,
             in_repository=has_repository and not (pip or conda),
             day=created.day if created and pip and not _TORCH_PIN.search(pip) else None,
@@ -215,11 +215,6 @@ def dated(task: ServerTask, dates: Dates) -> ServerTask:
     if found is None:
         return task
     return attrs.evolve(task, demands=attrs.evolve(task.demands, day=found.day, day_origin=found.origin))
-
-
-def properties_in(row: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
-    """The names and values of a task's user properties that are meant for us."""
-    return _parameters(row, "properties", is_ours)
 
 
 def _parameters(

@@ -98,6 +98,35 @@ def test_a_tasks_python_is_taken_where_the_worker_has_it(site, judged):
     assert (lacks["verdict"], lacks["findings"][-1]["code"]) == ("degraded", "python-moved")
 
 
+def test_a_files_python_is_taken_where_the_worker_has_it(site, cli, tmp_path):
+    site.add_worker("has", "l4", "gpu", pythons=["3.11", "3.13"])
+    site.add_worker("lacks", "l4", "gpu")
+    (tmp_path / ".python-version").write_text("3.13\n")
+    has, lacks = (
+        cli("matrix", "requirements.txt", "--json", "--offline", requirements=OLD).json["workers"].values()
+    )
+    assert (has["worker"]["python"], has["verdict"]) == ("3.13", "runs")
+    assert [finding["code"] for finding in lacks["findings"]].count("python-moved") == 1
+
+
+def test_nearest_moves_the_python_where_no_torch_for_the_tasks_runs(site, judged):
+    site.add_worker("rtx", "rtx5090", "gpu", pythons=["3.8", "3.11"])
+    (row,) = judged("--nearest", "--offline", requirements="torch==2.4.0", binary="python3.8")[
+        "workers"
+    ].values()
+    assert (row["verdict"], row["worker"]["python"]) == ("degraded", "3.11")
+
+
+def test_a_clone_is_judged_as_of_its_originals_day(mixed, cli):
+    original = mixed.add_task("torch")
+    mixed.backend.backdate(original.id, "2025-02-01")
+    clone = mixed.call("tasks.clone", task=original.id)["id"]
+    rows = cli("matrix", "--task", clone, "--json").json["workers"]
+    chosen = {name: (row["verdict"], row["packages"][0]["version"]) for name, row in rows.items()}
+    assert chosen == {"l4-1": ("runs", "2.6.0+cu126"), "rtx-1": ("degraded", "2.7.1+cu128")}
+    assert cli("matrix", "--task", clone, "--json", "--as-of", "now").json["verdict"] == "runs"
+
+
 def test_a_fleet_file_may_list_pythons_and_an_assumed_one_is_said(judged, tmp_path):
     (tmp_path / "fleet.conf").write_text('workers { open: l4, fixed { like: l4, pythons: ["3.11"] } }')
     rows = judged("--fleet", "fleet.conf", binary="/usr/bin/python3.13")["workers"]

@@ -1,0 +1,90 @@
+"""What a real agent's daemon publishes of itself, and whether it meets the needs of a real task."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from agent_torch.fleet.profiles import kind_in
+from tests.plugin.conftest import EACH_AGENT
+
+pytestmark = pytest.mark.slow
+
+PROGRAM = """\
+import json, os, sys
+from unittest import mock
+
+import attrs
+from clearml_agent.commands.worker import Worker
+from clearml_agent.glue.k8s import K8sIntegration
+
+from agent_torch.fleet.profiles import profile_of
+from agent_torch.model.errors import NoBuildError
+from agent_torch.plugin import profile
+from agent_torch.settings import load_settings
+from agent_torch.worker import worker_for
+
+agent = Worker(config_file=os.environ["CLEARML_CONFIG_FILE"])
+config = agent._session.config
+settings = load_settings(agent_config=config)
+undescribed = attrs.evolve(settings, worker=None)
+glue = object.__new__(K8sIntegration)
+vars(glue).update(vars(agent))
+t4, cpu = worker_for(settings), worker_for(settings, cpu_only=True)
+
+
+def published(agent=agent, settings=settings, in_containers=False, **environ):
+    with mock.patch.dict(os.environ, environ):
+        try:
+            return profile_of(profile.own_kind(agent, settings, in_containers=in_containers))
+        except profile.Undescribed as reason:
+            return str(reason)
+
+
+seen = {
+    "plain": published(),
+    "none": published(in_containers=True, CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL="1"),
+    "script": published(in_containers=True, CLEARML_AGENT_CUSTOM_BUILD_SCRIPT="build.sh"),
+    "uv": published(in_containers=True, CLEARML_AGENT_FORCE_UV="1"),
+    "poetry": published(in_containers=True, CLEARML_AGENT_FORCE_POETRY="1"),
+    "described glue": published(glue),
+    "glue": published(glue, undescribed),
+}
+with mock.patch.object(profile, "machine_for", return_value=cpu):
+    sibling = {"in_containers": True, "CLEARML_AGENT_DOCKER_HOST_MOUNT": "/host:/here"}
+    seen["sibling"] = published(agent, undescribed, **sibling)
+    seen["cpu sibling"] = published(agent, undescribed, CUDA_VISIBLE_DEVICES="none", **sibling)
+
+seen["unmeasured"] = profile.check_needs(agent, sys.argv[1], attrs.evolve(t4, memory_gb=None))
+try:
+    profile.check_needs(agent, sys.argv[1], t4)
+except NoBuildError as refusal:
+    seen["short"] = refusal.message
+print(json.dumps(seen))
+"""
+
+
+@pytest.mark.parametrize("version", EACH_AGENT)
+def test_a_daemon_tells_only_what_it_knows(cluster, version):
+    daemon = cluster.daemon(worker="t4", version=version, started=False)
+    need = {"section": "properties", "name": "agent_torch_gpu_memory_gb", "value": "40"}
+    task = cluster.server.add_task(hyperparams={"properties": {need["name"]: need}})
+    command = [daemon.prefix / "bin" / "python", "-c", PROGRAM, task.id]
+    output = subprocess.check_output(command, env=daemon.environ, cwd=daemon.home, text=True)
+    seen = json.loads(output.splitlines()[-1])
+
+    plain, this_python = kind_in(seen["plain"]), "{}.{}.{}".format(*sys.version_info)
+    assert (plain.worker.python, plain.pythons.fallback) == (this_python, this_python)
+    assert (plain.installer, plain.worker.memory_gb, plain.uses_images) == ("pip", 16, False)
+    installers = ["none", "script", "uv", "poetry"]
+    assert [kind_in(seen[name]).installer for name in installers] == installers
+
+    nodes = kind_in(seen["described glue"])
+    assert (nodes.worker.devices, nodes.uses_images, nodes.pythons) == (("7.5",), True, None)
+    assert "does not see its nodes" in seen["glue"]
+    assert "sees no GPU of the host's" in seen["sibling"]
+    assert kind_in(seen["cpu sibling"]).worker.accelerator == "cpu"
+
+    assert "memory is not known" in seen["unmeasured"]
+    assert seen["short"] == "the task needs a GPU with 40 GB, and this worker has 16 GB"
