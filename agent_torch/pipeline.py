@@ -116,6 +116,8 @@ def _plan(
         active, settings, needs, hash_locked=demands_hashes(document), recorded=document.recorded
     )
     findings += document.findings
+    if document.recorded_python.is_moved_by(worker.python):
+        findings.append(document.recorded_python.moved_to(worker.python))
 
     finder = CatalogFinder(catalog, worker, settings)
     query = Query(

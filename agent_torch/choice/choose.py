@@ -148,6 +148,8 @@ def _companion_newer_than_the_index(query: Query, rejected: list[Rejection]) -> 
 def _recorded_cpu_build(query: Query, rejected: list[Rejection]) -> Choice | None:
     if query.request.recorded != CPU or query.kind == "cpu" or query.forced:
         return None
+    if query.settings.nearest and nearest_choices(query, _latest(rejected)):
+        return None
     choice = _on_the_cpu(query)
     if choice is None:
         return None

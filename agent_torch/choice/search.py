@@ -25,27 +25,31 @@ def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) ->
     """Find the best choice among the index's wheels. ``lenient`` admits builds that probably do not run."""
     lacking: list[Choice] = []
     passed_over: list[Rejection] = []
-    compiled = None
+    outdated = None
     for version in _allowed_versions(query):
         choice = best_of(query, version, passed_over if lacking else rejected, lenient=lenient)
         # No package is worth a release that the driver has to compile for this GPU.
         if choice is None or (lacking and choice.build and choice.build.fit.compiles):
             continue
-        # Nor is the record's day.
-        if query.settings.day and choice.build and choice.build.fit.compiles:
-            compiled = compiled or choice
+        # Nor is the record's day worth one that predates the GPU.
+        if query.settings.day and _predates_the_gpu(choice):
+            outdated = outdated or choice
             continue
         lacking.append(choice)
         if not choice.shortfall:
             break
         passed_over.append(_passed_over(choice, version))
-    best = min(lacking, key=lambda choice: choice.shortfall, default=compiled)
+    best = min(lacking, key=lambda choice: choice.shortfall, default=outdated)
     if lacking and best and best.build and best is not lacking[0]:
         chosen = best.build.version
         rejected += [
             each for each in passed_over if each.version > chosen or (each.version == chosen and each.build)
         ]
     return best
+
+
+def _predates_the_gpu(choice: Choice) -> bool:
+    return choice.build is not None and bool(choice.build.fit.compiles or choice.build.fit.predates)
 
 
 def best_of(

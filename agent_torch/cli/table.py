@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _build(args: argparse.Namespace) -> None:
     from agent_torch.index.table_build import build_table
+    from agent_torch.lock.torch_days import day_on_the_package_index
 
     settings = settings_from(args)
     output = args.output or settings.table
@@ -49,7 +50,7 @@ def _build(args: argparse.Namespace) -> None:
         raise InputError("there is no table to write", "give -o FILE, then point the `table` setting at it")
     if settings.offline and any(not local_path(url) for url in settings.index_url):
         raise InputError("a table cannot be built from a server offline", "set AGENT_TORCH_OFFLINE=false")
-    build_table(settings, Path(output).expanduser(), report)
+    build_table(settings, Path(output).expanduser(), report, day_on_the_package_index)
 
 
 def _show(args: argparse.Namespace) -> None:

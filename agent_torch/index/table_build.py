@@ -38,12 +38,13 @@ _PATIENCE = 6
 _Rows = Dict[str, Dict[str, Optional[str]]]
 # A row's path, and its wheel.
 _Listed = Tuple[str, Wheel]
+_DayOf = Callable[[Version], datetime.date]
 
 
-def build_table(settings: Settings, output: Path, report: Callable[[str], None]) -> None:
+def build_table(settings: Settings, output: Path, report: Callable[[str], None], day_of: _DayOf) -> None:
     """Merge what the indexes and buckets list into ``output``, and what their wheels tell into its facts.
 
-    A failure leaves both as they were.
+    ``day_of`` tells when a torch came out. A failure leaves both as they were.
     """
     old, facts = Table(output) if output.exists() else None, load_facts(output)
     rows: _Rows = {project: old.rows(project) for project in old.projects} if old else {}
@@ -65,6 +66,9 @@ def build_table(settings: Settings, output: Path, report: Callable[[str], None])
     facts = facts._replace(
         complete_through=public_version(max([vouched, *torches])), builds={**facts.builds, **read}
     )
+    facts = _with_days(facts, [wheel for _, wheel in listed], day_of, report)
+    if torches and public_version(max(torches)) <= max(facts.released):
+        facts = facts._replace(dated_on=datetime.date.today())
     try:
         write_atomically(facts_path(output), facts.to_text().encode())
         write_atomically(output, table_text(rows, datetime.date.today()).encode())
@@ -72,6 +76,20 @@ def build_table(settings: Settings, output: Path, report: Callable[[str], None])
         raise InputError(f"cannot write {output}: {error.strerror or error}") from None
     report(f"{output}: {sum(map(len, rows.values()))} wheels, {added} new, {changed} with another hash")
     report(f"{facts_path(output)}: {len(facts.builds)} builds read from their wheels, {len(read)} new")
+
+
+def _with_days(
+    facts: TableFacts, wheels: Sequence[Wheel], day_of: _DayOf, report: Callable[[str], None]
+) -> TableFacts:
+    """Add the days of the releases of torch that are newer than the facts."""
+    released, newest = dict(facts.released), max(facts.released)
+    torches = {public_version(wheel.version) for wheel in wheels if wheel.name == "torch"}
+    for torch in sorted(torch for torch in torches if torch > newest):
+        try:
+            released[torch] = day_of(torch)
+        except InstallError as error:
+            report(f"note: the day of torch {torch} stays unknown: {error.message}")
+    return facts._replace(released=released)
 
 
 def _merge(rows: _Rows, listed: Sequence[_Listed], report: Callable[[str], None]) -> tuple[int, int]:

@@ -37,7 +37,7 @@ class TableFacts(NamedTuple):
     def day_of(self, torch: Version) -> date:
         """Tell when a torch came out. For an unknown one, tell the earliest day on which it can have."""
         if torch > max(self.released):
-            return self.dated_on
+            return max(self.dated_on, *self.released.values())
         return max((day for known, day in self.released.items() if known <= torch), default=date.min)
 
     def of(self, wheel: Wheel) -> Contents | None:

@@ -8,31 +8,18 @@ upload time, and every pin that is newer than the record.
 from __future__ import annotations
 
 import contextlib
-import re
 from datetime import date, timedelta
 from typing import Collection, NamedTuple, Sequence
 
-import attrs
-from packaging.utils import canonicalize_name
-
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError
 from agent_torch.facts.dates import python_released, python_supported
-from agent_torch.facts.stack import is_torchs_library
-from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.lock.planner import Planner
-from agent_torch.lock.release_files import files_of, rows_for
-from agent_torch.lock.resolver import Pin, Problem, Resolver, Row
+from agent_torch.lock.release_days import Upload, Uploads, names_in, release_in
+from agent_torch.lock.resolver import Pin, Problem, Resolver
 from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.findings import Code, Finding, abridged
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.versions import NEWEST, release_of
-
-
-class Upload(NamedTuple):
-    """When a release reached its index, and whether it has wheels for this platform alone."""
-
-    day: date
-    is_compiled: bool
+from agent_torch.model.versions import release_of
 
 
 class Move(NamedTuple):
@@ -51,14 +38,16 @@ class Dating:
     """A resolver that goes by the planner's day, or else by the newest pin of a fully pinned list."""
 
     def __init__(self, planner: Planner, resolver: Resolver, cache: UvCache) -> None:
-        self._planner, self._resolver, self._cache = planner, resolver, cache
-        self._uploads: dict[str, Upload | None] = {}
+        self._planner, self._resolver = planner, resolver
+        self._uploads = Uploads(planner.worker, resolver, cache)
         # The newest release that was met of each project that is held back.
         self._late: dict[str, Upload] = {}
+        # No cut-off reaches a find-links page, so a late copy there needs a constraint.
+        self._copies: dict[Line, date] = {}
         self._last_move: Move | None = None
         self._is_dated_by_pins = planner.settings.as_of == "auto" and planner.is_fully_pinned
         self.has_changed_an_answer = False
-        self._faults: dict[Finding, None] = {}
+        self._fault: UvError | None = None
 
     def resolve(self, problem: Problem, *flags: str) -> list[Pin]:
         """Pin the lines and all that they need. Raises what the resolver would without a date."""
@@ -74,10 +63,9 @@ class Dating:
         except BuildFailure:
             raise
         except UvError as fault:
-            message = f"what the list leaves open gets today's releases: {fault.message}"
-            self._faults[Code.DATE_MOVED.note(message)] = None
+            self._fault = fault
             return pins
-        self.has_changed_an_answer |= list(map(_release, dated)) != list(map(_release, pins))
+        self.has_changed_an_answer |= list(map(release_in, dated)) != list(map(release_in, pins))
         return dated
 
     def finds(self, line: Line) -> Line | None:
@@ -88,32 +76,33 @@ class Dating:
 
     def findings(self, pins: Sequence[Pin]) -> list[Finding]:
         """Report the open packages of an answer that are newer than the day."""
+        if self._fault:
+            message = f"what the list leaves open may get today's releases: {self._fault.message}"
+            return [Code.INDEX_FALLBACK.note(message)]
         day, granted = self._planner.settings.day, {line.name for line in self._planner.granted}
         moved = []
         for pin in pins:
-            upload = self._uploads.get(_release(pin))
+            upload = self._uploads.of(pin)
             if day and upload and upload.day > day and pin.name in self._late.keys() - granted:
                 moved.append(f"{pin.name} {pin.line.pin}")
         if not moved:
-            return list(self._faults)
+            return []
         message = f"no release of {day} suits this list on this worker, so these are later: {abridged(moved)}"
-        return [*self._faults, Code.DATE_MOVED.note(message)]
+        return [Code.DATE_MOVED.note(message)]
 
     def _date_by_pins(self, problem: Problem, pins: Sequence[Pin]) -> None:
         """Take the day of the newest pin. The whole list may come after parts of it."""
+        self._uploads.learn(pins, problem)
+        uploads = {pin.name: upload for pin in pins if (upload := self._uploads.of(pin))}
         listed = {line.name for line in self._planner.document.flattened() if line.installs}
-        own = [pin for pin in pins if pin.name in listed and _is_on_an_index(pin)]
-        self._learn_uploads(own, problem)
-        days = [upload.day for upload in (self._uploads[_release(pin)] for pin in own) if upload]
-        torch = self._planner.plan().request.torch.version
-        # An index without dates has none to hold anything to, so torch's alone does not count.
-        others = [pin for pin in pins if not days and torch and _is_on_an_index(pin)]
-        self._learn_uploads(others, problem)
-        if torch and (days or any(self._uploads[_release(pin)] for pin in others)):
+        days = [upload.day for name, upload in uploads.items() if name in listed]
+        # Beside indexes without dates, torch's own would hold nothing back.
+        if uploads and (torch := self._planner.plan().request.torch.version):
             days.append(self._planner.catalog.facts.day_of(release_of(torch)))
         if days:
-            known = self._planner.settings.day or date.min
-            self._planner.set_day(max([known, *days]), "the newest pin's upload")
+            self._planner.set_day(
+                max([self._planner.settings.day or date.min, *days]), "the newest pin's upload"
+            )
 
     def _as_of(self, day: date, problem: Problem, flags: Sequence[str], pins: list[Pin]) -> list[Pin]:
         self._resolver.build_limits = self._planner.granted
@@ -144,35 +133,19 @@ class Dating:
         """Note the open projects whose release is later than the day. True if any of them is news."""
         fixed = _fixed(problem)
         installed = {line.code for line in problem.preferred}
-        candidates = [pin for pin in pins if pin.name not in fixed and _release(pin) not in installed]
-        candidates = [pin for pin in candidates if _is_on_an_index(pin)]
-        self._learn_uploads(candidates, problem)
+        candidates = [pin for pin in pins if pin.name not in fixed and release_in(pin) not in installed]
+        self._uploads.learn(candidates, problem)
         has_news = False
         for pin in candidates:
-            upload, known = self._uploads[_release(pin)], self._late.get(pin.name)
-            if upload and upload.day > (known.day if known else day):
+            upload, known = self._uploads.of(pin), self._late.get(pin.name)
+            if upload is None or upload.day <= day:
+                continue
+            if known is None or upload.day > known.day:
                 self._late[pin.name], has_news = upload, True
+            bar = requirement_line(pin.name, f"!={pin.line.pin}", constraint=True)
+            if upload.is_copy and bar not in self._copies:
+                self._copies[bar], has_news = upload.day, True
         return has_news
-
-    def _learn_uploads(self, pins: Sequence[Pin], problem: Problem) -> None:
-        indexes = {line.name: line.index for line in problem.lines if line.index}
-        lines = [
-            attrs.evolve(parse_line(_release(pin)), index=indexes.get(pin.name, ""))
-            for pin in pins
-            if _release(pin) not in self._uploads
-        ]
-        self._uploads.update(dict.fromkeys(line.code for line in lines))
-        while lines:
-            try:
-                rows = rows_for(lines, self._planner.worker, self._resolver, self._cache)
-            except NoSolution as failure:
-                # No index has such a release: it is installed, or a URL's.
-                others = [line for line in lines if line.name not in _names_in(failure)]
-                lines = others if others != lines else []
-            else:
-                codes = {line.name: line.code for line in lines}
-                self._uploads.update({codes[row["name"]]: _upload_in(row) for row in rows})
-                return
 
     def _held(self, problem: Problem) -> set[str]:
         return self._late.keys() - _fixed(problem)
@@ -194,7 +167,7 @@ class Dating:
         while not isinstance(answer, list):
             if moved == held:
                 raise answer
-            moved = moved | (_names_in(answer) & held - moved or held)
+            moved = moved | (names_in(answer) & held - moved or held)
             self._last_move = Move(later, moved)
             answer = self._try(problem, flags, day, self._last_move)
         return answer
@@ -214,17 +187,20 @@ class Dating:
     ) -> list[Pin] | UvError:
         """Resolve with the cut-offs of a day, or return why that fails."""
         granted, cutoffs = {line.name for line in self._planner.granted}, []
+        bars: list[Line] = []
         for name in sorted(self._held(problem)):
             until = move.day if move and name in move.names else day
             if name in granted:
                 until = max(until, python_supported(self._planner.worker))
+            bars += [bar for bar, uploaded in self._copies.items() if bar.name == name and uploaded > until]
             # A project's cut-off replaces the installer's own, so it must not be the later one.
             if until < self._late[name].day:
                 cutoffs.append(f"--exclude-newer-package={name}={end_of(until)}")
                 # Today's release needs no compiler, and that must stay so.
-                cutoffs += [f"--only-binary={name}"] * self._late[name].is_compiled
+                if self._late[name].is_compiled and "--no-build" not in flags:
+                    cutoffs.append(f"--only-binary={name}")
         try:
-            return self._resolver.resolve(problem, *flags, *cutoffs)
+            return self._resolver.resolve(problem._replace(lines=(*problem.lines, *bars)), *flags, *cutoffs)
         except NoSolution as failure:
             return failure
         except BuildFailure as failure:
@@ -234,32 +210,8 @@ class Dating:
             return failure
 
 
-def _release(pin: Pin) -> str:
-    return requirement_line(pin.name, pin.line.versions).code
-
-
 def _fixed(problem: Problem) -> set[str]:
     """Name the projects whose release the list decides."""
     return {
         line.name for line in (*problem.lines, *problem.overrides) if line.name and (line.pin or line.url)
     }
-
-
-def _is_on_an_index(pin: Pin) -> bool:
-    """Whether it is a release that may have a date. A stand-in has none, and torch decides its libraries."""
-    version = pin.line.pin
-    if version is None or version.local or version == NEWEST:
-        return False
-    return not is_torchs_library(pin.name)
-
-
-def _upload_in(row: Row) -> Upload | None:
-    times = [str(file.get("upload-time", "")) for file in files_of(row)]
-    if not (times and all(times)):
-        return None
-    is_compiled = any("-none-any.whl" not in str(wheel.get("url")) for wheel in row.get("wheels", ()))
-    return Upload(date.fromisoformat(min(times)[:10]), is_compiled)
-
-
-def _names_in(failure: UvError) -> set[str]:
-    return {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", failure.words)}

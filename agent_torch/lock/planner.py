@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from datetime import date
 from typing import Sequence
 
@@ -19,7 +20,7 @@ from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY, NEEDING_TORCH, in_stack
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import on_pytorch_host, path_at
+from agent_torch.inputs.locations import is_elsewhere, on_pytorch_host, path_at
 from agent_torch.lock.includes import with_constraints
 from agent_torch.model.choice import Pick, Request, Source
 from agent_torch.model.errors import NoBuildError
@@ -78,7 +79,7 @@ class Planner:
     def is_fully_pinned(self) -> bool:
         """Whether each line names one release or one file, as in a list that a program has recorded."""
         lines = [line for line in self.document.flattened() if line.installs]
-        return not self.document.is_closed and all(line.pin or line.url for line in lines)
+        return not self.document.is_closed and all(map(_is_pinned, lines))
 
     @property
     def granted(self) -> list[Line]:
@@ -203,3 +204,10 @@ class Planner:
                 self._outages[host_of(wheel.url)] = why_unavailable(wheel, self.settings)
             return self._outages[host_of(wheel.url)]
         return None
+
+
+def _is_pinned(line: Line) -> bool:
+    """A folder or a branch is not: its code may be of any day. A path on another machine is a freeze's."""
+    if line.url is None:
+        return line.pin is not None
+    return bool(line.wheel or is_elsewhere(line) or re.search(r"@[0-9a-f]{40}\b", line.url))

@@ -56,7 +56,7 @@ def rows_for(lines: Sequence[Line], worker: Worker, resolver: Resolver, cache: U
     if rows is not None:
         return rows
     indexes = resolver.indexes
-    sources = [worker, indexes.urls, indexes.switches]
+    sources = [worker, indexes.urls, indexes.find_links, indexes.switches]
     marks = {line.name: cache.mark_of([*sources, line.code, line.index]) for line in lines}
     is_down = resolver.is_offline
     kept = {name: noted_in(mark) for name, mark in marks.items() if is_down or is_fresh(mark)}
@@ -96,17 +96,17 @@ def _url_of(file: Mapping[str, Any]) -> str:
     return str(file.get("url") or Path(file["path"]).absolute().as_uri())
 
 
-def _sha256_of(file: Mapping[str, Any]) -> str:
+def sha256_of(file: Mapping[str, Any]) -> str:
     return str(file.get("hashes", {}).get("sha256", "")).lower()
 
 
 def _package_in(row: Row, pin: Line, plan: Plan) -> Package:
     """Choose among a release's files: the best wheel that the record's hashes allow, or else its sdist."""
     allowed = {digest.lower().partition(":")[2] for digest in pin.values("--hash")}
-    files = [file for file in files_of(row) if _sha256_of(file) in allowed] or files_of(row)
-    wheels = [wheel_of(Line(url=f"{_url_of(file)}#sha256={_sha256_of(file)}")) for file in files]
+    files = [file for file in files_of(row) if sha256_of(file) in allowed] or files_of(row)
+    wheels = [wheel_of(Line(url=f"{_url_of(file)}#sha256={sha256_of(file)}")) for file in files]
     wheel = best_or_none([wheel for wheel in wheels if wheel], plan.worker)
     package = Package(name=pin.name or "", version=pin.pin, line=pin, wheel=wheel)
     if wheel:
         return attrs.evolve(package, source=wheel.sha256 or "")
-    return attrs.evolve(package, source=_sha256_of(row.get("sdist", {})))
+    return attrs.evolve(package, source=sha256_of(row.get("sdist", {})))

@@ -115,10 +115,7 @@ class Resolver:
     def with_switch(self, flag: str, value: str) -> Resolver:
         """Make a resolver that differs in one of the installer's settings. uv takes no flag twice."""
         others = [switch for switch in self.indexes.switches if not switch.startswith(f"{flag}=")]
-        other = copy.copy(self)
-        other.indexes = other._all_indexes = attrs.evolve(self.indexes, switches=[*others, f"{flag}={value}"])
-        other._answers = {}
-        return other
+        return self._with(attrs.evolve(self.indexes, switches=[*others, f"{flag}={value}"]))
 
     @contextlib.contextmanager
     def guessing(self) -> Iterator[None]:
@@ -128,6 +125,21 @@ class Resolver:
             yield
         finally:
             self.is_guessing = False
+
+    def of_main_index(self) -> Resolver | None:
+        """Make a resolver without the extra sources, if there are any and all are asked for each name."""
+        indexes = self.indexes
+        asks_all = "--index-strategy=unsafe-best-match" in indexes.switches or not indexes.extra
+        has_others = bool(indexes.extra or indexes.find_links)
+        if not (asks_all and has_others) or "--no-index" in indexes.switches:
+            return None
+        return self._with(attrs.evolve(indexes, extra=(), find_links=()))
+
+    def _with(self, indexes: Indexes) -> Resolver:
+        other = copy.copy(self)
+        other.indexes = other._all_indexes = indexes
+        other._answers = {}
+        return other
 
     def _answer(self, problem: Problem, flags: tuple[str, ...]) -> str:
         if self.is_guessing:

@@ -7,6 +7,9 @@ from unittest import mock
 
 import pytest
 
+import agent_torch
+from agent_torch.cli.main import main
+from tests.install.test_settling import source_project
 from tests.support.releases import add_torch
 from tests.support.wheels import build_wheel
 
@@ -27,8 +30,7 @@ def env(uv_env, index):
 
 
 def install(env, text, day="2024-08-01", **keywords):
-    with mock.patch.dict(os.environ, AGENT_TORCH_AS_OF=day):
-        return env.install(text, **keywords)
+    return env.install(text, "--as-of", day, **keywords)
 
 
 def test_open_packages_and_torch_are_of_the_day(env):
@@ -44,6 +46,12 @@ def test_open_packages_and_torch_are_of_the_day(env):
 def test_only_a_fully_pinned_file_dates_itself(env, text, day, helper):
     install(env, text, day)
     assert env.versions["helper"] == helper
+
+
+@pytest.mark.slow
+def test_a_folder_is_no_pin(env, tmp_path):
+    env.install(f"lib==1.0\n{source_project(tmp_path / 'mine')}\n")
+    assert env.versions["helper"] == "3.0"
 
 
 def test_a_newer_pin_holds_and_moves_only_what_it_needs_as_little_as_it_can(env, index):
@@ -68,6 +76,27 @@ def test_an_index_without_dates_is_used_whole(env, index):
     publish(index, "mine-7.0", None, "helper", folder="/private")
     install(env, f"--extra-index-url {index.origin}/private\nmine\n")
     assert env.versions == {"mine": "7.0", "helper": "1.0"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("files", "helper"), [(None, "1.0"), ({"own.py": ""}, "3.0")], ids=["copy", "own"])
+def test_a_wheelhouses_copy_of_a_file_has_the_date_of_the_original(env, index, tmp_path, files, helper):
+    name = "helper-3.0-py3-none-any.whl"
+    (tmp_path / "wheels").mkdir()
+    (tmp_path / "wheels" / name).write_bytes(
+        build_wheel(name, (), files) if files else index.files[f"/simple/{name}"]
+    )
+    install(env, f"--find-links {tmp_path / 'wheels'}\nlib\n")
+    assert env.versions["helper"] == helper
+
+
+@pytest.mark.slow
+def test_a_verdict_is_of_the_day_too(env, index):
+    publish(index, "trainer-1.0", "2024-01-01", "torch==2.4.0", tag=COMPILED)
+    publish(index, "trainer-2.0", "2026-01-01", "torch==2.8.0", tag=COMPILED)
+    (env.folder / "list.txt").write_text("trainer")
+    env.command("resolve", env.folder / "list.txt", "--steer", "--as-of", "2024-08-01")
+    assert "torch-2.4.0" in env.output
 
 
 @pytest.mark.slow
@@ -150,3 +179,16 @@ def test_a_torchaudio_that_calls_torchcodec_gets_it(env, index, torch, codec):
         publish(index, f"torchcodec-{version}+cpu", None, folder="/whl/cpu")
     env.install("torchaudio")
     assert env.versions.get("torchcodec") == codec
+
+
+def test_table_build_learns_the_day_of_a_new_torch(index, tmp_path, capsys):
+    for release in ("9.0.0", "9.1.0", "9.2.0"):
+        add_torch(index, "/whl/cpu", f"{release}+cpu")
+    publish(index, "torch-9.0.0", "2027-03-01")
+    publish(index, "torch-9.1.0", "2027-06-01")
+    table = tmp_path / "wheels.txt"
+    with mock.patch.dict(os.environ, index.other_hosts):
+        assert main(["table", "build", "-o", str(table), "--index-url", index.url]) == 0
+    assert "the day of torch 9.2.0 stays unknown" in capsys.readouterr().err
+    plan = agent_torch.resolve("torch", worker="cpu", table=str(table), offline=True, as_of="2027-04-01")
+    assert str(plan.build.version) == "9.0.0"
