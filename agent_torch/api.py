@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol, Sequence, Union
 
 from agent_torch import pipeline
 from agent_torch.inputs.formats import read_file, read_record
+from agent_torch.inputs.python_pin import with_pin_beside
 from agent_torch.model.errors import InputError
 from agent_torch.model.line import Record
 from agent_torch.model.worker import Worker
@@ -119,7 +120,7 @@ def _id_of(task: str | _HasId) -> str:
 
 def _record(requirements: Requirements) -> Record:
     if isinstance(requirements, os.PathLike):
-        return read_file(Path(requirements))
+        return with_pin_beside(Path(requirements), read_file(Path(requirements)))
     if isinstance(requirements, str):
         return read_record(requirements, folder=Path())
     if not isinstance(requirements, Sequence) or not all(isinstance(line, str) for line in requirements):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from datetime import date
 from typing import Iterable, Mapping, Sequence
 
+import attrs
 from packaging.version import Version
 
 from agent_torch.binder import Binder
@@ -115,6 +116,7 @@ def _plan(
     request, findings = request_from(
         active, settings, needs, hash_locked=demands_hashes(document), recorded=document.recorded
     )
+    request = attrs.evolve(request, is_declared=document.is_declared)
     findings += document.findings
     if document.recorded_python.is_moved_by(worker.python):
         findings.append(document.recorded_python.moved_to(worker.python))

@@ -186,15 +186,21 @@ def _release_reasons(query: Query, version: Version, rejected: Sequence[Rejectio
     ]
 
 
+def _how_to_pin(query: Query) -> str:
+    if not query.settings.for_web_ui:
+        return _PIN
+    if query.request.is_declared:
+        return "require that in the project, renew any lock, and run the task from the new commit"
+    return _EDIT
+
+
 def _hints(
     query: Query, causes: Collection[Cause], nearest: Sequence[Choice], ways_out: Sequence[str]
 ) -> list[str]:
     hints = []
     if nearest:
         options = enumerated((f"{pins(query, choice)} ({choice.backend})" for choice in nearest), "or")
-        hints.append(
-            f"the nearest that runs here is {options}; {_EDIT if query.settings.for_web_ui else _PIN}"
-        )
+        hints.append(f"the nearest that runs here is {options}; {_how_to_pin(query)}")
     hints += ways_out
     if Cause.COMPANION in causes and query.request.prebuilt:
         names = enumerated(line.name for line in query.request.prebuilt)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import functools
+from datetime import date
 from pathlib import Path
 from typing import Any
 
+import attrs
 from packaging.version import Version
 
 from agent_torch.cli.options import add_config_option, settings_from
@@ -13,7 +16,9 @@ from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.index.table import TABLE_FORMAT, Table
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import local_path
+from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named
+from agent_torch.model.wheel import Installed
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +47,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _build(args: argparse.Namespace) -> None:
     from agent_torch.index.table_build import build_table
-    from agent_torch.lock.torch_days import day_on_the_package_index
 
     settings = settings_from(args)
     output = args.output or settings.table
@@ -50,7 +54,19 @@ def _build(args: argparse.Namespace) -> None:
         raise InputError("there is no table to write", "give -o FILE, then point the `table` setting at it")
     if settings.offline and any(not local_path(url) for url in settings.index_url):
         raise InputError("a table cannot be built from a server offline", "set AGENT_TORCH_OFFLINE=false")
-    build_table(settings, Path(output).expanduser(), report, day_on_the_package_index)
+    build_table(settings, Path(output).expanduser(), report, functools.partial(_day_of, settings))
+
+
+def _day_of(settings: Settings, torch: Version) -> date | None:
+    """Ask the package index when a torch came out. PyTorch's own does not tell."""
+    from agent_torch.facts.releases import releases
+    from agent_torch.lock.uploads import upload_days
+    from agent_torch.worker.description import load_worker
+
+    # Any wheel will do, and the newest Python is the last that torch drops.
+    minor = max(int(abi[3:].rstrip("mut")) for abi in releases()[max(releases())].abis)
+    worker = attrs.evolve(load_worker("cpu"), python=f"3.{minor}")
+    return upload_days(worker, settings, [Installed(name="torch", version=torch)]).get("torch")
 
 
 def _show(args: argparse.Namespace) -> None:

@@ -52,6 +52,7 @@ class ProjectFacts(NamedTuple):
     on_other_systems: Sequence[str] = ()
     brings: Sequence[str] = ()
     calls: Mapping[str, str] = {}
+    needs_on_system: str | None = None
     replaced_by: str | None = None
     # Extensions.
     home: str = ""

@@ -38,7 +38,7 @@ _PATIENCE = 6
 _Rows = Dict[str, Dict[str, Optional[str]]]
 # A row's path, and its wheel.
 _Listed = Tuple[str, Wheel]
-_DayOf = Callable[[Version], datetime.date]
+_DayOf = Callable[[Version], Optional[datetime.date]]
 
 
 def build_table(settings: Settings, output: Path, report: Callable[[str], None], day_of: _DayOf) -> None:
@@ -85,10 +85,10 @@ def _with_days(
     released, newest = dict(facts.released), max(facts.released)
     torches = {public_version(wheel.version) for wheel in wheels if wheel.name == "torch"}
     for torch in sorted(torch for torch in torches if torch > newest):
-        try:
-            released[torch] = day_of(torch)
-        except InstallError as error:
-            report(f"note: the day of torch {torch} stays unknown: {error.message}")
+        if day := day_of(torch):
+            released[torch] = day
+        else:
+            report(f"note: the day of torch {torch} stays unknown, as the package index does not tell it")
     return facts._replace(released=released)
 
 

@@ -16,6 +16,7 @@ from agent_torch.environment.site import Packages, is_met
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, is_torchs_library
 from agent_torch.model.choice import Source
+from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Need, read_needs
 from agent_torch.model.stand_in import StandIn, page_of
@@ -113,6 +114,13 @@ def called_by(plan: Plan) -> list[Need]:
             if name not in picked and release_of(pick.version) in SpecifierSet(versions):
                 needs.append(Need(name, owner=pick.name))
     return needs
+
+
+def note_on_called(need: Need) -> Finding:
+    message = f"{need.name} is added, as this {need.owner} calls it"
+    if on_system := CHOSEN[need.name].needs_on_system:
+        message += f"; it loads only where the system has {on_system}"
+    return Code.LIMITED_SUPPORT.note(message)
 
 
 class Offers:

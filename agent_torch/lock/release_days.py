@@ -54,12 +54,12 @@ class Uploads:
             if _may_have_a_date(pin) and release_in(pin) not in self._known
         ]
         rows = self._rows(lines, self._resolver)
-        uploads = {line: upload_in(row) for line, row in rows.items()}
+        uploads = {line: _upload_in(row) for line, row in rows.items()}
         # A wheelhouse must not pair today's numpy with an old pandas.
         undated = [line for line in rows if not (uploads[line] or line.index)]
         if undated and (main := self._resolver.of_main_index()):
             for line, original in self._rows(undated, main).items():
-                upload = upload_in(original)
+                upload = _upload_in(original)
                 own = _hashes(file for file in files_of(rows[line]) if "upload-time" not in file)
                 if upload and own <= _hashes(files_of(original)):
                     uploads[line] = upload._replace(is_copy=True)
@@ -100,7 +100,7 @@ def _hashes(files: Iterable[Row]) -> set[str]:
     return set(map(sha256_of, files))
 
 
-def upload_in(row: Row) -> Upload | None:
+def _upload_in(row: Row) -> Upload | None:
     times = [str(file.get("upload-time", "")) for file in files_of(row)]
     if not (times and all(times)):
         return None

@@ -27,6 +27,7 @@ from agent_torch.lock.offers import (
     as_constraint,
     called_by,
     kept_stand_in,
+    note_on_called,
     offered,
     rivals,
 )
@@ -109,7 +110,7 @@ class Solver:
             with contextlib.suppress(NoBuildError, NoSolution):
                 wider = self._attempt([*plan.request.needs, *called])
                 if wider.plan.build == plan.build and wider.plan.warnings == plan.warnings:
-                    return wider
+                    return wider._replace(plan=wider.plan.with_findings(*map(note_on_called, called)))
         return solution
 
     def _solution(self) -> Solution:

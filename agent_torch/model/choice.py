@@ -72,6 +72,7 @@ class Request:
     hash_locked: whether the installer will demand a hash for every package.
     lines: all that apply on the worker.
     prebuilt: the lines outside the stack whose suffix or wheel names the torch that it was built for.
+    is_declared: whether it comes from a project or its lock, which overrule a task's own list.
     """
 
     wants: Mapping[str, Want]
@@ -82,6 +83,7 @@ class Request:
     hash_locked: bool = False
     lines: Sequence[Line] = attrs.field(default=(), repr=False)
     prebuilt: Mapping[Line, Label] = attrs.field(factory=dict, repr=False)
+    is_declared: bool = False
 
     @property
     def torch(self) -> Want:

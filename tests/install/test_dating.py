@@ -177,7 +177,7 @@ def test_a_torchaudio_that_calls_torchcodec_gets_it(env, index, torch, codec):
     publish(index, f"torchaudio-{torch}+cpu", None, f"torch=={torch}", folder="/whl/cpu")
     for version in ("0.7.0", "0.9.0"):
         publish(index, f"torchcodec-{version}+cpu", None, folder="/whl/cpu")
-    env.install("torchaudio")
+    assert ("FFmpeg" in env.install("torchaudio")) == bool(codec)
     assert env.versions.get("torchcodec") == codec
 
 
