@@ -39,13 +39,9 @@ def set_up_installer(state: State, call: Call) -> Any:
 
 
 def install(state: State, call: Call) -> Any:
-    if not state.python:
-        return call.proceed()
-    if call["repo_info"]:
+    if state.python and call["repo_info"]:
         state.python.enter_repository(Path(str(call["cwd"])), call["execution"].working_dir or ".")
-    result = call.proceed()
-    state.python.settle()
-    return result
+    return call.proceed()
 
 
 def run_uv(state: State, call: Call) -> Any:
@@ -74,6 +70,17 @@ def python_path(state: State, call: Call) -> Any:
     return call.proceed()
 
 
+def start_task(state: State, call: Call) -> Any:
+    """Judge a Python that conda, a lock tool or a build script has chosen, or the agent has not changed."""
+    if state.task and not state.python:
+        from agent_torch.plugin.python_of_task import TaskPython
+
+        state.python = TaskPython(state.task, call["self"]._get_task_python_version(call["current_task"]))
+    if state.python:
+        state.python.settle()
+    return call.proceed()
+
+
 def _for_project(state: State, folder: Path, tool: str) -> str | None:
     try:
         return state.python.for_project(folder, tool) if state.python else None
@@ -94,6 +101,8 @@ PYTHON = Group(
         Point("helper.package.uv_api.UvConfig", "run", ("args", "kwargs"), run_uv),
         Point("helper.package.poetry_api.PoetryConfig", "run", ("args", "kwargs"), run_poetry),
         Point("commands.worker", "get_python_path", ("is_conda_env",), python_path),
+        Point(WORKER, "_get_job_os_envs", ("self", "current_task"), start_task),
+        Point(WORKER, "_get_task_python_version"),
         Point(WORKER, "find_python_executable_for_version", ("config_version",)),
         Point(WORKER, "_get_skip_pip_venv_install"),
         Point("helper.package.pip_api.venv.VirtualenvPip", "create"),

@@ -134,8 +134,11 @@ class TaskPython:
         pin = nearest_file(folder, ".", [PIN_FILE])
         project = _python_in(path, pin)
         self._recorded = self._recorded.within(project)
-        is_uvs_choice = tool == "uv" and (self._names_uvs_python() or (pin and not project.release))
-        if self._task.settings.python == "agent" or is_uvs_choice:
+        if self._task.settings.python == "agent":
+            return None
+        # uv knows more kinds than we do, such as PyPy, and would fetch them.
+        has_other_pin = pin and not project.release and self._task.settings.python == "auto"
+        if tool == "uv" and (has_other_pin or self._names_uvs_python()):
             return None
         with explained():
             interpreter = self._supply.interpreter_for(
@@ -157,12 +160,13 @@ class TaskPython:
         """Report, once, if the task's Python is not the record's. By default that is its environment's."""
         if self._is_settled or not self._recorded.names_a_release:
             return
-        self._is_settled = True
         with optional("tell the task's Python"):
             version = version or interpreter_at(self._task.python).version
         if version and self._recorded.is_moved_by(version):
             with explained():
                 self._task.report(self._recorded.moved_to(version, self._hint))
+        # Only now: the agent may swallow a refusal, and must then get it again.
+        self._is_settled = True
 
 
 def _python_in(project: Path | None, pin: Path | None) -> RecordedPython:

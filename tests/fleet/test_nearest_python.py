@@ -17,6 +17,7 @@ OTHERS = Pythons(installed=("3.7.16", "3.11.7"), fetchable=("3.10", "3.12"))
     ("line", "worker", "pythons", "nearest", "python"),
     [
         ("torch==2.4.1", "rtx5090", OTHERS, True, "3.10"),
+        ("torch==2.4.1+cpu", "rtx5090", OTHERS, True, "3.10"),
         ("torch==2.4.1", "rtx5090", OTHERS, False, "3.8"),
         ("torch==2.4.1", "rtx5090", Pythons(installed=("3.7.16",)), True, "3.8"),
         ("torch==1.9.0", "h100", OTHERS, True, "3.8"),

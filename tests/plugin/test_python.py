@@ -103,8 +103,9 @@ def test_a_venv_is_cached_for_its_python_and_a_move_is_told_to_its_task_alone(st
         {"config": "agent.package_manager.system_site_packages: true"},
         {"python_binary": sys.executable},
         {"settings": {"python": "agent"}},
+        {"environ": {"CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL": "1"}},
     ],
-    ids=["ignored", "inherited", "binary", "agent"],
+    ids=["ignored", "inherited", "binary", "agent", "skipped"],
 )
 def test_the_operators_choice_wins_and_the_task_is_told(start, options):
     task = start(**options).run("plain", TELL, binary=OTHER)
@@ -122,7 +123,9 @@ def test_fail_on_refuses_a_moved_task_before_any_download(start, index):
 @release
 def test_a_python_without_ensurepip_gets_its_venv_from_the_agents_virtualenv(start, tmp_path):
     (tmp_path / "debian").mkdir()
-    (tmp_path / "debian" / "venv.py").write_text("raise SystemExit('ensurepip is not available')")
+    (tmp_path / "debian" / "venv.py").write_text(
+        "if __name__ == '__main__': raise SystemExit('no ensurepip')"
+    )
 
     daemon = start(environ={"PYTHONPATH": str(tmp_path / "debian"), "VIRTUALENV_PIP": "bundle"})
     task = daemon.run("plain", TELL, binary=OTHER)
