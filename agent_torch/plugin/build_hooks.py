@@ -29,6 +29,7 @@ def print_configuration(state: State, call: Call) -> None:
 
 def begin_task(state: State, call: Call) -> Any:
     from agent_torch.plugin.record_date import date_own_list
+    from agent_torch.plugin.suitability import require_its_needs
     from agent_torch.plugin.task import begin
 
     task = begin(call["self"], call["current_task"])
@@ -40,6 +41,8 @@ def begin_task(state: State, call: Call) -> Any:
         state.rehearsal = Rehearsal(task)
     else:
         state.task = task
+    if state.task:
+        require_its_needs(state.task)
     if state.task and VENV_CACHE.name in state.inactive:
         # Under the agent's own key, our build would reach workers that it does not fit.
         call["self"]._session.config.put("agent.venvs_cache.path", None)
@@ -152,7 +155,10 @@ def replace_back(state: State, call: Call) -> Any:
     if not state.task:
         return freeze
     if state.task.was_restored and not state.task.was_built:
+        from agent_torch.plugin.suitability import yield_to_a_better_worker
+
         state.task.review_cached_venv()
+        yield_to_a_better_worker(state.task)
     return state.task.portable(freeze)
 
 
@@ -174,7 +180,9 @@ def task_variables(state: State, call: Call) -> Any:
         state.rehearsal.of_image()
     if not state.task:
         return variables
-    state.task.conclude()
+    from agent_torch.plugin.suitability import yield_to_a_better_worker
+
+    state.task.conclude(yield_to_a_better_worker)
     return {**state.task.variables, **variables}
 
 

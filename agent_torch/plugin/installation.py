@@ -23,6 +23,7 @@ from agent_torch.lock.result import Lock
 from agent_torch.model.errors import DriverError, InputError, NoBuildError, foreseen
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document, Line
+from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, summary
 from agent_torch.plugin.agent_installer import (
@@ -37,6 +38,7 @@ from agent_torch.plugin.managers import CondaDetour, review_lock_file
 from agent_torch.plugin.ownership import agent_can_install, agent_would_lose, may_change
 from agent_torch.plugin.project_file import requirements_of_project
 from agent_torch.plugin.record import with_logins
+from agent_torch.plugin.suitability import yield_to_a_better_worker
 from agent_torch.plugin.task import Task
 from agent_torch.worker import worker_for
 
@@ -69,6 +71,7 @@ class Installation:
                 result = install()
                 if not review_lock_file(self._task):
                     self._complete(working_dir)
+                yield_to_a_better_worker(self._task)
             except Refusal as refusal:
                 raise refusal.args[0] from None
         return result
@@ -93,7 +96,9 @@ class Installation:
         task, findings = self._task, []
         with optional("judge the image's torch"):
             torch = task.installed.get("torch")
-            findings = list(unfit_torch(torch, task.machine)) if torch and torch.inherited else []
+            if torch and torch.inherited:
+                task.given_torch = torch
+                findings = list(unfit_torch(torch, task.machine))
         with explained():
             for finding in findings:
                 task.report(finding)
@@ -154,6 +159,8 @@ class Installation:
         task, plan, environment = self._task, lock.plan, install.environment
         self._require_the_driver(plan)
         say("\n".join(summary(plan)))
+        task.given_torch = self._given_torch(environment)
+        yield_to_a_better_worker(task, plan)
         is_ours = self._project is not None or not agent_can_install(lock, lines, task.settings)
         if is_ours:
             plan = install.apply(lock)
@@ -173,6 +180,13 @@ class Installation:
             say("this venv will not be cached, so the next task looks for a TPU runtime again")
             task.may_be_cached = False
         return is_ours
+
+    def _given_torch(self, environment: Environment) -> Installed | None:
+        """Return the torch of an image or a shared interpreter, and never one that a task has left."""
+        torch = environment.installed.get("torch")
+        if torch is None or torch.inherited:
+            return torch
+        return None if self._is_the_agents_venv(environment.python) else torch
 
     def _begin(self, lines: Sequence[Line], stock: Callable[[str], None]) -> Install:
         task, self._has_begun = self._task, True

@@ -63,6 +63,7 @@ class Task:
     may_be_cached: false where the next task with this list may get other packages.
     is_our_build: whether we have installed its list, now or for the cached venv.
     has_leftover_torch: whether the venv has an earlier task's torch, and this task listed none.
+    given_torch: the torch of its image or shared interpreter, if it runs on that one.
     is_left_alone: whether a lock file or its own conda packages decide what it gets.
     project_python: the interpreter of the environment that a lock file made, if one did.
     """
@@ -80,6 +81,7 @@ class Task:
         self.is_our_build = False
         self.has_leftover_torch = False
         self.is_left_alone = False
+        self.given_torch: Installed | None = None
         self.project_python: str | None = None
         self.record = record
         self._freeze: Mapping[str, Any] = {}
@@ -129,14 +131,20 @@ class Task:
             for finding in kept_findings(Path(self.python).parent.parent, self._asked()):
                 self.findings.append(finding)
                 say(finding)
+        if self._torch and self._torch.inherited:
+            self.given_torch = self._torch
         self._verify()
 
-    def conclude(self) -> None:
-        """Judge a torch that the agent has not installed, and tell the server what the task runs on."""
+    def conclude(self, reconsider: Callable[[Task], None]) -> None:
+        """Judge a torch that the agent has not installed, and tell the server what the task runs on.
+
+        ``reconsider`` may hand the task back, once that torch is judged.
+        """
         if self._is_concluded:
             return
         if not (self.was_built or self.was_restored):
             self.judge_image()
+            reconsider(self)
             self._verify_image()
         elif self.was_built and not (self.is_our_build or self.is_left_alone):
             self._verify(with_torch=False)
@@ -157,7 +165,7 @@ class Task:
             )
 
     def judge_image(self) -> None:
-        torch = self._torch
+        torch = self.given_torch = self._torch
         if torch is None:
             return
         say(f"the agent installs nothing, so the task runs on the torch {torch.version} that is there")
