@@ -105,6 +105,8 @@ def test_what_the_index_lacks_is_moved_or_left_out_and_named(run, index):
     assert index.downloads == []
 
 
+@pytest.mark.slow
+@pytest.mark.release
 def test_such_a_worker_is_degraded(run):
     workers = run(export("tool=1.0.0"), "matrix", "--check", "--fleet", "cpu", "--json").json["workers"]
     assert workers["cpu"]["verdict"] == "degraded"
@@ -118,6 +120,8 @@ def test_a_line_that_may_be_pips_is_still_refused(run, text):
     assert (result.status, "plain==1.0.1" in result.err, "tool" in result.err) == (1, True, False)
 
 
+@pytest.mark.slow
+@pytest.mark.release
 def test_nothing_is_left_out_without_mending(run, monkeypatch):
     monkeypatch.setenv("AGENT_TORCH_MEND", "false")
     assert run(export("tool=1.0.0")).status == 1
@@ -134,6 +138,8 @@ def test_an_index_that_fails_or_refuses_the_login_is_no_evidence(run, monkeypatc
     assert "conda's" not in result.err
 
 
+@pytest.mark.slow
+@pytest.mark.release
 def test_a_verdict_drops_nothing_that_the_files_own_index_may_have(run):
     with Index() as private:
         result = run(export("tool=1.0.0", pip=[f"--extra-index-url {private.pypi_url}"]), *CHECK)
@@ -149,6 +155,8 @@ def test_an_export_installs_with_its_pins_whatever_the_index_says_of_their_needs
     uv_env.install(export("near=1.2.1=py_0", pip=["user==1.0", "base==2.0"]), status=1)
 
 
+@pytest.mark.slow
+@pytest.mark.release
 def test_a_series_overrules_too_as_an_export_without_builds_has_no_other_pin(uv_env):
     publish(uv_env.index, "base-1.0", "base-2.0")
     uv_env.index.add("/simple/user-1.0-py3-none-any.whl", ["base<2"])
@@ -156,12 +164,16 @@ def test_a_series_overrules_too_as_an_export_without_builds_has_no_other_pin(uv_
     assert uv_env.versions == {"user": "1.0", "base": "2.0"}
 
 
+@pytest.mark.slow
+@pytest.mark.release
 def test_a_freeze_of_a_conda_environment_installs(uv_env):
     publish(uv_env.index, "base-1.0", "clyent-1.2.1")
     uv_env.install("base @ file:///croot/base_1/work\ntool @ file:///croot/tool_1/work\nclyent==1.2.2")
     assert uv_env.versions == {"base": "1.0", "clyent": "1.2.1"}
 
 
+@pytest.mark.slow
+@pytest.mark.release
 def test_a_pin_that_does_not_build_is_told_the_nearest_wheel(uv_env, tmp_path):
     Project(tmp_path, "codec", "10.1", setup="raise SystemExit('no ffmpeg')").publish(uv_env.index)
     publish(uv_env.index, "codec-9.0", "codec-10.4", "codec-12.0")
