@@ -54,6 +54,7 @@ class ProjectFacts(NamedTuple):
     calls: Mapping[str, str] = {}
     needs_on_system: str | None = None
     replaced_by: str | None = None
+    repository: str | None = None
     # Extensions.
     home: str = ""
     page: str = ""

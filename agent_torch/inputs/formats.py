@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agent_torch.inputs import pip_list
-from agent_torch.inputs.line_problems import FORMATS
-from agent_torch.inputs.noise import without_noise
+from agent_torch.inputs.line_syntax import FORMATS, without_noise
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text

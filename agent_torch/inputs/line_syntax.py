@@ -1,4 +1,7 @@
-"""One logical line of pip's requirements format, taken apart only as far as we need to."""
+"""One logical line of pip's requirements format: its parts, what is wrong with it, or that it is noise.
+
+What any release of pip has accepted passes.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from urllib.parse import unquote
 import attrs
 from packaging.utils import canonicalize_name
 
-from agent_torch.inputs.noise import is_noise
+from agent_torch.facts.stack import PROJECTS, in_stack
 from agent_torch.model.line import Line, Option
 
 # pip takes any unambiguous start of an option's name.
@@ -33,7 +36,7 @@ _FLAGS = ("--no-index", "--pre", "--prefer-binary", "--require-hashes")
 _ALIASES = {"--pypi-url": "--index-url"}
 _SHORT_OPTIONS = {short: name for name, short in _OPTIONS_WITH_VALUES.items() if short}
 # Repositories whose address tells the project, for VCS lines without #egg=.
-_REPOSITORIES = {"pytorch": "torch", "vision": "torchvision", "audio": "torchaudio", "xla": "torch-xla"}
+_REPOSITORIES = {"pytorch": "torch", **{row.repository: row.name for row in PROJECTS if row.repository}}
 
 _COMMENT = re.compile(r"(?:^|\s)#")
 _FIRST_OPTION = re.compile(r"(?:^|\s)-")
@@ -51,6 +54,49 @@ _SUBDIRECTORY = re.compile(r"[#&]subdirectory=(?![./]*(?:&|$))")
 _REPOSITORY = re.compile(r"github\.com[/:]pytorch/(\w+)(?:\.git)?/?(?:[@#]|$)")
 # Pasted from a web page, these look like a space or like nothing.
 _INVISIBLE = {0x200B: None, 0x00A0: " "}
+
+_EXTRA = re.compile(r"[a-z0-9]([\w.-]*[a-z0-9])?")
+# Old pips took any word for a version.
+_CLAUSE = re.compile(r"(?:[=!~<>]=|[<>])=?\s*[^\s,;()]*")
+_OPTION = re.compile(r"--[a-z][\w-]*|-[A-Za-z]")
+_PACKAGE = re.compile(r"[A-Za-z][\w.-]*([\[<>=!~].*)?")
+_COMMAND = re.compile(r"\b(pip[\d.]*|conda|mamba|uv|poetry) (install|add)\b")
+_CONDA_VERSION = re.compile(r"=?[\d*]\S*( \S+)?")
+
+# These two are mended. The ClearML SDK records a part of a namespace as `google google_api_core`.
+MODULE_AND_PROJECT = re.compile(r"(\w+) (?P<project>\1[_.-][\w.-]+) *(?P<pin>== *[\w.]+)?")
+NAMELESS = re.compile(r"==\s*\S*")
+
+INVALID_MARKER = 'its marker is not valid; one looks like `; sys_platform == "linux"`'
+FORMATS = (
+    "give pip requirements, uv.lock, poetry.lock, pylock.toml, pyproject.toml, "
+    "conda's environment.yml, or the list that pip, uv or conda prints"
+)
+
+# What gets saved or pasted along with a list of packages: warnings, notices, prompts and code fences.
+_MESSAGES = (
+    r"(?:WARNING|DEPRECATION|warning|Note|hint): |\[notice\] |warning +libmamba ",
+    r"You (?:are using pip version|should consider upgrading) ",
+    r"Using (?:C?Python|PyPy) \d|Resolved \d+ packages? in ",
+    r"List of packages in environment: ",
+)
+# As in `(venv) me@host:~/repo$`, `[me@host repo]#`, `me@host repo %`, `PS C:\repo>` and `In [1]:`.
+_PLACE = r"[\w.-]+@[\w.-]+[: ][^$#%\n]{0,200}|\[[^\]\n]{1,200}\]|(?:PS )?(?:[A-Z]:\\|[~/])[^$#%>\n]{0,200}"
+_PROMPT = rf"(?:\([^)\n]{{1,200}}\) ?){{0,2}}(?:(?:{_PLACE}|(?:ba|z)?sh-[\d.]+)? ?[$#%>\u276f]|In \[\d+\]:) ?"
+# No command that installs is among them, as its packages would be lost.
+_LISTING = (
+    r"[!%]?(?:\S{1,200} (?:-m )?)?\S{0,200}?\b(?:pip[\d.]*|conda|mamba|micromamba)(?:\.exe)? "
+    r"(?:freeze|list|export|env export)\b"
+)
+_AFTER_A_PROMPT = r"(?:cat|type|cd|source|conda activate) |$"
+_NOISE = re.compile(
+    "|".join([*_MESSAGES, rf"(?:{_PROMPT})?{_LISTING}", rf"{_PROMPT}(?:{_AFTER_A_PROMPT})", r"```\w*$"])
+)
+# An interrupted pip leaves a folder such as `~umpy`, which is then listed as `~umpy` or `-umpy`.
+_LEFTOVER = re.compile(r"(?:~|-(?!-))([\w.~-]*)(?:==| +)\d[\w.+!]*")
+# Python's own warnings end with the line that has raised them. Those of conda take several.
+_WARNING_START = re.compile(r"\S.{0,300}\.py:\d+: \w*Warning: ")
+_WARNING_END = re.compile(r" +(?:warnings\.)?warn\(")
 
 
 def parse_line(code: str, blank: Line | None = None) -> Line:
@@ -131,3 +177,97 @@ def _long_name(start: str) -> str:
         return start
     names = [name for name in (*_OPTIONS_WITH_VALUES, *_FLAGS) if name.startswith(start)]
     return names[0] if len(names) == 1 else start
+
+
+def problem_in(line: Line) -> str | None:
+    """Tell how to correct a line that pip would reject, or in which it would overlook a package."""
+    # Only pip expands variables.
+    if "${" in line.code:
+        return None
+    if NAMELESS.fullmatch(line.code) or MODULE_AND_PROJECT.fullmatch(line.code):
+        return None
+    if _COMMAND.search(line.code):
+        return "this is a command; list only its packages, each on a line of its own"
+    if re.match(r"[-*+\u2022]\s", line.code):
+        return "remove the list's bullets, or give the whole environment.yml"
+    if line.code.startswith(("'", '"', "`")):
+        return "remove the quotes, and any comma after them"
+    if line.is_options:
+        return _problem_in_options(line)
+    return _problem_in_requirement(line)
+
+
+def may_serve_a_task(line: Line) -> bool:
+    """Whether a line with a problem lets a task run all the same.
+
+    pip passes over the words after an option, and the agent hands its lines to conda if that is its manager.
+    """
+    if line.is_options:
+        return bool(_OPTION.fullmatch(line.options[0].name))
+    return bool(line.name and _CONDA_VERSION.fullmatch(line.versions))
+
+
+def _problem_in_options(line: Line) -> str | None:
+    stray = next((option.name for option in line.options if not _OPTION.fullmatch(option.name)), "")
+    if stray.startswith("-"):
+        return "it is neither an option nor a requirement; remove it, or make it a comment"
+    if _PACKAGE.fullmatch(stray):
+        return "pip ignores a package on a line of options, so put each on a line of its own"
+    return None
+
+
+def _problem_in_requirement(line: Line) -> str | None:
+    if line.url == "":
+        return "a URL must follow the @"
+    if not (line.name or line.url):
+        return FORMATS
+    if not all(map(_EXTRA.fullmatch, line.extras)):
+        return "extras are names, separated by commas"
+    if line.marker and not _is_marker(line.marker):
+        return INVALID_MARKER
+    if line.url or line.allowed:
+        return None
+    clauses = [clause.strip() for clause in line.versions.strip("()").split(",")]
+    if all(_CLAUSE.fullmatch(clause) for clause in clauses if clause):
+        return None
+    if re.search(r"\s[A-Za-z]", f" {line.versions}"):
+        return "put each package on a line of its own, and start any other text with #"
+    return version_hint(line)
+
+
+def version_hint(line: Line) -> str:
+    name = (line.name or "")[:80]
+    return f"write a version like `{name}==2.5.1` or `{name}>=2.1,<3`"
+
+
+def _is_marker(text: str) -> bool:
+    from packaging.markers import Marker
+
+    try:
+        Marker(text)
+    except (ValueError, SyntaxError, RecursionError):
+        return False
+    return True
+
+
+def is_noise(code: str) -> bool:
+    """Whether a line, without its comment, is something that tools and terminals print around a list."""
+    code = code.replace("\xa0", " ")
+    if leftover := _LEFTOVER.fullmatch(code):
+        return not in_stack(leftover[1].lower())
+    is_a_warning = _WARNING_START.match(code) or _WARNING_END.match(f" {code}")
+    return bool(is_a_warning or _NOISE.match(code))
+
+
+def without_noise(text: str) -> str:
+    """Blank the lines that are noise, so that the others keep their numbers."""
+    lines, start = text.split("\n"), None
+    for number, line in enumerate(lines):
+        if _WARNING_START.match(line):
+            start = number
+        elif start is not None and _WARNING_END.match(line):
+            lines[start:number] = [""] * (number - start)
+            start = None
+        if not line.lstrip().startswith(("#", "- ")) and is_noise(line.strip()):
+            lines[number] = ""
+    return "\n".join(lines)

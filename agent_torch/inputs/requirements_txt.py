@@ -10,10 +10,8 @@ from typing import Iterator
 import attrs
 from packaging.utils import canonicalize_name
 
-from agent_torch.inputs.line_problems import may_serve_a_task, problem_in
-from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.inputs.line_syntax import is_noise, may_serve_a_task, parse_line, problem_in
 from agent_torch.inputs.locations import path_at
-from agent_torch.inputs.noise import is_noise
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import MAX_FILE_BYTES, read_text

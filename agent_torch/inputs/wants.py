@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, PROJECTS, XLA, in_stack
 from agent_torch.inputs.freezes import backend_of_other_lines, backend_of_runtime_pins
-from agent_torch.inputs.line_problems import INVALID_MARKER, problem_in, version_hint
+from agent_torch.inputs.line_syntax import INVALID_MARKER, problem_in, version_hint
 from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, on_lts_channel, source_options
 from agent_torch.model.choice import Request, Want
 from agent_torch.model.credentials import hide_credentials, without_user_info

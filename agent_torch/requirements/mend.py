@@ -7,10 +7,12 @@ from typing import Collection, Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
 import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from agent_torch.facts.mending import absent_row, is_public_build, is_site_suffix
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, TRITONS, XLA, library_kind
-from agent_torch.inputs.line_problems import MODULE_AND_PROJECT, NAMELESS
+from agent_torch.inputs.line_syntax import MODULE_AND_PROJECT, NAMELESS
 from agent_torch.inputs.locations import hashes_of_wheel, is_elsewhere, path_at
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.entry import Entry, drop, replace
@@ -31,18 +33,19 @@ def mend(
     given: Mapping[str, Installed] | None = None,
     amendments: Mapping[Line, Amendment] = {},
 ) -> Mapping[Line, Entry]:
-    """An entry for each line that must change. ``lines`` are those that apply on the worker.
+    """Give an entry for each line that must change. ``lines`` are those that apply on the worker.
 
     given: the packages that are there on purpose, if the lines are for an install and not for a text.
     amendments: what a resolver has found to be needed besides.
     """
-    listed = {line.name for line in lines if line.name and line.installs}
-    first_pins: dict[tuple[str, str], Line] = {}
+    requirements = [line for line in lines if line.installs]
+    listed = {line.name for line in requirements if line.name}
+    first_pins: dict[tuple[str | None, str], Line] = {}
     entries = {}
-    for line in (line for line in lines if line.installs):
+    for line in requirements:
         entry = _mend_alone(line, worker, listed, given)
         current = entry.line if entry else line
-        if current and current.name and _is_plain_pin(current):
+        if current and _is_plain_pin(current):
             file = re.sub(r":\d+$", "", line.location)
             if _differ(first_pins.setdefault((current.name, file), current), current):
                 entry = drop(line, "an earlier line pins another version")
@@ -79,21 +82,23 @@ def _refuse_rivals(pins: Iterable[Line], worker: Worker) -> None:
 
 def _is_plain_pin(line: Line) -> bool:
     """Whether it pins a release outside the torch family, whose contradictions are refusals."""
-    return line.pin is not None and not line.url and line.name not in (*FAMILY, XLA.name)
+    if line.url or line.name in (None, *FAMILY, XLA.name):
+        return False
+    return line.pin is not None
 
 
 def mending_findings(entries: Iterable[Entry]) -> Iterator[Finding]:
-    """One warning for each reason, which names all its lines, unless an entry has its own."""
-    names: dict[tuple[str, str], list[str]] = {}
+    """Warn once for each reason, naming all its lines, unless an entry has a finding of its own."""
+    groups: dict[tuple[str, str], list[str]] = {}
     for entry in entries:
         if entry.finding:
             yield entry.finding
-            continue
-        verb = "mended" if entry.line else "dropped"
-        shown = (entry.line and entry.line.requirement) or (entry.original and _shown(entry.original))
-        names.setdefault((verb, entry.reason), []).append(shown or "")
-    for (verb, reason), each in names.items():
-        yield Code.LINE_MENDED.warning(f"{verb} {', '.join(dict.fromkeys(each))}: {reason}")
+        elif entry.line:
+            groups.setdefault(("mended", entry.reason), []).append(entry.line.requirement)
+        elif entry.original:
+            groups.setdefault(("dropped", entry.reason), []).append(_shown(entry.original))
+    for (verb, reason), names in groups.items():
+        yield Code.LINE_MENDED.warning(f"{verb} {', '.join(dict.fromkeys(names))}: {reason}")
 
 
 def _shown(line: Line) -> str:
@@ -103,65 +108,71 @@ def _shown(line: Line) -> str:
 def _mend_alone(
     line: Line, worker: Worker, listed: Collection[str], given: Mapping[str, Installed] | None
 ) -> Entry | None:
-    if not line.name:
+    name = line.name
+    if not name:
         return drop(line, "it names no package") if NAMELESS.fullmatch(line.requirement) else None
     if found := MODULE_AND_PROJECT.fullmatch(line.requirement):
-        return _respelled(
-            line, found["pin"] or "", "its line had the name of its module too", found["project"]
-        )
-    is_frozen_path = _is_frozen_path(line)
-    has_own_source = bool(line.url) and not is_frozen_path
-    if line.name in _CHOSEN_LINES or has_own_source or "${" in line.code:
+        reason = "its line had the name of its module too"
+        return _respelled(line, found["project"], found["pin"] or "", reason)
+    if name in _CHOSEN_LINES or "${" in line.code:
+        return None
+    if line.url and not _is_frozen_path(line, line.url):
         return None
 
-    allowed, row = line.allowed, None if library_kind(line.name) else absent_row(line.name)
-    suffix = line.pin.local if line.pin else None
-    if row and not row.may_install(None if suffix or not allowed else allowed.specifier, worker, listed):
+    row = None if library_kind(name) else absent_row(name)
+    if row and not row.may_install(_published_versions(line), worker, listed):
         return drop(line, f"it belongs to {row.belongs_to}, and does not install here")
-    if is_frozen_path:
-        return _mend_path(line, given)
-    if line.pin and suffix and is_site_suffix(suffix):
-        return _respelled(line, f"=={line.pin.public}", "its suffix was that of another site's own build")
-    return _respelled(line, "", "its version was missing") if line.versions == "==" else None
+    if line.url:
+        return _mend_path(line, name, line.url, given)
+    pin = line.pin
+    if pin and pin.local and is_site_suffix(pin.local):
+        return _respelled(line, name, f"=={pin.public}", "its suffix was that of another site's own build")
+    return _respelled(line, name, "", "its version was missing") if line.versions == "==" else None
 
 
-def _is_frozen_path(line: Line) -> bool:
+def _published_versions(line: Line) -> SpecifierSet | None:
+    """The versions by which an index could serve the line; None for a path, or a pin with a suffix."""
+    if line.pin and line.pin.local:
+        return None
+    return line.allowed.specifier if line.allowed else None
+
+
+def _is_frozen_path(line: Line, url: str) -> bool:
     """Whether it names a wheel, or a build's folder, that only the recording machine had."""
-    path = path_at(line.url or "")
+    path = path_at(url)
     if path is None or line.is_checkout:
         return False
-    return (path.is_absolute() or bool(local_path(line.url or ""))) and is_elsewhere(line)
+    is_absolute = path.is_absolute() or local_path(url) is not None
+    return is_absolute and is_elsewhere(line)
 
 
-def _mend_path(line: Line, given: Mapping[str, Installed] | None) -> Entry | None:
+def _mend_path(line: Line, name: str, url: str, given: Mapping[str, Installed] | None) -> Entry | None:
     """Find the same package elsewhere. One that may be private stays, as the index's may be a stranger's."""
-    url = line.url or ""
     if is_public_build(unquote(url)):
-        return _respelled(line, f"=={line.pin.public}" if line.pin else "", "it was a public builder's path")
+        versions = f"=={line.pin.public}" if line.pin else ""
+        return _respelled(line, name, versions, "it was a public builder's path")
     if given is None:
         # pip's format has no hash for one line alone.
         return None
-    if (present := given.get(line.name or "")) and _is_the_same(present, line):
+    if name in given and _is_the_same(given[name], url, line.pin):
         return drop(line, "its path is gone, and it is installed already")
     if hashes := hashes_of_wheel(line):
-        hashed = attrs.evolve(line, options=hashes)
-        return attrs.evolve(
-            _respelled(hashed, f"=={line.pin}", "its path is gone, so a file with its hash is taken"),
-            original=line,
-        )
+        reason = "its path is gone, so a file with its hash is taken"
+        entry = _respelled(attrs.evolve(line, options=hashes), name, f"=={line.pin}", reason)
+        return attrs.evolve(entry, original=line)
     return None
 
 
-def _is_the_same(present: Installed, line: Line) -> bool:
+def _is_the_same(present: Installed, url: str, pin: Version | None) -> bool:
     """Whether it came from that path, or is the image's own, which the agent would take too."""
-    is_from_there = present.url is not None and is_same_url(present.url, (line.url or "").partition("#")[0])
-    return (is_from_there or present.inherited) and line.pin in (None, present.version)
+    if pin not in (None, present.version):
+        return False
+    is_from_there = present.url is not None and is_same_url(present.url, url.partition("#")[0])
+    return is_from_there or present.inherited
 
 
-def _respelled(line: Line, versions: str, reason: str, name: str = "") -> Entry:
-    new = requirement_line(
-        name or line.name or "", versions, extras=line.extras, marker=line.marker, options=line.hashes
-    )
+def _respelled(line: Line, name: str, versions: str, reason: str) -> Entry:
+    new = requirement_line(name, versions, extras=line.extras, marker=line.marker, options=line.hashes)
     comment = f"# agent-torch: was {hide_credentials(line.requirement)}"
     new = attrs.evolve(new, location=line.location, via=line.via, comment=comment, provenance=line.provenance)
     return replace(line, new, reason)

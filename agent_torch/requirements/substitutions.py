@@ -7,7 +7,7 @@ from typing import Iterator, Mapping, Sequence
 import attrs
 
 from agent_torch.facts.stack import in_stack, library_kind
-from agent_torch.inputs.noise import is_noise
+from agent_torch.inputs.line_syntax import is_noise
 from agent_torch.model.choice import Cap, Choice, Source
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.entry import Action, Entry, Stage, add, drop, keep, replace
