@@ -31,6 +31,7 @@ from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, summary
 from agent_torch.plugin.lock_tools import LockTool
 from agent_torch.plugin.log import Refusal, TaskError, explained, say
+from agent_torch.plugin.suitability import yield_to_a_better_worker
 from agent_torch.plugin.task import Task
 
 _COMPILED = {name for row in PROJECTS if row.kind in ("extension", "framework") for name in row.names}
@@ -39,6 +40,7 @@ _COMPILED = {name for row in PROJECTS if row.kind in ("extension", "framework") 
 def install_project(tool: LockTool, task: Task) -> Any:
     """Run in the place of the tool's install. Its own failures reach the agent as they are."""
     try:
+        yield_to_a_better_worker(task)
         return _install(tool, task)
     except TaskError as error:
         raise Refusal(error) from None
@@ -73,6 +75,7 @@ def _install(tool: LockTool, task: Task) -> Any:
         plan = _plan(document, worker, task)
     if plan is None:
         return tool.install()
+    yield_to_a_better_worker(task, plan)
     ours = _names_left_to_us(plan)
     tool.install_around(
         python, worker, lock.select(worker), ours, lambda: _install_ours(plan, ours, python, task)
