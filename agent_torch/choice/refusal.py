@@ -23,7 +23,7 @@ from agent_torch.projects.base import Lister, Query
 XLA_ON_THE_CPU = "to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu"
 
 _PIN = "pin that, or pass --nearest (nearest: true)"
-_EDIT = "reset the task, and put that under Execution > Installed Packages"
+_EDIT = "put that under Execution > Installed Packages, once the task is a draft (reset or dequeue it)"
 _FILL_THE_TABLE = "let the worker reach the index, or refresh the table with `agent-torch table build`"
 _FILL_THE_MIRROR = "if the index is a mirror, add the missing files, as `agent-torch mirror` does"
 
