@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 import yaml
 
-from tests.plugin.conftest import OLD_GPU, pins, said
+from tests.plugin.conftest import NEW_GPU, OLD_GPU, pins, said
 from tests.support import tools
 from tests.support.agent import AGENTS, ROOT, agent_environment, default_pip, python_release
 from tests.support.engine import Engine
@@ -75,10 +75,15 @@ def engine():
 @pytest.fixture(scope="module")
 def images(engine, tmp_path_factory):
     old = engine.image(tools.find_python("3.8"), *map("==".join, OLD_PACKAGES.items()))
-    wheel = tmp_path_factory.mktemp("torch") / "torch-2.4.0+cu124-py3-none-any.whl"
-    wheel.write_bytes(build_wheel(wheel.name, files=torch_files("2.4.0", "cu124")))
-    install, mount = f"python -m pip install --no-index /{wheel.name}", f"--volume={wheel}:/{wheel.name}"
-    return Images(old, engine.changed(engine.image(tools.find_python("3.12")), "with-torch", install, mount))
+    new = engine.image(tools.find_python("3.12"))
+    return Images(old, with_torch(engine, new, "cu124", tmp_path_factory.mktemp("torch")))
+
+
+def with_torch(engine, image, backend, folder):
+    wheel = folder / f"torch-2.4.0+{backend}-py3-none-any.whl"
+    wheel.write_bytes(build_wheel(wheel.name, files=torch_files("2.4.0", backend)))
+    install = f"python -m pip install --no-index /{wheel.name}"
+    return engine.changed(image, f"{image}-{backend}", install, f"--volume={wheel}:/{wheel.name}")
 
 
 @pytest.fixture(autouse=True)
@@ -255,6 +260,12 @@ def test_other_agents_and_pythons_on_the_host_bring_it_too(other_host, docker):
 
 
 @pytest.mark.release
+def test_an_images_own_torch_stays_where_it_runs(docker, images, index):
+    task = docker(images.with_torch, worker=NEW_GPU).run("torch==2.4.0", binary="python")
+    assert (task.installed["torch"], torch_downloads(index)) == ("2.4.0+cu124", [])
+
+
+@pytest.mark.release
 def test_the_old_recipe_gives_one_plugin_which_is_the_hosts(pod_wheels, docker, images):
     wheel, needed = pod_wheels
     recipe = [
@@ -298,15 +309,13 @@ def test_a_built_image_has_its_torch_without_the_host(engine, docker, images, cl
     daemon.run("torch==2.4.0\nlarge", binary="python")
     daemon.stop()
     task = cluster.server.add_task("torch==2.4.0\nlarge", binary="python")
-    daemon.start_python(
-        *("-m", "clearml_agent", "build", "--id", task.id, "--target", "built", "--docker", images.old)
-    )
+    daemon.start_python("-m", "clearml_agent", "build", "--id", task.id, "--docker", images.old)
     assert daemon.exit_status(300) == 0, daemon.log
     program = (
         "import glob, os, torch; site = os.path.dirname(os.path.dirname(torch.__file__)); "
         f"print(torch.__version__, os.path.getsize(site + '/{LIBRARY}'), glob.glob('/tmp/agent-torch-*'))"
     )
-    output = engine.docker("run", "--rm", "--network", "none", "built", "python", "-c", program)
+    output = engine.docker("run", "--rm", "--pull=never", f"task_id_{task.id}", "python", "-c", program)
     assert output.split() == ["2.4.0+cu118", str(2**20), "[]"]
 
 
@@ -345,3 +354,20 @@ def bootstrap(folder, script):
         "    shutil.copy(__path__[0] + '/data/bootstrap.sh', target)\n"
     )
     return {"PYTHONPATH": str(package.parent)}
+
+
+def test_an_image_whose_torch_cannot_use_the_gpu_leaves_the_task_to_another_worker_and_its_image(
+    engine, docker, images, tmp_path
+):
+    suitable = with_torch(engine, images.old, "cu118", tmp_path)
+    second = docker(suitable, queue="mixed", name="second", worker=NEW_GPU)
+    first = docker(images.with_torch, queue="mixed", name="first", worker=OLD_GPU)
+    for daemon in (first, second):
+        wait_for(lambda daemon=daemon: re.findall("No tasks in", daemon.log), daemon)
+    with second.paused():
+        task = first.submit("plain", "import torch", binary="python")
+        wait_for(lambda: re.findall("DONE: Running task", first.log), first)
+        assert task.status == "queued", task.log
+        assert not task.field("container").get("image")
+    second.wait(task)
+    assert (task.installed["torch"], task.field("container")["image"]) == ("2.4.0+cu118", suitable)

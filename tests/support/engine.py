@@ -137,7 +137,13 @@ class Engine(contextlib.ExitStack):
             "TPU_SKIP_MDS_QUERY": "1",
             **variables,
         }
-        words = ["--network", "host", "-v", f"{cluster.server.folder}:{cluster.server.folder}"]
+        words = [
+            "--pull=never",
+            "--network",
+            "host",
+            "-v",
+            f"{cluster.server.folder}:{cluster.server.folder}",
+        ]
         for name, value in variables.items():
             words += [] if value is None else ["-e", f"{name}={value}"]
         return words
