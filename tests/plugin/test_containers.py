@@ -1,5 +1,6 @@
 """Tasks in the containers of a real engine, with the plugin installed on the host alone."""
 
+import hashlib
 import json
 import re
 import subprocess
@@ -11,6 +12,10 @@ from typing import NamedTuple
 import pytest
 import yaml
 
+from agent_torch.downloads.store import Store
+from agent_torch.environment.interpreter import inspect_interpreter
+from agent_torch.model.settings import Settings
+from agent_torch.model.wheel import wheel_at
 from tests.plugin.conftest import NEW_GPU, OLD_GPU, pins, said
 from tests.support import tools
 from tests.support.agent import AGENTS, ROOT, agent_environment, default_pip, python_release
@@ -305,9 +310,16 @@ def test_an_engine_that_does_not_see_the_daemons_files_runs_the_stock_agent(dock
 
 @pytest.mark.release
 def test_a_built_image_has_its_torch_without_the_host(engine, docker, images, cluster):
-    daemon = docker()
-    daemon.run("torch==2.4.0\nlarge", binary="python")
-    daemon.stop()
+    daemon = docker(started=False)
+    # The host has the large wheel, so a task would only link to its library.
+    path = "/simple/large-1.0-py3-none-any.whl"
+    wheel = wheel_at(
+        cluster.index.origin + path, sha256=hashlib.sha256(cluster.index.files[path]).hexdigest()
+    )
+    with Store(
+        Settings(cache_dir=f"{daemon.home}/.cache/agent-torch"), print, inspect_interpreter()
+    ) as store:
+        store.fetch([wheel])
     task = cluster.server.add_task("torch==2.4.0\nlarge", binary="python")
     daemon.start_python("-m", "clearml_agent", "build", "--id", task.id, "--docker", images.old)
     assert daemon.exit_status(300) == 0, daemon.log
@@ -317,6 +329,7 @@ def test_a_built_image_has_its_torch_without_the_host(engine, docker, images, cl
     )
     output = engine.docker("run", "--rm", "--pull=never", f"task_id_{task.id}", "python", "-c", program)
     assert output.split() == ["2.4.0+cu118", str(2**20), "[]"]
+    assert cluster.index.downloads.count(path) == 1
 
 
 @pytest.mark.release
