@@ -15,6 +15,7 @@ from agent_torch.downloads.progress import size_text
 from agent_torch.fleet.members import Fleet
 from agent_torch.fleet.mirror import MirrorReport, Needed, Replay, estimate, mirror
 from agent_torch.fleet.mirror_folder import EXTENSION_HOSTS, INDEX, STORAGE
+from agent_torch.fleet.replays import with_python
 from agent_torch.inputs.wants import active_lines
 from agent_torch.model.errors import InputError
 from agent_torch.model.settings import Settings
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     if not (args.files or subject.has_tasks):
         raise InputError("there is nothing to mirror", "name files, --task, --project or --queue")
     settings, fleet = subject.settings, subject.fleet()
-    replays = [(read_requirements(file), fleet) for file in dict.fromkeys(args.files)]
+    replays = [_of_file(file, fleet) for file in dict.fromkeys(args.files)]
     replays += _of_tasks(subject, fleet)
     root = Path(os.path.abspath(os.path.expanduser(args.dest)))
     is_a_file = os.path.exists(root) and not os.path.isdir(root)
@@ -64,6 +65,11 @@ def _name_a_configured_origin(settings: Settings, config: str | None) -> None:
     if source.startswith(SECTION) and not config:
         report(f"note: copying from {' '.join(settings.index_url)}, which {source} names")
         report("hint: if that is this mirror, give its origin with --index-url")
+
+
+def _of_file(file: str, fleet: Fleet) -> Replay:
+    record = read_requirements(file)
+    return record, fleet.with_kinds(lambda kind: with_python(kind, record.recorded_python))
 
 
 def _of_tasks(subject: Subject, fleet: Fleet) -> Iterator[Replay]:

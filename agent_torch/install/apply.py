@@ -60,7 +60,9 @@ class Applier(contextlib.ExitStack):
         store = self.enter_context(Store(settings, report, environment.interpreter))
         options = [line for line in lock.holding if line.is_options]
         day = locker.day and max(locker.day, python_supported(lock.plan.worker))
-        self._stage = Stage(store, locker.indexes, options, locker.cache.folder, claim.scratch, report, day)
+        self._stage = Stage(
+            store, locker.indexes, options, locker.cache.folder, claim.scratch, report, day, locker.granted
+        )
         self._staged: dict[Package, Staged] = {}
         # What has no identity is installed afresh, but once.
         self._done: set[object] = set()

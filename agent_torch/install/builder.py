@@ -22,9 +22,11 @@ from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.site import Environment, is_met
 from agent_torch.environment.trees import read_tree
 from agent_torch.environment.uv import run_uv, uv_program
+from agent_torch.facts.dates import granted_on
 from agent_torch.facts.releases import releases
 from agent_torch.facts.source_builds import Recipe, recipes
 from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH
+from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.install.capacity import jobs_for
 from agent_torch.install.staging import Stage, Staged
 from agent_torch.install.toolchain import CompilerError, Toolchain
@@ -265,7 +267,9 @@ class Builder:
             requirement_line(cap.name, str(cap.range))
             for cap in (self.plan.choice.caps if self.plan.choice else ())
         ]
-        caps += self.stage.build_limits if self.package.needs_torch else []
+        # It gets one attempt, so an old pin elsewhere in the list must not limit it.
+        if self.package.needs_torch and self.stage.day:
+            caps += map(parse_line, granted_on(self.stage.day))
         limit = attrs.evolve(only_releases(torches, ()), constraint=False)
         return page_of(offers, self.stage.scratch), [limit, *others, *caps]
 

@@ -12,8 +12,6 @@ import attrs
 from agent_torch.downloads.store import Store, Stored
 from agent_torch.environment.trees import Tree, read_tree
 from agent_torch.environment.uv import BuildFailure, UvError, run_uv
-from agent_torch.facts.dates import granted_on
-from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.installer import requirements_file
 from agent_torch.lock.dating import end_of
 from agent_torch.lock.indexes import Indexes
@@ -41,6 +39,7 @@ class Stage:
     cache: uv's own, which keeps what it builds of an sdist or a checkout.
     options: the list's lines that tell the task's installer where packages are.
     day: whose tools build a source package.
+    build_limits: constraints that keep what the builds of the list's time took for granted.
     """
 
     store: Store
@@ -50,6 +49,7 @@ class Stage:
     scratch: Path
     report: Report
     day: date | None = None
+    build_limits: Sequence[Line] = ()
     _failed_as_of: set[Line] = attrs.field(factory=set, init=False)
     _staged: dict[tuple[Line, str], Staged] = attrs.field(factory=dict, init=False)
 
@@ -71,16 +71,13 @@ class Stage:
         )
         return results
 
-    @property
-    def build_limits(self) -> list[Line]:
-        """Constraints that keep what the builds of that day took for granted."""
-        return list(map(parse_line, granted_on(self.day))) if self.day else []
-
     def built_as_of(self, package: Package) -> Tree | None:
         """Build a source package with the tools of the record's day. None if today's have to try."""
-        if self.day is None or self.indexes.cutoff or package.wheel or package.line in self._failed_as_of:
+        cutoff = []
+        if self.day and not self.indexes.cutoff:
+            cutoff = [f"--exclude-newer={end_of(self.day)}", f"--exclude-newer-package={package.name}=false"]
+        if not (cutoff or self.build_limits) or package.wheel or package.line in self._failed_as_of:
             return None
-        cutoff = [f"--exclude-newer={end_of(self.day)}", f"--exclude-newer-package={package.name}=false"]
         try:
             return self._by_uv(package, *cutoff)
         except UvError:

@@ -56,10 +56,7 @@ class Dating:
         if self._resolver.is_guessing:
             return pins
         try:
-            if self._is_dated_by_pins:
-                self._date_by_pins(problem, pins)
-            day = self._planner.settings.day
-            dated = self._as_of(day, problem, flags, pins) if day else pins
+            dated = self._dated(problem, flags, pins)
         except BuildFailure:
             raise
         except UvError as fault:
@@ -76,7 +73,7 @@ class Dating:
 
     def findings(self, pins: Sequence[Pin]) -> list[Finding]:
         """Report the open packages of an answer that are newer than the day."""
-        if self._fault:
+        if self._fault and (self._planner.settings.day or self._is_dated_by_pins):
             message = f"what the list leaves open may get today's releases: {self._fault.message}"
             return [Code.INDEX_FALLBACK.note(message)]
         day, granted = self._planner.settings.day, {line.name for line in self._planner.granted}
@@ -90,24 +87,35 @@ class Dating:
         message = f"no release of {day} suits this list on this worker, so these are later: {abridged(moved)}"
         return [Code.DATE_MOVED.note(message)]
 
-    def _date_by_pins(self, problem: Problem, pins: Sequence[Pin]) -> None:
-        """Take the day of the newest pin. The whole list may come after parts of it."""
+    def _dated(self, problem: Problem, flags: Sequence[str], pins: list[Pin]) -> list[Pin]:
+        # What is taken for granted decides no verdict.
+        installs = not {"--no-build", "--no-deps"} & {*flags, *self._resolver.indexes.switches}
+        if self._is_dated_by_pins or (installs and self._planner.settings.as_of != "now"):
+            self._learn_days_of_pins(problem, pins)
+        self._resolver.build_limits = self._planner.granted
+        if installs and self._planner.granted:
+            problem, pins = self._with_granted(problem, flags, pins)
+        day = self._planner.settings.day
+        return self._as_of(day, problem, flags, pins) if day else pins
+
+    def _learn_days_of_pins(self, problem: Problem, pins: Sequence[Pin]) -> None:
+        """Tell the planner of the oldest pin and the newest. The whole list may come after parts of it."""
+        planner = self._planner
+        pinned = {line.name for line in planner.document.flattened() if line.installs and line.pin}
+        torch = planner.plan().request.torch.version
+        if not (pinned or torch):
+            return
         self._uploads.learn(pins, problem)
         uploads = {pin.name: upload for pin in pins if (upload := self._uploads.of(pin))}
-        listed = {line.name for line in self._planner.document.flattened() if line.installs}
-        days = [upload.day for name, upload in uploads.items() if name in listed]
+        days = [upload.day for name, upload in uploads.items() if name in pinned]
         # Beside indexes without dates, torch's own would hold nothing back.
-        if uploads and (torch := self._planner.plan().request.torch.version):
-            days.append(self._planner.catalog.facts.day_of(release_of(torch)))
-        if days:
-            self._planner.set_day(
-                max([self._planner.settings.day or date.min, *days]), "the newest pin's upload"
-            )
+        if uploads and torch:
+            days.append(planner.catalog.facts.day_of(release_of(torch)))
+        planner.oldest_pin = min([planner.oldest_pin, *days])
+        if days and self._is_dated_by_pins:
+            planner.set_day(max([planner.settings.day or date.min, *days]), "the newest pin's upload")
 
     def _as_of(self, day: date, problem: Problem, flags: Sequence[str], pins: list[Pin]) -> list[Pin]:
-        self._resolver.build_limits = self._planner.granted
-        if "--no-deps" not in (*flags, *self._resolver.indexes.switches):
-            problem, pins = self._with_granted(problem, flags, pins)
         self._learn_late(day, problem, pins)
         # An older release may need projects that today's does not.
         while self._held(problem):

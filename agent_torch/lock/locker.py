@@ -91,6 +91,10 @@ class Locker:
     def day(self) -> date | None:
         return self._planner.settings.day
 
+    @property
+    def granted(self) -> list[Line]:
+        return self._planner.granted
+
     def lock(self) -> Lock:
         """Raises NoBuildError for a list that cannot install, and InstallError if its indexes fail."""
         plan = self._planner.plan(self._solver.needs)
@@ -192,7 +196,8 @@ class Locker:
             packages=packages,
             unresolved=unresolved,
             holding=self._holding(plan, packages, unresolved),
-            as_of=self._planner.settings.day_with_origin if solver.dating.has_changed_an_answer else "",
+            as_of=self._planner.settings.day_with_origin,
+            is_dated=solver.dating.has_changed_an_answer,
         )
 
     def _is_editable_checkout(self, package: Package) -> bool:

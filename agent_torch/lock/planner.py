@@ -40,6 +40,7 @@ class Planner:
 
     installed: what the environment holds; None for a worker that is not this machine.
     given: those of its packages that are there on purpose, and must go on working.
+    oldest_pin: the day of the oldest release that the list pins, once a resolver has told it.
     """
 
     document: Document
@@ -49,6 +50,7 @@ class Planner:
     given: Packages = attrs.field(factory=dict)
     keep: Packages = attrs.field(factory=dict)
     neighbours: Sequence[str] = ()
+    oldest_pin: date = date.max
     catalog: Catalog = attrs.Factory(lambda self: Catalog(self.settings), takes_self=True)
     _outages: dict[str, str | None] = attrs.field(factory=dict, init=False)
     _requires: dict[Wheel, Sequence[str] | None] = attrs.field(factory=dict, init=False)
@@ -83,9 +85,8 @@ class Planner:
 
     @property
     def granted(self) -> list[Line]:
-        """What an environment of the record's day had without asking."""
-        day = self.settings.day
-        return list(map(parse_line, granted_on(day))) if day else []
+        """What an environment had without asking on the record's day, or on that of its oldest pin."""
+        return list(map(parse_line, granted_on(min(self.settings.day or date.max, self.oldest_pin))))
 
     def set_day(self, day: date, origin: str) -> None:
         if day != self.settings.day:

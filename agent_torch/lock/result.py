@@ -49,7 +49,8 @@ class Lock:
 
     unresolved: the lines that are left to the task's installer.
     holding: the options and constraints that it gets beside them.
-    as_of: the record's day and its origin, if today's releases would give another lock.
+    as_of: the record's day and its origin, if it has one.
+    is_dated: whether the age of the record or of its pins has changed the lock.
     """
 
     plan: Plan
@@ -57,6 +58,7 @@ class Lock:
     unresolved: Sequence[Line] = attrs.field(default=(), repr=False)
     holding: Sequence[Line] = attrs.field(default=(), repr=False)
     as_of: str = ""
+    is_dated: bool = False
 
     @property
     def builds(self) -> list[Package]:

@@ -18,7 +18,7 @@ _DROPPED_OPTIONS = ("--index-url", "--find-links", "--no-index")
 def agent_can_install(lock: Lock, lines: Sequence[Line], settings: Settings) -> bool:
     """Whether the list needs no torch, and the agent would install what it names."""
     may_need_torch = any(package.is_assumed for package in lock.builds) or _is_unresolved(lock)
-    if lock.plan.choice or may_need_torch or lock.as_of:
+    if lock.plan.choice or may_need_torch or lock.is_dated:
         return False
     if any(entry.action is not Action.KEPT for entry in lock.plan.entries):
         return False

@@ -147,6 +147,16 @@ def test_the_environment_has_the_setuptools_of_the_day_that_runs_on_its_python(e
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("day", "setuptools"), [("2026-09-01", "72.0"), ("auto", "72.0"), ("now", None)])
+def test_an_old_pin_in_a_new_list_gets_the_setuptools_that_it_took_for_granted(env, index, day, setuptools):
+    publish(index, "setuptools-72.0", "2024-07-01")
+    publish(index, "setuptools-84.0", "2026-08-08")
+    install(env, "lib==1.0\nplain", day)
+    assert env.versions["helper"] == "3.0"
+    assert env.versions.get("setuptools") == setuptools
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("tool", "day"), [("tool", "2024-01-01"), ("setuptools", None)])
 def test_a_source_build_gets_the_tools_of_the_day(env, index, tool, day):
     index.add(f"/simple/{tool}-70.0-py3-none-any.whl", files={"old_api.py": ""}, on=day)
