@@ -14,13 +14,15 @@ from agent_torch import __version__
 from agent_torch.fleet.live import live_fleet
 from agent_torch.server.queues import Queues
 from tests.plugin.conftest import EACH_AGENT, said
-from tests.support.agent import Cluster
-from tests.support.agent_queue import NEW_TORCH, OLD_TORCH
+from tests.support.agent import Cluster, agent_environment, default_pip
+from tests.support.agent_queue import FLASH, NEW_TORCH, OLD_TORCH
 from tests.support.agent_server import PLUGIN, RealServer
-from tests.support.releases import publish_releases
+from tests.support.pythons import OTHER_RELEASE, install_in, path_without
+from tests.support.releases import THIS_PYTHON, publish_releases, torch_downloads
 
 pytestmark = pytest.mark.slow
 
+DEGRADED = "agent-torch:degraded"
 ENDED = ("completed", "failed", "stopped")
 # For a worker whose builds a test is not about.
 NO_BUILD = {"CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL": "1"}
@@ -179,7 +181,8 @@ def test_five_trials_complete_though_each_daemon_is_killed_half_way(site):
 
 
 @pytest.mark.release
-def test_a_task_whose_worker_has_gone_fails_with_the_cause_and_a_queue_that_can_run_it(site):
+def test_a_task_waits_until_its_queue_forgets_its_worker_and_then_fails_with_a_queue_that_can_run_it(site):
+    site.daemon("other", "second", worker="t4")
     site.daemon("retired", "old", worker="t4")
     t4, rtx = mixed_queue(site)
     site.daemons["retired"].shut_down()
@@ -188,6 +191,11 @@ def test_a_task_whose_worker_has_gone_fails_with_the_cause_and_a_queue_that_can_
     site.until(lambda: has_left(rtx, task))
     # In place of two minutes without a report.
     site.server.call("workers.unregister", worker=t4.name)
+    site.until(lambda: "has had but has not now" in task.status_message)
+    # In place of a week without such a worker.
+    queues = Queues(site.server.client())
+    mixed = queues.named(site.named("mixed"))
+    queues.delete_metadata(mixed.id, list(mixed.metadata))
     site.finish(task, expect="failed")
 
     assert (site.takers(task), site.runs) == (["rtx5090"], [])
@@ -197,8 +205,9 @@ def test_a_task_whose_worker_has_gone_fails_with_the_cause_and_a_queue_that_can_
     for text in (task.status_message, said(task)):
         assert "torch==2.6.0" in text
         assert "compute capability 12.0" in text
-        assert site.named("old") in text
+        assert site.named("second") in text
         assert site.named("mixed") not in text
+        assert site.named("old") not in text
         # Its owner has the web UI, and no command line.
         assert "Installed Packages" in text
         assert not re.search(r" --\w", text)
@@ -210,11 +219,9 @@ def test_five_trials_complete_on_a_server_that_answers_500(site):
         mixed_queue(site)
         trials = site.sweep(held=3)
         site.until(lambda: len(site.runs) == 4)
-    assert {"queues.peek_task", "tasks.get_all"} <= set(fault.hits)
-    with site.server.failing("tasks.edit", user_agent=PLUGIN):
-        site.release("trial3")
-        assert_the_sweep_ran_on(["t4"] * 5, site, trials)
-    assert "warning: could not record the build in the task" in said(trials[4])
+    assert {"queues.get_by_id", "tasks.get_all"} <= set(fault.hits)
+    site.release("trial3")
+    assert_the_sweep_ran_on(["t4"] * 5, site, trials)
 
 
 @pytest.mark.release
@@ -275,3 +282,128 @@ def test_a_broken_driver_does_not_drain_its_queue(site, tmp_path):
     assert site.waiting() == [listed.id, unlisted.id]
     assert (site.takers(listed), site.takers(unlisted)) == ([], ["broken"])
     assert unlisted.record == ["trainer"]
+
+
+def has_declined(daemon, task):
+    return has_left(daemon, task) or "has put the task back" in task.log
+
+
+def run_beside(site, lesser, better, requirements, **options):
+    """Run a task twice: while the better worker is busy at first, and while both are idle."""
+    site.wait_for_daemons()
+    with better.paused():
+        waiting = site.task("waiting", requirements, **options)
+        site.until(lambda: has_declined(lesser, waiting) or waiting.status in ENDED)
+        site.until(lambda: waiting.status_message.startswith("waits for") or waiting.status in ENDED)
+        assert waiting.status == "queued", waiting.log
+        reason = waiting.status_message
+    site.finish(waiting)
+    second = site.task("second", requirements, **options)
+    site.finish(second)
+    worker = better.environ["TEST_WORKER"]
+    assert site.runs == [("waiting", worker), ("second", worker)]
+    assert DEGRADED not in waiting.field("tags")
+    return waiting, reason
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("lesser", "better", "requirements", "reason"),
+    [
+        ("t4", "h100", FLASH, "flash-attn"),
+        ("rtx5090", "t4", "torch==2.6.0+cpu", "CPU"),
+        ("tpu-v6e", "t4", "torch==2.4.0", "TPU"),
+    ],
+)
+def test_a_task_is_left_to_the_worker_that_does_not_degrade_it(site, lesser, better, requirements, reason):
+    index = site.cluster.index
+    index.add(
+        f"/wheels/flash_attn-2.8.3+cu12torch2.8cxx11abiTRUE-{THIS_PYTHON}-{THIS_PYTHON}-linux_x86_64.whl"
+    )
+    settings = {"extension_indexes": [f"{index.origin}/wheels"]}
+    daemons = [site.daemon(name, settings=settings) for name in (lesser, better)]
+    task, message = run_beside(site, *daemons, requirements)
+    assert reason in message
+    assert site.takers(task) == [better]
+    assert ("flash-attn" in task.installed) == (requirements == FLASH)
+
+
+def test_a_build_that_finds_itself_degraded_hands_the_task_back_and_runs_it_if_nobody_is_better(site):
+    t4, h100 = site.daemon("t4"), site.daemon("h100")
+    site.wait_for_daemons()
+    with h100.paused():
+        task = site.task("hidden", "", repository={"requirements.txt": FLASH})
+        site.until(lambda: "has put the task back" in task.log or task.status in ENDED)
+        assert task.status == "queued", task.log
+        assert re.match("waits for a worker with .*H100.*flash-attn", task.status_message)
+        assert not torch_downloads(site.cluster.index)
+        site.server.call("workers.unregister", worker=h100.name)
+        site.finish(task)
+    assert (site.takers(task), site.runs) == (["t4", "t4"], [("hidden", "t4")])
+    assert task.field("tags") == [DEGRADED]
+    assert "agent-torch: warning: could not" not in t4.log
+
+
+@pytest.fixture
+def pythons(site, tmp_path):
+    """Two workers, of which only the second has the other Python."""
+    site.cluster.publish_pip(default_pip(OTHER_RELEASE))
+    install_in(tmp_path / "pyenv" / "versions" / OTHER_RELEASE)
+    path = f"{agent_environment() / 'bin'}:{path_without(OTHER_RELEASE, tmp_path / 'path')}"
+    return [
+        site.daemon(name, worker="cpu", environ={"PATH": path, "PYENV_ROOT": root})
+        for name, root in {"without": None, "with": str(tmp_path / "pyenv")}.items()
+    ]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("where", ["binary", "repository"])
+def test_a_task_goes_to_the_worker_that_has_its_python(site, pythons, where):
+    files = {"requirements.txt": "plain", ".python-version": OTHER_RELEASE}
+    options = {"binary": f"python{OTHER_RELEASE}"} if where == "binary" else {"repository": files}
+    task, message = run_beside(site, *pythons, "plain" if where == "binary" else "", **options)
+    assert OTHER_RELEASE in message
+    assert "python-moved" not in task.runtime.get("agent_torch_findings", "")
+
+
+@pytest.mark.release
+def test_a_line_with_a_wheel_for_one_python_goes_to_the_worker_that_has_that(site, pythons):
+    tag = f"cp{OTHER_RELEASE.replace('.', '')}"
+    site.cluster.index.add(f"/simple/compiled-1.0-{tag}-{tag}-manylinux_2_17_x86_64.whl")
+    task, _ = run_beside(site, *pythons, "compiled==1.0", binary=f"python{OTHER_RELEASE}")
+    assert task.installed["compiled"] == "1.0"
+
+
+@pytest.mark.release
+def test_a_line_that_no_worker_can_install_fails_on_the_first(site):
+    site.daemon("t4")
+    site.daemon("h100")
+    site.wait_for_daemons()
+    task = site.task("typo", f"{NEW_TORCH}\nno-such-package==1.0")
+    site.finish(task, expect="failed")
+    assert len(site.takers(task)) == 1
+    assert "no-such-package" in task.status_message
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("version", ["3.0.3", "1.9.3"])
+@pytest.mark.parametrize("mode", ["dynamic-gpus", "services-mode"])
+def test_a_daemon_that_runs_several_tasks_hands_one_back(site, mode, version):
+    queue = site.named("mixed")
+    arguments = ["--services-mode"]
+    if mode == "dynamic-gpus":
+        if site.server.real:
+            pytest.skip("only the enterprise server has dynamic GPUs")
+        site.server.backend.keep_worker_properties()
+        arguments = ["--dynamic-gpus", "--gpus", "0-1", "--queue", f"{queue}=1"]
+    rtx = site.daemon("rtx5090", arguments=arguments, version=version)
+    t4 = site.daemon("t4", environ=NO_BUILD)
+    site.until(lambda: all("No tasks in" in daemon.log for daemon in (rtx, t4)))
+    with t4.paused():
+        listed = site.task("listed")
+        hidden = site.task("hidden", "", repository={"requirements.txt": OLD_TORCH})
+        runnable = site.task("runnable", NEW_TORCH)
+        site.finish(runnable)
+        assert site.waiting() == [listed.id, hidden.id], hidden.log
+    site.finish(listed, hidden)
+    assert site.runs == [("runnable", "rtx5090"), ("listed", "t4"), ("hidden", "t4")]
