@@ -147,8 +147,6 @@ class Router:
         self._taken = self._take_first(candidates, scan)
         if self._taken is None:
             return {}
-        if self._runs_tasks:
-            self._announce(self._taken)
         return {"entry": {"task": self._taken.task.id}, "task_info": self._taken.task.owner}
 
     def has_taken(self, task_id: str) -> bool:
@@ -280,21 +278,24 @@ class Router:
 
         if not self._runs_tasks:
             return remove_entry()
-        return self.transit.take(queued.queue, queued.entry, remove_entry)
+        news = self._news_for_the_build(queued)
+        if not self.transit.take(queued.queue, queued.entry, remove_entry):
+            return False
+        try:
+            set_runtime(self._patient, queued.task, news)
+        except AgentTorchError as error:
+            self._report(f"warning: could not tell task {queued.task.id} who has taken it: {error.message}")
+        return True
 
-    def _announce(self, taken: _Queued) -> None:
-        """Tell the task's process who waits for its outcome. The task is ours, whether or not that works."""
+    def _news_for_the_build(self, taken: _Queued) -> dict[str, str | None]:
+        """The runtime properties that tell a task's process who waits for its outcome, and what is known."""
         marks, kind_id = taken.marks, id_of(self.kind.serving(taken.queue))
         own = self._own_judgement(taken, self._all_marks(taken)) if self.kind.leaves_tasks else REFUSED
         if flaws_of(own):
             # The poll has weighed these already.
             marks = marks.with_mark(kind_id, own)
         may_wait = self.kind.leaves_tasks and marks.hand_backs < MAX_HAND_BACKS and self._patience(taken) > 0
-        news = {TAKEN_BY: kind_id, MAY_WAIT: "true" if may_wait else None}
-        try:
-            set_runtime(self._patient, taken.task, {**NO_BUILD, **marks.properties, **news})
-        except AgentTorchError as error:
-            self._report(f"warning: task {taken.task.id} will not be handed back: {error.message}")
+        return {**NO_BUILD, **marks.properties, TAKEN_BY: kind_id, MAY_WAIT: "true" if may_wait else None}
 
     def _drop(self, duplicate: _Queued, scan: Scan) -> None:
         """Remove an entry that has outlasted a poll. Mostly another worker has just taken it."""

@@ -10,7 +10,7 @@ from agent_torch.fleet.matrix import build_matrix
 from agent_torch.fleet.members import Fleet, Kind
 from agent_torch.fleet.profiles import id_of
 from agent_torch.fleet.replays import kind_for
-from agent_torch.fleet.verdicts import UNKNOWN, Judgement, Verdict, judgement_on
+from agent_torch.fleet.verdicts import UNKNOWN, Judgement, Verdict
 from agent_torch.install.checks import unfit_torch
 from agent_torch.model.line import Document
 from agent_torch.model.settings import Settings
@@ -31,13 +31,12 @@ class Survey:
         """Judge the kinds of which something can be told. With ``check`` the whole list is resolved."""
         demands = attrs.evolve(self.demands, in_repository=False)
         met = {kind: kind_for(kind, demands) for kind in kinds}
-        fitted = {kind: self._fitted(met[kind]) for kind in met}
-        fleet = Fleet({str(number): kind for number, kind in enumerate(fitted.values())})
-        answers = build_matrix(self.document, fleet, self.settings, check=check).answers
+        fleet = Fleet({str(number): self._fitted(met[kind]) for number, kind in enumerate(met)})
+        matrix = build_matrix(self.document, fleet, self.settings, check=check)
 
         judgements = {}
-        for kind in met:
-            judgement = judgement_on(fitted[kind], answers[fitted[kind]])
+        for name, kind in zip(fleet.workers, met):
+            judgement = matrix.judgements[matrix.fleet.workers[name]]
             # An image may have what no index has.
             is_doubtful = judgement.is_blind or (met[kind].doubt and judgement.rank.is_refused)
             # A kind without a live worker cannot try, and a task may wait for it for days.

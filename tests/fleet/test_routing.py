@@ -9,6 +9,7 @@ from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.server import queues
 from agent_torch.server.queues import Queues
+from agent_torch.server.tasks import Tasks
 from tests.support.agent_queue import FLASH, NEW_TORCH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, kind_of
 from tests.support.agent_server import ApiServer, RealServer
 
@@ -171,6 +172,15 @@ class TestTaking:
         head, behind = (rtx.next_task(queue.id, with_owner=True)["task_info"] for _ in range(2))
         assert head == behind
         assert all(isinstance(head[key], str) for key in ("user", "company"))
+
+
+def test_the_kubernetes_glue_gets_its_task_as_it_was_queued(queue):
+    """It passes the task on, and nobody would hand it back."""
+    glue = routing.Router(
+        Tasks(queue.server.client()), "glue", kind_of("t4"), queue.settings, print, runs_tasks=False
+    )
+    task = queue.add()
+    assert (queue.poll(glue), task.status, task.runtime or {}) == (task.id, "queued", {})
 
 
 class TestRanking:

@@ -14,6 +14,7 @@ from agent_torch.fleet.profiles import kind_tagged, remembered
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.errors import DriverError, NoBuildError
 from agent_torch.model.findings import Code
+from agent_torch.model.settings import Settings
 from agent_torch.pipeline import predict
 from agent_torch.plugin import daemon as daemon_module
 from agent_torch.plugin import daemon_start
@@ -327,6 +328,14 @@ class TestOnceTheListIsKnown:
         assert not rtx.build(task, OLD_TORCH)
         assert rtx.poll() == {}
         assert queue.holds(task)
+
+    @pytest.mark.parametrize("is_declared", [False, True])
+    def test_a_refused_project_is_not_told_to_edit_a_list_that_it_overrules(self, is_declared):
+        document = attrs.evolve(read_requirements_txt(OLD_TORCH, "a file"), is_declared=is_declared)
+        with pytest.raises(NoBuildError) as refusal:
+            predict(document, kind_of("rtx5090").worker, Settings(offline=True, for_web_ui=True))
+        assert ("Installed Packages" in str(refusal.value)) != is_declared
+        assert ("renew any lock" in str(refusal.value)) == is_declared
 
     def test_the_queues_that_are_suggested_are_live_and_the_best_first(self, queue):
         names = {}

@@ -402,8 +402,21 @@ def test_a_daemon_that_runs_several_tasks_hands_one_back(site, mode, version):
     with t4.paused():
         listed = site.task("listed")
         hidden = site.task("hidden", "", repository={"requirements.txt": OLD_TORCH})
-        runnable = site.task("runnable", NEW_TORCH)
-        site.finish(runnable)
+        held, beside = site.task("held", NEW_TORCH, held=True), site.task("beside", "")
+        site.finish(beside)
+        site.release("held")
+        site.finish(held)
         assert site.waiting() == [listed.id, hidden.id], hidden.log
     site.finish(listed, hidden)
-    assert site.runs == [("runnable", "rtx5090"), ("listed", "t4"), ("hidden", "t4")]
+    assert dict(site.runs) == {"held": "rtx5090", "beside": "rtx5090", "listed": "t4", "hidden": "t4"}
+
+
+@pytest.mark.release
+def test_a_worker_in_its_downtime_does_not_count_as_live(site):
+    h100 = site.daemon("h100", arguments=["--downtime", "00-24 SUN-SAT"])
+
+    def queues_of_the_worker():
+        workers = Queues(site.server.client()).live_workers()
+        return [worker.queues for worker in workers if worker.id == h100.name and worker.tags]
+
+    site.until(lambda: queues_of_the_worker() == [[]])
