@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Callable, Iterable, Iterator, Mapping
 
@@ -11,7 +12,7 @@ from agent_torch.fleet.marks import Marks, mark_of
 from agent_torch.fleet.members import Kind
 from agent_torch.fleet.profiles import id_of, kind_tagged, kinds_remembered
 from agent_torch.fleet.verdicts import UNKNOWN, Judgement
-from agent_torch.server.queues import LiveWorker, Queues
+from agent_torch.server.queues import LISTED_SECONDS, LIVE_SECONDS, LiveWorker, Queues
 
 # A worker's tags, followed by the start of the ID of a task that it has left at the head of a queue.
 _REFUSES_PREFIX = "agent-torch-leaves:"
@@ -34,19 +35,28 @@ def leaving_tag(task_id: str, own: Judgement) -> str:
     return (_REFUSES_PREFIX if own.rank.is_refused else _DEGRADES_PREFIX) + task_id[:_ID_LENGTH]
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Rivals:
     """A queue's workers but for one.
 
     live: by their kind, which is None for those that have not said what they are.
     absent: the kinds that the queue remembers, and that have no live worker.
+    silent: the IDs of the workers whose reports are overdue. No task is failed while they may be back.
     """
 
     live: Mapping[Kind | None, list[LiveWorker]]
     absent: frozenset[Kind]
+    silent: frozenset[str]
 
     @classmethod
-    def of(cls, queue: str, workers: Iterable[LiveWorker], metadata: Mapping[str, str], own: Kind) -> Rivals:
+    def of(
+        cls,
+        queue: str,
+        workers: Iterable[LiveWorker],
+        metadata: Mapping[str, str],
+        own: Kind,
+        silent: frozenset[str],
+    ) -> Rivals:
         by_profile: dict[Kind | None, list[LiveWorker]] = {}
         for worker in workers:
             if queue in worker.queues:
@@ -56,11 +66,14 @@ class Rivals:
         return cls(
             {kind and kind.serving(queue): members for kind, members in by_profile.items()},
             frozenset(kind.serving(queue) for kind in absent),
+            silent,
         )
 
-    @property
-    def kinds(self) -> tuple[frozenset[Kind | None], frozenset[Kind]]:
-        return frozenset(self.live), self.absent
+    @functools.cached_property
+    def kinds(self) -> object:
+        """Compares equal for as long as the same kinds of worker are there."""
+        live = {kind: self.silent.issuperset(worker.id for worker in self.live[kind]) for kind in self.live}
+        return live, self.absent
 
     def awaited(self, task_id: str, marks: Marks, own: Judgement, judge: JudgeKind) -> str:
         """Describe the best worker that would run a task better than one with ``own``. Empty if none."""
@@ -82,7 +95,8 @@ class Rivals:
             theirs = judge(kind) if kind else UNKNOWN
             if not theirs.beats(own):
                 continue
-            if any(_would_take(worker, task_id, marks, own) for worker in workers):
+            heard = (worker for worker in workers if own.rank.is_refused or worker.id not in self.silent)
+            if any(_would_take(worker, task_id, marks, own) for worker in heard):
                 yield kind, theirs
 
 
@@ -92,6 +106,7 @@ class Roster:
     def __init__(self, queues: Queues, own_id: str) -> None:
         self._queues, self._own_id = queues, own_id
         self._workers: list[LiveWorker] = []
+        self._silent: frozenset[str] = frozenset()
         self._rivals: dict[str, Rivals] = {}
         self._read_at = self._outage_at = float("-inf")
         self._is_fresh = False
@@ -111,11 +126,17 @@ class Roster:
         lifetime = max(WORKERS_SECONDS, len(self._workers) / _WORKERS_A_SECOND)
         is_due = fresh or time.monotonic() - self._read_at >= lifetime
         if is_due and not self._is_fresh:
-            self._workers = [worker for worker in self._queues.live_workers() if worker.id != self._own_id]
-            self._rivals, self._read_at, self._is_fresh = {}, time.monotonic(), True
+            self._read()
         if queue not in self._rivals:
-            self._rivals[queue] = Rivals.of(queue, self._workers, metadata, own)
+            self._rivals[queue] = Rivals.of(queue, self._workers, metadata, own, self._silent)
         return self._rivals[queue]
+
+    def _read(self) -> None:
+        workers = self._queues.live_workers(LISTED_SECONDS)
+        overdue = max((worker.reported_at for worker in workers), default=0) - LIVE_SECONDS
+        self._silent = frozenset(worker.id for worker in workers if worker.reported_at < overdue)
+        self._workers = [worker for worker in workers if worker.id != self._own_id]
+        self._rivals, self._read_at, self._is_fresh = {}, time.monotonic(), True
 
 
 def _would_take(worker: LiveWorker, task_id: str, marks: Marks, own: Judgement) -> bool:

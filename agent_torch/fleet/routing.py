@@ -6,7 +6,6 @@ poll are bounded, whatever the length of the queue and the size of the fleet.
 
 from __future__ import annotations
 
-import datetime
 import time
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -26,7 +25,7 @@ from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Report
 from agent_torch.model.settings import Settings
 from agent_torch.server.client import AGENTS_PATIENCE
-from agent_torch.server.queues import Listing, QueueEntry, Queues
+from agent_torch.server.queues import Listing, QueueEntry, Queues, timestamp_of
 from agent_torch.server.runtime import MAY_WAIT, NO_BUILD, TAKEN_BY, set_runtime, updated
 from agent_torch.server.tasks import ServerTask, Tasks
 
@@ -267,8 +266,7 @@ class Router:
         """For how many more seconds a task that could run here waits for a better worker."""
         if self._settings.degrade_after is None:
             return NEVER
-        since = datetime.datetime.fromisoformat(queued.waiting_since[:19] + "+00:00")
-        return since.timestamp() + 60 * self._settings.degrade_after - time.time()
+        return timestamp_of(queued.waiting_since) + 60 * self._settings.degrade_after - time.time()
 
     def _take(self, queued: _Queued, *, is_head: bool) -> bool:
         def remove_entry() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import attrs
@@ -14,6 +15,8 @@ from agent_torch.server.tasks import STATE_FIELDS, TaskState
 
 # Daemons report every 30 s, also while they run a task.
 LIVE_SECONDS = 120
+# By default the server drops a worker after so long without a report.
+LISTED_SECONDS = 600
 # A worker's tag, followed by the ID of a queue from which it takes nothing for now.
 RESTS_PREFIX = "agent-torch-rests:"
 # The server cuts any longer answer short, without a word.
@@ -31,11 +34,12 @@ class Queue(NamedTuple):
 
 
 class LiveWorker(NamedTuple):
-    """``queues`` has the IDs of those that it takes tasks from."""
+    """``queues`` has the IDs of those that it takes tasks from. ``reported_at`` is by the server's clock."""
 
     id: str
     queues: Sequence[str]
     tags: Sequence[str]
+    reported_at: float
 
 
 class QueueEntry(NamedTuple):
@@ -69,8 +73,8 @@ class Queues:
         names = abridged(sorted(queue.name for queue in self.all()), 12)
         raise InputError(f"{self.client} has no queue {name!r}", f"its queues are: {names or 'none'}")
 
-    def live_workers(self) -> list[LiveWorker]:
-        rows = rows_at(self.client.insist("workers.get_all", last_seen=LIVE_SECONDS), "workers")
+    def live_workers(self, seconds: int = LIVE_SECONDS) -> list[LiveWorker]:
+        rows = rows_at(self.client.insist("workers.get_all", last_seen=seconds), "workers")
         return list(map(_live_worker, rows))
 
     def listing(self, queue: str, limit: int | None = None) -> Listing:
@@ -159,9 +163,15 @@ def _unless(code: int) -> Iterator[None]:
 def _live_worker(row: Mapping[str, Any]) -> LiveWorker:
     tags = list(map(str, row.get("tags") or ()))
     queues = [str(queue.get("id")) for queue in rows_at(row, "queues")]
-    return LiveWorker(
-        str(row.get("id")), [queue for queue in queues if RESTS_PREFIX + queue not in tags], tags
-    )
+    served = [queue for queue in queues if RESTS_PREFIX + queue not in tags]
+    return LiveWorker(str(row.get("id")), served, tags, timestamp_of(row.get("last_activity_time")))
+
+
+def timestamp_of(moment: object) -> float:
+    """Read one of the server's times, which are in UTC. 0 for anything else."""
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.fromisoformat(f"{str(moment)[:19]}+00:00").timestamp()
+    return 0
 
 
 def _metadata(queue: Mapping[str, Any]) -> dict[str, str]:

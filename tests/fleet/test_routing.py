@@ -10,6 +10,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.server import queues
 from agent_torch.server.queues import Queues
 from agent_torch.server.tasks import Tasks
+from tests.support import agent_backend
 from tests.support.agent_queue import FLASH, NEW_TORCH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, kind_of
 from tests.support.agent_server import ApiServer, RealServer
 
@@ -108,11 +109,18 @@ class TestTaking:
         clock.sleep(rivals.WORKERS_SECONDS)
         assert queue.poll(rtx) == task.id
 
-    def test_only_workers_that_have_reported_lately_are_asked_for(self, server, queue, rtx):
-        queue.add()
-        queue.poll(rtx)
-        asked = [call.request for call in server.calls if call.endpoint == "workers.get_all"]
-        assert asked == [{"last_seen": queues.LIVE_SECONDS}]
+    def test_a_worker_whose_report_is_overdue_holds_up_only_the_tasks_that_would_fail(
+        self, server, queue, clock, monkeypatch
+    ):
+        if server.real:
+            pytest.skip("the server's clock is its own")
+        monkeypatch.setattr(agent_backend, "time", clock)
+        queue.join("t4", kind_of("t4"))
+        clock.sleep(queues.LIVE_SECONDS + 2)
+        rtx, refused, degraded = queue.router("rtx5090"), queue.add(), queue.add(f"{OLD_TORCH}+cpu")
+        assert [queue.poll(rtx), queue.poll(rtx)] == [degraded.id, None]
+        clock.sleep(queues.LISTED_SECONDS)
+        assert queue.poll(rtx) == refused.id
 
     def test_no_task_is_taken_to_be_refused_just_after_a_worker_has_come(self, queue):
         rtx, first = queue.router("rtx5090"), queue.add()

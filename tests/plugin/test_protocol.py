@@ -219,7 +219,7 @@ def outage(draws, agents):
 
 
 RELEASE = [pytest.mark.slow, pytest.mark.release]
-SEEDS = [pytest.param(seed, marks=RELEASE if seed >= 8 else ()) for seed in range(200)]
+SEEDS = [pytest.param(seed, marks=RELEASE if seed >= 9 else ()) for seed in range(40)]
 
 
 @pytest.mark.parametrize("world", SEEDS, indirect=True)

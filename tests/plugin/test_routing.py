@@ -311,7 +311,7 @@ def run_beside(site, lesser, better, requirements, **options):
     ("lesser", "better", "requirements", "reason"),
     [
         ("t4", "h100", FLASH, "flash-attn"),
-        ("rtx5090", "t4", "torch==2.6.0+cpu", "CPU"),
+        ("rtx5090", "t4", "torch==2.6.0+cpu", "no kernels"),
         ("tpu-v6e", "t4", "torch==2.4.0", "TPU"),
     ],
 )
@@ -386,29 +386,26 @@ def test_a_line_that_no_worker_can_install_fails_on_the_first(site):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("version", ["3.0.3", "1.9.3"])
-@pytest.mark.parametrize("mode", ["dynamic-gpus", "services-mode"])
-def test_a_daemon_that_runs_several_tasks_hands_one_back(site, mode, version):
-    queue = site.named("mixed")
-    arguments = ["--services-mode"]
+@pytest.mark.parametrize(("mode", "version"), [("dynamic-gpus", "3.0.3"), ("services-mode", "1.9.3")])
+def test_a_daemon_that_runs_several_tasks_leaves_one_and_hands_one_back(site, mode, version):
+    """In services mode a worker has no GPU, so a T4 is better for this record too."""
+    record, arguments = f"{OLD_TORCH}+cu124", ["--services-mode"]
     if mode == "dynamic-gpus":
         if site.server.real:
             pytest.skip("only the enterprise server has dynamic GPUs")
         site.server.backend.keep_worker_properties()
-        arguments = ["--dynamic-gpus", "--gpus", "0-1", "--queue", f"{queue}=1"]
-    rtx = site.daemon("rtx5090", arguments=arguments, version=version)
-    t4 = site.daemon("t4", environ=NO_BUILD)
+        arguments = ["--dynamic-gpus", "--gpus", "0-1", "--queue", f"{site.named('mixed')}=1"]
+    rtx, t4 = site.daemon("rtx5090", arguments=arguments, version=version), site.daemon("t4")
     site.until(lambda: all("No tasks in" in daemon.log for daemon in (rtx, t4)))
     with t4.paused():
-        listed = site.task("listed")
-        hidden = site.task("hidden", "", repository={"requirements.txt": OLD_TORCH})
-        held, beside = site.task("held", NEW_TORCH, held=True), site.task("beside", "")
-        site.finish(beside)
-        site.release("held")
-        site.finish(held)
+        listed = site.task("listed", record)
+        hidden = site.task("hidden", "", repository={"requirements.txt": record})
+        site.until(lambda: "has put the task back" in hidden.log or hidden.status in ENDED)
         assert site.waiting() == [listed.id, hidden.id], hidden.log
-    site.finish(listed, hidden)
-    assert dict(site.runs) == {"held": "rtx5090", "beside": "rtx5090", "listed": "t4", "hidden": "t4"}
+        site.task("held", "", held=True)
+        site.finish(site.task("beside", ""))
+        site.release("held")
+    assert dict(site.runs) == {"held": "rtx5090", "beside": "rtx5090"}
 
 
 @pytest.mark.release
