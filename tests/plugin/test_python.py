@@ -10,7 +10,6 @@ from tests.plugin.conftest import demand_login, first_in_ci, said, with_login
 from tests.plugin.test_locked_projects import UV, locked, needs_poetry_2, programs_of
 from tests.support.agent import AGENTS, NEWEST_AGENT, agent_environment, default_pip
 from tests.support.pythons import OTHER_RELEASE, THIS_RELEASE, PythonMirror, install_in, path_without
-from tests.support.releases import torch_files
 
 pytestmark = pytest.mark.slow
 release = pytest.mark.release
@@ -29,7 +28,7 @@ def start(cluster, tmp_path):
     def start(*, has_it=True, environ=None, path=(), version=NEWEST_AGENT, **options):
         folders = ":".join(map(str, [agent_environment(version) / "bin", *path, inherited]))
         environ = {"PATH": folders, "PYENV_ROOT": None, "POETRY_KEYRING_ENABLED": "false", **(environ or {})}
-        daemon = cluster.daemon(worker="cpu", environ=environ, version=version, **options)
+        daemon = cluster.daemon(environ=environ, version=version, **{"worker": "cpu", **options})
         if has_it:
             install_in(daemon.home / ".pyenv" / "versions" / OTHER_RELEASE)
         return daemon
@@ -184,11 +183,10 @@ def test_a_project_without_torch_is_refused_where_its_python_cannot_be_had(start
 
 
 @release
-def test_nearest_moves_the_python_where_no_torch_has_a_wheel_for_the_records(start, index):
-    for path in [path for path in index.files if "/torch-" in path]:
-        del index.files[path]
-    tag = "cp" + OTHER_RELEASE.replace(".", "")
-    index.add(f"/whl/cpu/torch-2.4.0+cpu-{tag}-{tag}-linux_x86_64.whl", [], torch_files("2.4.0", "cpu"))
-    task = start(settings={"nearest": True}).run("torch==2.2.0", TELL)
-    assert (python_of(task), task.installed["torch"]) == (OTHER_RELEASE, "2.4.0+cpu")
+@pytest.mark.skipif(THIS_RELEASE == "3.8", reason="needs a Python that torch 2.8 has wheels for")
+def test_nearest_moves_the_python_where_no_torch_for_the_records_runs(start):
+    daemon = start(has_it=False, worker="rtx5090", settings={"nearest": True})
+    install_in(daemon.home / ".pyenv" / "versions" / "3.8", "3.8")
+    task = daemon.run("torch==2.8.0", TELL, binary="python3.8")
+    assert (python_of(task), task.installed["torch"]) == (THIS_RELEASE, "2.8.0+cu128")
     assert "`nearest` has moved the Python too" in said(task)
