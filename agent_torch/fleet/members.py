@@ -52,10 +52,6 @@ _WITHOUT_THE_LIST = {
 }
 
 
-def _as_pythons(pythons: Pythons | frozenset[str] | None) -> Pythons | None:
-    return Pythons(installed=tuple(sorted(pythons))) if isinstance(pythons, frozenset) else pythons
-
-
 @attrs.frozen(cache_hash=True)
 class Kind:
     """All that decides a worker's answer, so that workers of one kind are resolved once.
@@ -79,7 +75,7 @@ class Kind:
 
     worker: Worker
     own_settings: frozenset[tuple[str, Any]] = frozenset()
-    pythons: Pythons | None = attrs.field(default=None, converter=_as_pythons)
+    pythons: Pythons | None = None
     takes_task_settings: bool | None = None
     uses_images: bool | None = None
     installer: Installer = Installer.PIP

@@ -40,7 +40,7 @@ class Placement:
         }
 
     def __str__(self) -> str:
-        reasons = () if self.verdict is Verdict.RUNS else dict.fromkeys(self._reasons())
+        reasons = dict.fromkeys(self._reasons())
         return "\n  ".join(
             [f"task {self.task} is in {self.queue}, with the verdict: {self.verdict}", *reasons]
         )

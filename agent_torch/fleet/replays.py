@@ -59,7 +59,7 @@ def with_python(kind: Kind, recorded: RecordedPython) -> Kind:
         if kind.pythons is None and not kind.uses_images:
             kind = _noted(kind, f"the record asks for Python {python}, which this worker is assumed to have")
     if recorded.is_moved_by(python):
-        return attrs.evolve(kind, findings=(recorded.moved_to(kind.worker.python),))
+        return attrs.evolve(kind, findings=(*kind.findings, recorded.moved_to(kind.worker.python)))
     return kind
 
 

@@ -15,7 +15,7 @@ from agent_torch.plan import Plan
 
 Answer = Union[Plan, AgentTorchError]
 
-DEGRADING = (Code.IDLE_ACCELERATOR, Code.PACKAGE_DROPPED, Code.VERSION_MOVED, Code.PYTHON_MOVED)
+_DEGRADING = (Code.IDLE_ACCELERATOR, Code.PACKAGE_DROPPED, Code.VERSION_MOVED, Code.PYTHON_MOVED)
 
 
 class Verdict(Word):
@@ -99,7 +99,7 @@ def degrades(finding: Finding) -> bool:
     """Whether a finding makes a run degraded. ``date-moved`` does as a warning, which is about torch."""
     if finding.code is Code.DATE_MOVED:
         return finding.level is Level.WARNING
-    return finding.code in DEGRADING
+    return finding.code in _DEGRADING
 
 
 def verdict_on(kind: Kind, answer: Answer) -> Verdict:
