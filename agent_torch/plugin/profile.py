@@ -1,4 +1,4 @@
-"""What a daemon is, as its profile tells the others; and whether that meets a task's needs."""
+"""What a daemon is, as its profile tells the others."""
 
 from __future__ import annotations
 
@@ -12,13 +12,10 @@ from agent_torch.fleet.members import Installer, Kind
 from agent_torch.fleet.profiles import own_settings
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import DriverError
-from agent_torch.model.gpu_needs import gpu_needs_in
 from agent_torch.model.python_choice import ANY_PYTHON
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.plugin.containers import why_absent
-from agent_torch.plugin.log import optional
-from agent_torch.plugin.outcome import tasks_of
 from agent_torch.plugin.python_supply import Supply
 from agent_torch.plugin.task import machine_for
 from agent_torch.worker import worker_for
@@ -62,22 +59,6 @@ def own_kind(
 def is_glue(agent: Any) -> bool:
     """Whether it is the Kubernetes glue."""
     return any(base.__name__ == "K8sIntegration" for base in type(agent).__mro__)
-
-
-def check_needs(agent: Any, task_id: str, worker: Worker) -> str:
-    """Hold a task's needs against the worker that has taken it.
-
-    Raises NoBuildError if it falls short, and InputError for a need that cannot be read.
-    Returns why that cannot be told, or else nothing.
-    """
-    properties: frozenset[tuple[str, str]] = frozenset()
-    # The agent's own record of a task has no user properties.
-    with optional("read what the task needs"):
-        properties = tasks_of(agent).named(task_id).demands.properties
-    needs = gpu_needs_in(properties)
-    if refusal := needs.refusal_on(worker):
-        raise refusal
-    return needs.doubt_on(worker)
 
 
 def _machine(agent: Any, settings: Settings) -> tuple[Worker, str]:

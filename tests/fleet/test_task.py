@@ -129,7 +129,7 @@ def test_a_configuration_that_falls_short_says_how(home, config, message):
         (401, b"{}", InputError, "refused the credentials"),
         (200, b"<html>ClearML</html>", InputError, "usually 8008"),
         (200, b'{"data": []}', InputError, "usually 8008"),
-        (302, b"", InputError, "HTTP 302"),
+        (302, b"", InputError, "redirects to"),
         (503, b"", InstallError, "HTTP 503"),
     ],
 )

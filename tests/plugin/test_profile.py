@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from agent_torch.fleet.profiles import kind_in
-from tests.plugin.conftest import EACH_AGENT
+from tests.plugin.conftest import EACH_AGENT, said
 
 pytestmark = pytest.mark.slow
 
 PROGRAM = """\
-import json, os, sys
+import json, os
 from unittest import mock
 
 import attrs
@@ -20,7 +20,6 @@ from clearml_agent.commands.worker import Worker
 from clearml_agent.glue.k8s import K8sIntegration
 
 from agent_torch.fleet.profiles import profile_of
-from agent_torch.model.errors import NoBuildError
 from agent_torch.plugin import profile
 from agent_torch.settings import load_settings
 from agent_torch.worker import worker_for
@@ -31,7 +30,7 @@ settings = load_settings(agent_config=config)
 undescribed = attrs.evolve(settings, worker=None)
 glue = object.__new__(K8sIntegration)
 vars(glue).update(vars(agent))
-t4, cpu = worker_for(settings), worker_for(settings, cpu_only=True)
+cpu = worker_for(settings, cpu_only=True)
 
 
 def published(agent=agent, settings=settings, in_containers=False, **environ):
@@ -56,11 +55,6 @@ with mock.patch.object(profile, "machine_for", return_value=cpu):
     seen["sibling"] = published(agent, undescribed, **sibling)
     seen["cpu sibling"] = published(agent, undescribed, CUDA_VISIBLE_DEVICES="none", **sibling)
 
-seen["unmeasured"] = profile.check_needs(agent, sys.argv[1], attrs.evolve(t4, memory_gb=None))
-try:
-    profile.check_needs(agent, sys.argv[1], t4)
-except NoBuildError as refusal:
-    seen["short"] = refusal.message
 print(json.dumps(seen))
 """
 
@@ -68,9 +62,7 @@ print(json.dumps(seen))
 @pytest.mark.parametrize("version", EACH_AGENT)
 def test_a_daemon_tells_only_what_it_knows(cluster, version):
     daemon = cluster.daemon(worker="t4", version=version, started=False)
-    need = {"section": "properties", "name": "agent_torch_gpu_memory_gb", "value": "40"}
-    task = cluster.server.add_task(hyperparams={"properties": {need["name"]: need}})
-    command = [daemon.prefix / "bin" / "python", "-c", PROGRAM, task.id]
+    command = [daemon.prefix / "bin" / "python", "-c", PROGRAM]
     output = subprocess.check_output(command, env=daemon.environ, cwd=daemon.home, text=True)
     seen = json.loads(output.splitlines()[-1])
 
@@ -86,5 +78,10 @@ def test_a_daemon_tells_only_what_it_knows(cluster, version):
     assert "sees no GPU of the host's" in seen["sibling"]
     assert kind_in(seen["cpu sibling"]).worker.accelerator == "cpu"
 
-    assert "memory is not known" in seen["unmeasured"]
-    assert seen["short"] == "the task needs a GPU with 40 GB, and this worker has 16 GB"
+
+def test_a_task_that_needs_more_is_refused_before_anything_is_built(cluster):
+    daemon = cluster.daemon(worker="t4", started=False)
+    need = {"section": "properties", "name": "agent_torch_gpu_memory_gb", "value": "40"}
+    task = daemon.execute("plain", hyperparams={"properties": {need["name"]: need}}, expect="failed")
+    assert "the task needs a GPU with 40 GB, and this worker has 16 GB" in said(task)
+    assert not cluster.index.requests
