@@ -21,7 +21,7 @@ from agent_torch.model.worker import Worker
 from agent_torch.requirements.pip_text import demands_hashes, is_loose
 
 if TYPE_CHECKING:
-    from agent_torch.index.record_indexes import Offer, RecordIndex
+    from agent_torch.index.record_indexes import IndexAnswer, RecordIndex
 
 # An index that has this project is a mirror or a proxy of PyPI.
 _ON_EVERY_MIRROR = "pip"
@@ -169,7 +169,7 @@ def _pins_a_special_build(line: Line) -> bool:
     return line.pin is not None and not has_usual_suffix(line.pin)
 
 
-def _may_have(offer: Offer) -> bool:
+def _may_have(offer: IndexAnswer) -> bool:
     return offer.is_listed or bool(offer.trouble)
 
 

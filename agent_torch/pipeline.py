@@ -20,13 +20,13 @@ from agent_torch.model.entry import Action, Entry
 from agent_torch.model.errors import NoBuildError, not_for_this_worker, uninstallable
 from agent_torch.model.findings import Code, Dropped, Finding, Level, messages
 from agent_torch.model.line import Document, Record
-from agent_torch.model.requires import Need
+from agent_torch.model.requires import Dependency
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend
 from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, storage_findings
-from agent_torch.projects.base import Context, Query
+from agent_torch.projects.base import Query, Rewrite
 from agent_torch.requirements.mend import mend, mending_findings
 from agent_torch.requirements.pip_text import demands_hashes, findings_for_pip
 from agent_torch.requirements.recorded_hashes import with_recorded_hashes
@@ -74,7 +74,7 @@ def plan_for(
     settings: Settings,
     catalog: Catalog,
     *,
-    needs: Sequence[Need] = (),
+    needs: Sequence[Dependency] = (),
     keep: Mapping[str, Installed] | None = None,
     neighbours: Iterable[str] = (),
     given: Mapping[str, Installed] | None = None,
@@ -99,7 +99,7 @@ def _plan(
     worker: Worker,
     settings: Settings,
     catalog: Catalog,
-    needs: Sequence[Need] = (),
+    needs: Sequence[Dependency] = (),
     keep: Mapping[str, Installed] | None = None,
     neighbours: Iterable[str] = (),
     *,
@@ -134,7 +134,7 @@ def _plan(
     try:
         choice = choose(query, from_pypi=from_pypi, advises=advises) if needs_torch(request) else None
         choice = choice and with_recorded_hashes(query, choice)
-        entries = substitute(Context(query, choice, active), lines, mends)
+        entries = substitute(Rewrite(query, choice, active), lines, mends)
         _refuse_obstacles(entries, worker)
         if document.is_declared:
             _refuse_drops(entries, choice, worker)

@@ -10,9 +10,9 @@ from typing import Any, Iterable, Mapping
 
 import attrs
 
-from agent_torch.model.choice import Build, Choice, Pick, Rejection, Request, Source
+from agent_torch.model.choice import Build, Candidate, Choice, Rejection, Request, Source
 from agent_torch.model.credentials import has_secrets, hide_credentials
-from agent_torch.model.entry import Action, Entry, Stage
+from agent_torch.model.entry import Action, Entry, Step
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import store_text
 from agent_torch.model.findings import Code, Finding, Level, abridged, messages
@@ -67,11 +67,11 @@ class Plan:
         return messages(self.findings, Level.NOTE)
 
     @property
-    def picks(self) -> tuple[Pick, ...]:
+    def picks(self) -> tuple[Candidate, ...]:
         return self.choice.picks if self.choice else ()
 
     @property
-    def spares(self) -> tuple[Pick, ...]:
+    def spares(self) -> tuple[Candidate, ...]:
         return self.choice.spares if self.choice else ()
 
     @property
@@ -165,7 +165,7 @@ def _folder_for(cache_dir: str, kind: str) -> Path:
     return Path(cache_dir).expanduser().absolute() / kind
 
 
-def _pick_json(pick: Pick) -> Mapping[str, Any]:
+def _pick_json(pick: Candidate) -> Mapping[str, Any]:
     return {
         "name": pick.name,
         "version": str(pick.version) if pick.version else None,
@@ -195,7 +195,7 @@ def _rejection_json(rejection: Rejection) -> Mapping[str, Any]:
 def summary(plan: Plan) -> list[str]:
     lines = [f"  {_described(pick)}" for pick in plan.picks] or ["nothing of the torch family is listed"]
     picked = {pick.name for pick in plan.picks}
-    others = [entry for entry in plan.changes if entry.name not in picked and entry.stage is not Stage.SPARE]
+    others = [entry for entry in plan.changes if entry.name not in picked and entry.stage is not Step.SPARE]
     others = [entry for entry in others if not entry.is_mended]
     if spares := [pick.name for pick in plan.spares]:
         lines.append(
@@ -213,7 +213,7 @@ def explanation(rejected: Iterable[Rejection]) -> list[str]:
     return [hide_credentials(f"not {rejection.name}: {rejection.reason}") for rejection in rejected]
 
 
-def _described(pick: Pick) -> str:
+def _described(pick: Candidate) -> str:
     details = [_SOURCES.get(pick.source), pick.page and f"from {pick.page}"]
     if pick.source is Source.WHEEL and pick.wheel:
         if pick.wheel.backend and not pick.wheel.version.local:

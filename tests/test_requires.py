@@ -6,7 +6,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from agent_torch.facts import read_facts
-from agent_torch.model.requires import Need, installed_needs, read_needs
+from agent_torch.model.requires import Dependency, installed_needs, read_needs
 from agent_torch.model.versions import overlap, parse_versions
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
@@ -19,7 +19,7 @@ def needs(root, extras=(), **packages):
         name: Installed(name=name, version=Version("1"), requires=tuple(requires))
         for name, requires in packages.items()
     }
-    return [str(need) for need in installed_needs([Need(root, extras=extras)], installed, WORKER)[1:]]
+    return [str(need) for need in installed_needs([Dependency(root, extras=extras)], installed, WORKER)[1:]]
 
 
 def test_needs_are_followed_through_cycles_and_only_from_the_roots():

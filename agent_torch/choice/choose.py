@@ -15,7 +15,7 @@ from agent_torch.choice.search import installed_torch, on_pypi, own_torch, searc
 from agent_torch.compat.hardware import may_run
 from agent_torch.facts.releases import Release, releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY
-from agent_torch.model.choice import Cause, Choice, Rejection, Want
+from agent_torch.model.choice import Cause, Choice, Rejection, Requirement
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import CPU, Backend, backend_named, distance, public_version, release_of
 from agent_torch.model.worker import Worker
@@ -259,13 +259,13 @@ def likely_backends(query: Query) -> list[Backend]:
     return [*backends, CPU] if query.request.recorded == CPU and CPU not in found else backends
 
 
-def _runnable(query: Query, want: Want) -> set[Backend]:
+def _runnable(query: Query, want: Requirement) -> set[Backend]:
     names = {name for release in _likely_releases(want, query.worker) for name in release.backends}
     backends = filter(None, [*map(backend_named, names), query.request.recorded])
     return {backend for backend in backends if may_run(backend, query.worker)}
 
 
-def _likely_releases(want: Want, worker: Worker) -> list[Release]:
+def _likely_releases(want: Requirement, worker: Worker) -> list[Release]:
     known = releases()
     if want.version:
         # Its neighbours too, since the facts do not know every build.

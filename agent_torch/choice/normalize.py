@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from agent_torch.compat.tags import require_fit
 from agent_torch.facts.stack import COMPANIONS, PROJECTS, XLA
-from agent_torch.model.choice import Unfit, Want
+from agent_torch.model.choice import Unfit, Requirement
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import CPU, backend_named, is_plain, public_version, release_of
 from agent_torch.model.wheel import Origin, Wheel
@@ -40,7 +40,7 @@ def normalize(query: Query) -> tuple[Query, list[Finding]]:
     return query.with_table(*_missing_from_pages(query)), findings
 
 
-def _wants(query: Query) -> list[Want]:
+def _wants(query: Query) -> list[Requirement]:
     """torch's want first: the others depend on what becomes of it."""
     wants = query.request.wants
     return [query.request.torch, *(wants[row.name] for row in PROJECTS if row.name in wants)]
@@ -65,7 +65,7 @@ def _why_unusable(query: Query, wheel: Wheel) -> str | None:
     return None
 
 
-def _is_vendors(query: Query, want: Want, pin: Version) -> bool:
+def _is_vendors(query: Query, want: Requirement, pin: Version) -> bool:
     if want.name != "torch":
         return project_named(want.name).is_vendors(query, want)
     # Before torch had XPU builds, Intel's extension came with a torch of its own.
@@ -90,7 +90,7 @@ def _on_its_channel(query: Query) -> Query:
     return nightly if nightly.wheels("torch", version) else query
 
 
-def _published(query: Query, want: Want, pin: Version) -> Want:
+def _published(query: Query, want: Requirement, pin: Version) -> Requirement:
     if want.name != "torch":
         return project_named(want.name).published(query, want, pin)
     # A plain release counts as published, so that a mistyped one is refused rather than replaced.

@@ -13,7 +13,7 @@ from agent_torch.choice.search import best_of, on_pypi
 from agent_torch.compat.cuda import has_embedded_gpu
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, COMPANIONS
-from agent_torch.model.choice import Cause, Choice, Rejection, Source, Want
+from agent_torch.model.choice import Cause, Choice, Rejection, Source, Requirement
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import enumerated, spelled
 from agent_torch.model.versions import distance
@@ -94,7 +94,7 @@ def _moved_to(query: Query, version: Version) -> Iterator[Query]:
         yield most_moved
 
 
-def _can_stay(want: Want, torch: Version) -> bool:
+def _can_stay(want: Requirement, torch: Version) -> bool:
     return project_named(want.name).can_stay(want, torch)
 
 

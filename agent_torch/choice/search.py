@@ -11,7 +11,7 @@ from agent_torch.choice.builds import examine_on_pypi, pypi_build, running_build
 from agent_torch.compat.hardware import check_hardware, check_kind, why_unfit
 from agent_torch.facts.releases import FIRST, caps_for, flaws_of, nearest_release
 from agent_torch.facts.stack import COMPANIONS, XLA
-from agent_torch.model.choice import Build, Cause, Choice, Pick, Rejection, Shortfall, Source, Unfit
+from agent_torch.model.choice import Build, Candidate, Cause, Choice, Penalty, Rejection, Source, Unfit
 from agent_torch.model.contents import Contents
 from agent_torch.model.findings import Code, Finding, enumerated
 from agent_torch.model.versions import CPU, Backend, dotted, public_version, series
@@ -96,7 +96,7 @@ def parts_for(query: Query, build: Build) -> list[Part]:
 def assemble(query: Query, build: Build, parts: Sequence[Part]) -> Choice:
     request, want = query.request, query.request.torch
     version = build.wheel.version if build.wheel else build.version
-    picks = [Pick(name="torch", version=version, source=build.source, wheel=build.wheel)]
+    picks = [Candidate(name="torch", version=version, source=build.source, wheel=build.wheel)]
     if build.source is Source.INSTALLED:
         picks = list(Part.kept(query.keep["torch"]).picks)
     caps = list(caps_for(build.version, query.worker.os)) if build.source.is_published else []
@@ -108,7 +108,7 @@ def assemble(query: Query, build: Build, parts: Sequence[Part]) -> Choice:
     return Choice(
         picks=tuple(attrs.evolve(pick, added=pick.name not in request.projects) for pick in picks),
         spares=tuple(spare for part in parts for spare in part.spares),
-        shortfall=max((part.shortfall for part in parts), default=Shortfall.NONE),
+        shortfall=max((part.shortfall for part in parts), default=Penalty.NONE),
         lacking=tuple(project.name for project, part in zip(involved(query), parts) if part.shortfall),
         displaced=frozenset(name for part in parts for name in part.displaced),
         build=build,
@@ -175,7 +175,7 @@ def _best_complete(query: Query, builds: Sequence[Build], rejected: list[Rejecti
 
 def _cost(parts: Sequence[Part]) -> tuple[int, int]:
     fallen = [part.shortfall for part in parts if part.fell_back]
-    return max(fallen, default=Shortfall.NONE), len(fallen)
+    return max(fallen, default=Penalty.NONE), len(fallen)
 
 
 def _better_served(
@@ -191,7 +191,7 @@ def _passed_over(choice: Choice, version: Version) -> Rejection:
     names = enumerated(choice.lacking)
     if XLA.name in choice.lacking:
         return Rejection(version, None, Cause.XLA, "it would leave the TPU idle")
-    if choice.shortfall is Shortfall.IDLE:
+    if choice.shortfall is Penalty.IDLE:
         return Rejection(version, None, Cause.COMPANION, f"{names} could not use the GPU beside it")
     return Rejection(version, None, Cause.COMPANION, f"{names} would need another wheel, or a source build")
 

@@ -13,7 +13,7 @@ from agent_torch.cli.output import emit, report
 from agent_torch.cli.subjects import FILE_HELP, Subject, add_task_options, read_requirements
 from agent_torch.downloads.progress import size_text
 from agent_torch.fleet.members import Fleet
-from agent_torch.fleet.mirror import MirrorReport, Needed, Replay, estimate, mirror
+from agent_torch.fleet.mirror import MirrorReport, NeededWheel, Replay, estimate, mirror
 from agent_torch.fleet.mirror_folder import EXTENSION_HOSTS, INDEX, STORAGE
 from agent_torch.fleet.replays import with_python
 from agent_torch.inputs.wants import active_lines
@@ -111,7 +111,7 @@ def _lines(outcome: MirrorReport, root: Path, dry_run: bool) -> Iterator[str]:
         yield f'  agent.package_manager.agent_torch.extensions_url: "URL/{EXTENSION_HOSTS}"'
 
 
-def _amount(wheels: Sequence[Needed]) -> str:
+def _amount(wheels: Sequence[NeededWheel]) -> str:
     size = size_text(sum(wheel.size or 0 for wheel in wheels))
     unknown = sum(wheel.size is None for wheel in wheels)
     count = f"{len(wheels)} wheel{'s' * (len(wheels) != 1)}"

@@ -83,7 +83,7 @@ class Subject:
         """The one list, and the worker and the settings as a task changes them."""
         if not self.has_tasks:
             return read_requirements(self._args.file, skip_steering=skip_steering), worker, self.settings
-        from agent_torch.fleet.members import Fleet, Kind
+        from agent_torch.fleet.members import Fleet, WorkerProfile
 
         (task,) = self.tasks()
         if not (task.demands.pip or task.demands.conda):
@@ -93,7 +93,7 @@ class Subject:
             )
         own = frozenset([("cuda_ceiling", self.settings.cuda_ceiling)])
         pythons = Pythons() if has_its_python else None
-        document, fleet = self.deployment.replay(task, Fleet({"": Kind(worker, own, pythons)}))
+        document, fleet = self.deployment.replay(task, Fleet({"": WorkerProfile(worker, own, pythons)}))
         (kind,) = fleet.kinds
         for remark in kind.remarks:
             report(f"note: {remark}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from agent_torch.doctor.examined import Examined, Result
-from agent_torch.environment.programs import Outcome, Running, run
+from agent_torch.environment.programs import Completed, Running, run
 from agent_torch.model.credentials import hide_credentials
 
 _SCRIPT = Path(__file__).parent / "scripts" / "exercise_torch.py"
@@ -47,7 +47,7 @@ def command(environment: Examined, *arguments: str) -> list[str]:
     return [environment.interpreter.executable, str(_SCRIPT), *arguments]
 
 
-def failure(check: str, what: str, outcome: Outcome, environment: Examined, *arguments: str) -> Result:
+def failure(check: str, what: str, outcome: Completed, environment: Examined, *arguments: str) -> Result:
     """``arguments`` repeat the run, for errors that we know no fix for."""
     error = outcome.answers.get("error")
     summary = f"failed: {' '.join(error.split())[:_MAX_ERROR_LENGTH]}" if error else outcome.failure
@@ -109,7 +109,7 @@ def _through_xla(environment: Examined, limit: float) -> Result:
     )
 
 
-def _outcomes(ranks: Sequence[Running], limit: float) -> list[Outcome]:
+def _outcomes(ranks: Sequence[Running], limit: float) -> list[Completed]:
     """Waits for all the processes, or for the first to fail: the others would wait for it in vain."""
     deadline = time.monotonic() + limit
     while time.monotonic() < deadline:
@@ -120,7 +120,7 @@ def _outcomes(ranks: Sequence[Running], limit: float) -> list[Outcome]:
     return [rank.outcome(limit) for rank in ranks]
 
 
-def _sums(outcome: Outcome) -> list[float]:
+def _sums(outcome: Completed) -> list[float]:
     return [value for key, value in outcome.answers.items() if key.startswith("sum ")]
 
 

@@ -13,7 +13,7 @@ from agent_torch.doctor.modules import Modules
 from agent_torch.facts.import_errors import first_python_without, provider_of
 from agent_torch.facts.stack import in_stack
 from agent_torch.model.findings import abridged
-from agent_torch.model.requires import Need, installed_needs
+from agent_torch.model.requires import Dependency, installed_needs
 from agent_torch.model.wheel import Installed
 
 # Tells when each package reached its index, as far as that is known.
@@ -25,7 +25,7 @@ _MODULE_IN_ERROR = re.compile(r"['\"`]([A-Za-z_][\w.]*)['\"`]|\b([A-Za-z_]\w*(?:
 _SYSTEM_LIBRARY = re.compile(r"(lib[\w.+-]+): cannot open shared object")
 
 
-class Failure(NamedTuple):
+class FailedImport(NamedTuple):
     """``files`` are the traceback's, the innermost last. ``missing`` is the module that was not found."""
 
     project: str
@@ -50,8 +50,10 @@ class Fixer:
     pinned: Collection[str]
     upload_days: UploadDays
 
-    def fix_for(self, failure: Failure) -> Fix:
-        needs = installed_needs([Need(failure.project)], self.environment.packages, self.environment.worker)
+    def fix_for(self, failure: FailedImport) -> Fix:
+        needs = installed_needs(
+            [Dependency(failure.project)], self.environment.packages, self.environment.worker
+        )
         if failure.missing and not self.modules.owner_of(failure.missing):
             return self._for_a_missing_module(failure, needs)
         if library := _SYSTEM_LIBRARY.search(failure.error):
@@ -64,7 +66,7 @@ class Fixer:
             return Fix(f"{pair} may not go together: list another release of one of them")
         return Fix(f"list another release of {failure.project}, or remove it if the code does not use it")
 
-    def _for_a_missing_module(self, failure: Failure, needs: Sequence[Need]) -> Fix:
+    def _for_a_missing_module(self, failure: FailedImport, needs: Sequence[Dependency]) -> Fix:
         module = (failure.missing or "").partition(".")[0]
         if python := first_python_without(module):
             return Fix(f"use a Python before {python}, or list a later release of {self._importer(failure)}")
@@ -76,13 +78,15 @@ class Fixer:
         is_granted = (provider or "").startswith("setuptools")
         return Fix(f"list {wanted}, which {self._importer(failure)} imports", is_drift=is_granted)
 
-    def _suspects(self, failure: Failure) -> list[str]:
+    def _suspects(self, failure: FailedImport) -> list[str]:
         """List the other projects that the error names, and then those of its traceback from the end."""
         named = [quoted or dotted for quoted, dotted in _MODULE_IN_ERROR.findall(failure.error)]
         owners = [*map(self.modules.owner_of, named), *self._traceback(failure)]
         return [name for name in dict.fromkeys(owners) if name and name != failure.project]
 
-    def _for_drift(self, failure: Failure, suspects: Sequence[str], needs: Sequence[Need]) -> Fix | None:
+    def _for_drift(
+        self, failure: FailedImport, suspects: Sequence[str], needs: Sequence[Dependency]
+    ) -> Fix | None:
         """Blame an open dependency. Where the error points at none, only the dates can tell which."""
         importer = self._importer(failure)
         pointed_at = [name for name in suspects if name not in self.pinned]
@@ -111,10 +115,10 @@ class Fixer:
         )
         return Fix(text, is_drift=True)
 
-    def _traceback(self, failure: Failure) -> list[str]:
+    def _traceback(self, failure: FailedImport) -> list[str]:
         return list(filter(None, map(self.modules.owner_of_file, reversed(failure.files))))
 
-    def _importer(self, failure: Failure) -> str:
+    def _importer(self, failure: FailedImport) -> str:
         """The project in which the traceback ends."""
         return next(iter(self._traceback(failure)), failure.project)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from agent_torch.doctor.examined import Examined, Result, Status, examine
-from agent_torch.doctor.import_fixes import Failure, Fixer, UploadDays
+from agent_torch.doctor.import_fixes import FailedImport, Fixer, UploadDays
 from agent_torch.doctor.modules import Modules
 from agent_torch.environment.damage import installer_of
-from agent_torch.environment.programs import Outcome, run
+from agent_torch.environment.programs import Completed, run
 from agent_torch.facts.import_errors import excuse_for
 from agent_torch.facts.mending import absent_row
 from agent_torch.facts.stack import PROJECTS, XLA, is_torchs_library, library_kind
@@ -37,7 +37,7 @@ _FREEZE_COUNT, _FREEZE_SHARE = 10, 0.9
 class _Trial(NamedTuple):
     """What became of the imports. ``untried`` are the projects for which no time was left."""
 
-    failures: Sequence[Failure]
+    failures: Sequence[FailedImport]
     untried: Sequence[str]
 
 
@@ -139,14 +139,14 @@ def _import_all(modules: Mapping[str, str], environment: Examined, limit: float)
     return _Trial(failures, waiting)
 
 
-def _failure(project: str, outcome: Outcome, waited: float | None) -> Failure:
+def _failure(project: str, outcome: Completed, waited: float | None) -> FailedImport:
     answers = outcome.answers
     if "error" in answers:
-        return Failure(project, " ".join(answers["error"].split()), answers["files"], answers["missing"])
-    return Failure(project, f"it took more than {waited:g} s" if waited else f"it {outcome.failure}")
+        return FailedImport(project, " ".join(answers["error"].split()), answers["files"], answers["missing"])
+    return FailedImport(project, f"it took more than {waited:g} s" if waited else f"it {outcome.failure}")
 
 
-def _result(failure: Failure, fixer: Fixer, *, is_listed: bool, is_freeze: bool) -> Result:
+def _result(failure: FailedImport, fixer: Fixer, *, is_listed: bool, is_freeze: bool) -> Result:
     """Fail where the package has imported for the record's author, as far as anything tells."""
     version = fixer.environment.distributions[failure.project].installed.version
     error = excerpt(failure.error, _MAX_ERROR_LENGTH)

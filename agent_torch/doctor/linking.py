@@ -11,8 +11,13 @@ import attrs
 from agent_torch.compat.elf import ElfError, read_symbols
 from agent_torch.doctor.examined import Examined, Result, Status
 from agent_torch.doctor.gpu_code import check_kernels
-from agent_torch.doctor.loader import Loader, Problem, is_gpu_library, is_torch_library
-from agent_torch.doctor.shared_objects import Extension, are_alternatives, find_extensions, matching_files
+from agent_torch.doctor.loader import Loader, LoadFailure, is_gpu_library, is_torch_library
+from agent_torch.doctor.shared_objects import (
+    CompiledPackage,
+    are_alternatives,
+    find_extensions,
+    matching_files,
+)
 from agent_torch.facts.releases import FIRST
 from agent_torch.facts.stack import CHOSEN, COMPANIONS, FAMILY
 from agent_torch.model.findings import abridged
@@ -38,7 +43,7 @@ class _Trial:
     """
 
     file: Path
-    problems: Sequence[Problem]
+    problems: Sequence[LoadFailure]
     wanted: frozenset[str] = frozenset()
     missing: frozenset[str] = frozenset()
     unread: str | None = None
@@ -80,7 +85,7 @@ def check_linking(environment: Examined) -> Iterator[Result]:
         yield _check_xccl(loader, environment)
 
 
-def _check_extension(extension: Extension, loader: Loader, environment: Examined) -> Iterator[Result]:
+def _check_extension(extension: CompiledPackage, loader: Loader, environment: Examined) -> Iterator[Result]:
     parts = [[_try(file, extension, loader) for file in part] for part in extension.parts]
     faulty = [trial for part in parts for trial in _without_alternative(part)]
     status = _severity(extension, faulty, environment)
@@ -100,7 +105,7 @@ def _check_extension(extension: Extension, loader: Loader, environment: Examined
     yield from check_kernels(extension.package, [trial.file for trial in loading], status, environment)
 
 
-def _try(file: Path, extension: Extension, loader: Loader) -> _Trial:
+def _try(file: Path, extension: CompiledPackage, loader: Loader) -> _Trial:
     """Load a file right after torch, so that no other extension's libraries hide its faults."""
     loader = loader.branch(extension.preloadable)
     problems = [problem for each in (*extension.shims, file) for problem in loader.load(each)]
@@ -116,12 +121,12 @@ def _try(file: Path, extension: Extension, loader: Loader) -> _Trial:
     return _Trial(file, problems, wanted, missing)
 
 
-def _may_define_symbols(problem: Problem) -> bool:
+def _may_define_symbols(problem: LoadFailure) -> bool:
     """Whether an absent library may be what adds the missing names to torch's namespaces."""
     return _is_for_plugin(problem) and not problem.library.startswith(("libpython", "libcuda.so"))
 
 
-def _is_for_plugin(problem: Problem) -> bool:
+def _is_for_plugin(problem: LoadFailure) -> bool:
     """Whether it is the lack of a library that has nothing to do with torch's build, such as FFmpeg's."""
     return problem.kind == "missing" and not _is_of_backend(problem.library)
 
@@ -138,7 +143,7 @@ def _without_alternative(part: Sequence[_Trial]) -> list[_Trial]:
     return [] if nearest.loads else [nearest]
 
 
-def _severity(extension: Extension, faulty: Sequence[_Trial], environment: Examined) -> Status:
+def _severity(extension: CompiledPackage, faulty: Sequence[_Trial], environment: Examined) -> Status:
     # An image's package that the environment merely inherits may never be imported.
     if extension.package.inherited and not environment.torch.inherited:
         return "warning"
@@ -150,7 +155,7 @@ def _severity(extension: Extension, faulty: Sequence[_Trial], environment: Exami
     return "failed"
 
 
-def _may_stand_in(extension: Extension, torch: Installed) -> bool:
+def _may_stand_in(extension: CompiledPackage, torch: Installed) -> bool:
     """Whether an install may have settled for PyPI's build. It would not for another torch's release."""
     if extension.name not in COMPANIONS or extension.name in FAMILY or extension.is_listed:
         return False
@@ -159,7 +164,7 @@ def _may_stand_in(extension: Extension, torch: Installed) -> bool:
 
 
 def _check_symbols(
-    extension: Extension,
+    extension: CompiledPackage,
     faulty: Sequence[_Trial],
     loading: Sequence[_Trial],
     status: Status,
@@ -196,10 +201,15 @@ def _has_other_abi(torch: Installed, wanted: Collection[str], missing: Collectio
 
 
 def _findings(
-    name: str, problems: Sequence[Problem], status: Status, environment: Examined, *, in_part: bool = False
+    name: str,
+    problems: Sequence[LoadFailure],
+    status: Status,
+    environment: Examined,
+    *,
+    in_part: bool = False,
 ) -> Iterator[Result]:
     """One finding for each fix: a torch without its CUDA packages lacks a dozen libraries."""
-    by_fix: dict[str, dict[str, Problem]] = {}
+    by_fix: dict[str, dict[str, LoadFailure]] = {}
     for problem in problems:
         by_fix.setdefault(_fix(name, problem, environment), {}).setdefault(problem.library, problem)
     for fix, by_library in by_fix.items():
@@ -209,7 +219,7 @@ def _findings(
         yield Result("libraries", status, f"{subject} cannot load: {first.text}{also}", fix)
 
 
-def _fix(name: str, problem: Problem, environment: Examined) -> str:
+def _fix(name: str, problem: LoadFailure, environment: Examined) -> str:
     library = problem.library
     if problem.kind == "damaged":
         return "reinstall the package that holds this file, with pip's --force-reinstall --no-cache-dir"

@@ -44,7 +44,7 @@ class Library:
 
 
 @attrs.frozen
-class Problem:
+class LoadFailure:
     """Why loading fails.
 
     kind: ``missing``, ``damaged``, ``old``, or ``hidden`` by an older copy on ``LD_LIBRARY_PATH``.
@@ -97,21 +97,21 @@ class Loader:
         branch._loaded, branch._preloadable = dict(self._loaded), preloadable
         return branch
 
-    def load(self, path: Path) -> list[Problem]:
+    def load(self, path: Path) -> list[LoadFailure]:
         """Loads a file and, breadth first, all that it needs."""
         try:
             root = Library(path, self._linkage(path))
         except ElfError as error:
             return [_damaged(path, error)]
         self._add(root)
-        problems: dict[str, Problem] = {}
+        problems: dict[str, LoadFailure] = {}
         waiting = collections.deque([(root, self._program_rpath)])
         while waiting:
             library, inherited = waiting.popleft()
             rpath = [*library.rpath, *inherited]
             for name in library.linkage.needed:
                 found = self._loaded.get(name) or self._find(name, library, rpath)
-                if isinstance(found, Problem):
+                if isinstance(found, LoadFailure):
                     problems.setdefault(name, found)
                     continue
                 if name not in self._loaded:
@@ -145,7 +145,7 @@ class Loader:
                 self._exports[path] = frozenset()
         return self._exports[path]
 
-    def _hiding(self, user: Library, name: str, found: Library) -> Problem | None:
+    def _hiding(self, user: Library, name: str, found: Library) -> LoadFailure | None:
         """Find a symbol that only the hidden copy has. NVIDIA adds symbols without a new symbol version."""
         hidden = self._hidden.get(found.path)
         if hidden is None or not self._exported(found.path):
@@ -158,7 +158,7 @@ class Loader:
         if not lacking:
             return None
         text = f"{user.path.name} needs {min(lacking)}, which {found.path} lacks, and that hides {hidden}"
-        return Problem("hidden", name, text)
+        return LoadFailure("hidden", name, text)
 
     def _linkage(self, path: Path) -> Linkage:
         if path not in self._linkages:
@@ -169,7 +169,7 @@ class Loader:
         for name in (*names, library.linkage.soname or str(library.path)):
             self._loaded.setdefault(name, library)
 
-    def _find(self, name: str, user: Library, rpath: Sequence[str]) -> Library | Problem:
+    def _find(self, name: str, user: Library, rpath: Sequence[str]) -> Library | LoadFailure:
         files = filter(os.path.isfile, self._candidates(name, user, rpath))
         for path in files:
             try:
@@ -184,7 +184,7 @@ class Loader:
                 # The last is a package's own, where the system has one too.
                 self._hidden.update((path, other) for other in files if not other.samefile(path))
             return Library(path, linkage)
-        return Problem("missing", name, f"{user.path.name} needs {name}, which is not found")
+        return LoadFailure("missing", name, f"{user.path.name} needs {name}, which is not found")
 
     def _candidates(self, name: str, user: Library, rpath: Sequence[str]) -> Iterator[Path]:
         runpath = user.expand(user.linkage.runpath)
@@ -235,18 +235,18 @@ def parse_maps(maps: str) -> list[Path]:
     return [Path(path) for path in dict.fromkeys(re.findall(r"^(?:\S+ +){5}(/.+)$", maps, re.MULTILINE))]
 
 
-def _outdated(user: Library, name: str, found: Library) -> Problem | None:
+def _outdated(user: Library, name: str, found: Library) -> LoadFailure | None:
     # A library without any versions satisfies the loader.
     defined = found.linkage.versions_defined
     lacking = user.linkage.versions_needed.get(name, frozenset()) - defined
     if not lacking or not defined:
         return None
     newest = max(lacking, key=lambda version: [part.zfill(9) for part in re.split("[._]", version)])
-    return Problem("old", name, f"{user.path.name} needs {newest}, which {found.path} is too old to have")
+    return LoadFailure("old", name, f"{user.path.name} needs {newest}, which {found.path} is too old to have")
 
 
-def _damaged(path: Path, error: ElfError) -> Problem:
-    return Problem("damaged", path.name, f"{path} cannot be loaded: {error}")
+def _damaged(path: Path, error: ElfError) -> LoadFailure:
+    return LoadFailure("damaged", path.name, f"{path} cannot be loaded: {error}")
 
 
 def _is_32_bit(path: Path) -> bool:

@@ -6,7 +6,7 @@ from typing import Iterator, Mapping
 
 from agent_torch.doctor import exercise
 from agent_torch.doctor.examined import Examined, Result, examine
-from agent_torch.environment.programs import Outcome, run
+from agent_torch.environment.programs import Completed, run
 from agent_torch.model.worker import Worker
 
 # A first import from a slow disk can take more than a minute.
@@ -89,7 +89,7 @@ def _device_count(kind: str, count: int, environment: Examined) -> Result:
     return Result("devices", "warning", f"{seen}, and the worker has {present}", fix)
 
 
-def _computation(kind: str, outcome: Outcome, environment: Examined) -> Result:
+def _computation(kind: str, outcome: Completed, environment: Examined) -> Result:
     answers = outcome.answers
     if answers.get("wrong"):
         message = f"a matrix product or a convolution on {answers['device']} gave wrong numbers"
@@ -106,7 +106,7 @@ def _computation(kind: str, outcome: Outcome, environment: Examined) -> Result:
     return exercise.failure("compute", what, outcome, environment, "compute", kind)
 
 
-def _numpy(outcome: Outcome, environment: Examined) -> Iterator[Result]:
+def _numpy(outcome: Completed, environment: Examined) -> Iterator[Result]:
     numpy, error = environment.packages.get("numpy"), outcome.answers.get("numpy_error")
     if numpy and error:
         fix = 'pip install "numpy<2"' if numpy.version.major >= 2 else "pip install --upgrade numpy"

@@ -34,7 +34,7 @@ _FINDER_MAPPING = re.compile(r"^MAPPING\b[^=\n]*= (\{.*\})$", re.MULTILINE)
 
 
 @attrs.frozen(kw_only=True)
-class Extension:
+class CompiledPackage:
     """A distribution that is compiled against torch.
 
     parts: its files that link torch, in groups whose names differ only by a number or a back end.
@@ -56,7 +56,7 @@ class Extension:
         return self.package.name
 
 
-def find_extensions(environment: Examined) -> Iterator[Extension]:
+def find_extensions(environment: Examined) -> Iterator[CompiledPackage]:
     owned = {
         name: _shared_objects(distribution, environment.interpreter)
         for name, distribution in environment.distributions.items()
@@ -71,7 +71,7 @@ def find_extensions(environment: Examined) -> Iterator[Extension]:
     for name, files in sorted(owned.items()):
         distribution = environment.distributions[name]
         if listed := matching_files(distribution, _LISTED.get(name, ())):
-            yield Extension(
+            yield CompiledPackage(
                 package=distribution.installed,
                 parts=[[file] for file in listed],
                 is_listed=True,
@@ -80,7 +80,7 @@ def find_extensions(environment: Examined) -> Iterator[Extension]:
                 preloadable=_by_name(listed),
             )
         elif linked := _linking_torch(files, distribution.installed):
-            yield Extension(
+            yield CompiledPackage(
                 package=distribution.installed,
                 parts=_grouped(linked),
                 siblings=files,

@@ -50,7 +50,7 @@ class Unavailable(InstallError):
 
 
 @attrs.frozen
-class Receipt:
+class Downloaded:
     """What a download brought. ``revision`` is the source's mark, by which a newer file is told apart."""
 
     sha256: str
@@ -106,7 +106,7 @@ class Downloader:
 
     def download(
         self, wheel: Wheel, partial: Path, target: Path, admit: Callable[[int], None] = lambda size: None
-    ) -> Receipt:
+    ) -> Downloaded:
         """Complete ``partial``, verify it and rename it to ``target``. The caller keeps others off both.
 
         ``admit`` is told the file's size before any of it is written, and may raise to stop that.
@@ -116,7 +116,7 @@ class Downloader:
         restarted = False
         while True:
             url = self._complete(wheel, part, admit)
-            receipt = Receipt(file_sha256(partial), part.size, part.revision)
+            receipt = Downloaded(file_sha256(partial), part.size, part.revision)
             fault = _fault_in(wheel, url, partial, receipt)
             if not fault:
                 part.move_to(target)
@@ -218,7 +218,7 @@ def plain_filename(wheel: Wheel) -> str:
     return wheel.filename
 
 
-def _fault_in(wheel: Wheel, url: str, path: Path, receipt: Receipt) -> InstallError | None:
+def _fault_in(wheel: Wheel, url: str, path: Path, receipt: Downloaded) -> InstallError | None:
     url = hide_credentials(url)
     if not wheel.sha256:
         is_sound = _is_sound_sdist(path) if wheel.is_sdist else _is_sound_archive(path)

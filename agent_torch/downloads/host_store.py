@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from agent_torch.downloads.store_folder import Entry, place_for
+from agent_torch.downloads.store_folder import WheelFolder, place_for
 from agent_torch.model.settings import Settings
 
 # In a container's own cache_dir, these links lead to the host's folders.
@@ -21,7 +21,7 @@ OUTBOX_LINK = "host-outbox"
 _OFFER = re.compile(r"(3\.\d{1,2}\.\d{1,3})@([0-9a-f]{64})@(\w[\w.]*)@(\w[\w.+!-]*\.whl)", re.ASCII)
 
 
-class Offer(NamedTuple):
+class UsedWheel(NamedTuple):
     """A wheel that a container has used with this Python. Its file is empty if it came from the host."""
 
     python: str
@@ -30,7 +30,7 @@ class Offer(NamedTuple):
     filename: str
 
     @classmethod
-    def named(cls, name: str) -> Offer | None:
+    def named(cls, name: str) -> UsedWheel | None:
         found = _OFFER.fullmatch(name)
         return cls(*found.groups()) if found else None
 
@@ -63,11 +63,11 @@ class HostStore(NamedTuple):
     def has(self, own: Path, sha256: str) -> bool:
         """Raises OSError if the store cannot be read."""
         path = self.place_of(own, sha256)
-        return path.exists() and Entry.of(path).verify(path, sha256.lower())
+        return path.exists() and WheelFolder.of(path).verify(path, sha256.lower())
 
     def offer(self, wheel: Path, sha256: str, python: str) -> None:
         """Tell the host of a use, and hand it the wheel unless that is its own. Raises OSError."""
-        offer = Offer(python, sha256.lower(), wheel.parent.name, wheel.name)
+        offer = UsedWheel(python, sha256.lower(), wheel.parent.name, wheel.name)
         partial = self.outbox / f".{os.urandom(8).hex()}"
         try:
             partial.touch()

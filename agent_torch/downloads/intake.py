@@ -13,7 +13,7 @@ from typing import Mapping, Sequence
 
 import attrs
 
-from agent_torch.downloads.host_store import Offer
+from agent_torch.downloads.host_store import UsedWheel
 from agent_torch.downloads.store import Store
 from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.environment.locks import lock
@@ -51,11 +51,11 @@ class Intake:
                     trees[python] = [tree for offer in offers if (tree := self._take(offer, store))]
         return trees
 
-    def _offers(self) -> Mapping[str, Sequence[Offer]]:
+    def _offers(self) -> Mapping[str, Sequence[UsedWheel]]:
         """List the offers by Python, and clear away what killed containers have left."""
         offers = collections.defaultdict(list)
         for path in self.outbox.iterdir():
-            offer = Offer.named(path.name)
+            offer = UsedWheel.named(path.name)
             # A container may remove its file at any time, or leave a folder that we may not remove.
             with contextlib.suppress(OSError):
                 status = path.lstat()
@@ -65,7 +65,7 @@ class Intake:
                     _remove(path)
         return offers
 
-    def _take(self, offer: Offer, store: Store) -> Tree | None:
+    def _take(self, offer: UsedWheel, store: Store) -> Tree | None:
         # Once it is moved out of their reach, no container can swap it for a link or a pipe.
         taken = self._folder / "taken"
         path = taken / offer.filename
@@ -80,7 +80,7 @@ class Intake:
         finally:
             shutil.rmtree(taken, ignore_errors=True)
 
-    def _store(self, offer: Offer, path: Path, store: Store) -> Tree | None:
+    def _store(self, offer: UsedWheel, path: Path, store: Store) -> Tree | None:
         status = path.lstat()
         wheel = wheel_at(path.as_uri(), sha256=offer.sha256)
         if wheel is None or not stat.S_ISREG(status.st_mode):

@@ -21,7 +21,7 @@ import attrs
 from agent_torch.downloads.download import Downloader, Unavailable, for_each
 from agent_torch.downloads.host_store import HostStore
 from agent_torch.downloads.progress import Progress, size_text
-from agent_torch.downloads.store_folder import Entry, StoreFolder
+from agent_torch.downloads.store_folder import StoreFolder, WheelFolder
 from agent_torch.downloads.unpacked import PREFIX, SEAL_FILE, Unpacked
 from agent_torch.environment.interpreter import Interpreter
 from agent_torch.environment.locks import hold, lock
@@ -123,7 +123,7 @@ class Store(contextlib.ExitStack):
         """Find a built package, or keep the prefix that ``build`` returns. None if it cannot be kept."""
         if not self._folder.limit:
             return None
-        entry = Entry(self._folder.root / key)
+        entry = WheelFolder(self._folder.root / key)
         unpacked = self._unpacked(entry, make)
         waiting = f"waiting for another task that builds {package}"
         try:
@@ -137,7 +137,7 @@ class Store(contextlib.ExitStack):
         return tree
 
     def _keep(self, unpacked: Unpacked, prefix: Path) -> Tree:
-        with self._room(Entry(unpacked.folder.parent), Entry(prefix).usage().size):
+        with self._room(WheelFolder(unpacked.folder.parent), WheelFolder(prefix).usage().size):
             return unpacked.make(functools.partial(shutil.copytree, prefix))
 
     def _fetch(self, wheel: Wheel) -> Stored | None:
@@ -179,7 +179,7 @@ class Store(contextlib.ExitStack):
             self._note(f"cannot read {own.name} in the host's store: {_cause(error)}")
             return None
         self._offer(path, sha256)
-        tree = self._unpacked(Entry.of(path)).intact()
+        tree = self._unpacked(WheelFolder.of(path)).intact()
         if tree and any(file.is_library for file in tree.files):
             # The environment will link to these, so the task's own process goes on holding the wheel.
             os.set_inheritable(descriptor, True)
@@ -212,7 +212,7 @@ class Store(contextlib.ExitStack):
 
     def _usable_hash(self, wheel: Wheel, path: Path) -> str | None:
         """The stored file's hash, if it is the wheel."""
-        expected = (wheel.sha256 or self._current_hash(wheel, Entry.of(path)) or "").lower()
+        expected = (wheel.sha256 or self._current_hash(wheel, WheelFolder.of(path)) or "").lower()
         try:
             if expected and not self._hold(path, expected):
                 self._note(f"the stored {path.name} is damaged; downloading it again")
@@ -223,12 +223,12 @@ class Store(contextlib.ExitStack):
 
     def _hold(self, path: Path, sha256: str) -> bool:
         """Whether the file has this hash. If it has, nobody evicts it from now on."""
-        if not Entry.of(path).verify(path, sha256):
+        if not WheelFolder.of(path).verify(path, sha256):
             return False
         self.callback(os.close, hold(path))
         return bool(path.stat())
 
-    def _current_hash(self, wheel: Wheel, entry: Entry) -> str | None:
+    def _current_hash(self, wheel: Wheel, entry: WheelFolder) -> str | None:
         """A wheel without a hash may be overwritten, as nightlies are, so its source is asked."""
         receipt = entry.receipt()
         if receipt and self._may_fetch(wheel):
@@ -242,7 +242,7 @@ class Store(contextlib.ExitStack):
         return str(receipt.sha256) if receipt else None
 
     def _download(self, wheel: Wheel, path: Path) -> str:
-        entry = Entry.of(path)
+        entry = WheelFolder.of(path)
 
         def admit(size: int) -> None:
             if size > self._folder.limit:
@@ -268,7 +268,7 @@ class Store(contextlib.ExitStack):
         """Find the wheel's unpacked form, or make it if it is absent or changed."""
         if self._interpreter is None:
             return None
-        unpacked = self._unpacked(Entry.of(path))
+        unpacked = self._unpacked(WheelFolder.of(path))
         if tree := unpacked.intact():
             return tree
         try:
@@ -279,7 +279,7 @@ class Store(contextlib.ExitStack):
             self._note(f"cannot unpack {path.name} in the store: {_cause(error)}")
             return None
 
-    def _unpacked(self, entry: Entry, make: str = "") -> Unpacked:
+    def _unpacked(self, entry: WheelFolder, make: str = "") -> Unpacked:
         assert self._interpreter
         # Windows' scripts are programs, which hold the path of their Python.
         python = hashlib.sha256(os.fsencode(self._interpreter.executable)).hexdigest()[:12]
@@ -311,13 +311,13 @@ class Store(contextlib.ExitStack):
         if self._for_containers:
             command.append(f"--python-version={unpacked.interpreter.version}")
             command.append(f"--python-platform={unpacked.interpreter.machine}-{_ANY_LINUX}")
-        with self._room(Entry.of(path), size):
+        with self._room(WheelFolder.of(path), size):
             return unpacked.make(
                 lambda prefix: run_uv([*command, "--prefix", prefix], unconfigured_environ())
             )
 
     @contextlib.contextmanager
-    def _room(self, entry: Entry, size: int) -> Iterator[None]:
+    def _room(self, entry: WheelFolder, size: int) -> Iterator[None]:
         try:
             self._folder.reserve(entry, size)
             yield
@@ -327,7 +327,7 @@ class Store(contextlib.ExitStack):
     @contextlib.contextmanager
     def _locked(self, path: Path) -> Iterator[None]:
         """Wait for another task's work on a wheel for as long as it moves."""
-        entry, last_usage, since = Entry.of(path), None, time.monotonic()
+        entry, last_usage, since = WheelFolder.of(path), None, time.monotonic()
 
         def check_progress() -> None:
             nonlocal last_usage, since

@@ -31,7 +31,7 @@ from typing import NamedTuple
 import attrs
 
 from agent_torch.downloads import unpacked
-from agent_torch.downloads.download import Receipt, plain_filename
+from agent_torch.downloads.download import Downloaded, plain_filename
 from agent_torch.downloads.progress import size_text
 from agent_torch.environment.locks import remove_unless_held, try_lock
 from agent_torch.model.files import file_sha256, write_atomically
@@ -58,13 +58,13 @@ class Usage(NamedTuple):
 
 
 @attrs.frozen
-class Entry:
+class WheelFolder:
     """The folder of one wheel. Its files' times tell when it was last used."""
 
     folder: Path
 
     @classmethod
-    def of(cls, wheel: Path) -> Entry:
+    def of(cls, wheel: Path) -> WheelFolder:
         return cls(wheel.parents[1])
 
     @property
@@ -75,13 +75,13 @@ class Entry:
     def partial(self) -> Path:
         return self.folder / "partial"
 
-    def receipt(self) -> Receipt | None:
+    def receipt(self) -> Downloaded | None:
         try:
-            return Receipt(**json.loads((self.folder / "receipt.json").read_bytes()))
+            return Downloaded(**json.loads((self.folder / "receipt.json").read_bytes()))
         except (OSError, ValueError, TypeError):
             return None
 
-    def keep(self, receipt: Receipt) -> None:
+    def keep(self, receipt: Downloaded) -> None:
         write_atomically(self.folder / "receipt.json", json.dumps(attrs.asdict(receipt)).encode())
 
     def verify(self, wheel: Path, sha256: str, *, is_hashed: bool = False) -> bool:
@@ -134,8 +134,8 @@ class StoreFolder:
         self.root = Path(os.path.abspath(os.path.expanduser(settings.cache_dir)), FOLDER)
         self.limit = int(settings.wheel_cache_gb * 1e9)
         self.trouble: str | None = None
-        self._promised: dict[Entry, int] = {}
-        self._usage: dict[Entry, Usage] = {}
+        self._promised: dict[WheelFolder, int] = {}
+        self._usage: dict[WheelFolder, Usage] = {}
         self._lock = threading.Lock()
 
     def place_of(self, wheel: Wheel) -> Path:
@@ -144,7 +144,7 @@ class StoreFolder:
         backend = str(wheel.backend or "any")
         return self.root / place_for(wheel.sha256 or wheel.url, backend, plain_filename(wheel))
 
-    def reserve(self, entry: Entry, more: int, *, may_exceed: bool = False) -> None:
+    def reserve(self, entry: WheelFolder, more: int, *, may_exceed: bool = False) -> None:
         """Make room for an entry to grow, until ``release``. Raises OSError where there is none.
 
         may_exceed: whether the entries that are in use may take the store over its limit.
@@ -158,7 +158,7 @@ class StoreFolder:
         if excess > 0 and not may_exceed:
             raise OSError(errno.EDQUOT, f"{size_text(more)} more would exceed wheel_cache_gb")
 
-    def release(self, entry: Entry) -> None:
+    def release(self, entry: WheelFolder) -> None:
         with self._lock:
             self._promised.pop(entry, None)
             # Its folder may be newer than the measuring, even if nothing was promised.
@@ -186,10 +186,12 @@ class StoreFolder:
                     self.trouble = f"cannot remove {entry.folder}: {error.strerror or error}"
         return excess, shortage
 
-    def _measure(self) -> dict[Entry, Usage]:
+    def _measure(self) -> dict[WheelFolder, Usage]:
         """Measure the entries, once: a store has thousands, and an install adds hundreds."""
         if not self._usage:
-            entries = [Entry(self.root / name) for name in os.listdir(self.root) if _KEY.fullmatch(name)]
+            entries = [
+                WheelFolder(self.root / name) for name in os.listdir(self.root) if _KEY.fullmatch(name)
+            ]
             self._usage = {entry: entry.usage() for entry in entries}
         return self._usage
 

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.001
 
 
 @attrs.frozen
-class Outcome:
+class Completed:
     """What a program wrote. ``status`` is None if it was stopped at its time limit."""
 
     status: int | None
@@ -85,11 +85,11 @@ class Running:
     def status(self) -> int | None:
         return self._process.poll()
 
-    def outcome(self, limit: float) -> Outcome:
+    def outcome(self, limit: float) -> Completed:
         """Stops the program if it is still running, and reads what it wrote."""
         status = self.status
         self._stop()
-        return Outcome(status, _tail(self._stdout), _tail(self._stderr), limit)
+        return Completed(status, _tail(self._stdout), _tail(self._stderr), limit)
 
     def wait(self, seconds: float) -> None:
         # Popen.wait doubles its pauses, so a program that takes 16 ms would seem to take 31.
@@ -110,7 +110,7 @@ class Running:
         self.wait(1)
 
 
-def run(command: Sequence[str], environ: Mapping[str, str] | None, limit: float) -> Outcome:
+def run(command: Sequence[str], environ: Mapping[str, str] | None, limit: float) -> Completed:
     """Raises OSError if the program cannot start."""
     with Running(command, environ) as program:
         program.wait(limit)

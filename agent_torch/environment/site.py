@@ -17,7 +17,7 @@ from agent_torch.environment.removal import remove_distributions, remove_stashes
 from agent_torch.facts.stack import in_stack
 from agent_torch.model.errors import cannot_write
 from agent_torch.model.findings import Report
-from agent_torch.model.requires import Need
+from agent_torch.model.requires import Dependency
 from agent_torch.model.versions import has_usual_suffix
 from agent_torch.model.wheel import Installed
 
@@ -27,7 +27,7 @@ Packages = Mapping[str, Installed]
 _LEFT_OUT = re.compile(r"PYTHONPATH|(PIP|UV|SSL)_.*|.*_(CA_BUNDLE|PROXY|proxy)")
 
 
-def is_met(need: Need, installed: Packages) -> bool:
+def is_met(need: Dependency, installed: Packages) -> bool:
     """Whether the project is installed in a version that the need admits."""
     return need.name in installed and need.admits(installed[need.name].version)
 

@@ -17,14 +17,14 @@ from agent_torch.model.wheel import Origin, Wheel, wheel_at
 from agent_torch.model.worker import Worker
 
 
-class Requires(NamedTuple):
+class RequiresDist(NamedTuple):
     """Requires-Dist lines. ``inferred``: whether they were put together from neighbouring builds."""
 
     lines: Sequence[str]
     inferred: bool = False
 
 
-def build_requires(build: Build, worker: Worker) -> Requires | None:
+def build_requires(build: Build, worker: Worker) -> RequiresDist | None:
     """What the facts say that a build needs; None if they do not know it."""
     version, backend = build.version, build.backend
     if backend is None:
@@ -32,36 +32,36 @@ def build_requires(build: Build, worker: Worker) -> Requires | None:
     on_pypi = _requires_by_version("torch").get(version)
     shared = [line for line in on_pypi or () if not line.startswith(("nvidia-", "cuda-", "triton"))]
     if not _takes_packages(version, backend, worker):
-        return Requires(shared)
+        return RequiresDist(shared)
     if on_pypi is None or build.flavour:
         return None
     if backend.kind == "cuda":
         shared += [line for line in on_pypi if line.startswith("triton")]
         if worker.arch != "x86_64" and series(version) < FIRST.libraries_on_arm:
-            return Requires(shared, inferred=True)
+            return RequiresDist(shared, inferred=True)
     if build.source is not Source.PYPI and series(version) < FIRST.libraries_on_the_index:
-        return Requires(shared)
+        return RequiresDist(shared)
     if backend == nearest_release(version).pypi_backend():
-        return Requires(on_pypi)
+        return RequiresDist(on_pypi)
     known = read_facts("runtime_builds")
     for row in known["builds"]:
         if f"{version}+{backend}" in row["builds"]:
             libraries = known["libraries"].get(row.get("libraries"), ())
-            return Requires([*shared, *libraries, *row["needs"]], row.get("inferred", False))
+            return RequiresDist([*shared, *libraries, *row["needs"]], row.get("inferred", False))
     return None
 
 
-def package_requires(name: str, version: Version) -> Requires:
+def package_requires(name: str, version: Version) -> RequiresDist:
     """What a package needs; inferred from the nearest known version where the facts lack this one."""
     listed = read_facts("runtime_builds")["tritons"].get(f"{name}=={version}")
     if listed is not None:
-        return Requires(listed)
+        return RequiresDist(listed)
     # The other tritons are built from the same source.
     known = _requires_by_version("triton" if name in TRITONS else name)
     if version in known:
-        return Requires(known[version])
+        return RequiresDist(known[version])
     nearest = min(known, key=lambda other: distance(other, release_of(version)), default=None)
-    return Requires(known[nearest] if nearest else (), inferred=True)
+    return RequiresDist(known[nearest] if nearest else (), inferred=True)
 
 
 @functools.lru_cache(maxsize=1024)

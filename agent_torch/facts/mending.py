@@ -13,7 +13,7 @@ from agent_torch.model.versions import overlap
 from agent_torch.model.worker import Worker
 
 
-class Absent(NamedTuple):
+class MachineBound(NamedTuple):
     """A row of ``mending.json``: packages that other machines cannot install.
 
     only_on: the systems, or systems with an architecture, that can.
@@ -44,7 +44,7 @@ class Absent(NamedTuple):
         )
 
 
-def absent_row(name: str) -> Absent | None:
+def absent_row(name: str) -> MachineBound | None:
     return next((row for pattern, row in _absent_rows() if pattern.fullmatch(name)), None)
 
 
@@ -73,5 +73,5 @@ def _is_under(path: str, builders: str) -> bool:
 
 
 @functools.lru_cache(maxsize=None)
-def _absent_rows() -> list[tuple[re.Pattern[str], Absent]]:
-    return [(re.compile(row["names"]), Absent(**row)) for row in read_facts("mending")["absent"]]
+def _absent_rows() -> list[tuple[re.Pattern[str], MachineBound]]:
+    return [(re.compile(row["names"]), MachineBound(**row)) for row in read_facts("mending")["absent"]]

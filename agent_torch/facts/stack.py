@@ -11,11 +11,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.facts import DATA
-from agent_torch.model.findings import Word
+from agent_torch.model.findings import StrEnum
 from agent_torch.model.versions import Backend, dotted, overlap, series
 
 
-class Publisher(Word):
+class Publisher(StrEnum):
     """Who lists a project's builds."""
 
     INDEX = "index"

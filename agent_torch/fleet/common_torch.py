@@ -11,11 +11,11 @@ from packaging.version import Version
 from agent_torch.choice.choose import choose
 from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS
 from agent_torch.fleet.images import images_on
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.verdicts import Answer, is_about_torch
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.wants import active_lines
-from agent_torch.model.choice import Choice, Request, Want
+from agent_torch.model.choice import Choice, Request, Requirement
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Level, messages, spelled
 from agent_torch.model.line import Record, requirement_line
@@ -30,7 +30,7 @@ _HOLDERS = {row.name: row for row in PROJECTS if row.holds}
 
 
 @attrs.frozen
-class Common:
+class CommonTorch:
     """A torch that runs on every worker. ``pins`` has it first, then the packages that go with it."""
 
     version: Version
@@ -39,8 +39,8 @@ class Common:
 
 
 def newest_on_all(
-    answers: Mapping[Kind, Answer], record: Record, settings: Settings, catalog: Catalog
-) -> Common | None:
+    answers: Mapping[WorkerProfile, Answer], record: Record, settings: Settings, catalog: Catalog
+) -> CommonTorch | None:
     """With the file's pins lifted, bring a ceiling down to the oldest worker's newest until all agree.
 
     A release that runs with a warning, such as one that leaves a TPU idle, loses to an older one without.
@@ -52,10 +52,10 @@ def newest_on_all(
             worker = images_on(kind.worker)[0] if kind.uses_images else kind.worker
             queries.append(query_for(request, worker, releases_only, catalog))
 
-    found: list[tuple[int, Common]] = []
+    found: list[tuple[int, CommonTorch]] = []
     ceiling = ""
     while queries:
-        torch = Want(name="torch", range=SpecifierSet(ceiling))
+        torch = Requirement(name="torch", range=SpecifierSet(ceiling))
         try:
             choices = [choose(query.wanting(torch)) for query in queries]
         except NoBuildError:
@@ -72,7 +72,7 @@ def newest_on_all(
     return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def _without_pins(record: Record, kind: Kind, answer: Answer) -> Request | None:
+def _without_pins(record: Record, kind: WorkerProfile, answer: Answer) -> Request | None:
     """The request for any version of the list's packages. None if they need no torch on this worker."""
     lines = active_lines(record.for_worker(kind.worker).flattened(), kind.worker)
     names = frozenset(line.name for line in lines if line.name and line.installs)
@@ -82,20 +82,20 @@ def _without_pins(record: Record, kind: Kind, answer: Answer) -> Request | None:
     if not (wanted or is_about_torch(answer)):
         return None
     return Request(
-        wants={name: Want(name=name, asked=name) for name in {"torch", *wanted}},
+        wants={name: Requirement(name=name, asked=name) for name in {"torch", *wanted}},
         projects=names,
         lines=list(map(requirement_line, holders)),
     )
 
 
-def _common(version: Version, queries: Sequence[Query], choices: Sequence[Choice]) -> Common:
+def _common(version: Version, queries: Sequence[Query], choices: Sequence[Choice]) -> CommonTorch:
     versions: dict[str, set[str]] = {"torch": {version.public}}
     for pick in (pick for choice in choices for pick in choice.picks):
         if pick.version and not pick.added and pick.name in NEEDING_TORCH:
             versions.setdefault(pick.name, set()).add(pick.version.public)
     pins = [f"{name}=={min(each)}" if len(each) == 1 else name for name, each in versions.items()]
     findings = dict.fromkeys(finding for choice in choices for finding in choice.findings)
-    return Common(version, (*pins, *_holders_of(version, queries)), messages(findings, Level.WARNING))
+    return CommonTorch(version, (*pins, *_holders_of(version, queries)), messages(findings, Level.WARNING))
 
 
 def _holders_of(torch: Version, queries: Sequence[Query]) -> Iterator[str]:

@@ -9,7 +9,7 @@ import attrs
 
 from agent_torch.fleet.live import live_fleet
 from agent_torch.fleet.matrix import Matrix, build_matrix
-from agent_torch.fleet.members import Fleet, Kind, is_live, load_fleet
+from agent_torch.fleet.members import Fleet, WorkerProfile, is_live, load_fleet
 from agent_torch.fleet.replays import document_of, fleet_for
 from agent_torch.index.catalog import Catalog
 from agent_torch.model.errors import InputError
@@ -90,6 +90,6 @@ class Deployment:
         takes_settings = is_on(value_at(self._config, "agent.enable_task_env"))
         return fleet_for(fleet, self.dated(task).demands, task_settings=takes_settings)
 
-    def _under_the_flags(self, kind: Kind) -> Kind:
+    def _under_the_flags(self, kind: WorkerProfile) -> WorkerProfile:
         own = frozenset((key, value) for key, value in kind.own_settings if key not in self._flagged)
         return attrs.evolve(kind, own_settings=own)

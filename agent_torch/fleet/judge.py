@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS, in_stack, other_xla_user
 from agent_torch.fleet.matrix import answer_for
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.replays import document_of, kind_for
 from agent_torch.fleet.verdicts import Answer, Judgement, judgement_on, unknown
 from agent_torch.index.catalog import Catalog
@@ -54,10 +54,12 @@ class Judge:
 
     def __init__(self, settings: Settings, report: Report) -> None:
         self._settings, self._report = settings, report
-        self._known: collections.OrderedDict[tuple[Demands, Kind], _Known] = collections.OrderedDict()
+        self._known: collections.OrderedDict[tuple[Demands, WorkerProfile], _Known] = (
+            collections.OrderedDict()
+        )
         self._renew_catalog()
 
-    def judgement(self, demands: Demands, kind: Kind) -> Judgement:
+    def judgement(self, demands: Demands, kind: WorkerProfile) -> Judgement:
         if not _heeds_every_line(kind, demands):
             demands = attrs.evolve(demands, pip=deciding_lines(demands.pip))
         known = self._known.pop((demands, kind), None)
@@ -68,7 +70,7 @@ class Judge:
             self._known.popitem(last=False)
         return known.judgement
 
-    def _judge(self, demands: Demands, kind: Kind) -> _Known:
+    def _judge(self, demands: Demands, kind: WorkerProfile) -> _Known:
         now = time.monotonic()
         if now > self._catalog_expires:
             self._renew_catalog()
@@ -120,7 +122,7 @@ def _is_known(spelled: str) -> bool:
     return has_project or name.endswith("-tpu") or bool(other_xla_user([name]))
 
 
-def _heeds_every_line(kind: Kind, demands: Demands) -> bool:
+def _heeds_every_line(kind: WorkerProfile, demands: Demands) -> bool:
     """Whether a mere warning may be a refusal."""
     own = dict(kind.own_settings)
     return any([own.get("strict"), own.get("fail_on"), demands.variables])

@@ -6,14 +6,14 @@ import collections
 
 import attrs
 
-from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.members import Fleet, WorkerProfile
 from agent_torch.fleet.profiles import id_of, kind_tagged, kinds_remembered
 from agent_torch.server.queues import Queues
 
 
 def live_fleet(queues: Queues) -> Fleet:
     live = queues.live_workers()
-    workers: dict[str, Kind] = {}
+    workers: dict[str, WorkerProfile] = {}
     members: dict[str, list[str]] = collections.defaultdict(list)
     undescribed: dict[str, list[str]] = collections.defaultdict(list)
     by_id = {queue.id: queue for queue in sorted(queues.all(), key=lambda queue: queue.name)}

@@ -8,9 +8,9 @@ from typing import Any, Callable, Iterable, Mapping
 import attrs
 
 from agent_torch import pipeline
-from agent_torch.fleet.common_torch import Common, newest_on_all
+from agent_torch.fleet.common_torch import CommonTorch, newest_on_all
 from agent_torch.fleet.images import holds_for_any_python, images_on, is_about_the_host
-from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.members import Fleet, WorkerProfile
 from agent_torch.fleet.nearest_python import WHY, with_nearest_python
 from agent_torch.fleet.replays import with_python
 from agent_torch.fleet.verdicts import UNKNOWN, Answer, Judgement, Verdict, judgement_on, takers, worst
@@ -32,16 +32,16 @@ class Matrix:
     """A fleet's answers to one list. ``verdict``, ``workers``, ``queues`` and ``to_json`` are public."""
 
     fleet: Fleet
-    answers: Mapping[Kind, Answer]
-    find_newest: Callable[[], Common | None]
+    answers: Mapping[WorkerProfile, Answer]
+    find_newest: Callable[[], CommonTorch | None]
 
     @functools.cached_property
-    def newest(self) -> Common | None:
+    def newest(self) -> CommonTorch | None:
         """The newest torch that runs on all. It is found on demand, as that takes longer than the answers."""
         return self.find_newest()
 
     @functools.cached_property
-    def judgements(self) -> dict[Kind, Judgement]:
+    def judgements(self) -> dict[WorkerProfile, Judgement]:
         return {kind: judgement_on(kind, answer) for kind, answer in self.answers.items()}
 
     @property
@@ -105,7 +105,7 @@ class Matrix:
         places = self.queues or self.workers
         return f"<Matrix {', '.join(f'{name}: {verdict}' for name, verdict in places.items())}>"
 
-    def _kinds_in(self, queue: str) -> list[Kind]:
+    def _kinds_in(self, queue: str) -> list[WorkerProfile]:
         return [self.fleet.workers[name] for name in self.fleet.queues[queue]]
 
     def _queue_json(self, queue: str) -> Mapping[str, Any]:
@@ -138,7 +138,7 @@ def build_matrix(
     return Matrix(fleet, answers, functools.partial(newest_on_all, answers, record, settings, catalog))
 
 
-def _without_needless_memories(fleet: Fleet, answers: Mapping[Kind, Answer]) -> Fleet:
+def _without_needless_memories(fleet: Fleet, answers: Mapping[WorkerProfile, Answer]) -> Fleet:
     """In a queue with live workers, a task waits for a remembered kind only if they all refuse it."""
     judgements = {kind: judgement_on(kind, answer) for kind, answer in answers.items()}
     needless: set[str] = set()
@@ -154,7 +154,7 @@ def _without_needless_memories(fleet: Fleet, answers: Mapping[Kind, Answer]) -> 
 
 
 def answer_for(
-    record: Record, kind: Kind, settings: Settings, catalog: Catalog, *, advises: bool = True
+    record: Record, kind: WorkerProfile, settings: Settings, catalog: Catalog, *, advises: bool = True
 ) -> Answer:
     """Plan the list for one kind of worker. Raises InputError: an unreadable line is no worker's fault.
 
@@ -186,16 +186,18 @@ def answer_for(
     return next(filter(is_about_the_host, refusals), refusals[0])
 
 
-def _on(kind: Kind, plan: Plan) -> Answer:
+def _on(kind: WorkerProfile, plan: Plan) -> Answer:
     return DriverError(kind.broken, "mend that worker's driver") if kind.broken and plan.choice else plan
 
 
-def _checked(answers: Mapping[Kind, Answer], settings: Settings, catalog: Catalog) -> dict[Kind, Answer]:
+def _checked(
+    answers: Mapping[WorkerProfile, Answer], settings: Settings, catalog: Catalog
+) -> dict[WorkerProfile, Answer]:
     """Lock each plan. One that cannot be locked in time stays as it is, with a doubt."""
     from agent_torch.environment.uv import UvError
     from agent_torch.lock.check import Check
 
-    checked: dict[Kind, Answer] = {}
+    checked: dict[WorkerProfile, Answer] = {}
     plans = {
         kind: answer for kind, answer in answers.items() if isinstance(answer, Plan) and not kind.blindness
     }
@@ -211,7 +213,7 @@ def _checked(answers: Mapping[Kind, Answer], settings: Settings, catalog: Catalo
     return checked
 
 
-def _answer_json(kind: Kind, answer: Answer, judgement: Judgement) -> Mapping[str, Any]:
+def _answer_json(kind: WorkerProfile, answer: Answer, judgement: Judgement) -> Mapping[str, Any]:
     """A plan or a refusal, with the same keys for both."""
     judged = {"verdict": judgement.verdict.value, "remarks": kind.remarks}
     if isinstance(answer, Plan):

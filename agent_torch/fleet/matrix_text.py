@@ -7,9 +7,9 @@ import textwrap
 from typing import Iterator, Sequence
 
 from agent_torch.fleet.matrix import Matrix
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.verdicts import Answer, Verdict, is_about_torch, verdict_on
-from agent_torch.model.choice import Pick, Source
+from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Level, abridged
 from agent_torch.model.worker import Worker
@@ -58,7 +58,7 @@ def _machine(worker: Worker) -> str:
     return f"{text}, driver {worker.driver.partition('.')[0]}" if worker.driver else text
 
 
-def _outcome(kind: Kind, answer: Answer) -> tuple[str, str]:
+def _outcome(kind: WorkerProfile, answer: Answer) -> tuple[str, str]:
     if isinstance(answer, AgentTorchError):
         if verdict_on(kind, answer) is Verdict.UNKNOWN:
             return "-", "not as listed"
@@ -69,7 +69,7 @@ def _outcome(kind: Kind, answer: Answer) -> tuple[str, str]:
     return str(answer.choice.backend or "own"), ", ".join(map(_package, answer.choice.picks))
 
 
-def _package(pick: Pick) -> str:
+def _package(pick: Candidate) -> str:
     return (f"{pick.name} {pick.version.public}" if pick.version else pick.name) + _SOURCES.get(
         pick.source, ""
     )

@@ -15,7 +15,7 @@ import attrs
 
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.files import MAX_FILE_BYTES, read_text
-from agent_torch.model.findings import Finding, Word
+from agent_torch.model.findings import Finding, StrEnum
 from agent_torch.model.gpu_needs import GpuNeeds
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
@@ -35,7 +35,7 @@ _FOLLOWS = {"driver_cuda": "driver", "free_threaded": "python"}
 _EXAMPLE = 'write, for example: workers { small: t4, big { like: h100, python: "3.12" }, lab: "lab.json" }'
 
 
-class Installer(Word):
+class PackageManager(StrEnum):
     """What builds a task's environment on a worker."""
 
     PIP = "pip"
@@ -47,13 +47,13 @@ class Installer(Word):
 
 
 _WITHOUT_THE_LIST = {
-    Installer.SCRIPT: "this worker's custom_build_script installs what it likes",
-    Installer.NONE: "this worker installs nothing (CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL)",
+    PackageManager.SCRIPT: "this worker's custom_build_script installs what it likes",
+    PackageManager.NONE: "this worker installs nothing (CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL)",
 }
 
 
 @attrs.frozen(cache_hash=True)
-class Kind:
+class WorkerProfile:
     """All that decides a worker's answer, so that workers of one kind are resolved once.
 
     pythons: those that a task may ask for; None where they are not known, or any can be had.
@@ -78,7 +78,7 @@ class Kind:
     pythons: Pythons | None = None
     takes_task_settings: bool | None = None
     uses_images: bool | None = None
-    installer: Installer = Installer.PIP
+    installer: PackageManager = PackageManager.PIP
     leaves_tasks: bool = False
     ranks_tasks: bool = False
     gpus_by_queue: frozenset[tuple[str, int]] = frozenset()
@@ -119,7 +119,7 @@ class Kind:
         """The refusal, if its GPUs are known not to meet the task's needs."""
         return self.needs.refusal_on(self.worker)
 
-    def serving(self, queue_id: str) -> Kind:
+    def serving(self, queue_id: str) -> WorkerProfile:
         """The kind as a task of that queue meets it: with dynamic GPUs, it gets only the queue's share."""
         count = dict(self.gpus_by_queue).get(queue_id)
         if count is None:
@@ -142,19 +142,19 @@ class Fleet:
     ``undescribed`` has, for each queue, the live workers that have not said what they are.
     """
 
-    workers: Mapping[str, Kind]
+    workers: Mapping[str, WorkerProfile]
     queues: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)
     undescribed: Mapping[str, Sequence[str]] = attrs.field(factory=dict)
 
     @property
-    def kinds(self) -> Mapping[Kind, tuple[str, ...]]:
+    def kinds(self) -> Mapping[WorkerProfile, tuple[str, ...]]:
         """The names of the workers of each kind."""
-        names: dict[Kind, list[str]] = {}
+        names: dict[WorkerProfile, list[str]] = {}
         for name, kind in self.workers.items():
             names.setdefault(kind, []).append(name)
         return {kind: tuple(each) for kind, each in names.items()}
 
-    def with_kinds(self, change: Callable[[Kind], Kind]) -> Fleet:
+    def with_kinds(self, change: Callable[[WorkerProfile], WorkerProfile]) -> Fleet:
         kinds = {kind: change(kind) for kind in self.kinds}
         return attrs.evolve(self, workers={name: kinds[kind] for name, kind in self.workers.items()})
 
@@ -176,7 +176,7 @@ def load_fleet(file: str) -> Fleet:
     path = Path(os.path.expanduser(file))
     if not os.path.lexists(path) and ("," in file or re.fullmatch(r"[\w-]+", file)):
         names = [name.strip() for name in file.split(",") if name.strip()] or [file]
-        return Fleet({name: Kind(load_worker(os.path.expanduser(name))) for name in names})
+        return Fleet({name: WorkerProfile(load_worker(os.path.expanduser(name))) for name in names})
     sections = _sections(_read(path), path)
     reader = _Reader(path, sections["workers"])
     try:
@@ -238,10 +238,10 @@ class _Reader:
     def __init__(self, path: Path, entries: Mapping[str, Any]) -> None:
         self._path = path
         self._entries = entries
-        self._known: dict[str, Kind] = {}
+        self._known: dict[str, WorkerProfile] = {}
         self._chain: list[str] = []
 
-    def named(self, name: str) -> Kind:
+    def named(self, name: str) -> WorkerProfile:
         if name in self._chain:
             raise InputError(
                 f"{self._path}: {' is like '.join([*self._chain, name])}", "describe one of them"
@@ -251,7 +251,7 @@ class _Reader:
         self._chain.pop()
         return kind
 
-    def queue(self, name: str, entry: Any, workers: dict[str, Kind]) -> tuple[str, ...]:
+    def queue(self, name: str, entry: Any, workers: dict[str, WorkerProfile]) -> tuple[str, ...]:
         """The names of a queue's workers. Those that only the queue describes are added to ``workers``."""
         where = self._place("queue", name)
         items = entry if isinstance(entry, list) else [entry]
@@ -276,7 +276,7 @@ class _Reader:
             raise InputError(f"{self._path}: the name {name!a} has control characters")
         return f"{self._path}: {noun} {name}"
 
-    def _kind(self, entry: Any, where: str) -> Kind:
+    def _kind(self, entry: Any, where: str) -> WorkerProfile:
         fields = {"like": entry} if isinstance(entry, str) else entry
         if not isinstance(fields, Mapping) or not fields:
             raise InputError(f"{where} needs a name, a file or a block of fields", _EXAMPLE)
@@ -287,7 +287,7 @@ class _Reader:
             self._known[key] = self._described(fields, where)
         return self._known[key]
 
-    def _described(self, spelled: Mapping[str, Any], where: str) -> Kind:
+    def _described(self, spelled: Mapping[str, Any], where: str) -> WorkerProfile:
         fields = {re.sub(r"[ -]", "_", key.lower()): value for key, value in spelled.items()}
         if len(fields) < len(spelled):
             raise InputError(f"{where} has one key in two spellings", "remove one of them")
@@ -295,7 +295,7 @@ class _Reader:
         own = {key: _setting(key, fields.pop(key), where) for key in OWN_SETTINGS if key in fields}
         pythons = _pythons(fields.pop("pythons"), where) if "pythons" in fields else None
         if "like" not in fields:
-            return Kind(worker_from(fields, where), frozenset(own.items()), pythons)
+            return WorkerProfile(worker_from(fields, where), frozenset(own.items()), pythons)
         base = self._like(str(fields.pop("like")), where)
         inherited = {
             key: value
@@ -303,16 +303,18 @@ class _Reader:
             if key != "format" and _FOLLOWS.get(key) not in fields
         }
         worker = worker_from({**inherited, **fields}, where) if fields else base.worker
-        return Kind(worker, frozenset({**dict(base.own_settings), **own}.items()), pythons or base.pythons)
+        return WorkerProfile(
+            worker, frozenset({**dict(base.own_settings), **own}.items()), pythons or base.pythons
+        )
 
-    def _like(self, name: str, where: str) -> Kind:
+    def _like(self, name: str, where: str) -> WorkerProfile:
         """Another worker of the fleet, else a file beside the fleet's, else a built-in name."""
         if name in self._entries and self._chain[-1:] != [name]:
             return self.named(name)
         file = str(self._path.parent / os.path.expanduser(name))
         is_file = os.path.isfile(file) or re.search(r"[./\\]", name)
         try:
-            return Kind(load_worker(file if is_file else name))
+            return WorkerProfile(load_worker(file if is_file else name))
         except InputError as error:
             raise InputError(f"{where}: {error.message}", *error.hints) from None
 

@@ -12,7 +12,7 @@ from agent_torch.downloads.download import Downloader, for_each
 from agent_torch.downloads.progress import Progress
 from agent_torch.facts.stack import EXTENSIONS
 from agent_torch.fleet.matrix import answer_for
-from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.members import Fleet, WorkerProfile
 from agent_torch.fleet.mirror_folder import (
     EXTENSION_HOSTS,
     INDEX,
@@ -25,7 +25,7 @@ from agent_torch.fleet.mirror_folder import (
 )
 from agent_torch.index.catalog import Catalog
 from agent_torch.index.layouts import quoted_address
-from agent_torch.model.choice import Build, Pick, Source
+from agent_torch.model.choice import Build, Candidate, Source
 from agent_torch.model.errors import AgentTorchError, InstallError
 from agent_torch.model.findings import Code, Finding, Level, Report, abridged
 from agent_torch.model.line import Record
@@ -42,7 +42,7 @@ _FROM_PYPI = (Source.PYPI, Source.BUILD)
 
 
 @attrs.frozen
-class Needed:
+class NeededWheel:
     """A wheel that the fleet needs. ``present``: whether the mirror had it before this run."""
 
     path: str
@@ -60,7 +60,7 @@ class MirrorReport:
     problems: for each worker that the mirror cannot serve, why.
     """
 
-    wheels: Sequence[Needed]
+    wheels: Sequence[NeededWheel]
     pins: Sequence[str]
     dependencies: Sequence[str]
     own: Sequence[str]
@@ -73,7 +73,7 @@ class _Case:
     """One file on one kind of worker. ``label`` names both."""
 
     record: Record
-    kind: Kind
+    kind: WorkerProfile
     label: str
 
 
@@ -94,11 +94,11 @@ def estimate(replays: Sequence[Replay], settings: Settings, root: Path) -> Mirro
     """What ``mirror`` would do. Nothing is written to ``root``."""
     downloader = Downloader(settings, Progress(lambda message: None))
 
-    def measure(path: str) -> Needed:
+    def measure(path: str) -> NeededWheel:
         if found := folder.find(path, needs.wheels[path]):
-            return Needed(path, found.size, present=True)
+            return NeededWheel(path, found.size, present=True)
         size = None if settings.offline else downloader.look_at(needs.wheels[path])[0]
-        return Needed(path, size, present=False)
+        return NeededWheel(path, size, present=False)
 
     try:
         folder = MirrorFolder(root)
@@ -123,7 +123,9 @@ def _fill(folder: MirrorFolder, needs: _Needs, settings: Settings, downloader: D
     needed = {path: stored[path] for path in sorted(needs.wheels)}
     spares = {folder.stand_in(spare) for plan in needs.plans.values() for spare in plan.spares}
     folder.publish({wheel.path: wheel for wheel in (*spares, *(wheel for wheel, _ in needed.values()))})
-    outcome = needs.outcome([Needed(path, wheel.size, present) for path, (wheel, present) in needed.items()])
+    outcome = needs.outcome(
+        [NeededWheel(path, wheel.size, present) for path, (wheel, present) in needed.items()]
+    )
     return _rehearsed(outcome, needs.plans, settings, folder.root)
 
 
@@ -180,7 +182,7 @@ class _Needs:
             if answer.choice and answer.choice.build:
                 self._gather(case, answer.picks, answer.choice.build)
 
-    def outcome(self, wheels: Sequence[Needed]) -> MirrorReport:
+    def outcome(self, wheels: Sequence[NeededWheel]) -> MirrorReport:
         picks = [(pick, plan) for plan in self.plans.values() for pick in plan.picks]
         required = {name for pick, plan in picks for name in self._dependencies(pick, plan)}
         return MirrorReport(
@@ -209,7 +211,7 @@ class _Needs:
             )
             yield Code.LINE_UNCHECKED.note(message)
 
-    def _gather(self, case: _Case, picks: Sequence[Pick], build: Build) -> None:
+    def _gather(self, case: _Case, picks: Sequence[Candidate], build: Build) -> None:
         for pick in picks:
             if self._is_elsewhere(pick) or pick.source in _FROM_PYPI:
                 continue
@@ -223,11 +225,11 @@ class _Needs:
             if path and pick.wheel:
                 self.certain.add(path)
 
-    def _is_elsewhere(self, pick: Pick) -> bool:
+    def _is_elsewhere(self, pick: Candidate) -> bool:
         """Whether it is the user's own, the operator's, or on an index of other people's builds."""
         return pick.source is Source.OWN or bool(pick.wheel and not self._catalog.path_for(pick.wheel, False))
 
-    def _from_its_page(self, pick: Pick, build: Build, worker: Worker) -> Wheel | None:
+    def _from_its_page(self, pick: Candidate, build: Build, worker: Worker) -> Wheel | None:
         """What an installer would take from the page that a find-links line names."""
         listing = self._catalog.listings_for(build, [pick.name])[pick.name]
         for version in [public_version(pick.version)] if pick.version else listing.versions:
@@ -238,7 +240,7 @@ class _Needs:
                 return wheel
         return None
 
-    def _dependencies(self, pick: Pick, plan: Plan) -> set[str]:
+    def _dependencies(self, pick: Candidate, plan: Plan) -> set[str]:
         if pick.wheel is None or self._is_elsewhere(pick):
             return set()
         needs = read_needs(self._catalog.requires(pick.wheel) or ())
@@ -251,11 +253,11 @@ def _warnings(plan: Plan) -> list[Finding]:
     return [finding for finding in plan.findings if finding.level is Level.WARNING]
 
 
-def _asked_of_pypi(pick: Pick) -> str:
+def _asked_of_pypi(pick: Candidate) -> str:
     return f"{pick.name}=={pick.version}" if pick.version else pick.name
 
 
-def _is_own(pick: Pick) -> bool:
+def _is_own(pick: Candidate) -> bool:
     return pick.source is Source.OWN or bool(pick.wheel and pick.wheel.origin is Origin.FIND_LINKS)
 
 

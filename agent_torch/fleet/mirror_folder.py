@@ -23,7 +23,7 @@ from agent_torch.environment.locks import lock
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN
 from agent_torch.index.bucket import LIBTPU, LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
-from agent_torch.model.choice import Pick
+from agent_torch.model.choice import Candidate
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, InstallError
 from agent_torch.model.files import file_sha256, read_text, write_atomically
@@ -220,7 +220,7 @@ class MirrorFolder:
             wheel, metadata_sha256=hashlib.sha256(metadata).hexdigest(), requires_python=pythons
         )
 
-    def stand_in(self, spare: Pick) -> Mirrored:
+    def stand_in(self, spare: Candidate) -> Mirrored:
         """An empty wheel for a package that installers demand, and that no worker of the fleet needs."""
         stand_in = StandIn.outranking(spare.name, spare.version or NEWEST)
         file = self.root / INDEX / stand_in.filename

@@ -12,7 +12,7 @@ from typing import Any, Iterable, Mapping
 
 import attrs
 
-from agent_torch.fleet.members import Installer, Kind
+from agent_torch.fleet.members import PackageManager, WorkerProfile
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code
 from agent_torch.model.python_choice import Pythons, release_of_python
@@ -42,7 +42,7 @@ def own_settings(settings: Settings) -> frozenset[tuple[str, Any]]:
     return frozenset((key, getattr(settings, key)) for key in _READERS)
 
 
-def profile_of(kind: Kind) -> str:
+def profile_of(kind: WorkerProfile) -> str:
     defaults = Settings()
     worker = attrs.evolve(kind.worker, sources={}).to_json()
     own = dict(kind.own_settings)
@@ -54,7 +54,7 @@ def profile_of(kind: Kind) -> str:
         "settings": changed,
         "also_fails_on": later_codes,
         **_python_keys(kind),
-        "installer": "" if kind.installer is Installer.PIP else kind.installer,
+        "installer": "" if kind.installer is PackageManager.PIP else kind.installer,
         "gpus_by_queue": dict(kind.gpus_by_queue),
         "broken": kind.broken,
         **{key: getattr(kind, key) for key in _SWITCHES},
@@ -65,7 +65,7 @@ def profile_of(kind: Kind) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def kind_in(profile: str) -> Kind | None:
+def kind_in(profile: str) -> WorkerProfile | None:
     """Read a profile. None for one that this release cannot read."""
     try:
         fields = json.loads(profile)
@@ -74,11 +74,11 @@ def kind_in(profile: str) -> Kind | None:
         }
         later_codes = [code for code in Code if code in fields.get("also_fails_on", ())]
         changed["fail_on"] = (*changed.get("fail_on", ()), *later_codes)
-        return Kind(
+        return WorkerProfile(
             worker=worker_from(fields["worker"], "a worker's tag"),
             own_settings=own_settings(Settings(**changed)),
             pythons=_pythons_in(fields),
-            installer=Installer(fields.get("installer", Installer.PIP)),
+            installer=PackageManager(fields.get("installer", PackageManager.PIP)),
             broken=str(fields.get("broken", "")),
             takes_task_settings=bool(fields.get("takes_task_settings")),
             uses_images=bool(fields.get("uses_images")),
@@ -92,12 +92,12 @@ def kind_in(profile: str) -> Kind | None:
         return None
 
 
-def kind_tagged(tags: Iterable[str]) -> Kind | None:
+def kind_tagged(tags: Iterable[str]) -> WorkerProfile | None:
     return next((kind_in(tag[len(TAG_PREFIX) :]) for tag in tags if tag.startswith(TAG_PREFIX)), None)
 
 
 @functools.lru_cache(maxsize=1024)
-def id_of(kind: Kind) -> str:
+def id_of(kind: WorkerProfile) -> str:
     """A short name that alike workers share. It stays when one fetches a Python."""
     alike = attrs.evolve(kind, worker=attrs.evolve(kind.worker, device_names={}))
     if kind.pythons:
@@ -106,12 +106,12 @@ def id_of(kind: Kind) -> str:
     return hashlib.sha256(profile_of(alike).encode()).hexdigest()[:10]
 
 
-def remembered(kind: Kind, today: datetime.date) -> str:
+def remembered(kind: WorkerProfile, today: datetime.date) -> str:
     """The value for a queue's metadata."""
     return f"{today} {TAG_PREFIX}{profile_of(kind)}"
 
 
-def kinds_remembered(metadata: Mapping[str, str]) -> list[Kind]:
+def kinds_remembered(metadata: Mapping[str, str]) -> list[WorkerProfile]:
     """The kinds that served a queue last. One that was seen a week before those has been retired."""
     seen = {}
     for value in (value for key, value in metadata.items() if key.startswith(METADATA_PREFIX)):
@@ -122,12 +122,12 @@ def kinds_remembered(metadata: Mapping[str, str]) -> list[Kind]:
     return [kind for kind in seen if (max(seen.values()) - seen[kind]).days < 7]
 
 
-def _releases_of(kind: Kind) -> tuple[str, ...]:
+def _releases_of(kind: WorkerProfile) -> tuple[str, ...]:
     offered = kind.pythons.offered(kind.worker.python) if kind.pythons else ()
     return tuple(sorted(set(map(release_of_python, offered))))
 
 
-def _python_keys(kind: Kind) -> dict[str, object]:
+def _python_keys(kind: WorkerProfile) -> dict[str, object]:
     """``pythons`` is all that earlier releases read, and ``python_supply`` has the rest."""
     releases = _releases_of(kind)
     if kind.pythons is None or kind.pythons == Pythons(installed=releases):

@@ -12,7 +12,7 @@ import attrs
 from agent_torch.choice.choose import likely_backends
 from agent_torch.index.catalog import Catalog
 from agent_torch.index.table import Table
-from agent_torch.model.choice import Request, Want
+from agent_torch.model.choice import Request, Requirement
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import AgentTorchError, CheckError, InputError
 from agent_torch.model.settings import Settings
@@ -93,5 +93,5 @@ def _likely_backends(settings: Settings, find_worker: Callable[[], Worker]) -> l
     except AgentTorchError:
         return [CPU]
     return likely_backends(
-        query_for(Request(wants={"torch": Want(name="torch")}), worker, settings, Catalog(settings))
+        query_for(Request(wants={"torch": Requirement(name="torch")}), worker, settings, Catalog(settings))
     )

@@ -7,7 +7,7 @@ from typing import Mapping
 import attrs
 
 from agent_torch.fleet.images import names_a_vendors_torch
-from agent_torch.fleet.members import Fleet, Installer, Kind
+from agent_torch.fleet.members import Fleet, PackageManager, WorkerProfile
 from agent_torch.fleet.profiles import CHOICE_SETTINGS
 from agent_torch.inputs.conda_env import with_conda_list
 from agent_torch.inputs.requirements_txt import read_requirements_txt
@@ -28,7 +28,7 @@ def document_of(demands: Demands, origin: str) -> Document:
     return with_conda_list(document, demands.conda) if demands.conda else document
 
 
-def kind_for(kind: Kind, demands: Demands, *, task_settings: bool = False) -> Kind:
+def kind_for(kind: WorkerProfile, demands: Demands, *, task_settings: bool = False) -> WorkerProfile:
     """The kind with the task's needs, day, Python and settings, and with doubts about what cannot be seen.
 
     task_settings: whether the Environment counts on workers that do not tell.
@@ -49,7 +49,7 @@ def fleet_for(fleet: Fleet, demands: Demands, *, task_settings: bool = False) ->
     return fleet.with_kinds(lambda kind: kind_for(kind, demands, task_settings=task_settings))
 
 
-def with_python(kind: Kind, recorded: RecordedPython) -> Kind:
+def with_python(kind: WorkerProfile, recorded: RecordedPython) -> WorkerProfile:
     """The kind with the Python that it would give a record."""
     own = kind.worker.python
     python = python_for(recorded, own, kind.pythons or ANY_PYTHON)
@@ -63,7 +63,7 @@ def with_python(kind: Kind, recorded: RecordedPython) -> Kind:
     return kind
 
 
-def _with_image(kind: Kind, image: str) -> Kind:
+def _with_image(kind: WorkerProfile, image: str) -> WorkerProfile:
     if not image:
         return kind
     if kind.uses_images is False:
@@ -71,15 +71,15 @@ def _with_image(kind: Kind, image: str) -> Kind:
     return attrs.evolve(kind, uses_images=True, image=image)
 
 
-def _doubt_about(demands: Demands, kind: Kind) -> str:
+def _doubt_about(demands: Demands, kind: WorkerProfile) -> str:
     """Why the task's pip list does not tell how it would run there. Empty if it does."""
     if demands.in_repository:
         return "the task's requirements are in its repository, which is not seen from here"
-    if demands.has_repository and kind.installer in (Installer.UV, Installer.POETRY):
+    if demands.has_repository and kind.installer in (PackageManager.UV, PackageManager.POETRY):
         return (
             f"{kind.installer} installs the project of the task's repository, if it has one, and not the list"
         )
-    if demands.conda and kind.installer is Installer.CONDA:
+    if demands.conda and kind.installer is PackageManager.CONDA:
         return "conda installs the task's conda packages as they are"
     if demands.conda and not demands.pip:
         return "the task lists only conda packages, which an agent without conda does not install"
@@ -88,7 +88,7 @@ def _doubt_about(demands: Demands, kind: Kind) -> str:
     return ""
 
 
-def _with_variables(kind: Kind, variables: Mapping[str, str]) -> Kind:
+def _with_variables(kind: WorkerProfile, variables: Mapping[str, str]) -> WorkerProfile:
     """Apply a task's settings of the choice. No others count, so no task names a host for us to ask."""
     settings = dict(kind.own_settings)
     try:
@@ -104,5 +104,5 @@ def _with_variables(kind: Kind, variables: Mapping[str, str]) -> Kind:
     return attrs.evolve(kind, own_settings=frozenset(settings.items()), doubt=doubt)
 
 
-def _noted(kind: Kind, note: str) -> Kind:
+def _noted(kind: WorkerProfile, note: str) -> WorkerProfile:
     return attrs.evolve(kind, note="; ".join(filter(None, [kind.note, note])))

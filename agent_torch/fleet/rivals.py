@@ -9,7 +9,7 @@ from typing import Callable, Iterable, Iterator, Mapping
 import attrs
 
 from agent_torch.fleet.marks import Marks, mark_of
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.profiles import id_of, kind_tagged, kinds_remembered
 from agent_torch.fleet.verdicts import UNKNOWN, Judgement
 from agent_torch.server.queues import LISTED_SECONDS, LIVE_SECONDS, LiveWorker, Queues
@@ -27,7 +27,7 @@ _WORKERS_A_SECOND = 20
 # After an outage an agent may wait for two minutes before it reports again.
 RECOVERY_SECONDS = 150
 
-JudgeKind = Callable[[Kind], Judgement]
+JudgeKind = Callable[[WorkerProfile], Judgement]
 
 
 def leaving_tag(task_id: str, own: Judgement) -> str:
@@ -44,8 +44,8 @@ class Rivals:
     silent: the IDs of the workers whose reports are overdue. No task is failed while they may be back.
     """
 
-    live: Mapping[Kind | None, list[LiveWorker]]
-    absent: frozenset[Kind]
+    live: Mapping[WorkerProfile | None, list[LiveWorker]]
+    absent: frozenset[WorkerProfile]
     silent: frozenset[str]
 
     @classmethod
@@ -54,10 +54,10 @@ class Rivals:
         queue: str,
         workers: Iterable[LiveWorker],
         metadata: Mapping[str, str],
-        own: Kind,
+        own: WorkerProfile,
         silent: frozenset[str],
     ) -> Rivals:
-        by_profile: dict[Kind | None, list[LiveWorker]] = {}
+        by_profile: dict[WorkerProfile | None, list[LiveWorker]] = {}
         for worker in workers:
             if queue in worker.queues:
                 by_profile.setdefault(kind_tagged(worker.tags), []).append(worker)
@@ -90,7 +90,7 @@ class Rivals:
 
     def _better_live(
         self, task_id: str, marks: Marks, own: Judgement, judge: JudgeKind
-    ) -> Iterator[tuple[Kind | None, Judgement]]:
+    ) -> Iterator[tuple[WorkerProfile | None, Judgement]]:
         for kind, workers in self.live.items():
             theirs = judge(kind) if kind else UNKNOWN
             if not theirs.beats(own):
@@ -122,7 +122,9 @@ class Roster:
     def begin_poll(self) -> None:
         self._is_fresh = False
 
-    def rivals(self, queue: str, metadata: Mapping[str, str], own: Kind, *, fresh: bool = False) -> Rivals:
+    def rivals(
+        self, queue: str, metadata: Mapping[str, str], own: WorkerProfile, *, fresh: bool = False
+    ) -> Rivals:
         lifetime = max(WORKERS_SECONDS, len(self._workers) / _WORKERS_A_SECOND)
         is_due = fresh or time.monotonic() - self._read_at >= lifetime
         if is_due and not self._is_fresh:
@@ -153,11 +155,11 @@ def _has_left(worker: LiveWorker, prefix: str, task_id: str) -> bool:
     return prefix + task_id[:_ID_LENGTH] in worker.tags or prefix + task_id in worker.tags
 
 
-def _best_of(candidates: Iterable[tuple[Kind | None, Judgement]]) -> str:
+def _best_of(candidates: Iterable[tuple[WorkerProfile | None, Judgement]]) -> str:
     """Every worker that leaves a task should name the same kind."""
     _, description = min((theirs.rank, _described(kind)) for kind, theirs in candidates)
     return description
 
 
-def _described(kind: Kind | None) -> str:
+def _described(kind: WorkerProfile | None) -> str:
     return f"a worker with {kind.worker}" if kind else "a worker without agent-torch"

@@ -13,7 +13,7 @@ import attrs
 
 from agent_torch.fleet.judge import Judge
 from agent_torch.fleet.marks import HANDED_BACK, Marks, flaws_of, mark_of
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.profiles import id_of
 from agent_torch.fleet.rivals import Roster, leaving_tag
 from agent_torch.fleet.scan import NEVER, Scan
@@ -25,7 +25,7 @@ from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Report
 from agent_torch.model.settings import Settings
 from agent_torch.server.client import AGENTS_PATIENCE
-from agent_torch.server.queues import Listing, QueueEntry, Queues, timestamp_of
+from agent_torch.server.queues import QueueEntry, QueueListing, Queues, timestamp_of
 from agent_torch.server.runtime import MAY_WAIT, NO_BUILD, TAKEN_BY, set_runtime, updated
 from agent_torch.server.tasks import ServerTask, Tasks
 
@@ -43,7 +43,7 @@ class _Queued:
     task: ServerTask
     queue: str
     entry: QueueEntry
-    listing: Listing
+    listing: QueueListing
 
     @property
     def marks(self) -> Marks:
@@ -89,7 +89,7 @@ class Router:
         self,
         tasks: Tasks,
         worker_id: str,
-        kind: Kind,
+        kind: WorkerProfile,
         settings: Settings,
         report: Report,
         *,
@@ -114,7 +114,7 @@ class Router:
         )
         return [leaving_tag(left.entry.task, left.wait.own) for left in overdue]
 
-    def become(self, kind: Kind) -> None:
+    def become(self, kind: WorkerProfile) -> None:
         """Judge afresh, as this kind of worker."""
         self.kind = kind
         # For each queue, the task that this worker has left at its head.
@@ -258,7 +258,7 @@ class Router:
             return REFUSED
         return self._judgement(queued, marks, self.kind.serving(queued.queue))
 
-    def _judgement(self, queued: _Queued, marks: Marks, kind: Kind) -> Judgement:
+    def _judgement(self, queued: _Queued, marks: Marks, kind: WorkerProfile) -> Judgement:
         guess = self._judge.judgement(queued.task.demands, kind)
         return marks.corrected(id_of(kind), guess)
 

@@ -7,7 +7,7 @@ from typing import Iterable, Mapping
 import attrs
 
 from agent_torch.fleet.matrix import build_matrix
-from agent_torch.fleet.members import Fleet, Kind
+from agent_torch.fleet.members import Fleet, WorkerProfile
 from agent_torch.fleet.profiles import id_of
 from agent_torch.fleet.replays import kind_for
 from agent_torch.fleet.verdicts import UNKNOWN, Judgement, Verdict
@@ -27,7 +27,7 @@ class Survey:
     settings: Settings
     torch: Installed | None = None
 
-    def judgements(self, kinds: Iterable[Kind], *, check: bool) -> dict[Kind, Judgement]:
+    def judgements(self, kinds: Iterable[WorkerProfile], *, check: bool) -> dict[WorkerProfile, Judgement]:
         """Judge the kinds of which something can be told. With ``check`` the whole list is resolved."""
         demands = attrs.evolve(self.demands, in_repository=False)
         met = {kind: kind_for(kind, demands) for kind in kinds}
@@ -45,13 +45,15 @@ class Survey:
                 judgements[kind] = judgement
         return judgements
 
-    def _fitted(self, kind: Kind) -> Kind:
+    def _fitted(self, kind: WorkerProfile) -> WorkerProfile:
         if self.torch is None and not kind.uses_images:
             return kind
         return attrs.evolve(kind, doubt="", findings=(*kind.findings, *unfit_torch(self.torch, kind.worker)))
 
 
-def able_queues(fleet: Fleet, judgements: Mapping[Kind, Judgement], refused_by: frozenset[str]) -> list[str]:
+def able_queues(
+    fleet: Fleet, judgements: Mapping[WorkerProfile, Judgement], refused_by: frozenset[str]
+) -> list[str]:
     """The queues whose live workers would run a task, the best first. CPUs are the last resort."""
     ranked = []
     for queue, names in fleet.queues.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from agent_torch.fleet.marks import Marks
-from agent_torch.server.tasks import Demands, ServerTask, Source
+from agent_torch.server.tasks import Demands, Script, ServerTask
 
 COMMIT_SECONDS = 24 * 3600
 # A branch may move, and an index may gain a package.
@@ -16,7 +16,7 @@ class Sweeps:
     """The marks of recent tasks, by their repository, commit and demands."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Source, Demands], tuple[Marks, float]] = {}
+        self._known: dict[tuple[Script, Demands], tuple[Marks, float]] = {}
 
     def marks_for(self, task: ServerTask) -> Marks:
         marks, expiry = self._known.get((task.source, task.demands), (Marks(), 0))

@@ -7,9 +7,9 @@ from typing import Iterable, Mapping, NamedTuple, Sequence, Union
 import attrs
 
 from agent_torch.fleet.images import is_about_the_host
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.model.errors import AgentTorchError, NoBuildError
-from agent_torch.model.findings import Code, Finding, Level, Word
+from agent_torch.model.findings import Code, Finding, Level, StrEnum
 from agent_torch.model.gpu_needs import has_gpu
 from agent_torch.plan import Plan
 
@@ -18,7 +18,7 @@ Answer = Union[Plan, AgentTorchError]
 _DEGRADING = (Code.IDLE_ACCELERATOR, Code.PACKAGE_DROPPED, Code.VERSION_MOVED, Code.PYTHON_MOVED)
 
 
-class Verdict(Word):
+class Verdict(StrEnum):
     """From the best to the worst."""
 
     RUNS = "runs"
@@ -74,7 +74,7 @@ UNKNOWN = unknown("it has not said what it is")
 REFUSED = refused("it has handed the task back")
 
 
-def judgement_on(kind: Kind, answer: Answer) -> Judgement:
+def judgement_on(kind: WorkerProfile, answer: Answer) -> Judgement:
     """Judge the answer of a kind, which ``replays.kind_for`` has fitted to the task if there is one."""
     if shortfall := kind.shortfall:
         return refused(shortfall.message)
@@ -102,11 +102,11 @@ def degrades(finding: Finding) -> bool:
     return finding.code in _DEGRADING
 
 
-def verdict_on(kind: Kind, answer: Answer) -> Verdict:
+def verdict_on(kind: WorkerProfile, answer: Answer) -> Verdict:
     return judgement_on(kind, answer).verdict
 
 
-def takers(judgements: Mapping[Kind, Judgement], *, has_strangers: bool) -> list[Judgement]:
+def takers(judgements: Mapping[WorkerProfile, Judgement], *, has_strangers: bool) -> list[Judgement]:
     """The judgements of those workers of one queue that would take the task, and not leave it to another.
 
     has_strangers: whether the queue also has workers without a profile, which take anything.
@@ -114,7 +114,7 @@ def takers(judgements: Mapping[Kind, Judgement], *, has_strangers: bool) -> list
     strangers = [UNKNOWN] if has_strangers else []
     rivals = [*judgements.values(), *strangers]
 
-    def leaves(kind: Kind, own: Judgement) -> bool:
+    def leaves(kind: WorkerProfile, own: Judgement) -> bool:
         if not kind.leaves_tasks:
             return False
         if not kind.ranks_tasks and own.verdict is not Verdict.REFUSED:

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from agent_torch.facts.releases import FIRST
 from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
-from agent_torch.index.layouts import Index, Survey
+from agent_torch.index.layouts import Holdings, Index
 from agent_torch.index.listing import MergedListing, Rows, wheels_in
 from agent_torch.index.page_reader import Found, PageReader
 from agent_torch.index.repositories import IN_STORAGE, Repositories, Repository
@@ -62,7 +62,7 @@ class _Answer:
     range_warning: str | None = None
     from_table: bool = False
 
-    def add(self, repository: Repository, survey: Survey, origin: Origin | None = None) -> None:
+    def add(self, repository: Repository, survey: Holdings, origin: Origin | None = None) -> None:
         for found in survey.pages.get(self.project, ()):
             page, source = found.page, origin or (Origin.CACHE if found.cached else Origin.INDEX)
             self.parts.append(Rows(page.projects[self.project], repository.locate, source, page.signatures))
@@ -261,8 +261,8 @@ class Catalog:
 
     def _survey(
         self, repositories: Sequence[Repository], late_by: float = 0
-    ) -> list[tuple[Repository, Survey]]:
-        def surveyed(repository: Repository) -> tuple[Repository, Survey]:
+    ) -> list[tuple[Repository, Holdings]]:
+        def surveyed(repository: Repository) -> tuple[Repository, Holdings]:
             deadline = Deadline(self._settings.timeout - late_by)
             get = functools.partial(self._pages.current, deadline=deadline)
             survey = repository.survey(get)
@@ -278,7 +278,7 @@ class Catalog:
 
         return in_parallel(surveyed, repositories, MAX_PARALLEL)
 
-    def _add_find_links(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Survey]]) -> None:
+    def _add_find_links(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Holdings]]) -> None:
         for repository, survey in surveyed:
             if failure := survey.failures.get(answer.project):
                 survey = repository.survey(self._pages.last_known)
@@ -287,7 +287,7 @@ class Catalog:
                 )
             answer.add(repository, survey, Origin.FIND_LINKS)
 
-    def _add_pages(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Survey]]) -> None:
+    def _add_pages(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Holdings]]) -> None:
         """What servers list now comes first. A failed one needs a fallback unless another stands in."""
         project = answer.project
         listing = [(repository, survey) for repository, survey in surveyed if project in survey.pages]
@@ -343,7 +343,7 @@ class Catalog:
         return Table(self._settings.table)
 
 
-def _is_frozen(survey: Survey) -> bool:
+def _is_frozen(survey: Holdings) -> bool:
     """Whether it is a flat page that PyTorch no longer updates, and that no operator has kept up either."""
     pages = [found.page for pages in survey.pages.values() for found in pages if survey.frozen]
     releases = [Version(release) for page in pages for release in page.projects.get("torch", ())]

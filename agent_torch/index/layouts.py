@@ -98,7 +98,7 @@ def _last_folder(url: str) -> str:
 
 
 @attrs.frozen
-class Survey:
+class Holdings:
     """What one server has. A project that is in neither ``pages`` nor ``failures`` is absent from it.
 
     missing: the URLs that were taken for missing, and for how many seconds that may be remembered.
@@ -115,13 +115,15 @@ class Survey:
     frozen: bool = False
 
 
-def survey_index(index: Index, projects: Sequence[str], backends: Sequence[Backend], get: GetPages) -> Survey:
+def survey_index(
+    index: Index, projects: Sequence[str], backends: Sequence[Backend], get: GetPages
+) -> Holdings:
     """Each layout is tried only when the one before has given nothing but "not here"."""
     search = _Search(projects, get)
     for layout in _index_layouts(index, projects, [str(backend) for backend in backends], search):
         if survey := search.attempt(layout):
             if "torch" in projects and "torch" not in {*survey.pages, *survey.failures}:
-                return Survey(survey.pages, {**survey.failures, "torch": search.first_failure}, barren=True)
+                return Holdings(survey.pages, {**survey.failures, "torch": search.first_failure}, barren=True)
             frozen = any(url.endswith(("_stable.html", "_nightly.html")) for url in layout[projects[0]])
             return attrs.evolve(survey, frozen=frozen)
     home = search.seen.get(f"{index.url}/")
@@ -131,7 +133,7 @@ def survey_index(index: Index, projects: Sequence[str], backends: Sequence[Backe
 
 def survey_xla_bucket(
     storage: str, projects: Sequence[str], backends: Sequence[Backend], get: GetPages
-) -> Survey:
+) -> Holdings:
     search = _Search(projects, get)
     listings = [] if storage.startswith("file:") else listing_urls(storage, backends)
     return (
@@ -141,18 +143,18 @@ def survey_xla_bucket(
     )
 
 
-def survey_libtpu(storage: str, projects: Sequence[str], get: GetPages) -> Survey:
+def survey_libtpu(storage: str, projects: Sequence[str], get: GetPages) -> Holdings:
     search = _Search(projects, get)
     pages = [f"{storage}/{page}" for page in LIBTPU_PAGES]
     return search.attempt(dict.fromkeys(projects, pages)) or search.give_up()
 
 
-def survey_find_links(url: str, projects: Sequence[str], get: GetPages) -> Survey:
+def survey_find_links(url: str, projects: Sequence[str], get: GetPages) -> Holdings:
     search = _Search(projects, get)
     return search.attempt(dict.fromkeys(projects, (url,)), any_page=True) or search.give_up()
 
 
-def survey_extra_index(index: Index, projects: Sequence[str], get: GetPages) -> Survey:
+def survey_extra_index(index: Index, projects: Sequence[str], get: GetPages) -> Holdings:
     """An index that may well be a copy of PyPI. It counts only for projects of which it has other builds."""
     outcomes = get([f"{index.url}/{project}/" for project in projects])
     pages = {}
@@ -160,7 +162,7 @@ def survey_extra_index(index: Index, projects: Sequence[str], get: GetPages) -> 
         # PyPI takes no version with a suffix.
         if isinstance(outcome, Found) and "%2B" in "".join(outcome.page.projects.get(project, {}).values()):
             pages[project] = [outcome]
-    return Survey(pages)
+    return Holdings(pages)
 
 
 def _index_layouts(
@@ -204,7 +206,7 @@ class _Search:
         self.seen.update(self._get(list(dict.fromkeys(urls))))
         return self.seen
 
-    def attempt(self, layout: Layout, *, any_page: bool = False) -> Survey | None:
+    def attempt(self, layout: Layout, *, any_page: bool = False) -> Holdings | None:
         """None if the server does not have this layout. ``any_page``: one without wheels shows it too."""
         urls = [url for pages in layout.values() for url in pages]
         outcomes = self.get(urls)
@@ -224,8 +226,8 @@ class _Search:
             elif listing:
                 pages[project] = listing
         if not works:
-            return Survey(pages, failures)
-        return Survey(pages, failures, self._missing(urls, works), min(works, key=lambda each: each.cached))
+            return Holdings(pages, failures)
+        return Holdings(pages, failures, self._missing(urls, works), min(works, key=lambda each: each.cached))
 
     def _missing(self, urls: Sequence[str], works: Sequence[Found]) -> Mapping[str, float]:
         """A mirror that gains a project or a back end shows it as soon as its other pages would."""
@@ -237,8 +239,8 @@ class _Search:
     def first_failure(self) -> Failure:
         return next((outcome for outcome in self.seen.values() if isinstance(outcome, Failure)), NO_WHEEL)
 
-    def give_up(self, *, barren: bool = False) -> Survey:
-        return Survey(failures=dict.fromkeys(self._projects, self.first_failure), barren=barren)
+    def give_up(self, *, barren: bool = False) -> Holdings:
+        return Holdings(failures=dict.fromkeys(self._projects, self.first_failure), barren=barren)
 
 
 def _not_here(outcome: PageOutcome) -> bool:

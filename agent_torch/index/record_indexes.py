@@ -17,7 +17,7 @@ from agent_torch.net.outcomes import Deadline, FailureKind
 from agent_torch.net.page_cache import PageCache
 
 
-class Offer(NamedTuple):
+class IndexAnswer(NamedTuple):
     """What an index has of one project.
 
     is_listed: whether it has a page for it. That may have no wheel.
@@ -39,9 +39,9 @@ class RecordIndex:
         self._hosts, self._timeout = Hosts(settings), settings.timeout
         self._url, self._is_flat = url, is_flat
 
-    def offers(self, projects: Sequence[str]) -> Mapping[str, Offer]:
+    def offers(self, projects: Sequence[str]) -> Mapping[str, IndexAnswer]:
         if "${" in self._url:
-            return dict.fromkeys(projects, Offer(trouble="only the installer expands its variables"))
+            return dict.fromkeys(projects, IndexAnswer(trouble="only the installer expands its variables"))
         root = quoted_address(self._url)
         page = root + "/" * self._url.endswith("/")
         urls = {name: page if self._is_flat else f"{root}/{name}/" for name in projects}
@@ -52,14 +52,14 @@ class RecordIndex:
         """The URL for an installer, with the credentials that it needs."""
         return self._hosts.authorized(wheel.url + wheel.signature)
 
-    def _offer(self, project: str, outcome: PageOutcome) -> Offer:
+    def _offer(self, project: str, outcome: PageOutcome) -> IndexAnswer:
         if isinstance(outcome, Found):
             page = outcome.page
             listing = MergedListing(
                 [Rows(page.projects.get(project, {}), str, Origin.INDEX, page.signatures)]
             )
             wheels = [wheel for version in listing.versions for wheel in listing.wheels(version)]
-            return Offer(wheels, is_listed=bool(wheels) or not self._is_flat)
+            return IndexAnswer(wheels, is_listed=bool(wheels) or not self._is_flat)
         if outcome.kind is FailureKind.EMPTY:
-            return Offer(is_listed=not self._is_flat)
-        return Offer() if outcome.is_absent else Offer(trouble=outcome.reason)
+            return IndexAnswer(is_listed=not self._is_flat)
+        return IndexAnswer() if outcome.is_absent else IndexAnswer(trouble=outcome.reason)

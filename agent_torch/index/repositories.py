@@ -9,8 +9,8 @@ import attrs
 
 from agent_torch.index.bucket import LIBTPU, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.index.layouts import (
+    Holdings,
     Index,
-    Survey,
     index_at,
     quoted_address,
     rebased_on_storage,
@@ -35,7 +35,7 @@ class Repository:
 
     name: str = attrs.field(converter=hide_credentials)
     projects: Sequence[str]
-    survey: Callable[[GetPages], Survey]
+    survey: Callable[[GetPages], Holdings]
     locate: Callable[[str], str | None]
     index: Index | None = None
 

@@ -13,13 +13,13 @@ from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, PROJECTS, XLA, in_sta
 from agent_torch.inputs.freezes import backend_of_other_lines, backend_of_runtime_pins
 from agent_torch.inputs.line_syntax import INVALID_MARKER, problem_in, version_hint
 from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, on_lts_channel, source_options
-from agent_torch.model.choice import Request, Want
+from agent_torch.model.choice import Request, Requirement
 from agent_torch.model.credentials import hide_credentials, without_user_info
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Code, Finding, enumerated
 from agent_torch.model.labels import Label, label_in, label_of
 from agent_torch.model.line import Line
-from agent_torch.model.requires import Need, applies
+from agent_torch.model.requires import Dependency, applies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import (
     Backend,
@@ -60,7 +60,7 @@ def needs_torch(request: Request) -> bool:
 def request_from(
     lines: Sequence[Line],
     settings: Settings,
-    needs: Sequence[Need] = (),
+    needs: Sequence[Dependency] = (),
     *,
     hash_locked: bool = False,
     recorded: Backend | None = None,
@@ -68,7 +68,7 @@ def request_from(
     """Build the request, and warn of lines that could not be taken as written."""
     findings: list[Finding] = []
     lists_torch = any(line.name == "torch" for line in lines if line.installs)
-    found: dict[str, list[Want]] = {}
+    found: dict[str, list[Requirement]] = {}
     for line in lines:
         if lists_torch and line.name == MISNAMED_TORCH:
             continue
@@ -79,7 +79,7 @@ def request_from(
             findings += _add_need(found.setdefault(need.name, []), need)
     wants = {name: _merged(parts) for name, parts in found.items()}
 
-    torch = wants.setdefault("torch", Want(name="torch", required=False))
+    torch = wants.setdefault("torch", Requirement(name="torch", required=False))
     sources = [option.value for option in source_options(lines)]
     if torch.version == _LTS_RELEASE and any(map(on_lts_channel, sources)):
         wants["torch"] = attrs.evolve(torch, own=True)
@@ -98,7 +98,7 @@ def request_from(
 
 
 def _recorded_backend(
-    wants: Mapping[str, Want], lines: Sequence[Line], stated: Backend | None
+    wants: Mapping[str, Requirement], lines: Sequence[Line], stated: Backend | None
 ) -> Backend | None:
     """The back end that a list was recorded with, by its surest sign. Its format may have ``stated`` one."""
     torch = wants["torch"]
@@ -122,18 +122,18 @@ def _prebuilt(lines: Sequence[Line]) -> dict[Line, Label]:
     return {line: label for line, label in labels.items() if label.torch}
 
 
-def _undeclared_needs(lines: Sequence[Line], needs: Sequence[Need]) -> Iterator[Need]:
+def _undeclared_needs(lines: Sequence[Line], needs: Sequence[Dependency]) -> Iterator[Dependency]:
     """What the facts say that these packages bring, before any metadata is read."""
     listed = {line.name: line for line in lines if line.installs}
     needed = {need.name for need in needs}
     for row in PROJECTS:
         line = listed.get(row.name)
         if line or row.name in needed:
-            yield from (Need(name, owner=row.name) for name in row.brings)
+            yield from (Dependency(name, owner=row.name) for name in row.brings)
         if line is None or line.url:
             continue
         if row.held_torches(line.need.versions):
-            yield Need("torch", owner=f"{_shown(line)} ({line.location})")
+            yield Dependency("torch", owner=f"{_shown(line)} ({line.location})")
 
 
 def _problem_in(line: Line, worker: Worker) -> str | None:
@@ -144,8 +144,8 @@ def _problem_in(line: Line, worker: Worker) -> str | None:
     return None if line.url or line.allowed else version_hint(line)
 
 
-def _want(line: Line, name: str, settings: Settings, findings: list[Finding]) -> Want:
-    want = Want(name=name, asked=f"{_shown(line)} ({line.location})", required=not line.constraint)
+def _want(line: Line, name: str, settings: Settings, findings: list[Finding]) -> Requirement:
+    want = Requirement(name=name, asked=f"{_shown(line)} ({line.location})", required=not line.constraint)
     if line.url is not None:
         return _at_source(want, line, line.url, settings, findings)
     if allowed := line.allowed:
@@ -155,15 +155,15 @@ def _want(line: Line, name: str, settings: Settings, findings: list[Finding]) ->
     return attrs.evolve(want, own=True)
 
 
-def _within(want: Want, allowed: Versions) -> Want:
+def _within(want: Requirement, allowed: Versions) -> Requirement:
     want = attrs.evolve(want, range=allowed.range, backend=backend_named(allowed.suffix))
     pinned = (attrs.evolve(want, pin=pin, backend=backend_named(pin.local or "")) for pin in allowed.pins)
     return _merged([want, *pinned])
 
 
-def _add_need(wants: list[Want], need: Need) -> list[Finding]:
+def _add_need(wants: list[Requirement], need: Dependency) -> list[Finding]:
     """Narrow the wants by what a package needs. In a conflict the earlier wins, as in legacy pip."""
-    bare = Want(name=need.name)
+    bare = Requirement(name=need.name)
     # The installer has had its say on a version that the list itself fixes.
     if any(map(_is_fixed_by_a_line, wants)):
         wants.append(bare)
@@ -177,11 +177,11 @@ def _add_need(wants: list[Want], need: Need) -> list[Finding]:
     return []
 
 
-def _is_fixed_by_a_line(want: Want) -> bool:
+def _is_fixed_by_a_line(want: Requirement) -> bool:
     return want.own or (want.pin is not None and not want.owner)
 
 
-def _at_source(want: Want, line: Line, url: str, settings: Settings, findings: list[Finding]) -> Want:
+def _at_source(want: Requirement, line: Line, url: str, settings: Settings, findings: list[Finding]) -> Requirement:
     if line.is_checkout:
         return attrs.evolve(want, own=True)
     address = without_user_info(url).replace("\\", "/").partition("#")[0].partition("?")[0]
@@ -202,7 +202,7 @@ def _at_source(want: Want, line: Line, url: str, settings: Settings, findings: l
     return want
 
 
-def _refuse_misnamed_wheel(want: Want, address: str) -> None:
+def _refuse_misnamed_wheel(want: Requirement, address: str) -> None:
     if wheel_at(f"{address.rpartition('-')[0]}.whl"):
         raise NoBuildError(
             f"{want.asked} cannot be installed: it is a variant wheel (PEP 825), which pip does not take",
@@ -215,7 +215,7 @@ def _refuse_misnamed_wheel(want: Want, address: str) -> None:
         )
 
 
-def _in_bucket(want: Want, wheel: Wheel) -> Want:
+def _in_bucket(want: Requirement, wheel: Wheel) -> Requirement:
     """The want for a file of an XLA bucket, which is the user's own where no listing of ours has it."""
     # We list neither the bucket that held torch_xla until 2.0 nor the folder of its last XRT build.
     is_unlisted = "/tpu-pytorch/" in wheel.url or wheel.version.local == "xrt"
@@ -227,7 +227,7 @@ def _in_bucket(want: Want, wheel: Wheel) -> Want:
     return attrs.evolve(want, own=True, wheel=attrs.evolve(wheel, origin=Origin.BUCKET))
 
 
-def _merged(wants: Sequence[Want]) -> Want:
+def _merged(wants: Sequence[Requirement]) -> Requirement:
     """Join what several lines say of one project. A source of the user's own overrules the rest."""
     required = any(want.required for want in wants)
     if own := next((want for want in wants if want.own), None):

@@ -21,9 +21,9 @@ from agent_torch.environment.trees import place, room_for
 from agent_torch.environment.uv import BuildFailure
 from agent_torch.facts.dates import python_supported
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack
-from agent_torch.install.builder import Builder
+from agent_torch.install.builder import SourceBuilder
 from agent_torch.install.changes import diff
-from agent_torch.install.staging import Stage, Staged
+from agent_torch.install.staging import Staged, Stager
 from agent_torch.lock.indexes import expanded
 from agent_torch.lock.locker import Locker
 from agent_torch.lock.nearest import with_nearest_wheel
@@ -32,7 +32,7 @@ from agent_torch.model.choice import Source
 from agent_torch.model.credentials import user_info_in
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code, Report, abridged
-from agent_torch.model.requires import Need, installed_needs
+from agent_torch.model.requires import Dependency, installed_needs
 from agent_torch.model.settings import Settings
 
 
@@ -60,7 +60,7 @@ class Applier(contextlib.ExitStack):
         store = self.enter_context(Store(settings, report, environment.interpreter))
         options = [line for line in lock.holding if line.is_options]
         day = locker.day and max(locker.day, python_supported(lock.plan.worker))
-        self._stage = Stage(
+        self._stage = Stager(
             store, locker.indexes, options, locker.cache.folder, claim.scratch, report, day, locker.granted
         )
         self._staged: dict[Package, Staged] = {}
@@ -198,8 +198,8 @@ class Applier(contextlib.ExitStack):
         built = result.tree.package if isinstance(result, Staged) else result
         return self._locker.sources.learn_metadata(package, built)
 
-    def _builder(self, package: Package, lock: Lock) -> Builder:
-        return Builder(
+    def _builder(self, package: Package, lock: Lock) -> SourceBuilder:
+        return SourceBuilder(
             package=package,
             plan=lock.plan,
             settings=self._settings,
@@ -209,13 +209,13 @@ class Applier(contextlib.ExitStack):
             report=self._report,
         )
 
-    def _unmet_needs(self, lock: Lock, brought: Sequence[str]) -> list[Need]:
+    def _unmet_needs(self, lock: Lock, brought: Sequence[str]) -> list[Dependency]:
         """Find what the installer's packages need of the stack, and the plan has not chosen."""
         plan = lock.plan
         others = {
             name: package for name, package in self._environment.installed.items() if not in_stack(name)
         }
-        roots = [*(line.need for line in lock.unresolved if line.name), *map(Need, brought)]
+        roots = [*(line.need for line in lock.unresolved if line.name), *map(Dependency, brought)]
         needs = installed_needs([root for root in roots if not in_stack(root.name)], others, plan.worker)
         picked = {pick.name for pick in plan.picks}
         return [need for need in needs if need.name in NEEDING_TORCH and need.name not in picked]

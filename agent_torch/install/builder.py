@@ -28,7 +28,7 @@ from agent_torch.facts.source_builds import Recipe, recipes
 from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.install.capacity import jobs_for
-from agent_torch.install.staging import Stage, Staged
+from agent_torch.install.staging import Staged, Stager
 from agent_torch.install.toolchain import CompilerError, Toolchain
 from agent_torch.installer import requirements_file, run_program
 from agent_torch.lock.offers import only_releases
@@ -61,7 +61,7 @@ def make_of(torch: Installed) -> str:
 
 
 @attrs.define(kw_only=True, slots=False)
-class Builder:
+class SourceBuilder:
     """Builds one package. ``environ`` has the task's variables."""
 
     package: Package
@@ -69,7 +69,7 @@ class Builder:
     settings: Settings
     environ: Mapping[str, str]
     environment: Environment
-    stage: Stage
+    stage: Stager
     report: Report
     _prefix: Path | None = attrs.field(default=None, init=False)
 

@@ -9,7 +9,7 @@ import attrs
 from agent_torch.environment.site import Packages
 from agent_torch.facts.stack import CHOSEN, EXTENSIONS, FAMILY, PROJECTS, in_stack, is_torchs_library
 from agent_torch.lock.result import Lock, Package
-from agent_torch.model.requires import Need, declared, installed_needs
+from agent_torch.model.requires import Dependency, declared, installed_needs
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 
@@ -123,8 +123,8 @@ def _is_linked(package: Installed) -> bool:
 
 def _orphans(installed: Packages, worker: Worker) -> set[str]:
     """Name the libraries that only the old torch needs. Two CUDA majors overwrite each other's files."""
-    of_torch = {need.name for need in installed_needs([Need("torch")], installed, worker)}
+    of_torch = {need.name for need in installed_needs([Dependency("torch")], installed, worker)}
     libraries = set(filter(is_torchs_library, of_torch))
     others = {name: package for name, package in installed.items() if name != "torch"}
-    users = [Need(name) for name in others if name not in libraries]
+    users = [Dependency(name) for name in others if name not in libraries]
     return libraries - {need.name for need in installed_needs(users, others, worker)}

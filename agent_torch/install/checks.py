@@ -14,7 +14,7 @@ from agent_torch.facts.stack import CHOSEN, in_stack
 from agent_torch.model.errors import CheckError
 from agent_torch.model.findings import Code, Finding, Report, abridged
 from agent_torch.model.line import Line
-from agent_torch.model.requires import Need, installed_needs
+from agent_torch.model.requires import Dependency, installed_needs
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import public_version
 from agent_torch.model.wheel import Installed
@@ -60,7 +60,7 @@ def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
         package, pin = installed.get(line.name or ""), line.pin
         if package is None or pin is None or pin in (package.version, public_version(package.version)):
             continue
-        needs = installed_needs(map(Need, installed), installed, plan.worker)
+        needs = installed_needs(map(Dependency, installed), installed, plan.worker)
         rivals = [str(need) for need in needs if need.name == package.name and not need.admits(pin)]
         reason = abridged(rivals) or "a later install, or a setting of the installer's, has overruled it"
         message = f"{line.cited} is installed as {package.version}: {reason}"

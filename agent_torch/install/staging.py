@@ -33,7 +33,7 @@ class Staged(NamedTuple):
 
 
 @attrs.define
-class Stage:
+class Stager:
     """A wheel comes from the store. uv gets anything else, and the task's installer what uv cannot.
 
     cache: uv's own, which keeps what it builds of an sdist or a checkout.

@@ -28,7 +28,7 @@ from agent_torch.lock.result import Lock, Package
 from agent_torch.lock.solver import Solution, Solver
 from agent_torch.lock.sources import Sources, bare
 from agent_torch.lock.uv_cache import UvCache
-from agent_torch.model.choice import Pick, Source
+from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.credentials import without_user_info
 from agent_torch.model.entry import Action
 from agent_torch.model.findings import Code, Finding
@@ -149,7 +149,7 @@ class _Verdict:
         ]
         return Lock(plan=plan, packages=packages, unresolved=[*unread, *self._solver.set_aside])
 
-    def resolves(self, line: Line, pick: Pick | None) -> bool:
+    def resolves(self, line: Line, pick: Candidate | None) -> bool:
         # An install looks for a file with its hash.
         if self._settings.mend and hashes_of_wheel(line) and is_elsewhere(line):
             return False

@@ -35,7 +35,7 @@ class Solve(Protocol):
 
 
 @attrs.define
-class Outcome:
+class Diagnosis:
     """What became of a list.
 
     pins: all that the rest of it resolves to.
@@ -63,10 +63,10 @@ class Search:
         self._resolver, self._solve = resolver, solve
         self._may_tolerate, self._builds = tolerant, builds
         self._is_tolerant = False
-        self._outcome = Outcome()
+        self._outcome = Diagnosis()
         self._probed: set[str] = set()
 
-    def run(self, lines: Sequence[Line], *, names_culprits: bool = True) -> Outcome:
+    def run(self, lines: Sequence[Line], *, names_culprits: bool = True) -> Diagnosis:
         """Resolve the lines. Raises NoSolution where there are culprits, unless it ``names_culprits``."""
         lines = list(lines)
         strict = self._failure_beyond_sdists(lines)

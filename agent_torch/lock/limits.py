@@ -11,12 +11,12 @@ from agent_torch.facts.stack import NEEDING_TORCH, in_stack
 from agent_torch.lock.resolver import Pin
 from agent_torch.model.entry import Action, keep
 from agent_torch.model.findings import Code
-from agent_torch.model.requires import Need
+from agent_torch.model.requires import Dependency
 from agent_torch.model.versions import NEWEST, public_version
 from agent_torch.plan import Plan
 
 
-def limits_from(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Need]:
+def limits_from(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Dependency]:
     """Turn what the packages have chosen of the stack into needs: an upper limit on torch, or each pin."""
     for pin in pins:
         version = pin.line.pin and public_version(pin.line.pin)
@@ -26,7 +26,7 @@ def limits_from(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Nee
             continue
         owner = next((user for user in pin.users if not in_stack(user)), "the list")
         if exact or pin.name == "torch":
-            yield Need(pin.name, SpecifierSet(f"{'==' if exact else '<='}{version}"), owner=owner)
+            yield Dependency(pin.name, SpecifierSet(f"{'==' if exact else '<='}{version}"), owner=owner)
 
 
 def without_caps(plan: Plan, names: Collection[str | None] | None) -> Plan:

@@ -29,13 +29,13 @@ from agent_torch.lock.resolver import Resolver, SourceDown
 from agent_torch.lock.result import Lock, Package
 from agent_torch.lock.solver import Solution, Solver
 from agent_torch.lock.sources import Sources, bare, folder_at
-from agent_torch.model.choice import Pick, Source
+from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.credentials import has_secrets, without_user_info
-from agent_torch.model.entry import Stage
+from agent_torch.model.entry import Step
 from agent_torch.model.errors import InstallError, NoBuildError
 from agent_torch.model.findings import Code, Finding, abridged
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import Need, read_needs
+from agent_torch.model.requires import Dependency, read_needs
 from agent_torch.model.stand_in import StandIn
 from agent_torch.plan import Plan
 
@@ -116,7 +116,7 @@ class Locker:
                     raise
         return self._left_to_the_installer(self._planner.plan(self._solver.needs))
 
-    def learn_needs(self, needs: Sequence[Need]) -> bool:
+    def learn_needs(self, needs: Sequence[Dependency]) -> bool:
         """Note what has turned out to be needed of the stack. True if any of it is news."""
         new = [need for need in needs if need not in self._solver.needs]
         self._solver.needs += new
@@ -133,7 +133,7 @@ class Locker:
         with contextlib.suppress(OSError):
             self._mark.unlink()
 
-    def resolves(self, line: Line, pick: Pick | None) -> bool:
+    def resolves(self, line: Line, pick: Candidate | None) -> bool:
         if flaw_of(line):
             return True
         is_readable = bool(line.url or (line.name and line.allowed))
@@ -216,7 +216,7 @@ class Locker:
                     pick.name, f"=={pick.version}", extras=line.extras, options=line.hashes
                 )
             lines.append(line)
-        spares = [entry.line for entry in plan.entries if entry.line and entry.stage is Stage.SPARE]
+        spares = [entry.line for entry in plan.entries if entry.line and entry.stage is Step.SPARE]
         if bound := [line.name or "" for line in lines if line.index]:
             raise InstallError(f"only uv can hold {abridged(bound)} to an index, and {self._why_left}")
         if self.indexes.first:

@@ -18,7 +18,7 @@ from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, is_torchs_l
 from agent_torch.model.choice import Source
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import Need, read_needs
+from agent_torch.model.requires import Dependency, read_needs
 from agent_torch.model.stand_in import StandIn, page_of
 from agent_torch.model.versions import NEWEST, is_plain, public_version, release_of
 from agent_torch.model.wheel import Installed
@@ -102,7 +102,7 @@ def rivals(plan: Plan, installed: Packages) -> frozenset[str]:
     return frozenset(names)
 
 
-def called_by(plan: Plan) -> list[Need]:
+def called_by(plan: Plan) -> list[Dependency]:
     """List the companions that a chosen release calls and does not declare, and that the plan lacks."""
     if plan.request.hash_locked or plan.document.is_closed:
         return []
@@ -112,11 +112,11 @@ def called_by(plan: Plan) -> list[Need]:
             continue
         for name, versions in CHOSEN[pick.name].calls.items():
             if name not in picked and release_of(pick.version) in SpecifierSet(versions):
-                needs.append(Need(name, owner=pick.name))
+                needs.append(Dependency(name, owner=pick.name))
     return needs
 
 
-def note_on_called(need: Need) -> Finding:
+def note_on_called(need: Dependency) -> Finding:
     message = f"{need.name} is added, as this {need.owner} calls it"
     if on_system := CHOSEN[need.name].needs_on_system:
         message += f"; it loads only where the system has {on_system}"

@@ -22,11 +22,11 @@ from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import is_elsewhere, on_pytorch_host, path_at
 from agent_torch.lock.includes import with_constraints
-from agent_torch.model.choice import Pick, Request, Source
+from agent_torch.model.choice import Candidate, Request, Source
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.line import Document, Line
-from agent_torch.model.requires import Need, metadata_in, parse_requires, read_needs
+from agent_torch.model.requires import Dependency, metadata_in, parse_requires, read_needs
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
 from agent_torch.model.wheel import Wheel, is_same_url
 from agent_torch.model.worker import Worker
@@ -56,7 +56,7 @@ class Planner:
     _requires: dict[Wheel, Sequence[str] | None] = attrs.field(factory=dict, init=False)
     _plans: dict[object, Plan] = attrs.field(factory=dict, init=False)
 
-    def plan(self, needs: Sequence[Need] = (), *, with_runtime: bool = True) -> Plan:
+    def plan(self, needs: Sequence[Dependency] = (), *, with_runtime: bool = True) -> Plan:
         """Plan the list with what its packages need. Raises NoBuildError.
 
         with_runtime: whether it may get an XLA runtime that nothing asks for.
@@ -122,7 +122,7 @@ class Planner:
         path = path_at(wheel.url) or stored_file(wheel, self.settings)
         return parse_requires(metadata_in(path)) if path else self.catalog.requires(wheel)
 
-    def likely_requires(self, pick: Pick | None) -> list[str]:
+    def likely_requires(self, pick: Candidate | None) -> list[str]:
         """Tell by the facts what torch needs of the projects that the list names too."""
         plan = next((plan for plan in self._plans.values() if plan.picks[:1] == (pick,)), None)
         known = plan and plan.build and build_requires(plan.build, self.worker)
@@ -131,7 +131,7 @@ class Planner:
         listed = plan.request.projects
         return [text for text in known.lines if any(need.name in listed for need in read_needs([text]))]
 
-    def _plan(self, needs: Sequence[Need], settings: Settings, *, from_pypi: bool = False) -> Plan:
+    def _plan(self, needs: Sequence[Dependency], settings: Settings, *, from_pypi: bool = False) -> Plan:
         return pipeline.plan_for(
             self.document,
             self.worker,
@@ -144,7 +144,7 @@ class Planner:
             from_pypi=from_pypi,
         )
 
-    def _best(self, needs: Sequence[Need], settings: Settings) -> Plan:
+    def _best(self, needs: Sequence[Dependency], settings: Settings) -> Plan:
         """Take the index's build, or PyPI's own, or else leave what torch can do without to the resolver."""
         try:
             return self._plan(needs, settings)
@@ -158,13 +158,13 @@ class Planner:
                 Code.INDEX_FALLBACK.warning(message)
             )
         if others := [need for need in needs if need.name in NEEDING_TORCH and need.name not in FAMILY]:
-            needs = [Need("torch", owner=need.owner) if need in others else need for need in needs]
+            needs = [Dependency("torch", owner=need.owner) if need in others else need for need in needs]
             message = f"{enumerated(others)}, of which no build is known to work here; the resolver chooses"
             with contextlib.suppress(NoBuildError):
                 return self._plan(needs, settings).with_findings(Code.FOREIGN_BUILD.warning(message))
         raise refusal
 
-    def _stranded(self, plan: Plan) -> list[Need]:
+    def _stranded(self, plan: Plan) -> list[Dependency]:
         """Find the companions that other installed packages need, and that would go with the old torch."""
         if plan.choice is None or plan.choice.torch.source is Source.INSTALLED:
             return []
@@ -173,7 +173,7 @@ class Planner:
         users = [package for package in own.values() if not in_stack(package.name)] if leaving else []
         needs = [need for package in users for need in read_needs(package.requires, package.name)]
         needed = [need for need in needs if need.name in leaving and need.applies_to(self.worker)]
-        return [Need(need.name, owner=need.owner) for need in needed]
+        return [Dependency(need.name, owner=need.owner) for need in needed]
 
     def _reachable(self, plan: Plan, settings: Settings) -> Plan:
         """Take PyPI's own builds on a machine that reaches PyPI, but not PyTorch's hosts."""

@@ -17,7 +17,15 @@ from packaging.specifiers import SpecifierSet
 from agent_torch.environment.uv import BuildFailure, NoSolution
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack
 from agent_torch.inputs.locations import relocated
-from agent_torch.lock.culprits import Outcome, Search, dependencies, flaw_of, is_condas_pin, mentions, quoted
+from agent_torch.lock.culprits import (
+    Diagnosis,
+    Search,
+    dependencies,
+    flaw_of,
+    is_condas_pin,
+    mentions,
+    quoted,
+)
 from agent_torch.lock.dating import Dating
 from agent_torch.lock.limits import limits_from, without_caps
 from agent_torch.lock.offers import (
@@ -35,12 +43,12 @@ from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Pin, Problem, Resolver, SourceDown
 from agent_torch.lock.sources import Sources, bare
 from agent_torch.lock.uv_cache import UvCache
-from agent_torch.model.choice import Pick, Source
-from agent_torch.model.entry import Entry, Stage
+from agent_torch.model.choice import Candidate, Source
+from agent_torch.model.entry import Entry, Step
 from agent_torch.model.errors import AgentTorchError, NoBuildError, uninstallable
 from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import Need
+from agent_torch.model.requires import Dependency
 from agent_torch.model.stand_in import StandIn
 from agent_torch.model.versions import NEWEST
 from agent_torch.plan import Plan
@@ -54,7 +62,7 @@ class Solution(NamedTuple):
 
     plan: Plan
     lines: Sequence[Line]
-    outcome: Outcome
+    outcome: Diagnosis
 
 
 class Rules(Protocol):
@@ -66,7 +74,7 @@ class Rules(Protocol):
     @property
     def builds(self) -> bool: ...
 
-    def resolves(self, line: Line, pick: Pick | None) -> bool:
+    def resolves(self, line: Line, pick: Candidate | None) -> bool:
         """Whether the resolver gets this line. If not, no package gets its project either."""
 
     def excuses(self, line: Line, failure: NoSolution) -> bool:
@@ -90,7 +98,7 @@ class Solver:
     installed: Sequence[StandIn] = ()
     overrides: Sequence[Line] = ()
     constraints: Sequence[Line] = ()
-    needs: list[Need] = attrs.field(factory=list)
+    needs: list[Dependency] = attrs.field(factory=list)
     set_aside: dict[Line, NoSolution] = attrs.field(factory=dict, init=False)
     dating: Dating = attrs.field(init=False)
 
@@ -123,9 +131,9 @@ class Solver:
                     return solution
         return self._settled(plan)
 
-    def entries(self, plan: Plan) -> list[tuple[Line, Pick | None]]:
+    def entries(self, plan: Plan) -> list[tuple[Line, Candidate | None]]:
         """List what the plan installs, the stack first. A line has the place of its original."""
-        entries = [entry for entry in plan.entries if entry.applies and entry.stage is not Stage.SPARE]
+        entries = [entry for entry in plan.entries if entry.applies and entry.stage is not Step.SPARE]
         entries.sort(key=lambda entry: entry.pick is None)
         return [(_placed(entry), entry.pick) for entry in entries if entry.line and entry.line.installs]
 
@@ -159,7 +167,7 @@ class Solver:
         self._judge(plan, outcome)
         return outcome.pins
 
-    def _step_back(self, listed: Plan, needs: Sequence[Need], failure: NoSolution) -> Solution:
+    def _step_back(self, listed: Plan, needs: Sequence[Dependency], failure: NoSolution) -> Solution:
         """Take the newest torch whose own dependencies agree with the rest."""
         needs, tried = list(needs), set()
         while not listed.request.torch.pin and any(line.name == "torch" for line in mentions(failure)):
@@ -168,14 +176,14 @@ class Solver:
             if plan.build is None or plan.build.version in tried:
                 break
             tried.add(plan.build.version)
-            needs.append(Need("torch", SpecifierSet(f"!={plan.build.version}"), owner="the list"))
+            needs.append(Dependency("torch", SpecifierSet(f"!={plan.build.version}"), owner="the list"))
             try:
                 return self._attempt(needs)
             except NoSolution as error:
                 failure = error
         raise failure
 
-    def _attempt(self, needs: Sequence[Need]) -> Solution:
+    def _attempt(self, needs: Sequence[Dependency]) -> Solution:
         """Resolve the plan for these needs, and plan again for as long as more come to light."""
         solution = self._giving_way(self.planner.plan(needs), needs)
         plan, known = solution.plan, {need.name for need in needs}
@@ -183,7 +191,7 @@ class Solver:
         is_fixed = plan.build is None or plan.request.hash_locked
         return solution if is_fixed or not more else self._attempt([*needs, *more])
 
-    def _giving_way(self, plan: Plan, needs: Sequence[Need]) -> Solution:
+    def _giving_way(self, plan: Plan, needs: Sequence[Dependency]) -> Solution:
         """Resolve a plan, if need be without what we have added for the list's own good."""
         try:
             return self._beside_the_stack(plan, needs, names_culprits=False)
@@ -202,7 +210,7 @@ class Solver:
             )
             return self._giving_way(self.planner.plan(needs, with_runtime=False).with_findings(idle), needs)
 
-    def _lacks_any(self, picks: Sequence[Pick], plan: Plan, needs: Sequence[Need]) -> bool:
+    def _lacks_any(self, picks: Sequence[Candidate], plan: Plan, needs: Sequence[Dependency]) -> bool:
         """Whether one of the picks cannot be had even without the list."""
         outcome = self._beside_the_stack(plan, needs, names_culprits=True).outcome
         return any(line.name == pick.name for line in outcome.unavailable for pick in picks)
@@ -212,7 +220,7 @@ class Solver:
         self._judge(plan, solution.outcome)
         return solution._replace(lines=[line for line in solution.lines if line not in self.set_aside])
 
-    def _beside_the_stack(self, plan: Plan, needs: Sequence[Need], *, names_culprits: bool) -> Solution:
+    def _beside_the_stack(self, plan: Plan, needs: Sequence[Dependency], *, names_culprits: bool) -> Solution:
         lines = self._lines(plan)
         extras = {line.name: line.extras for line in lines}
         kept = [pick.kept for pick in plan.picks if pick.kept and pick.source is Source.INSTALLED]
@@ -244,7 +252,7 @@ class Solver:
                 self.sources.set_aside(requirement_line(pin.name or "", pin.versions), needs_torch=True)
         return [line for line, _ in entries if line not in self.set_aside]
 
-    def _search(self, plan: Plan, stack: Stack, lines: Sequence[Line], *, names_culprits: bool) -> Outcome:
+    def _search(self, plan: Plan, stack: Stack, lines: Sequence[Line], *, names_culprits: bool) -> Diagnosis:
         solve = functools.partial(self._resolve, plan, stack)
         search = Search(
             self.resolver, solve, tolerant=self.rules.tolerates_conflicts, builds=self.rules.builds
@@ -291,17 +299,18 @@ class Solver:
             if provided.overrules:
                 yield provided.asked
 
-    def _needs_in(self, pins: Sequence[Pin]) -> list[Need]:
+    def _needs_in(self, pins: Sequence[Pin]) -> list[Dependency]:
         """Tell what packages need, as far as a resolver's answer does: it has names, and no ranges."""
         needs = []
         for pin in pins:
             users = [user for user in pin.users if not in_stack(user) or pin.name in NEEDING_TORCH]
             needs += [
-                Need(pin.name, extras=pin.line.extras, owner=user) for user in sorted(users, key=in_stack)
+                Dependency(pin.name, extras=pin.line.extras, owner=user)
+                for user in sorted(users, key=in_stack)
             ]
         return needs
 
-    def _judge(self, plan: Plan, outcome: Outcome) -> None:
+    def _judge(self, plan: Plan, outcome: Diagnosis) -> None:
         """Refuse the list, or set its culprits aside."""
         refused = {} if self.rules.tolerates_conflicts else dict(outcome.conflicting)
         for line, failure in outcome.unavailable.items():
@@ -349,7 +358,7 @@ def _is_offered(line: Line, plan: Plan) -> bool:
     return pick is not None or (in_stack(line.name) and not line.url)
 
 
-def _pick_of(line: Line, plan: Plan) -> Pick | None:
+def _pick_of(line: Line, plan: Plan) -> Candidate | None:
     return plan.choice.pick(line.name or "") if plan.choice else None
 
 

@@ -27,12 +27,12 @@ from agent_torch.lock.indexes import expanded
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Resolver
 from agent_torch.lock.result import Package
-from agent_torch.model.choice import Pick, Source
+from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.credentials import has_secrets, without_secrets, without_user_info
 from agent_torch.model.files import file_sha256
 from agent_torch.model.findings import spelled
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import Need
+from agent_torch.model.requires import Dependency
 from agent_torch.model.stand_in import StandIn
 from agent_torch.model.versions import NEWEST
 from agent_torch.model.wheel import Installed, Wheel, wheel_at
@@ -77,7 +77,7 @@ class Sources:
     _located: dict[Line, Package] = attrs.field(factory=dict, init=False)
     _used: dict[str, tuple[str, ...] | None] = attrs.field(factory=dict, init=False)
 
-    def provide(self, line: Line, pick: Pick | None = None) -> Provided:
+    def provide(self, line: Line, pick: Candidate | None = None) -> Provided:
         """Describe the package of a line with a URL or a path."""
         line = self._anchored(line)
         if pick and pick.source is Source.WHEEL and pick.wheel:
@@ -121,8 +121,8 @@ class Sources:
         """Find the line that a resolver's answer stands for, if it is one of those."""
         return next((line for line in self._unbuilt.values() if line.url and line.name == pin.name), pin)
 
-    def torch_need(self, package: Package) -> list[Need]:
-        return [Need("torch", owner=f"the build of {package}")] if self._late.get(_key(package)) else []
+    def torch_need(self, package: Package) -> list[Dependency]:
+        return [Dependency("torch", owner=f"the build of {package}")] if self._late.get(_key(package)) else []
 
     def set_aside(self, pin: Line, *, needs_torch: bool) -> None:
         """Have a release, or a package's URL, built late. Its metadata is not asked for."""
@@ -154,7 +154,7 @@ class Sources:
         self._used[_key(package)] = None if requires is None else tuple(requires)
         return StandIn(package.name, package.version or NEWEST, tuple(requires or ()))
 
-    def _of_wheel(self, line: Line, wheel: Wheel, pick: Pick | None) -> Provided:
+    def _of_wheel(self, line: Line, wheel: Wheel, pick: Candidate | None) -> Provided:
         package = Package(
             name=wheel.name,
             version=wheel.version,

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, Sequence
 
-from agent_torch.downloads.store_folder import Entry
+from agent_torch.downloads.store_folder import WheelFolder
 from agent_torch.environment.uv import UvError, run_uv, unconfigured_environ
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.files import write_atomically
@@ -48,7 +48,7 @@ class UvCache:
 
     def trim(self) -> None:
         """Empty it if it has outgrown its share of ``wheel_cache_gb``."""
-        if self._limit and Entry(self.folder).usage().size > self._limit:
+        if self._limit and WheelFolder(self.folder).usage().size > self._limit:
             self.clean()
 
 

@@ -9,16 +9,16 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.model.findings import Finding, Word
+from agent_torch.model.findings import Finding, StrEnum
 from agent_torch.model.labels import Label
 from agent_torch.model.line import Line
-from agent_torch.model.requires import Need
+from agent_torch.model.requires import Dependency
 from agent_torch.model.versions import Backend, overlap, public_version
 from agent_torch.model.wheel import Installed, Wheel
 
 
 @attrs.frozen(kw_only=True)
-class Want:
+class Requirement:
     """All that the lines say of one project.
 
     asked: those lines and their places, for messages.
@@ -56,7 +56,7 @@ class Want:
         """Whether a version without a suffix satisfies the lines, be it a pre-release or not."""
         return version == self.version if self.pin else self.range.contains(version, prereleases=True)
 
-    def relaxed(self) -> Want:
+    def relaxed(self) -> Requirement:
         return attrs.evolve(self, pin=None, range=SpecifierSet(), own=False, wheel=None, on_own_index=False)
 
 
@@ -75,9 +75,9 @@ class Request:
     is_declared: whether it comes from a project or its lock, which overrule a task's own list.
     """
 
-    wants: Mapping[str, Want]
+    wants: Mapping[str, Requirement]
     projects: frozenset[str] = frozenset()
-    needs: Sequence[Need] = ()
+    needs: Sequence[Dependency] = ()
     recorded: Backend | None = None
     nightly: bool = False
     hash_locked: bool = False
@@ -86,10 +86,10 @@ class Request:
     is_declared: bool = False
 
     @property
-    def torch(self) -> Want:
+    def torch(self) -> Requirement:
         return self.wants["torch"]
 
-    def required(self, name: str) -> Want | None:
+    def required(self, name: str) -> Requirement | None:
         want = self.wants.get(name)
         return want if want and want.required else None
 
@@ -101,11 +101,11 @@ class Request:
         needs = [need for need in self.needs if need.name == name and not overlap(need.versions, versions)]
         return next((f"the list has {line}" for line in lines), None) or next(map(str, needs), None)
 
-    def replacing(self, *wants: Want) -> Request:
+    def replacing(self, *wants: Requirement) -> Request:
         return attrs.evolve(self, wants={**self.wants, **{want.name: want for want in wants}})
 
 
-class Source(Word):
+class Source(StrEnum):
     """Where a package comes from."""
 
     WHEEL = "wheel"  # A URL.
@@ -125,7 +125,7 @@ class Source(Word):
         return self in (Source.OWN, Source.INSTALLED)
 
 
-class Cause(Word):
+class Cause(StrEnum):
     """Why a build lost."""
 
     ACCELERATOR = "accelerator"
@@ -143,7 +143,7 @@ class Cause(Word):
     PREFERENCE = "preference"
 
 
-class Shortfall(enum.IntEnum):
+class Penalty(enum.IntEnum):
     """What a build that runs costs another package, from the least to the most."""
 
     NONE = 0
@@ -224,7 +224,7 @@ class Rejection(NamedTuple):
 
 
 @attrs.frozen(kw_only=True)
-class Pick:
+class Candidate:
     """One package of the joint choice.
 
     version: None where an own line does not tell it, or only torch's metadata would.
@@ -247,7 +247,7 @@ class Pick:
     broken_extras: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, wheel: Wheel) -> Pick:
+    def of(cls, wheel: Wheel) -> Candidate:
         return cls(name=wheel.name, version=wheel.version, source=Source.WHEEL, wheel=wheel)
 
     def __str__(self) -> str:
@@ -277,22 +277,22 @@ class Choice:
     moves: the versions that other lines must move to, since torch's release has moved.
     """
 
-    picks: tuple[Pick, ...]
-    spares: tuple[Pick, ...] = ()
+    picks: tuple[Candidate, ...]
+    spares: tuple[Candidate, ...] = ()
     build: Build | None = None
     xla_device: str | None = None
     recorded: Backend | None = None
     as_pinned: bool = False
-    shortfall: Shortfall = Shortfall.NONE
+    shortfall: Penalty = Penalty.NONE
     caps: tuple[Cap, ...] = ()
-    moves: tuple[Need, ...] = ()
+    moves: tuple[Dependency, ...] = ()
     lacking: tuple[str, ...] = ()
     displaced: frozenset[str] = frozenset()
     rejected: tuple[Rejection, ...] = ()
     findings: tuple[Finding, ...] = ()
 
     @property
-    def torch(self) -> Pick:
+    def torch(self) -> Candidate:
         return self.picks[0]
 
     @property
@@ -303,7 +303,7 @@ class Choice:
     def is_nightly(self) -> bool:
         return self.build is not None and self.build.version.is_devrelease
 
-    def pick(self, *names: str) -> Pick | None:
+    def pick(self, *names: str) -> Candidate | None:
         """The first pick that has one of the names."""
         return next((pick for pick in self.picks if pick.name in names), None)
 

@@ -6,19 +6,19 @@ import enum
 
 import attrs
 
-from agent_torch.model.choice import Pick
-from agent_torch.model.findings import Finding, Word
+from agent_torch.model.choice import Candidate
+from agent_torch.model.findings import Finding, StrEnum
 from agent_torch.model.line import Line
 
 
-class Action(Word):
+class Action(StrEnum):
     KEPT = "kept"
     REPLACED = "replaced"
     DROPPED = "dropped"
     ADDED = "added"
 
 
-class Stage(enum.Enum):
+class Step(enum.Enum):
     """An entry's part in an install."""
 
     LIST = enum.auto()  # It is resolved as it is written.
@@ -44,8 +44,8 @@ class Entry:
     line: Line | None
     reason: str = ""
     finding: Finding | None = None
-    pick: Pick | None = None
-    stage: Stage = Stage.LIST
+    pick: Candidate | None = None
+    stage: Step = Step.LIST
     applies: bool = True
     is_mended: bool = False
 

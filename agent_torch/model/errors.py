@@ -11,7 +11,7 @@ from agent_torch.model.credentials import hide_credentials
 if TYPE_CHECKING:
     from agent_torch.model.choice import Rejection
     from agent_torch.model.line import Document, Exclusion
-    from agent_torch.model.requires import Need
+    from agent_torch.model.requires import Dependency
 
 BUG_STATUS = 4
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -43,7 +43,7 @@ class NoBuildError(AgentTorchError):
     asked: the list, and what its packages need, so that the same can be asked of other workers.
     """
 
-    asked: tuple[Document, Sequence[Need]] | None = None
+    asked: tuple[Document, Sequence[Dependency]] | None = None
 
     def __init__(self, message: str, *hints: str, rejected: Sequence[Rejection] = ()) -> None:
         super().__init__(message, *hints)

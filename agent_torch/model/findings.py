@@ -14,7 +14,7 @@ from packaging.specifiers import SpecifierSet
 from agent_torch.model.credentials import hide_credentials
 
 
-class Word(str, enum.Enum):
+class StrEnum(str, enum.Enum):
     """A member is its value in messages and in JSON, on every Python."""
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ def spelled(name: str, versions: SpecifierSet) -> str:
     return name + ",".join(sorted(map(str, versions), reverse=True))
 
 
-class Code(Word):
+class Code(StrEnum):
     """docs/reference.md describes each."""
 
     ASSUMED_SUPPORT = "assumed-support"
@@ -67,7 +67,7 @@ class Code(Word):
         return Finding(self, Level.NOTE, message)
 
 
-class Level(Word):
+class Level(StrEnum):
     WARNING = "warning"  # The result differs from the record, or is uncertain.
     NOTE = "note"  # Worth knowing, but no reason to fail under `strict`.
 

@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from agent_torch.model.findings import Finding
 from agent_torch.model.python_choice import RecordedPython
-from agent_torch.model.requires import Need
+from agent_torch.model.requires import Dependency
 from agent_torch.model.versions import Backend, Versions, overlap, parse_versions
 from agent_torch.model.wheel import Wheel, wheel_at
 from agent_torch.model.worker import Worker
@@ -143,10 +143,10 @@ class Line:
         return allowed.pins[0] if allowed and allowed.pins else None
 
     @property
-    def need(self) -> Need:
+    def need(self) -> Dependency:
         """What it asks for. A source, or a version that cannot be read, admits any."""
         allowed = self.allowed
-        return Need(self.name or "", allowed.specifier if allowed else SpecifierSet(), self.extras)
+        return Dependency(self.name or "", allowed.specifier if allowed else SpecifierSet(), self.extras)
 
     def conflicts_with(self, needed: SpecifierSet) -> bool:
         """Whether it rules out all that is needed."""

@@ -137,7 +137,7 @@ def parse_requires(metadata: bytes | None) -> tuple[str, ...] | None:
 
 
 @attrs.frozen
-class Need:
+class Dependency:
     """A project that ``owner`` needs. Without an owner, the list itself asks for it."""
 
     name: str
@@ -171,18 +171,20 @@ class Need:
         return f"{self.owner or 'the list'} needs {self.requirement}"
 
 
-def read_needs(requires: Iterable[str], owner: str | None = None) -> list[Need]:
+def read_needs(requires: Iterable[str], owner: str | None = None) -> list[Dependency]:
     """Read Requires-Dist lines. The installer will say what is wrong with those that are left out."""
     return [need for text in requires if (need := _read_need(text, owner))]
 
 
-def declared(name: str, requires: Iterable[str]) -> Need | None:
+def declared(name: str, requires: Iterable[str]) -> Dependency | None:
     """What Requires-Dist lines ask of one project, extras aside."""
     named = (need for need in read_needs(requires) if need.name == name)
     return next((need for need in named if not need.is_for_an_extra), None)
 
 
-def needs_from(roots: Iterable[Need], further: Callable[[Need], Iterable[Need]]) -> list[Need]:
+def needs_from(
+    roots: Iterable[Dependency], further: Callable[[Dependency], Iterable[Dependency]]
+) -> list[Dependency]:
     """The roots and all that they lead to, the nearest first. ``further`` tells what one need brings."""
     found = dict.fromkeys(roots)
     waiting = collections.deque(found)
@@ -197,10 +199,12 @@ def needs_from(roots: Iterable[Need], further: Callable[[Need], Iterable[Need]])
     return list(found)
 
 
-def installed_needs(roots: Iterable[Need], installed: Mapping[str, Installed], worker: Worker) -> list[Need]:
+def installed_needs(
+    roots: Iterable[Dependency], installed: Mapping[str, Installed], worker: Worker
+) -> list[Dependency]:
     """The roots, and what they need according to the metadata of the installed packages."""
 
-    def further(need: Need) -> list[Need]:
+    def further(need: Dependency) -> list[Dependency]:
         needs = read_needs(installed[need.name].requires, need.name) if need.name in installed else []
         return [each for each in needs if each.applies_to(worker, need.extras)]
 
@@ -208,7 +212,7 @@ def installed_needs(roots: Iterable[Need], installed: Mapping[str, Installed], w
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_need(text: str, owner: str | None) -> Need | None:
+def _read_need(text: str, owner: str | None) -> Dependency | None:
     found = _REQUIREMENT.fullmatch(" ".join(text.split()))
     if not found:
         return None
@@ -218,4 +222,4 @@ def _read_need(text: str, owner: str | None) -> Need | None:
     except ValueError:
         return None
     wanted = tuple(map(canonicalize_name, extras.replace(",", " ").split()))
-    return Need(canonicalize_name(name), versions, wanted, marker.strip(), url or None, owner)
+    return Dependency(canonicalize_name(name), versions, wanted, marker.strip(), url or None, owner)

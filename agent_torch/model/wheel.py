@@ -14,14 +14,14 @@ from packaging.utils import BuildTag, InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from agent_torch.model.credentials import without_user_info
-from agent_torch.model.findings import Word
+from agent_torch.model.findings import StrEnum
 from agent_torch.model.versions import CPU, Backend, backend_named, numbers, public_version, release_of
 
 SDIST_SUFFIX = ".tar.gz"
 _MAX_FILENAME = 255
 
 
-class Origin(Word):
+class Origin(StrEnum):
     """How we know of a wheel."""
 
     INDEX = "index"

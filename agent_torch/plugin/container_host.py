@@ -46,7 +46,7 @@ _LOCATION_KEYS = (
 _POLL_SECONDS = 1
 
 
-class Host:
+class ContainerHost:
     """``host_mount`` is the agent's ``ENGINE:OWN``, for a daemon that itself runs in a container."""
 
     def __init__(self, settings: Settings, host_mount: str | None) -> None:

@@ -16,7 +16,7 @@ from agent_torch.plugin.log import explained, optional, prefixed, say
 
 if TYPE_CHECKING:
     from agent_torch.model.settings import Settings
-    from agent_torch.plugin.container_host import Host
+    from agent_torch.plugin.container_host import ContainerHost
 
 # How every start-up script of the agent's starts the agent, and how docker's command ends.
 _AGENT = "-m clearml_agent "
@@ -207,12 +207,12 @@ def _settings_of(agent: Any) -> Settings | None:
 
 
 @functools.lru_cache(maxsize=None)
-def _host_for(settings: Settings) -> Host:
+def _host_for(settings: Settings) -> ContainerHost:
     from clearml_agent.definitions import ENV_DOCKER_HOST_MOUNT
 
-    from agent_torch.plugin.container_host import Host
+    from agent_torch.plugin.container_host import ContainerHost
 
-    return Host(settings, ENV_DOCKER_HOST_MOUNT.get())
+    return ContainerHost(settings, ENV_DOCKER_HOST_MOUNT.get())
 
 
 CONTAINERS = Group(

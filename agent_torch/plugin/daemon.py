@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import attrs
 
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.profiles import METADATA_PREFIX, TAG_PREFIX, id_of, profile_of, remembered
 from agent_torch.fleet.rivals import LEAVING_PREFIXES
 from agent_torch.fleet.routing import Router
@@ -45,7 +45,12 @@ class Daemon:
     """
 
     def __init__(
-        self, agent: Any, settings: Settings, describe: Callable[..., Kind], *, runs_tasks: bool = True
+        self,
+        agent: Any,
+        settings: Settings,
+        describe: Callable[..., WorkerProfile],
+        *,
+        runs_tasks: bool = True,
     ) -> None:
         self.settings = settings
         self._agent, self._describe, self._runs_tasks = agent, describe, runs_tasks
@@ -54,7 +59,7 @@ class Daemon:
         self.kind = self._detect()
         self._router: Router | None = None
         self.resting: frozenset[str] = frozenset()
-        self._remembered: dict[str, tuple[Kind, datetime.date]] = {}
+        self._remembered: dict[str, tuple[WorkerProfile, datetime.date]] = {}
         self._reminder_at: dict[str, float] = {}
         self._rescue_at: dict[str, float] = {}
         self._report_begun: float | None = None
@@ -166,7 +171,7 @@ class Daemon:
             self._remembered[queue] = news
             del self._reminder_at[queue]
 
-    def _become(self, kind: Kind) -> None:
+    def _become(self, kind: WorkerProfile) -> None:
         if kind != self.kind:
             if (kind.broken, kind.worker) != (self.kind.broken, self.kind.worker):
                 say(f"this worker is now: {kind.broken or kind.worker}")
@@ -174,13 +179,13 @@ class Daemon:
             if self._router:
                 self._router.become(kind)
 
-    def _detect_safely(self) -> Kind:
+    def _detect_safely(self) -> WorkerProfile:
         self._detection_at = time.monotonic() + _BROKEN_SECONDS
         with optional("detect this worker"):
             return self._detect()
         return self.kind
 
-    def _detect(self) -> Kind:
+    def _detect(self) -> WorkerProfile:
         kind = self._describe(gpus_by_queue=self._gpus_by_queue)
         self._detection_at = time.monotonic() + (_BROKEN_SECONDS if kind.broken else _DETECTION_SECONDS)
         return kind if self._routes else attrs.evolve(kind, leaves_tasks=False)

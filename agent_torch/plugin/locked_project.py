@@ -20,7 +20,7 @@ from agent_torch.install.steps import Install
 from agent_torch.installer import installer_for
 from agent_torch.lock.includes import with_constraints
 from agent_torch.model.choice import Build, Request, Source
-from agent_torch.model.entry import Action, Stage
+from agent_torch.model.entry import Action, Step
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document, Line, Option, option_line
@@ -172,7 +172,5 @@ def _plan(document: Document, worker: Worker, task: Task) -> Plan | None:
 
 
 def _names_left_to_us(plan: Plan) -> set[str]:
-    entries = (
-        each for each in plan.entries if each.action is not Action.KEPT or each.stage is not Stage.LIST
-    )
+    entries = (each for each in plan.entries if each.action is not Action.KEPT or each.stage is not Step.LIST)
     return {entry.name for entry in entries if entry.name}

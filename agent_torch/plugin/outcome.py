@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterable, Sequence
 
 from agent_torch import __version__
-from agent_torch.model.choice import Pick
+from agent_torch.model.choice import Candidate
 from agent_torch.model.versions import Backend, numbers
 from agent_torch.model.wheel import Installed
 from agent_torch.plugin.log import optional
@@ -41,7 +41,7 @@ def publish_build(
     task_id: str,
     mode: str,
     worker: str,
-    stack: Sequence[Installed | Pick],
+    stack: Sequence[Installed | Candidate],
     backend: Backend | None,
     codes: Iterable[str],
     as_of: str = "",

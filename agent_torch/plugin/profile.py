@@ -8,7 +8,7 @@ from typing import Any, Mapping
 import attrs
 
 from agent_torch.environment.site import interpreter_at
-from agent_torch.fleet.members import Installer, Kind
+from agent_torch.fleet.members import PackageManager, WorkerProfile
 from agent_torch.fleet.profiles import own_settings
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import DriverError
@@ -31,7 +31,7 @@ class Undescribed(Exception):
 
 def own_kind(
     agent: Any, settings: Settings, *, in_containers: bool, gpus_by_queue: Mapping[str, int] | None = None
-) -> Kind:
+) -> WorkerProfile:
     """Detect what the daemon of this agent gives a task. Raises Undescribed."""
     uses_images = in_containers or is_glue(agent)
     if uses_images and (absence := why_absent(agent)):
@@ -42,7 +42,7 @@ def own_kind(
     machine, broken = _machine(agent, settings)
     if in_containers and not broken and _may_hide_gpus(agent, settings, machine):
         raise Undescribed(f"the daemon runs in a container, where it sees no GPU of the host's; {_DESCRIBE}")
-    kind = Kind(
+    kind = WorkerProfile(
         worker=machine,
         own_settings=own_settings(settings),
         takes_task_settings=bool(_config(agent, "enable_task_env")),
@@ -84,24 +84,24 @@ def _may_hide_gpus(agent: Any, settings: Settings, machine: Worker) -> bool:
     return has_sibling_containers or is_in_a_pod or any(map(os.path.exists, _CONTAINER_FILES))
 
 
-def _with_pythons(kind: Kind, supply: Supply) -> Kind:
+def _with_pythons(kind: WorkerProfile, supply: Supply) -> WorkerProfile:
     default, pythons = interpreter_at(supply.default), supply.pythons()
     worker = attrs.evolve(kind.worker, python=default.version, free_threaded=default.free_threaded)
     return attrs.evolve(kind, worker=worker, pythons=None if pythons == ANY_PYTHON else pythons)
 
 
-def _installer(agent: Any) -> Installer:
+def _installer(agent: Any) -> PackageManager:
     from clearml_agent import definitions
 
     if _config(agent, "custom_build_script") or definitions.ENV_CUSTOM_BUILD_SCRIPT.get():
-        return Installer.SCRIPT
+        return PackageManager.SCRIPT
     if definitions.ENV_AGENT_SKIP_PYTHON_ENV_INSTALL.get():
-        return Installer.NONE
+        return PackageManager.NONE
     if agent.poetry.enabled:
-        return Installer.POETRY
+        return PackageManager.POETRY
     if agent.uv.enabled:
-        return Installer.UV
-    return Installer.CONDA if agent.is_conda else Installer.PIP
+        return PackageManager.UV
+    return PackageManager.CONDA if agent.is_conda else PackageManager.PIP
 
 
 def _config(agent: Any, key: str) -> Any:

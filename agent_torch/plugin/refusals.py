@@ -7,7 +7,7 @@ from typing import Any, Mapping
 from agent_torch import __version__
 from agent_torch.fleet.live import live_fleet
 from agent_torch.fleet.marks import Marks, flaws_of
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.profiles import id_of, kind_tagged
 from agent_torch.fleet.replays import document_of
 from agent_torch.fleet.survey import Survey, able_queues
@@ -57,7 +57,11 @@ def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Ins
     if MAY_WAIT not in runtime or is_follower(task.agent) or not (plan or findings):
         return
     answer = (plan or Plan(worker=task.machine)).with_findings(*findings)
-    own, own_id, marks = judgement_on(Kind(answer.worker), answer), runtime[TAKEN_BY], Marks.read(runtime)
+    own, own_id, marks = (
+        judgement_on(WorkerProfile(answer.worker), answer),
+        runtime[TAKEN_BY],
+        Marks.read(runtime),
+    )
     if flaws_of(own) <= marks.flaws.get(own_id, frozenset()):
         return
 
@@ -72,7 +76,7 @@ def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Ins
         raise deferral
 
 
-def _deferral(survey: Survey, rivals: list[Kind], own: Judgement, marks: Marks) -> Deferral | None:
+def _deferral(survey: Survey, rivals: list[WorkerProfile], own: Judgement, marks: Marks) -> Deferral | None:
     # Resolving takes seconds, so it is done only for those that the plan favours.
     for check in (False, True):
         judgements = survey.judgements(rivals, check=check)
@@ -86,7 +90,7 @@ def _deferral(survey: Survey, rivals: list[Kind], own: Judgement, marks: Marks) 
     return deferral
 
 
-def _rivals(tasks: Tasks, record: ServerTask, own_id: str) -> list[Kind]:
+def _rivals(tasks: Tasks, record: ServerTask, own_id: str) -> list[WorkerProfile]:
     """The other kinds that have a live worker in the task's queue."""
     queue = record.state.queue
     workers = [worker for worker in Queues(tasks.client).live_workers() if queue in worker.queues]
@@ -94,7 +98,7 @@ def _rivals(tasks: Tasks, record: ServerTask, own_id: str) -> list[Kind]:
     return [kind for kind in kinds if id_of(kind) != own_id]
 
 
-def _marked(marks: Marks, judgements: Mapping[Kind, Judgement]) -> Marks:
+def _marked(marks: Marks, judgements: Mapping[WorkerProfile, Judgement]) -> Marks:
     for kind, judgement in judgements.items():
         marks = marks.with_mark(id_of(kind), judgement)
     return marks

@@ -13,10 +13,10 @@ from packaging.version import Version
 from agent_torch.facts.releases import nearest_release
 from agent_torch.facts.stack import PROJECTS, ProjectFacts
 from agent_torch.inputs.freezes import Users
-from agent_torch.model.choice import Build, Cap, Choice, Pick, Request, Shortfall, Source, Want
+from agent_torch.model.choice import Build, Candidate, Cap, Choice, Penalty, Request, Source, Requirement
 from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.entry import Entry, drop, keep
-from agent_torch.model.findings import Code, Finding, Word
+from agent_torch.model.findings import Code, Finding, StrEnum
 from agent_torch.model.line import Line, Option
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
 from agent_torch.model.versions import (
@@ -99,7 +99,7 @@ class Finder(Protocol):
         """The URL with the credentials that the installer needs for it."""
 
 
-class Lister(Word):
+class Lister(StrEnum):
     """What lists torch's wheels, as reasons name it."""
 
     INDEX = "the index"
@@ -137,7 +137,7 @@ class Query:
         return self.forced.kind if self.forced else self.worker.backend_kind
 
     @property
-    def beside_torch(self) -> list[Want]:
+    def beside_torch(self) -> list[Requirement]:
         """The required wants that must follow torch's release, one for each project."""
         return [want for row in PROJECTS if row.chosen and (want := self.request.required(row.name))]
 
@@ -168,14 +168,14 @@ class Query:
         later = list(filter(self.is_later, torches))
         return [*(torch for torch in torches if torch not in later), *reversed(later)]
 
-    def wanting(self, *wants: Want) -> Query:
+    def wanting(self, *wants: Requirement) -> Query:
         return attrs.evolve(self, request=self.request.replacing(*wants))
 
     def with_table(self, *projects: str) -> Query:
         """The query with these projects' table rows, unless it is for nightlies, which the table lacks."""
         return self if self.nightly else attrs.evolve(self, from_table=self.from_table.union(projects))
 
-    def installed(self, want: Want) -> Installed | None:
+    def installed(self, want: Requirement) -> Installed | None:
         """The distribution that may stay, if it satisfies the want."""
         present = self.keep.get(want.name)
         return present if present and any(map(want.allows, present.stands_for)) else None
@@ -235,39 +235,41 @@ class Part:
     shortfall, displaced: as for a choice.
     """
 
-    picks: tuple[Pick, ...] = ()
+    picks: tuple[Candidate, ...] = ()
     findings: tuple[Finding, ...] = ()
     caps: tuple[Cap, ...] = ()
     fell_back: bool = False
-    shortfall: Shortfall = Shortfall.NONE
-    spares: tuple[Pick, ...] = ()
+    shortfall: Penalty = Penalty.NONE
+    spares: tuple[Candidate, ...] = ()
     xla_device: str | None = None
     displaced: frozenset[str] = frozenset()
 
     @classmethod
-    def left_alone(cls, want: Want) -> Part:
-        return cls((Pick(name=want.name, version=want.pin, source=Source.OWN, wheel=want.wheel),))
+    def left_alone(cls, want: Requirement) -> Part:
+        return cls((Candidate(name=want.name, version=want.pin, source=Source.OWN, wheel=want.wheel),))
 
     @classmethod
     def left_out(cls, query: Query, name: str, *findings: Finding) -> Part:
         """For a package that cannot work here. If another demands it, installers get a stand-in."""
         needs = [need.versions for need in query.request.needs if need.name == name]
-        spare = Pick(name=name, version=version_within(*needs) or NEWEST, source=Source.WHEEL)
+        spare = Candidate(name=name, version=version_within(*needs) or NEWEST, source=Source.WHEEL)
         return cls(findings=findings, spares=(spare,) if needs else (), displaced=frozenset([name]))
 
     @classmethod
     def pinned(cls, name: str, version: Version) -> Part:
-        return cls((Pick(name=name, version=version, source=Source.PYPI),))
+        return cls((Candidate(name=name, version=version, source=Source.PYPI),))
 
     @classmethod
     def kept(cls, package: Installed) -> Part:
-        return cls((Pick(name=package.name, version=package.version, source=Source.INSTALLED, kept=package),))
+        return cls(
+            (Candidate(name=package.name, version=package.version, source=Source.INSTALLED, kept=package),)
+        )
 
     def with_findings(self, *findings: Finding) -> Part:
         return attrs.evolve(self, findings=(*self.findings, *findings))
 
 
-class Context:
+class Rewrite:
     """What a line is rewritten by: the choice, and the lines as they were before any was changed.
 
     choice: None where nothing is known to need torch.
@@ -302,7 +304,7 @@ class Context:
     def as_recorded(self) -> bool:
         return self.choice is not None and self.choice.as_pinned and self.backend == self.choice.recorded
 
-    def pick(self, *names: str) -> Pick | None:
+    def pick(self, *names: str) -> Candidate | None:
         return self.choice.pick(*names) if self.choice else None
 
     @functools.cached_property
@@ -330,11 +332,11 @@ class Project:
         """The projects whose pages ``select`` will probably read, so that one round fetches them all."""
         return ()
 
-    def is_vendors(self, query: Query, want: Want) -> bool:
+    def is_vendors(self, query: Query, want: Requirement) -> bool:
         """Whether the pin means a build on a vendor's own index, which the rest of the file leads to."""
         return False
 
-    def published(self, query: Query, want: Want, pin: Version) -> Want:
+    def published(self, query: Query, want: Requirement, pin: Version) -> Requirement:
         """The want itself, or one for the nearest release if no index has the pinned version."""
         return want
 
@@ -349,7 +351,7 @@ class Project:
         """Choose what goes with a torch build. Raises Unfit to rule the build out."""
         return Part()
 
-    def can_stay(self, want: Want, torch: Version) -> bool:
+    def can_stay(self, want: Requirement, torch: Version) -> bool:
         """Whether the want can hold when ``nearest`` moves to this torch."""
         return True
 
@@ -357,7 +359,7 @@ class Project:
         """The torch that each known release takes. An installer gets a stand-in for each."""
         return {}
 
-    def rewrite(self, context: Context, line: Line) -> Entry:
+    def rewrite(self, context: Rewrite, line: Line) -> Entry:
         """Decide on a line of this project's that is none of the choice's picks."""
         if context.choice and line.name in context.choice.displaced:
             return drop(line, "it cannot work on this worker")
@@ -375,7 +377,7 @@ class Project:
 class Substitution:
     """A rule for the lines that belong to no one project, such as index options."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Rewrite) -> None:
         self.context = context
 
     def rewrite(self, line: Line) -> Entry | None:

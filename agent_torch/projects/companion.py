@@ -16,7 +16,7 @@ from packaging.version import Version
 from agent_torch.compat.tags import best_fitting, fits
 from agent_torch.facts.releases import backend_of, releases
 from agent_torch.facts.stack import CHOSEN
-from agent_torch.model.choice import Build, Cap, Cause, Pick, Source, Unfit, Want
+from agent_torch.model.choice import Build, Candidate, Cap, Cause, Source, Unfit, Requirement
 from agent_torch.model.findings import Code, Dropped, Finding, spelled
 from agent_torch.model.requires import declared
 from agent_torch.model.versions import CPU, NEWEST, Backend, has_usual_suffix, public_version, release_of
@@ -39,7 +39,7 @@ class Companion(Project):
     def pages(self, query: Query) -> Sequence[str]:
         return () if self._want(query).own else [self.name]
 
-    def published(self, query: Query, want: Want, pin: Version) -> Want:
+    def published(self, query: Query, want: Requirement, pin: Version) -> Requirement:
         required, torch = self.facts.required, query.request.torch.version
         # conda numbers its builds of the family as post-releases, such as 2.5.1.post303.
         is_rebuilt = required and pin.is_postrelease and not is_pure(self.name, pin)
@@ -83,17 +83,17 @@ class Companion(Project):
                 return self._as_replacement(query, build, attrs.evolve(want, name=self.facts.replaced_by))
             raise
 
-    def can_stay(self, want: Want, torch: Version) -> bool:
+    def can_stay(self, want: Requirement, torch: Version) -> bool:
         is_unknown = want.version is not None and torch_for(self.name, want.version) is None
         return not (self.facts.required and is_unknown) and could_pair(torch, want)
 
     def known_releases(self) -> Mapping[Version, SpecifierSet]:
         return known_pairs(self.name)
 
-    def _want(self, query: Query) -> Want:
+    def _want(self, query: Query) -> Requirement:
         return query.request.wants[self.name]
 
-    def _exists_here(self, query: Query, want: Want) -> bool:
+    def _exists_here(self, query: Query, want: Requirement) -> bool:
         return self.facts.exists_for(query.worker.os, want.specifier)
 
     def _is_replaced(self, query: Query) -> bool:
@@ -101,13 +101,13 @@ class Companion(Project):
         listed = query.request.projects
         return self.facts.replaced_by in listed and self.name not in listed
 
-    def _as_replacement(self, query: Query, build: Build, want: Want) -> Part:
+    def _as_replacement(self, query: Query, build: Build, want: Requirement) -> Part:
         """Take the CPU build under the name that PyPI has for it."""
         note = Code.INDEX_FALLBACK.note(f"{query.source} has no CPU build of {self.name}; using {want.name}")
         part = _optional_from_pypi(build.version, attrs.evolve(want, pin=want.version))
         return attrs.evolve(Part.left_out(query, self.name, note), picks=part.picks, caps=part.caps)
 
-    def _holds_torch(self, query: Query, want: Want) -> bool:
+    def _holds_torch(self, query: Query, want: Requirement) -> bool:
         """Whether a mismatch rules a torch out. Against a pinned torch, only what pip would refuse too."""
         if self._is_replaced(query) or not self._exists_here(query, want):
             return False
@@ -117,7 +117,7 @@ class Companion(Project):
             return False
         return self.facts.required or (want.pin is not None and self.facts.declares_torch)
 
-    def _beside_foreign(self, query: Query, build: Build, want: Want) -> Part:
+    def _beside_foreign(self, query: Query, build: Build, want: Requirement) -> Part:
         """No published wheel links against a vendor's or the user's build, so none is chosen."""
         if not self.facts.required:
             return _left_to_the_installer(query, build, want)
@@ -142,7 +142,7 @@ class Companion(Project):
 PROJECT = Companion
 
 
-def _required(query: Query, build: Build, want: Want) -> Part:
+def _required(query: Query, build: Build, want: Requirement) -> Part:
     version = want.version or newest_partner(build.version, want)
     # The index has only some of the pure-Python releases, and they are the same everywhere.
     if version and is_pure(want.name, version) and not query.wheels(want.name, version):
@@ -168,7 +168,7 @@ def _pypi_will_do(query: Query, build: Build, name: str, version: Version) -> bo
     return not wheels or any(fits(wheel, query.worker) for wheel in alike)
 
 
-def _required_from_pypi(query: Query, torch: Version, want: Want, version: Version | None) -> Part:
+def _required_from_pypi(query: Query, torch: Version, want: Requirement, version: Version | None) -> Part:
     if version is None or version.is_prerelease or torch.is_prerelease:
         raise absent(query, want)
     takes = torch_for(want.name, version)
@@ -186,7 +186,7 @@ def _required_from_pypi(query: Query, torch: Version, want: Want, version: Versi
     return Part.pinned(want.name, version).with_findings(*doubts(torch, want.name, version))
 
 
-def _optional(query: Query, build: Build, want: Want) -> Part:
+def _optional(query: Query, build: Build, want: Requirement) -> Part:
     facts, torch = CHOSEN[want.name], build.version
     if facts.ranges_from_pypi and not want.pin:
         return Part()
@@ -199,7 +199,7 @@ def _optional(query: Query, build: Build, want: Want) -> Part:
     try:
         if want.version is None:
             return newest_on_index(query, build, want)
-        return Part((Pick.of(wheel_for(query, build, want.name, want.version)),), tuple(findings))
+        return Part((Candidate.of(wheel_for(query, build, want.name, want.version)),), tuple(findings))
     except Unfit as unfit:
         if facts.cuda_on_pypi is not None:
             return _by_what_pypi_links(query, build, want, from_pypi, unfit)
@@ -210,7 +210,7 @@ def _optional(query: Query, build: Build, want: Want) -> Part:
         return attrs.evolve(from_pypi.with_findings(Code.FOREIGN_BUILD.warning(message)), fell_back=True)
 
 
-def _by_what_pypi_links(query: Query, build: Build, want: Want, from_pypi: Part, unfit: Unfit) -> Part:
+def _by_what_pypi_links(query: Query, build: Build, want: Requirement, from_pypi: Part, unfit: Unfit) -> Part:
     """For a project whose wheels load only beside the CUDA that they link, if they link one."""
     version = want.version or newest_partner(build.version, want)
     backend = _true_backend(query, build) or CPU
@@ -235,7 +235,7 @@ def _by_what_pypi_links(query: Query, build: Build, want: Want, from_pypi: Part,
     raise Unfit(Cause.MISSING if query.may_lack(build.version) or is_ahead else Cause.COMPANION, reason)
 
 
-def _left_to_the_installer(query: Query, build: Build, want: Want) -> Part:
+def _left_to_the_installer(query: Query, build: Build, want: Requirement) -> Part:
     backend = _true_backend(query, build) if CHOSEN[want.name].cuda_on_pypi else None
     linked = backend and _other_cuda_on_pypi(query, want.name, want.version or NEWEST, backend)
     if not linked:
@@ -258,7 +258,7 @@ def _other_cuda_on_pypi(query: Query, name: str, version: Version, backend: Back
     return None if (backend.kind, *backend.toolkit[:1]) == ("cuda", linked) else linked
 
 
-def _optional_from_pypi(torch: Version, want: Want) -> Part:
+def _optional_from_pypi(torch: Version, want: Requirement) -> Part:
     version = want.version or newest_partner(torch, want)
     if version is None:
         return Part()
@@ -275,14 +275,14 @@ def _is_like_pypis(query: Query, build: Build) -> bool:
     )
 
 
-def newest_on_index(query: Query, build: Build, want: Want) -> Part:
+def newest_on_index(query: Query, build: Build, want: Requirement) -> Part:
     """Choose the newest wanted release that has a wheel. Raises Unfit with the newest candidate's reason."""
     failures = []
     for version in query.versions(want.name):
         if want.allows(version) and _is_candidate(build, want, version):
             try:
                 wheel = wheel_for(query, build, want.name, version)
-                return Part((Pick.of(wheel),), _check_pair(query, build.version, want, wheel))
+                return Part((Candidate.of(wheel),), _check_pair(query, build.version, want, wheel))
             except Unfit as unfit:
                 failures.append(unfit)
     raise failures[0] if failures else absent(query, want, build.version)
@@ -306,7 +306,7 @@ def wheel_for(query: Query, build: Build, name: str, version: Version) -> Wheel:
     return wheel
 
 
-def absent(query: Query, want: Want, torch: Version | None = None) -> Unfit:
+def absent(query: Query, want: Requirement, torch: Version | None = None) -> Unfit:
     """``torch`` is given where the index was searched for a release that goes with it."""
     is_gap = torch is not None and query.may_lack(torch) and newest_partner(torch, want) is not None
     wanted = (
@@ -324,7 +324,7 @@ def doubts(torch: Version, name: str, version: Version) -> tuple[Finding, ...]:
     return (Code.ASSUMED_SUPPORT.warning(message),)
 
 
-def _is_candidate(build: Build, want: Want, version: Version) -> bool:
+def _is_candidate(build: Build, want: Requirement, version: Version) -> bool:
     """Whether a release is worth reading, as far as the facts tell."""
     takes, torch = torch_for(want.name, version), release_of(build.version)
     if want.pin or build.backend is None:
@@ -354,7 +354,7 @@ def _serves(wheel: Wheel, build: Build) -> bool:
     return backend_of(wheel, build.version) == build.backend
 
 
-def _check_pair(query: Query, torch: Version, want: Want, wheel: Wheel) -> tuple[Finding, ...]:
+def _check_pair(query: Query, torch: Version, want: Requirement, wheel: Wheel) -> tuple[Finding, ...]:
     """Warn if nothing confirms the pair. Raises Unfit if the wheel's metadata denies it."""
     version = public_version(wheel.version)
     is_known = torch_for(want.name, version) is not None and not torch.is_devrelease

@@ -17,7 +17,7 @@ from agent_torch.compat.tags import fits
 from agent_torch.facts.mending import is_site_suffix
 from agent_torch.facts.releases import has_cxx11_abi
 from agent_torch.inputs.locations import on_index
-from agent_torch.model.choice import Build, Pick, Shortfall, Source, Want
+from agent_torch.model.choice import Build, Candidate, Penalty, Source, Requirement
 from agent_torch.model.entry import Entry, drop, keep, replace
 from agent_torch.model.findings import Code, Dropped, Finding, enumerated
 from agent_torch.model.labels import Label, label_in, label_of
@@ -25,7 +25,7 @@ from agent_torch.model.line import SOURCE_OPTIONS, Line, option_line
 from agent_torch.model.versions import CPU, NEWEST, dotted, numbers, public_version, series, version_within
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.projects.base import Context, Part, Project, Query
+from agent_torch.projects.base import Part, Project, Query, Rewrite
 
 
 class Extension(Project):
@@ -42,7 +42,7 @@ class Extension(Project):
             return self._with_own_wheel(query, build, want, want.wheel)
         return self._by_version(query, build, want)
 
-    def rewrite(self, context: Context, line: Line) -> Entry:
+    def rewrite(self, context: Rewrite, line: Line) -> Entry:
         if not line.is_options:
             return super().rewrite(context, line)
         others = [each for each in line.options if not self._is_spent(context, each.value)]
@@ -51,7 +51,7 @@ class Extension(Project):
         reason = f"its packages are chosen for {context.torch}"
         return replace(line, option_line(*others), reason) if others else drop(line, reason)
 
-    def _is_spent(self, context: Context, page: str) -> bool:
+    def _is_spent(self, context: Rewrite, page: str) -> bool:
         """Whether it is a page of the publisher's that is not needed, or whose wheels would not load."""
         pick = context.pick(self.name)
         if not (context.build and re.search(self.facts.pattern or "", page)):
@@ -61,29 +61,29 @@ class Extension(Project):
         # This build's page may have a wheel that we could not see.
         return not _suits(label_in(page), context.build)
 
-    def _from_own_source(self, query: Query, build: Build, want: Want) -> Part:
+    def _from_own_source(self, query: Query, build: Build, want: Requirement) -> Part:
         if obstacle := self._wrong_backend(query, build):
             return Part.left_out(query, self.name, _dropped(want, obstacle))
         part = Part.left_alone(want) if want.on_own_index else self._from_source(want)
         return part.with_findings(*self._old_gpu_warnings(query, build, want))
 
-    def _old_gpu_warnings(self, query: Query, build: Build, want: Want) -> Iterator[Finding]:
+    def _old_gpu_warnings(self, query: Query, build: Build, want: Requirement) -> Iterator[Finding]:
         """Warn of a GPU that seems too old. The user's own build may be a fork that serves it."""
         if obstacle := self._old_gpu(query, build, want):
             yield Code.LIMITED_SUPPORT.warning(f"{want.asked} stays, but may not work here: {obstacle}")
 
-    def _with_own_wheel(self, query: Query, build: Build, want: Want, wheel: Wheel) -> Part:
+    def _with_own_wheel(self, query: Query, build: Build, want: Requirement, wheel: Wheel) -> Part:
         """Keep it if it fits. If not, another build is better; failing that, it is chosen by its version."""
         objection = self._objection_to(query, build, wheel) if build.backend else None
         if objection is None:
             is_mirrored = query.settings.extensions_url and self._is_authors(wheel)
             mirrored = self._prebuilt(query, build, want) if is_mirrored else None
-            part = Part((Pick.of(mirrored),)) if mirrored else Part.left_alone(want)
+            part = Part((Candidate.of(mirrored),)) if mirrored else Part.left_alone(want)
             return part.with_findings(*self._old_gpu_warnings(query, build, want))
 
         part = self._by_version(query, build, attrs.evolve(want, own=False, wheel=None))
         message = f"{want.asked} is chosen again by its version: it {objection}"
-        shortfall = max(part.shortfall, Shortfall.SOURCE_BUILD)
+        shortfall = max(part.shortfall, Penalty.SOURCE_BUILD)
         return attrs.evolve(part, fell_back=True, shortfall=shortfall).with_findings(
             Code.LINE_MENDED.warning(message)
         )
@@ -102,7 +102,7 @@ class Extension(Project):
         rules = (rule for rule in self.facts.unusable if _is_ruled_out(rule, wheel, build, query.worker))
         return next((rule["reason"] for rule in rules), None)
 
-    def _by_version(self, query: Query, build: Build, want: Want) -> Part:
+    def _by_version(self, query: Query, build: Build, want: Requirement) -> Part:
         if self.facts.pure and want.version and want.version in SpecifierSet(self.facts.pure):
             return self._from_source(want)
         if obstacle := self._wrong_backend(query, build) or self._old_gpu(query, build, want):
@@ -113,7 +113,7 @@ class Extension(Project):
         if wheel := self._prebuilt(query, build, want):
             # Another CUDA minor loads, but is not what its authors have tested.
             is_inexact = label_of(wheel).cuda not in (None, build.backend)
-            return Part((Pick.of(wheel),), tuple(self._idleness(wheel, build)), fell_back=is_inexact)
+            return Part((Candidate.of(wheel),), tuple(self._idleness(wheel, build)), fell_back=is_inexact)
 
         if label and _suits(label, build) and _has_other_sources(query):
             return Part.left_alone(want)
@@ -130,10 +130,10 @@ class Extension(Project):
         else:
             note = Code.SOURCE_BUILD.note(f"{want.asked} is built from source, which can take long: {lack}")
             part = self._from_source(want).with_findings(note)
-        return attrs.evolve(part, fell_back=True, shortfall=Shortfall.SOURCE_BUILD)
+        return attrs.evolve(part, fell_back=True, shortfall=Penalty.SOURCE_BUILD)
 
-    def _from_source(self, want: Want) -> Part:
-        return Part((Pick(name=self.name, version=want.version, source=Source.BUILD),))
+    def _from_source(self, want: Requirement) -> Part:
+        return Part((Candidate(name=self.name, version=want.version, source=Source.BUILD),))
 
     def _wrong_backend(self, query: Query, build: Build) -> str | None:
         kind = build.backend.kind if build.backend else query.kind
@@ -141,7 +141,7 @@ class Extension(Project):
             return f"it needs a {enumerated(self.facts.runs_on, 'or')} build of torch"
         return None
 
-    def _old_gpu(self, query: Query, build: Build, want: Want) -> str | None:
+    def _old_gpu(self, query: Query, build: Build, want: Requirement) -> str | None:
         has = max(_capabilities(query.worker), default=None)
         version = version_within(want.specifier) or NEWEST
         for versions, needs in self.facts.oldest_gpu.items():
@@ -149,7 +149,7 @@ class Extension(Project):
                 return f"it needs compute capability {needs}, and this worker has {dotted(has)}"
         return None
 
-    def _prebuilt(self, query: Query, build: Build, want: Want) -> Wheel | None:
+    def _prebuilt(self, query: Query, build: Build, want: Requirement) -> Wheel | None:
         """The newest wanted release's wheel, from the first source that has one."""
         for listing in self._listings(query, build):
             for version in filter(want.allows, listing.versions):
@@ -191,7 +191,7 @@ class Extension(Project):
 PROJECT = Extension
 
 
-def _label_asked(query: Query, want: Want) -> Label | None:
+def _label_asked(query: Query, want: Requirement) -> Label | None:
     """What the pin's suffix says, if the installer may find that build. An unknown suffix says nothing."""
     suffix = want.pin.local if want.pin and not want.wheel else None
     # Beside a vendor's torch that we have replaced, it was that vendor's too.
@@ -247,5 +247,5 @@ def _capabilities(worker: Worker) -> list[tuple[int, ...]]:
     return [numbers(device) for device in worker.devices] if worker.accelerator == "cuda" else []
 
 
-def _dropped(want: Want, obstacle: str) -> Finding:
+def _dropped(want: Requirement, obstacle: str) -> Finding:
     return Dropped.of(want.name, want.asked, obstacle)

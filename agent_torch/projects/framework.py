@@ -17,7 +17,7 @@ from packaging.version import Version
 
 from agent_torch.facts.releases import has_cxx11_abi
 from agent_torch.facts.stack import ProjectFacts
-from agent_torch.model.choice import Build, Cause, Shortfall, Unfit
+from agent_torch.model.choice import Build, Cause, Penalty, Unfit
 from agent_torch.model.entry import Entry, drop, keep, replace
 from agent_torch.model.findings import Code, Dropped, Finding, enumerated, spelled
 from agent_torch.model.labels import Label, label_in
@@ -31,7 +31,7 @@ from agent_torch.model.versions import (
     version_within,
     without_suffixes,
 )
-from agent_torch.projects.base import Context, Part, Project, Query
+from agent_torch.projects.base import Part, Project, Query, Rewrite
 
 
 class Variant(NamedTuple):
@@ -124,10 +124,10 @@ class Framework(Project):
         return attrs.evolve(
             part,
             fell_back=bool(fates - {_Fate.STAYS}) or bool(self.facts.holds and has_other_abi),
-            shortfall=Shortfall.IDLE if _Fate.STUCK in fates else Shortfall.NONE,
+            shortfall=Penalty.IDLE if _Fate.STUCK in fates else Penalty.NONE,
         )
 
-    def rewrite(self, context: Context, line: Line) -> Entry:
+    def rewrite(self, context: Rewrite, line: Line) -> Entry:
         if not (context.choice and context.build and line.installs):
             return keep(line)
         if self.facts.follows and re.fullmatch(self.facts.follows, line.name or ""):

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN
-from agent_torch.model.choice import Want
+from agent_torch.model.choice import Requirement
 from agent_torch.model.findings import enumerated, spelled
 from agent_torch.model.versions import release_of
 
@@ -47,7 +47,7 @@ def is_series(project: str, version: Version) -> bool:
     return f"{version.major}.{version.minor}.*" in CHOSEN[project].pairs
 
 
-def goes_with(torch: Version, want: Want, version: Version) -> bool:
+def goes_with(torch: Version, want: Requirement, version: Version) -> bool:
     """Whether the facts pair this release with the torch, and the want can mean it."""
     takes = torch_for(want.name, version)
     if takes is None or release_of(torch) not in takes or not want.allows(version):
@@ -59,12 +59,12 @@ def goes_with(torch: Version, want: Want, version: Version) -> bool:
     return torch < oldest_torch(compiled[min(compiled)]) or not any(map(want.allows, compiled))
 
 
-def newest_partner(torch: Version, want: Want) -> Version | None:
+def newest_partner(torch: Version, want: Requirement) -> Version | None:
     """The newest known release that goes with a torch."""
     return next((version for version in known_pairs(want.name) if goes_with(torch, want, version)), None)
 
 
-def could_pair(torch: Version, want: Want) -> bool:
+def could_pair(torch: Version, want: Requirement) -> bool:
     """Whether the facts leave any wanted release that goes with the torch."""
     if want.version:
         return torch_for(want.name, want.version) is None or goes_with(torch, want, want.version)
@@ -77,7 +77,7 @@ def could_pair(torch: Version, want: Want) -> bool:
     )
 
 
-def mismatch(torch: Version, want: Want) -> str:
+def mismatch(torch: Version, want: Requirement) -> str:
     """Why a want does not pair, and what would."""
     compiled = _compiled(want.name)
     fitting = sorted(version for version, takes in compiled.items() if release_of(torch) in takes)[-3:]

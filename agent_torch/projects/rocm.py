@@ -14,8 +14,8 @@ from packaging.specifiers import SpecifierSet
 from agent_torch.compat.tags import best_or_none
 from agent_torch.facts.devices import SDK_DEVICE, comes_with_sdk, sdk_packages
 from agent_torch.facts.stack import library_kind
-from agent_torch.model.choice import Build, Cause, Pick, Source, Unfit
-from agent_torch.model.requires import Need, declared, read_needs
+from agent_torch.model.choice import Build, Candidate, Cause, Source, Unfit
+from agent_torch.model.requires import Dependency, declared, read_needs
 from agent_torch.model.versions import STAND_IN_SUFFIX, dotted
 from agent_torch.model.wheel import Listing, Wheel
 from agent_torch.projects.base import Part, Project, Query
@@ -34,32 +34,32 @@ class RocmSdk(Project):
         # Such as rocm-sdk-devel. Any that the index lacks is dropped.
         asked = [name for name in sorted(query.request.projects) if name.startswith("rocm-sdk-")]
         listings = query.finder.in_folder(build, list(dict.fromkeys([*parts, *asked])))
-        picks, spares = [attrs.evolve(Pick.of(meta), extras=need.extras)], []
+        picks, spares = [attrs.evolve(Candidate.of(meta), extras=need.extras)], []
         for name, listing in listings.items():
-            part = parts.get(name, Need(name, SpecifierSet(f"=={meta.version}")))
+            part = parts.get(name, Dependency(name, SpecifierSet(f"=={meta.version}")))
             if _is_spare(query, name):
                 wheel = _newest(query, part, listing, stand_ins=True)
                 version = wheel.version if wheel else meta.version
-                spares.append(Pick(name=name, version=version, source=Source.WHEEL, wheel=wheel))
+                spares.append(Candidate(name=name, version=version, source=Source.WHEEL, wheel=wheel))
             elif name in parts or (name in asked and _newest(query, part, listing)):
-                picks.append(Pick.of(_required(query, part, listing)))
+                picks.append(Candidate.of(_required(query, part, listing)))
         return Part(tuple(picks), spares=tuple(spare for spare in spares if spare.name in parts))
 
-    def _need_of(self, query: Query, build: Build) -> Need | None:
+    def _need_of(self, query: Query, build: Build) -> Dependency | None:
         if not (
             build.source is Source.WHEEL and build.wheel and build.backend and comes_with_sdk(build.backend)
         ):
             return None
         requires = query.finder.requires(build.wheel)
         if requires is None:
-            return Need(self.name, SpecifierSet(f"=={dotted(build.backend.toolkit)}.*"), _EXTRAS)
+            return Dependency(self.name, SpecifierSet(f"=={dotted(build.backend.toolkit)}.*"), _EXTRAS)
         return declared(self.name, requires)
 
 
 PROJECT = RocmSdk
 
 
-def _parts_of(query: Query, meta: Wheel, extras: Sequence[str]) -> dict[str, Need]:
+def _parts_of(query: Query, meta: Wheel, extras: Sequence[str]) -> dict[str, Dependency]:
     """What the sdist depends on, by its own word or else by the facts; and this worker's kernels."""
     needs = [
         need for need in read_needs(query.finder.requires(meta) or ()) if library_kind(need.name) == "rocm"
@@ -68,7 +68,7 @@ def _parts_of(query: Query, meta: Wheel, extras: Sequence[str]) -> dict[str, Nee
     names = [] if needs else sdk_packages()
     if any(name.startswith(SDK_DEVICE) for name in (*parts, *names)):
         names += [SDK_DEVICE + device for device in query.worker.devices]
-    return {**{name: Need(name, SpecifierSet(f"=={meta.version}")) for name in names}, **parts}
+    return {**{name: Dependency(name, SpecifierSet(f"=={meta.version}")) for name in names}, **parts}
 
 
 def _is_spare(query: Query, name: str) -> bool:
@@ -79,14 +79,14 @@ def _is_spare(query: Query, name: str) -> bool:
     )
 
 
-def _required(query: Query, need: Need, listing: Listing) -> Wheel:
+def _required(query: Query, need: Dependency, listing: Listing) -> Wheel:
     wheel = _newest(query, need, listing)
     if wheel is None:
         raise Unfit(Cause.MISSING, f"it needs {need.requirement}, which {query.source} lacks")
     return wheel
 
 
-def _newest(query: Query, need: Need, listing: Listing, *, stand_ins: bool = False) -> Wheel | None:
+def _newest(query: Query, need: Dependency, listing: Listing, *, stand_ins: bool = False) -> Wheel | None:
     """``stand_ins``: whether those count that a mirror has for the targets which its fleet lacks."""
     for version in filter(need.admits_release, listing.versions):
         wheels = [

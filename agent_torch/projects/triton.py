@@ -11,14 +11,14 @@ from agent_torch.compat.tags import best_or_none
 from agent_torch.facts.releases import FIRST, releases
 from agent_torch.facts.stack import TRITONS
 from agent_torch.inputs.locations import is_elsewhere, on_index
-from agent_torch.model.choice import Build, Pick, Source
+from agent_torch.model.choice import Build, Candidate, Source
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code
 from agent_torch.model.line import SOURCE_OPTIONS, Line
-from agent_torch.model.requires import Need, declared
+from agent_torch.model.requires import Dependency, declared
 from agent_torch.model.versions import parse_versions, release_of, series
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import Context, Part, Project, Query
+from agent_torch.projects.base import Part, Project, Query, Rewrite
 
 
 class Triton(Project):
@@ -41,16 +41,16 @@ class Triton(Project):
             if need is None:
                 return Part()
             name, versions = need.name, need.versions
-        if versions and (wheel := _wheel(query, Need(name, versions))):
-            return Part((Pick.of(wheel),))
+        if versions and (wheel := _wheel(query, Dependency(name, versions))):
+            return Part((Candidate.of(wheel),))
         page = query.finder.page_url(name, build.backend, query.nightly)
-        return Part((Pick(name=name, version=_pin_in(versions), source=Source.PAGE, page=page),))
+        return Part((Candidate(name=name, version=_pin_in(versions), source=Source.PAGE, page=page),))
 
     def known_releases(self) -> Mapping[Version, SpecifierSet]:
         pins = (_pin_in(SpecifierSet(release.tritons.get("cuda", ""))) for release in releases().values())
         return {pin: SpecifierSet() for pin in pins if pin}
 
-    def rewrite(self, context: Context, line: Line) -> Entry:
+    def rewrite(self, context: Rewrite, line: Line) -> Entry:
         if line.name == "triton-windows":
             is_usable = context.worker.os == "windows"
             return keep(line) if is_usable else drop(line, f"it has no wheel for {context.worker.os}")
@@ -102,7 +102,7 @@ def _beside_own(query: Query, torch: Wheel) -> Part:
     return Part().with_findings(Code.FOREIGN_BUILD.warning(message))
 
 
-def _wheel(query: Query, need: Need) -> Wheel | None:
+def _wheel(query: Query, need: Dependency) -> Wheel | None:
     for attempt in (query, query.with_table(need.name)):
         for version in filter(need.admits_release, attempt.versions(need.name)):
             wheels = [wheel for wheel in attempt.wheels(need.name, version) if need.admits(wheel.version)]
@@ -115,13 +115,13 @@ def _pin_in(versions: SpecifierSet) -> Version | None:
     return next(iter(parse_versions(str(versions)).pins), None)
 
 
-def _is_on_cuda(context: Context) -> bool:
+def _is_on_cuda(context: Rewrite) -> bool:
     if context.choice is None:
         return context.query.kind == "cuda"
     return context.backend is not None and context.backend.kind == "cuda"
 
 
-def _needed_instead(context: Context, line: Line) -> str | None:
+def _needed_instead(context: Rewrite, line: Line) -> str | None:
     if flavour := context.pick(*TRITONS):
         return str(flavour)
     build = context.build
@@ -132,7 +132,7 @@ def _needed_instead(context: Context, line: Line) -> str | None:
     return f"triton{needed}" if line.conflicts_with(needed) else None
 
 
-def _why_unavailable(context: Context, line: Line) -> str | None:
+def _why_unavailable(context: Rewrite, line: Line) -> str | None:
     if is_elsewhere(line):
         return "it is a path on another machine"
     version, name = line.pin, line.name or ""
@@ -147,7 +147,7 @@ def _why_unavailable(context: Context, line: Line) -> str | None:
     return f"{context.torch} does not use this triton"
 
 
-def _is_authors_wheel(context: Context, line: Line) -> bool:
+def _is_authors_wheel(context: Rewrite, line: Line) -> bool:
     """Whether the line names a wheel that was chosen by hand, and that this worker can use."""
     url = line.url or ""
     if line.name != "triton" or not url.startswith("http") or on_index(url, context.query.settings):

@@ -9,7 +9,7 @@ from agent_torch.model.entry import Entry, drop, replace
 from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, option_line
 from agent_torch.model.settings import DEFAULT_INDEX_URL
 from agent_torch.model.versions import Backend, backend_named
-from agent_torch.projects.base import Context, Substitution
+from agent_torch.projects.base import Rewrite, Substitution
 
 # The index has a build of each for every back end, and we do not choose it.
 _FOUND_BY_THE_INSTALLER = {"fbgemm-gpu-genai", "torch-tensorrt", "torchrl", "torchcomms", "executorch"}
@@ -18,7 +18,7 @@ _FOUND_BY_THE_INSTALLER = {"fbgemm-gpu-genai", "torch-tensorrt", "torchrl", "tor
 class IndexOptions(Substitution):
     """Drops such options, or points them at the right folder."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Rewrite) -> None:
         super().__init__(context)
         picks = context.choice.picks if context.choice else ()
         self._pages = [pick.page for pick in picks if pick.page]

@@ -13,9 +13,9 @@ from agent_torch.inputs.freezes import toolkit_of
 from agent_torch.model.choice import Source
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.line import Line
-from agent_torch.model.requires import Need, needs_from
+from agent_torch.model.requires import Dependency, needs_from
 from agent_torch.model.versions import Backend, series
-from agent_torch.projects.base import Context, Substitution
+from agent_torch.projects.base import Rewrite, Substitution
 from agent_torch.requirements.locked import Closure
 
 # Packages with a life outside torch, and the first series whose builds depend on each.
@@ -35,7 +35,7 @@ _ABSENT = {
 class LibraryPins(Substitution):
     """Drops those pins, unless the chosen build or another package needs them."""
 
-    def __init__(self, context: Context, closure: Closure | None) -> None:
+    def __init__(self, context: Rewrite, closure: Closure | None) -> None:
         super().__init__(context)
         self._closure = closure
         self._source = context.torch_source
@@ -85,12 +85,12 @@ class LibraryPins(Substitution):
                 children[parent].append(name)
             user = self.context.users.of(name) if self._is_torchs(name, line) else name
             if user:
-                roots.append(Need(name, owner=user))
+                roots.append(Dependency(name, owner=user))
 
-        def further(need: Need) -> list[Need]:
+        def further(need: Dependency) -> list[Dependency]:
             if not self._can_stay(need.name, lines[need.name]):
                 return []
-            return [Need(child, owner=need.owner) for child in children[need.name]]
+            return [Dependency(child, owner=need.owner) for child in children[need.name]]
 
         return {need.name: need.owner for need in reversed(needs_from(roots, further)) if need.owner}
 

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from agent_torch.compat.tags import best_or_none, fits, fitting
 from agent_torch.facts.dependencies import (
-    Requires,
+    RequiresDist,
     build_requires,
     known_versions,
     known_wheels,
@@ -18,16 +18,16 @@ from agent_torch.facts.dependencies import (
 )
 from agent_torch.facts.stack import TRITONS, XLA, is_torchs_library
 from agent_torch.inputs.locations import on_index
-from agent_torch.model.choice import Build, Choice, Pick, Request, Source
+from agent_torch.model.choice import Build, Candidate, Choice, Request, Source
 from agent_torch.model.entry import Entry, add, drop, keep, replace
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import Need, read_needs
+from agent_torch.model.requires import Dependency, read_needs
 from agent_torch.model.versions import NEWEST
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.projects.base import Context, Substitution
+from agent_torch.projects.base import Rewrite, Substitution
 from agent_torch.requirements.picks import hashes_of, is_added_runtime
 
 _VENDORS = ("nvidia-", "cuda-", "intel-", "onemkl-", "rocm-")
@@ -52,7 +52,7 @@ class Closure(NamedTuple):
 class LockedNeeds(Substitution):
     """Pins what the chosen build needs, and a hash-locked file lacks."""
 
-    def __init__(self, context: Context, closure: Closure) -> None:
+    def __init__(self, context: Rewrite, closure: Closure) -> None:
         super().__init__(context)
         self._closure = closure
         self._reason = f"{context.torch} needs it"
@@ -91,7 +91,7 @@ class LockedLibraries(Substitution):
         return keep(line) if is_ours and is_torchs_library(line.name) else None
 
 
-def closure_of(context: Context, choice: Choice) -> Closure | None:
+def closure_of(context: Rewrite, choice: Choice) -> Closure | None:
     """Follow a build's libraries, if the facts know them. Only a lock is worth a request to the index."""
     build = choice.build
     if build is None or not build.source.is_published:
@@ -100,13 +100,13 @@ def closure_of(context: Context, choice: Choice) -> Closure | None:
     return _Walk(context, choice).closure(requires) if requires else None
 
 
-def locked_closure_of(context: Context, choice: Choice) -> Closure | None:
+def locked_closure_of(context: Rewrite, choice: Choice) -> Closure | None:
     """Follow a build's dependencies for a hash-locked file. Raises NoBuildError if one cannot be pinned."""
     build = choice.build
     if build is None or not build.source.is_published:
         return None
     metadata = context.query.finder.requires(build.wheel) if build.wheel else None
-    requires = build_requires(build, context.worker) if metadata is None else Requires(metadata)
+    requires = build_requires(build, context.worker) if metadata is None else RequiresDist(metadata)
     if requires:
         return _LockedWalk(context, choice, build, index_answers=metadata is not None).closure(requires)
     if _was_locked_for(context.request, choice):
@@ -117,20 +117,20 @@ def locked_closure_of(context: Context, choice: Choice) -> Closure | None:
 class _Package(NamedTuple):
     """What meets a need: its own needs, and the pin that a locked file must get for it."""
 
-    needs: Sequence[Need]
+    needs: Sequence[Dependency]
     pin: Line | None = None
 
 
 class _Walk:
     """Follows torch's libraries through the facts."""
 
-    def __init__(self, context: Context, choice: Choice) -> None:
+    def __init__(self, context: Rewrite, choice: Choice) -> None:
         self._query, self._worker, self._choice = context.query, context.worker, choice
 
-    def closure(self, requires: Requires) -> Closure:
+    def closure(self, requires: RequiresDist) -> Closure:
         """Walk in rounds, each afresh, so a version that a later range rules out leaves nothing behind."""
         roots = self._roots(requires)
-        needs: dict[str, Need] = {}
+        needs: dict[str, Dependency] = {}
         packages: dict[str, _Package] = {}
         for _ in range(_MAX_ROUNDS):
             further = [need for package in packages.values() for need in package.needs]
@@ -143,45 +143,45 @@ class _Walk:
             packages = self._packages(needs)
         raise _unlockable(self._choice, f"the dependencies of {self._choice.torch} have no end")
 
-    def _roots(self, requires: Requires) -> list[Need]:
+    def _roots(self, requires: RequiresDist) -> list[Dependency]:
         needs = self._applying(requires)
         return [need for need in needs if is_torchs_library(need.name) or need.name.startswith(_VENDORS)]
 
-    def _packages(self, needs: Mapping[str, Need]) -> dict[str, _Package]:
+    def _packages(self, needs: Mapping[str, Dependency]) -> dict[str, _Package]:
         return {name: package for name, need in needs.items() if (package := self._package(need))}
 
-    def _package(self, need: Need) -> _Package | None:
+    def _package(self, need: Dependency) -> _Package | None:
         for version in need.versions.filter(known_versions(need.name, self._worker)):
             return _Package(self._further(need, package_requires(need.name, version)))
         return None
 
-    def _pins(self, needs: Mapping[str, Need], packages: Mapping[str, _Package]) -> dict[str, Line]:
+    def _pins(self, needs: Mapping[str, Dependency], packages: Mapping[str, _Package]) -> dict[str, Line]:
         return {}
 
-    def _further(self, need: Need, requires: Requires) -> list[Need]:
+    def _further(self, need: Dependency, requires: RequiresDist) -> list[Dependency]:
         """What a needed package needs in turn. The ranges of another version do not hold for it."""
         needs = self._applying(requires, need.extras)
         if requires.inferred:
             return [attrs.evolve(further, versions=SpecifierSet()) for further in needs]
         return needs
 
-    def _applying(self, requires: Requires, extras: Sequence[str] = ()) -> list[Need]:
+    def _applying(self, requires: RequiresDist, extras: Sequence[str] = ()) -> list[Dependency]:
         return [need for need in read_needs(requires.lines) if need.applies_to(self._worker, extras)]
 
-    def _merged(self, needs: Iterable[Need]) -> dict[str, Need]:
-        merged: dict[str, Need] = {}
+    def _merged(self, needs: Iterable[Dependency]) -> dict[str, Dependency]:
+        merged: dict[str, Dependency] = {}
         for need in needs:
             if not self._choice.pick(need.name):
                 other = merged.get(need.name, need)
                 extras = tuple(sorted({*need.extras, *other.extras}))
-                merged[need.name] = Need(need.name, need.versions & other.versions, extras)
+                merged[need.name] = Dependency(need.name, need.versions & other.versions, extras)
         return merged
 
 
 class _LockedWalk(_Walk):
     """Meets each need with a line of the locked file, or else with a pin whose hashes are known."""
 
-    def __init__(self, context: Context, choice: Choice, build: Build, *, index_answers: bool) -> None:
+    def __init__(self, context: Rewrite, choice: Choice, build: Build, *, index_answers: bool) -> None:
         super().__init__(context, choice)
         self._build, self._index_answers = build, index_answers
         self._listed = {
@@ -189,7 +189,7 @@ class _LockedWalk(_Walk):
         }
         self._listings: dict[str, Listing] = {}
 
-    def _roots(self, requires: Requires) -> list[Need]:
+    def _roots(self, requires: RequiresDist) -> list[Dependency]:
         # What all builds of a release share is the file's business, unless the release is our choice.
         roots = super()._roots(requires) if self._choice.as_pinned else self._applying(requires)
         for pick in self._choice.picks[1:]:
@@ -197,12 +197,12 @@ class _LockedWalk(_Walk):
                 roots += self._applying(self._requires(pick.name, pick.version, pick.wheel))
         return roots
 
-    def _packages(self, needs: Mapping[str, Need]) -> dict[str, _Package]:
+    def _packages(self, needs: Mapping[str, Dependency]) -> dict[str, _Package]:
         if asked := [name for name in sorted(needs) if self._needs_its_page(needs[name])]:
             self._listings.update(self._query.finder.listings(asked, self._build))
         return super()._packages(needs)
 
-    def _package(self, need: Need) -> _Package | None:
+    def _package(self, need: Dependency) -> _Package | None:
         if self._is_listed(need):
             requires = package_requires(need.name, self._listed[need.name] or NEWEST)
             needs = self._further(need, requires)
@@ -218,23 +218,23 @@ class _LockedWalk(_Walk):
                 return package
         return None
 
-    def _pins(self, needs: Mapping[str, Need], packages: Mapping[str, _Package]) -> dict[str, Line]:
+    def _pins(self, needs: Mapping[str, Dependency], packages: Mapping[str, _Package]) -> dict[str, Line]:
         if unmet := [f"{name}{needs[name].versions}" for name in sorted(needs) if name not in packages]:
             lack = f"none is known for what {self._choice.torch} needs on this worker: {', '.join(unmet)}"
             raise _unlockable(self._choice, lack)
         return {name: package.pin for name, package in sorted(packages.items()) if package.pin}
 
-    def _is_listed(self, need: Need) -> bool:
+    def _is_listed(self, need: Dependency) -> bool:
         version = self._listed.get(need.name)
         return need.admits(version) if version else need.name in self._listed
 
-    def _needs_its_page(self, need: Need) -> bool:
+    def _needs_its_page(self, need: Dependency) -> bool:
         """Whether to fetch a project's page. Where metadata is lacking, only if the facts do not do."""
         if need.name in self._listings or self._is_listed(need):
             return False
         return self._index_answers or not any(map(need.admits, known_versions(need.name, self._worker)))
 
-    def _pinned(self, need: Need, version: Version, on_its_page: Sequence[Wheel]) -> _Package | None:
+    def _pinned(self, need: Dependency, version: Version, on_its_page: Sequence[Wheel]) -> _Package | None:
         name, worker = need.name, self._worker
         hashed = [wheel for wheel in fitting(on_its_page, worker) if wheel.sha256]
         offered = [wheel for wheel in hashed if need.admits(wheel.version)]
@@ -257,12 +257,12 @@ class _LockedWalk(_Walk):
         """Whether a pin would miss it. For most, the index only links to PyPI's files or NVIDIA's copies."""
         return wheel.origin is Origin.FIND_LINKS or on_index(wheel.url, self._query.settings)
 
-    def _requires(self, name: str, version: Version, wheel: Wheel | None) -> Requires:
+    def _requires(self, name: str, version: Version, wheel: Wheel | None) -> RequiresDist:
         metadata = self._query.finder.requires(wheel) if wheel else None
-        return package_requires(name, version) if metadata is None else Requires(metadata)
+        return package_requires(name, version) if metadata is None else RequiresDist(metadata)
 
 
-def _is_locked_runtime(pick: Pick, request: Request) -> bool:
+def _is_locked_runtime(pick: Candidate, request: Request) -> bool:
     """Whether it is triton, libtpu or ROCm in the locked set. A companion's needs are alike in all builds."""
     if not pick.source.is_published or is_added_runtime(pick, request):
         return False

@@ -11,14 +11,14 @@ from agent_torch.facts.dependencies import known_wheels
 from agent_torch.facts.stack import FAMILY, XLA
 from agent_torch.inputs.locations import is_elsewhere
 from agent_torch.inputs.wants import project_of
-from agent_torch.model.choice import Choice, Pick, Request, Source
+from agent_torch.model.choice import Candidate, Choice, Request, Source
 from agent_torch.model.entry import Entry, add, drop, keep, replace
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code, spelled
 from agent_torch.model.line import Line, Option, hash_options, option_line, requirement_line
 from agent_torch.model.versions import public_version
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import Context, Substitution
+from agent_torch.projects.base import Rewrite, Substitution
 
 _MISNAMED = "the project's name is torch; PyPI's `pytorch` only fails to install"
 
@@ -26,7 +26,7 @@ _MISNAMED = "the project's name is torch; PyPI's `pytorch` only fails to install
 class Picks(Substitution):
     """Gives each chosen package one line that installs it."""
 
-    def __init__(self, context: Context, choice: Choice) -> None:
+    def __init__(self, context: Rewrite, choice: Choice) -> None:
         super().__init__(context)
         spares = [spare for spare in choice.spares if spare.wheel]
         self._picks = {pick.name: pick for pick in (*choice.picks, *spares)}
@@ -57,12 +57,12 @@ class Picks(Substitution):
             if not pick.source.is_given and self._needs_a_line(pick):
                 yield attrs.evolve(add(self._line(pick, ""), self._reason(pick)), pick=pick)
 
-    def _needs_a_line(self, pick: Pick) -> bool:
+    def _needs_a_line(self, pick: Candidate) -> bool:
         if self._main[pick.name]:
             return False
         return pick.version is not None or pick.source is Source.BUILD
 
-    def _main_line(self, pick: Pick) -> Line | None:
+    def _main_line(self, pick: Candidate) -> Line | None:
         """The one line that installs a pick: the first with its right name, and with an own source."""
 
         def rank(line: Line) -> tuple[bool, bool]:
@@ -70,7 +70,7 @@ class Picks(Substitution):
 
         return max((line for line in self._lines[pick.name] if line.installs), key=rank, default=None)
 
-    def _rewrite_main(self, pick: Pick, line: Line) -> Entry:
+    def _rewrite_main(self, pick: Candidate, line: Line) -> Entry:
         if pick.source is Source.INSTALLED:
             return self._installed(pick, line)
         if pick.source is Source.OWN:
@@ -84,24 +84,24 @@ class Picks(Substitution):
             return keep(line)
         return replace(line, self._line(pick, line.marker), self._reason(pick))
 
-    def _says_it_all(self, pick: Pick, line: Line) -> bool:
+    def _says_it_all(self, pick: Candidate, line: Line) -> bool:
         return _is_its_pin(pick, line) and self._extras(pick) == list(line.extras)
 
-    def _installed(self, pick: Pick, line: Line) -> Entry:
+    def _installed(self, pick: Candidate, line: Line) -> Entry:
         extras = self._extras(pick)
         if not extras:
             return drop(line, f"{pick} is installed already")
         pin = requirement_line(pick.name, f"=={pick.version}", extras=extras, marker=line.marker)
         return replace(line, pin, f"{pick} is installed already, but its extras may not be")
 
-    def _built(self, pick: Pick, line: Line) -> Entry:
+    def _built(self, pick: Candidate, line: Line) -> Entry:
         """Keep the line, unless it names a wheel, a page or a suffix, or a folder that is not here."""
         names_a_build = line.wheel or "+" in line.versions or line.values("--find-links")
         if names_a_build or is_elsewhere(line):
             return replace(line, self._line(pick, line.marker), f"it is built against {self.context.torch}")
         return keep(line)
 
-    def _other(self, pick: Pick, line: Line) -> Entry:
+    def _other(self, pick: Candidate, line: Line) -> Entry:
         """Drop a second line or a constraint, which pip's legacy resolver does not take beside a URL."""
         if pick.source is Source.INSTALLED:
             return drop(line, f"{pick} is installed already")
@@ -111,7 +111,7 @@ class Picks(Substitution):
                 return keep(line)
         return drop(line, f"{pick} is chosen on another line")
 
-    def _extras(self, pick: Pick) -> list[str]:
+    def _extras(self, pick: Candidate) -> list[str]:
         extras = [extra for line in self._lines[pick.name] if line.installs for extra in line.extras]
         for need in self.context.request.needs:
             if need.name == pick.name:
@@ -121,7 +121,7 @@ class Picks(Substitution):
             extras = [extra for extra in extras if not extra.startswith("device-")]
         return [extra for extra in dict.fromkeys([*extras, *pick.extras]) if extra not in pick.broken_extras]
 
-    def _line(self, pick: Pick, marker: str) -> Line:
+    def _line(self, pick: Candidate, marker: str) -> Line:
         url, versions = None, ""
         if pick.source is Source.WHEEL and pick.wheel:
             url = self.context.query.finder.authorized(pick.wheel.hashed_url)
@@ -132,26 +132,26 @@ class Picks(Substitution):
         extras, hashes = self._extras(pick), self._hashes(pick)
         return requirement_line(pick.name, versions, url=url, extras=extras, marker=marker, options=hashes)
 
-    def _hashes(self, pick: Pick) -> Sequence[Option]:
+    def _hashes(self, pick: Candidate) -> Sequence[Option]:
         return ()
 
-    def _reason(self, pick: Pick) -> str:
+    def _reason(self, pick: Candidate) -> str:
         return "the build for this worker" if pick.name == "torch" else f"it goes with {self.context.torch}"
 
 
 class LockedPicks(Picks):
     """The same for a hash-locked file. Raises NoBuildError for a package whose hash is unknown."""
 
-    def _needs_a_line(self, pick: Pick) -> bool:
+    def _needs_a_line(self, pick: Candidate) -> bool:
         keeps_its_line = self._main[pick.name] and self.context.as_recorded
         if pick.version is None and not keeps_its_line:
             raise _no_hash(pick)
         return super()._needs_a_line(pick)
 
-    def _says_it_all(self, pick: Pick, line: Line) -> bool:
+    def _says_it_all(self, pick: Candidate, line: Line) -> bool:
         return bool(line.hashes) and super()._says_it_all(pick, line)
 
-    def _hashes(self, pick: Pick) -> Sequence[Option]:
+    def _hashes(self, pick: Candidate) -> Sequence[Option]:
         if is_added_runtime(pick, self.context.request):
             return ()
         for line in self._lines[pick.name]:
@@ -161,7 +161,7 @@ class LockedPicks(Picks):
             return hashes
         raise _no_hash(pick)
 
-    def _known_files(self, pick: Pick) -> list[Wheel]:
+    def _known_files(self, pick: Candidate) -> list[Wheel]:
         """The files that the pick may mean. A page may lack a hash that the table has."""
         wheel = pick.wheel if pick.source is Source.WHEEL else None
         if wheel is None:
@@ -172,7 +172,7 @@ class LockedPicks(Picks):
         return [row for row in rows if row.url == wheel.url]
 
 
-def is_added_runtime(pick: Pick, request: Request) -> bool:
+def is_added_runtime(pick: Candidate, request: Request) -> bool:
     """Whether it is an XLA runtime that we add. That comes in a pass of its own, and needs no hash."""
     return pick.added and pick.name in XLA.names and XLA.name not in request.projects
 
@@ -181,7 +181,7 @@ def hashes_of(wheels: Sequence[Wheel]) -> list[Option]:
     return hash_options(sorted({wheel.sha256 for wheel in wheels if wheel.sha256}))
 
 
-def _own(pick: Pick, line: Line) -> Entry:
+def _own(pick: Candidate, line: Line) -> Entry:
     """Keep the user's line, without the extras that would break on this worker."""
     if "://" not in (line.url or "") or line.values("--editable"):
         return keep(line)
@@ -192,7 +192,7 @@ def _own(pick: Pick, line: Line) -> Entry:
     return replace(line, new, "its tpu extra does not suit this worker")
 
 
-def _has_its_hashes(pick: Pick, line: Line) -> bool:
+def _has_its_hashes(pick: Candidate, line: Line) -> bool:
     """Whether the line means the same file: this version from PyPI, or a wheel whose page has no hash."""
     if _is_its_pin(pick, line):
         return True
@@ -204,13 +204,13 @@ def _has_its_hashes(pick: Pick, line: Line) -> bool:
     return wheel.version.local is not None and line.pin == wheel.version
 
 
-def _is_its_pin(pick: Pick, line: Line) -> bool:
+def _is_its_pin(pick: Candidate, line: Line) -> bool:
     if pick.source is Source.WHEEL or line.url:
         return False
     return line.name == pick.name and line.pin == pick.version
 
 
-def _no_hash(pick: Pick) -> NoBuildError:
+def _no_hash(pick: Candidate) -> NoBuildError:
     file = pick.wheel.filename if pick.wheel else pick
     return NoBuildError(
         f"the file is locked with hashes, and none is known for {file}",

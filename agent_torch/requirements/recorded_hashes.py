@@ -7,7 +7,7 @@ from typing import Sequence
 
 import attrs
 
-from agent_torch.model.choice import Choice, Pick, Source
+from agent_torch.model.choice import Candidate, Choice, Source
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.line import Line
 from agent_torch.model.versions import public_version
@@ -20,7 +20,7 @@ def with_recorded_hashes(query: Query, choice: Choice) -> Choice:
     return attrs.evolve(choice, picks=tuple(_checked(query, pick) for pick in choice.picks))
 
 
-def _checked(query: Query, pick: Pick) -> Pick:
+def _checked(query: Query, pick: Candidate) -> Candidate:
     wheel = pick.wheel
     if wheel is None or pick.source is not Source.WHEEL:
         return pick

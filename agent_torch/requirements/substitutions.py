@@ -10,19 +10,19 @@ from agent_torch.facts.stack import in_stack, library_kind
 from agent_torch.inputs.line_syntax import is_noise
 from agent_torch.model.choice import Cap, Choice, Source
 from agent_torch.model.credentials import excerpt
-from agent_torch.model.entry import Action, Entry, Stage, add, drop, keep, replace
+from agent_torch.model.entry import Action, Entry, Step, add, drop, keep, replace
 from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.versions import lies_within, overlap
 from agent_torch.projects import projects_for
-from agent_torch.projects.base import Context, Substitution
+from agent_torch.projects.base import Rewrite, Substitution
 from agent_torch.requirements.index_options import IndexOptions
 from agent_torch.requirements.library_pins import LibraryPins
 from agent_torch.requirements.locked import LockedLibraries, LockedNeeds, closure_of, locked_closure_of
 from agent_torch.requirements.picks import LockedPicks, Picks
 
 
-def substitute(context: Context, lines: Sequence[Line], mends: Mapping[Line, Entry]) -> list[Entry]:
+def substitute(context: Rewrite, lines: Sequence[Line], mends: Mapping[Line, Entry]) -> list[Entry]:
     """Give an entry for each line, whether it applies or not, and then the lines to add.
 
     The context has the mended lines in the place of their originals.
@@ -43,7 +43,7 @@ def substitute(context: Context, lines: Sequence[Line], mends: Mapping[Line, Ent
     return [attrs.evolve(entry, stage=_stage(entry, context.choice)) for entry in entries]
 
 
-def _substitutions(context: Context) -> list[Substitution]:
+def _substitutions(context: Rewrite) -> list[Substitution]:
     choice = context.choice
     if choice is None:
         return [LibraryPins(context, None), IndexOptions(context)]
@@ -60,7 +60,7 @@ def _substitutions(context: Context) -> list[Substitution]:
     return [*first, LibraryPins(context, closure), IndexOptions(context), caps]
 
 
-def _after_mending(context: Context, substitutions: Sequence[Substitution], mend: Entry) -> Entry:
+def _after_mending(context: Rewrite, substitutions: Sequence[Substitution], mend: Entry) -> Entry:
     if mend.line is None:
         return attrs.evolve(mend, is_mended=True)
     entry = _entry(context, substitutions, mend.line)
@@ -69,7 +69,7 @@ def _after_mending(context: Context, substitutions: Sequence[Substitution], mend
     return attrs.evolve(mend, finding=entry.finding, pick=entry.pick, is_mended=True)
 
 
-def _entry(context: Context, substitutions: Sequence[Substitution], line: Line) -> Entry:
+def _entry(context: Rewrite, substitutions: Sequence[Substitution], line: Line) -> Entry:
     if line.name is None and is_noise(line.code):
         message = f"left out {line.location}, which a tool printed: {excerpt(line.code, 80)}"
         return drop(line, "a tool printed this", Code.LINE_MENDED.note(message))
@@ -83,24 +83,24 @@ def _entry(context: Context, substitutions: Sequence[Substitution], line: Line) 
     return keep(line)
 
 
-def _stage(entry: Entry, choice: Choice | None) -> Stage:
+def _stage(entry: Entry, choice: Choice | None) -> Step:
     """Tell when an entry is installed."""
     line, pick = entry.line or entry.original, entry.pick
     if line is None or not entry.applies:
-        return Stage.LIST
+        return Step.LIST
     if pick:
         if choice and pick in choice.spares:
-            return Stage.SPARE
+            return Step.SPARE
         if pick.source is Source.BUILD:
-            return Stage.BUILD
+            return Step.BUILD
         if pick.optional:
-            return Stage.OPTIONAL
+            return Step.OPTIONAL
         if pick.source is Source.WHEEL:
-            return Stage.STACK
+            return Step.STACK
     elif not in_stack(line.name):
-        return Stage.LIST
+        return Step.LIST
     # No stand-in can be made for what has no version yet.
-    return Stage.LIST if _lacks_a_version(entry.line) else Stage.STACK
+    return Step.LIST if _lacks_a_version(entry.line) else Step.STACK
 
 
 def _lacks_a_version(line: Line | None) -> bool:
@@ -114,7 +114,7 @@ def _lacks_a_version(line: Line | None) -> bool:
 class MovedPins(Substitution):
     """Moves the pins of what torch depends on, such as sympy, when its release has moved."""
 
-    def __init__(self, context: Context, choice: Choice) -> None:
+    def __init__(self, context: Rewrite, choice: Choice) -> None:
         super().__init__(context)
         self._moves = {need.name: need for need in choice.moves}
 
@@ -132,7 +132,7 @@ class MovedPins(Substitution):
 class CapWarnings(Substitution):
     """Warns of a line that breaks a cap: a limit that old releases need and do not declare, as numpy<2."""
 
-    def __init__(self, context: Context, choice: Choice) -> None:
+    def __init__(self, context: Rewrite, choice: Choice) -> None:
         super().__init__(context)
         self._caps = {cap.name: cap for cap in reversed(choice.caps)}
 

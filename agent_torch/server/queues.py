@@ -49,7 +49,7 @@ class QueueEntry(NamedTuple):
     added: str
 
 
-class Listing(NamedTuple):
+class QueueListing(NamedTuple):
     entries: list[QueueEntry]
     metadata: Mapping[str, str]
 
@@ -77,7 +77,7 @@ class Queues:
         rows = rows_at(self.client.insist("workers.get_all", last_seen=seconds), "workers")
         return list(map(_live_worker, rows))
 
-    def listing(self, queue: str, limit: int | None = None) -> Listing:
+    def listing(self, queue: str, limit: int | None = None) -> QueueListing:
         """The first entries of a queue, or all, and its metadata."""
         reply = self.client.insist(
             "queues.get_by_id", queue=queue, **({"max_task_entries": limit} if limit else {})
@@ -86,7 +86,7 @@ class Queues:
             QueueEntry(str(value_at(row, "task.id") or row.get("task")), str(row.get("added")))
             for row in rows_at(reply, "queue.entries")[:limit]
         ]
-        return Listing(entries, _metadata(reply.get("queue") or {}))
+        return QueueListing(entries, _metadata(reply.get("queue") or {}))
 
     def entries(self, queue: str, limit: int | None = None) -> list[QueueEntry]:
         return self.listing(queue, limit).entries

@@ -79,7 +79,7 @@ class TaskState(NamedTuple):
         return cls(*(str(value_at(row, field) or "") for field in STATE_FIELDS))
 
 
-class Source(NamedTuple):
+class Script(NamedTuple):
     """Where a task's code comes from."""
 
     repository: str
@@ -107,7 +107,7 @@ class ServerTask:
     owner: Mapping[str, Any]
     waits_in: str | None
     state: TaskState
-    source: Source
+    source: Script
     overwritten: Mapping[str, Any]
     lineage: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
 
@@ -169,7 +169,7 @@ class Tasks:
                 tags=row.get("tags") or (),
                 waits_in=value_at(row, "execution.queue") if row.get("status") == "queued" else None,
                 state=TaskState.of(row),
-                source=Source(*(str(value_at(row, field) or "") for field in _SOURCE_FIELDS)),
+                source=Script(*(str(value_at(row, field) or "") for field in _SOURCE_FIELDS)),
                 overwritten=_overwritten(row),
                 lineage={key: row.get(key) for key in ("id", "created", "parent", "script")},
                 owner={key: value_at(row, f"{key}.id") or row.get(key) for key in ("user", "company")},

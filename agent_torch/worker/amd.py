@@ -17,7 +17,7 @@ _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 
 @attrs.frozen
-class Gpu:
+class AmdGpu:
     """``target`` is empty where an old kernel does not tell it. ``memory`` is in bytes, or 0."""
 
     target: str
@@ -51,14 +51,14 @@ def probe(host: Host) -> Accelerator | Absent:
     return _accelerator(gpus, source, host.environ.get(_OVERRIDE, "").strip())
 
 
-def _read_node(host: Host, node: str) -> Gpu | None:
+def _read_node(host: Host, node: str) -> AmdGpu | None:
     gpu = parse_node(host.read(f"{_NODES}/{node}/properties"))
     bank = host.read(f"{_NODES}/{node}/mem_banks/0/properties")
     size = re.search(r"^size_in_bytes ([0-9]{1,20})\s*$", bank, re.MULTILINE)
     return attrs.evolve(gpu, memory=int(size[1])) if gpu and size else gpu
 
 
-def parse_node(properties: str) -> Gpu | None:
+def parse_node(properties: str) -> AmdGpu | None:
     """The GPU in a KFD node's properties; None for a processor's node::
 
     simd_count 1216
@@ -69,21 +69,21 @@ def parse_node(properties: str) -> Gpu | None:
     version = values.get("gfx_target_version", 0)
     if values.get("vendor_id") != int(_VENDOR, 16) or not (version or values.get("simd_count")):
         return None
-    return Gpu(
+    return AmdGpu(
         _target(version // 10000, version // 100 % 100, version % 100) if version else "",
         f"GPU-{values.get('unique_id', 0):016x}",
         f"renderD{values['drm_render_minor']}" if "drm_render_minor" in values else None,
     )
 
 
-def parse_rocminfo(text: str) -> list[Gpu]:
+def parse_rocminfo(text: str) -> list[AmdGpu]:
     """Each GPU agent has a line that is only its target::
 
     Name:                    gfx1100
     Uuid:                    GPU-8f3c2b1a00000000
     """
     agents = re.findall(r"^ *Name: +(gfx[0-9a-f]{3,4})\s*$(?:\s*Uuid: +(\S+))?", text, re.MULTILINE)
-    return [Gpu(target, uuid) for target, uuid in agents]
+    return [AmdGpu(target, uuid) for target, uuid in agents]
 
 
 def _node_numbers(host: Host) -> list[str]:
@@ -97,7 +97,7 @@ def _masks(host: Host, applied_by_source: bool) -> list[str]:
     return [variable for variable in (*runtime, hip) if variable in host.environ]
 
 
-def _visible(mask: str, gpus: list[Gpu]) -> list[Gpu]:
+def _visible(mask: str, gpus: list[AmdGpu]) -> list[AmdGpu]:
     """AMD's rules, unlike CUDA's, forgive a repeated entry, and end the list at one such as ``0.5``."""
     positions = []
     for entry in map(str.strip, mask.split(",")):
@@ -112,7 +112,7 @@ def _visible(mask: str, gpus: list[Gpu]) -> list[Gpu]:
     return [gpus[position] for position in dict.fromkeys(positions)]
 
 
-def _accelerator(gpus: list[Gpu], source: str, override: str) -> Accelerator | Absent:
+def _accelerator(gpus: list[AmdGpu], source: str, override: str) -> Accelerator | Absent:
     known, targets = device_ids(), [gpu.target for gpu in gpus]
     # Nothing before gfx900 ever had kernels in a wheel.
     usable = [name for name in targets if name not in known.amd_display_only and int(name[3:-2]) >= 9]

@@ -10,7 +10,7 @@ from typing import Mapping
 
 import attrs
 
-from agent_torch.environment.programs import Outcome, run
+from agent_torch.environment.programs import Completed, run
 
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", "run/systemd/container")
 _CONFINING_VARIABLES = (
@@ -90,7 +90,7 @@ class Host:
         except OSError:
             return []
 
-    def run(self, program: str, *arguments: str, also_in: tuple[str, ...] = ()) -> Outcome | None:
+    def run(self, program: str, *arguments: str, also_in: tuple[str, ...] = ()) -> Completed | None:
         """None if the program is neither on ``PATH`` nor in those folders."""
         folders = [self.environ.get("PATH", os.defpath), *(str(self.root / folder) for folder in also_in)]
         path = shutil.which(program, path=os.pathsep.join(folders))

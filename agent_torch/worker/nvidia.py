@@ -8,7 +8,7 @@ from typing import Sequence
 from agent_torch.model.errors import DriverError
 from agent_torch.worker.host import Absent, Accelerator, Host, parse_mask, visible_positions
 from agent_torch.worker.memory import smallest_gb
-from agent_torch.worker.nvidia_readings import Fault, Gpu, Reading, ask_kernel, ask_libraries, ask_smi
+from agent_torch.worker.nvidia_readings import Fault, NvidiaGpu, Reading, ask_kernel, ask_libraries, ask_smi
 
 _VENDOR = "10de"
 _MASK = "CUDA_VISIBLE_DEVICES"
@@ -60,7 +60,7 @@ def _from_inventory(host: Host, inventory: Reading, libcuda: Reading | None) -> 
     return _accelerator(host, gpus, inventory) if gpus else _hidden_by(_MASK, host)
 
 
-def _visible(gpus: Sequence[Gpu], host: Host) -> Sequence[Gpu]:
+def _visible(gpus: Sequence[NvidiaGpu], host: Host) -> Sequence[NvidiaGpu]:
     """Applies the mask, which only libcuda obeys. In doubt all GPUs stay, and the build then serves each."""
     mask = host.environ.get(_MASK, "all").strip()
     if mask == "all":
@@ -80,7 +80,7 @@ def _visible(gpus: Sequence[Gpu], host: Host) -> Sequence[Gpu]:
 
 
 def _accelerator(
-    host: Host, gpus: Sequence[Gpu], origin: Reading, nvml: Reading | None = None
+    host: Host, gpus: Sequence[NvidiaGpu], origin: Reading, nvml: Reading | None = None
 ) -> Accelerator:
     versioned = next((reading for reading in (origin, nvml) if reading and reading.driver), None)
     versioned = versioned or ask_kernel(host) or (ask_smi(host) if origin.source == "libcuda" else None)
@@ -114,7 +114,7 @@ def _accelerator(
     )
 
 
-def _names(gpus: Sequence[Gpu]) -> dict[str, str]:
+def _names(gpus: Sequence[NvidiaGpu]) -> dict[str, str]:
     named = [gpu for gpu in gpus if gpu.name and gpu.capability]
     return {
         gpu.capability: " or ".join(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import attrs
 
-from agent_torch.environment.programs import Outcome, Running
+from agent_torch.environment.programs import Completed, Running
 from agent_torch.worker.host import Host
 
 _SCRIPT = Path(__file__).parent / "scripts" / "nvidia_libraries.py"
@@ -34,7 +34,7 @@ class Fault:
 
 
 @attrs.frozen
-class Gpu:
+class NvidiaGpu:
     """A field is empty where the source does not tell it. ``memory`` is in bytes."""
 
     capability: str
@@ -48,7 +48,7 @@ class Reading:
     """What one source says. ``timed_out`` marks a fault that a slow but sound driver causes too."""
 
     source: str
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[NvidiaGpu, ...] = ()
     driver: str | None = None
     driver_cuda: str | None = None
     fault: Fault | None = None
@@ -99,7 +99,7 @@ def ask_libraries(host: Host) -> dict[str, Reading]:
         return {}
 
 
-def parse_libraries(outcome: Outcome) -> dict[str, Reading]:
+def parse_libraries(outcome: Completed) -> dict[str, Reading]:
     """A reading for each of ``NVML`` and ``libcuda`` that could be loaded."""
     readings = {}
     for source, answer in outcome.answers.items():
@@ -112,7 +112,7 @@ def parse_libraries(outcome: Outcome) -> dict[str, Reading]:
         known = _LIBCUDA_FAULTS if source == "libcuda" else _NVML_FAULTS
         readings[source] = Reading(
             source=source,
-            gpus=tuple(Gpu(*gpu) for gpu in answer["gpus"]),
+            gpus=tuple(NvidiaGpu(*gpu) for gpu in answer["gpus"]),
             driver=_first(_DRIVER, answer.get("driver", "")),
             driver_cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
             fault=None if status in (None, *_NO_DEVICE[source]) else _fault(known, status),
@@ -123,7 +123,7 @@ def parse_libraries(outcome: Outcome) -> dict[str, Reading]:
 def ask_smi(host: Host) -> Reading | None:
     """None if nvidia-smi is not installed."""
 
-    def query(fields: str) -> Outcome | None:
+    def query(fields: str) -> Completed | None:
         return host.run(
             "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader", also_in=_folders(host)
         )
@@ -140,7 +140,7 @@ def ask_smi(host: Host) -> Reading | None:
     return reading
 
 
-def parse_smi_query(outcome: Outcome) -> Reading:
+def parse_smi_query(outcome: Completed) -> Reading:
     """One line for each GPU. Any field may be ``[N/A]``, and warnings may come between the lines::
 
     GPU-5c2d1f0e-8a31-4c4b-9d7e-0123456789ab, 550.90.07, 8.0, 40960 MiB
@@ -165,9 +165,11 @@ def parse_smi_query(outcome: Outcome) -> Reading:
     )
 
 
-def _listed_gpu(row: list[str]) -> Gpu:
+def _listed_gpu(row: list[str]) -> NvidiaGpu:
     mebibytes = _field("[0-9]{1,9} MiB", row).partition(" ")[0]
-    return Gpu(_field(r"[0-9]{1,2}\.[0-9]", row), _field("GPU-.+", row), memory=int(mebibytes or 0) * 2**20)
+    return NvidiaGpu(
+        _field(r"[0-9]{1,2}\.[0-9]", row), _field("GPU-.+", row), memory=int(mebibytes or 0) * 2**20
+    )
 
 
 def parse_smi_banner(banner: str) -> tuple[str | None, str | None]:
@@ -207,7 +209,7 @@ def _folders(host: Host) -> tuple[str, ...]:
     return ("usr/lib/wsl/lib", "usr/local/nvidia/lib64", "usr/local/nvidia/bin")
 
 
-def _stopped(source: str, outcome: Outcome) -> Reading:
+def _stopped(source: str, outcome: Completed) -> Reading:
     fault = Fault(f"it {outcome.failure}", "reset the GPU or reboot", proves_gpu=True)
     return Reading(
         source=source, fault=fault, timed_out=outcome.status is None, has_crashed=outcome.status is not None

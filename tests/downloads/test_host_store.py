@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 import pytest
 
-from agent_torch.downloads.host_store import OUTBOX_LINK, STORE_LINK, Offer
+from agent_torch.downloads.host_store import OUTBOX_LINK, STORE_LINK, UsedWheel
 from agent_torch.downloads.intake import Intake
 from agent_torch.downloads.store import Store, stored_file
 from agent_torch.downloads.store_folder import FOLDER
@@ -66,7 +66,7 @@ def fetch(settings, wheel):
 
 
 def offer(intake, name, content, sha256=None, python="3.8.0"):
-    path = intake.outbox / Offer(python, sha256 or hashlib.sha256(content).hexdigest(), "any", name).name
+    path = intake.outbox / UsedWheel(python, sha256 or hashlib.sha256(content).hexdigest(), "any", name).name
     path.write_bytes(content)
     return path
 
@@ -116,7 +116,7 @@ def test_the_host_reads_only_plain_files_and_gets_past_the_rest(intake, tmp_path
     link = offer(intake, NAME, secret.read_bytes())
     link.unlink()
     link.symlink_to(secret)
-    os.mkfifo(intake.outbox / Offer("3.8.0", "0" * 64, "any", NAME).name)
+    os.mkfifo(intake.outbox / UsedWheel("3.8.0", "0" * 64, "any", NAME).name)
     offer(intake, NAME, b"no archive")
     offer(intake, "nameless.whl", b"no wheel")
     offer(intake, NAME, b"", "1" * 64)

@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from agent_torch.cli.main import main
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.profiles import TAG_PREFIX, own_settings, profile_of
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
@@ -79,4 +79,4 @@ class Site(ApiServer):
 def published(like, pythons=("3.11",), leaves_tasks=True, **traits):
     worker = load_worker(like) if isinstance(like, str) else like
     traits = {"leaves_tasks": leaves_tasks, "ranks_tasks": True, **traits}
-    return Kind(worker, own_settings(Settings()), Pythons(installed=tuple(pythons)), **traits)
+    return WorkerProfile(worker, own_settings(Settings()), Pythons(installed=tuple(pythons)), **traits)

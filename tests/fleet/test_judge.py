@@ -10,7 +10,7 @@ import pytest
 from agent_torch.fleet import judge as judging
 from agent_torch.fleet.judge import INDEX_SECONDS, Judge, deciding_lines
 from agent_torch.fleet.matrix import answer_for
-from agent_torch.fleet.members import Installer
+from agent_torch.fleet.members import PackageManager
 from agent_torch.fleet.replays import document_of, kind_for
 from agent_torch.fleet.verdicts import Judgement, Rank, Verdict, judgement_on
 from agent_torch.index.catalog import Catalog
@@ -37,7 +37,7 @@ KINDS = {
     "old host": changed(kind_of("t4", uses_images=True), glibc="2.17", python="3.8"),
     "docker h100": kind_of("h100", uses_images=True),
     "docker 5090": kind_of("rtx5090", uses_images=True),
-    **{str(installer): kind_of("rtx5090", installer=installer) for installer in Installer},
+    **{str(installer): kind_of("rtx5090", installer=installer) for installer in PackageManager},
 }
 
 

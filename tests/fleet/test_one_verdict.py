@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 import agent_torch
-from agent_torch.fleet.members import Installer
+from agent_torch.fleet.members import PackageManager
 from agent_torch.fleet.verdicts import worst
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
@@ -26,7 +26,7 @@ def kinds_in(queue):
         "failing-5090": kind_of("rtx5090", Settings(on_refusal="fail")),
         "docker-5090": kind_of("rtx5090", uses_images=True),
         "docker-t4": kind_of("t4", uses_images=True),
-        "skipping": kind_of("rtx5090", installer=Installer.NONE),
+        "skipping": kind_of("rtx5090", installer=PackageManager.NONE),
         "unmeasured": attrs.evolve(h100, worker=attrs.evolve(h100.worker, memory_gb=None)),
         "pair": attrs.evolve(h100, worker=pair),
         "shared-pair": attrs.evolve(h100, worker=pair, gpus_by_queue=frozenset([(queue.id, 1)])),

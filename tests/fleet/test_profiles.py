@@ -6,7 +6,7 @@ import json
 import attrs
 import pytest
 
-from agent_torch.fleet.members import Installer
+from agent_torch.fleet.members import PackageManager
 from agent_torch.fleet.profiles import (
     METADATA_PREFIX,
     TAG_PREFIX,
@@ -29,7 +29,7 @@ KINDS = {
     "pythons": kind_of("t4", pythons=Pythons(installed=("3.8", "3.13"))),
     "supply": kind_of("t4", pythons=Pythons(installed=("3.9.2",), fetchable=("3.12",), fallback="3.9.2")),
     "one python": kind_of("t4", pythons=Pythons()),
-    "installer": kind_of("t4", installer=Installer.UV),
+    "installer": kind_of("t4", installer=PackageManager.UV),
     "dynamic": kind_of("t4", gpus_by_queue=frozenset([("a", 1), ("b", 2)])),
     "broken": kind_of("cpu", broken="the driver does not work"),
     "lenient": kind_of("t4", Settings(nearest=True, nightly=True, mend=False, xla="on", xla_device="cpu")),

@@ -5,7 +5,7 @@ import datetime
 import pytest
 
 import agent_torch
-from agent_torch.fleet.members import Installer
+from agent_torch.fleet.members import PackageManager
 from agent_torch.fleet.profiles import METADATA_PREFIX, remembered
 from tests.fleet.conftest import published
 
@@ -83,7 +83,7 @@ def test_a_task_is_judged_by_the_whole_clearml_conf(site, judged, origin, monkey
 
 def test_a_tasks_conda_list_is_only_for_a_worker_with_conda(site, judged):
     site.add_worker("pip", "rtx5090", "gpu")
-    site.add_worker("conda", "rtx5090", "gpu", installer=Installer.CONDA)
+    site.add_worker("conda", "rtx5090", "gpu", installer=PackageManager.CONDA)
     both = judged(requirements={"pip": "torch==2.9.1", "conda": "torchvision==0.21.0"})
     assert verdicts(both["workers"]) == {"pip": "runs", "conda": "unknown"}
     assert judged(requirements={"conda": "pytorch==2.6.0"})["workers"]["pip"]["verdict"] == "unknown"

@@ -9,7 +9,7 @@ import pytest
 
 from agent_torch.downloads.host_store import OUTBOX_LINK, STORE_LINK
 from agent_torch.plugin import container_bundle
-from agent_torch.plugin.container_host import Host
+from agent_torch.plugin.container_host import ContainerHost
 from agent_torch.plugin.scripts import launch
 from agent_torch.settings import load_settings
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="containers are 
 
 def host_with(block, host_mount=None):
     config = {"agent": {"package_manager": {"agent_torch": block}}}
-    host = Host(load_settings(agent_config=config), host_mount)
+    host = ContainerHost(load_settings(agent_config=config), host_mount)
     host.prepare()
     return host, host.block_for(config)
 

@@ -7,7 +7,7 @@ import uuid
 import attrs
 
 from agent_torch.fleet import judge, rivals, routing, scan, sweeps, transit
-from agent_torch.fleet.members import Kind
+from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.profiles import (
     METADATA_PREFIX,
     TAG_PREFIX,
@@ -50,7 +50,9 @@ def kind_of(name, settings=None, **fields):
     settings = settings or Settings()
     switches = {"takes_task_settings": False, "uses_images": False, "leaves_tasks": settings.leaves_tasks}
     switches["ranks_tasks"] = True
-    return Kind(worker=load_worker(name), own_settings=own_settings(settings), **{**switches, **fields})
+    return WorkerProfile(
+        worker=load_worker(name), own_settings=own_settings(settings), **{**switches, **fields}
+    )
 
 
 class SharedQueue:

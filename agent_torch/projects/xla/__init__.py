@@ -10,12 +10,12 @@ from packaging.version import Version
 
 from agent_torch.facts.releases import xla_release, xla_releases
 from agent_torch.facts.stack import XLA, other_xla_user
-from agent_torch.model.choice import Build, Cap, Cause, Pick, Shortfall, Source, Unfit, Want
+from agent_torch.model.choice import Build, Candidate, Cap, Cause, Penalty, Source, Unfit, Requirement
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
 from agent_torch.model.versions import dotted, has_usual_suffix, public_version, release_of, series
-from agent_torch.projects.base import Context, Part, Project, Query
+from agent_torch.projects.base import Part, Project, Query, Rewrite
 from agent_torch.projects.xla.variables import CUDA_PLUGIN, device_for
 from agent_torch.projects.xla.wheels import (
     NEW_ABI_SUFFIX,
@@ -38,10 +38,10 @@ class XlaRuntime(Project):
         on_cuda = query.kind == _device(query) == "cuda"
         return [self.name, CUDA_PLUGIN] if on_cuda and query.request.required(self.name) else []
 
-    def is_vendors(self, query: Query, want: Want) -> bool:
+    def is_vendors(self, query: Query, want: Requirement) -> bool:
         return not query.request.projects.isdisjoint({"torch-neuronx", "libneuronxla"})
 
-    def published(self, query: Query, want: Want, pin: Version) -> Want:
+    def published(self, query: Query, want: Requirement, pin: Version) -> Requirement:
         if _is_published(query, pin):
             return want
         return attrs.evolve(want, pin=release_of(pin), inexact=True)
@@ -71,13 +71,13 @@ class XlaRuntime(Project):
             return Part().with_findings(Code.CONFLICT.warning(message))
         return attrs.evolve(part, xla_device=_device(query)) if part.picks else part
 
-    def can_stay(self, want: Want, torch: Version) -> bool:
+    def can_stay(self, want: Requirement, torch: Version) -> bool:
         return want.version is None or series(want.version) == series(torch)
 
     def known_releases(self) -> Mapping[Version, SpecifierSet]:
         return {version: SpecifierSet(f"=={dotted(series(version))}.*") for version in xla_releases()}
 
-    def rewrite(self, context: Context, line: Line) -> Entry:
+    def rewrite(self, context: Rewrite, line: Line) -> Entry:
         if line.name == CUDA_PLUGIN:
             return _cuda_plugin_entry(context, line)
         return _libtpu_entry(context, line) if line.name in XLA.flavours else keep(line)
@@ -153,13 +153,13 @@ def _optional_runtime(query: Query, build: Build) -> Part:
         part = _runtime(query, build)
     except Unfit as unfit:
         message = f"torch {build.version} gets no TPU runtime and will use the CPU: {unfit.reason}"
-        return Part(findings=(Code.IDLE_ACCELERATOR.warning(message),), shortfall=Shortfall.IDLE)
+        return Part(findings=(Code.IDLE_ACCELERATOR.warning(message),), shortfall=Penalty.IDLE)
     picks = (attrs.evolve(pick, optional=pick.name not in query.request.projects) for pick in part.picks)
     return attrs.evolve(part, picks=tuple(picks))
 
 
 def _runtime(query: Query, build: Build) -> Part:
-    want = query.request.wants.get(XLA.name) or Want(name=XLA.name, required=False)
+    want = query.request.wants.get(XLA.name) or Requirement(name=XLA.name, required=False)
     device, torch = _device(query), build.version
     present = query.installed(want) if build.source is Source.INSTALLED else None
     if present and series(present.version) == series(torch):
@@ -167,7 +167,7 @@ def _runtime(query: Query, build: Build) -> Part:
     if want.own:
         (pick,) = Part.left_alone(want).picks
     elif wheel := self_built(query, torch, want):
-        pick = Pick.of(wheel)
+        pick = Candidate.of(wheel)
     elif device == "tpu" and not want.required and series(torch) > series(max(xla_releases())):
         raise Unfit(Cause.XLA, f"no torch_xla is that new, and {_about_the_successor(query, torch)}")
     else:
@@ -188,7 +188,7 @@ def _about_the_successor(query: Query, torch: Version) -> str:
     return "its successor, torch-tpu, is a beta that is installed only if you list it"
 
 
-def _with_its_needs(query: Query, pick: Pick, device: str) -> Part:
+def _with_its_needs(query: Query, pick: Candidate, device: str) -> Part:
     """Add what the device needs beside torch_xla, and what the release fails to declare."""
     without_extras = attrs.evolve(pick, broken_extras=_TPU_EXTRAS)
     if pick.version is None or pick.version.is_prerelease or release_of(pick.version) not in xla_releases():
@@ -207,15 +207,15 @@ def _with_its_needs(query: Query, pick: Pick, device: str) -> Part:
     return Part((bridge, *needs.picks), needs.findings, caps)
 
 
-def _for_cuda(query: Query, pick: Pick, version: Version) -> Part:
+def _for_cuda(query: Query, pick: Candidate, version: Version) -> Part:
     plugin = cuda_plugin(query, pick.wheel) if pick.source is Source.WHEEL and pick.wheel else None
-    part = Part((Pick.of(plugin),) if plugin else ())
+    part = Part((Candidate.of(plugin),) if plugin else ())
     if limit := xla_release(version).cuda_limit:
         return part.with_findings(Code.LIMITED_SUPPORT.warning(f"torch_xla {version} {limit}"))
     return part
 
 
-def _cuda_plugin_entry(context: Context, line: Line) -> Entry:
+def _cuda_plugin_entry(context: Rewrite, line: Line) -> Entry:
     runtime = context.pick(XLA.name)
     if not (context.choice and runtime):
         return keep(line)
@@ -224,7 +224,7 @@ def _cuda_plugin_entry(context: Context, line: Line) -> Entry:
     return drop(line, f"{runtime} has no CUDA plugin for this worker")
 
 
-def _libtpu_entry(context: Context, line: Line) -> Entry:
+def _libtpu_entry(context: Rewrite, line: Line) -> Entry:
     if libtpu := context.pick(*XLA.flavours):
         return drop(line, f"{libtpu} takes its place")
     device = context.choice and context.choice.xla_device

@@ -11,7 +11,7 @@ from packaging.version import Version
 from agent_torch.compat.tags import best_fitting, best_or_none, fits, require_system
 from agent_torch.facts.releases import first_to_know, has_cxx11_abi, torch_tpu, xla_release, xla_releases
 from agent_torch.facts.stack import XLA
-from agent_torch.model.choice import Build, Cause, Pick, Source, Unfit, Want
+from agent_torch.model.choice import Build, Candidate, Cause, Source, Unfit, Requirement
 from agent_torch.model.findings import Code, enumerated, spelled
 from agent_torch.model.versions import dotted, numbers, public_version, release_of, series
 from agent_torch.model.wheel import Wheel
@@ -23,13 +23,13 @@ NEW_ABI_SUFFIX = "cxx11"
 _TPU_FOLDER = "tpuvm"
 
 
-def self_built(query: Query, torch: Version, want: Want) -> Wheel | None:
+def self_built(query: Query, torch: Version, want: Requirement) -> Wheel | None:
     local = query.finder.local(want.name)
     versions = (each for each in local.versions if want.allows(each) and series(each) == series(torch))
     return next(filter(None, (best_or_none(local.wheels(each), query.worker) for each in versions)), None)
 
 
-def published_versions(torch: Version, want: Want) -> list[Version]:
+def published_versions(torch: Version, want: Requirement) -> list[Version]:
     """Those that are wanted and link against this torch, newest first. Raises Unfit if there is none."""
     if want.version and want.version.is_prerelease:
         return [want.version]
@@ -43,7 +43,7 @@ def published_versions(torch: Version, want: Want) -> list[Version]:
     raise Unfit(Cause.XLA, f"{missing}; its known releases are {min(known)} to {max(known)}")
 
 
-def published_runtime(query: Query, build: Build, want: Want, device: str) -> Pick:
+def published_runtime(query: Query, build: Build, want: Requirement, device: str) -> Candidate:
     """Choose the newest wanted release that runs. Raises Unfit with the newest one's reason."""
     if (query.worker.os, query.worker.arch) != ("linux", "x86_64"):
         raise Unfit(Cause.XLA, "torch_xla is built only for linux x86_64")
@@ -89,16 +89,16 @@ def _abi_suffix(query: Query, build: Build, version: Version) -> str | None:
     raise Unfit(Cause.XLA, f"torch_xla {version} needs a torch with the C++11 ABI")
 
 
-def _file_of(query: Query, build: Build, version: Version, suffix: str | None, device: str) -> Pick:
+def _file_of(query: Query, build: Build, version: Version, suffix: str | None, device: str) -> Candidate:
     pythons, python = xla_release(version).pypi, query.worker.python_name
     if device == "cuda":
-        return Pick.of(_cuda_wheel(query, build, version, suffix))
+        return Candidate.of(_cuda_wheel(query, build, version, suffix))
     if suffix or version.is_prerelease or not pythons:
-        return Pick.of(_tpu_wheel(query, version, suffix))
+        return Candidate.of(_tpu_wheel(query, version, suffix))
     if python not in pythons:
         only = f"only for {enumerated(pythons)}"
         raise Unfit(Cause.XLA, f"torch_xla {version} has no wheel for Python {python}, {only}")
-    return Pick(name="torch-xla", version=version, source=Source.PYPI)
+    return Candidate(name="torch-xla", version=version, source=Source.PYPI)
 
 
 def _tpu_wheel(query: Query, version: Version, suffix: str | None) -> Wheel:
@@ -193,16 +193,18 @@ def successor_for(query: Query, torch: Version) -> Part:
     return attrs.evolve(part, picks=(*part.picks, *libtpu))
 
 
-def _listed_libtpus(query: Query) -> list[Want]:
+def _listed_libtpus(query: Query) -> list[Requirement]:
     """The wants for libtpu, without the empty libtpu-nightly by which torch_xla 2.6 removes the real one."""
     listed = filter(None, map(query.request.required, XLA.flavours))
     return [want for want in listed if not (want.pin and want.pin.local == "nightly.cleanup")]
 
 
-def _pick(query: Query, name: str, version: Version) -> Pick:
+def _pick(query: Query, name: str, version: Version) -> Candidate:
     if name == "libtpu":
-        return Pick(name=name, version=version, source=Source.PYPI)
+        return Candidate(name=name, version=version, source=Source.PYPI)
     # PyPI has only a stub of libtpu-nightly.
     if wheel := best_or_none(query.finder.listing(name).wheels(version), query.worker):
-        return Pick.of(wheel)
-    return Pick(name=name, version=version, source=Source.PAGE, page=query.finder.page_url(name, None, False))
+        return Candidate.of(wheel)
+    return Candidate(
+        name=name, version=version, source=Source.PAGE, page=query.finder.page_url(name, None, False)
+    )
