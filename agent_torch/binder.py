@@ -135,7 +135,7 @@ class Binder:
             wheel = next((wheel for wheel in wheels if wheel.filename == line.file.place), None)
             return attrs.evolve(wheel, sha256=line.file.sha256 or None) if wheel else None
         wheels = fitting(wheels, self._worker)
-        newest = max(line.need.versions.filter(wheel.version for wheel in wheels), default=None)
+        newest = max(line.dependency.versions.filter(wheel.version for wheel in wheels), default=None)
         return best_or_none([wheel for wheel in wheels if wheel.version == newest], self._worker)
 
     def _active(self, document: Document) -> list[Line]:

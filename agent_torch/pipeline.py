@@ -12,7 +12,7 @@ from agent_torch.binder import Binder
 from agent_torch.choice.choose import choose, likely_backends, likely_projects
 from agent_torch.index.catalog import Catalog, Lookup
 from agent_torch.inputs.locations import paths_elsewhere
-from agent_torch.inputs.wants import active_lines, needs_torch, request_from
+from agent_torch.inputs.requirements import active_lines, needs_torch, request_from
 from agent_torch.model.choice import Build, Choice, Request
 from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.credentials import hide_credentials
@@ -26,7 +26,7 @@ from agent_torch.model.versions import Backend
 from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, storage_findings
-from agent_torch.projects.base import Query, Rewrite
+from agent_torch.projects.base import Query, RewriteContext
 from agent_torch.requirements.mend import mend, mending_findings
 from agent_torch.requirements.pip_text import demands_hashes, findings_for_pip
 from agent_torch.requirements.recorded_hashes import with_recorded_hashes
@@ -74,7 +74,7 @@ def plan_for(
     settings: Settings,
     catalog: Catalog,
     *,
-    needs: Sequence[Dependency] = (),
+    dependencies: Sequence[Dependency] = (),
     keep: Mapping[str, Installed] | None = None,
     neighbours: Iterable[str] = (),
     given: Mapping[str, Installed] | None = None,
@@ -82,7 +82,7 @@ def plan_for(
 ) -> Plan:
     """Read the request, choose, and substitute. The keywords tell what an environment adds to the list.
 
-    needs: what the list's packages need.
+    dependencies: what the list's packages need.
     keep: installed distributions that may stay, if they satisfy the request and run here.
     neighbours: other installed projects, which the result must not disturb.
     given: for an install, all the distributions that are there on purpose.
@@ -90,7 +90,7 @@ def plan_for(
     """
     document = Binder(worker, settings, may_ask=True).bound(document)
     return _plan(
-        document, worker, settings, catalog, needs, keep, neighbours, given=given, from_pypi=from_pypi
+        document, worker, settings, catalog, dependencies, keep, neighbours, given=given, from_pypi=from_pypi
     )
 
 
@@ -99,7 +99,7 @@ def _plan(
     worker: Worker,
     settings: Settings,
     catalog: Catalog,
-    needs: Sequence[Dependency] = (),
+    dependencies: Sequence[Dependency] = (),
     keep: Mapping[str, Installed] | None = None,
     neighbours: Iterable[str] = (),
     *,
@@ -114,7 +114,7 @@ def _plan(
     mends = mend(active, worker, given, document.amendments) if settings.mend else {}
     active = list(filter(None, (mends[line].line if line in mends else line for line in active)))
     request, findings = request_from(
-        active, settings, needs, hash_locked=demands_hashes(document), recorded=document.recorded
+        active, settings, dependencies, hash_locked=demands_hashes(document), recorded=document.recorded
     )
     request = attrs.evolve(request, is_declared=document.is_declared)
     findings += document.findings
@@ -134,13 +134,13 @@ def _plan(
     try:
         choice = choose(query, from_pypi=from_pypi, advises=advises) if needs_torch(request) else None
         choice = choice and with_recorded_hashes(query, choice)
-        entries = substitute(Rewrite(query, choice, active), lines, mends)
+        entries = substitute(RewriteContext(query, choice, active), lines, mends)
         _refuse_obstacles(entries, worker)
         if document.is_declared:
             _refuse_drops(entries, choice, worker)
     except NoBuildError as refusal:
         noted = _with_warnings(refusal, [*findings, *finder.findings(is_pinned=is_pinned)])
-        noted.asked = (document, needs)
+        noted.asked = (document, dependencies)
         raise noted from None
 
     findings += finder.findings(is_pinned=is_pinned)
@@ -169,7 +169,7 @@ def query_for(request: Request, worker: Worker, settings: Settings, catalog: Cat
 
 
 def _refuse_obstacles(entries: Sequence[Entry], worker: Worker) -> None:
-    lines = [entry.line for entry in entries if entry.line and entry.line.obstacle and not entry.pick]
+    lines = [entry.line for entry in entries if entry.line and entry.line.obstacle and not entry.candidate]
     if lines:
         raise uninstallable(
             worker,

@@ -49,7 +49,7 @@ class Plan:
     choice: Choice | None = None
     findings: tuple[Finding, ...] = ()
     is_resolved: bool = False
-    request: Request = attrs.field(factory=lambda: Request(wants={}), eq=False, repr=False)
+    request: Request = attrs.field(factory=lambda: Request(requirements={}), eq=False, repr=False)
     document: Document = attrs.field(factory=Document, eq=False, repr=False)
     cache_dir: str = attrs.field(default="", eq=False, repr=False)
 
@@ -67,8 +67,8 @@ class Plan:
         return messages(self.findings, Level.NOTE)
 
     @property
-    def picks(self) -> tuple[Candidate, ...]:
-        return self.choice.picks if self.choice else ()
+    def candidates(self) -> tuple[Candidate, ...]:
+        return self.choice.candidates if self.choice else ()
 
     @property
     def spares(self) -> tuple[Candidate, ...]:
@@ -106,7 +106,7 @@ class Plan:
             "worker": self.worker.to_json(),
             "backend": str(backend) if backend else None,
             "xla_device": self.choice and self.choice.xla_device,
-            "packages": list(map(_pick_json, self.picks)),
+            "packages": list(map(_candidate_json, self.candidates)),
             "warnings": list(self.warnings),
             "notes": list(self.notes),
             "findings": [finding.to_json() for finding in self.findings],
@@ -165,14 +165,14 @@ def _folder_for(cache_dir: str, kind: str) -> Path:
     return Path(cache_dir).expanduser().absolute() / kind
 
 
-def _pick_json(pick: Candidate) -> Mapping[str, Any]:
+def _candidate_json(candidate: Candidate) -> Mapping[str, Any]:
     return {
-        "name": pick.name,
-        "version": str(pick.version) if pick.version else None,
-        "source": pick.source.value,
-        "url": hide_credentials(pick.wheel.url) if pick.wheel else None,
-        "sha256": pick.wheel.sha256 if pick.wheel else None,
-        "added": pick.added,
+        "name": candidate.name,
+        "version": str(candidate.version) if candidate.version else None,
+        "source": candidate.source.value,
+        "url": hide_credentials(candidate.wheel.url) if candidate.wheel else None,
+        "sha256": candidate.wheel.sha256 if candidate.wheel else None,
+        "added": candidate.added,
     }
 
 
@@ -193,11 +193,13 @@ def _rejection_json(rejection: Rejection) -> Mapping[str, Any]:
 
 
 def summary(plan: Plan) -> list[str]:
-    lines = [f"  {_described(pick)}" for pick in plan.picks] or ["nothing of the torch family is listed"]
-    picked = {pick.name for pick in plan.picks}
+    lines = [f"  {_described(candidate)}" for candidate in plan.candidates] or [
+        "nothing of the torch family is listed"
+    ]
+    picked = {candidate.name for candidate in plan.candidates}
     others = [entry for entry in plan.changes if entry.name not in picked and entry.stage is not Step.SPARE]
     others = [entry for entry in others if not entry.is_mended]
-    if spares := [pick.name for pick in plan.spares]:
+    if spares := [candidate.name for candidate in plan.spares]:
         lines.append(
             f"  not for this worker's GPUs, and left out by `install` and the agent: {abridged(spares, 2)}"
         )
@@ -213,12 +215,12 @@ def explanation(rejected: Iterable[Rejection]) -> list[str]:
     return [hide_credentials(f"not {rejection.name}: {rejection.reason}") for rejection in rejected]
 
 
-def _described(pick: Candidate) -> str:
-    details = [_SOURCES.get(pick.source), pick.page and f"from {pick.page}"]
-    if pick.source is Source.WHEEL and pick.wheel:
-        if pick.wheel.backend and not pick.wheel.version.local:
-            details.append(str(pick.wheel.backend))
-        details.append(_ORIGINS.get(pick.wheel.origin))
-    if pick.added:
+def _described(candidate: Candidate) -> str:
+    details = [_SOURCES.get(candidate.source), candidate.page and f"from {candidate.page}"]
+    if candidate.source is Source.WHEEL and candidate.wheel:
+        if candidate.wheel.backend and not candidate.wheel.version.local:
+            details.append(str(candidate.wheel.backend))
+        details.append(_ORIGINS.get(candidate.wheel.origin))
+    if candidate.added:
         details.append("added")
-    return f"{pick} ({', '.join(filter(None, details))})" if any(details) else str(pick)
+    return f"{candidate} ({', '.join(filter(None, details))})" if any(details) else str(candidate)

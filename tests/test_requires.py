@@ -6,7 +6,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from agent_torch.facts import read_facts
-from agent_torch.model.requires import Dependency, installed_needs, read_needs
+from agent_torch.model.requires import Dependency, installed_dependencies, read_dependencies
 from agent_torch.model.versions import overlap, parse_versions
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
@@ -14,16 +14,19 @@ from agent_torch.model.worker import Worker
 WORKER = Worker(os="linux", arch="x86_64", python="3.11")
 
 
-def needs(root, extras=(), **packages):
+def dependencies(root, extras=(), **packages):
     installed = {
         name: Installed(name=name, version=Version("1"), requires=tuple(requires))
         for name, requires in packages.items()
     }
-    return [str(need) for need in installed_needs([Dependency(root, extras=extras)], installed, WORKER)[1:]]
+    return [
+        str(dependency)
+        for dependency in installed_dependencies([Dependency(root, extras=extras)], installed, WORKER)[1:]
+    ]
 
 
 def test_needs_are_followed_through_cycles_and_only_from_the_roots():
-    found = needs("a", a=["B (>=1, <2)"], b=["a", "Torch[fast]>=2"], stale=["torch==1.0"])
+    found = dependencies("a", a=["B (>=1, <2)"], b=["a", "Torch[fast]>=2"], stale=["torch==1.0"])
     assert found == ["a needs b>=1,<2", "b needs a", "b needs torch[fast]>=2"]
 
 
@@ -34,24 +37,28 @@ def test_markers_and_extras_are_judged_for_the_worker():
         'torch==1.0; extra == "legacy"',
         "torch; not a marker",
     ]
-    assert needs("a", ("gpu",), a=requires) == ["a needs torch>=2"]
+    assert dependencies("a", ("gpu",), a=requires) == ["a needs torch>=2"]
 
 
 def test_every_line_of_the_facts_is_read_as_packaging_reads_it():
     lines = {line for row in read_facts("runtime_packages")["packages"].values() for line in row["needs"]}
     lines |= {'libtpu-nightly @ https://a.test/l.whl ; extra == "tpuvm"', "a[b_c, D] (==1.0+cu118)"}
     for line in lines:
-        (need,), expected = read_needs([line]), Requirement(line)
-        assert (need.name, need.versions, need.url) == (expected.name, expected.specifier, expected.url)
-        assert set(need.extras) == set(map(canonicalize_name, expected.extras))
-        assert bool(need.marker) == bool(expected.marker)
+        (dependency,), expected = read_dependencies([line]), Requirement(line)
+        assert (dependency.name, dependency.versions, dependency.url) == (
+            expected.name,
+            expected.specifier,
+            expected.url,
+        )
+        assert set(dependency.extras) == set(map(canonicalize_name, expected.extras))
+        assert bool(dependency.marker) == bool(expected.marker)
 
 
 @pytest.mark.parametrize(
     "line", ["", "--index-url x", "a --index-url https://evil.test", "a[b\n-r c]==1 -e ."]
 )
 def test_metadata_that_is_no_requirement_is_left_out(line):
-    assert read_needs([line]) == []
+    assert read_dependencies([line]) == []
 
 
 @pytest.mark.parametrize(

@@ -50,18 +50,18 @@ def choose(query: Query, *, from_pypi: bool = False, advises: bool = True) -> Ch
 
 
 def _has_moved(query: Query, choice: Choice) -> bool:
-    want = query.request.torch
-    return choice.build is not None and (want.inexact or not want.allows(choice.build.version))
+    requirement = query.request.torch
+    return choice.build is not None and (requirement.inexact or not requirement.allows(choice.build.version))
 
 
 def _date_findings(query: Query, choice: Choice) -> list[Finding]:
     """Warn of an open torch that is later than the record's day, unless the list asks for a later one."""
-    want, build = query.request.torch, choice.build
-    if want.pin or build is None or not build.source.is_published or choice.is_nightly:
+    requirement, build = query.request.torch, choice.build
+    if requirement.pin or build is None or not build.source.is_published or choice.is_nightly:
         return []
     if not query.is_later(build.version):
         return []
-    of_the_day = [torch for torch in releases() if want.allows(torch) and not query.is_later(torch)]
+    of_the_day = [torch for torch in releases() if requirement.allows(torch) and not query.is_later(torch)]
     pinned = [other for other in query.beside_torch if other.pin and other.name in FAMILY]
     if pinned or not of_the_day:
         return []
@@ -90,8 +90,10 @@ def _yanked_pin(query: Query, rejected: list[Rejection]) -> Choice | None:
     choice = search(attrs.evolve(query, takes_yanked=True), rejected)
     if choice is None:
         return None
-    taken = [pick for pick in choice.picks if pick.wheel in yanked]
-    warnings = [Code.INDEX_FALLBACK.warning(f"the index has withdrawn (yanked) {pick}") for pick in taken]
+    taken = [candidate for candidate in choice.candidates if candidate.wheel in yanked]
+    warnings = [
+        Code.INDEX_FALLBACK.warning(f"the index has withdrawn (yanked) {candidate}") for candidate in taken
+    ]
     return choice.with_findings(*warnings)
 
 
@@ -103,14 +105,16 @@ def _newer_than_the_index(query: Query, rejected: list[Rejection]) -> Choice | N
 
 def _range_beyond_the_index(query: Query, rejected: list[Rejection]) -> Choice | None:
     """Do the same for the newest release of a range that the source has nothing whole of."""
-    want, complete_through = query.request.torch, query.finder.complete_through
-    listed = list(filter(want.allows, query.versions("torch")))
-    if want.pin or any(each <= complete_through or query.is_on_a_page("torch", each) for each in listed):
+    requirement, complete_through = query.request.torch, query.finder.complete_through
+    listed = list(filter(requirement.allows, query.versions("torch")))
+    if requirement.pin or any(
+        each <= complete_through or query.is_on_a_page("torch", each) for each in listed
+    ):
         return None
-    recent = [torch for torch in releases() if want.allows(torch) and torch > complete_through]
+    recent = [torch for torch in releases() if requirement.allows(torch) and torch > complete_through]
     recent = query.by_preference(sorted(recent, reverse=True))
     choices = filter(None, (_unlisted_on_pypi(query, version, rejected) for version in recent))
-    return min(choices, key=lambda choice: choice.shortfall, default=None)
+    return min(choices, key=lambda choice: choice.penalty, default=None)
 
 
 def _unlisted_on_pypi(query: Query, version: Version, rejected: list[Rejection]) -> Choice | None:
@@ -136,12 +140,14 @@ def _unlisted_on_pypi(query: Query, version: Version, rejected: list[Rejection])
 
 def _companion_newer_than_the_index(query: Query, rejected: list[Rejection]) -> Choice | None:
     """Take the whole family from PyPI, whose companion needs the libraries of PyPI's torch."""
-    for want in query.beside_torch:
-        if want.name not in FAMILY or want.version is None or want.own or query.nightly:
+    for requirement in query.beside_torch:
+        if requirement.name not in FAMILY or requirement.version is None or requirement.own or query.nightly:
             continue
-        if query.is_ahead_of_the_pages(want.name, want.version):
+        if query.is_ahead_of_the_pages(requirement.name, requirement.version):
             choice = _any_on_pypi(query, [])
-            return choice and _explained_as_pypis(query, choice, _lack(query, want.name, want.version))
+            return choice and _explained_as_pypis(
+                query, choice, _lack(query, requirement.name, requirement.version)
+            )
     return None
 
 
@@ -167,11 +173,11 @@ def _doubtful(query: Query, rejected: list[Rejection]) -> Choice | None:
 
 def _allowed_nightly(query: Query, rejected: list[Rejection]) -> Choice | None:
     """Take a nightly, for the agent's ``torch_nightly`` or a range that names a pre-release."""
-    want = query.request.torch
-    if want.pin or not (query.settings.nightly or want.range.prereleases):
+    requirement = query.request.torch
+    if requirement.pin or not (query.settings.nightly or requirement.range.prereleases):
         return None
     choice = search(attrs.evolve(query, nightly=True), rejected)
-    message = f"no release satisfies {want.asked} here; using a nightly"
+    message = f"no release satisfies {requirement.asked} here; using a nightly"
     return choice and choice.with_findings(Code.VERSION_MOVED.warning(message))
 
 
@@ -191,8 +197,12 @@ _STRATEGIES: tuple[Strategy, ...] = (
 
 
 def _any_on_pypi(query: Query, rejected: list[Rejection]) -> Choice | None:
-    want = query.request.torch
-    versions = [want.version] if want.version else sorted(filter(want.allows, releases()), reverse=True)
+    requirement = query.request.torch
+    versions = (
+        [requirement.version]
+        if requirement.version
+        else sorted(filter(requirement.allows, releases()), reverse=True)
+    )
     choices = (on_pypi(query, version, rejected) for version in query.by_preference(versions))
     return next(filter(None, choices), None)
 
@@ -216,7 +226,11 @@ def _on_the_cpu(query: Query) -> Choice | None:
 
 def _widened(query: Query) -> Query:
     indexed = ("torch", *COMPANIONS)
-    is_pinned = any(want.pin for want in (query.request.torch, *query.beside_torch) if want.name in indexed)
+    is_pinned = any(
+        requirement.pin
+        for requirement in (query.request.torch, *query.beside_torch)
+        if requirement.name in indexed
+    )
     return query.with_table(*indexed) if is_pinned else query
 
 
@@ -227,10 +241,10 @@ def _nearest_or_refusal(query: Query, rejected: Sequence[Rejection], nearest: Se
         runs_on_cpu = query.kind != "cpu" and bool(_on_the_cpu(query))
         raise refusal(query, rejected, nearest, ways_out(query, rejected, nearest), runs_on_cpu=runs_on_cpu)
     choice, moved = nearest[0], []
-    for pick in choice.picks:
-        want = query.request.wants.get(pick.name)
-        if want and pick.version and not want.allows(public_version(pick.version)):
-            moved.append(want.asked)
+    for candidate in choice.candidates:
+        requirement = query.request.requirements.get(candidate.name)
+        if requirement and candidate.version and not requirement.allows(public_version(candidate.version)):
+            moved.append(requirement.asked)
     asked = ", ".join(filter(None, moved)) or "the requirements"
     message = f"{asked} cannot run here; using the nearest that can: {pins(query, choice)}"
     return choice.with_findings(Code.VERSION_MOVED.warning(message))
@@ -253,24 +267,24 @@ def likely_backends(query: Query) -> list[Backend]:
         found = {Backend(query.kind)}
     else:
         # If none of the wanted releases can run, the refusal needs the folders of those that can.
-        want = query.request.torch
-        found = _runnable(query, want) or _runnable(query, want.relaxed())
+        requirement = query.request.torch
+        found = _runnable(query, requirement) or _runnable(query, requirement.relaxed())
     backends = sorted(found, reverse=True)
     return [*backends, CPU] if query.request.recorded == CPU and CPU not in found else backends
 
 
-def _runnable(query: Query, want: Requirement) -> set[Backend]:
-    names = {name for release in _likely_releases(want, query.worker) for name in release.backends}
+def _runnable(query: Query, requirement: Requirement) -> set[Backend]:
+    names = {name for release in _likely_releases(requirement, query.worker) for name in release.backends}
     backends = filter(None, [*map(backend_named, names), query.request.recorded])
     return {backend for backend in backends if may_run(backend, query.worker)}
 
 
-def _likely_releases(want: Requirement, worker: Worker) -> list[Release]:
+def _likely_releases(requirement: Requirement, worker: Worker) -> list[Release]:
     known = releases()
-    if want.version:
+    if requirement.version:
         # Its neighbours too, since the facts do not know every build.
-        pin = release_of(want.version)
+        pin = release_of(requirement.version)
         return sorted(known.values(), key=lambda release: distance(release.version, pin))[:3]
     python = "cp{}{}".format(*worker.python_release)
-    allowed = [release for release in known.values() if want.allows(release.version)]
+    allowed = [release for release in known.values() if requirement.allows(release.version)]
     return [each for each in allowed if {python, f"{python}m"} & set(each.abis)] or [known[max(known)]]

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from agent_torch.compat.tags import require_fit
 from agent_torch.facts.stack import COMPANIONS, PROJECTS, XLA
-from agent_torch.model.choice import Unfit, Requirement
+from agent_torch.model.choice import Requirement, Unfit
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import CPU, backend_named, is_plain, public_version, release_of
 from agent_torch.model.wheel import Origin, Wheel
@@ -20,30 +20,34 @@ from agent_torch.projects.base import Query
 def normalize(query: Query) -> tuple[Query, list[Finding]]:
     """Make every want usable, with a warning for each that had to be read differently."""
     findings = []
-    for want in _wants(query):
-        if want.own and want.wheel and (reason := _why_unusable(query, want.wheel)):
-            query = query.wanting(attrs.evolve(want, own=False, wheel=None))
+    for requirement in _requirements(query):
+        if requirement.own and requirement.wheel and (reason := _why_unusable(query, requirement.wheel)):
+            query = query.wanting(attrs.evolve(requirement, own=False, wheel=None))
             findings.append(
-                Code.LINE_MENDED.warning(f"{want.asked} is chosen again by its version: {reason}")
+                Code.LINE_MENDED.warning(f"{requirement.asked} is chosen again by its version: {reason}")
             )
-        elif want.pin and _is_vendors(query, want, want.pin):
-            query = query.wanting(attrs.evolve(want, own=True))
+        elif requirement.pin and _is_vendors(query, requirement, requirement.pin):
+            query = query.wanting(attrs.evolve(requirement, own=True))
     if query.request.torch.own or _is_installed(query):
         return query, findings
     query = _on_its_channel(query)
-    for want in _wants(query):
-        release = _published(query, want, want.pin) if want.pin and not want.own else want
-        if release is not want:
+    for requirement in _requirements(query):
+        release = (
+            _published(query, requirement, requirement.pin)
+            if requirement.pin and not requirement.own
+            else requirement
+        )
+        if release is not requirement:
             query = query.wanting(release)
             instead = f"release {release.pin}" if release.pin else "the release that goes with torch"
-            findings.append(Code.VERSION_MOVED.warning(f"no index has {want.asked}; using {instead}"))
+            findings.append(Code.VERSION_MOVED.warning(f"no index has {requirement.asked}; using {instead}"))
     return query.with_table(*_missing_from_pages(query)), findings
 
 
-def _wants(query: Query) -> list[Requirement]:
+def _requirements(query: Query) -> list[Requirement]:
     """torch's want first: the others depend on what becomes of it."""
-    wants = query.request.wants
-    return [query.request.torch, *(wants[row.name] for row in PROJECTS if row.name in wants)]
+    requirements = query.request.requirements
+    return [query.request.torch, *(requirements[row.name] for row in PROJECTS if row.name in requirements)]
 
 
 def _why_unusable(query: Query, wheel: Wheel) -> str | None:
@@ -57,7 +61,7 @@ def _why_unusable(query: Query, wheel: Wheel) -> str | None:
         return f"it is built for {named}"
     # A nightly from the XLA bucket is kept only as one of a pair, for the kind of device that it is for.
     if wheel.origin is Origin.BUCKET:
-        pair = [query.request.wants.get(name) for name in ("torch", XLA.name)]
+        pair = [query.request.requirements.get(name) for name in ("torch", XLA.name)]
         if not all(each and each.own for each in pair):
             return "it links only against the nightly of the same build"
         if query.kind != (wheel.backend or CPU).kind:
@@ -65,9 +69,9 @@ def _why_unusable(query: Query, wheel: Wheel) -> str | None:
     return None
 
 
-def _is_vendors(query: Query, want: Requirement, pin: Version) -> bool:
-    if want.name != "torch":
-        return project_named(want.name).is_vendors(query, want)
+def _is_vendors(query: Query, requirement: Requirement, pin: Version) -> bool:
+    if requirement.name != "torch":
+        return project_named(requirement.name).is_vendors(query, requirement)
     # Before torch had XPU builds, Intel's extension came with a torch of its own.
     has_extension = "intel-extension-for-pytorch" in query.request.projects
     return has_extension and query.kind == "xpu" and pin.local == "cxx11.abi"
@@ -90,21 +94,21 @@ def _on_its_channel(query: Query) -> Query:
     return nightly if nightly.wheels("torch", version) else query
 
 
-def _published(query: Query, want: Requirement, pin: Version) -> Requirement:
-    if want.name != "torch":
-        return project_named(want.name).published(query, want, pin)
+def _published(query: Query, requirement: Requirement, pin: Version) -> Requirement:
+    if requirement.name != "torch":
+        return project_named(requirement.name).published(query, requirement, pin)
     # A plain release counts as published, so that a mistyped one is refused rather than replaced.
     if is_plain(pin) or query.with_table("torch").has_build("torch", pin):
-        return want
-    return attrs.evolve(want, pin=release_of(pin), inexact=True)
+        return requirement
+    return attrs.evolve(requirement, pin=release_of(pin), inexact=True)
 
 
 def _missing_from_pages(query: Query) -> Iterator[str]:
     """The projects whose pin the page lacks. Where that is torch, it lacks the companions too."""
-    for want in _wants(query):
-        if want.own or want.pin is None:
+    for requirement in _requirements(query):
+        if requirement.own or requirement.pin is None:
             continue
-        if want.name != "torch":
-            yield from project_named(want.name).table_pages(query, want.pin)
-        elif not query.has_build("torch", want.pin):
+        if requirement.name != "torch":
+            yield from project_named(requirement.name).table_pages(query, requirement.pin)
+        elif not query.has_build("torch", requirement.pin):
             yield from ("torch", *COMPANIONS)

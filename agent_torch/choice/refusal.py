@@ -13,7 +13,7 @@ from agent_torch.choice.search import best_of, on_pypi
 from agent_torch.compat.cuda import has_embedded_gpu
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, COMPANIONS
-from agent_torch.model.choice import Cause, Choice, Rejection, Source, Requirement
+from agent_torch.model.choice import Cause, Choice, Rejection, Requirement, Source
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import enumerated, spelled
 from agent_torch.model.versions import distance
@@ -54,9 +54,9 @@ def nearest_choices(query: Query, rejected: Sequence[Rejection]) -> list[Choice]
 
 def most_wanted(query: Query, rejected: Sequence[Rejection]) -> Version | None:
     """The torch that a failed request was after: its pin, the newest that got furthest, or a bound."""
-    want = query.request.torch
-    if want.version:
-        return want.version
+    requirement = query.request.torch
+    if requirement.version:
+        return requirement.version
     if tried := [each.version for each in rejected if each.build]:
         return max(tried)
     if ruled_out := [each.version for each in rejected]:
@@ -64,7 +64,7 @@ def most_wanted(query: Query, rejected: Sequence[Rejection]) -> Version | None:
         first = [each for each in query.beside_torch if each.name in COMPANIONS][:1]
         paired = [torch for torch in ruled_out if all(_can_stay(each, torch) for each in first)]
         return max(paired or ruled_out)
-    for clause in want.range:
+    for clause in requirement.range:
         with contextlib.suppress(InvalidVersion):
             return Version(clause.version.rstrip(".*"))
     return None
@@ -84,18 +84,24 @@ def _first_running(query: Query, versions: Iterable[Version], *, native: bool = 
 
 def _moved_to(query: Query, version: Version) -> Iterator[Query]:
     """The query for another torch: with the pins that could stay, then without those that rule builds out."""
-    torch, wants = query.request.torch, query.beside_torch
+    torch, requirements = query.request.torch, query.beside_torch
     query = query.wanting(attrs.evolve(torch.relaxed(), pin=version, inexact=version != torch.version))
-    least_moved = query.wanting(*(want.relaxed() for want in wants if not _can_stay(want, version)))
+    least_moved = query.wanting(
+        *(requirement.relaxed() for requirement in requirements if not _can_stay(requirement, version))
+    )
     yield least_moved
-    strict = (want for want in wants if CHOSEN[want.name].required or CHOSEN[want.name].cuda_on_pypi)
-    most_moved = least_moved.wanting(*(want.relaxed() for want in strict))
+    strict = (
+        requirement
+        for requirement in requirements
+        if CHOSEN[requirement.name].required or CHOSEN[requirement.name].cuda_on_pypi
+    )
+    most_moved = least_moved.wanting(*(requirement.relaxed() for requirement in strict))
     if most_moved.request != least_moved.request:
         yield most_moved
 
 
-def _can_stay(want: Requirement, torch: Version) -> bool:
-    return project_named(want.name).can_stay(want, torch)
+def _can_stay(requirement: Requirement, torch: Version) -> bool:
+    return project_named(requirement.name).can_stay(requirement, torch)
 
 
 def refusal(
@@ -107,9 +113,9 @@ def refusal(
     runs_on_cpu: bool,
 ) -> NoBuildError:
     lines = [f"nothing that the requirements allow runs on this worker ({query.worker})"]
-    for want in (query.request.torch, *query.beside_torch):
-        if want.asked:
-            lines.append(want.asked if want.owner else f"asked for {want.asked}")
+    for requirement in (query.request.torch, *query.beside_torch):
+        if requirement.asked:
+            lines.append(requirement.asked if requirement.owner else f"asked for {requirement.asked}")
     lines += reasons_for(query, rejected)
     others = len({each.version for each in rejected}) - len(_telling_releases(query, rejected))
     if others and not query.settings.for_web_ui:
@@ -140,17 +146,20 @@ def _found_no_build(query: Query, rejected: Sequence[Rejection]) -> bool:
 
 def pins(query: Query, choice: Choice) -> str:
     """The lines that would give this choice."""
-    asked = [pick for pick in choice.picks if pick is choice.torch or pick.name in query.request.projects]
-    lines = [f"{pick.name}=={pick.version.public}" for pick in asked if pick.version]
+    asked = [
+        candidate
+        for candidate in choice.candidates
+        if candidate is choice.torch or candidate.name in query.request.projects
+    ]
+    lines = [f"{candidate.name}=={candidate.version.public}" for candidate in asked if candidate.version]
     return " ".join([*lines, *(move.requirement for move in moves_for(query, choice))])
 
 
 def reasons_for(query: Query, rejected: Sequence[Rejection]) -> list[str]:
-    want = query.request.torch
+    requirement = query.request.torch
     if not rejected:
-        return [
-            f"{query.source} has no {f'torch {want.version}' if want.pin else spelled('torch', want.range)}"
-        ]
+        asked = f"torch {requirement.version}" if requirement.pin else spelled("torch", requirement.range)
+        return [f"{query.source} has no {asked}"]
     reasons = []
     for version in _telling_releases(query, rejected):
         reasons += _release_reasons(query, version, [each for each in rejected if each.version == version])

@@ -36,10 +36,10 @@ def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) ->
             outdated = outdated or choice
             continue
         lacking.append(choice)
-        if not choice.shortfall:
+        if not choice.penalty:
             break
         passed_over.append(_passed_over(choice, version))
-    best = min(lacking, key=lambda choice: choice.shortfall, default=outdated)
+    best = min(lacking, key=lambda choice: choice.penalty, default=outdated)
     if lacking and best and best.build and best is not lacking[0]:
         chosen = best.build.version
         rejected += [
@@ -94,27 +94,29 @@ def parts_for(query: Query, build: Build) -> list[Part]:
 
 
 def assemble(query: Query, build: Build, parts: Sequence[Part]) -> Choice:
-    request, want = query.request, query.request.torch
+    request, requirement = query.request, query.request.torch
     version = build.wheel.version if build.wheel else build.version
-    picks = [Candidate(name="torch", version=version, source=build.source, wheel=build.wheel)]
+    candidates = [Candidate(name="torch", version=version, source=build.source, wheel=build.wheel)]
     if build.source is Source.INSTALLED:
-        picks = list(Part.kept(query.keep["torch"]).picks)
+        candidates = list(Part.kept(query.keep["torch"]).candidates)
     caps = list(caps_for(build.version, query.worker.os)) if build.source.is_published else []
     findings = list(_findings(build, query.worker))
     for part in parts:
-        picks += part.picks
+        candidates += part.candidates
         caps += part.caps
         findings += part.findings
     return Choice(
-        picks=tuple(attrs.evolve(pick, added=pick.name not in request.projects) for pick in picks),
+        candidates=tuple(
+            attrs.evolve(candidate, added=candidate.name not in request.projects) for candidate in candidates
+        ),
         spares=tuple(spare for part in parts for spare in part.spares),
-        shortfall=max((part.shortfall for part in parts), default=Penalty.NONE),
-        lacking=tuple(project.name for project, part in zip(involved(query), parts) if part.shortfall),
+        penalty=max((part.penalty for part in parts), default=Penalty.NONE),
+        lacking=tuple(project.name for project, part in zip(involved(query), parts) if part.penalty),
         displaced=frozenset(name for part in parts for name in part.displaced),
         build=build,
         xla_device=next((part.xla_device for part in parts if part.xla_device), None),
-        recorded=request.recorded or nearest_release(want.version or build.version).pypi_backend(),
-        as_pinned=want.version == build.version and not want.inexact,
+        recorded=request.recorded or nearest_release(requirement.version or build.version).pypi_backend(),
+        as_pinned=requirement.version == build.version and not requirement.inexact,
         caps=tuple(caps),
         findings=tuple(findings),
     )
@@ -122,11 +124,11 @@ def assemble(query: Query, build: Build, parts: Sequence[Part]) -> Choice:
 
 def _allowed_versions(query: Query) -> Iterator[Version]:
     """The wanted releases: those that the operator built first, then the newest of the record's day."""
-    want = query.request.torch
+    requirement = query.request.torch
     own = query.finder.local("torch").versions
-    takes_prereleases = want.pin is not None or query.nightly
-    yield from (version for version in own if version.is_prerelease and want.allows(version))
-    allowed = filter(want.allows, query.versions("torch"))
+    takes_prereleases = requirement.pin is not None or query.nightly
+    yield from (version for version in own if version.is_prerelease and requirement.allows(version))
+    allowed = filter(requirement.allows, query.versions("torch"))
     for version in allowed if query.nightly else query.by_preference(allowed):
         if not version.is_prerelease or (takes_prereleases and version not in own):
             yield version
@@ -174,7 +176,7 @@ def _best_complete(query: Query, builds: Sequence[Build], rejected: list[Rejecti
 
 
 def _cost(parts: Sequence[Part]) -> tuple[int, int]:
-    fallen = [part.shortfall for part in parts if part.fell_back]
+    fallen = [part.penalty for part in parts if part.fell_back]
     return max(fallen, default=Penalty.NONE), len(fallen)
 
 
@@ -191,26 +193,30 @@ def _passed_over(choice: Choice, version: Version) -> Rejection:
     names = enumerated(choice.lacking)
     if XLA.name in choice.lacking:
         return Rejection(version, None, Cause.XLA, "it would leave the TPU idle")
-    if choice.shortfall is Penalty.IDLE:
+    if choice.penalty is Penalty.IDLE:
         return Rejection(version, None, Cause.COMPANION, f"{names} could not use the GPU beside it")
     return Rejection(version, None, Cause.COMPANION, f"{names} would need another wheel, or a source build")
 
 
 def own_torch(query: Query) -> Choice:
     """Keep it whatever we think of it, and each companion that we cannot match to it."""
-    want = query.request.torch
-    if want.pin is None:
-        wants = [want, *(each for each in query.beside_torch if each.name in COMPANIONS)]
-        return Choice(picks=tuple(Part.left_alone(each).picks[0] for each in wants))
+    requirement = query.request.torch
+    if requirement.pin is None:
+        requirements = [requirement, *(each for each in query.beside_torch if each.name in COMPANIONS)]
+        return Choice(candidates=tuple(Part.left_alone(each).candidates[0] for each in requirements))
     # The facts and the index's companions hold for a copy of a published build.
-    is_copy = want.backend is not None and want.pin.local == str(want.backend)
-    version = public_version(want.pin)
+    is_copy = requirement.backend is not None and requirement.pin.local == str(requirement.backend)
+    version = public_version(requirement.pin)
     build = Build(
-        version=version, backend=want.backend, source=Source.OWN, foreign=not is_copy, wheel=want.wheel
+        version=version,
+        backend=requirement.backend,
+        source=Source.OWN,
+        foreign=not is_copy,
+        wheel=requirement.wheel,
     )
     choice = assemble(query, build, parts_for(query, build))
     if query.kind != "cpu" and (reason := _why_own_is_unfit(query, build)):
-        message = f"{want.asked} stays, as it is your own, but {reason}"
+        message = f"{requirement.asked} stays, as it is your own, but {reason}"
         return choice.with_findings(Code.IDLE_ACCELERATOR.warning(message))
     return choice
 

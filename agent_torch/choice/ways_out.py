@@ -45,7 +45,7 @@ def _unlisted(query: Query, rejected: Sequence[Rejection], nearest: Build | None
         return []
     recent = [version for version in releases() if version > query.finder.complete_through]
     alone = attrs.evolve(
-        query, request=attrs.evolve(query.request, wants={"torch": query.request.torch.relaxed()})
+        query, request=attrs.evolve(query.request, requirements={"torch": query.request.torch.relaxed()})
     )
     for version in sorted(recent, key=lambda each: distance(each, wanted)):
         if nearest and distance(version, wanted) >= distance(nearest.version, wanted):
@@ -59,9 +59,15 @@ def _unlisted(query: Query, rejected: Sequence[Rejection], nearest: Build | None
 
 def _further(query: Query, rejected: Sequence[Rejection]) -> list[str]:
     """Move torch, and change the Python too, or give up the companions that have ended, or both."""
-    ended = [want.name for want in query.beside_torch if want.name in FAMILY and _has_ended(want.name)]
-    wants = {name: want for name, want in query.request.wants.items() if name not in ended}
-    without = attrs.evolve(query, request=attrs.evolve(query.request, wants=wants))
+    ended = [
+        requirement.name
+        for requirement in query.beside_torch
+        if requirement.name in FAMILY and _has_ended(requirement.name)
+    ]
+    requirements = {
+        name: requirement for name, requirement in query.request.requirements.items() if name not in ended
+    }
+    without = attrs.evolve(query, request=attrs.evolve(query.request, requirements=requirements))
     variants = [*_on_other_pythons(query), *([without, *_on_other_pythons(without)] if ended else [])]
     for variant in variants:
         for choice in nearest_choices(variant, rejected)[:1]:

@@ -161,7 +161,7 @@ class _Trial:
 
 
 def _stack(plan: Plan) -> str:
-    return ", ".join(map(str, plan.picks))
+    return ", ".join(map(str, plan.candidates))
 
 
 class _Tee(io.StringIO):

@@ -13,7 +13,7 @@ from agent_torch.doctor.modules import Modules
 from agent_torch.facts.import_errors import first_python_without, provider_of
 from agent_torch.facts.stack import in_stack
 from agent_torch.model.findings import abridged
-from agent_torch.model.requires import Dependency, installed_needs
+from agent_torch.model.requires import Dependency, installed_dependencies
 from agent_torch.model.wheel import Installed
 
 # Tells when each package reached its index, as far as that is known.
@@ -51,26 +51,30 @@ class Fixer:
     upload_days: UploadDays
 
     def fix_for(self, failure: FailedImport) -> Fix:
-        needs = installed_needs(
+        dependencies = installed_dependencies(
             [Dependency(failure.project)], self.environment.packages, self.environment.worker
         )
         if failure.missing and not self.modules.owner_of(failure.missing):
-            return self._for_a_missing_module(failure, needs)
+            return self._for_a_missing_module(failure, dependencies)
         if library := _SYSTEM_LIBRARY.search(failure.error):
             return Fix(f"install {library[1]} on this machine, or list a package that does without it")
         suspects = self._suspects(failure)
-        if fix := self._for_drift(failure, suspects, needs):
+        if fix := self._for_drift(failure, suspects, dependencies):
             return fix
         if suspects:
             pair = f"{self._named(failure.project)} and {self._named(suspects[0])}"
             return Fix(f"{pair} may not go together: list another release of one of them")
         return Fix(f"list another release of {failure.project}, or remove it if the code does not use it")
 
-    def _for_a_missing_module(self, failure: FailedImport, needs: Sequence[Dependency]) -> Fix:
+    def _for_a_missing_module(self, failure: FailedImport, dependencies: Sequence[Dependency]) -> Fix:
         module = (failure.missing or "").partition(".")[0]
         if python := first_python_without(module):
             return Fix(f"use a Python before {python}, or list a later release of {self._importer(failure)}")
-        if absent := [need.name for need in needs if need.name not in self.environment.distributions]:
+        if absent := [
+            dependency.name
+            for dependency in dependencies
+            if dependency.name not in self.environment.distributions
+        ]:
             return Fix(f"install what {failure.project} needs: {abridged(absent)}", is_drift=True)
         provider = provider_of(module)
         wanted = f'"{provider}"' if provider else f"the package that has the module {failure.missing}"
@@ -85,12 +89,14 @@ class Fixer:
         return [name for name in dict.fromkeys(owners) if name and name != failure.project]
 
     def _for_drift(
-        self, failure: FailedImport, suspects: Sequence[str], needs: Sequence[Dependency]
+        self, failure: FailedImport, suspects: Sequence[str], dependencies: Sequence[Dependency]
     ) -> Fix | None:
         """Blame an open dependency. Where the error points at none, only the dates can tell which."""
         importer = self._importer(failure)
         pointed_at = [name for name in suspects if name not in self.pinned]
-        needed = [need.name for need in needs if need.owner in (importer, failure.project)]
+        needed = [
+            dependency.name for dependency in dependencies if dependency.owner in (importer, failure.project)
+        ]
         candidates = pointed_at or [name for name in needed if not (name in self.pinned or in_stack(name))]
         packages = self.environment.packages
         asked = [

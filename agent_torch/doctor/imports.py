@@ -18,7 +18,7 @@ from agent_torch.facts.stack import PROJECTS, XLA, is_torchs_library, library_ki
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.findings import Code, abridged
 from agent_torch.model.line import Line, Provenance
-from agent_torch.model.requires import applies, read_needs
+from agent_torch.model.requires import applies, read_dependencies
 from agent_torch.model.worker import Worker
 
 CODE_IN_MESSAGE = f" [{Code.IMPORT_FAILED}]"
@@ -89,8 +89,8 @@ def _asked_for(environment: Examined) -> list[str]:
 
 def _dependencies_of(names: Collection[str], environment: Examined) -> set[str]:
     packages = [package for name, package in environment.packages.items() if name in names]
-    needs = (need for package in packages for need in read_needs(package.requires))
-    return {need.name for need in needs if need.applies_to(environment.worker)}
+    dependencies = (dependency for package in packages for dependency in read_dependencies(package.requires))
+    return {dependency.name for dependency in dependencies if dependency.applies_to(environment.worker)}
 
 
 def _is_freeze(listed: Collection[str], environment: Examined) -> bool:
@@ -151,8 +151,10 @@ def _result(failure: FailedImport, fixer: Fixer, *, is_listed: bool, is_freeze: 
     version = fixer.environment.distributions[failure.project].installed.version
     error = excerpt(failure.error, _MAX_ERROR_LENGTH)
     message = f"{failure.project} {version} does not import: {error}{CODE_IN_MESSAGE}"
-    if need := excuse_for(failure.error):
-        return Result(_CHECK, "warning", message, f"it needs {need}; if no code imports it, nothing is lost")
+    if dependency := excuse_for(failure.error):
+        return Result(
+            _CHECK, "warning", message, f"it needs {dependency}; if no code imports it, nothing is lost"
+        )
     fix = fixer.fix_for(failure)
     has_failed = is_listed and (fix.is_drift or not is_freeze)
     return Result(_CHECK, "failed" if has_failed else "warning", message, fix.text)

@@ -23,7 +23,7 @@ from agent_torch.facts.stack import (
     other_xla_user,
 )
 from agent_torch.model.findings import enumerated
-from agent_torch.model.requires import declared, read_needs
+from agent_torch.model.requires import declared, read_dependencies
 from agent_torch.model.versions import parse_versions, release_of, without_suffixes
 from agent_torch.model.wheel import Installed, wheel_at
 from agent_torch.model.worker import Worker
@@ -74,14 +74,14 @@ def check_pairing(environment: Examined) -> Iterator[Result]:
     """Check what packages declare about torch. It is all that there is to go by on Windows and macOS."""
     torch, packages = environment.torch, environment.packages
     for package in (packages[name] for name in NEEDING_TORCH[1:] if name in packages):
-        need = declared("torch", package.requires)
+        dependency = declared("torch", package.requires)
         # A pin may name a suffix that PyPI's build of the same torch does not carry.
         if (
-            need
-            and not need.marker
-            and not any(map(need.admits_release, (torch.version, release_of(torch.version))))
+            dependency
+            and not dependency.marker
+            and not any(map(dependency.admits_release, (torch.version, release_of(torch.version))))
         ):
-            allowed = without_suffixes(need.versions)
+            allowed = without_suffixes(dependency.versions)
             message = f"{package.name} {package.version} needs torch{allowed}, not {torch.version}"
             fix = f"list both in a file, and run {environment.command('install FILE')}"
             yield Result("pairing", "warning", message, fix)
@@ -90,7 +90,11 @@ def check_pairing(environment: Examined) -> Iterator[Result]:
 def check_tritons(environment: Examined) -> Iterator[Result]:
     present = [environment.distributions[name] for name in TRITONS if name in environment.distributions]
     names = [found.installed.name for found in present]
-    wanted = [need.requirement for need in read_needs(environment.torch.requires) if need.name in TRITONS]
+    wanted = [
+        dependency.requirement
+        for dependency in read_dependencies(environment.torch.requires)
+        if dependency.name in TRITONS
+    ]
     if len({found.folder for found in present}) < len(present):
         message = f"{' and '.join(names)} are installed, and have overwritten each other's files"
         fix = f"pip uninstall {' '.join(names)}, then install {wanted[0] if wanted else 'one of them'} again"
@@ -196,8 +200,10 @@ def _is_same_build(installed: Version, pinned: Version) -> bool:
 def _libtpu_pin(xla: Installed) -> tuple[str, Version] | None:
     # 2.6 pins both names, and its libtpu-nightly is an empty placeholder.
     for name in XLA.flavours:
-        for need in (need for need in read_needs(xla.requires) if need.name == name):
-            wheel = wheel_at(need.url) if need.url else None
-            if pins := [wheel.version] if wheel else parse_versions(str(need.versions)).pins:
+        for dependency in (
+            dependency for dependency in read_dependencies(xla.requires) if dependency.name == name
+        ):
+            wheel = wheel_at(dependency.url) if dependency.url else None
+            if pins := [wheel.version] if wheel else parse_versions(str(dependency.versions)).pins:
                 return name, pins[0]
     return None

@@ -27,9 +27,9 @@ Packages = Mapping[str, Installed]
 _LEFT_OUT = re.compile(r"PYTHONPATH|(PIP|UV|SSL)_.*|.*_(CA_BUNDLE|PROXY|proxy)")
 
 
-def is_met(need: Dependency, installed: Packages) -> bool:
+def is_met(dependency: Dependency, installed: Packages) -> bool:
     """Whether the project is installed in a version that the need admits."""
-    return need.name in installed and need.admits(installed[need.name].version)
+    return dependency.name in installed and dependency.admits(installed[dependency.name].version)
 
 
 def interpreter_at(python: str) -> Interpreter:

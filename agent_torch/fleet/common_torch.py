@@ -14,7 +14,7 @@ from agent_torch.fleet.images import images_on
 from agent_torch.fleet.members import WorkerProfile
 from agent_torch.fleet.verdicts import Answer, is_about_torch
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.wants import active_lines
+from agent_torch.inputs.requirements import active_lines
 from agent_torch.model.choice import Choice, Request, Requirement
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Level, messages, spelled
@@ -77,12 +77,12 @@ def _without_pins(record: Record, kind: WorkerProfile, answer: Answer) -> Reques
     lines = active_lines(record.for_worker(kind.worker).flattened(), kind.worker)
     names = frozenset(line.name for line in lines if line.name and line.installs)
     if isinstance(answer, Plan):
-        names |= {need.name for need in answer.request.needs}
+        names |= {dependency.name for dependency in answer.request.dependencies}
     wanted, holders = names.intersection(NEEDING_TORCH), sorted(names.intersection(_HOLDERS))
     if not (wanted or is_about_torch(answer)):
         return None
     return Request(
-        wants={name: Requirement(name=name, asked=name) for name in {"torch", *wanted}},
+        requirements={name: Requirement(name=name, asked=name) for name in {"torch", *wanted}},
         projects=names,
         lines=list(map(requirement_line, holders)),
     )
@@ -90,9 +90,9 @@ def _without_pins(record: Record, kind: WorkerProfile, answer: Answer) -> Reques
 
 def _common(version: Version, queries: Sequence[Query], choices: Sequence[Choice]) -> CommonTorch:
     versions: dict[str, set[str]] = {"torch": {version.public}}
-    for pick in (pick for choice in choices for pick in choice.picks):
-        if pick.version and not pick.added and pick.name in NEEDING_TORCH:
-            versions.setdefault(pick.name, set()).add(pick.version.public)
+    for candidate in (candidate for choice in choices for candidate in choice.candidates):
+        if candidate.version and not candidate.added and candidate.name in NEEDING_TORCH:
+            versions.setdefault(candidate.name, set()).add(candidate.version.public)
     pins = [f"{name}=={min(each)}" if len(each) == 1 else name for name, each in versions.items()]
     findings = dict.fromkeys(finding for choice in choices for finding in choice.findings)
     return CommonTorch(version, (*pins, *_holders_of(version, queries)), messages(findings, Level.WARNING))

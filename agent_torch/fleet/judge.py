@@ -18,7 +18,7 @@ from agent_torch.fleet.replays import document_of, kind_for
 from agent_torch.fleet.verdicts import Answer, Judgement, judgement_on, unknown
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.freezes import may_use_torchs_libraries
-from agent_torch.inputs.wants import MISNAMED_TORCH
+from agent_torch.inputs.requirements import MISNAMED_TORCH
 from agent_torch.model.errors import AgentTorchError, unexpected
 from agent_torch.model.findings import Code, Level, Report
 from agent_torch.model.line import Document, requirement_line

@@ -66,13 +66,13 @@ def _outcome(kind: WorkerProfile, answer: Answer) -> tuple[str, str]:
     if answer.choice is None:
         is_unknown = verdict_on(kind, answer) is Verdict.UNKNOWN
         return "-", "torch may be hidden" if is_unknown else "nothing of the torch family"
-    return str(answer.choice.backend or "own"), ", ".join(map(_package, answer.choice.picks))
+    return str(answer.choice.backend or "own"), ", ".join(map(_package, answer.choice.candidates))
 
 
-def _package(pick: Candidate) -> str:
-    return (f"{pick.name} {pick.version.public}" if pick.version else pick.name) + _SOURCES.get(
-        pick.source, ""
-    )
+def _package(candidate: Candidate) -> str:
+    return (
+        f"{candidate.name} {candidate.version.public}" if candidate.version else candidate.name
+    ) + _SOURCES.get(candidate.source, "")
 
 
 def _notes(answer: Answer) -> list[str]:

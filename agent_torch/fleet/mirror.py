@@ -29,7 +29,7 @@ from agent_torch.model.choice import Build, Candidate, Source
 from agent_torch.model.errors import AgentTorchError, InstallError
 from agent_torch.model.findings import Code, Finding, Level, Report, abridged
 from agent_torch.model.line import Record
-from agent_torch.model.requires import metadata_in, parse_requires, read_needs
+from agent_torch.model.requires import metadata_in, parse_requires, read_dependencies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import public_version
 from agent_torch.model.wheel import Origin, Wheel
@@ -180,20 +180,22 @@ class _Needs:
                 continue
             self.plans[case] = answer
             if answer.choice and answer.choice.build:
-                self._gather(case, answer.picks, answer.choice.build)
+                self._gather(case, answer.candidates, answer.choice.build)
 
     def outcome(self, wheels: Sequence[NeededWheel]) -> MirrorReport:
-        picks = [(pick, plan) for plan in self.plans.values() for pick in plan.picks]
-        required = {name for pick, plan in picks for name in self._dependencies(pick, plan)}
+        candidates = [(candidate, plan) for plan in self.plans.values() for candidate in plan.candidates]
+        required = {name for candidate, plan in candidates for name in self._dependencies(candidate, plan)}
         return MirrorReport(
             wheels=wheels,
-            pins=sorted({_asked_of_pypi(pick) for pick, _ in picks if pick.source in _FROM_PYPI}),
+            pins=sorted(
+                {_asked_of_pypi(candidate) for candidate, _ in candidates if candidate.source in _FROM_PYPI}
+            ),
             dependencies=sorted(required),
             own=sorted(
                 {
-                    pick.wheel.filename if pick.wheel else pick.name
-                    for pick, _ in picks
-                    if self._is_elsewhere(pick)
+                    candidate.wheel.filename if candidate.wheel else candidate.name
+                    for candidate, _ in candidates
+                    if self._is_elsewhere(candidate)
                 }
             ),
             warnings=list(dict.fromkeys(self._warnings())),
@@ -211,41 +213,43 @@ class _Needs:
             )
             yield Code.LINE_UNCHECKED.note(message)
 
-    def _gather(self, case: _Case, picks: Sequence[Candidate], build: Build) -> None:
-        for pick in picks:
-            if self._is_elsewhere(pick) or pick.source in _FROM_PYPI:
+    def _gather(self, case: _Case, candidates: Sequence[Candidate], build: Build) -> None:
+        for candidate in candidates:
+            if self._is_elsewhere(candidate) or candidate.source in _FROM_PYPI:
                 continue
-            wheel = pick.wheel or self._from_its_page(pick, build, case.kind.worker)
+            wheel = candidate.wheel or self._from_its_page(candidate, build, case.kind.worker)
             if not wheel:
-                self._problems.append(f"{case.label}: {pick.page} has no {pick} for this worker")
+                self._problems.append(f"{case.label}: {candidate.page} has no {candidate} for this worker")
                 continue
             path = self._catalog.path_for(wheel, build.version.is_devrelease)
             if path:
                 self.wheels.setdefault(path, wheel)
-            if path and pick.wheel:
+            if path and candidate.wheel:
                 self.certain.add(path)
 
-    def _is_elsewhere(self, pick: Candidate) -> bool:
+    def _is_elsewhere(self, candidate: Candidate) -> bool:
         """Whether it is the user's own, the operator's, or on an index of other people's builds."""
-        return pick.source is Source.OWN or bool(pick.wheel and not self._catalog.path_for(pick.wheel, False))
+        return candidate.source is Source.OWN or bool(
+            candidate.wheel and not self._catalog.path_for(candidate.wheel, False)
+        )
 
-    def _from_its_page(self, pick: Candidate, build: Build, worker: Worker) -> Wheel | None:
+    def _from_its_page(self, candidate: Candidate, build: Build, worker: Worker) -> Wheel | None:
         """What an installer would take from the page that a find-links line names."""
-        listing = self._catalog.listings_for(build, [pick.name])[pick.name]
-        for version in [public_version(pick.version)] if pick.version else listing.versions:
+        listing = self._catalog.listings_for(build, [candidate.name])[candidate.name]
+        for version in [public_version(candidate.version)] if candidate.version else listing.versions:
             wheels = [
-                each for each in listing.wheels(version) if pick.version in (None, version, each.version)
+                each for each in listing.wheels(version) if candidate.version in (None, version, each.version)
             ]
             if wheel := best_or_none(wheels, worker):
                 return wheel
         return None
 
-    def _dependencies(self, pick: Candidate, plan: Plan) -> set[str]:
-        if pick.wheel is None or self._is_elsewhere(pick):
+    def _dependencies(self, candidate: Candidate, plan: Plan) -> set[str]:
+        if candidate.wheel is None or self._is_elsewhere(candidate):
             return set()
-        needs = read_needs(self._catalog.requires(pick.wheel) or ())
+        needs = read_dependencies(self._catalog.requires(candidate.wheel) or ())
         return {need.name for need in needs if need.applies_to(plan.worker)} - {
-            each.name for each in plan.picks
+            each.name for each in plan.candidates
         }
 
 
@@ -253,12 +257,14 @@ def _warnings(plan: Plan) -> list[Finding]:
     return [finding for finding in plan.findings if finding.level is Level.WARNING]
 
 
-def _asked_of_pypi(pick: Candidate) -> str:
-    return f"{pick.name}=={pick.version}" if pick.version else pick.name
+def _asked_of_pypi(candidate: Candidate) -> str:
+    return f"{candidate.name}=={candidate.version}" if candidate.version else candidate.name
 
 
-def _is_own(pick: Candidate) -> bool:
-    return pick.source is Source.OWN or bool(pick.wheel and pick.wheel.origin is Origin.FIND_LINKS)
+def _is_own(candidate: Candidate) -> bool:
+    return candidate.source is Source.OWN or bool(
+        candidate.wheel and candidate.wheel.origin is Origin.FIND_LINKS
+    )
 
 
 def _rehearsed(
@@ -290,9 +296,13 @@ def _rehearsed(
 def _builds(plan: Plan) -> str:
     """The plan's files, spelled so that a mirror's copy equals the original."""
     names = []
-    for pick in plan.picks:
-        name = f"{pick.wheel.backend or ''}/{pick.wheel.filename}".lstrip("/") if pick.wheel else str(pick)
-        names.append(f"{name} (not from an index)" if pick.wheel and _is_own(pick) else name)
+    for candidate in plan.candidates:
+        name = (
+            f"{candidate.wheel.backend or ''}/{candidate.wheel.filename}".lstrip("/")
+            if candidate.wheel
+            else str(candidate)
+        )
+        names.append(f"{name} (not from an index)" if candidate.wheel and _is_own(candidate) else name)
     return ", ".join(names)
 
 

@@ -93,5 +93,7 @@ def _likely_backends(settings: Settings, find_worker: Callable[[], Worker]) -> l
     except AgentTorchError:
         return [CPU]
     return likely_backends(
-        query_for(Request(wants={"torch": Requirement(name="torch")}), worker, settings, Catalog(settings))
+        query_for(
+            Request(requirements={"torch": Requirement(name="torch")}), worker, settings, Catalog(settings)
+        )
     )

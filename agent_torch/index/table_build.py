@@ -23,7 +23,7 @@ from agent_torch.model.choice import Build
 from agent_torch.model.contents import Contents
 from agent_torch.model.errors import InputError, InstallError
 from agent_torch.model.files import write_atomically
-from agent_torch.model.requires import read_needs
+from agent_torch.model.requires import read_dependencies
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
 from agent_torch.model.versions import NEWEST, Backend, backend_named, public_version
 from agent_torch.model.wheel import Listing, Origin, Wheel
@@ -138,7 +138,11 @@ def _sdk_files(catalog: Catalog, wheels: Sequence[Wheel], root: str) -> Iterator
         if backend and comes_with_sdk(backend):
             build = Build(version=version, backend=backend)
             metas = list(_all_of(catalog.in_folder(build, [ROCM])[ROCM]))
-            needed = [need.name for meta in metas for need in read_needs(catalog.requires(meta) or ())]
+            needed = [
+                dependency.name
+                for meta in metas
+                for dependency in read_dependencies(catalog.requires(meta) or ())
+            ]
             names = [
                 name for name in dict.fromkeys([*sdk_packages(), *needed]) if library_kind(name) == "rocm"
             ]

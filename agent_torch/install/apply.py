@@ -32,7 +32,7 @@ from agent_torch.model.choice import Source
 from agent_torch.model.credentials import user_info_in
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code, Report, abridged
-from agent_torch.model.requires import Dependency, installed_needs
+from agent_torch.model.requires import Dependency, installed_dependencies
 from agent_torch.model.settings import Settings
 
 
@@ -114,7 +114,7 @@ class Applier(contextlib.ExitStack):
         before = environment.installed
         environment.read()
         brought = [name for name, package in environment.installed.items() if package != before.get(name)]
-        return self._locker.learn_needs(self._unmet_needs(lock, brought))
+        return self._locker.learn_dependencies(self._unmet_dependencies(lock, brought))
 
     def _lacking(self, lock: Lock) -> list[Package]:
         install = diff(lock, self._environment.installed).install
@@ -128,9 +128,9 @@ class Applier(contextlib.ExitStack):
         coming = {package.name for package in (*lacking, *lock.builds)}
         locked = {package.name for package in lock.packages} - coming
         if present := [
-            str(pick)
-            for pick in lock.plan.picks
-            if pick.name in locked and pick.source is not Source.INSTALLED
+            str(candidate)
+            for candidate in lock.plan.candidates
+            if candidate.name in locked and candidate.source is not Source.INSTALLED
         ]:
             self._report(f"installed already: {', '.join(present)}")
 
@@ -209,16 +209,22 @@ class Applier(contextlib.ExitStack):
             report=self._report,
         )
 
-    def _unmet_needs(self, lock: Lock, brought: Sequence[str]) -> list[Dependency]:
+    def _unmet_dependencies(self, lock: Lock, brought: Sequence[str]) -> list[Dependency]:
         """Find what the installer's packages need of the stack, and the plan has not chosen."""
         plan = lock.plan
         others = {
             name: package for name, package in self._environment.installed.items() if not in_stack(name)
         }
-        roots = [*(line.need for line in lock.unresolved if line.name), *map(Dependency, brought)]
-        needs = installed_needs([root for root in roots if not in_stack(root.name)], others, plan.worker)
-        picked = {pick.name for pick in plan.picks}
-        return [need for need in needs if need.name in NEEDING_TORCH and need.name not in picked]
+        roots = [*(line.dependency for line in lock.unresolved if line.name), *map(Dependency, brought)]
+        dependencies = installed_dependencies(
+            [root for root in roots if not in_stack(root.name)], others, plan.worker
+        )
+        picked = {candidate.name for candidate in plan.candidates}
+        return [
+            dependency
+            for dependency in dependencies
+            if dependency.name in NEEDING_TORCH and dependency.name not in picked
+        ]
 
 
 def _needs_its_installer(info: Path) -> bool:

@@ -37,7 +37,7 @@ from agent_torch.lock.sources import folder_at
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code, Report
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import read_needs
+from agent_torch.model.requires import read_dependencies
 from agent_torch.model.settings import Settings
 from agent_torch.model.stand_in import StandIn, page_of
 from agent_torch.model.versions import CPU, public_version
@@ -280,16 +280,16 @@ class SourceBuilder:
     def _tools(self) -> Path:
         """Install what a known package needs and does not declare, where it moves no pin."""
         folder, installed = self.stage.new_prefix(), self.environment.installed
-        needs = read_needs(self._recipe.tools)
+        dependencies = read_dependencies(self._recipe.tools)
         # Without ninja, torch compiles one file at a time.
         if self.package.name in recipes() and not shutil.which("ninja", path=self._path):
-            needs += read_needs(["ninja"])
-        lacking = [need for need in needs if not is_met(need, installed)]
+            dependencies += read_dependencies(["ninja"])
+        lacking = [dependency for dependency in dependencies if not is_met(dependency, installed)]
         if lacking:
             indexes = self.stage.indexes
             lines = [
                 *indexes.options(),
-                *(requirement_line(need.name, str(need.versions)) for need in lacking),
+                *(requirement_line(dependency.name, str(dependency.versions)) for dependency in lacking),
             ]
             command = [
                 "pip",

@@ -9,7 +9,7 @@ import attrs
 from agent_torch.environment.site import Packages
 from agent_torch.facts.stack import CHOSEN, EXTENSIONS, FAMILY, PROJECTS, in_stack, is_torchs_library
 from agent_torch.lock.result import Lock, Package
-from agent_torch.model.requires import Dependency, declared, installed_needs
+from agent_torch.model.requires import Dependency, declared, installed_dependencies
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 
@@ -77,9 +77,9 @@ def goes_with(package: Installed, torch: Installed) -> bool:
         return package.inherited and torch.inherited
     if package.name not in FAMILY:
         return False
-    need = declared("torch", package.requires)
+    dependency = declared("torch", package.requires)
     is_same_build = package.version.local == torch.version.local or CHOSEN[package.name].device_free
-    return is_same_build and (need is None or need.admits_release(torch.version))
+    return is_same_build and (dependency is None or dependency.admits_release(torch.version))
 
 
 def _left_by_torch(install: Sequence[Package], installed: Packages, worker: Worker) -> set[str]:
@@ -123,8 +123,10 @@ def _is_linked(package: Installed) -> bool:
 
 def _orphans(installed: Packages, worker: Worker) -> set[str]:
     """Name the libraries that only the old torch needs. Two CUDA majors overwrite each other's files."""
-    of_torch = {need.name for need in installed_needs([Dependency("torch")], installed, worker)}
+    of_torch = {
+        dependency.name for dependency in installed_dependencies([Dependency("torch")], installed, worker)
+    }
     libraries = set(filter(is_torchs_library, of_torch))
     others = {name: package for name, package in installed.items() if name != "torch"}
     users = [Dependency(name) for name in others if name not in libraries]
-    return libraries - {need.name for need in installed_needs(users, others, worker)}
+    return libraries - {dependency.name for dependency in installed_dependencies(users, others, worker)}

@@ -14,7 +14,7 @@ from agent_torch.facts.stack import CHOSEN, in_stack
 from agent_torch.model.errors import CheckError
 from agent_torch.model.findings import Code, Finding, Report, abridged
 from agent_torch.model.line import Line
-from agent_torch.model.requires import Dependency, installed_needs
+from agent_torch.model.requires import Dependency, installed_dependencies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import public_version
 from agent_torch.model.wheel import Installed
@@ -34,7 +34,7 @@ class ImportsError(CheckError):
 
 def touched(plan: Plan, before: Packages, installed: Packages) -> list[str]:
     """The installed projects that the plan has chosen, or that the install has changed."""
-    picked = {pick.name for pick in plan.picks}
+    picked = {candidate.name for candidate in plan.candidates}
     names = [name for name in CHOSEN if name in installed]
     return list(
         {CHOSEN[name].name: None for name in names if name in picked or installed[name] != before.get(name)}
@@ -60,8 +60,12 @@ def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
         package, pin = installed.get(line.name or ""), line.pin
         if package is None or pin is None or pin in (package.version, public_version(package.version)):
             continue
-        needs = installed_needs(map(Dependency, installed), installed, plan.worker)
-        rivals = [str(need) for need in needs if need.name == package.name and not need.admits(pin)]
+        dependencies = installed_dependencies(map(Dependency, installed), installed, plan.worker)
+        rivals = [
+            str(dependency)
+            for dependency in dependencies
+            if dependency.name == package.name and not dependency.admits(pin)
+        ]
         reason = abridged(rivals) or "a later install, or a setting of the installer's, has overruled it"
         message = f"{line.cited} is installed as {package.version}: {reason}"
         yield Code.PIN_NOT_KEPT.warning(message)

@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from agent_torch.compat.tags import fits
 from agent_torch.facts.stack import FAMILY, XLA
-from agent_torch.inputs.wants import active_lines
+from agent_torch.inputs.requirements import active_lines
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Report
 from agent_torch.model.line import Document, requirement_line

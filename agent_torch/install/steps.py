@@ -175,7 +175,9 @@ class Install(contextlib.ExitStack):
         verify = self._settings.verify
         if verify or XLA.name in new:
             # A runtime that nobody asked for must not cost the task its run.
-            is_asked = any(pick.name in XLA.names and not pick.optional for pick in plan.picks)
+            is_asked = any(
+                candidate.name in XLA.names and not candidate.optional for candidate in plan.candidates
+            )
             checker = Checker(environment, self._worker, self._settings, self._environ, self._report)
             checker.check(must_pass=verify or is_asked, computes=verify)
             if verify:

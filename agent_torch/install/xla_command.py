@@ -49,7 +49,7 @@ def lock_runtime(install: Install) -> Lock:
     assert plan.choice
     if plan.choice.torch.source is not Source.INSTALLED:
         raise _refusal(torch, plan.choice.rejected)
-    rival, libtpu = other_xla_user(claimants(installed)), plan.choice.pick(*XLA.flavours)
+    rival, libtpu = other_xla_user(claimants(installed)), plan.choice.candidate(*XLA.flavours)
     present = [installed[name] for name in XLA.flavours if name in installed]
     if (
         rival

@@ -20,7 +20,7 @@ from agent_torch.inputs.locations import hashes_of_wheel, is_elsewhere, on_index
 from agent_torch.inputs.requirements_txt import STEERING_MARK
 from agent_torch.installer import Installer, pip_flags
 from agent_torch.lock.conda_pins import amend_conda_lines
-from agent_torch.lock.culprits import dependencies, flaw_of, involves_conda, quoted
+from agent_torch.lock.culprits import dependencies_in, flaw_of, involves_conda, quoted
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Resolver
@@ -95,7 +95,7 @@ class Check(contextlib.ExitStack):
     def _indexes(self, plan: Plan, settings: Settings) -> Indexes:
         """Take pip's sources and the agent's. Where those name no main index, uv's settings count too."""
         flags = [*pip_flags(sys.prefix), *(f"--extra-index-url={url}" for url in settings.extra_index_url)]
-        pages = [Option("--find-links", pick.page) for pick in plan.picks if pick.page]
+        pages = [Option("--find-links", candidate.page) for candidate in plan.candidates if candidate.page]
         listed = [option for line in plan.lines if line.is_options for option in relocated(line).options]
         options = [option_line(option) for option in (*pages, *filter(_is_harmless, listed))]
         # In a project's folder, uv would take the indexes that the project names.
@@ -127,7 +127,9 @@ class _Verdict:
         amend_conda_lines(self._solver.planner, self._resolver, self._has_no_other_source)
         solution = self._solver.solve()
         plan = solution.plan
-        unread = [line for line, pick in self._solver.entries(plan) if not self.resolves(line, pick)]
+        unread = [
+            line for line, candidate in self._solver.entries(plan) if not self.resolves(line, candidate)
+        ]
         unread += [line for line in plan.lines if line.values("--requirement")]
         unchecked = {
             "their own sources are not asked": [
@@ -135,7 +137,9 @@ class _Verdict:
                 *(line.requirement for line in self._elsewhere),
             ],
             "they have only an sdist for this worker": sorted(solution.outcome.sdists),
-            "they are built from source": [pick.name for pick in plan.picks if pick.source is Source.BUILD],
+            "they are built from source": [
+                candidate.name for candidate in plan.candidates if candidate.source is Source.BUILD
+            ],
         }
         notes = [
             Code.LINE_UNCHECKED.note(f"not checked, as {cause}: {', '.join(names)}")
@@ -149,11 +153,11 @@ class _Verdict:
         ]
         return Lock(plan=plan, packages=packages, unresolved=[*unread, *self._solver.set_aside])
 
-    def resolves(self, line: Line, pick: Candidate | None) -> bool:
+    def resolves(self, line: Line, candidate: Candidate | None) -> bool:
         # An install looks for a file with its hash.
         if self._settings.mend and hashes_of_wheel(line) and is_elsewhere(line):
             return False
-        if flaw_of(line) or (pick and pick.source is Source.WHEEL):
+        if flaw_of(line) or (candidate and candidate.source is Source.WHEEL):
             return True
         if line.index and not self._is_asked(line.index):
             return False
@@ -166,7 +170,7 @@ class _Verdict:
         if line.url or not self._resolver.finds(bare(line)):
             return False
         # Its own dependencies conflict, and all of them exist.
-        return all(map(self._resolver.finds, dependencies(failure)))
+        return all(map(self._resolver.finds, dependencies_in(failure)))
 
     def _conflicts(self, solution: Solution) -> list[Finding]:
         set_aside = [

@@ -61,7 +61,7 @@ def amend_conda_lines(planner: Planner, resolver: Resolver, is_decidable: Callab
     lines = [
         line
         for line, original in originals.items()
-        if original.provenance in _CONDAS and not is_met(line.need, planner.given)
+        if original.provenance in _CONDAS and not is_met(line.dependency, planner.given)
     ]
     if lacks := _lacks(lines, resolver):
         planner.revise(attrs.evolve(document, amendments=dict(_amendments(lacks, originals))))
@@ -72,7 +72,7 @@ def _is_asked_by_name(entry: Entry) -> bool:
     line = entry.line
     if not (line and entry.applies and line.installs and line.allowed):
         return False
-    is_chosen = entry.pick is not None or in_stack(line.name) or line.name in CHOSEN
+    is_chosen = entry.candidate is not None or in_stack(line.name) or line.name in CHOSEN
     return not (is_chosen or line.index or line.hashes)
 
 
@@ -133,7 +133,7 @@ def _with_its_neighbours(line: Line, resolver: Resolver) -> _Lack:
 
 
 def _first_version_in(line: Line) -> Version | None:
-    named = (parse_versions(f"=={clause.version.rstrip('.*')}").pins for clause in line.need.versions)
+    named = (parse_versions(f"=={clause.version.rstrip('.*')}").pins for clause in line.dependency.versions)
     return min((version for pins in named for version in pins), default=None)
 
 

@@ -184,7 +184,9 @@ def _within(mention: Line, listed: Line | None) -> Line:
     """Narrow a mention to what the list allows. An explanation also names releases that nobody wants."""
     if listed is None:
         return mention
-    versions = listed.need.versions if listed.pin else mention.need.versions & listed.need.versions
+    versions = (
+        listed.dependency.versions if listed.pin else mention.dependency.versions & listed.dependency.versions
+    )
     return attrs.evolve(requirement_line(mention.name or "", spelled("", versions)), index=listed.index)
 
 
@@ -196,7 +198,7 @@ def mentions(failure: NoSolution) -> list[Line]:
     return _lines([(name or ranged, versions) for name, ranged, versions in found])
 
 
-def dependencies(failure: NoSolution) -> list[Line]:
+def dependencies_in(failure: NoSolution) -> list[Line]:
     """List what an explanation says that packages depend on."""
     return _lines(_DEPENDENCY.findall(failure.words))
 

@@ -20,8 +20,8 @@ def limits_from(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Dep
     """Turn what the packages have chosen of the stack into needs: an upper limit on torch, or each pin."""
     for pin in pins:
         version = pin.line.pin and public_version(pin.line.pin)
-        want = plan.request.wants.get(pin.name)
-        is_open = pin.name in NEEDING_TORCH and not (want and (want.pin or want.own))
+        requirement = plan.request.requirements.get(pin.name)
+        is_open = pin.name in NEEDING_TORCH and not (requirement and (requirement.pin or requirement.own))
         if not (version and is_open) or version == NEWEST or version.is_prerelease:
             continue
         owner = next((user for user in pin.users if not in_stack(user)), "the list")

@@ -19,7 +19,7 @@ from agent_torch.inputs.locations import relocated
 from agent_torch.installer import Installer
 from agent_torch.lock import uv_cache
 from agent_torch.lock.conda_pins import amend_conda_lines
-from agent_torch.lock.culprits import dependencies, flaw_of, quoted
+from agent_torch.lock.culprits import dependencies_in, flaw_of, quoted
 from agent_torch.lock.includes import Includes, with_constraints
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.offers import installed_stand_in
@@ -35,7 +35,7 @@ from agent_torch.model.entry import Step
 from agent_torch.model.errors import InstallError, NoBuildError
 from agent_torch.model.findings import Code, Finding, abridged
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import Dependency, read_needs
+from agent_torch.model.requires import Dependency, read_dependencies
 from agent_torch.model.stand_in import StandIn
 from agent_torch.plan import Plan
 
@@ -45,7 +45,7 @@ _PIPS_OWN_OPTIONS = ("--install-option", "--global-option")
 
 
 class Locker:
-    """Call ``lock``, and again whenever ``sources`` or ``learn_needs`` has learned something.
+    """Call ``lock``, and again whenever ``sources`` or ``learn_dependencies`` has learned something.
 
     elsewhere: why the environment is the installer's alone to change, if it is.
     """
@@ -97,10 +97,10 @@ class Locker:
 
     def lock(self) -> Lock:
         """Raises NoBuildError for a list that cannot install, and InstallError if its indexes fail."""
-        plan = self._planner.plan(self._solver.needs)
+        plan = self._planner.plan(self._solver.dependencies)
         if self._elsewhere:
             return _noted(Lock(plan=plan, unresolved=list(map(relocated, plan.lines))), self._elsewhere)
-        if not (plan.picks or self._solver.entries(plan)):
+        if not (plan.candidates or self._solver.entries(plan)):
             return Lock(plan=plan)
         if self._fault is None:
             self._resolver.deadline = None if self._installer.uv else time.monotonic() + _RESOLVE_SECONDS
@@ -114,12 +114,12 @@ class Locker:
             except NoBuildError:
                 if not self.indexes.unusual:
                     raise
-        return self._left_to_the_installer(self._planner.plan(self._solver.needs))
+        return self._left_to_the_installer(self._planner.plan(self._solver.dependencies))
 
-    def learn_needs(self, needs: Sequence[Dependency]) -> bool:
+    def learn_dependencies(self, dependencies: Sequence[Dependency]) -> bool:
         """Note what has turned out to be needed of the stack. True if any of it is news."""
-        new = [need for need in needs if need not in self._solver.needs]
-        self._solver.needs += new
+        new = [dependency for dependency in dependencies if dependency not in self._solver.dependencies]
+        self._solver.dependencies += new
         return bool(new)
 
     def remember(self) -> None:
@@ -133,13 +133,13 @@ class Locker:
         with contextlib.suppress(OSError):
             self._mark.unlink()
 
-    def resolves(self, line: Line, pick: Candidate | None) -> bool:
+    def resolves(self, line: Line, candidate: Candidate | None) -> bool:
         if flaw_of(line):
             return True
         is_readable = bool(line.url or (line.name and line.allowed))
         if not is_readable or line.values(*_PIPS_OWN_OPTIONS) or self._installer.has_own_rule_for(line):
             return False
-        if self._installer.builds_itself(line) and not (line.url or pick):
+        if self._installer.builds_itself(line) and not (line.url or candidate):
             return self._resolver.finds(bare(line), "--no-build") is not None
         return True
 
@@ -150,7 +150,9 @@ class Locker:
         if not self._resolver.finds(bare(line)):
             return self._installer_finds(line)
         given = self._planner.given
-        needed = [needed for needed in dependencies(failure) if needed.name not in (*given, *NEEDING_TORCH)]
+        needed = [
+            needed for needed in dependencies_in(failure) if needed.name not in (*given, *NEEDING_TORCH)
+        ]
         return self.tolerates_conflicts and all(map(self._resolver.finds, needed))
 
     def _prepare(self) -> None:
@@ -168,8 +170,10 @@ class Locker:
             solver.installed = self._installed_stand_ins()
             solution = solver.solve()
             packages = self._packages(solution)
-            torch_needs = [need for package in packages for need in self.sources.torch_need(package)]
-            if solution.plan.choice or not self.learn_needs(torch_needs):
+            torch_needs = [
+                dependency for package in packages for dependency in self.sources.torch_need(package)
+            ]
+            if solution.plan.choice or not self.learn_dependencies(torch_needs):
                 break
         plan = solution.plan.with_findings(*self._resolver.findings)
         if failure := solution.outcome.overruled:
@@ -180,7 +184,9 @@ class Locker:
 
         entries = solver.entries(plan)
         unresolved = [
-            line for line, pick in entries if line in solver.set_aside or not self.resolves(line, pick)
+            line
+            for line, candidate in entries
+            if line in solver.set_aside or not self.resolves(line, candidate)
         ]
         # Only pip can leave a checkout in place.
         checkouts = [package for package in packages if self._is_editable_checkout(package)]
@@ -209,11 +215,11 @@ class Locker:
     def _left_to_the_installer(self, plan: Plan) -> Lock:
         """Lock the chosen wheels alone. The installer adds what they need, and the whole list."""
         packages, lines = [], []
-        for line, pick in self._solver.entries(plan):
-            if pick and pick.source is Source.WHEEL:
-                packages.append(self.sources.provide(line, pick).package)
+        for line, candidate in self._solver.entries(plan):
+            if candidate and candidate.source is Source.WHEEL:
+                packages.append(self.sources.provide(line, candidate).package)
                 line = requirement_line(
-                    pick.name, f"=={pick.version}", extras=line.extras, options=line.hashes
+                    candidate.name, f"=={candidate.version}", extras=line.extras, options=line.hashes
                 )
             lines.append(line)
         spares = [entry.line for entry in plan.entries if entry.line and entry.stage is Step.SPARE]
@@ -221,7 +227,7 @@ class Locker:
             raise InstallError(f"only uv can hold {abridged(bound)} to an index, and {self._why_left}")
         if self.indexes.first:
             raise InstallError(f"only uv can put the project's index before PyPI, and {self._why_left}")
-        packages += _kept_picks(plan)
+        packages += _kept_candidates(plan)
         lock = Lock(
             plan=plan,
             packages=packages,
@@ -239,9 +245,11 @@ class Locker:
         if self._installer.uv:
             raise SourceDown(f"the list cannot be resolved: {fault.message}", "mend that, and run again")
         by_name = [
-            line for line, pick in self._solver.entries(plan) if line.allowed and not (line.url or pick)
+            line
+            for line, candidate in self._solver.entries(plan)
+            if line.allowed and not (line.url or candidate)
         ]
-        lacking = [line for line in by_name if not is_met(line.need, self._planner.given)]
+        lacking = [line for line in by_name if not is_met(line.dependency, self._planner.given)]
         probe = next(itertools.chain(lacking, self._needed_by_the_stack(plan)), None)
         if probe and not self._installer_finds(probe):
             raise SourceDown(
@@ -250,11 +258,13 @@ class Locker:
 
     def _needed_by_the_stack(self, plan: Plan) -> Iterator[Line]:
         """List what the chosen wheels need and the environment lacks, without their large libraries."""
-        for wheel in filter(None, (pick.wheel for pick in plan.picks)):
-            for need in read_needs(self._planner.requires(wheel) or ()):
-                is_lacking = need.applies_to(plan.worker) and not is_met(need, self._planner.given)
-                if is_lacking and not in_stack(need.name):
-                    yield requirement_line(need.name, str(need.versions))
+        for wheel in filter(None, (candidate.wheel for candidate in plan.candidates)):
+            for dependency in read_dependencies(self._planner.requires(wheel) or ()):
+                is_lacking = dependency.applies_to(plan.worker) and not is_met(
+                    dependency, self._planner.given
+                )
+                if is_lacking and not in_stack(dependency.name):
+                    yield requirement_line(dependency.name, str(dependency.versions))
 
     def _installer_finds(self, line: Line) -> bool:
         prefix = Path(tempfile.mkdtemp(dir=self._scratch))
@@ -290,7 +300,7 @@ class Locker:
         if self.indexes.upgrades:
             return {name: package for name, package in self._planner.given.items() if package.inherited}
         exact = {line.name for line in plan.lines if line.url or line.index or line.hashes}
-        picked = {pick.name for pick in plan.picks}
+        picked = {candidate.name for candidate in plan.candidates}
         staying = {}
         for name, package in self._planner.given.items():
             is_built = package.receipt is not None and bool(package.receipt.built_for)
@@ -299,15 +309,15 @@ class Locker:
         return staying
 
     def _installed_stand_ins(self) -> list[StandIn]:
-        staying = self._staying(self._planner.plan(self._solver.needs))
+        staying = self._staying(self._planner.plan(self._solver.dependencies))
         return [installed_stand_in(package, self._planner.given) for package in staying.values()]
 
     def _packages(self, solution: Solution) -> list[Package]:
         plan = solution.plan
-        packages = {package.name: package for package in _kept_picks(plan)}
+        packages = {package.name: package for package in _kept_candidates(plan)}
         for line in (line for line in solution.lines if line.url):
-            pick = plan.choice.pick(line.name or "") if plan.choice else None
-            package = self.sources.provide(line, pick).package
+            candidate = plan.choice.candidate(line.name or "") if plan.choice else None
+            package = self.sources.provide(line, candidate).package
             packages[package.name] = package
         staying, by_name = self._staying(plan), []
         for pin in (pin for pin in solution.outcome.pins if pin.name not in packages):
@@ -326,7 +336,7 @@ class Locker:
 
 def _left_to_pip(line: Line, failure: NoSolution) -> Finding:
     message = f"pip takes {line.requirement}: {quoted(failure)}"
-    is_about_torch = any(needed.name in NEEDING_TORCH for needed in dependencies(failure))
+    is_about_torch = any(needed.name in NEEDING_TORCH for needed in dependencies_in(failure))
     return Code.CONFLICT.warning(message) if is_about_torch else Code.LINE_UNCHECKED.note(message)
 
 
@@ -335,6 +345,10 @@ def _noted(lock: Lock, cause: str) -> Lock:
     return attrs.evolve(lock, plan=lock.plan.with_findings(note))
 
 
-def _kept_picks(plan: Plan) -> list[Package]:
-    kept = [pick.kept for pick in plan.picks if pick.kept and pick.source is Source.INSTALLED]
+def _kept_candidates(plan: Plan) -> list[Package]:
+    kept = [
+        candidate.kept
+        for candidate in plan.candidates
+        if candidate.kept and candidate.source is Source.INSTALLED
+    ]
     return [Package(name=each.name, version=each.version, line=Line(), kept=each) for each in kept]

@@ -18,7 +18,7 @@ from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, is_torchs_l
 from agent_torch.model.choice import Source
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import Dependency, read_needs
+from agent_torch.model.requires import Dependency, read_dependencies
 from agent_torch.model.stand_in import StandIn, page_of
 from agent_torch.model.versions import NEWEST, is_plain, public_version, release_of
 from agent_torch.model.wheel import Installed
@@ -69,21 +69,25 @@ def installed_stand_in(package: Installed, installed: Packages) -> StandIn:
     is_complete = package.inherited or not is_plain(package.version)
     requires = []
     for text in package.requires:
-        for need in read_needs([text]):
+        for dependency in read_dependencies([text]):
             # ROCm's extras name the kernels of every GPU.
-            is_optional = need.is_for_an_extra and not is_torchs_library(need.name)
-            is_wanted = is_met(need, installed) or is_optional or not (is_complete or need.is_for_an_extra)
-            marker = f" ; {need.marker}" if need.marker else ""
+            is_optional = dependency.is_for_an_extra and not is_torchs_library(dependency.name)
+            is_wanted = (
+                is_met(dependency, installed)
+                or is_optional
+                or not (is_complete or dependency.is_for_an_extra)
+            )
+            marker = f" ; {dependency.marker}" if dependency.marker else ""
             if is_wanted:
-                requires.append(need.requirement + marker)
+                requires.append(dependency.requirement + marker)
     return StandIn(package.name, package.version, tuple(requires))
 
 
 def kept_stand_in(package: Installed) -> StandIn:
     """Describe a package of the stack that the choice has kept. A snapshot stands for its release."""
     stand_in = installed_stand_in(package, {})
-    needs = zip(stand_in.requires, read_needs(stand_in.requires))
-    requires = tuple(text for text, need in needs if need.name not in NEEDING_TORCH)
+    dependencies = zip(stand_in.requires, read_dependencies(stand_in.requires))
+    requires = tuple(text for text, dependency in dependencies if dependency.name not in NEEDING_TORCH)
     version = package.stands_for[-1] if package.version.pre else package.version
     return StandIn(package.name, version, requires)
 
@@ -91,7 +95,7 @@ def kept_stand_in(package: Installed) -> StandIn:
 def rivals(plan: Plan, installed: Packages) -> frozenset[str]:
     """Name what is for other GPUs, and what would overwrite the worker's own flavour of a project."""
     names = {spare.name for spare in plan.spares}
-    picked = {pick.name for pick in plan.picks}
+    picked = {candidate.name for candidate in plan.candidates}
     is_kept = plan.choice is not None and plan.choice.torch.source is Source.INSTALLED
     for row in PROJECTS:
         present = picked.intersection(row.flavours)
@@ -106,19 +110,19 @@ def called_by(plan: Plan) -> list[Dependency]:
     """List the companions that a chosen release calls and does not declare, and that the plan lacks."""
     if plan.request.hash_locked or plan.document.is_closed:
         return []
-    picked, needs = {pick.name for pick in plan.picks}, []
-    for pick in plan.picks:
-        if pick.name not in CHOSEN or pick.version is None or not pick.source.is_published:
+    picked, dependencies = {candidate.name for candidate in plan.candidates}, []
+    for candidate in plan.candidates:
+        if candidate.name not in CHOSEN or candidate.version is None or not candidate.source.is_published:
             continue
-        for name, versions in CHOSEN[pick.name].calls.items():
-            if name not in picked and release_of(pick.version) in SpecifierSet(versions):
-                needs.append(Dependency(name, owner=pick.name))
-    return needs
+        for name, versions in CHOSEN[candidate.name].calls.items():
+            if name not in picked and release_of(candidate.version) in SpecifierSet(versions):
+                dependencies.append(Dependency(name, owner=candidate.name))
+    return dependencies
 
 
-def note_on_called(need: Dependency) -> Finding:
-    message = f"{need.name} is added, as this {need.owner} calls it"
-    if on_system := CHOSEN[need.name].needs_on_system:
+def note_on_called(dependency: Dependency) -> Finding:
+    message = f"{dependency.name} is added, as this {dependency.owner} calls it"
+    if on_system := CHOSEN[dependency.name].needs_on_system:
         message += f"; it loads only where the system has {on_system}"
     return Code.LIMITED_SUPPORT.note(message)
 
@@ -134,7 +138,9 @@ class Offers:
         self._plan, self._torches = plan, torches
         projects = [row.name for row in PROJECTS if row.chosen]
         self._names = [name for name in ("torch", *projects) if name not in taken]
-        self._picks = {pick.name: pick for pick in plan.picks if not pick.optional}
+        self._candidates = {
+            candidate.name: candidate for candidate in plan.candidates if not candidate.optional
+        }
 
     def stack(self, scratch: Path) -> Stack:
         stand_ins, setting, asked = [], [], []
@@ -146,7 +152,7 @@ class Offers:
             offers, barred = self._torch_offer() if name == "torch" else self._project_offer(name)
             stand_ins += offers
             setting += barred
-            if name in self._picks:
+            if name in self._candidates:
                 asked.append(requirement_line(name, str(self._range_of(name))))
         return Stack(
             asked, [*offered(stand_ins, scratch), *setting], rivals(self._plan, {}) - set(self._names)
@@ -154,13 +160,13 @@ class Offers:
 
     def _fixed_version(self, name: str) -> Version | None:
         """Find the version of a pick in which the resolver has no say."""
-        pick, want = self._picks.get(name), self._plan.request.wants.get(name)
-        if pick is None or want is None:
+        candidate, requirement = self._candidates.get(name), self._plan.request.requirements.get(name)
+        if candidate is None or requirement is None:
             return None
-        is_open = len(self._torches) > 1 if name == "torch" else not (want.pin or want.own)
+        is_open = len(self._torches) > 1 if name == "torch" else not (requirement.pin or requirement.own)
         if is_open:
             return None
-        return kept_stand_in(pick.kept).version if pick.kept else pick.version
+        return kept_stand_in(candidate.kept).version if candidate.kept else candidate.version
 
     def _fixed_requires(self, name: str, version: Version) -> tuple[str, ...]:
         takes = None if name == "torch" else self._declared(name).get(public_version(version))
@@ -175,7 +181,7 @@ class Offers:
 
     def _project_offer(self, name: str) -> tuple[list[StandIn], list[Line]]:
         """Make a stand-in for each release that could be chosen, and a constraint against the other ones."""
-        chosen = self._picks[name].version if name in self._picks else None
+        chosen = self._candidates[name].version if name in self._candidates else None
         stand_ins = [StandIn.outranking(name, chosen)] if chosen else []
         declared = self._declared(name)
         if not declared:
@@ -201,7 +207,7 @@ class Offers:
 
     def _range_of(self, name: str) -> SpecifierSet:
         """Give the list's own range, unless the plan has had to leave it."""
-        want, chosen = self._plan.request.wants.get(name), self._picks[name].version
-        if want is None or (chosen and not want.range.contains(chosen, prereleases=False)):
+        requirement, chosen = self._plan.request.requirements.get(name), self._candidates[name].version
+        if requirement is None or (chosen and not requirement.range.contains(chosen, prereleases=False)):
             return SpecifierSet()
-        return want.range
+        return requirement.range

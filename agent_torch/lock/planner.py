@@ -26,7 +26,7 @@ from agent_torch.model.choice import Candidate, Request, Source
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.line import Document, Line
-from agent_torch.model.requires import Dependency, metadata_in, parse_requires, read_needs
+from agent_torch.model.requires import Dependency, metadata_in, parse_requires, read_dependencies
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
 from agent_torch.model.wheel import Wheel, is_same_url
 from agent_torch.model.worker import Worker
@@ -56,17 +56,17 @@ class Planner:
     _requires: dict[Wheel, Sequence[str] | None] = attrs.field(factory=dict, init=False)
     _plans: dict[object, Plan] = attrs.field(factory=dict, init=False)
 
-    def plan(self, needs: Sequence[Dependency] = (), *, with_runtime: bool = True) -> Plan:
+    def plan(self, dependencies: Sequence[Dependency] = (), *, with_runtime: bool = True) -> Plan:
         """Plan the list with what its packages need. Raises NoBuildError.
 
         with_runtime: whether it may get an XLA runtime that nothing asks for.
         """
-        key = (tuple(needs), with_runtime)
+        key = (tuple(dependencies), with_runtime)
         if key not in self._plans:
             settings = self.settings if with_runtime else attrs.evolve(self.settings, xla="off")
-            plan = self._best(needs, settings)
+            plan = self._best(dependencies, settings)
             if stranded := self._stranded(plan):
-                plan = self._best([*needs, *stranded], settings)
+                plan = self._best([*dependencies, *stranded], settings)
             self._plans[key] = self._reachable(plan, settings)
         return self._plans[key]
 
@@ -95,12 +95,14 @@ class Planner:
 
     def torches(self, plan: Plan) -> list[Version]:
         """List the versions of torch that a resolver may choose from, newest first."""
-        want, pick = plan.request.torch, plan.choice and plan.choice.torch
-        chosen = [pick.version] if pick and pick.version else []
+        requirement, candidate = plan.request.torch, plan.choice and plan.choice.torch
+        chosen = [candidate.version] if candidate and candidate.version else []
         is_nightly = plan.choice is not None and plan.choice.is_nightly
-        if want.pin or is_nightly or plan.request.hash_locked:
-            return chosen or list(filter(None, [want.version]))
-        query = pipeline.query_for(Request(wants={"torch": want}), self.worker, self.settings, self.catalog)
+        if requirement.pin or is_nightly or plan.request.hash_locked:
+            return chosen or list(filter(None, [requirement.version]))
+        query = pipeline.query_for(
+            Request(requirements={"torch": requirement}), self.worker, self.settings, self.catalog
+        )
         running = [build.wheel.version if build.wheel else build.version for build in running_releases(query)]
         if installed_torch(attrs.evolve(query, keep=self.keep), []):
             running += [self.keep["torch"].version, *self.keep["torch"].stands_for[1:]]
@@ -122,46 +124,59 @@ class Planner:
         path = path_at(wheel.url) or stored_file(wheel, self.settings)
         return parse_requires(metadata_in(path)) if path else self.catalog.requires(wheel)
 
-    def likely_requires(self, pick: Candidate | None) -> list[str]:
+    def likely_requires(self, candidate: Candidate | None) -> list[str]:
         """Tell by the facts what torch needs of the projects that the list names too."""
-        plan = next((plan for plan in self._plans.values() if plan.picks[:1] == (pick,)), None)
+        plan = next((plan for plan in self._plans.values() if plan.candidates[:1] == (candidate,)), None)
         known = plan and plan.build and build_requires(plan.build, self.worker)
         if not (plan and known) or known.inferred:
             return []
         listed = plan.request.projects
-        return [text for text in known.lines if any(need.name in listed for need in read_needs([text]))]
+        return [
+            text
+            for text in known.lines
+            if any(dependency.name in listed for dependency in read_dependencies([text]))
+        ]
 
-    def _plan(self, needs: Sequence[Dependency], settings: Settings, *, from_pypi: bool = False) -> Plan:
+    def _plan(
+        self, dependencies: Sequence[Dependency], settings: Settings, *, from_pypi: bool = False
+    ) -> Plan:
         return pipeline.plan_for(
             self.document,
             self.worker,
             settings,
             self.catalog,
-            needs=needs,
+            dependencies=dependencies,
             keep=self.keep,
             neighbours=self.neighbours,
             given=None if self.installed is None else self.given,
             from_pypi=from_pypi,
         )
 
-    def _best(self, needs: Sequence[Dependency], settings: Settings) -> Plan:
+    def _best(self, dependencies: Sequence[Dependency], settings: Settings) -> Plan:
         """Take the index's build, or PyPI's own, or else leave what torch can do without to the resolver."""
         try:
-            return self._plan(needs, settings)
+            return self._plan(dependencies, settings)
         except NoBuildError as error:
-            if not any(need.name in NEEDING_TORCH for need in needs):
+            if not any(dependency.name in NEEDING_TORCH for dependency in dependencies):
                 raise
             refusal = error
         with contextlib.suppress(NoBuildError):
             message = "no build on the index meets what the packages need; using PyPI's own build"
-            return self._plan(needs, settings, from_pypi=True).with_findings(
+            return self._plan(dependencies, settings, from_pypi=True).with_findings(
                 Code.INDEX_FALLBACK.warning(message)
             )
-        if others := [need for need in needs if need.name in NEEDING_TORCH and need.name not in FAMILY]:
-            needs = [Dependency("torch", owner=need.owner) if need in others else need for need in needs]
+        if others := [
+            dependency
+            for dependency in dependencies
+            if dependency.name in NEEDING_TORCH and dependency.name not in FAMILY
+        ]:
+            dependencies = [
+                Dependency("torch", owner=dependency.owner) if dependency in others else dependency
+                for dependency in dependencies
+            ]
             message = f"{enumerated(others)}, of which no build is known to work here; the resolver chooses"
             with contextlib.suppress(NoBuildError):
-                return self._plan(needs, settings).with_findings(Code.FOREIGN_BUILD.warning(message))
+                return self._plan(dependencies, settings).with_findings(Code.FOREIGN_BUILD.warning(message))
         raise refusal
 
     def _stranded(self, plan: Plan) -> list[Dependency]:
@@ -169,11 +184,19 @@ class Planner:
         if plan.choice is None or plan.choice.torch.source is Source.INSTALLED:
             return []
         own = {name: package for name, package in self.given.items() if not package.inherited}
-        leaving = [name for name in COMPANIONS if name in own and not plan.choice.pick(name)]
+        leaving = [name for name in COMPANIONS if name in own and not plan.choice.candidate(name)]
         users = [package for package in own.values() if not in_stack(package.name)] if leaving else []
-        needs = [need for package in users for need in read_needs(package.requires, package.name)]
-        needed = [need for need in needs if need.name in leaving and need.applies_to(self.worker)]
-        return [Dependency(need.name, owner=need.owner) for need in needed]
+        dependencies = [
+            dependency
+            for package in users
+            for dependency in read_dependencies(package.requires, package.name)
+        ]
+        needed = [
+            dependency
+            for dependency in dependencies
+            if dependency.name in leaving and dependency.applies_to(self.worker)
+        ]
+        return [Dependency(dependency.name, owner=dependency.owner) for dependency in needed]
 
     def _reachable(self, plan: Plan, settings: Settings) -> Plan:
         """Take PyPI's own builds on a machine that reaches PyPI, but not PyTorch's hosts."""
@@ -181,7 +204,7 @@ class Planner:
         if cause is None:
             return plan
         try:
-            from_pypi = self._plan(plan.request.needs, settings, from_pypi=True)
+            from_pypi = self._plan(plan.request.dependencies, settings, from_pypi=True)
         except NoBuildError as refusal:
             # The installer may have a proxy of its own.
             message = f"{cause}; the installer will try too, as PyPI is no way out: {refusal.message}"
@@ -192,9 +215,9 @@ class Planner:
         """Tell why the plan's wheels on PyTorch's own hosts cannot be had. A host is asked once."""
         if self.installed is None or self.settings.offline or self.settings.index_url != (DEFAULT_INDEX_URL,):
             return None
-        for pick in plan.picks:
-            wheel, present = pick.wheel, self.installed.get(pick.name)
-            if pick.source is not Source.WHEEL or not (wheel and on_pytorch_host(wheel.url)):
+        for candidate in plan.candidates:
+            wheel, present = candidate.wheel, self.installed.get(candidate.name)
+            if candidate.source is not Source.WHEEL or not (wheel and on_pytorch_host(wheel.url)):
                 continue
             from agent_torch.downloads.download import why_unavailable
             from agent_torch.downloads.store import stored_file

@@ -20,7 +20,7 @@ from agent_torch.inputs.locations import relocated
 from agent_torch.lock.culprits import (
     Diagnosis,
     Search,
-    dependencies,
+    dependencies_in,
     flaw_of,
     is_condas_pin,
     mentions,
@@ -74,7 +74,7 @@ class Rules(Protocol):
     @property
     def builds(self) -> bool: ...
 
-    def resolves(self, line: Line, pick: Candidate | None) -> bool:
+    def resolves(self, line: Line, candidate: Candidate | None) -> bool:
         """Whether the resolver gets this line. If not, no package gets its project either."""
 
     def excuses(self, line: Line, failure: NoSolution) -> bool:
@@ -86,7 +86,7 @@ class Solver:
     """``installed`` are stand-ins for the packages that may stay.
 
     overrides, constraints: the installer's own.
-    needs: what is known to be needed besides.
+    dependencies: what is known to be needed besides.
     set_aside: the lines that have failed, and are no reason to refuse the list.
     """
 
@@ -98,7 +98,7 @@ class Solver:
     installed: Sequence[StandIn] = ()
     overrides: Sequence[Line] = ()
     constraints: Sequence[Line] = ()
-    needs: list[Dependency] = attrs.field(factory=list)
+    dependencies: list[Dependency] = attrs.field(factory=list)
     set_aside: dict[Line, NoSolution] = attrs.field(factory=dict, init=False)
     dating: Dating = attrs.field(init=False)
 
@@ -116,17 +116,17 @@ class Solver:
         plan = solution.plan
         if self.rules.builds and (called := called_by(plan)):
             with contextlib.suppress(NoBuildError, NoSolution):
-                wider = self._attempt([*plan.request.needs, *called])
+                wider = self._attempt([*plan.request.dependencies, *called])
                 if wider.plan.build == plan.build and wider.plan.warnings == plan.warnings:
                     return wider._replace(plan=wider.plan.with_findings(*map(note_on_called, called)))
         return solution
 
     def _solution(self) -> Solution:
-        plan = self.planner.plan(self.needs)
+        plan = self.planner.plan(self.dependencies)
         self.planner.settings.enforce(plan.findings)
         if not _has_open_torch(plan):
             with contextlib.suppress(NoSolution):
-                solution = self._attempt(self.needs)
+                solution = self._attempt(self.dependencies)
                 if solution.plan.choice or not _names_needing_torch(solution.outcome.pins):
                     return solution
         return self._settled(plan)
@@ -134,22 +134,22 @@ class Solver:
     def entries(self, plan: Plan) -> list[tuple[Line, Candidate | None]]:
         """List what the plan installs, the stack first. A line has the place of its original."""
         entries = [entry for entry in plan.entries if entry.applies and entry.stage is not Step.SPARE]
-        entries.sort(key=lambda entry: entry.pick is None)
-        return [(_placed(entry), entry.pick) for entry in entries if entry.line and entry.line.installs]
+        entries.sort(key=lambda entry: entry.candidate is None)
+        return [(_placed(entry), entry.candidate) for entry in entries if entry.line and entry.line.installs]
 
     def _settled(self, plan: Plan) -> Solution:
         """Let the packages choose among the releases that run, and take the best plan that agrees."""
         pins = self._choose(without_caps(plan, None))
-        needs = [*self.needs, *self._needs_in(pins)]
-        preferred = [*needs, *limits_from(plan, pins, exact=False)]
+        dependencies = [*self.dependencies, *self._needs_in(pins)]
+        preferred = [*dependencies, *limits_from(plan, pins, exact=False)]
         try:
             return self._attempt(preferred)
         except NoSolution as error:
             failure = error
         ways = [functools.partial(self._step_back, plan, preferred, failure)]
         # A package may need just the releases that it has chosen.
-        if any(needed.name in NEEDING_TORCH for needed in dependencies(failure)):
-            exact = functools.partial(self._attempt, [*needs, *limits_from(plan, pins, exact=True)])
+        if any(needed.name in NEEDING_TORCH for needed in dependencies_in(failure)):
+            exact = functools.partial(self._attempt, [*dependencies, *limits_from(plan, pins, exact=True)])
             # Those are the newest that suit it, where a day asks for the nearest.
             ways.insert(len(ways) if self.planner.settings.day else 0, exact)
         for way in ways:
@@ -167,70 +167,90 @@ class Solver:
         self._judge(plan, outcome)
         return outcome.pins
 
-    def _step_back(self, listed: Plan, needs: Sequence[Dependency], failure: NoSolution) -> Solution:
+    def _step_back(self, listed: Plan, dependencies: Sequence[Dependency], failure: NoSolution) -> Solution:
         """Take the newest torch whose own dependencies agree with the rest."""
-        needs, tried = list(needs), set()
+        dependencies, tried = list(dependencies), set()
         while not listed.request.torch.pin and any(line.name == "torch" for line in mentions(failure)):
-            plan = self.planner.plan(needs)
+            plan = self.planner.plan(dependencies)
             # With none left, the choice falls back on one that is ruled out.
             if plan.build is None or plan.build.version in tried:
                 break
             tried.add(plan.build.version)
-            needs.append(Dependency("torch", SpecifierSet(f"!={plan.build.version}"), owner="the list"))
+            dependencies.append(
+                Dependency("torch", SpecifierSet(f"!={plan.build.version}"), owner="the list")
+            )
             try:
-                return self._attempt(needs)
+                return self._attempt(dependencies)
             except NoSolution as error:
                 failure = error
         raise failure
 
-    def _attempt(self, needs: Sequence[Dependency]) -> Solution:
+    def _attempt(self, dependencies: Sequence[Dependency]) -> Solution:
         """Resolve the plan for these needs, and plan again for as long as more come to light."""
-        solution = self._giving_way(self.planner.plan(needs), needs)
-        plan, known = solution.plan, {need.name for need in needs}
-        more = [need for need in self._needs_in(solution.outcome.pins) if need.name not in known]
+        solution = self._giving_way(self.planner.plan(dependencies), dependencies)
+        plan, known = solution.plan, {dependency.name for dependency in dependencies}
+        more = [
+            dependency for dependency in self._needs_in(solution.outcome.pins) if dependency.name not in known
+        ]
         is_fixed = plan.build is None or plan.request.hash_locked
-        return solution if is_fixed or not more else self._attempt([*needs, *more])
+        return solution if is_fixed or not more else self._attempt([*dependencies, *more])
 
-    def _giving_way(self, plan: Plan, needs: Sequence[Dependency]) -> Solution:
+    def _giving_way(self, plan: Plan, dependencies: Sequence[Dependency]) -> Solution:
         """Resolve a plan, if need be without what we have added for the list's own good."""
         try:
-            return self._beside_the_stack(plan, needs, names_culprits=False)
+            return self._beside_the_stack(plan, dependencies, names_culprits=False)
         except NoSolution as failure:
             uncapped = without_caps(plan, {line.name for line in mentions(failure)})
-            optional = [pick for pick in plan.picks if pick.optional]
+            optional = [candidate for candidate in plan.candidates if candidate.optional]
             if uncapped is not plan:
                 with contextlib.suppress(NoSolution):
-                    return self._giving_way(uncapped, needs)
-            if not optional or self._lacks_any(optional, plan, needs):
+                    return self._giving_way(uncapped, dependencies)
+            if not optional or self._lacks_any(optional, plan, dependencies):
                 raise
             cause = f"{enumerated(optional)} could not be installed: {quoted(failure)}"
             hint = "hint: set xla: off to stop trying, or xla: on to make this an error"
             idle = Code.IDLE_ACCELERATOR.warning(
                 f"torch gets no TPU runtime and will use the CPU: {cause}\n{hint}"
             )
-            return self._giving_way(self.planner.plan(needs, with_runtime=False).with_findings(idle), needs)
+            return self._giving_way(
+                self.planner.plan(dependencies, with_runtime=False).with_findings(idle), dependencies
+            )
 
-    def _lacks_any(self, picks: Sequence[Candidate], plan: Plan, needs: Sequence[Dependency]) -> bool:
+    def _lacks_any(
+        self, candidates: Sequence[Candidate], plan: Plan, dependencies: Sequence[Dependency]
+    ) -> bool:
         """Whether one of the picks cannot be had even without the list."""
-        outcome = self._beside_the_stack(plan, needs, names_culprits=True).outcome
-        return any(line.name == pick.name for line in outcome.unavailable for pick in picks)
+        outcome = self._beside_the_stack(plan, dependencies, names_culprits=True).outcome
+        return any(line.name == candidate.name for line in outcome.unavailable for candidate in candidates)
 
     def _with_culprits(self, plan: Plan) -> Solution:
-        solution = self._beside_the_stack(plan, plan.request.needs, names_culprits=True)
+        solution = self._beside_the_stack(plan, plan.request.dependencies, names_culprits=True)
         self._judge(plan, solution.outcome)
         return solution._replace(lines=[line for line in solution.lines if line not in self.set_aside])
 
-    def _beside_the_stack(self, plan: Plan, needs: Sequence[Dependency], *, names_culprits: bool) -> Solution:
+    def _beside_the_stack(
+        self, plan: Plan, dependencies: Sequence[Dependency], *, names_culprits: bool
+    ) -> Solution:
         lines = self._lines(plan)
         extras = {line.name: line.extras for line in lines}
-        kept = [pick.kept for pick in plan.picks if pick.kept and pick.source is Source.INSTALLED]
+        kept = [
+            candidate.kept
+            for candidate in plan.candidates
+            if candidate.kept and candidate.source is Source.INSTALLED
+        ]
         asked = [kept_stand_in(each).line(self.scratch, extras.get(each.name, ())) for each in kept]
         lines = [line for line in lines if line.name not in {package.name for package in kept}]
         # A part of the list must meet the same stack as the whole.
         chosen = [
-            self._asked(line, plan) for line in lines if plan.choice and plan.choice.pick(line.name or "")
+            self._asked(line, plan)
+            for line in lines
+            if plan.choice and plan.choice.candidate(line.name or "")
         ]
-        known = {*extras, *(pick.name for pick in plan.picks), *(need.name for need in needs if plan.choice)}
+        known = {
+            *extras,
+            *(candidate.name for candidate in plan.candidates),
+            *(dependency.name for dependency in dependencies if plan.choice),
+        }
         unknown = [] if plan.request.hash_locked else [name for name in NEEDING_TORCH if name not in known]
         stack = Stack(
             asked=[*asked, *chosen],
@@ -243,9 +263,13 @@ class Solver:
         )
 
     def _lines(self, plan: Plan) -> list[Line]:
-        entries = [(line, pick) for line, pick in self.entries(plan) if self.rules.resolves(line, pick)]
-        for line, pick in entries:
-            is_built = pick is not None and pick.source is Source.BUILD and not line.url
+        entries = [
+            (line, candidate)
+            for line, candidate in self.entries(plan)
+            if self.rules.resolves(line, candidate)
+        ]
+        for line, candidate in entries:
+            is_built = candidate is not None and candidate.source is Source.BUILD and not line.url
             # Its setup.py needs torch to tell anything.
             finders = (self.resolver, self.dating) if is_built else ()
             for pin in filter(None, (finder.finds(bare(line)) for finder in finders)):
@@ -262,7 +286,11 @@ class Solver:
     def _resolve(
         self, plan: Plan, stack: Stack, lines: Sequence[Line], excluded: Collection[str], *, tolerant: bool
     ) -> list[Pin]:
-        unread = {line.name or "" for line, pick in self.entries(plan) if not self.rules.resolves(line, pick)}
+        unread = {
+            line.name or ""
+            for line, candidate in self.entries(plan)
+            if not self.rules.resolves(line, candidate)
+        }
         unwanted = frozenset({*excluded, *stack.excluded, *unread, *_omitted(plan)} - {""})
         lines = [line for line in lines if line.name not in unwanted]
         asked = [line if line in stack.asked else self._asked(line, plan) for line in lines]
@@ -290,25 +318,25 @@ class Solver:
                 return [pin for pin in pins if pin.name != GATE.name]
 
     def _asked(self, line: Line, plan: Plan) -> Line:
-        return self.sources.provide(line, _pick_of(line, plan)).asked if line.url else bare(line)
+        return self.sources.provide(line, _candidate_of(line, plan)).asked if line.url else bare(line)
 
     def _guessed(self, lines: Sequence[Line], stack: Stack, plan: Plan) -> Iterator[Line]:
         """List the stand-ins whose versions only a build will tell. Any need for them passes until then."""
         for line in (line for line in lines if line.url and line not in stack.asked):
-            provided = self.sources.provide(line, _pick_of(line, plan))
+            provided = self.sources.provide(line, _candidate_of(line, plan))
             if provided.overrules:
                 yield provided.asked
 
     def _needs_in(self, pins: Sequence[Pin]) -> list[Dependency]:
         """Tell what packages need, as far as a resolver's answer does: it has names, and no ranges."""
-        needs = []
+        dependencies = []
         for pin in pins:
             users = [user for user in pin.users if not in_stack(user) or pin.name in NEEDING_TORCH]
-            needs += [
+            dependencies += [
                 Dependency(pin.name, extras=pin.line.extras, owner=user)
                 for user in sorted(users, key=in_stack)
             ]
-        return needs
+        return dependencies
 
     def _judge(self, plan: Plan, outcome: Diagnosis) -> None:
         """Refuse the list, or set its culprits aside."""
@@ -328,22 +356,24 @@ class Solver:
             outages = [finding.message for finding in self.resolver.findings]
             heading = "these lines cannot install while a source is down"
             return SourceDown("\n  ".join([heading, *reasons, *outages]), "run again when it is back")
-        optional = {pick.name for pick in plan.picks if pick.optional}
+        optional = {candidate.name for candidate in plan.candidates if candidate.optional}
         is_for_xla = all(line.name in optional for line in refused)
         return uninstallable(plan.worker, reasons, _XLA_HINT if is_for_xla else _HINT)
 
     def _needs_another_torch(self, plan: Plan, line: Line, failure: NoSolution) -> bool:
         """Whether no torch that runs here suits the line. Raises the choice's own refusal, if it has one."""
-        wanted = [dependency for dependency in dependencies(failure) if dependency.name in NEEDING_TORCH]
+        wanted = [dependency for dependency in dependencies_in(failure) if dependency.name in NEEDING_TORCH]
         if not wanted or plan.request.torch.pin:
             return False
-        self.planner.plan([*self.needs, *(attrs.evolve(each.need, owner=line.cited) for each in wanted)])
+        self.planner.plan(
+            [*self.dependencies, *(attrs.evolve(each.dependency, owner=line.cited) for each in wanted)]
+        )
         return True
 
 
 def _has_open_torch(plan: Plan) -> bool:
-    want = plan.request.torch
-    return plan.choice is not None and not (want.pin or want.own or plan.request.hash_locked)
+    requirement = plan.request.torch
+    return plan.choice is not None and not (requirement.pin or requirement.own or plan.request.hash_locked)
 
 
 def _names_needing_torch(pins: Sequence[Pin]) -> list[str]:
@@ -352,14 +382,14 @@ def _names_needing_torch(pins: Sequence[Pin]) -> list[str]:
 
 def _is_offered(line: Line, plan: Plan) -> bool:
     """Whether the line is for a part of the stack that follows torch's release."""
-    pick = _pick_of(line, plan)
-    if pick and pick.source in (Source.OWN, Source.BUILD):
-        return bool(pick.version) and pick.source is Source.OWN and pick.name == "torch"
-    return pick is not None or (in_stack(line.name) and not line.url)
+    candidate = _candidate_of(line, plan)
+    if candidate and candidate.source in (Source.OWN, Source.BUILD):
+        return bool(candidate.version) and candidate.source is Source.OWN and candidate.name == "torch"
+    return candidate is not None or (in_stack(line.name) and not line.url)
 
 
-def _pick_of(line: Line, plan: Plan) -> Candidate | None:
-    return plan.choice.pick(line.name or "") if plan.choice else None
+def _candidate_of(line: Line, plan: Plan) -> Candidate | None:
+    return plan.choice.candidate(line.name or "") if plan.choice else None
 
 
 def _placed(entry: Entry) -> Line:
@@ -374,7 +404,7 @@ def _cited(line: Line) -> str:
 
 
 def _omitted(plan: Plan) -> frozenset[str]:
-    return plan.document.omitted.difference(pick.name for pick in plan.picks)
+    return plan.document.omitted.difference(candidate.name for candidate in plan.candidates)
 
 
 def _overriding(plan: Plan, asked: Sequence[Line]) -> list[Line]:

@@ -55,7 +55,7 @@ class Provided(NamedTuple):
 def bare(line: Line) -> Line:
     """Spell a line as uv reads it, without its marker and its options."""
     extras = () if line.constraint else line.extras
-    versions = spelled("", line.need.versions)
+    versions = spelled("", line.dependency.versions)
     plain = requirement_line(
         line.name or "", versions, url=line.url, extras=extras, constraint=line.constraint
     )
@@ -77,13 +77,13 @@ class Sources:
     _located: dict[Line, Package] = attrs.field(factory=dict, init=False)
     _used: dict[str, tuple[str, ...] | None] = attrs.field(factory=dict, init=False)
 
-    def provide(self, line: Line, pick: Candidate | None = None) -> Provided:
+    def provide(self, line: Line, candidate: Candidate | None = None) -> Provided:
         """Describe the package of a line with a URL or a path."""
         line = self._anchored(line)
-        if pick and pick.source is Source.WHEEL and pick.wheel:
-            return self._of_wheel(line, pick.wheel, pick)
+        if candidate and candidate.source is Source.WHEEL and candidate.wheel:
+            return self._of_wheel(line, candidate.wheel, candidate)
         if wheel := wheel_of(line):
-            return self._of_wheel(line, wheel, pick)
+            return self._of_wheel(line, wheel, candidate)
         if line not in self._located:
             self._located[line] = self._locate(line)
         package = self.with_builds(self._located[line])
@@ -154,7 +154,7 @@ class Sources:
         self._used[_key(package)] = None if requires is None else tuple(requires)
         return StandIn(package.name, package.version or NEWEST, tuple(requires or ()))
 
-    def _of_wheel(self, line: Line, wheel: Wheel, pick: Candidate | None) -> Provided:
+    def _of_wheel(self, line: Line, wheel: Wheel, candidate: Candidate | None) -> Provided:
         package = Package(
             name=wheel.name,
             version=wheel.version,
@@ -167,7 +167,7 @@ class Sources:
         requires = known.requires if known else self.planner.requires(wheel)
         if requires is None:
             package = attrs.evolve(package, is_assumed=True)
-            requires = self.planner.likely_requires(pick)
+            requires = self.planner.likely_requires(candidate)
         return Provided(package, self._stand_in(package, requires).line(self.scratch, line.extras))
 
     def _anchored(self, line: Line) -> Line:

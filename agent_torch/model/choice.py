@@ -62,11 +62,11 @@ class Requirement:
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """The wants of one file, for one worker.
+    """The requirements of one file, for one worker.
 
-    wants: by name. torch is always there.
+    requirements: by name. torch is always there.
     projects: every project that the file installs.
-    needs: what the file's packages need, once they are installed and can tell.
+    dependencies: what the file's packages need, once they are installed and can tell.
     recorded: the back end that the file was recorded with, if it tells.
     nightly: whether the file asks for pre-releases from the nightly channel.
     hash_locked: whether the installer will demand a hash for every package.
@@ -75,9 +75,9 @@ class Request:
     is_declared: whether it comes from a project or its lock, which overrule a task's own list.
     """
 
-    wants: Mapping[str, Requirement]
+    requirements: Mapping[str, Requirement]
     projects: frozenset[str] = frozenset()
-    needs: Sequence[Dependency] = ()
+    dependencies: Sequence[Dependency] = ()
     recorded: Backend | None = None
     nightly: bool = False
     hash_locked: bool = False
@@ -87,22 +87,32 @@ class Request:
 
     @property
     def torch(self) -> Requirement:
-        return self.wants["torch"]
+        return self.requirements["torch"]
 
     def required(self, name: str) -> Requirement | None:
-        want = self.wants.get(name)
-        return want if want and want.required else None
+        requirement = self.requirements.get(name)
+        return requirement if requirement and requirement.required else None
 
     def obstacle_to(self, name: str, versions: SpecifierSet) -> str | None:
         """The line or the need that rules out all of these versions of a project."""
         lines = [
             line.requirement for line in self.lines if line.name == name and line.conflicts_with(versions)
         ]
-        needs = [need for need in self.needs if need.name == name and not overlap(need.versions, versions)]
-        return next((f"the list has {line}" for line in lines), None) or next(map(str, needs), None)
+        dependencies = [
+            dependency
+            for dependency in self.dependencies
+            if dependency.name == name and not overlap(dependency.versions, versions)
+        ]
+        return next((f"the list has {line}" for line in lines), None) or next(map(str, dependencies), None)
 
-    def replacing(self, *wants: Requirement) -> Request:
-        return attrs.evolve(self, wants={**self.wants, **{want.name: want for want in wants}})
+    def replacing(self, *requirements: Requirement) -> Request:
+        return attrs.evolve(
+            self,
+            requirements={
+                **self.requirements,
+                **{requirement.name: requirement for requirement in requirements},
+            },
+        )
 
 
 class Source(StrEnum):
@@ -266,24 +276,24 @@ class Cap(NamedTuple):
 class Choice:
     """One torch, one back end, and all that goes with them.
 
-    picks: torch first.
+    candidates: torch first.
     spares: what an installer demands for them, and the worker does not need. Some may have no wheel.
     build: None where the user's own torch does not tell its version.
     xla_device: tpu, cuda or cpu, if an XLA runtime is among the picks.
     recorded: the back end that the requirements were recorded with; PyPI's own if they do not tell.
     as_pinned: whether torch was pinned, and that very version was chosen.
-    shortfall: the worst that it costs a package, which an older release might not. ``lacking`` names those.
+    penalty: the worst that it costs a package, which an older release might not. ``lacking`` names those.
     displaced: the listed projects outside the stack whose lines give way to another flavour, or to none.
     moves: the versions that other lines must move to, since torch's release has moved.
     """
 
-    picks: tuple[Candidate, ...]
+    candidates: tuple[Candidate, ...]
     spares: tuple[Candidate, ...] = ()
     build: Build | None = None
     xla_device: str | None = None
     recorded: Backend | None = None
     as_pinned: bool = False
-    shortfall: Penalty = Penalty.NONE
+    penalty: Penalty = Penalty.NONE
     caps: tuple[Cap, ...] = ()
     moves: tuple[Dependency, ...] = ()
     lacking: tuple[str, ...] = ()
@@ -293,7 +303,7 @@ class Choice:
 
     @property
     def torch(self) -> Candidate:
-        return self.picks[0]
+        return self.candidates[0]
 
     @property
     def backend(self) -> Backend | None:
@@ -303,9 +313,9 @@ class Choice:
     def is_nightly(self) -> bool:
         return self.build is not None and self.build.version.is_devrelease
 
-    def pick(self, *names: str) -> Candidate | None:
+    def candidate(self, *names: str) -> Candidate | None:
         """The first pick that has one of the names."""
-        return next((pick for pick in self.picks if pick.name in names), None)
+        return next((candidate for candidate in self.candidates if candidate.name in names), None)
 
     def with_findings(self, *findings: Finding) -> Choice:
         return attrs.evolve(self, findings=(*findings, *self.findings))

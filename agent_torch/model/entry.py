@@ -34,7 +34,7 @@ class Entry:
 
     original: None for an added line.
     line: what the installer gets; None for a dropped line.
-    pick: the package of the choice that the line is there for.
+    candidate: the package of the choice that the line is there for.
     applies: false for a line whose marker does not hold on the worker. It stays as it is.
     is_mended: whether the line could not have installed as it was, which a finding of the plan tells.
     """
@@ -44,7 +44,7 @@ class Entry:
     line: Line | None
     reason: str = ""
     finding: Finding | None = None
-    pick: Candidate | None = None
+    candidate: Candidate | None = None
     stage: Step = Step.LIST
     applies: bool = True
     is_mended: bool = False

@@ -143,7 +143,7 @@ class Line:
         return allowed.pins[0] if allowed and allowed.pins else None
 
     @property
-    def need(self) -> Dependency:
+    def dependency(self) -> Dependency:
         """What it asks for. A source, or a version that cannot be read, admits any."""
         allowed = self.allowed
         return Dependency(self.name or "", allowed.specifier if allowed else SpecifierSet(), self.extras)

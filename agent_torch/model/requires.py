@@ -171,18 +171,18 @@ class Dependency:
         return f"{self.owner or 'the list'} needs {self.requirement}"
 
 
-def read_needs(requires: Iterable[str], owner: str | None = None) -> list[Dependency]:
+def read_dependencies(requires: Iterable[str], owner: str | None = None) -> list[Dependency]:
     """Read Requires-Dist lines. The installer will say what is wrong with those that are left out."""
-    return [need for text in requires if (need := _read_need(text, owner))]
+    return [dependency for text in requires if (dependency := _read_dependency(text, owner))]
 
 
 def declared(name: str, requires: Iterable[str]) -> Dependency | None:
     """What Requires-Dist lines ask of one project, extras aside."""
-    named = (need for need in read_needs(requires) if need.name == name)
-    return next((need for need in named if not need.is_for_an_extra), None)
+    named = (dependency for dependency in read_dependencies(requires) if dependency.name == name)
+    return next((dependency for dependency in named if not dependency.is_for_an_extra), None)
 
 
-def needs_from(
+def dependencies_from(
     roots: Iterable[Dependency], further: Callable[[Dependency], Iterable[Dependency]]
 ) -> list[Dependency]:
     """The roots and all that they lead to, the nearest first. ``further`` tells what one need brings."""
@@ -190,29 +190,33 @@ def needs_from(
     waiting = collections.deque(found)
     visited = set()
     while waiting:
-        need = waiting.popleft()
-        if (need.name, need.extras) not in visited:
-            visited.add((need.name, need.extras))
-            more = list(further(need))
+        dependency = waiting.popleft()
+        if (dependency.name, dependency.extras) not in visited:
+            visited.add((dependency.name, dependency.extras))
+            more = list(further(dependency))
             found.update(dict.fromkeys(more))
             waiting.extend(more)
     return list(found)
 
 
-def installed_needs(
+def installed_dependencies(
     roots: Iterable[Dependency], installed: Mapping[str, Installed], worker: Worker
 ) -> list[Dependency]:
     """The roots, and what they need according to the metadata of the installed packages."""
 
-    def further(need: Dependency) -> list[Dependency]:
-        needs = read_needs(installed[need.name].requires, need.name) if need.name in installed else []
-        return [each for each in needs if each.applies_to(worker, need.extras)]
+    def further(dependency: Dependency) -> list[Dependency]:
+        dependencies = (
+            read_dependencies(installed[dependency.name].requires, dependency.name)
+            if dependency.name in installed
+            else []
+        )
+        return [each for each in dependencies if each.applies_to(worker, dependency.extras)]
 
-    return needs_from(roots, further)
+    return dependencies_from(roots, further)
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_need(text: str, owner: str | None) -> Dependency | None:
+def _read_dependency(text: str, owner: str | None) -> Dependency | None:
     found = _REQUIREMENT.fullmatch(" ".join(text.split()))
     if not found:
         return None

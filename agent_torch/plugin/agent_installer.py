@@ -21,7 +21,7 @@ from agent_torch.environment.uv import uv_program
 from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
 from agent_torch.inputs.formats import read_document
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.wants import project_of
+from agent_torch.inputs.requirements import project_of
 from agent_torch.installer import (
     MODERN_PIP,
     Installer,

@@ -6,10 +6,10 @@ from typing import Iterator, Mapping, Sequence
 
 from agent_torch.facts.stack import COMPANIONS, EXTENSIONS, FAMILY, NEEDING_TORCH, PROJECTS, in_stack
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.wants import active_lines
+from agent_torch.inputs.requirements import active_lines
 from agent_torch.model.credentials import without_secrets
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import read_needs
+from agent_torch.model.requires import read_dependencies
 from agent_torch.model.versions import release_of
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
@@ -35,9 +35,9 @@ def _moved(listed: Mapping[str, Line], installed: Mapping[str, Installed]) -> It
         return
     yield from NEEDING_TORCH
     yield from (
-        need.name
-        for need in read_needs(installed["torch"].requires)
-        if not need.is_for_an_extra and not in_stack(need.name)
+        dependency.name
+        for dependency in read_dependencies(installed["torch"].requires)
+        if not dependency.is_for_an_extra and not in_stack(dependency.name)
     )
 
 
@@ -45,7 +45,7 @@ def _is_met(line: Line, package: Installed) -> bool:
     """A snapshot that no index has may become its release."""
     if pin := line.pin:
         return release_of(pin) == release_of(package.version)
-    return any(map(line.need.admits_release, package.stands_for))
+    return any(map(line.dependency.admits_release, package.stands_for))
 
 
 def _varied(listed: Mapping[str, Line], installed: Mapping[str, Installed]) -> Iterator[str]:

@@ -15,7 +15,7 @@ from agent_torch.facts.dependencies import build_requires
 from agent_torch.facts.releases import nearest_release
 from agent_torch.facts.stack import PROJECTS, XLA, library_kind
 from agent_torch.inputs.bindings import with_known_sources
-from agent_torch.inputs.wants import request_from
+from agent_torch.inputs.requirements import request_from
 from agent_torch.install.steps import Install
 from agent_torch.installer import installer_for
 from agent_torch.lock.includes import with_constraints
@@ -24,7 +24,7 @@ from agent_torch.model.entry import Action, Step
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document, Line, Option, option_line
-from agent_torch.model.requires import read_needs
+from agent_torch.model.requires import read_dependencies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend
 from agent_torch.model.worker import Worker
@@ -121,10 +121,10 @@ def _unhashed(document: Document, settings: Settings) -> Document:
 def _why_unsuitable(document: Document, worker: Worker, settings: Settings) -> str | None:
     """None for a build that uses the accelerator, and for one of the user's own."""
     request, _ = request_from(with_known_sources(document, settings).flattened(), settings)
-    want = request.torch
-    if want.own or want.version is None:
+    requirement = request.torch
+    if requirement.own or requirement.version is None:
         return None
-    backend = want.backend or nearest_release(want.version).pypi_backend(worker.os, worker.arch)
+    backend = requirement.backend or nearest_release(requirement.version).pypi_backend(worker.os, worker.arch)
     if backend is None:
         return None
     if settings.backend:
@@ -135,16 +135,20 @@ def _why_unsuitable(document: Document, worker: Worker, settings: Settings) -> s
     if wants_runtime and request.projects.isdisjoint(XLA.names):
         return "it comes without an XLA runtime"
     # Poetry may lock by the metadata of another platform's wheel, as it does for torch 2.0.1.
-    if want.backend is None and not _lists_libraries(request, want.version, backend, worker):
+    if requirement.backend is None and not _lists_libraries(request, requirement.version, backend, worker):
         return "it is locked without the CUDA libraries that it loads"
-    return why_unfit(want.version, backend, worker)
+    return why_unfit(requirement.version, backend, worker)
 
 
 def _lists_libraries(request: Request, version: Version, backend: Backend, worker: Worker) -> bool:
     """Whether a lock has libraries for PyPI's build, or that needs none."""
     requires = build_requires(Build(version=version, backend=backend, source=Source.PYPI), worker)
-    needs = [need for need in read_needs(requires.lines if requires else ()) if need.applies_to(worker)]
-    libraries = {need.name for need in needs if library_kind(need.name)}
+    dependencies = [
+        dependency
+        for dependency in read_dependencies(requires.lines if requires else ())
+        if dependency.applies_to(worker)
+    ]
+    libraries = {dependency.name for dependency in dependencies if library_kind(dependency.name)}
     return not libraries or not libraries.isdisjoint(request.projects)
 
 

@@ -74,7 +74,7 @@ class CondaDetour:
             )
         family, rest = [], []
         for entry in plan.entries:
-            is_ours = entry.pick or entry.name in FAMILY or entry.original in gone
+            is_ours = entry.candidate or entry.name in FAMILY or entry.original in gone
             is_untouched = entry.action is Action.KEPT and not is_ours
             if (
                 entry.original

@@ -23,7 +23,7 @@ from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, 
 from agent_torch.model.credentials import has_secrets, without_secrets
 from agent_torch.model.files import local_path
 from agent_torch.model.line import SOURCE_OPTIONS, Line, Option
-from agent_torch.model.requires import Dependency, needs_from, read_needs
+from agent_torch.model.requires import Dependency, dependencies_from, read_dependencies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
@@ -104,11 +104,13 @@ def _shuts_out_other_indexes(line: Line, settings: Settings) -> bool:
 def _not_needed(installed: Mapping[str, Installed], listed: set[str]) -> set[str]:
     """Name the packages from an index that no listed one needs, with any of its extras."""
 
-    def declared_by(need: Dependency) -> list[Dependency]:
-        return read_needs(installed[need.name].requires) if need.name in installed else []
+    def declared_by(dependency: Dependency) -> list[Dependency]:
+        return read_dependencies(installed[dependency.name].requires) if dependency.name in installed else []
 
     roots = listed | {name for name, package in installed.items() if package.url}
-    return set(installed) - {need.name for need in needs_from(map(Dependency, roots), declared_by)}
+    return set(installed) - {
+        dependency.name for dependency in dependencies_from(map(Dependency, roots), declared_by)
+    }
 
 
 def _left_out_tools(freeze: Sequence[str], asked: Sequence[Line]) -> list[str]:
@@ -194,19 +196,26 @@ def _pin(package: Installed, lines: Sequence[Line]) -> str:
 def _only_for_this_worker(installed: Mapping[str, Installed], listed: set[str]) -> set[str]:
     """The runtimes that came with the chosen builds, and whatever only they need."""
 
-    def declared_by(need: Dependency) -> list[Dependency]:
-        return read_needs(installed[need.name].requires) if need.name in installed else []
+    def declared_by(dependency: Dependency) -> list[Dependency]:
+        return read_dependencies(installed[dependency.name].requires) if dependency.name in installed else []
 
-    def brought(need: Dependency) -> list[Dependency]:
-        return [each for each in declared_by(need) if not each.is_for_an_extra]
+    def brought(dependency: Dependency) -> list[Dependency]:
+        return [each for each in declared_by(dependency) if not each.is_for_an_extra]
 
-    def wanted(need: Dependency) -> list[Dependency]:
+    def wanted(dependency: Dependency) -> list[Dependency]:
         # Which extras were asked for is not recorded, so all count: jax[tpu] keeps its libtpu.
-        return [each for each in declared_by(need) if not (in_stack(need.name) and _is_runtime(each.name))]
+        return [
+            each
+            for each in declared_by(dependency)
+            if not (in_stack(dependency.name) and _is_runtime(each.name))
+        ]
 
-    runtimes = {need.name for need in needs_from(map(Dependency, filter(_is_runtime, installed)), brought)}
+    runtimes = {
+        dependency.name
+        for dependency in dependencies_from(map(Dependency, filter(_is_runtime, installed)), brought)
+    }
     runtimes -= {"torch", *COMPANIONS, *EXTENSIONS}
     users = listed | (set(installed) - runtimes)
     return runtimes.intersection(installed) - {
-        need.name for need in needs_from(map(Dependency, users), wanted)
+        dependency.name for dependency in dependencies_from(map(Dependency, users), wanted)
     }

@@ -70,7 +70,7 @@ class Rehearsal:
             )
             codes = [finding.code.value for finding in plan.findings]
             backend = plan.build.backend if plan.build else None
-            publish_build(task.agent, task.id, "report", str(worker), plan.picks, backend, codes)
+            publish_build(task.agent, task.id, "report", str(worker), plan.candidates, backend, codes)
 
     def _report_refusal(self, refusal: AgentTorchError) -> None:
         say(f"report mode, so the agent goes on; this task would be refused: {refusal}")

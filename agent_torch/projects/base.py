@@ -13,7 +13,7 @@ from packaging.version import Version
 from agent_torch.facts.releases import nearest_release
 from agent_torch.facts.stack import PROJECTS, ProjectFacts
 from agent_torch.inputs.freezes import Users
-from agent_torch.model.choice import Build, Candidate, Cap, Choice, Penalty, Request, Source, Requirement
+from agent_torch.model.choice import Build, Candidate, Cap, Choice, Penalty, Request, Requirement, Source
 from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code, Finding, StrEnum
@@ -139,7 +139,9 @@ class Query:
     @property
     def beside_torch(self) -> list[Requirement]:
         """The required wants that must follow torch's release, one for each project."""
-        return [want for row in PROJECTS if row.chosen and (want := self.request.required(row.name))]
+        return [
+            requirement for row in PROJECTS if row.chosen and (requirement := self.request.required(row.name))
+        ]
 
     @property
     def source(self) -> Lister:
@@ -168,17 +170,17 @@ class Query:
         later = list(filter(self.is_later, torches))
         return [*(torch for torch in torches if torch not in later), *reversed(later)]
 
-    def wanting(self, *wants: Requirement) -> Query:
-        return attrs.evolve(self, request=self.request.replacing(*wants))
+    def wanting(self, *requirements: Requirement) -> Query:
+        return attrs.evolve(self, request=self.request.replacing(*requirements))
 
     def with_table(self, *projects: str) -> Query:
         """The query with these projects' table rows, unless it is for nightlies, which the table lacks."""
         return self if self.nightly else attrs.evolve(self, from_table=self.from_table.union(projects))
 
-    def installed(self, want: Requirement) -> Installed | None:
+    def installed(self, requirement: Requirement) -> Installed | None:
         """The distribution that may stay, if it satisfies the want."""
-        present = self.keep.get(want.name)
-        return present if present and any(map(want.allows, present.stands_for)) else None
+        present = self.keep.get(requirement.name)
+        return present if present and any(map(requirement.allows, present.stands_for)) else None
 
     def pypi_backend(self, torch: Version) -> Backend | None:
         """The back end of PyPI's own build for this worker; None where it is not known."""
@@ -235,25 +237,33 @@ class Part:
     shortfall, displaced: as for a choice.
     """
 
-    picks: tuple[Candidate, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
     findings: tuple[Finding, ...] = ()
     caps: tuple[Cap, ...] = ()
     fell_back: bool = False
-    shortfall: Penalty = Penalty.NONE
+    penalty: Penalty = Penalty.NONE
     spares: tuple[Candidate, ...] = ()
     xla_device: str | None = None
     displaced: frozenset[str] = frozenset()
 
     @classmethod
-    def left_alone(cls, want: Requirement) -> Part:
-        return cls((Candidate(name=want.name, version=want.pin, source=Source.OWN, wheel=want.wheel),))
+    def left_alone(cls, requirement: Requirement) -> Part:
+        return cls(
+            (
+                Candidate(
+                    name=requirement.name, version=requirement.pin, source=Source.OWN, wheel=requirement.wheel
+                ),
+            )
+        )
 
     @classmethod
     def left_out(cls, query: Query, name: str, *findings: Finding) -> Part:
         """For a package that cannot work here. If another demands it, installers get a stand-in."""
-        needs = [need.versions for need in query.request.needs if need.name == name]
-        spare = Candidate(name=name, version=version_within(*needs) or NEWEST, source=Source.WHEEL)
-        return cls(findings=findings, spares=(spare,) if needs else (), displaced=frozenset([name]))
+        dependencies = [
+            dependency.versions for dependency in query.request.dependencies if dependency.name == name
+        ]
+        spare = Candidate(name=name, version=version_within(*dependencies) or NEWEST, source=Source.WHEEL)
+        return cls(findings=findings, spares=(spare,) if dependencies else (), displaced=frozenset([name]))
 
     @classmethod
     def pinned(cls, name: str, version: Version) -> Part:
@@ -269,7 +279,7 @@ class Part:
         return attrs.evolve(self, findings=(*self.findings, *findings))
 
 
-class Rewrite:
+class RewriteContext:
     """What a line is rewritten by: the choice, and the lines as they were before any was changed.
 
     choice: None where nothing is known to need torch.
@@ -292,9 +302,9 @@ class Rewrite:
         """The chosen torch, for reasons."""
         if self.choice is None:
             return "this worker's torch"
-        pick = self.choice.torch
-        has_suffix = pick.version is not None and pick.version.local is not None
-        return str(pick) if has_suffix or not self.backend else f"{pick} ({self.backend})"
+        candidate = self.choice.torch
+        has_suffix = candidate.version is not None and candidate.version.local is not None
+        return str(candidate) if has_suffix or not self.backend else f"{candidate} ({self.backend})"
 
     @property
     def torch_source(self) -> Source | None:
@@ -304,8 +314,8 @@ class Rewrite:
     def as_recorded(self) -> bool:
         return self.choice is not None and self.choice.as_pinned and self.backend == self.choice.recorded
 
-    def pick(self, *names: str) -> Candidate | None:
-        return self.choice.pick(*names) if self.choice else None
+    def candidate(self, *names: str) -> Candidate | None:
+        return self.choice.candidate(*names) if self.choice else None
 
     @functools.cached_property
     def users(self) -> Users:
@@ -332,13 +342,13 @@ class Project:
         """The projects whose pages ``select`` will probably read, so that one round fetches them all."""
         return ()
 
-    def is_vendors(self, query: Query, want: Requirement) -> bool:
+    def is_vendors(self, query: Query, requirement: Requirement) -> bool:
         """Whether the pin means a build on a vendor's own index, which the rest of the file leads to."""
         return False
 
-    def published(self, query: Query, want: Requirement, pin: Version) -> Requirement:
+    def published(self, query: Query, requirement: Requirement, pin: Version) -> Requirement:
         """The want itself, or one for the nearest release if no index has the pinned version."""
-        return want
+        return requirement
 
     def table_pages(self, query: Query, pin: Version) -> Sequence[str]:
         """The projects whose table rows must count beside the index's pages for the pin to be met."""
@@ -351,7 +361,7 @@ class Project:
         """Choose what goes with a torch build. Raises Unfit to rule the build out."""
         return Part()
 
-    def can_stay(self, want: Requirement, torch: Version) -> bool:
+    def can_stay(self, requirement: Requirement, torch: Version) -> bool:
         """Whether the want can hold when ``nearest`` moves to this torch."""
         return True
 
@@ -359,7 +369,7 @@ class Project:
         """The torch that each known release takes. An installer gets a stand-in for each."""
         return {}
 
-    def rewrite(self, context: Rewrite, line: Line) -> Entry:
+    def rewrite(self, context: RewriteContext, line: Line) -> Entry:
         """Decide on a line of this project's that is none of the choice's picks."""
         if context.choice and line.name in context.choice.displaced:
             return drop(line, "it cannot work on this worker")
@@ -377,7 +387,7 @@ class Project:
 class Substitution:
     """A rule for the lines that belong to no one project, such as index options."""
 
-    def __init__(self, context: Rewrite) -> None:
+    def __init__(self, context: RewriteContext) -> None:
         self.context = context
 
     def rewrite(self, line: Line) -> Entry | None:

@@ -13,7 +13,7 @@ from agent_torch.model.findings import Code
 from agent_torch.model.labels import Label
 from agent_torch.model.line import Line
 from agent_torch.model.versions import Backend, series
-from agent_torch.projects.base import Part, Project, Query, Rewrite
+from agent_torch.projects.base import Part, Project, Query, RewriteContext
 
 
 class Compiled(Project):
@@ -30,7 +30,7 @@ class Compiled(Project):
                 raise _built_for(line, label)
         return Part()
 
-    def rewrite(self, context: Rewrite, line: Line) -> Entry:
+    def rewrite(self, context: RewriteContext, line: Line) -> Entry:
         choice = context.choice
         if choice is None or choice.torch.source is Source.OWN or not line.installs:
             return keep(line)

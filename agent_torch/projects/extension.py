@@ -17,7 +17,7 @@ from agent_torch.compat.tags import fits
 from agent_torch.facts.mending import is_site_suffix
 from agent_torch.facts.releases import has_cxx11_abi
 from agent_torch.inputs.locations import on_index
-from agent_torch.model.choice import Build, Candidate, Penalty, Source, Requirement
+from agent_torch.model.choice import Build, Candidate, Penalty, Requirement, Source
 from agent_torch.model.entry import Entry, drop, keep, replace
 from agent_torch.model.findings import Code, Dropped, Finding, enumerated
 from agent_torch.model.labels import Label, label_in, label_of
@@ -25,7 +25,7 @@ from agent_torch.model.line import SOURCE_OPTIONS, Line, option_line
 from agent_torch.model.versions import CPU, NEWEST, dotted, numbers, public_version, series, version_within
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.projects.base import Part, Project, Query, Rewrite
+from agent_torch.projects.base import Part, Project, Query, RewriteContext
 
 
 class Extension(Project):
@@ -33,16 +33,16 @@ class Extension(Project):
         return ()
 
     def select(self, query: Query, build: Build) -> Part:
-        want = query.request.wants[self.name]
-        if build.source is Source.INSTALLED and (present := query.installed(want)):
+        requirement = query.request.requirements[self.name]
+        if build.source is Source.INSTALLED and (present := query.installed(requirement)):
             return Part.kept(present)
-        if want.own and not want.wheel:
-            return self._from_own_source(query, build, want)
-        if want.own and want.wheel:
-            return self._with_own_wheel(query, build, want, want.wheel)
-        return self._by_version(query, build, want)
+        if requirement.own and not requirement.wheel:
+            return self._from_own_source(query, build, requirement)
+        if requirement.own and requirement.wheel:
+            return self._with_own_wheel(query, build, requirement, requirement.wheel)
+        return self._by_version(query, build, requirement)
 
-    def rewrite(self, context: Rewrite, line: Line) -> Entry:
+    def rewrite(self, context: RewriteContext, line: Line) -> Entry:
         if not line.is_options:
             return super().rewrite(context, line)
         others = [each for each in line.options if not self._is_spent(context, each.value)]
@@ -51,40 +51,42 @@ class Extension(Project):
         reason = f"its packages are chosen for {context.torch}"
         return replace(line, option_line(*others), reason) if others else drop(line, reason)
 
-    def _is_spent(self, context: Rewrite, page: str) -> bool:
+    def _is_spent(self, context: RewriteContext, page: str) -> bool:
         """Whether it is a page of the publisher's that is not needed, or whose wheels would not load."""
-        pick = context.pick(self.name)
+        candidate = context.candidate(self.name)
         if not (context.build and re.search(self.facts.pattern or "", page)):
             return False
-        if pick and pick.source is not Source.BUILD:
-            return pick.source is not Source.OWN
+        if candidate and candidate.source is not Source.BUILD:
+            return candidate.source is not Source.OWN
         # This build's page may have a wheel that we could not see.
         return not _suits(label_in(page), context.build)
 
-    def _from_own_source(self, query: Query, build: Build, want: Requirement) -> Part:
+    def _from_own_source(self, query: Query, build: Build, requirement: Requirement) -> Part:
         if obstacle := self._wrong_backend(query, build):
-            return Part.left_out(query, self.name, _dropped(want, obstacle))
-        part = Part.left_alone(want) if want.on_own_index else self._from_source(want)
-        return part.with_findings(*self._old_gpu_warnings(query, build, want))
+            return Part.left_out(query, self.name, _dropped(requirement, obstacle))
+        part = Part.left_alone(requirement) if requirement.on_own_index else self._from_source(requirement)
+        return part.with_findings(*self._old_gpu_warnings(query, build, requirement))
 
-    def _old_gpu_warnings(self, query: Query, build: Build, want: Requirement) -> Iterator[Finding]:
+    def _old_gpu_warnings(self, query: Query, build: Build, requirement: Requirement) -> Iterator[Finding]:
         """Warn of a GPU that seems too old. The user's own build may be a fork that serves it."""
-        if obstacle := self._old_gpu(query, build, want):
-            yield Code.LIMITED_SUPPORT.warning(f"{want.asked} stays, but may not work here: {obstacle}")
+        if obstacle := self._old_gpu(query, build, requirement):
+            yield Code.LIMITED_SUPPORT.warning(
+                f"{requirement.asked} stays, but may not work here: {obstacle}"
+            )
 
-    def _with_own_wheel(self, query: Query, build: Build, want: Requirement, wheel: Wheel) -> Part:
+    def _with_own_wheel(self, query: Query, build: Build, requirement: Requirement, wheel: Wheel) -> Part:
         """Keep it if it fits. If not, another build is better; failing that, it is chosen by its version."""
         objection = self._objection_to(query, build, wheel) if build.backend else None
         if objection is None:
             is_mirrored = query.settings.extensions_url and self._is_authors(wheel)
-            mirrored = self._prebuilt(query, build, want) if is_mirrored else None
-            part = Part((Candidate.of(mirrored),)) if mirrored else Part.left_alone(want)
-            return part.with_findings(*self._old_gpu_warnings(query, build, want))
+            mirrored = self._prebuilt(query, build, requirement) if is_mirrored else None
+            part = Part((Candidate.of(mirrored),)) if mirrored else Part.left_alone(requirement)
+            return part.with_findings(*self._old_gpu_warnings(query, build, requirement))
 
-        part = self._by_version(query, build, attrs.evolve(want, own=False, wheel=None))
-        message = f"{want.asked} is chosen again by its version: it {objection}"
-        shortfall = max(part.shortfall, Penalty.SOURCE_BUILD)
-        return attrs.evolve(part, fell_back=True, shortfall=shortfall).with_findings(
+        part = self._by_version(query, build, attrs.evolve(requirement, own=False, wheel=None))
+        message = f"{requirement.asked} is chosen again by its version: it {objection}"
+        penalty = max(part.penalty, Penalty.SOURCE_BUILD)
+        return attrs.evolve(part, fell_back=True, penalty=penalty).with_findings(
             Code.LINE_MENDED.warning(message)
         )
 
@@ -102,38 +104,40 @@ class Extension(Project):
         rules = (rule for rule in self.facts.unusable if _is_ruled_out(rule, wheel, build, query.worker))
         return next((rule["reason"] for rule in rules), None)
 
-    def _by_version(self, query: Query, build: Build, want: Requirement) -> Part:
-        if self.facts.pure and want.version and want.version in SpecifierSet(self.facts.pure):
-            return self._from_source(want)
-        if obstacle := self._wrong_backend(query, build) or self._old_gpu(query, build, want):
-            return Part.left_out(query, self.name, _dropped(want, obstacle))
-        label = _label_asked(query, want)
+    def _by_version(self, query: Query, build: Build, requirement: Requirement) -> Part:
+        if self.facts.pure and requirement.version and requirement.version in SpecifierSet(self.facts.pure):
+            return self._from_source(requirement)
+        if obstacle := self._wrong_backend(query, build) or self._old_gpu(query, build, requirement):
+            return Part.left_out(query, self.name, _dropped(requirement, obstacle))
+        label = _label_asked(query, requirement)
         if label == Label():
-            return Part.left_alone(want)
-        if wheel := self._prebuilt(query, build, want):
+            return Part.left_alone(requirement)
+        if wheel := self._prebuilt(query, build, requirement):
             # Another CUDA minor loads, but is not what its authors have tested.
             is_inexact = label_of(wheel).cuda not in (None, build.backend)
             return Part((Candidate.of(wheel),), tuple(self._idleness(wheel, build)), fell_back=is_inexact)
 
         if label and _suits(label, build) and _has_other_sources(query):
-            return Part.left_alone(want)
+            return Part.left_alone(requirement)
 
         torch = f"torch {build.version} {build.name}"
         lack = f"no wheel of it is known for {torch} with Python {query.worker.python_name}"
         if self.facts.without_wheel == "drop":
-            part = Part.left_out(query, self.name, _dropped(want, lack))
+            part = Part.left_out(query, self.name, _dropped(requirement, lack))
         elif self.facts.without_wheel == "pypi":
-            part = Part.pinned(self.name, want.version) if want.version else Part()
+            part = Part.pinned(self.name, requirement.version) if requirement.version else Part()
             part = part.with_findings(
-                Code.FOREIGN_BUILD.warning(f"{want.asked} is left to the installer: {lack}")
+                Code.FOREIGN_BUILD.warning(f"{requirement.asked} is left to the installer: {lack}")
             )
         else:
-            note = Code.SOURCE_BUILD.note(f"{want.asked} is built from source, which can take long: {lack}")
-            part = self._from_source(want).with_findings(note)
-        return attrs.evolve(part, fell_back=True, shortfall=Penalty.SOURCE_BUILD)
+            note = Code.SOURCE_BUILD.note(
+                f"{requirement.asked} is built from source, which can take long: {lack}"
+            )
+            part = self._from_source(requirement).with_findings(note)
+        return attrs.evolve(part, fell_back=True, penalty=Penalty.SOURCE_BUILD)
 
-    def _from_source(self, want: Requirement) -> Part:
-        return Part((Candidate(name=self.name, version=want.version, source=Source.BUILD),))
+    def _from_source(self, requirement: Requirement) -> Part:
+        return Part((Candidate(name=self.name, version=requirement.version, source=Source.BUILD),))
 
     def _wrong_backend(self, query: Query, build: Build) -> str | None:
         kind = build.backend.kind if build.backend else query.kind
@@ -141,19 +145,23 @@ class Extension(Project):
             return f"it needs a {enumerated(self.facts.runs_on, 'or')} build of torch"
         return None
 
-    def _old_gpu(self, query: Query, build: Build, want: Requirement) -> str | None:
+    def _old_gpu(self, query: Query, build: Build, requirement: Requirement) -> str | None:
         has = max(_capabilities(query.worker), default=None)
-        version = version_within(want.specifier) or NEWEST
-        for versions, needs in self.facts.oldest_gpu.items():
-            if has and has < numbers(needs) and SpecifierSet(versions).contains(version, prereleases=True):
-                return f"it needs compute capability {needs}, and this worker has {dotted(has)}"
+        version = version_within(requirement.specifier) or NEWEST
+        for versions, dependencies in self.facts.oldest_gpu.items():
+            if (
+                has
+                and has < numbers(dependencies)
+                and SpecifierSet(versions).contains(version, prereleases=True)
+            ):
+                return f"it needs compute capability {dependencies}, and this worker has {dotted(has)}"
         return None
 
-    def _prebuilt(self, query: Query, build: Build, want: Requirement) -> Wheel | None:
+    def _prebuilt(self, query: Query, build: Build, requirement: Requirement) -> Wheel | None:
         """The newest wanted release's wheel, from the first source that has one."""
         for listing in self._listings(query, build):
-            for version in filter(want.allows, listing.versions):
-                if version.is_prerelease and not want.pin:
+            for version in filter(requirement.allows, listing.versions):
+                if version.is_prerelease and not requirement.pin:
                     continue
                 wheels = [each for each in listing.wheels(version) if self._is_usable(query, build, each)]
                 for wheel in sorted(wheels, key=lambda each: _closeness(label_of(each), build), reverse=True):
@@ -191,9 +199,9 @@ class Extension(Project):
 PROJECT = Extension
 
 
-def _label_asked(query: Query, want: Requirement) -> Label | None:
+def _label_asked(query: Query, requirement: Requirement) -> Label | None:
     """What the pin's suffix says, if the installer may find that build. An unknown suffix says nothing."""
-    suffix = want.pin.local if want.pin and not want.wheel else None
+    suffix = requirement.pin.local if requirement.pin and not requirement.wheel else None
     # Beside a vendor's torch that we have replaced, it was that vendor's too.
     if not suffix or is_site_suffix(suffix) or query.request.torch.inexact:
         return None
@@ -247,5 +255,5 @@ def _capabilities(worker: Worker) -> list[tuple[int, ...]]:
     return [numbers(device) for device in worker.devices] if worker.accelerator == "cuda" else []
 
 
-def _dropped(want: Requirement, obstacle: str) -> Finding:
-    return Dropped.of(want.name, want.asked, obstacle)
+def _dropped(requirement: Requirement, obstacle: str) -> Finding:
+    return Dropped.of(requirement.name, requirement.asked, obstacle)

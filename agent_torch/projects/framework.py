@@ -31,7 +31,7 @@ from agent_torch.model.versions import (
     version_within,
     without_suffixes,
 )
-from agent_torch.projects.base import Part, Project, Query, Rewrite
+from agent_torch.projects.base import Part, Project, Query, RewriteContext
 
 
 class Variant(NamedTuple):
@@ -98,15 +98,18 @@ class Framework(Project):
 
     def check_release(self, query: Query, torch: Version) -> None:
         # Once it is installed, its own metadata has spoken.
-        if any(need.owner == self.name and need.name == "torch" for need in query.request.needs):
+        if any(
+            dependency.owner == self.name and dependency.name == "torch"
+            for dependency in query.request.dependencies
+        ):
             return
         for line in (line for line in self._lines(query) if not line.url):
-            held = self.facts.held_torches(line.need.versions)
+            held = self.facts.held_torches(line.dependency.versions)
             if any(release_of(torch) in each for each in held.values()):
                 continue
             # A release that the facts lack may be the one for a torch that no known release takes.
             has_a_known_torch = any(overlap(query.request.torch.specifier, each) for each in held.values())
-            if has_a_known_torch or (held and lies_within(line.need.versions, *held)):
+            if has_a_known_torch or (held and lies_within(line.dependency.versions, *held)):
                 torches = sorted({spelled("torch", each) for each in held.values()}, key=_numbers_in)
                 raise Unfit(Cause.COMPANION, f"{line.requirement} needs {enumerated(torches, 'or')}")
 
@@ -124,10 +127,10 @@ class Framework(Project):
         return attrs.evolve(
             part,
             fell_back=bool(fates - {_Fate.STAYS}) or bool(self.facts.holds and has_other_abi),
-            shortfall=Penalty.IDLE if _Fate.STUCK in fates else Penalty.NONE,
+            penalty=Penalty.IDLE if _Fate.STUCK in fates else Penalty.NONE,
         )
 
-    def rewrite(self, context: Rewrite, line: Line) -> Entry:
+    def rewrite(self, context: RewriteContext, line: Line) -> Entry:
         if not (context.choice and context.build and line.installs):
             return keep(line)
         if self.facts.follows and re.fullmatch(self.facts.follows, line.name or ""):
@@ -155,7 +158,7 @@ class Framework(Project):
         own, backend = self._own_variants(line), build.backend
         if line.url or backend is None or all(variant.target == "cpu" for variant in own):
             return _Decision(_Fate.STAYS, keep(line))
-        if not self.facts.exists_for(query.worker.os, line.need.versions):
+        if not self.facts.exists_for(query.worker.os, line.dependency.versions):
             return self._dropped(query, line, f"it has no wheel for {query.worker.os}")
 
         if line.pin and line.pin.local:
@@ -187,7 +190,7 @@ class Framework(Project):
 
     def _limit_on(self, line: Line, variant: Variant, build: Build) -> Limit | None:
         """What keeps the newest release that the line allows from working beside a CUDA build."""
-        version = version_within(line.need.versions, SpecifierSet(variant.versions))
+        version = version_within(line.dependency.versions, SpecifierSet(variant.versions))
         if version is None or build.backend is None or build.backend.kind != "cuda":
             return None
         toolkit = build.backend.toolkit
@@ -195,10 +198,10 @@ class Framework(Project):
 
     def _versions(self, query: Query, line: Line, torch: Version) -> list[SpecifierSet]:
         """The ranges that the line can mean beside this torch and the other lines."""
-        wanted = line.need.versions
+        wanted = line.dependency.versions
         for other in query.request.lines:
             if other.name in self.facts.numbered_like and not line.pin:
-                wanted &= without_suffixes(other.need.versions)
+                wanted &= without_suffixes(other.dependency.versions)
         held = self.facts.held_torches(wanted)
         return [wanted & releases for releases in held if release_of(torch) in held[releases]] or [wanted]
 
@@ -251,7 +254,7 @@ def _stuck(query: Query, line: Line, reason: str) -> _Decision:
 
 def _respelled(line: Line, own: Sequence[Variant], variant: Variant, *, capped: bool) -> Line:
     """The line for a variant. A range is ``capped`` where its newest release would be another variant."""
-    wanted, limit = line.need.versions, SpecifierSet(variant.versions)
+    wanted, limit = line.dependency.versions, SpecifierSet(variant.versions)
     versions, newest = line.versions, version_within(wanted)
     passes_the_limit = newest is not None and newest not in limit
     if line.pin and variant.numbers:

@@ -47,48 +47,52 @@ def is_series(project: str, version: Version) -> bool:
     return f"{version.major}.{version.minor}.*" in CHOSEN[project].pairs
 
 
-def goes_with(torch: Version, want: Requirement, version: Version) -> bool:
+def goes_with(torch: Version, requirement: Requirement, version: Version) -> bool:
     """Whether the facts pair this release with the torch, and the want can mean it."""
-    takes = torch_for(want.name, version)
-    if takes is None or release_of(torch) not in takes or not want.allows(version):
+    takes = torch_for(requirement.name, version)
+    if takes is None or release_of(torch) not in takes or not requirement.allows(version):
         return False
-    if want.pin or takes != _ANY_TORCH:
+    if requirement.pin or takes != _ANY_TORCH:
         return True
     # The pure-Python releases take any torch, but are a decade old.
-    compiled = _compiled(want.name)
-    return torch < oldest_torch(compiled[min(compiled)]) or not any(map(want.allows, compiled))
+    compiled = _compiled(requirement.name)
+    return torch < oldest_torch(compiled[min(compiled)]) or not any(map(requirement.allows, compiled))
 
 
-def newest_partner(torch: Version, want: Requirement) -> Version | None:
+def newest_partner(torch: Version, requirement: Requirement) -> Version | None:
     """The newest known release that goes with a torch."""
-    return next((version for version in known_pairs(want.name) if goes_with(torch, want, version)), None)
-
-
-def could_pair(torch: Version, want: Requirement) -> bool:
-    """Whether the facts leave any wanted release that goes with the torch."""
-    if want.version:
-        return torch_for(want.name, want.version) is None or goes_with(torch, want, want.version)
-    known = known_pairs(want.name)
-    if not any(map(want.allows, known)):
-        return True
-    # A torch that the facts lack may have a partner that they lack too.
-    return (release_of(torch) not in releases() and want.allows(max(known))) or bool(
-        newest_partner(torch, want)
+    return next(
+        (version for version in known_pairs(requirement.name) if goes_with(torch, requirement, version)), None
     )
 
 
-def mismatch(torch: Version, want: Requirement) -> str:
+def could_pair(torch: Version, requirement: Requirement) -> bool:
+    """Whether the facts leave any wanted release that goes with the torch."""
+    if requirement.version:
+        return torch_for(requirement.name, requirement.version) is None or goes_with(
+            torch, requirement, requirement.version
+        )
+    known = known_pairs(requirement.name)
+    if not any(map(requirement.allows, known)):
+        return True
+    # A torch that the facts lack may have a partner that they lack too.
+    return (release_of(torch) not in releases() and requirement.allows(max(known))) or bool(
+        newest_partner(torch, requirement)
+    )
+
+
+def mismatch(torch: Version, requirement: Requirement) -> str:
     """Why a want does not pair, and what would."""
-    compiled = _compiled(want.name)
+    compiled = _compiled(requirement.name)
     fitting = sorted(version for version, takes in compiled.items() if release_of(torch) in takes)[-3:]
-    advice = f"; torch {torch} goes with {want.name} {enumerated(fitting, 'or')}" if fitting else ""
-    if want.version and (takes := torch_for(want.name, want.version)) is not None:
-        return f"{want.name} {want.version} needs {spelled('torch', takes)}{advice}"
+    advice = f"; torch {torch} goes with {requirement.name} {enumerated(fitting, 'or')}" if fitting else ""
+    if requirement.version and (takes := torch_for(requirement.name, requirement.version)) is not None:
+        return f"{requirement.name} {requirement.version} needs {spelled('torch', takes)}{advice}"
     edge, version = ("oldest", min(compiled))
     if torch > oldest_torch(compiled[version]):
         edge, version = ("newest", max(compiled))
     advice = advice or f"; the {edge} known, {version}, needs {spelled('torch', compiled[version])}"
-    return f"no {spelled(want.name, want.range)} goes with it{advice}"
+    return f"no {spelled(requirement.name, requirement.range)} goes with it{advice}"
 
 
 def _compiled(project: str) -> Mapping[Version, SpecifierSet]:

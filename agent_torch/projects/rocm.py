@@ -15,7 +15,7 @@ from agent_torch.compat.tags import best_or_none
 from agent_torch.facts.devices import SDK_DEVICE, comes_with_sdk, sdk_packages
 from agent_torch.facts.stack import library_kind
 from agent_torch.model.choice import Build, Candidate, Cause, Source, Unfit
-from agent_torch.model.requires import Dependency, declared, read_needs
+from agent_torch.model.requires import Dependency, declared, read_dependencies
 from agent_torch.model.versions import STAND_IN_SUFFIX, dotted
 from agent_torch.model.wheel import Listing, Wheel
 from agent_torch.projects.base import Part, Project, Query
@@ -25,16 +25,16 @@ _EXTRAS = ("device-all", "libraries")
 
 class RocmSdk(Project):
     def select(self, query: Query, build: Build) -> Part:
-        need = self._need_of(query, build)
-        if need is None:
+        dependency = self._need_of(query, build)
+        if dependency is None:
             return Part()
-        meta = _required(query, need, query.finder.in_folder(build, [self.name])[self.name])
+        meta = _required(query, dependency, query.finder.in_folder(build, [self.name])[self.name])
         listed = [extra for line in query.request.lines if line.name == self.name for extra in line.extras]
-        parts = _parts_of(query, meta, [*need.extras, *listed])
+        parts = _parts_of(query, meta, [*dependency.extras, *listed])
         # Such as rocm-sdk-devel. Any that the index lacks is dropped.
         asked = [name for name in sorted(query.request.projects) if name.startswith("rocm-sdk-")]
         listings = query.finder.in_folder(build, list(dict.fromkeys([*parts, *asked])))
-        picks, spares = [attrs.evolve(Candidate.of(meta), extras=need.extras)], []
+        candidates, spares = [attrs.evolve(Candidate.of(meta), extras=dependency.extras)], []
         for name, listing in listings.items():
             part = parts.get(name, Dependency(name, SpecifierSet(f"=={meta.version}")))
             if _is_spare(query, name):
@@ -42,8 +42,8 @@ class RocmSdk(Project):
                 version = wheel.version if wheel else meta.version
                 spares.append(Candidate(name=name, version=version, source=Source.WHEEL, wheel=wheel))
             elif name in parts or (name in asked and _newest(query, part, listing)):
-                picks.append(Candidate.of(_required(query, part, listing)))
-        return Part(tuple(picks), spares=tuple(spare for spare in spares if spare.name in parts))
+                candidates.append(Candidate.of(_required(query, part, listing)))
+        return Part(tuple(candidates), spares=tuple(spare for spare in spares if spare.name in parts))
 
     def _need_of(self, query: Query, build: Build) -> Dependency | None:
         if not (
@@ -61,11 +61,17 @@ PROJECT = RocmSdk
 
 def _parts_of(query: Query, meta: Wheel, extras: Sequence[str]) -> dict[str, Dependency]:
     """What the sdist depends on, by its own word or else by the facts; and this worker's kernels."""
-    needs = [
-        need for need in read_needs(query.finder.requires(meta) or ()) if library_kind(need.name) == "rocm"
+    dependencies = [
+        dependency
+        for dependency in read_dependencies(query.finder.requires(meta) or ())
+        if library_kind(dependency.name) == "rocm"
     ]
-    parts = {need.name: need for need in needs if need.applies_to(query.worker, extras)}
-    names = [] if needs else sdk_packages()
+    parts = {
+        dependency.name: dependency
+        for dependency in dependencies
+        if dependency.applies_to(query.worker, extras)
+    }
+    names = [] if dependencies else sdk_packages()
     if any(name.startswith(SDK_DEVICE) for name in (*parts, *names)):
         names += [SDK_DEVICE + device for device in query.worker.devices]
     return {**{name: Dependency(name, SpecifierSet(f"=={meta.version}")) for name in names}, **parts}
@@ -79,16 +85,18 @@ def _is_spare(query: Query, name: str) -> bool:
     )
 
 
-def _required(query: Query, need: Dependency, listing: Listing) -> Wheel:
-    wheel = _newest(query, need, listing)
+def _required(query: Query, dependency: Dependency, listing: Listing) -> Wheel:
+    wheel = _newest(query, dependency, listing)
     if wheel is None:
-        raise Unfit(Cause.MISSING, f"it needs {need.requirement}, which {query.source} lacks")
+        raise Unfit(Cause.MISSING, f"it needs {dependency.requirement}, which {query.source} lacks")
     return wheel
 
 
-def _newest(query: Query, need: Dependency, listing: Listing, *, stand_ins: bool = False) -> Wheel | None:
+def _newest(
+    query: Query, dependency: Dependency, listing: Listing, *, stand_ins: bool = False
+) -> Wheel | None:
     """``stand_ins``: whether those count that a mirror has for the targets which its fleet lacks."""
-    for version in filter(need.admits_release, listing.versions):
+    for version in filter(dependency.admits_release, listing.versions):
         wheels = [
             each for each in listing.wheels(version) if stand_ins or each.version.local != STAND_IN_SUFFIX
         ]

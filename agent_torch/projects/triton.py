@@ -18,7 +18,7 @@ from agent_torch.model.line import SOURCE_OPTIONS, Line
 from agent_torch.model.requires import Dependency, declared
 from agent_torch.model.versions import parse_versions, release_of, series
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import Part, Project, Query, Rewrite
+from agent_torch.projects.base import Part, Project, Query, RewriteContext
 
 
 class Triton(Project):
@@ -37,10 +37,10 @@ class Triton(Project):
         release = None if build.version.is_devrelease else releases().get(release_of(build.version))
         versions = SpecifierSet(release.tritons.get(build.backend.kind, "") if release else "")
         if not versions and (requires := query.finder.requires(build.wheel)) is not None:
-            need = next(filter(None, (declared(flavour, requires) for flavour in TRITONS)), None)
-            if need is None:
+            dependency = next(filter(None, (declared(flavour, requires) for flavour in TRITONS)), None)
+            if dependency is None:
                 return Part()
-            name, versions = need.name, need.versions
+            name, versions = dependency.name, dependency.versions
         if versions and (wheel := _wheel(query, Dependency(name, versions))):
             return Part((Candidate.of(wheel),))
         page = query.finder.page_url(name, build.backend, query.nightly)
@@ -50,7 +50,7 @@ class Triton(Project):
         pins = (_pin_in(SpecifierSet(release.tritons.get("cuda", ""))) for release in releases().values())
         return {pin: SpecifierSet() for pin in pins if pin}
 
-    def rewrite(self, context: Rewrite, line: Line) -> Entry:
+    def rewrite(self, context: RewriteContext, line: Line) -> Entry:
         if line.name == "triton-windows":
             is_usable = context.worker.os == "windows"
             return keep(line) if is_usable else drop(line, f"it has no wheel for {context.worker.os}")
@@ -102,10 +102,14 @@ def _beside_own(query: Query, torch: Wheel) -> Part:
     return Part().with_findings(Code.FOREIGN_BUILD.warning(message))
 
 
-def _wheel(query: Query, need: Dependency) -> Wheel | None:
-    for attempt in (query, query.with_table(need.name)):
-        for version in filter(need.admits_release, attempt.versions(need.name)):
-            wheels = [wheel for wheel in attempt.wheels(need.name, version) if need.admits(wheel.version)]
+def _wheel(query: Query, dependency: Dependency) -> Wheel | None:
+    for attempt in (query, query.with_table(dependency.name)):
+        for version in filter(dependency.admits_release, attempt.versions(dependency.name)):
+            wheels = [
+                wheel
+                for wheel in attempt.wheels(dependency.name, version)
+                if dependency.admits(wheel.version)
+            ]
             if (best := best_or_none(wheels, query.worker)) and attempt.exists(best):
                 return best
     return None
@@ -115,14 +119,14 @@ def _pin_in(versions: SpecifierSet) -> Version | None:
     return next(iter(parse_versions(str(versions)).pins), None)
 
 
-def _is_on_cuda(context: Rewrite) -> bool:
+def _is_on_cuda(context: RewriteContext) -> bool:
     if context.choice is None:
         return context.query.kind == "cuda"
     return context.backend is not None and context.backend.kind == "cuda"
 
 
-def _needed_instead(context: Rewrite, line: Line) -> str | None:
-    if flavour := context.pick(*TRITONS):
+def _needed_instead(context: RewriteContext, line: Line) -> str | None:
+    if flavour := context.candidate(*TRITONS):
         return str(flavour)
     build = context.build
     if not (build and _is_on_cuda(context)) or (context.worker.os, line.name) != ("linux", "triton"):
@@ -132,7 +136,7 @@ def _needed_instead(context: Rewrite, line: Line) -> str | None:
     return f"triton{needed}" if line.conflicts_with(needed) else None
 
 
-def _why_unavailable(context: Rewrite, line: Line) -> str | None:
+def _why_unavailable(context: RewriteContext, line: Line) -> str | None:
     if is_elsewhere(line):
         return "it is a path on another machine"
     version, name = line.pin, line.name or ""
@@ -147,7 +151,7 @@ def _why_unavailable(context: Rewrite, line: Line) -> str | None:
     return f"{context.torch} does not use this triton"
 
 
-def _is_authors_wheel(context: Rewrite, line: Line) -> bool:
+def _is_authors_wheel(context: RewriteContext, line: Line) -> bool:
     """Whether the line names a wheel that was chosen by hand, and that this worker can use."""
     url = line.url or ""
     if line.name != "triton" or not url.startswith("http") or on_index(url, context.query.settings):

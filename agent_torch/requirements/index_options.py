@@ -9,7 +9,7 @@ from agent_torch.model.entry import Entry, drop, replace
 from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, option_line
 from agent_torch.model.settings import DEFAULT_INDEX_URL
 from agent_torch.model.versions import Backend, backend_named
-from agent_torch.projects.base import Rewrite, Substitution
+from agent_torch.projects.base import RewriteContext, Substitution
 
 # The index has a build of each for every back end, and we do not choose it.
 _FOUND_BY_THE_INSTALLER = {"fbgemm-gpu-genai", "torch-tensorrt", "torchrl", "torchcomms", "executorch"}
@@ -18,12 +18,12 @@ _FOUND_BY_THE_INSTALLER = {"fbgemm-gpu-genai", "torch-tensorrt", "torchrl", "tor
 class IndexOptions(Substitution):
     """Drops such options, or points them at the right folder."""
 
-    def __init__(self, context: Rewrite) -> None:
+    def __init__(self, context: RewriteContext) -> None:
         super().__init__(context)
-        picks = context.choice.picks if context.choice else ()
-        self._pages = [pick.page for pick in picks if pick.page]
+        candidates = context.choice.candidates if context.choice else ()
+        self._pages = [candidate.page for candidate in candidates if candidate.page]
         # `--index-url` would shut PyPI out.
-        self._needs_pypi = any(pick.source in (Source.PYPI, Source.PAGE) for pick in picks)
+        self._needs_pypi = any(candidate.source in (Source.PYPI, Source.PAGE) for candidate in candidates)
         # A lock may have the hashes of the index's copies of PyPI's files.
         is_locked = context.request.hash_locked
         self._needs_the_index = is_locked or bool(_FOUND_BY_THE_INSTALLER & context.request.projects)

@@ -13,9 +13,9 @@ from agent_torch.inputs.freezes import toolkit_of
 from agent_torch.model.choice import Source
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.line import Line
-from agent_torch.model.requires import Dependency, needs_from
+from agent_torch.model.requires import Dependency, dependencies_from
 from agent_torch.model.versions import Backend, series
-from agent_torch.projects.base import Rewrite, Substitution
+from agent_torch.projects.base import RewriteContext, Substitution
 from agent_torch.requirements.locked import Closure
 
 # Packages with a life outside torch, and the first series whose builds depend on each.
@@ -35,7 +35,7 @@ _ABSENT = {
 class LibraryPins(Substitution):
     """Drops those pins, unless the chosen build or another package needs them."""
 
-    def __init__(self, context: Rewrite, closure: Closure | None) -> None:
+    def __init__(self, context: RewriteContext, closure: Closure | None) -> None:
         super().__init__(context)
         self._closure = closure
         self._source = context.torch_source
@@ -87,12 +87,16 @@ class LibraryPins(Substitution):
             if user:
                 roots.append(Dependency(name, owner=user))
 
-        def further(need: Dependency) -> list[Dependency]:
-            if not self._can_stay(need.name, lines[need.name]):
+        def further(dependency: Dependency) -> list[Dependency]:
+            if not self._can_stay(dependency.name, lines[dependency.name]):
                 return []
-            return [Dependency(child, owner=need.owner) for child in children[need.name]]
+            return [Dependency(child, owner=dependency.owner) for child in children[dependency.name]]
 
-        return {need.name: need.owner for need in reversed(needs_from(roots, further)) if need.owner}
+        return {
+            dependency.name: dependency.owner
+            for dependency in reversed(dependencies_from(roots, further))
+            if dependency.owner
+        }
 
     def _is_torchs(self, name: str, line: Line) -> bool:
         """Whether the line pins a library that the recorded torch, or the chosen one, would bring."""

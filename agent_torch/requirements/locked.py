@@ -23,12 +23,12 @@ from agent_torch.model.entry import Entry, add, drop, keep, replace
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.requires import Dependency, read_needs
+from agent_torch.model.requires import Dependency, read_dependencies
 from agent_torch.model.versions import NEWEST
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.projects.base import Rewrite, Substitution
-from agent_torch.requirements.picks import hashes_of, is_added_runtime
+from agent_torch.projects.base import RewriteContext, Substitution
+from agent_torch.requirements.candidates import hashes_of, is_added_runtime
 
 _VENDORS = ("nvidia-", "cuda-", "intel-", "onemkl-", "rocm-")
 # Real chains are four deep. Metadata could lead on for ever.
@@ -49,10 +49,10 @@ class Closure(NamedTuple):
     inferred: bool
 
 
-class LockedNeeds(Substitution):
+class LockedDependencies(Substitution):
     """Pins what the chosen build needs, and a hash-locked file lacks."""
 
-    def __init__(self, context: Rewrite, closure: Closure) -> None:
+    def __init__(self, context: RewriteContext, closure: Closure) -> None:
         super().__init__(context)
         self._closure = closure
         self._reason = f"{context.torch} needs it"
@@ -91,7 +91,7 @@ class LockedLibraries(Substitution):
         return keep(line) if is_ours and is_torchs_library(line.name) else None
 
 
-def closure_of(context: Rewrite, choice: Choice) -> Closure | None:
+def closure_of(context: RewriteContext, choice: Choice) -> Closure | None:
     """Follow a build's libraries, if the facts know them. Only a lock is worth a request to the index."""
     build = choice.build
     if build is None or not build.source.is_published:
@@ -100,7 +100,7 @@ def closure_of(context: Rewrite, choice: Choice) -> Closure | None:
     return _Walk(context, choice).closure(requires) if requires else None
 
 
-def locked_closure_of(context: Rewrite, choice: Choice) -> Closure | None:
+def locked_closure_of(context: RewriteContext, choice: Choice) -> Closure | None:
     """Follow a build's dependencies for a hash-locked file. Raises NoBuildError if one cannot be pinned."""
     build = choice.build
     if build is None or not build.source.is_published:
@@ -117,71 +117,87 @@ def locked_closure_of(context: Rewrite, choice: Choice) -> Closure | None:
 class _Package(NamedTuple):
     """What meets a need: its own needs, and the pin that a locked file must get for it."""
 
-    needs: Sequence[Dependency]
+    dependencies: Sequence[Dependency]
     pin: Line | None = None
 
 
 class _Walk:
     """Follows torch's libraries through the facts."""
 
-    def __init__(self, context: Rewrite, choice: Choice) -> None:
+    def __init__(self, context: RewriteContext, choice: Choice) -> None:
         self._query, self._worker, self._choice = context.query, context.worker, choice
 
     def closure(self, requires: RequiresDist) -> Closure:
         """Walk in rounds, each afresh, so a version that a later range rules out leaves nothing behind."""
         roots = self._roots(requires)
-        needs: dict[str, Dependency] = {}
+        dependencies: dict[str, Dependency] = {}
         packages: dict[str, _Package] = {}
         for _ in range(_MAX_ROUNDS):
-            further = [need for package in packages.values() for need in package.needs]
-            earlier, needs = needs, self._merged([*roots, *further])
-            if needs == earlier:
-                ranges = {name: need.versions for name, need in needs.items()}
-                return Closure(ranges, self._pins(needs, packages), requires.inferred)
-            if len(needs) > _MAX_PACKAGES:
+            further = [dependency for package in packages.values() for dependency in package.dependencies]
+            earlier, dependencies = dependencies, self._merged([*roots, *further])
+            if dependencies == earlier:
+                ranges = {name: dependency.versions for name, dependency in dependencies.items()}
+                return Closure(ranges, self._pins(dependencies, packages), requires.inferred)
+            if len(dependencies) > _MAX_PACKAGES:
                 break
-            packages = self._packages(needs)
+            packages = self._packages(dependencies)
         raise _unlockable(self._choice, f"the dependencies of {self._choice.torch} have no end")
 
     def _roots(self, requires: RequiresDist) -> list[Dependency]:
-        needs = self._applying(requires)
-        return [need for need in needs if is_torchs_library(need.name) or need.name.startswith(_VENDORS)]
+        dependencies = self._applying(requires)
+        return [
+            dependency
+            for dependency in dependencies
+            if is_torchs_library(dependency.name) or dependency.name.startswith(_VENDORS)
+        ]
 
-    def _packages(self, needs: Mapping[str, Dependency]) -> dict[str, _Package]:
-        return {name: package for name, need in needs.items() if (package := self._package(need))}
+    def _packages(self, dependencies: Mapping[str, Dependency]) -> dict[str, _Package]:
+        return {
+            name: package
+            for name, dependency in dependencies.items()
+            if (package := self._package(dependency))
+        }
 
-    def _package(self, need: Dependency) -> _Package | None:
-        for version in need.versions.filter(known_versions(need.name, self._worker)):
-            return _Package(self._further(need, package_requires(need.name, version)))
+    def _package(self, dependency: Dependency) -> _Package | None:
+        for version in dependency.versions.filter(known_versions(dependency.name, self._worker)):
+            return _Package(self._further(dependency, package_requires(dependency.name, version)))
         return None
 
-    def _pins(self, needs: Mapping[str, Dependency], packages: Mapping[str, _Package]) -> dict[str, Line]:
+    def _pins(
+        self, dependencies: Mapping[str, Dependency], packages: Mapping[str, _Package]
+    ) -> dict[str, Line]:
         return {}
 
-    def _further(self, need: Dependency, requires: RequiresDist) -> list[Dependency]:
+    def _further(self, dependency: Dependency, requires: RequiresDist) -> list[Dependency]:
         """What a needed package needs in turn. The ranges of another version do not hold for it."""
-        needs = self._applying(requires, need.extras)
+        dependencies = self._applying(requires, dependency.extras)
         if requires.inferred:
-            return [attrs.evolve(further, versions=SpecifierSet()) for further in needs]
-        return needs
+            return [attrs.evolve(further, versions=SpecifierSet()) for further in dependencies]
+        return dependencies
 
     def _applying(self, requires: RequiresDist, extras: Sequence[str] = ()) -> list[Dependency]:
-        return [need for need in read_needs(requires.lines) if need.applies_to(self._worker, extras)]
+        return [
+            dependency
+            for dependency in read_dependencies(requires.lines)
+            if dependency.applies_to(self._worker, extras)
+        ]
 
-    def _merged(self, needs: Iterable[Dependency]) -> dict[str, Dependency]:
+    def _merged(self, dependencies: Iterable[Dependency]) -> dict[str, Dependency]:
         merged: dict[str, Dependency] = {}
-        for need in needs:
-            if not self._choice.pick(need.name):
-                other = merged.get(need.name, need)
-                extras = tuple(sorted({*need.extras, *other.extras}))
-                merged[need.name] = Dependency(need.name, need.versions & other.versions, extras)
+        for dependency in dependencies:
+            if not self._choice.candidate(dependency.name):
+                other = merged.get(dependency.name, dependency)
+                extras = tuple(sorted({*dependency.extras, *other.extras}))
+                merged[dependency.name] = Dependency(
+                    dependency.name, dependency.versions & other.versions, extras
+                )
         return merged
 
 
 class _LockedWalk(_Walk):
     """Meets each need with a line of the locked file, or else with a pin whose hashes are known."""
 
-    def __init__(self, context: Rewrite, choice: Choice, build: Build, *, index_answers: bool) -> None:
+    def __init__(self, context: RewriteContext, choice: Choice, build: Build, *, index_answers: bool) -> None:
         super().__init__(context, choice)
         self._build, self._index_answers = build, index_answers
         self._listed = {
@@ -192,66 +208,74 @@ class _LockedWalk(_Walk):
     def _roots(self, requires: RequiresDist) -> list[Dependency]:
         # What all builds of a release share is the file's business, unless the release is our choice.
         roots = super()._roots(requires) if self._choice.as_pinned else self._applying(requires)
-        for pick in self._choice.picks[1:]:
-            if pick.version and _is_locked_runtime(pick, self._query.request):
-                roots += self._applying(self._requires(pick.name, pick.version, pick.wheel))
+        for candidate in self._choice.candidates[1:]:
+            if candidate.version and _is_locked_runtime(candidate, self._query.request):
+                roots += self._applying(self._requires(candidate.name, candidate.version, candidate.wheel))
         return roots
 
-    def _packages(self, needs: Mapping[str, Dependency]) -> dict[str, _Package]:
-        if asked := [name for name in sorted(needs) if self._needs_its_page(needs[name])]:
+    def _packages(self, dependencies: Mapping[str, Dependency]) -> dict[str, _Package]:
+        if asked := [name for name in sorted(dependencies) if self._needs_its_page(dependencies[name])]:
             self._listings.update(self._query.finder.listings(asked, self._build))
-        return super()._packages(needs)
+        return super()._packages(dependencies)
 
-    def _package(self, need: Dependency) -> _Package | None:
-        if self._is_listed(need):
-            requires = package_requires(need.name, self._listed[need.name] or NEWEST)
-            needs = self._further(need, requires)
+    def _package(self, dependency: Dependency) -> _Package | None:
+        if self._is_listed(dependency):
+            requires = package_requires(dependency.name, self._listed[dependency.name] or NEWEST)
+            dependencies = self._further(dependency, requires)
             if requires.inferred:
                 # The file knows its own lines best.
-                needs = [further for further in needs if further.name in self._listed]
-            return _Package(needs)
-        listing = self._listings.get(need.name)
+                dependencies = [further for further in dependencies if further.name in self._listed]
+            return _Package(dependencies)
+        listing = self._listings.get(dependency.name)
         # The facts' versions first: what they need in turn is known.
-        versions = [*known_versions(need.name, self._worker), *(listing.versions if listing else ())]
-        for version in need.versions.filter(versions):
-            if package := self._pinned(need, version, listing.wheels(version) if listing else ()):
+        versions = [*known_versions(dependency.name, self._worker), *(listing.versions if listing else ())]
+        for version in dependency.versions.filter(versions):
+            if package := self._pinned(dependency, version, listing.wheels(version) if listing else ()):
                 return package
         return None
 
-    def _pins(self, needs: Mapping[str, Dependency], packages: Mapping[str, _Package]) -> dict[str, Line]:
-        if unmet := [f"{name}{needs[name].versions}" for name in sorted(needs) if name not in packages]:
+    def _pins(
+        self, dependencies: Mapping[str, Dependency], packages: Mapping[str, _Package]
+    ) -> dict[str, Line]:
+        if unmet := [
+            f"{name}{dependencies[name].versions}" for name in sorted(dependencies) if name not in packages
+        ]:
             lack = f"none is known for what {self._choice.torch} needs on this worker: {', '.join(unmet)}"
             raise _unlockable(self._choice, lack)
         return {name: package.pin for name, package in sorted(packages.items()) if package.pin}
 
-    def _is_listed(self, need: Dependency) -> bool:
-        version = self._listed.get(need.name)
-        return need.admits(version) if version else need.name in self._listed
+    def _is_listed(self, dependency: Dependency) -> bool:
+        version = self._listed.get(dependency.name)
+        return dependency.admits(version) if version else dependency.name in self._listed
 
-    def _needs_its_page(self, need: Dependency) -> bool:
+    def _needs_its_page(self, dependency: Dependency) -> bool:
         """Whether to fetch a project's page. Where metadata is lacking, only if the facts do not do."""
-        if need.name in self._listings or self._is_listed(need):
+        if dependency.name in self._listings or self._is_listed(dependency):
             return False
-        return self._index_answers or not any(map(need.admits, known_versions(need.name, self._worker)))
+        return self._index_answers or not any(
+            map(dependency.admits, known_versions(dependency.name, self._worker))
+        )
 
-    def _pinned(self, need: Dependency, version: Version, on_its_page: Sequence[Wheel]) -> _Package | None:
-        name, worker = need.name, self._worker
+    def _pinned(
+        self, dependency: Dependency, version: Version, on_its_page: Sequence[Wheel]
+    ) -> _Package | None:
+        name, worker = dependency.name, self._worker
         hashed = [wheel for wheel in fitting(on_its_page, worker) if wheel.sha256]
-        offered = [wheel for wheel in hashed if need.admits(wheel.version)]
+        offered = [wheel for wheel in hashed if dependency.admits(wheel.version)]
         best = best_or_none(offered, worker)
         # The pins name their extras, since older pips take a project with extras for another, unpinned one.
         if best and self._needs_its_url(best):
             url = self._query.finder.authorized(best.hashed_url)
-            pin = requirement_line(name, url=url, extras=need.extras, options=hashes_of([best]))
-            return _Package(self._further(need, self._requires(name, version, best)), pin)
+            pin = requirement_line(name, url=url, extras=dependency.extras, options=hashes_of([best]))
+            return _Package(self._further(dependency, self._requires(name, version, best)), pin)
         wheels = offered + fitting(known_wheels(name, version), worker)
         if not wheels:
             return None
         if name in TRITONS:
             # The index's triton has other bytes than PyPI's, and the file's options may lead to either.
             wheels += fitting(self._query.finder.table(name).wheels(version), worker)
-        pin = requirement_line(name, f"=={version}", extras=need.extras, options=hashes_of(wheels))
-        return _Package(self._further(need, package_requires(name, version)), pin)
+        pin = requirement_line(name, f"=={version}", extras=dependency.extras, options=hashes_of(wheels))
+        return _Package(self._further(dependency, package_requires(name, version)), pin)
 
     def _needs_its_url(self, wheel: Wheel) -> bool:
         """Whether a pin would miss it. For most, the index only links to PyPI's files or NVIDIA's copies."""
@@ -262,11 +286,11 @@ class _LockedWalk(_Walk):
         return package_requires(name, version) if metadata is None else RequiresDist(metadata)
 
 
-def _is_locked_runtime(pick: Candidate, request: Request) -> bool:
+def _is_locked_runtime(candidate: Candidate, request: Request) -> bool:
     """Whether it is triton, libtpu or ROCm in the locked set. A companion's needs are alike in all builds."""
-    if not pick.source.is_published or is_added_runtime(pick, request):
+    if not candidate.source.is_published or is_added_runtime(candidate, request):
         return False
-    return pick.name in (*TRITONS, *XLA.flavours) or pick.name.startswith("rocm-sdk-")
+    return candidate.name in (*TRITONS, *XLA.flavours) or candidate.name.startswith("rocm-sdk-")
 
 
 def _is_usable(line: Line, worker: Worker) -> bool:

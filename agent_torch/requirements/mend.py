@@ -65,7 +65,7 @@ def _amended(line: Line, amendment: Amendment) -> Entry:
 def _differ(one: Line, other: Line) -> bool:
     if one is other:
         return False
-    return one.conflicts_with(other.need.versions) and other.conflicts_with(one.need.versions)
+    return one.conflicts_with(other.dependency.versions) and other.conflicts_with(one.dependency.versions)
 
 
 def _refuse_rivals(pins: Iterable[Line], worker: Worker) -> None:

@@ -17,28 +17,30 @@ from agent_torch.projects.base import Query
 
 def with_recorded_hashes(query: Query, choice: Choice) -> Choice:
     """Hold each chosen file to the record's hash. Raises NoBuildError if its index now has other bytes."""
-    return attrs.evolve(choice, picks=tuple(_checked(query, pick) for pick in choice.picks))
+    return attrs.evolve(
+        choice, candidates=tuple(_checked(query, candidate) for candidate in choice.candidates)
+    )
 
 
-def _checked(query: Query, pick: Candidate) -> Candidate:
-    wheel = pick.wheel
-    if wheel is None or pick.source is not Source.WHEEL:
-        return pick
+def _checked(query: Query, candidate: Candidate) -> Candidate:
+    wheel = candidate.wheel
+    if wheel is None or candidate.source is not Source.WHEEL:
+        return candidate
     for line in query.request.lines:
-        digests = _recorded_for(query, line, wheel) if line.name == pick.name else ()
+        digests = _recorded_for(query, line, wheel) if line.name == candidate.name else ()
         if not digests or wheel.sha256 in digests:
             continue
         # The table may be older than the record. Then the download tells who is right.
         is_in_doubt = wheel.sha256 is None or wheel.origin is Origin.TABLE
         if is_in_doubt and len(digests) == 1:
-            return attrs.evolve(pick, wheel=attrs.evolve(wheel, sha256=digests[0]))
+            return attrs.evolve(candidate, wheel=attrs.evolve(wheel, sha256=digests[0]))
         if wheel.sha256:
             raise NoBuildError(
                 f"{wheel.filename} is not the file that {line.location} has recorded: "
                 f"its SHA-256 is now {wheel.sha256}",
                 "if you trust the new file, lock the requirements again",
             )
-    return pick
+    return candidate
 
 
 def _recorded_for(query: Query, line: Line, wheel: Wheel) -> Sequence[str]:

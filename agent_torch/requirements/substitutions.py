@@ -15,14 +15,14 @@ from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.versions import lies_within, overlap
 from agent_torch.projects import projects_for
-from agent_torch.projects.base import Rewrite, Substitution
+from agent_torch.projects.base import RewriteContext, Substitution
+from agent_torch.requirements.candidates import CandidateLines, LockedCandidateLines
 from agent_torch.requirements.index_options import IndexOptions
 from agent_torch.requirements.library_pins import LibraryPins
-from agent_torch.requirements.locked import LockedLibraries, LockedNeeds, closure_of, locked_closure_of
-from agent_torch.requirements.picks import LockedPicks, Picks
+from agent_torch.requirements.locked import LockedDependencies, LockedLibraries, closure_of, locked_closure_of
 
 
-def substitute(context: Rewrite, lines: Sequence[Line], mends: Mapping[Line, Entry]) -> list[Entry]:
+def substitute(context: RewriteContext, lines: Sequence[Line], mends: Mapping[Line, Entry]) -> list[Entry]:
     """Give an entry for each line, whether it applies or not, and then the lines to add.
 
     The context has the mended lines in the place of their originals.
@@ -43,33 +43,33 @@ def substitute(context: Rewrite, lines: Sequence[Line], mends: Mapping[Line, Ent
     return [attrs.evolve(entry, stage=_stage(entry, context.choice)) for entry in entries]
 
 
-def _substitutions(context: Rewrite) -> list[Substitution]:
+def _substitutions(context: RewriteContext) -> list[Substitution]:
     choice = context.choice
     if choice is None:
         return [LibraryPins(context, None), IndexOptions(context)]
     if context.request.hash_locked:
         closure = locked_closure_of(context, choice)
-        needs = LockedNeeds(context, closure) if closure else LockedLibraries(context)
-        first: list[Substitution] = [LockedPicks(context, choice), needs]
+        dependencies = LockedDependencies(context, closure) if closure else LockedLibraries(context)
+        first: list[Substitution] = [LockedCandidateLines(context, choice), dependencies]
         caps = CapWarnings(context, choice)
     else:
         has_libraries = any(library_kind(line.name) for line in context.lines)
         closure = closure_of(context, choice) if has_libraries else None
-        first = [Picks(context, choice), MovedPins(context, choice)]
+        first = [CandidateLines(context, choice), MovedPins(context, choice)]
         caps = Caps(context, choice)
     return [*first, LibraryPins(context, closure), IndexOptions(context), caps]
 
 
-def _after_mending(context: Rewrite, substitutions: Sequence[Substitution], mend: Entry) -> Entry:
+def _after_mending(context: RewriteContext, substitutions: Sequence[Substitution], mend: Entry) -> Entry:
     if mend.line is None:
         return attrs.evolve(mend, is_mended=True)
     entry = _entry(context, substitutions, mend.line)
     if entry.action is not Action.KEPT:
         return attrs.evolve(entry, original=mend.original)
-    return attrs.evolve(mend, finding=entry.finding, pick=entry.pick, is_mended=True)
+    return attrs.evolve(mend, finding=entry.finding, candidate=entry.candidate, is_mended=True)
 
 
-def _entry(context: Rewrite, substitutions: Sequence[Substitution], line: Line) -> Entry:
+def _entry(context: RewriteContext, substitutions: Sequence[Substitution], line: Line) -> Entry:
     if line.name is None and is_noise(line.code):
         message = f"left out {line.location}, which a tool printed: {excerpt(line.code, 80)}"
         return drop(line, "a tool printed this", Code.LINE_MENDED.note(message))
@@ -85,17 +85,17 @@ def _entry(context: Rewrite, substitutions: Sequence[Substitution], line: Line) 
 
 def _stage(entry: Entry, choice: Choice | None) -> Step:
     """Tell when an entry is installed."""
-    line, pick = entry.line or entry.original, entry.pick
+    line, candidate = entry.line or entry.original, entry.candidate
     if line is None or not entry.applies:
         return Step.LIST
-    if pick:
-        if choice and pick in choice.spares:
+    if candidate:
+        if choice and candidate in choice.spares:
             return Step.SPARE
-        if pick.source is Source.BUILD:
+        if candidate.source is Source.BUILD:
             return Step.BUILD
-        if pick.optional:
+        if candidate.optional:
             return Step.OPTIONAL
-        if pick.source is Source.WHEEL:
+        if candidate.source is Source.WHEEL:
             return Step.STACK
     elif not in_stack(line.name):
         return Step.LIST
@@ -114,9 +114,9 @@ def _lacks_a_version(line: Line | None) -> bool:
 class MovedPins(Substitution):
     """Moves the pins of what torch depends on, such as sympy, when its release has moved."""
 
-    def __init__(self, context: Rewrite, choice: Choice) -> None:
+    def __init__(self, context: RewriteContext, choice: Choice) -> None:
         super().__init__(context)
-        self._moves = {need.name: need for need in choice.moves}
+        self._moves = {dependency.name: dependency for dependency in choice.moves}
 
     def rewrite(self, line: Line) -> Entry | None:
         if line.name not in self._moves or line.url:
@@ -132,7 +132,7 @@ class MovedPins(Substitution):
 class CapWarnings(Substitution):
     """Warns of a line that breaks a cap: a limit that old releases need and do not declare, as numpy<2."""
 
-    def __init__(self, context: Rewrite, choice: Choice) -> None:
+    def __init__(self, context: RewriteContext, choice: Choice) -> None:
         super().__init__(context)
         self._caps = {cap.name: cap for cap in reversed(choice.caps)}
 
@@ -180,7 +180,7 @@ class Caps(CapWarnings):
 
     def _rival(self, cap: Cap) -> Finding | None:
         """The warning for a cap that gives way, because a package needs what it rules out."""
-        for need in self.context.request.needs:
-            if need.name == cap.name and not overlap(need.versions, cap.range):
-                return Code.CONFLICT.warning(f"{cap.reason}, but {need}")
+        for dependency in self.context.request.dependencies:
+            if dependency.name == cap.name and not overlap(dependency.versions, cap.range):
+                return Code.CONFLICT.warning(f"{cap.reason}, but {dependency}")
         return None

@@ -65,10 +65,10 @@ def tags_of(worker):
 @given(requests, st.one_of(linux, nvidia))
 def test_every_chosen_wheel_installs_on_the_worker_and_shares_torchs_back_end(text, worker):
     choice = choice_for(text, worker)
-    for pick in choice.picks if choice else ():
-        if pick.wheel:
-            assert pick.wheel.tags & tags_of(worker)
-            assert pick.wheel.backend in (None, choice.backend)
+    for candidate in choice.candidates if choice else ():
+        if candidate.wheel:
+            assert candidate.wheel.tags & tags_of(worker)
+            assert candidate.wheel.backend in (None, choice.backend)
 
 
 @pytest.mark.slow

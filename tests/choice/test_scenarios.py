@@ -66,9 +66,9 @@ def settings_of(scenario, request):
     return settings
 
 
-def described(pick):
-    place = pick.wheel.folder if pick.source == "wheel" else pick.source
-    return f"{pick.name} {pick.version.public if pick.version else '-'} {place}"
+def described(candidate):
+    place = candidate.wheel.folder if candidate.source == "wheel" else candidate.source
+    return f"{candidate.name} {candidate.version.public if candidate.version else '-'} {place}"
 
 
 def assert_says(sentences, words):
@@ -87,7 +87,7 @@ def test_scenario(scenario, request):
         assert [word for word in scenario.get("silent", ()) if word in str(refusal.value)] == []
         return
     plan = agent_torch.resolve(text, **options)
-    assert [described(pick) for pick in plan.choice.picks] == scenario["picks"]
+    assert [described(candidate) for candidate in plan.choice.candidates] == scenario["picks"]
     assert_says(plan.warnings, scenario.get("warns", ()))
     assert_says([note for note in plan.notes if "over a year old" not in note], scenario.get("notes", ()))
     assert set(scenario.get("writes", ())) <= set(plan.text.splitlines()), plan.text

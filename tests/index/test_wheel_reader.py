@@ -153,7 +153,7 @@ class TestAWheelOfYourOwn:
         own_wheel(tmp_path, "2.9.0+mine", "rocm6.4", "gfx906")
         add_build(index, "2.9.0+rocm6.3", "")
         result = resolve(index, amd("gfx906"), "torch==2.9.0", find_links=tmp_path)
-        assert str(result.picks[0].version) == "2.9.0+mine" and "only up to ROCm" in result.warnings[0]
+        assert str(result.candidates[0].version) == "2.9.0+mine" and "only up to ROCm" in result.warnings[0]
 
     @pytest.mark.parametrize(("backend", "worker"), [("cpu", "cpu"), ("rocm7.2", "mi300x")])
     def test_warns_of_a_torchcodec_that_cannot_load(self, index, tmp_path, backend, worker):
@@ -166,8 +166,10 @@ class TestAWheelOfYourOwn:
         own_wheel(tmp_path, "2.13.0+mine", "cu130", "sm_80 sm_90")
         add_build(index, "2.13.0+cpu", "")
         index.add(f"/whl/cpu/torchcodec-0.16.0+cpu-{TAG}.whl")
-        picks = resolve(index, "h100", "torch==2.13.0\ntorchcodec==0.16.0", find_links=tmp_path).picks
-        assert [str(pick.version) for pick in picks] == ["2.13.0+mine", "0.16.0"]
+        candidates = resolve(
+            index, "h100", "torch==2.13.0\ntorchcodec==0.16.0", find_links=tmp_path
+        ).candidates
+        assert [str(candidate.version) for candidate in candidates] == ["2.13.0+mine", "0.16.0"]
 
 
 def test_one_choice_reads_only_a_few_wheels(index):
@@ -209,11 +211,16 @@ class TestOneCommandRefreshesTheFacts:
 
     def test_a_release_that_we_never_heard_of_is_known_offline(self, index, table):
         options = {"table": table, "offline": True, "strict": True}
-        picks = (
-            resolve(index, "h100", "torch\ntorchvision", **options).picks
-            + resolve(index, "mi300x", **options).picks
+        candidates = (
+            resolve(index, "h100", "torch\ntorchvision", **options).candidates
+            + resolve(index, "mi300x", **options).candidates
         )
-        assert [pick.version.public for pick in picks] == ["2.40.0", "0.55.0", "2.40.0", "4.0.0"]
+        assert [candidate.version.public for candidate in candidates] == [
+            "2.40.0",
+            "0.55.0",
+            "2.40.0",
+            "4.0.0",
+        ]
         with pytest.raises(agent_torch.NoBuildError, match="no kernels for compute capability 12"):
             resolve(index, "rtx5090", **options)
 

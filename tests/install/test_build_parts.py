@@ -11,7 +11,7 @@ from agent_torch.inputs.formats import read_document
 from agent_torch.install import toolchain
 from agent_torch.install.capacity import jobs_for
 from agent_torch.install.toolchain import CompilerError, Toolchain
-from agent_torch.model.requires import read_needs
+from agent_torch.model.requires import read_dependencies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
@@ -36,7 +36,7 @@ def chain(backend, *devices, **environ):
 @pytest.mark.parametrize("name", recipes())
 def test_every_recipe_can_be_read_and_filled_in(name):
     recipe = recipes()[name]
-    assert len(read_needs(recipe.tools)) == len(recipe.tools)
+    assert len(read_dependencies(recipe.tools)) == len(recipe.tools)
     assert all(project_in_repository(f"git+https://{address}") == name for address in recipe.repositories)
     for each in (chain("cpu"), chain("cu126", "8.6"), chain("rocm6.4", "gfx942")):
         assert "{" not in "".join(each.variables(recipe, 2).values())

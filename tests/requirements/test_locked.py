@@ -11,7 +11,7 @@ from agent_torch.facts.releases import releases
 from agent_torch.model.choice import Build, Candidate, Choice, Request, Source
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.versions import backend_named
-from agent_torch.projects.base import Query, Rewrite
+from agent_torch.projects.base import Query, RewriteContext
 from agent_torch.requirements.locked import locked_closure_of
 from tests.requirements.helpers import (
     CATALOG,
@@ -201,9 +201,11 @@ def known_builds():
 @pytest.mark.parametrize("name", known_builds())
 def test_the_facts_complete_a_lock_for_every_build_that_they_list(name):
     version, on = Version(name), worker("a100")
-    query = Query(request=Request(wants={}, hash_locked=True), worker=on, settings=OFFLINE, finder=CATALOG)
+    query = Query(
+        request=Request(requirements={}, hash_locked=True), worker=on, settings=OFFLINE, finder=CATALOG
+    )
     build = Build(version=Version(version.public), backend=backend_named(version.local))
-    choice = Choice(picks=(Candidate(name="torch", version=version, source=Source.WHEEL),), build=build)
-    closure = locked_closure_of(Rewrite(query, choice, []), choice)
+    choice = Choice(candidates=(Candidate(name="torch", version=version, source=Source.WHEEL),), build=build)
+    closure = locked_closure_of(RewriteContext(query, choice, []), choice)
     assert closure.pins.keys() == closure.ranges.keys() > {"sympy", "mpmath"}
     assert all(line.hashes and known_wheels(line.name, line.pin) for line in closure.pins.values())

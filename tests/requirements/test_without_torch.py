@@ -64,7 +64,7 @@ def test_a_described_python_is_a_late_patch_release_for_markers_as_for_wheels(ma
 @pytest.mark.parametrize("fragment", ["subdirectory=torchax", "subdirectory=a/b&x=1"])
 def test_a_folder_of_a_known_repository_is_another_project(fragment):
     plan = rewrite(["torch==2.8.0", f"git+https://github.com/pytorch/xla.git#{fragment}"], "tpu-v5e")
-    assert [(pick.name, pick.source) for pick in plan.picks[1:]] == [
+    assert [(candidate.name, candidate.source) for candidate in plan.candidates[1:]] == [
         ("torch-xla", "pypi"),
         ("libtpu", "pypi"),
     ]

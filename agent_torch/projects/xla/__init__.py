@@ -10,12 +10,12 @@ from packaging.version import Version
 
 from agent_torch.facts.releases import xla_release, xla_releases
 from agent_torch.facts.stack import XLA, other_xla_user
-from agent_torch.model.choice import Build, Candidate, Cap, Cause, Penalty, Source, Unfit, Requirement
+from agent_torch.model.choice import Build, Candidate, Cap, Cause, Penalty, Requirement, Source, Unfit
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
 from agent_torch.model.versions import dotted, has_usual_suffix, public_version, release_of, series
-from agent_torch.projects.base import Part, Project, Query, Rewrite
+from agent_torch.projects.base import Part, Project, Query, RewriteContext
 from agent_torch.projects.xla.variables import CUDA_PLUGIN, device_for
 from agent_torch.projects.xla.wheels import (
     NEW_ABI_SUFFIX,
@@ -38,27 +38,27 @@ class XlaRuntime(Project):
         on_cuda = query.kind == _device(query) == "cuda"
         return [self.name, CUDA_PLUGIN] if on_cuda and query.request.required(self.name) else []
 
-    def is_vendors(self, query: Query, want: Requirement) -> bool:
+    def is_vendors(self, query: Query, requirement: Requirement) -> bool:
         return not query.request.projects.isdisjoint({"torch-neuronx", "libneuronxla"})
 
-    def published(self, query: Query, want: Requirement, pin: Version) -> Requirement:
+    def published(self, query: Query, requirement: Requirement, pin: Version) -> Requirement:
         if _is_published(query, pin):
-            return want
-        return attrs.evolve(want, pin=release_of(pin), inexact=True)
+            return requirement
+        return attrs.evolve(requirement, pin=release_of(pin), inexact=True)
 
     def table_pages(self, query: Query, pin: Version) -> Sequence[str]:
         # It needs torch's cpu.cxx11.abi build, which has left the pages but is still served.
         return ["torch"] if pin.local == NEW_ABI_SUFFIX else []
 
     def check_release(self, query: Query, torch: Version) -> None:
-        want = query.request.required(self.name)
-        if want is None:
+        requirement = query.request.required(self.name)
+        if requirement is None:
             return
-        if want.version and not self.can_stay(want, torch):
-            needed = dotted(series(want.version))
-            raise Unfit(Cause.XLA, f"torch_xla {want.version} links only against torch {needed}")
-        if not (want.own or query.installed(want) or self_built(query, torch, want)):
-            published_versions(torch, want)
+        if requirement.version and not self.can_stay(requirement, torch):
+            needed = dotted(series(requirement.version))
+            raise Unfit(Cause.XLA, f"torch_xla {requirement.version} links only against torch {needed}")
+        if not (requirement.own or query.installed(requirement) or self_built(query, torch, requirement)):
+            published_versions(torch, requirement)
 
     def select(self, query: Query, build: Build) -> Part:
         try:
@@ -69,15 +69,15 @@ class XlaRuntime(Project):
                 raise
             message = f"the XLA runtime is left as it is listed: {unfit.reason}"
             return Part().with_findings(Code.CONFLICT.warning(message))
-        return attrs.evolve(part, xla_device=_device(query)) if part.picks else part
+        return attrs.evolve(part, xla_device=_device(query)) if part.candidates else part
 
-    def can_stay(self, want: Requirement, torch: Version) -> bool:
-        return want.version is None or series(want.version) == series(torch)
+    def can_stay(self, requirement: Requirement, torch: Version) -> bool:
+        return requirement.version is None or series(requirement.version) == series(torch)
 
     def known_releases(self) -> Mapping[Version, SpecifierSet]:
         return {version: SpecifierSet(f"=={dotted(series(version))}.*") for version in xla_releases()}
 
-    def rewrite(self, context: Rewrite, line: Line) -> Entry:
+    def rewrite(self, context: RewriteContext, line: Line) -> Entry:
         if line.name == CUDA_PLUGIN:
             return _cuda_plugin_entry(context, line)
         return _libtpu_entry(context, line) if line.name in XLA.flavours else keep(line)
@@ -101,7 +101,7 @@ class XlaRuntime(Project):
             return Part()
         present = [
             *sorted(request.projects),
-            *(need.name for need in request.needs),
+            *(dependency.name for dependency in request.dependencies),
             *sorted(query.neighbours),
         ]
         if rival := other_xla_user(present):
@@ -153,28 +153,33 @@ def _optional_runtime(query: Query, build: Build) -> Part:
         part = _runtime(query, build)
     except Unfit as unfit:
         message = f"torch {build.version} gets no TPU runtime and will use the CPU: {unfit.reason}"
-        return Part(findings=(Code.IDLE_ACCELERATOR.warning(message),), shortfall=Penalty.IDLE)
-    picks = (attrs.evolve(pick, optional=pick.name not in query.request.projects) for pick in part.picks)
-    return attrs.evolve(part, picks=tuple(picks))
+        return Part(findings=(Code.IDLE_ACCELERATOR.warning(message),), penalty=Penalty.IDLE)
+    candidates = (
+        attrs.evolve(candidate, optional=candidate.name not in query.request.projects)
+        for candidate in part.candidates
+    )
+    return attrs.evolve(part, candidates=tuple(candidates))
 
 
 def _runtime(query: Query, build: Build) -> Part:
-    want = query.request.wants.get(XLA.name) or Requirement(name=XLA.name, required=False)
+    requirement = query.request.requirements.get(XLA.name) or Requirement(name=XLA.name, required=False)
     device, torch = _device(query), build.version
-    present = query.installed(want) if build.source is Source.INSTALLED else None
+    present = query.installed(requirement) if build.source is Source.INSTALLED else None
     if present and series(present.version) == series(torch):
         return Part.kept(present)
-    if want.own:
-        (pick,) = Part.left_alone(want).picks
-    elif wheel := self_built(query, torch, want):
-        pick = Candidate.of(wheel)
-    elif device == "tpu" and not want.required and series(torch) > series(max(xla_releases())):
+    if requirement.own:
+        (candidate,) = Part.left_alone(requirement).candidates
+    elif wheel := self_built(query, torch, requirement):
+        candidate = Candidate.of(wheel)
+    elif device == "tpu" and not requirement.required and series(torch) > series(max(xla_releases())):
         raise Unfit(Cause.XLA, f"no torch_xla is that new, and {_about_the_successor(query, torch)}")
     else:
-        pick = published_runtime(query, build, want, device)
-    runtime = _with_its_needs(query, pick, device)
-    if want.pin and want.pin.local == NEW_ABI_SUFFIX and pick.source is Source.PYPI:
-        message = f"{want.asked} needs a torch with the C++11 ABI; using PyPI's build, which has the old one"
+        candidate = published_runtime(query, build, requirement, device)
+    runtime = _with_its_needs(query, candidate, device)
+    if requirement.pin and requirement.pin.local == NEW_ABI_SUFFIX and candidate.source is Source.PYPI:
+        message = (
+            f"{requirement.asked} needs a torch with the C++11 ABI; using PyPI's build, which has the old one"
+        )
         return attrs.evolve(runtime.with_findings(Code.VERSION_MOVED.warning(message)), fell_back=True)
     return runtime
 
@@ -188,35 +193,41 @@ def _about_the_successor(query: Query, torch: Version) -> str:
     return "its successor, torch-tpu, is a beta that is installed only if you list it"
 
 
-def _with_its_needs(query: Query, pick: Candidate, device: str) -> Part:
+def _with_its_needs(query: Query, candidate: Candidate, device: str) -> Part:
     """Add what the device needs beside torch_xla, and what the release fails to declare."""
-    without_extras = attrs.evolve(pick, broken_extras=_TPU_EXTRAS)
-    if pick.version is None or pick.version.is_prerelease or release_of(pick.version) not in xla_releases():
+    without_extras = attrs.evolve(candidate, broken_extras=_TPU_EXTRAS)
+    if (
+        candidate.version is None
+        or candidate.version.is_prerelease
+        or release_of(candidate.version) not in xla_releases()
+    ):
         # Only its own metadata knows its libtpu.
-        return Part((pick if device == "tpu" else without_extras,))
-    version = release_of(pick.version)
+        return Part((candidate if device == "tpu" else without_extras,))
+    version = release_of(candidate.version)
     release = xla_release(version)
-    needs = Part()
+    dependencies = Part()
     if device == "tpu":
-        needs = libtpu_for(query, version)
+        dependencies = libtpu_for(query, version)
     elif device == "cuda":
-        needs = _for_cuda(query, pick, version)
-    has_its_pin = any(f"{each.name}=={each.version}" == release.libtpu for each in needs.picks)
-    bridge = pick if release.extra_resolves and has_its_pin else without_extras
+        dependencies = _for_cuda(query, candidate, version)
+    has_its_pin = any(f"{each.name}=={each.version}" == release.libtpu for each in dependencies.candidates)
+    bridge = candidate if release.extra_resolves and has_its_pin else without_extras
     caps = tuple(Cap(name, SpecifierSet(), f"torch_xla {version} imports it") for name in release.undeclared)
-    return Part((bridge, *needs.picks), needs.findings, caps)
+    return Part((bridge, *dependencies.candidates), dependencies.findings, caps)
 
 
-def _for_cuda(query: Query, pick: Candidate, version: Version) -> Part:
-    plugin = cuda_plugin(query, pick.wheel) if pick.source is Source.WHEEL and pick.wheel else None
+def _for_cuda(query: Query, candidate: Candidate, version: Version) -> Part:
+    plugin = (
+        cuda_plugin(query, candidate.wheel) if candidate.source is Source.WHEEL and candidate.wheel else None
+    )
     part = Part((Candidate.of(plugin),) if plugin else ())
     if limit := xla_release(version).cuda_limit:
         return part.with_findings(Code.LIMITED_SUPPORT.warning(f"torch_xla {version} {limit}"))
     return part
 
 
-def _cuda_plugin_entry(context: Rewrite, line: Line) -> Entry:
-    runtime = context.pick(XLA.name)
+def _cuda_plugin_entry(context: RewriteContext, line: Line) -> Entry:
+    runtime = context.candidate(XLA.name)
     if not (context.choice and runtime):
         return keep(line)
     if context.choice.xla_device == "cuda" and runtime.source.is_given:
@@ -224,8 +235,8 @@ def _cuda_plugin_entry(context: Rewrite, line: Line) -> Entry:
     return drop(line, f"{runtime} has no CUDA plugin for this worker")
 
 
-def _libtpu_entry(context: Rewrite, line: Line) -> Entry:
-    if libtpu := context.pick(*XLA.flavours):
+def _libtpu_entry(context: RewriteContext, line: Line) -> Entry:
+    if libtpu := context.candidate(*XLA.flavours):
         return drop(line, f"{libtpu} takes its place")
     device = context.choice and context.choice.xla_device
     if (device or context.worker.accelerator) == "tpu" or other_xla_user(context.request.projects):

@@ -11,7 +11,7 @@ from packaging.version import Version
 from agent_torch.compat.tags import best_fitting, best_or_none, fits, require_system
 from agent_torch.facts.releases import first_to_know, has_cxx11_abi, torch_tpu, xla_release, xla_releases
 from agent_torch.facts.stack import XLA
-from agent_torch.model.choice import Build, Candidate, Cause, Source, Unfit, Requirement
+from agent_torch.model.choice import Build, Candidate, Cause, Requirement, Source, Unfit
 from agent_torch.model.findings import Code, enumerated, spelled
 from agent_torch.model.versions import dotted, numbers, public_version, release_of, series
 from agent_torch.model.wheel import Wheel
@@ -23,32 +23,32 @@ NEW_ABI_SUFFIX = "cxx11"
 _TPU_FOLDER = "tpuvm"
 
 
-def self_built(query: Query, torch: Version, want: Requirement) -> Wheel | None:
-    local = query.finder.local(want.name)
-    versions = (each for each in local.versions if want.allows(each) and series(each) == series(torch))
+def self_built(query: Query, torch: Version, requirement: Requirement) -> Wheel | None:
+    local = query.finder.local(requirement.name)
+    versions = (each for each in local.versions if requirement.allows(each) and series(each) == series(torch))
     return next(filter(None, (best_or_none(local.wheels(each), query.worker) for each in versions)), None)
 
 
-def published_versions(torch: Version, want: Requirement) -> list[Version]:
+def published_versions(torch: Version, requirement: Requirement) -> list[Version]:
     """Those that are wanted and link against this torch, newest first. Raises Unfit if there is none."""
-    if want.version and want.version.is_prerelease:
-        return [want.version]
+    if requirement.version and requirement.version.is_prerelease:
+        return [requirement.version]
     known = xla_releases()
-    if versions := [each for each in known if series(each) == series(torch) and want.allows(each)]:
+    if versions := [each for each in known if series(each) == series(torch) and requirement.allows(each)]:
         return sorted(versions, reverse=True)
-    if want.version:
-        missing = f"there is no torch_xla {want.version}"
+    if requirement.version:
+        missing = f"there is no torch_xla {requirement.version}"
     else:
-        missing = f"no {spelled('torch_xla', want.range)} links against torch {dotted(series(torch))}"
+        missing = f"no {spelled('torch_xla', requirement.range)} links against torch {dotted(series(torch))}"
     raise Unfit(Cause.XLA, f"{missing}; its known releases are {min(known)} to {max(known)}")
 
 
-def published_runtime(query: Query, build: Build, want: Requirement, device: str) -> Candidate:
+def published_runtime(query: Query, build: Build, requirement: Requirement, device: str) -> Candidate:
     """Choose the newest wanted release that runs. Raises Unfit with the newest one's reason."""
     if (query.worker.os, query.worker.arch) != ("linux", "x86_64"):
         raise Unfit(Cause.XLA, "torch_xla is built only for linux x86_64")
     failures = []
-    for version in published_versions(build.version, want):
+    for version in published_versions(build.version, requirement):
         try:
             _check_worker(query, version, device)
             return _file_of(query, build, version, _abi_suffix(query, build, version), device)
@@ -147,16 +147,20 @@ def libtpu_for(query: Query, xla: Version) -> Part:
     """Choose the exact libtpu of a torch_xla release: another one may abort the process."""
     release, listed = xla_release(xla), _listed_libtpus(query)
     by_python = release.libtpu_by_python
-    recorded = [pin for want in listed if (pin := f"{want.name}=={want.version}") in by_python.values()]
+    recorded = [
+        pin
+        for requirement in listed
+        if (pin := f"{requirement.name}=={requirement.version}") in by_python.values()
+    ]
     needed = recorded[0] if recorded else by_python.get(dotted(query.worker.python_release), release.libtpu)
     name, _, number = needed.partition("==")
     version = Version(number)
     if release.libtpu_glibc:
         require_system(numbers(release.libtpu_glibc), query.worker, f"{name} {version}")
     findings = []
-    for want in listed:
-        if not want.allows(version) or (want.pin and want.name != name):
-            message = f"{want.asked} does not go with torch_xla {xla}, which needs {needed}"
+    for requirement in listed:
+        if not requirement.allows(version) or (requirement.pin and requirement.name != name):
+            message = f"{requirement.asked} does not go with torch_xla {xla}, which needs {needed}"
             findings.append(Code.VERSION_MOVED.warning(message))
     for chip in dict.fromkeys(query.worker.devices):
         if not first_to_know(chip):
@@ -168,8 +172,8 @@ def libtpu_for(query: Query, xla: Version) -> Part:
 def successor_for(query: Query, torch: Version) -> Part:
     """Choose torch-tpu. Raises Unfit outside the ranges that it declares."""
     known, worker = torch_tpu(), query.worker
-    version, want = Version(known.version), query.request.required("torch-tpu")
-    if want and not want.allows(version):
+    version, requirement = Version(known.version), query.request.required("torch-tpu")
+    if requirement and not requirement.allows(version):
         # A release that the facts do not know declares its own needs.
         return Part()
     name = f"torch-tpu {version}"
@@ -190,13 +194,17 @@ def successor_for(query: Query, torch: Version) -> Part:
         message = f"{each.asked} is too old for torch-tpu, which needs libtpu{libtpus}"
         part = part.with_findings(Code.VERSION_MOVED.warning(message))
     libtpu = [_pick(query, "libtpu", Version(known.libtpu))] if stale else []
-    return attrs.evolve(part, picks=(*part.picks, *libtpu))
+    return attrs.evolve(part, candidates=(*part.candidates, *libtpu))
 
 
 def _listed_libtpus(query: Query) -> list[Requirement]:
     """The wants for libtpu, without the empty libtpu-nightly by which torch_xla 2.6 removes the real one."""
     listed = filter(None, map(query.request.required, XLA.flavours))
-    return [want for want in listed if not (want.pin and want.pin.local == "nightly.cleanup")]
+    return [
+        requirement
+        for requirement in listed
+        if not (requirement.pin and requirement.pin.local == "nightly.cleanup")
+    ]
 
 
 def _pick(query: Query, name: str, version: Version) -> Candidate:

@@ -60,7 +60,7 @@ def needs_torch(request: Request) -> bool:
 def request_from(
     lines: Sequence[Line],
     settings: Settings,
-    needs: Sequence[Dependency] = (),
+    dependencies: Sequence[Dependency] = (),
     *,
     hash_locked: bool = False,
     recorded: Backend | None = None,
@@ -73,22 +73,22 @@ def request_from(
         if lists_torch and line.name == MISNAMED_TORCH:
             continue
         if (name := project_of(line)) in _WANTED:
-            found.setdefault(name, []).append(_want(line, name, settings, findings))
-    for need in (*_undeclared_needs(lines, needs), *needs):
-        if need.name in NEEDING_TORCH:
-            findings += _add_need(found.setdefault(need.name, []), need)
-    wants = {name: _merged(parts) for name, parts in found.items()}
+            found.setdefault(name, []).append(_requirement(line, name, settings, findings))
+    for dependency in (*_undeclared_dependencies(lines, dependencies), *dependencies):
+        if dependency.name in NEEDING_TORCH:
+            findings += _add_dependency(found.setdefault(dependency.name, []), dependency)
+    requirements = {name: _merged(parts) for name, parts in found.items()}
 
-    torch = wants.setdefault("torch", Requirement(name="torch", required=False))
+    torch = requirements.setdefault("torch", Requirement(name="torch", required=False))
     sources = [option.value for option in source_options(lines)]
     if torch.version == _LTS_RELEASE and any(map(on_lts_channel, sources)):
-        wants["torch"] = attrs.evolve(torch, own=True)
+        requirements["torch"] = attrs.evolve(torch, own=True)
     takes_prereleases = any(line.values("--pre") for line in lines if line.is_options)
     request = Request(
-        wants=wants,
+        requirements=requirements,
         projects=frozenset(name for line in lines if line.installs and (name := project_of(line))),
-        needs=needs,
-        recorded=_recorded_backend(wants, lines, recorded),
+        dependencies=dependencies,
+        recorded=_recorded_backend(requirements, lines, recorded),
         nightly=takes_prereleases and any(on_index(url, settings) for url in sources if "/nightly" in url),
         hash_locked=hash_locked,
         lines=lines,
@@ -98,13 +98,13 @@ def request_from(
 
 
 def _recorded_backend(
-    wants: Mapping[str, Requirement], lines: Sequence[Line], stated: Backend | None
+    requirements: Mapping[str, Requirement], lines: Sequence[Line], stated: Backend | None
 ) -> Backend | None:
     """The back end that a list was recorded with, by its surest sign. Its format may have ``stated`` one."""
-    torch = wants["torch"]
+    torch = requirements["torch"]
     if backend := torch.backend or backend_of_runtime_pins(lines) or stated:
         return backend
-    companions = [wants[name] for name in FAMILY[1:] if name in wants and not torch.required]
+    companions = [requirements[name] for name in FAMILY[1:] if name in requirements and not torch.required]
     if companions and companions[0].backend:
         return companions[0].backend
     return backend_of_other_lines(lines)
@@ -122,17 +122,19 @@ def _prebuilt(lines: Sequence[Line]) -> dict[Line, Label]:
     return {line: label for line, label in labels.items() if label.torch}
 
 
-def _undeclared_needs(lines: Sequence[Line], needs: Sequence[Dependency]) -> Iterator[Dependency]:
+def _undeclared_dependencies(
+    lines: Sequence[Line], dependencies: Sequence[Dependency]
+) -> Iterator[Dependency]:
     """What the facts say that these packages bring, before any metadata is read."""
     listed = {line.name: line for line in lines if line.installs}
-    needed = {need.name for need in needs}
+    needed = {dependency.name for dependency in dependencies}
     for row in PROJECTS:
         line = listed.get(row.name)
         if line or row.name in needed:
             yield from (Dependency(name, owner=row.name) for name in row.brings)
         if line is None or line.url:
             continue
-        if row.held_torches(line.need.versions):
+        if row.held_torches(line.dependency.versions):
             yield Dependency("torch", owner=f"{_shown(line)} ({line.location})")
 
 
@@ -144,103 +146,119 @@ def _problem_in(line: Line, worker: Worker) -> str | None:
     return None if line.url or line.allowed else version_hint(line)
 
 
-def _want(line: Line, name: str, settings: Settings, findings: list[Finding]) -> Requirement:
-    want = Requirement(name=name, asked=f"{_shown(line)} ({line.location})", required=not line.constraint)
+def _requirement(line: Line, name: str, settings: Settings, findings: list[Finding]) -> Requirement:
+    requirement = Requirement(
+        name=name, asked=f"{_shown(line)} ({line.location})", required=not line.constraint
+    )
     if line.url is not None:
-        return _at_source(want, line, line.url, settings, findings)
+        return _at_source(requirement, line, line.url, settings, findings)
     if allowed := line.allowed:
-        return attrs.evolve(_within(want, allowed), own=bool(line.index), on_own_index=bool(line.index))
-    message = f"{want.asked} stays as it is: only pip expands its variable"
+        return attrs.evolve(
+            _within(requirement, allowed), own=bool(line.index), on_own_index=bool(line.index)
+        )
+    message = f"{requirement.asked} stays as it is: only pip expands its variable"
     findings.append(Code.LINE_UNCHECKED.warning(message))
-    return attrs.evolve(want, own=True)
+    return attrs.evolve(requirement, own=True)
 
 
-def _within(want: Requirement, allowed: Versions) -> Requirement:
-    want = attrs.evolve(want, range=allowed.range, backend=backend_named(allowed.suffix))
-    pinned = (attrs.evolve(want, pin=pin, backend=backend_named(pin.local or "")) for pin in allowed.pins)
-    return _merged([want, *pinned])
+def _within(requirement: Requirement, allowed: Versions) -> Requirement:
+    requirement = attrs.evolve(requirement, range=allowed.range, backend=backend_named(allowed.suffix))
+    pinned = (
+        attrs.evolve(requirement, pin=pin, backend=backend_named(pin.local or "")) for pin in allowed.pins
+    )
+    return _merged([requirement, *pinned])
 
 
-def _add_need(wants: list[Requirement], need: Dependency) -> list[Finding]:
+def _add_dependency(requirements: list[Requirement], dependency: Dependency) -> list[Finding]:
     """Narrow the wants by what a package needs. In a conflict the earlier wins, as in legacy pip."""
-    bare = Requirement(name=need.name)
+    bare = Requirement(name=dependency.name)
     # The installer has had its say on a version that the list itself fixes.
-    if any(map(_is_fixed_by_a_line, wants)):
-        wants.append(bare)
+    if any(map(_is_fixed_by_a_line, requirements)):
+        requirements.append(bare)
         return []
-    if not overlap(need.versions, *(want.specifier for want in wants)):
-        earlier = enumerated([want.asked for want in wants if want.specifier] or ["no version is both"])
-        wants.append(bare)
-        return [Code.CONFLICT.warning(f"{need}, but {earlier}")]
-    want = attrs.evolve(bare, asked=str(need), owner=need.owner)
-    wants.append(_within(want, parse_versions(str(need.versions))))
+    if not overlap(dependency.versions, *(requirement.specifier for requirement in requirements)):
+        earlier = enumerated(
+            [requirement.asked for requirement in requirements if requirement.specifier]
+            or ["no version is both"]
+        )
+        requirements.append(bare)
+        return [Code.CONFLICT.warning(f"{dependency}, but {earlier}")]
+    requirement = attrs.evolve(bare, asked=str(dependency), owner=dependency.owner)
+    requirements.append(_within(requirement, parse_versions(str(dependency.versions))))
     return []
 
 
-def _is_fixed_by_a_line(want: Requirement) -> bool:
-    return want.own or (want.pin is not None and not want.owner)
+def _is_fixed_by_a_line(requirement: Requirement) -> bool:
+    return requirement.own or (requirement.pin is not None and not requirement.owner)
 
 
-def _at_source(want: Requirement, line: Line, url: str, settings: Settings, findings: list[Finding]) -> Requirement:
+def _at_source(
+    requirement: Requirement, line: Line, url: str, settings: Settings, findings: list[Finding]
+) -> Requirement:
     if line.is_checkout:
-        return attrs.evolve(want, own=True)
+        return attrs.evolve(requirement, own=True)
     address = without_user_info(url).replace("\\", "/").partition("#")[0].partition("?")[0]
     wheel = wheel_at(address)
     if wheel:
-        want = attrs.evolve(want, pin=wheel.version, backend=wheel.backend)
+        requirement = attrs.evolve(requirement, pin=wheel.version, backend=wheel.backend)
         if on_index(url, settings):
-            return want
+            return requirement
         if in_xla_bucket(url, settings):
-            return _in_bucket(want, wheel)
+            return _in_bucket(requirement, wheel)
     elif address.lower().endswith(".whl"):
-        _refuse_misnamed_wheel(want, address)
+        _refuse_misnamed_wheel(requirement, address)
     if not is_elsewhere(line):
-        return attrs.evolve(want, own=True, wheel=wheel)
+        return attrs.evolve(requirement, own=True, wheel=wheel)
     instead = "its version" if wheel else "the other requirements, as it names no version"
-    message = f"{want.asked} is a path on another machine; choosing {want.name} by {instead}"
+    message = f"{requirement.asked} is a path on another machine; choosing {requirement.name} by {instead}"
     findings.append(Code.LINE_MENDED.warning(message))
-    return want
+    return requirement
 
 
-def _refuse_misnamed_wheel(want: Requirement, address: str) -> None:
+def _refuse_misnamed_wheel(requirement: Requirement, address: str) -> None:
+    name, refused = requirement.name, f"{requirement.asked} cannot be installed"
     if wheel_at(f"{address.rpartition('-')[0]}.whl"):
         raise NoBuildError(
-            f"{want.asked} cannot be installed: it is a variant wheel (PEP 825), which pip does not take",
-            f"pin its version, such as {want.name}==2.8.0, to get this worker's build",
+            f"{refused}: it is a variant wheel (PEP 825), which pip does not take",
+            f"pin its version, such as {name}==2.8.0, to get this worker's build",
         )
     if "${" not in address:
         raise NoBuildError(
-            f"{want.asked} cannot be installed: pip and uv refuse a wheel whose name has no valid version",
-            f"pin a release or a dated nightly, such as {want.name}==2.8.0 or {want.name}==2.8.0.dev20250408",
+            f"{refused}: pip and uv refuse a wheel whose name has no valid version",
+            f"pin a release or a dated nightly, such as {name}==2.8.0 or {name}==2.8.0.dev20250408",
         )
 
 
-def _in_bucket(want: Requirement, wheel: Wheel) -> Requirement:
+def _in_bucket(requirement: Requirement, wheel: Wheel) -> Requirement:
     """The want for a file of an XLA bucket, which is the user's own where no listing of ours has it."""
     # We list neither the bucket that held torch_xla until 2.0 nor the folder of its last XRT build.
     is_unlisted = "/tpu-pytorch/" in wheel.url or wheel.version.local == "xrt"
-    if want.name == XLA.name and is_unlisted:
-        return attrs.evolve(want, own=True, wheel=wheel)
+    if requirement.name == XLA.name and is_unlisted:
+        return attrs.evolve(requirement, own=True, wheel=wheel)
     # A dated nightly is nowhere else. An undated one holds another version than its name says.
     if not wheel.version.dev:
-        return want
-    return attrs.evolve(want, own=True, wheel=attrs.evolve(wheel, origin=Origin.BUCKET))
+        return requirement
+    return attrs.evolve(requirement, own=True, wheel=attrs.evolve(wheel, origin=Origin.BUCKET))
 
 
-def _merged(wants: Sequence[Requirement]) -> Requirement:
+def _merged(requirements: Sequence[Requirement]) -> Requirement:
     """Join what several lines say of one project. A source of the user's own overrules the rest."""
-    required = any(want.required for want in wants)
-    if own := next((want for want in wants if want.own), None):
+    required = any(requirement.required for requirement in requirements)
+    if own := next((requirement for requirement in requirements if requirement.own), None):
         return attrs.evolve(own, required=required)
-    asked = " and ".join(dict.fromkeys(want.asked for want in wants if want.asked))[:1000]
-    pins = [want.pin for want in wants if want.pin]
-    within = SpecifierSet(",".join({str(want.range) for want in wants}))
+    asked = " and ".join(
+        dict.fromkeys(requirement.asked for requirement in requirements if requirement.asked)
+    )[:1000]
+    pins = [requirement.pin for requirement in requirements if requirement.pin]
+    within = SpecifierSet(",".join({str(requirement.range) for requirement in requirements}))
     pinned = set(map(public_version, pins))
     if len(pinned) > 1 or not all(within.contains(version, prereleases=True) for version in pinned):
-        raise NoBuildError(f"no {wants[0].name} satisfies {asked}", "change or remove one of them")
+        raise NoBuildError(f"no {requirements[0].name} satisfies {asked}", "change or remove one of them")
     pin = max(pins, key=lambda version: version.local is not None, default=None)
-    backend = next((want.backend for want in wants if want.backend), None)
-    return attrs.evolve(wants[0], asked=asked, pin=pin, range=within, backend=backend, required=required)
+    backend = next((requirement.backend for requirement in requirements if requirement.backend), None)
+    return attrs.evolve(
+        requirements[0], asked=asked, pin=pin, range=within, backend=backend, required=required
+    )
 
 
 def _shown(line: Line) -> str:
