@@ -110,6 +110,12 @@ class Roster:
         self._rivals: dict[str, Rivals] = {}
         self._read_at = self._outage_at = float("-inf")
         self._is_fresh = False
+        self._begun = time.monotonic()
+
+    @property
+    def is_new(self) -> bool:
+        """Whether this daemon has only just begun to poll, and so may have missed an outage."""
+        return time.monotonic() - self._begun < RECOVERY_SECONDS
 
     @property
     def may_be_incomplete(self) -> bool:

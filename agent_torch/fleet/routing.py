@@ -6,6 +6,7 @@ poll are bounded, whatever the length of the queue and the size of the fleet.
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -34,6 +35,8 @@ MAX_HAND_BACKS = 10
 # How often in one poll another worker may be quicker.
 MAX_RACES = 3
 GRACE_SECONDS = 30
+
+_REPORTS = "the workers to report again"
 
 
 @attrs.frozen(kw_only=True)
@@ -228,20 +231,25 @@ class Router:
         # No task is failed or degraded on old news.
         awaited = self._awaited(queued, marks, own) or self._awaited(queued, marks, own, fresh=True)
         rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.kind)
-        scan.assume((rivals.kinds, self.roster.may_be_incomplete))
+        may_be_late = rivals.absent if self.roster.is_new else frozenset()
+        scan.assume((rivals.kinds, self.roster.may_be_incomplete, may_be_late))
         return _Wait(awaited, own) if awaited else None
 
     def _awaited(self, queued: _Queued, marks: Marks, own: Judgement, *, fresh: bool = False) -> str:
         rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.kind, fresh=fresh)
-        awaited = rivals.awaited(
-            queued.task.id, marks, own, lambda kind: self._judgement(queued, marks, kind)
-        )
-        if awaited:
+        judge = functools.partial(self._judgement, queued, marks)
+        if awaited := rivals.awaited(queued.task.id, marks, own, judge):
             return awaited
         # A driver may be mended, and its queue must not be emptied meanwhile.
         if self.kind.broken and own.rank.is_refused:
             return "a worker whose driver works"
-        return "the workers to report again" if self.roster.may_be_incomplete else ""
+        if self.roster.may_be_incomplete:
+            return _REPORTS
+        # After a long outage the server lists no worker until it has reported again.
+        may_fail_too_early = own.rank.is_refused and self.roster.is_new
+        if may_fail_too_early and any(judge(kind).beats(own) for kind in rivals.absent):
+            return _REPORTS
+        return ""
 
     def _all_marks(self, queued: _Queued) -> Marks:
         """A task's own marks, or else those of its sweep."""

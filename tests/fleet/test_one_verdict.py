@@ -84,6 +84,14 @@ def test_a_queue_gets_the_worst_verdict_of_the_workers_that_take_the_task(
     assert on_the_queue == worst(on_workers[queue.named(name)] for name in takers) == verdict
 
 
+def test_a_task_is_routed_as_of_the_day_that_matrix_gives_it(site, queue, predict):
+    rtx, l4 = queue.router("rtx5090"), queue.router("l4")
+    task = queue.add("torch")
+    site.backend.backdate(task.id, "2025-02-01")
+    assert predict(task) == ("runs", {queue.named("rtx5090"): "degraded", queue.named("l4"): "runs"})
+    assert (queue.poll(rtx), queue.poll(l4)) == (None, task.id)
+
+
 def test_a_task_is_enqueued_where_it_waits_for_a_kind_that_the_queue_remembers(site, queue, cli, predict):
     router = queue.router("rtx5090")
     queue.remember(kind_of("t4"))

@@ -258,9 +258,18 @@ class TestElasticFleets:
         assert "which this queue has had but has not now" in task.status_message
         assert queue.poll(queue.router("t4")) == task.id
 
-    def test_it_does_not_wait_for_one_that_is_not_known_to_run_it(self, queue):
+    def test_it_does_not_wait_for_one_that_is_not_known_to_run_it(self, queue, clock):
         queue.remember(kind_of("t4"))
         rtx, task = queue.router("rtx5090"), queue.add_hidden()
+        clock.sleep(rivals.RECOVERY_SECONDS)
+        assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, False)
+
+    def test_a_daemon_that_has_just_started_gives_that_one_the_time_to_report(self, queue, clock):
+        queue.remember(kind_of("t4"))
+        rtx, task = queue.router("rtx5090"), queue.add_hidden()
+        assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, True)
+        assert queue.poll(rtx) is None
+        clock.sleep(rivals.RECOVERY_SECONDS)
         assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, False)
 
     def test_with_dynamic_gpus_a_worker_counts_with_the_queues_share(self, queue):

@@ -236,7 +236,7 @@ def test_each_task_ends_once_whatever_fails(world):
             world.restart(draws.choice(world.agents))
         scheduler.sleep(draws.uniform(1, 60))
     world.network.share = 0
-    # A daemon that starts just after an outage cannot know of it, and a worker's reports may fail by chance.
+    # A daemon that starts just after an outage cannot know of it, and runs a degraded task at once.
     world.finish(on_the_best=not has_kills)
 
 
@@ -277,6 +277,20 @@ def test_after_an_outage_a_task_still_waits_for_the_busy_worker(world, sort, sec
         (now, now + seconds + 20, lambda _, by: by.like == "h100"),
     ]
     task = world.add(*sort)
+    world.finish()
+    assert world.runs[task] == ["h100"]
+
+
+def test_a_daemon_that_starts_during_a_long_outage_fails_no_task_that_a_late_worker_runs(world):
+    world.start("rtx5090", "h100")
+    now = world.scheduler.now
+    world.network.outages = [
+        (now, now + 700, lambda *_: True),
+        (now, now + 800, lambda _, by: by.like == "h100"),
+    ]
+    task = world.add(*SORTS[4])
+    world.scheduler.sleep(690)
+    world.restart(world.agents[0])
     world.finish()
     assert world.runs[task] == ["h100"]
 
