@@ -1,9 +1,7 @@
-"""Progress of a set of downloads: a bar on a terminal, and a few plain lines anywhere else."""
+"""Reporting the progress of a set of downloads in a few plain lines."""
 
 from __future__ import annotations
 
-import shutil
-import sys
 import threading
 import time
 from typing import Callable
@@ -11,8 +9,6 @@ from typing import Callable
 from agent_torch.model.findings import Finding, Report
 
 _SECONDS_BETWEEN_LINES = 30
-_SECONDS_BETWEEN_FRAMES = 0.1
-_BAR_WIDTH = 24
 
 
 def size_text(size: float) -> str:
@@ -22,29 +18,26 @@ def size_text(size: float) -> str:
 
 
 class Progress:
-    """Shared by the downloading threads. Messages go through ``say``, so that they do not tear the bar."""
+    """Adds up what the downloading threads receive. ``say`` keeps their messages from mixing."""
 
     def __init__(self, report: Report, clock: Callable[[], float] = time.monotonic) -> None:
         self._report = report
         self._clock = clock
-        self._terminal = sys.stderr if sys.stderr and sys.stderr.isatty() else None
         self._lock = threading.Lock()
         self._files: dict[str, tuple[int, int | None]] = {}
         self._received = 0
         self._started = self._shown = clock()
         self._lines = 0
-        self._drawn = 0
 
     def __contains__(self, key: str) -> bool:
         return key in self._files
 
     def say(self, message: str | Finding) -> None:
         with self._lock:
-            self._erase()
             self._report(message)
 
     def begin(self, key: str, done: int, total: int | None) -> None:
-        """A file's transfer starts, or starts again, with ``done`` bytes on disk."""
+        """Note that a file's transfer starts, or starts again, with ``done`` bytes on disk."""
         with self._lock:
             if not self._files:
                 self._started = self._shown = self._clock()
@@ -55,15 +48,13 @@ class Progress:
             done, total = self._files[key]
             self._files[key] = (done + count, total)
             self._received += count
-            # The lines of a log come further and further apart, so that a slow download has few of them too.
-            pause = _SECONDS_BETWEEN_FRAMES if self._terminal else _SECONDS_BETWEEN_LINES << self._lines
-            if self._clock() - self._shown >= pause:
+            # The lines come further and further apart, so that a slow download has few of them too.
+            if self._clock() - self._shown >= _SECONDS_BETWEEN_LINES << self._lines:
                 self._shown = self._clock()
                 self._show()
 
     def finish(self) -> None:
         with self._lock:
-            self._erase()
             if self._received:
                 self._report(
                     f"downloaded {size_text(self._received)} in {self._clock() - self._started:.0f} s"
@@ -73,17 +64,5 @@ class Progress:
         done = sum(done for done, _ in self._files.values())
         total = max(1, sum(total or done for done, total in self._files.values()))
         speed = self._received / (self._shown - self._started)
-        status = f"{100 * done // total}% of {size_text(total)}, {size_text(speed)}/s"
-        if not self._terminal:
-            self._lines += 1
-            self._report(f"downloading: {status}")
-            return
-        bar = "#" * (_BAR_WIDTH * done // total)
-        line = f"[{bar:-<{_BAR_WIDTH}}] {status}"[: shutil.get_terminal_size().columns - 1]
-        print(f"\r{line:<{self._drawn}}", end="", file=self._terminal, flush=True)
-        self._drawn = len(line)
-
-    def _erase(self) -> None:
-        if self._drawn:
-            print(f"\r{'':<{self._drawn}}\r", end="", file=self._terminal, flush=True)
-            self._drawn = 0
+        self._lines += 1
+        self._report(f"downloading: {100 * done // total}% of {size_text(total)}, {size_text(speed)}/s")

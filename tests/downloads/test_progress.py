@@ -1,14 +1,6 @@
-import io
-import sys
-
 import pytest
 
 from agent_torch.downloads.progress import Progress, size_text
-
-
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
 
 
 def run(seconds, report):
@@ -30,26 +22,6 @@ def test_a_log_gets_a_few_plain_lines_even_from_a_download_of_an_hour(capsys):
     assert lines[-1] == "downloaded 2.0 GB in 4000 s"
     assert len(lines) == 9
     assert capsys.readouterr() == ("", "")
-
-
-def test_a_terminal_gets_a_bar_that_makes_way_for_messages(monkeypatch):
-    terminal = Terminal()
-    monkeypatch.setattr(sys, "stderr", terminal)
-    monkeypatch.setenv("COLUMNS", "80")
-    run(10, lambda message: print(message, file=terminal))
-    assert "\r[############------------] 50% of 2.0 GB, 200 MB/s" in terminal.getvalue()
-    assert [overwritten(line) for line in terminal.getvalue().split("\n")] == [
-        "half way",
-        "downloaded 2.0 GB in 10 s",
-        "",
-    ]
-
-
-def overwritten(line):
-    screen = ""
-    for part in line.split("\r"):
-        screen = part + screen[len(part) :]
-    return screen.rstrip()
 
 
 @pytest.mark.parametrize(
