@@ -76,8 +76,10 @@ class _Partial:
         return self._revision_file.read_text("latin-1") if self._revision_file.exists() else ""
 
     def continues_with(self, stream: Stream) -> bool:
-        """A hash will show pieces of two files. Without one, the source must vouch for the same revision."""
-        return not stream.start or self._hashed or "" != stream.revision == self.revision
+        """Whether the stream may be written here. A hash would show pieces of two files."""
+        if not stream.start or self._hashed:
+            return True
+        return bool(stream.revision) and stream.revision == self.revision
 
     def open_for(self, stream: Stream) -> BinaryIO:
         missing = (stream.size or 0) - self.size
@@ -100,6 +102,8 @@ class _Partial:
 
 
 class Downloader:
+    """Downloads a wheel from any of its hosts, and resumes where one breaks off."""
+
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings = settings
         self._progress = progress
@@ -129,7 +133,7 @@ class Downloader:
             restarted = True
 
     def look_at(self, wheel: Wheel, *, patient: bool = True) -> tuple[int | None, str]:
-        """The wheel's size and revision, without downloading it. Raises Unavailable."""
+        """Ask for the wheel's size and revision, without downloading it. Raises Unavailable."""
         failures = {}
         with Session(self._settings) as session:
             for url in self._sources(wheel):
@@ -198,7 +202,7 @@ class Downloader:
             os.fsync(file.fileno())
 
     def _sources(self, wheel: Wheel) -> list[str]:
-        """PyTorch's two hosts serve the same files, and have failed apart. A mirror has no such twin."""
+        """List the wheel's URLs. PyTorch's two hosts serve the same files, and have failed apart."""
         url, host = wheel.url + wheel.signature, host_of(wheel.url)
         if not {host, *map(host_of, self._settings.index_url)}.issubset(PYTORCH_HOSTS):
             return [url]
@@ -206,13 +210,13 @@ class Downloader:
 
 
 def for_each(items: Iterable[_Item], job: Callable[[_Item], _Result]) -> dict[_Item, _Result]:
-    """A download's result for each item, a few at a time."""
+    """Run a download for each item, a few at a time."""
     distinct = list(dict.fromkeys(items))
     return dict(zip(distinct, in_parallel(job, distinct, _AT_ONCE)))
 
 
 def plain_filename(wheel: Wheel) -> str:
-    """The wheel's file name, if it cannot lead out of a folder: a page may encode a slash in it."""
+    """Return the wheel's file name, if it cannot lead out of a folder: a page may encode a slash in it."""
     if not _PLAIN_FILENAME.fullmatch(wheel.filename):
         raise Unavailable(f"refusing to store a wheel named {wheel.filename!a}")
     return wheel.filename
@@ -234,7 +238,7 @@ def _fault_in(wheel: Wheel, url: str, path: Path, receipt: Downloaded) -> Instal
 
 
 def _is_sound_archive(path: Path) -> bool:
-    """Without a hash, the archive's own checksums are all there is to go by."""
+    """Test the archive's own checksums, which without a hash are all there is to go by."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None

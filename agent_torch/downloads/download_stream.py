@@ -59,7 +59,7 @@ class Stream:
 def open_stream(
     session: Session, url: str, timeout: float, *, start: int = 0, method: str = "GET", patient: bool = True
 ) -> Iterator[Stream]:
-    """``patient`` allows for a mirror that fetches the file itself before it answers."""
+    """Start reading a URL. ``patient`` allows for a mirror that fetches the file itself before it answers."""
     timeouts = (timeout, timeout * _SILENCE_IN_TIMEOUTS if patient else timeout)
     with contextlib.ExitStack() as stack:
         with _as_failure():

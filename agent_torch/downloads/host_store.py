@@ -45,6 +45,8 @@ class UsedWheel(NamedTuple):
 
 
 class HostStore(NamedTuple):
+    """The folders of the host's that a container mounts."""
+
     root: Path
     outbox: Path
 
@@ -61,7 +63,7 @@ class HostStore(NamedTuple):
         return self.root / place_for(sha256.lower(), own.parent.name, own.name)
 
     def has(self, own: Path, sha256: str) -> bool:
-        """Raises OSError if the store cannot be read."""
+        """Whether the host has this very wheel. Raises OSError if its store cannot be read."""
         path = self.place_of(own, sha256)
         return path.exists() and WheelFolder.of(path).verify(path, sha256.lower())
 

@@ -7,6 +7,7 @@ import contextlib
 import os
 import shutil
 import stat
+import tempfile
 import time
 from pathlib import Path
 from typing import Mapping, Sequence
@@ -28,7 +29,10 @@ _ABANDONED_SECONDS = 3600
 
 
 class Intake:
-    """``folder`` is for our own user alone. Containers mount only the outbox inside it."""
+    """Moves what containers offer into the store.
+
+    ``folder`` is for our own user alone. Containers mount only the outbox inside it.
+    """
 
     def __init__(self, settings: Settings, folder: Path, report: Report) -> None:
         self._settings, self._folder, self._report = settings, folder, report
@@ -68,8 +72,9 @@ class Intake:
     def _take(self, offer: UsedWheel, store: Store) -> Tree | None:
         # Once it is moved out of their reach, no container can swap it for a link or a pipe.
         taken = self._folder / "taken"
-        path = taken / offer.filename
         taken.mkdir(exist_ok=True)
+        # A folder that we could not remove must not block its name for good.
+        path = Path(tempfile.mkdtemp(dir=taken), offer.filename)
         try:
             os.replace(self.outbox / offer.name, path)
             return self._store(offer, path, store)
@@ -92,7 +97,7 @@ class Intake:
         return stored.tree if stored else None
 
     def _report_trouble(self, news: str | Finding) -> None:
-        """The progress of a copy is of no interest in the daemon's log."""
+        """Report findings alone: the progress of a copy is of no interest in the daemon's log."""
         if isinstance(news, Finding):
             self._report(news)
 

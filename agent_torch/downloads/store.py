@@ -36,6 +36,7 @@ from agent_torch.model.wheel import Receipt, Wheel
 _PATIENCE_SECONDS = 300
 # The newest glibc that uv knows by name. Whether a wheel runs is for the container to say.
 _ANY_LINUX = "manylinux_2_40"
+_UNPACK = ("pip", "install", "--quiet", "--offline", "--no-index", "--no-deps", "--link-mode=hardlink")
 _PLACE = re.compile(r"[0-9a-f]{32}/\w[\w.]*/\w[\w.+!-]*\.whl")
 
 
@@ -58,8 +59,9 @@ def stored_file(wheel: Wheel, settings: Settings) -> Path | None:
 
 
 class Store(contextlib.ExitStack):
-    """What it hands out is not evicted until it is closed. It unpacks only for an ``interpreter``.
+    """Hands out verified wheels and kept source builds, which are not evicted until it is closed.
 
+    interpreter: the Python that it unpacks for. Without one, it only downloads.
     for_containers: whether the wheels are for that interpreter's version on any Linux, and not for itself.
     """
 
@@ -211,7 +213,7 @@ class Store(contextlib.ExitStack):
         return not self._settings.offline or bool(local_path(wheel.url))
 
     def _usable_hash(self, wheel: Wheel, path: Path) -> str | None:
-        """The stored file's hash, if it is the wheel."""
+        """Return the stored file's hash, if it is the wheel."""
         expected = (wheel.sha256 or self._current_hash(wheel, WheelFolder.of(path)) or "").lower()
         try:
             if expected and not self._hold(path, expected):
@@ -229,7 +231,7 @@ class Store(contextlib.ExitStack):
         return bool(path.stat())
 
     def _current_hash(self, wheel: Wheel, entry: WheelFolder) -> str | None:
-        """A wheel without a hash may be overwritten, as nightlies are, so its source is asked."""
+        """Return the hash of a wheel that was listed without one, unless its source has a newer file."""
         receipt = entry.receipt()
         if receipt and self._may_fetch(wheel):
             try:
@@ -275,7 +277,7 @@ class Store(contextlib.ExitStack):
             with self._locked(path):
                 # Another task may have made it meanwhile.
                 return unpacked.intact() or self._unpack_afresh(unpacked, path)
-        except (OSError, InstallError, zipfile.BadZipFile) as error:
+        except (OSError, InstallError) as error:
             self._note(f"cannot unpack {path.name} in the store: {_cause(error)}")
             return None
 
@@ -289,31 +291,18 @@ class Store(contextlib.ExitStack):
     def _unpack_afresh(self, unpacked: Unpacked, path: Path) -> Tree:
         if unpacked.is_sealed:
             self._note(f"something has changed the unpacked {path.name}; unpacking it again")
+        # An earlier layout's folder would take room for as long as the wheel is in use.
         for other in unpacked.folder.parent.glob("unpacked-*"):
             if other == unpacked.folder or not other.name.startswith(PREFIX):
                 Unpacked(other, unpacked.interpreter).remove()
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        command = [
-            "pip",
-            "install",
-            "--quiet",
-            "--offline",
-            "--no-index",
-            "--no-deps",
-            "--link-mode=hardlink",
-        ]
-        command += [
-            f"--cache-dir={self._uv_cache}",
-            f"--python={unpacked.interpreter.executable}",
-            path.as_uri(),
-        ]
+        size = _unpacked_size(path)
+        command = [*_UNPACK, f"--cache-dir={self._uv_cache}", f"--python={unpacked.interpreter.executable}"]
         if self._for_containers:
             command.append(f"--python-version={unpacked.interpreter.version}")
             command.append(f"--python-platform={unpacked.interpreter.machine}-{_ANY_LINUX}")
         with self._room(WheelFolder.of(path), size):
             return unpacked.make(
-                lambda prefix: run_uv([*command, "--prefix", prefix], unconfigured_environ())
+                lambda prefix: run_uv([*command, "--prefix", prefix, path.as_uri()], unconfigured_environ())
             )
 
     @contextlib.contextmanager
@@ -345,12 +334,21 @@ class Store(contextlib.ExitStack):
         self._progress.say(Code.CACHE_UNUSABLE.note(message))
 
 
+def _unpacked_size(wheel: Path) -> int:
+    """Add up the sizes that a wheel states. Raises InstallError for one that zipfile cannot read."""
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            return sum(member.file_size for member in archive.infolist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise InstallError(str(error)) from None
+
+
 def _cause(error: Exception) -> object:
     return error.message if isinstance(error, InstallError) else getattr(error, "strerror", None) or error
 
 
 def _identity(path: Path) -> int | None:
-    """Tells a file from the one that replaces it."""
+    """Tell a file from the one that replaces it."""
     try:
         return path.stat().st_ino or -1
     except FileNotFoundError:

@@ -10,8 +10,8 @@ on a read-only disk. Downloading, unpacking or evicting an entry takes that entr
     KEY/verified         the file's state when its hash was last right; its time is the last use
     KEY/unpacked-2/      its files as uv installs them, their seal, and their bytecode for each Python
 
-KEY comes from the wheel's hash, name and back end, or without a hash from its URL. A package that was built
-here has only unpacked folders, one for each make of torch.
+KEY comes from the wheel's hash, name and back end, or without a hash from its URL. A source build has
+only unpacked folders, one for each make of torch.
 """
 
 from __future__ import annotations
@@ -128,7 +128,10 @@ class WheelFolder:
 
 
 class StoreFolder:
-    """``trouble`` says why the store stays over its limit, if an entry could not be removed."""
+    """Keeps the store's entries within its limit.
+
+    trouble: why the store stays over its limit, if an entry could not be removed.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.root = Path(os.path.abspath(os.path.expanduser(settings.cache_dir)), FOLDER)
@@ -139,7 +142,7 @@ class StoreFolder:
         self._lock = threading.Lock()
 
     def place_of(self, wheel: Wheel) -> Path:
-        """Raises Unavailable for a name that could lead elsewhere."""
+        """Tell where a wheel is kept. Raises Unavailable for a name that could lead elsewhere."""
         # With a hash, the host does not matter: a mirror's copy and the origin's are one entry.
         backend = str(wheel.backend or "any")
         return self.root / place_for(wheel.sha256 or wheel.url, backend, plain_filename(wheel))
@@ -149,14 +152,18 @@ class StoreFolder:
 
         may_exceed: whether the entries that are in use may take the store over its limit.
         """
+        too_large = OSError(errno.EDQUOT, f"{size_text(more)} more would exceed wheel_cache_gb")
         with self._lock:
-            self._measure()[entry] = entry.usage()
-            self._promised[entry] = self._usage[entry].size + more
+            usage = self._measure()[entry] = entry.usage()
+            # What would not fit an empty store must not empty it.
+            if usage.size + more > self.limit and not may_exceed:
+                raise too_large
+            self._promised[entry] = usage.size + more
             excess, shortage = self.evict()
         if shortage > 0:
             raise OSError(errno.ENOSPC, f"no room on the disk for {size_text(more)} more")
         if excess > 0 and not may_exceed:
-            raise OSError(errno.EDQUOT, f"{size_text(more)} more would exceed wheel_cache_gb")
+            raise too_large
 
     def release(self, entry: WheelFolder) -> None:
         with self._lock:
@@ -174,11 +181,14 @@ class StoreFolder:
             return 0, 0
         usage = self._measure()
         coming = sum(max(0, size - usage[entry].size) for entry, size in self._promised.items())
-        excess = sum(each.size for each in usage.values()) + coming - self.limit
+        excess = sum(used.size for used in usage.values()) + coming - self.limit
         shortage = self._shortage(coming)
         for entry in sorted(usage.keys() - self._promised.keys(), key=usage.__getitem__):
+            is_cramped = excess > 0 or shortage > 0
+            if usage[entry].size and not is_cramped:
+                continue
             try:
-                if (excess > 0 or shortage > 0 or not usage[entry].size) and entry.remove_if_idle():
+                if entry.remove_if_idle():
                     # Files that an environment still links to give no room back.
                     excess, shortage = excess - usage.pop(entry).size, self._shortage(coming)
             except OSError as error:

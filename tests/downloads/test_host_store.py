@@ -1,9 +1,11 @@
 """The store that a host shares with its containers. Two cache folders stand for the two sides."""
 
 import hashlib
+import io
 import os
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import attrs
@@ -140,3 +142,33 @@ def test_a_changed_tree_is_not_borrowed_and_the_host_mends_it(container, intake,
     assert fetch(container(), wheel)[0].tree is None
     intake.take_in()
     assert (fetch(container(), wheel)[0].tree.site / "large/__init__.py").read_text() == ""
+
+
+def test_a_wheel_that_is_too_large_to_unpack_evicts_nothing(
+    container, intake, wheel, tmp_path, log, monkeypatch
+):
+    fetch(container(), wheel)
+    ((tree,),) = intake.take_in().values()
+    monkeypatch.setattr("agent_torch.downloads.store_folder.GRACE_SECONDS", 0)
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as huge:
+        huge.writestr("zeros", bytes(2 * 10**7))
+    offer(intake, "huge-1.0-py3-none-any.whl", archive.getvalue())
+    small = Settings(cache_dir=str(tmp_path / "host"), wheel_cache_gb=0.01)
+    Intake(small, intake.outbox.parent, log.append).take_in()
+    assert ["would exceed wheel_cache_gb" in str(note) for note in log] == [True]
+    assert tree.info.exists()
+
+
+def test_an_archive_with_an_unreadable_name_costs_only_a_note(intake, log):
+    content = build_wheel(NAME, files={"\u00e9.py": ""}).replace("\u00e9.py".encode(), b"\xff\xff.py")
+    offer(intake, NAME, content)
+    assert intake.take_in() == {"3.8.0": []}
+    assert ["cannot unpack" in str(note) for note in log] == [True]
+
+
+def test_what_an_earlier_intake_has_left_blocks_no_wheel(container, intake, wheel):
+    (intake.outbox.parent / "taken" / NAME).mkdir(parents=True)
+    fetch(container(), wheel)
+    intake.take_in()
+    assert fetch(container(), wheel)[0].tree.is_borrowed
