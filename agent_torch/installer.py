@@ -50,6 +50,11 @@ class Installer:
         return "uv" if self.uv else "pip"
 
     @property
+    def can_take_over(self) -> bool:
+        """Whether it may succeed where our uv has failed. Another uv would fail alike."""
+        return self.uv is None
+
+    @property
     def flags(self) -> list[str]:
         return [*self.configured, *self.arguments]
 
@@ -117,7 +122,7 @@ def pip_flags(prefix: str) -> list[str]:
         is_true = value.lower() in ("1", "true", "t", "yes", "y", "on")
         is_false = value.lower() in ("0", "false", "f", "no", "n", "off")
         if name == "retries" or not (is_true or is_false):
-            flags += [f"--{name}={each}" for each in (value.split() if name in _PIP_LISTS else [value])]
+            flags += [f"--{name}={word}" for word in (value.split() if name in _PIP_LISTS else [value])]
         elif is_true:
             flags.append(f"--{name}")
     return flags

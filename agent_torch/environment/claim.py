@@ -26,8 +26,9 @@ _SCRATCH_PREFIX = "agent-torch-"
 
 @attrs.define
 class Claim:
-    """``since`` is when the environment was last known to be whole, by the clock of its file system.
+    """One install's hold on an environment.
 
+    since: when the environment was last known to be whole, by the clock of its file system.
     scratch: a private folder, for files that may hold credentials.
     was_killed: whether an earlier install is to be cleaned up after.
     is_whole: set it once nothing is half done. Otherwise the trace stays for the next install.
@@ -41,7 +42,7 @@ class Claim:
 
 @contextlib.contextmanager
 def claimed(site: Path, report: Report) -> Iterator[Claim]:
-    """Raises OSError."""
+    """Wait until no other install is at work in ``site``, and keep the others out. Raises OSError."""
     try:
         private = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX)
     except OSError as error:

@@ -17,7 +17,6 @@ from agent_torch.environment.receipts import RECEIPT_FILE
 
 PIP_AND_UV = ("pip", "uv")
 
-
 _CODE = re.compile(r"\.(py|pyd|dll|dylib|so(\.\d+)*)$")
 _SPARE = re.compile(r"(^|/)(tests?|include)/")
 _ELF_HEADER = struct.Struct("<40xQ10xHH")
@@ -31,7 +30,7 @@ class Recorded(NamedTuple):
 
 
 def recorded_files(info: Path, site: Path) -> dict[str, Recorded]:
-    """The files in a distribution's RECORD, by absolute path."""
+    """List the files in a distribution's RECORD, by absolute path."""
     try:
         with open(info / "RECORD", encoding="utf-8", errors="surrogateescape", newline="") as record:
             rows = [row for row in csv.reader(record) if row and "\0" not in row[0]]
@@ -49,15 +48,18 @@ def installer_of(info: Path) -> str:
     return text_if_any(info / "INSTALLER").strip()
 
 
-def lacks_receipt(info: Path) -> bool:
+def lacks_last_files(info: Path) -> bool:
     """Whether a ``.dist-info`` lacks what an installer writes last. Some keep no RECORD, as rpm does."""
+    if info.suffix != ".dist-info":
+        return False
     installer = installer_of(info)
-    is_complete = installer and (installer not in PIP_AND_UV or _size(info / "RECORD"))
-    return info.suffix == ".dist-info" and not is_complete
+    if installer in PIP_AND_UV:
+        return not _size(info / "RECORD")
+    return not installer
 
 
 def top_level(info: Path, site: Path) -> set[str]:
-    """The names in ``site`` that a distribution has files under."""
+    """List the names in ``site`` that a distribution has files under."""
     start = len(os.path.join(site, ""))
     recorded = {path[start:].partition(os.sep)[0] for path in payload(info, site) if _is_within(path, site)}
     return recorded or set(text_if_any(info / "top_level.txt").split())
@@ -78,7 +80,9 @@ def lacks_files(info: Path) -> bool:
         expected = int(recorded.size) if recorded.size.isdecimal() else 0
         if (size := _size(path)) >= expected or not _is_code(path, info.parent):
             continue
-        if not (size and (path.endswith(".py") or _is_whole_elf(path, size))):
+        if not size:
+            return True
+        if not (path.endswith(".py") or _is_whole_elf(path, size)):
             return True
     return False
 
@@ -97,13 +101,14 @@ def is_unfinished(info: Path, interpreter: Interpreter, since: float | None) -> 
     """Whether it is half installed or half removed. ``since`` is when a failed install began, if one has."""
     if info.suffix != ".dist-info" or info.is_symlink():
         return False
-    if not lacks_receipt(info):
+    if not lacks_last_files(info):
         # The task's installer may have begun to remove it.
-        is_suspect = since is not None and installer_of(info) in PIP_AND_UV
-        return is_suspect and removed_since(since or 0, info, info.parent)
+        if since is None or installer_of(info) not in PIP_AND_UV:
+            return False
+        return _has_lost_code_since(since, info)
     if since is not None and is_newer(info, since):
         return True
-    # Other tools install without receipts: the system's keep no RECORD, and PyPA's installer names none.
+    # Other tools leave those files out: the system's keep no RECORD, and PyPA's installer names none.
     if not interpreter.is_virtual:
         return False
     has_metadata = (info / "METADATA").exists() and (info / "RECORD").exists()
@@ -123,22 +128,24 @@ def is_edited(info: Path) -> bool:
             return True
         if status.st_mtime_ns > installed_at or recorded.size not in ("", str(status.st_size)):
             return True
-    return lacks_receipt(info)
+    return lacks_last_files(info)
 
 
-def removed_since(time: float, info: Path, site: Path) -> bool:
+def _has_lost_code_since(time: float, info: Path) -> bool:
     """Whether a module or a library is gone from a folder that changed since then, or that pip stashed.
 
     Files at the top do not count: projects share names such as ``tests``, and that folder always changes.
     """
-    stashes = {name[1:] for name in os.listdir(site) if name[0] == "~" and is_newer(site / name, time)}
+    site = info.parent
+    stashes = {path.name[1:] for path in site.iterdir() if path.name[0] == "~" and is_newer(path, time)}
     for path, recorded in payload(info, site).items():
-        if recorded.size not in ("", "0") and not os.path.lexists(path) and _is_code(path, site):
-            folder, top = os.path.dirname(path), Path(path).relative_to(site).parts[0]
-            if top[1:] in stashes or (
-                Path(folder) != site and os.path.isdir(folder) and is_newer(folder, time)
-            ):
-                return True
+        if recorded.size in ("", "0") or os.path.lexists(path) or not _is_code(path, site):
+            continue
+        if Path(path).relative_to(site).parts[0][1:] in stashes:
+            return True
+        folder = Path(path).parent
+        if folder != site and os.path.isdir(folder) and is_newer(folder, time):
+            return True
     return False
 
 
@@ -148,7 +155,7 @@ def is_newer(path: str | Path, time: float) -> bool:
 
 
 def payload(info: Path, site: Path) -> dict[str, Recorded]:
-    """Its files outside its metadata."""
+    """List a distribution's files outside its metadata."""
     own = os.path.join(site, info.name, "")
     return {path: row for path, row in recorded_files(info, site).items() if not path.startswith(own)}
 

@@ -40,7 +40,7 @@ class Distribution:
 
 
 def distributions(interpreter: Interpreter) -> dict[str, Distribution]:
-    """The real distributions by normalised name. The first on the path wins, as for imports."""
+    """Read the real distributions, by normalised name. The first on the path wins, as for imports."""
     found: dict[str, Distribution] = {}
     for distribution in all_distributions(interpreter):
         if not distribution.is_stand_in:
@@ -49,7 +49,7 @@ def distributions(interpreter: Interpreter) -> dict[str, Distribution]:
 
 
 def all_distributions(interpreter: Interpreter) -> Iterator[Distribution]:
-    """In the order of the path, hidden ones too. Like pip, we skip broken metadata."""
+    """Read them in the order of the path, hidden ones too. Like pip, we skip broken metadata."""
     for folder in dict.fromkeys(interpreter.path):
         infos = metadata_folders(folder)
         inherited = bool(infos) and interpreter.is_virtual and not _is_within(folder, interpreter.prefix)
@@ -75,11 +75,11 @@ def read_distribution(info: Path, *, inherited: bool = False) -> Distribution | 
     )
     if fields["summary"] == [STAND_IN_SUMMARY]:
         return Distribution(package, info, is_stand_in=True)
-    return Distribution(_with_build(package, info.parent / "torch") if name == "torch" else package, info)
+    return Distribution(_with_backend(package, info.parent / "torch") if name == "torch" else package, info)
 
 
 def _egg_requires(info: Path) -> tuple[str, ...]:
-    """What an ``.egg-info`` of an older setuptools keeps in a file of its own."""
+    """Read what an ``.egg-info`` of an older setuptools keeps in a file of its own."""
     if not os.path.isfile(info / "requires.txt"):
         return ()
     import importlib.metadata
@@ -90,7 +90,7 @@ def _egg_requires(info: Path) -> tuple[str, ...]:
 
 
 def installed_packages(python: str | None, environ: Mapping[str, str] | None = None) -> dict[str, Installed]:
-    """What an interpreter can import, by normalised name. It is read from files: nothing is imported."""
+    """Read what an interpreter can import, by normalised name. Nothing is imported for that."""
     found = distributions(inspect_interpreter(python, environ))
     return {name: distribution.installed for name, distribution in found.items()}
 
@@ -117,7 +117,7 @@ def _direct_url(info: Path) -> str | None:
         return None
 
 
-def _with_build(torch: Installed, package: Path) -> Installed:
+def _with_backend(torch: Installed, package: Path) -> Installed:
     backend = parse_backend(text_if_any(package / "version.py")) or backend_named(torch.version.local or "")
     cxx11_abi = _cxx11_abi(package / "lib" / "libc10.so")
     return attrs.evolve(torch, backend=backend, cxx11_abi=cxx11_abi, folder=package.parent)

@@ -55,18 +55,18 @@ class Interpreter:
 
 
 def inspect_interpreter(python: str | None = None, environ: Mapping[str, str] | None = None) -> Interpreter:
-    """Asks an interpreter, given as a path or a command name; None is the running one."""
+    """Ask an interpreter, given as a path or a command name; None is the running one."""
     if python is None:
         return _interpreter(interpreter_facts.facts())
     python, environ = os.fspath(python), os.environ if environ is None else environ
-    # The steps of a build all ask, and starting Python takes longer than the rest of any of them.
+    # The steps of an install all ask, and starting Python takes longer than the rest of any of them.
     if state := _virtual_environment_state(python):
         return _ask_once(python, frozenset(environ.items()), state)
     return _ask(python, environ)
 
 
 def _virtual_environment_state(python: str) -> tuple[object, ...] | None:
-    """The files that decide what a virtual environment's Python says; None for any other Python."""
+    """Read the files that decide what a virtual environment's Python says; None for any other Python."""
     prefix = Path(python).parent.parent
     if not prefix.is_absolute():
         return None

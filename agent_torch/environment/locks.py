@@ -1,4 +1,7 @@
-"""File locks between processes. The system drops them when their holder dies, so none is ever stale."""
+"""File locks between processes. The system drops them when their holder dies, so none is ever stale.
+
+filelock has no shared lock on Python 3.8, and empties the file that it locks, where a claim keeps its trace.
+"""
 
 from __future__ import annotations
 
@@ -70,7 +73,7 @@ def hold(path: Path) -> int:
 
 @contextlib.contextmanager
 def try_lock(path: Path) -> Iterator[BinaryIO | None]:
-    """The lock's open file if it was free, in which case the block has it. Threads exclude each other too.
+    """Take a lock for the block and yield its open file, or None if another process or thread has it.
 
     The file may be removed by its holder: whoever locks the removed file is told to try again.
     """
@@ -88,7 +91,7 @@ def try_lock(path: Path) -> Iterator[BinaryIO | None]:
 def lock(
     path: Path, on_wait: Callable[[], None], between_tries: Callable[[], None] = lambda: None
 ) -> Iterator[BinaryIO]:
-    """``on_wait`` is called once if another has the lock. ``between_tries`` may raise to give up."""
+    """Wait for a lock. ``on_wait`` is called once if it is taken. ``between_tries`` may raise to give up."""
     for attempt in itertools.count():
         with try_lock(path) as locked:
             if locked:

@@ -86,7 +86,7 @@ class Running:
         return self._process.poll()
 
     def outcome(self, limit: float) -> Completed:
-        """Stops the program if it is still running, and reads what it wrote."""
+        """Stop the program if it is still running, and read what it wrote."""
         status = self.status
         self._stop()
         return Completed(status, _tail(self._stdout), _tail(self._stderr), limit)
@@ -111,14 +111,14 @@ class Running:
 
 
 def run(command: Sequence[str], environ: Mapping[str, str] | None, limit: float) -> Completed:
-    """Raises OSError if the program cannot start."""
+    """Run a program for at most ``limit`` seconds. Raises OSError if it cannot start."""
     with Running(command, environ) as program:
         program.wait(limit)
         return program.outcome(limit)
 
 
 def _temporary_file() -> IO[bytes]:
-    """In memory where the system can, so that a full or read-only disk stops no probe."""
+    """Open one in memory where the system can, so that a full or read-only disk stops no probe."""
     with contextlib.suppress(AttributeError, OSError):
         return open(os.memfd_create("output"), "w+b")
     try:

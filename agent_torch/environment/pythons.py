@@ -63,7 +63,7 @@ def _named_in(folders: Iterable[str], release: str) -> Iterator[str]:
 
 
 def _prefixes() -> Iterator[str]:
-    """conda's environments come last, as people change and remove them."""
+    """List the folders that may hold a Python. conda's come last, as people change and remove them."""
     home = os.path.expanduser("~")
     yield from _newest_first(os.path.join(os.environ.get("PYENV_ROOT") or f"{home}/.pyenv", "versions"))
     yield from _newest_first(_uv_folder())
@@ -96,7 +96,7 @@ def _newest_first(parent: str) -> list[str]:
 
 
 def _version_of(python: str) -> str | None:
-    """None for one that fails, as pyenv's shim of a Python that is not selected does."""
+    """Ask a Python for its version. None if it fails, as pyenv's shim of one that is not selected does."""
     try:
         outcome = run([python, "-I", "-c", _PROBE], None, _PROBE_SECONDS)
     except OSError:

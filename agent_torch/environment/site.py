@@ -1,4 +1,4 @@
-"""An environment that is being built: what it holds, and what is wrong with that."""
+"""An environment to install into: what it holds, and what is wrong with that."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Collection, Iterator, Mapping
 
 from agent_torch.environment.claim import Claim, claimed
-from agent_torch.environment.damage import is_edited, is_unfinished, lacks_files, lacks_receipt
+from agent_torch.environment.damage import is_edited, is_unfinished, lacks_files, lacks_last_files
 from agent_torch.environment.distributions import Distribution, all_distributions, metadata_folders
 from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
 from agent_torch.environment.removal import remove_distributions, remove_stashes
@@ -28,7 +28,7 @@ _LEFT_OUT = re.compile(r"PYTHONPATH|(PIP|UV|SSL)_.*|.*_(CA_BUNDLE|PROXY|proxy)")
 
 
 def is_met(dependency: Dependency, installed: Packages) -> bool:
-    """Whether the project is installed in a version that the need admits."""
+    """Whether the project is installed in a version that the dependency admits."""
     return dependency.name in installed and dependency.admits(installed[dependency.name].version)
 
 
@@ -39,7 +39,7 @@ def interpreter_at(python: str) -> Interpreter:
 
 
 class Environment:
-    """Call ``read`` after a change.
+    """The packages that one Python has. Call ``read`` after a change.
 
     installed: what imports, without the damaged.
     inherited: the system's packages, even those that the environment's own hide.
@@ -99,9 +99,10 @@ class Environment:
         if package.receipt and counts_edits:
             return is_edited(found.info)
         # An image's torch is the image's business, and no index has a build of the user's own.
-        if not (self.interpreter.is_virtual and in_stack(package.name) and has_usual_suffix(package.version)):
+        is_replaceable = self.interpreter.is_virtual and has_usual_suffix(package.version)
+        if not (is_replaceable and in_stack(package.name)):
             return False
-        return lacks_receipt(found.info) or lacks_files(found.info)
+        return lacks_last_files(found.info) or lacks_files(found.info)
 
     def repair(self, since: float | None, report: Report) -> None:
         """Remove what is half installed. ``since`` is when an install began that has failed, if one has."""
@@ -109,6 +110,7 @@ class Environment:
         if not os.access(site, os.W_OK):
             return
         halves = [info for info in metadata_folders(site) if is_unfinished(info, self.interpreter, since)]
+        # They keep Poetry off the stack, and outlast an install that is killed.
         stand_ins = [found.info for found in self._own if found.is_stand_in and found.info not in halves]
         with self.changing():
             remove_distributions([*halves, *stand_ins], self.interpreter.prefix)

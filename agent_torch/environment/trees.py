@@ -43,7 +43,7 @@ _INSTALLERS_NOTES = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "uv_
 
 
 class File(NamedTuple):
-    """``path`` starts at the tree's site-packages, as in a RECORD."""
+    """A file of a tree. ``path`` starts at the tree's site-packages, as in a RECORD."""
 
     path: str
     size: int
@@ -68,8 +68,10 @@ class File(NamedTuple):
 
 @attrs.frozen
 class Tree:
-    """``info`` is its ``.dist-info``. ``bytecode`` is the place for an archive of its compiled modules.
+    """One package in its installed form, outside any environment.
 
+    info: its ``.dist-info``.
+    bytecode: the place for an archive of its compiled modules.
     is_borrowed: whether it lies in the host's store, as a container sees that.
     """
 
