@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from agent_torch.model.worker import Worker
     from agent_torch.plan import Plan
 
-__version__ = "1.3.0"
+__version__ = "1.4.0"
 __all__ = [
     "AgentTorchError",
     "CheckError",
