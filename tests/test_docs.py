@@ -86,7 +86,7 @@ def test_a_configuration_loads(block, tmp_path):
 
 
 def test_the_manual_stays_short():
-    assert sum(len(text_of(page).split()) for page in PAGES) < 20_000
+    assert sum(len(text_of(page).split()) for page in PAGES) < 17_500
 
 
 def test_the_code_names_only_pages_that_exist():
