@@ -49,24 +49,11 @@ def test_a_new_environment_is_installed_from_the_store(env, index, cache, sample
     assert {folder.name for folder in cache.glob("*/*/unpacked-*")} == {"unpacked-2"}
 
 
-def by_hash(index):
-    """A list that names the very file, which only a receipt shows to be installed."""
-    return f"torch @ {index.url}/cpu/{quote(TORCH.name)}#sha256={TORCH_SHA256}\nplain==1.0\n"
-
-
-def test_an_environment_with_the_first_receipts_gets_todays_from_the_store(env, index, cache):
-    shutil.copytree(FIRST / "cache", cache)
-    shutil.copytree(FIRST / "site-packages", env.site, dirs_exist_ok=True)
-    env.install(by_hash(index))
-    assert env.versions == {"torch": "2.4.0+cpu", "plain": "1.0"}
-    assert receipt_in(env.site / TORCH_INFO).source == TORCH_SHA256
-    assert not index.downloads
-
-
-def test_an_environment_with_receipts_stays_as_it_is(env, index):
-    shutil.copytree(SECOND / "site-packages", env.site, dirs_exist_ok=True)
+@pytest.mark.parametrize("sample", [FIRST, SECOND])
+def test_an_environment_that_has_the_very_files_stays_as_it_is(env, index, sample):
+    shutil.copytree(sample / "site-packages", env.site, dirs_exist_ok=True)
     before = env.snapshot()
-    env.install(by_hash(index))
+    env.install(f"torch @ {index.url}/cpu/{quote(TORCH.name)}#sha256={TORCH_SHA256}\nplain==1.0\n")
     assert (env.snapshot(), index.downloads) == (before, [])
 
 
