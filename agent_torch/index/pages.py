@@ -6,7 +6,6 @@ can fail after reading far ahead, which keeps the time linear on any input.
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from collections import defaultdict
@@ -174,8 +173,7 @@ class PageBuilder:
 
 def parse_page(data: bytes, url: str) -> Page:
     """Raises PageError for a page that is cut short, or of a later kind."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     builder = PageBuilder(url)
     if text.lstrip().startswith("{") and '"api-version"' in text:
         _add_json_files(builder, text)

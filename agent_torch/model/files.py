@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import os
 import re
 import stat
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from agent_torch.model.errors import InputError
-
-if TYPE_CHECKING:
-    from charset_normalizer import CharsetMatch
 
 MAX_FILE_BYTES = 16 * 1024 * 1024
 
 # What matters in these files is ASCII, so any legacy encoding reads well enough as a Western one.
 # Mac Roman takes every byte. So does Latin-1, but it reads one of them as a line break.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "mac_roman"]
-# These would fit most bytes, so they are only for a file that starts like one of theirs.
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_CODE_PAGES = ("cp1252", "mac_roman")
 
 # Another host stays in the path, which makes it a Windows share.
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?(?=/))?([^#?]*)", re.IGNORECASE)
@@ -47,17 +42,14 @@ def decode(data: bytes, name: str) -> str:
         raise InputError(
             f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MB", "is it the right file?"
         )
-    encodings = _WIDE_ENCODINGS if b"\0" in data[:4] else _ENCODINGS
-    readings = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
-    best = max(readings, key=_likelihood, default=None)
-    if best is None or "\0" in (text := str(best)):
+    # The sample is one character, because a list of packages is no prose: statistics would misjudge it.
+    encodings = [json.detect_encoding(data).replace("-sig", ""), *_CODE_PAGES]
+    reading = from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+    ).best()
+    if reading is None or "\0" in (text := str(reading)):
         raise InputError(f"{name} is not a text file", "save it as UTF-8")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _likelihood(reading: CharsetMatch) -> tuple[bool, ...]:
-    # Valid UTF-8 is no coincidence, however odd it looks. The wrong byte order has no line ends.
-    return reading.encoding == "utf_8", reading.encoding == "cp1252", "\n" in str(reading)
 
 
 def store_text(folder: Path, text: str, suffix: str) -> str:
