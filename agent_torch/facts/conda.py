@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 from packaging.specifiers import SpecifierSet
 
@@ -20,6 +20,25 @@ class Counterpart(NamedTuple):
     name: str
     numbering: str = "same"
     extras: tuple[str, ...] = ()
+
+
+class BuildSigns(NamedTuple):
+    """The packages that tell torch's back end: by their build string, by being there, or by their version."""
+
+    by_build_string: Sequence[str]
+    of_cpu: Sequence[str]
+    toolkits: Sequence[str]
+
+
+def build_signs() -> BuildSigns:
+    return BuildSigns(**read_facts("conda")["signs_of_the_build"])
+
+
+def as_pip_names_it(requirement: str) -> str:
+    """Correct a pin of the ``pip`` list, where conda has a program of that name and so takes another."""
+    name, equals, version = requirement.partition("==")
+    misnamed: dict[str, str] = read_facts("conda")["misnamed_for_pip"]
+    return f"{misnamed.get(name, name)}=={version}" if equals else requirement
 
 
 def counterpart(name: str, build: str) -> Counterpart | None:

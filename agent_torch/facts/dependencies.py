@@ -18,7 +18,10 @@ from agent_torch.model.worker import Worker
 
 
 class RequiresDist(NamedTuple):
-    """Requires-Dist lines. ``inferred``: whether they were put together from neighbouring builds."""
+    """All the Requires-Dist lines of one wheel, unparsed. ``read_dependencies`` makes each a ``Dependency``.
+
+    inferred: whether they were put together from neighbouring builds, and not read from that wheel.
+    """
 
     lines: Sequence[str]
     inferred: bool = False
@@ -88,7 +91,7 @@ def is_copied_from_pypi(name: str | None) -> bool:
 
 
 def _takes_packages(version: Version, backend: Backend, worker: Worker) -> bool:
-    """Whether a build needs more than every build does. ROCm and the index's tritons are picks already."""
+    """Whether a build needs more than every build does. ROCm and the index's tritons are chosen apart."""
     if backend.kind != "cuda":
         return backend.kind == "xpu"
     first = FIRST.libraries_on_pypi if worker.arch == "x86_64" else FIRST.triton_on_arm

@@ -10,9 +10,9 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.facts import DATA
+from agent_torch.facts import DATA, read_facts
 from agent_torch.model.findings import StrEnum
-from agent_torch.model.versions import Backend, dotted, overlap, series
+from agent_torch.model.versions import Backend, dotted, numbers, overlap, series
 
 
 class Publisher(StrEnum):
@@ -55,6 +55,10 @@ class ProjectFacts(NamedTuple):
     needs_on_system: str | None = None
     replaced_by: str | None = None
     repository: str | None = None
+    vendor_packages: Sequence[str] = ()
+    clashes: Mapping[str, str] = {}
+    vendor_torches: Sequence[Mapping[str, str]] = ()
+    on_the_index: Sequence[str] = ()
     # Extensions.
     home: str = ""
     page: str = ""
@@ -75,7 +79,7 @@ class ProjectFacts(NamedTuple):
         """Whether some of these versions can be installed on an operating system."""
         if not self.systems or system in self.systems:
             return True
-        return any(overlap(versions, SpecifierSet(each)) for each in self.on_other_systems)
+        return any(overlap(versions, SpecifierSet(portable)) for portable in self.on_other_systems)
 
     def page_of(self, torch: Version, backend: Backend) -> str | None:
         """The address of the publisher's page for a build of torch, if it may have one."""
@@ -115,22 +119,7 @@ TRITONS = CHOSEN["triton"].names
 XLA = CHOSEN["torch-xla"]
 ROCM = "rocm"
 
-# Frameworks that bring their own XLA runtime.
-_XLA_USERS = re.compile(
-    r"jax|jaxlib|(tensorflow|tf-nightly)(-(cpu|gpu|tpu))?|(torch-)?neuronx?(-.+)?|libneuronxla"
-)
-_NVIDIA_LIBRARIES = (
-    "cublas|cuda-cupti|cuda-nvrtc|cuda-runtime|cudnn|cufft|cufile|curand|cusolver|cusparse|cusparselt"
-    "|nccl|nvjitlink|nvshmem|nvtx"
-)
-_LIBRARIES = {
-    "cuda": re.compile(rf"nvidia-({_NVIDIA_LIBRARIES})(-cu\d+)?|cuda-(toolkit|bindings|pathfinder)"),
-    "rocm": re.compile(r"rocm(-bootstrap|-sdk-.+)?|amd-torch(vision)?-device-.+"),
-    "xpu": re.compile(
-        r"intel-(cmplr-(lib-rt|lib-ur|lic-rt)|sycl-rt|opencl-rt|pti|openmp)|dpcpp-cpp-rt|impi-rt"
-        r"|oneccl(-devel)?|onemkl-(sycl-.+|license)|mkl|tbb|tcmlib|umf|pyzes"
-    ),
-}
+_LIBRARIES = {kind: re.compile(names) for kind, names in read_facts("libraries")["libraries"].items()}
 
 
 def library_kind(name: str | None) -> str | None:
@@ -141,6 +130,27 @@ def library_kind(name: str | None) -> str | None:
 def is_torchs_library(name: str | None) -> bool:
     """Whether a GPU build of torch may bring this project along."""
     return name in TRITONS or library_kind(name) is not None
+
+
+def toolkit_with(library: str, version: Version) -> tuple[int, ...] | None:
+    """Find the CUDA toolkit that a release of a library belongs to, if its version tells."""
+    facts = read_facts("libraries")
+    if re.fullmatch(facts["like_the_toolkit"], library):
+        return series(version)
+    for names, toolkits in facts["toolkits"].items():
+        if re.fullmatch(names, library) and (toolkit := toolkits.get(dotted(series(version)))):
+            return numbers(toolkit)
+    return None
+
+
+def comes_only_with_xpu(name: str | None) -> bool:
+    return name in read_facts("libraries")["only_with_xpu"]
+
+
+def library_users(*, locked: bool) -> Mapping[str, str]:
+    """Map the other projects that need torch's libraries to those libraries. Both are patterns."""
+    facts = read_facts("libraries")
+    return {**facts["users"], **(facts["users_in_locks"] if locked else {})}
 
 
 def in_stack(name: str | None) -> bool:
@@ -154,4 +164,5 @@ def published_by(publisher: Publisher) -> tuple[str, ...]:
 
 def other_xla_user(names: Iterable[str]) -> str | None:
     """The first of the projects that has its own claim on libtpu and ``PJRT_DEVICE``."""
-    return next(filter(_XLA_USERS.fullmatch, names), None)
+    users = re.compile(read_facts("libraries")["xla_users"])
+    return next(filter(users.fullmatch, names), None)

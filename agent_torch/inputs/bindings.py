@@ -54,7 +54,7 @@ def with_lines(document: Document, change: Callable[[Line], Line]) -> Document:
 
 
 def respelled(line: Line, new: Line) -> Line:
-    """A new spelling of a line, in its place and with what its record tells of it."""
+    """Put a new spelling in a line's place, with what its record tells of it."""
     return attrs.evolve(
         new, text=new.code, location=line.location, via=line.via, constraint=line.constraint, file=line.file
     )
@@ -62,8 +62,9 @@ def respelled(line: Line, new: Line) -> Line:
 
 def may_be_private(name: str | None, index: str) -> bool:
     """Whether a package on PyTorch's index or a mirror of it may be a team's own."""
-    is_known = in_stack(name) or is_copied_from_pypi(name)
-    return not (is_known or on_pytorch_host(index))
+    if in_stack(name) or is_copied_from_pypi(name):
+        return False
+    return not on_pytorch_host(index)
 
 
 def _names_pytorchs_own(line: Line, settings: Settings) -> bool:
@@ -80,7 +81,7 @@ def _sourced(line: Line, settings: Settings) -> Line:
     if line.file and line.file.is_placed:
         hashes = hash_options([line.file.sha256] if line.file.sha256 and line.hashes else [])
         return respelled(line, requirement_line(line.name, url=line.file.place, options=hashes))
-    return attrs.evolve(line, index="") if _is_its_publishers(line) else line
+    return attrs.evolve(line, index="") if _is_its_publishers(line.name, line.index) else line
 
 
 def _is_public(line: Line) -> bool:
@@ -92,10 +93,10 @@ def _is_public(line: Line) -> bool:
     return not may_be_private(line.name, line.index)
 
 
-def _is_its_publishers(line: Line) -> bool:
-    """Whether it is bound to one of its authors' pages, of which each build of torch has its own."""
-    home = CHOSEN[line.name].home if line.name in CHOSEN else ""
-    return bool(home) and line.index.startswith(home)
+def _is_its_publishers(name: str, index: str) -> bool:
+    """Whether an index is one of a project's authors' pages, of which each build of torch has its own."""
+    home = CHOSEN[name].home if name in CHOSEN else ""
+    return bool(home) and index.startswith(home)
 
 
 def _freed(name: str, line: Line) -> Line:
@@ -107,15 +108,17 @@ def _freed(name: str, line: Line) -> Line:
     backend = _backend_of(line.index) if name in FAMILY else None
     if backend and not version.local:
         version = Version(f"{version}+{backend}")
-    # That index copies only some of a release's files from PyPI, whose others the lock has no hash for.
-    is_partial_copy = line.obstacle and not in_stack(name)
-    # It gives no hash for many of its copies, and its triton has other bytes.
+    # That index gives no hash for many of its copies, and its triton has other bytes.
     known = hash_options(wheel.sha256 for wheel in known_wheels(name, version) if wheel.sha256)
-    hashes = dict.fromkeys(known if is_partial_copy else [*line.hashes, *known])
-    freed = respelled(line, requirement_line(name, f"=={version}", options=hashes))
-    if line.file and not line.file.is_placed:
-        freed = attrs.evolve(freed, file=line.file._replace(place=f"{line.index}/{line.file.place}"))
-    return attrs.evolve(freed, obstacle="" if is_partial_copy else line.obstacle)
+    hashes, obstacle = [*line.hashes, *known], line.obstacle
+    if obstacle and not in_stack(name):
+        # It copies only some of a release's files from PyPI, whose others the lock has no hash for.
+        hashes, obstacle = known, ""
+    file = line.file
+    if file and not file.is_placed:
+        file = file._replace(place=f"{line.index}/{file.place}")
+    freed = respelled(line, requirement_line(name, f"=={version}", options=dict.fromkeys(hashes)))
+    return attrs.evolve(freed, file=file, obstacle=obstacle)
 
 
 def _backend_of(index: str) -> Backend | None:

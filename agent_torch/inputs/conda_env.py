@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Collection, Iterator, NamedTuple, Sequence
+from urllib.parse import unquote
 
 import attrs
 from packaging.utils import canonicalize_name
 
 from agent_torch.facts.conda import (
     Counterpart,
+    as_pip_names_it,
+    build_signs,
     counterpart,
     gpu_counterpart,
     is_known_to_be_python,
     is_public_channel,
 )
 from agent_torch.facts.stack import FAMILY
-from agent_torch.inputs.conda_specs import Spec, read_spec
-from agent_torch.inputs.project_lines import named_line, with_marker
+from agent_torch.inputs.project_lines import located, named_line, with_marker
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.inputs.sections import Section
 from agent_torch.model.credentials import excerpt
@@ -26,23 +28,116 @@ from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, abridged
 from agent_torch.model.line import Document, Line, Provenance
 from agent_torch.model.python_choice import RecordedPython
-from agent_torch.model.versions import CPU, Backend
+from agent_torch.model.versions import CPU, Backend, parse_versions
+
+_SPEC = re.compile(r"(?:(?P<channel>\S*)::)?(?P<name>[\w.-]+)\s*(?P<rest>[^\[]*)(?:\[(?P<keys>.*)\])?")
+_STEM = r"(?P<name>[\w.-]+)-(?P<version>[^-/=\s]+)-(?P<build>[^-/=\s]+)"
+_FILE = re.compile(rf"(?P<channel>\S*)/{_STEM}\.(?:conda|tar\.bz2)(?:#\S*)?")
+# `conda list --canonical`. The digit tells it from a name with hyphens.
+_CANONICAL = re.compile(rf"(?P<channel>\S+/[\w-]+)::(?=\S+-\d[^-]*-[^-]+$){_STEM}")
+_KEY = re.compile(r"""(\w+)=['"]?([^'"\]]+?)['"]?(?:,\s*(?=\w+=)|$)""")
+_SERIES = re.compile(r"=?((?:\d{1,9}\.)*)(\d{1,9})(?:\.?\*)?")
+_MAX_LENGTH = 1000
+_MAX_GAP = 20
 
 # In pytorch's and conda-forge's build strings: py3.8_cuda10.2_cudnn7.6.5_0, py38_cu102, cuda120py311h1.
 _CUDA_BUILD = re.compile(r"(?<![a-z])cu(?:da)?(\d{1,2})\.?(\d)(?!\d)")
 # An option, a marker, a named URL or a checkout.
 _PIPS_ALONE = re.compile(r"^-|\s--|;|\s@|^git\+")
 _LOCKED_FOR_PIP = re.compile(r"# pip (\S+(?: @ |===?)\S.*)")
-# conda lists pip's graphviz under this name, as it has a program of the other.
-_MISNAMED = re.compile(r"^python-graphviz(?===)")
-_HEADER = re.compile(r"@EXPLICIT|Name\s+Version\s+Build(\s+Channel)?|\W+")
-_TOOLKITS = ("pytorch-cuda", "cudatoolkit", "cuda-version")
+# A comment, a header, a rule or a blank line.
+_NO_PACKAGE = re.compile(r"#.*|@EXPLICIT|Name\s+Version\s+Build(\s+Channel)?|\W*")
 _SELECTORS = {
     "sel(win)": 'sys_platform == "win32"',
     "sel(unix)": 'sys_platform != "win32"',
     "sel(linux)": 'sys_platform == "linux"',
     "sel(osx)": 'sys_platform == "darwin"',
 }
+
+
+class Spec(NamedTuple):
+    """One package of conda's. ``version`` is in conda's spelling; ``channel`` is one that it is bound to."""
+
+    name: str
+    version: str = ""
+    build: str = ""
+    channel: str = ""
+    marker: str = ""
+
+    @property
+    def is_pips(self) -> bool:
+        """Whether pip has installed it, and conda only lists it."""
+        return self.build == "<pip>" or self.build.startswith("pypi")
+
+    @property
+    def versions(self) -> str | None:
+        """Its versions in pip's spelling. None for one that pip cannot read, such as ``9d``."""
+        choices = self.version.split("|")
+        versions = _span(choices) or ",".join(map(self._clause, choices[-1].strip("()").split(",")))
+        try:
+            parse_versions(versions)
+        except ValueError:
+            return None
+        return versions
+
+    def _clause(self, clause: str) -> str:
+        bare = clause.lstrip("=")
+        if bare == "*":
+            return ""
+        if not bare[:1].isalnum():
+            return bare
+        if "*" in bare or self._is_a_prefix(clause):
+            return f"=={bare.rstrip('.*')}.*"
+        return f"=={bare}"
+
+    def _is_a_prefix(self, clause: str) -> bool:
+        """conda's ``=1.2`` is a prefix. With a build or a third number, it means one release."""
+        if self.build and "*" not in self.build:
+            return False
+        return bool(re.fullmatch(r"=?\d+(\.\d+)?", clause))
+
+
+def read_spec(text: str, origin: str) -> Spec:
+    """Read ``numpy``, ``numpy>=1.2``, ``numpy=1.26=py311_0``, ``numpy 1.26.* py311_0`` and their like."""
+    if len(text) > _MAX_LENGTH:
+        raise _unreadable(text, origin)
+    if file := _FILE.fullmatch(unquote(text)) or _CANONICAL.fullmatch(text):
+        return Spec(canonicalize_name(file["name"]), file["version"], file["build"], file["channel"])
+    found = _SPEC.fullmatch(text)
+    if not found:
+        raise _unreadable(text, origin)
+    rest = re.sub(r"([<>=!~,|])\s+|\s+(?=[,|])", r"\1", found["rest"].strip())
+    # Only a table has the channel, in a fourth column.
+    version, build, channel, *more = [*re.sub(r"(?<=[\w*])=", " ", rest, count=1).split(), "", "", ""]
+    if any(more) or not re.fullmatch(r"([<>=!~(*\d][\w.*+!<>=~,|()]*|[\w.]*\d[\w.]*)?", version):
+        raise _unreadable(text, origin)
+    keys = dict(_KEY.findall(found["keys"] or ""))
+    return Spec(
+        name=canonicalize_name(found["name"]),
+        version=keys.get("version", version).replace(" ", ""),
+        build=keys.get("build", build),
+        channel=keys.get("channel") or found["channel"] or channel,
+    )
+
+
+def _span(choices: Sequence[str]) -> str | None:
+    """Spell ``2.1|2.3`` as ``>=2.1,<2.4,!=2.2.*``. pip has no "or", so of other choices the last counts."""
+    series = list(filter(None, map(_SERIES.fullmatch, choices)))
+    if len(choices) < 2 or len(series) < len(choices):
+        return None
+    stem, *other_stems = {found[1] for found in series}
+    numbers = {int(found[2]) for found in series}
+    first, last = min(numbers), max(numbers)
+    if other_stems or last - first > _MAX_GAP:
+        return None
+    gaps = [f"!={stem}{number}.*" for number in range(first, last) if number not in numbers]
+    return ",".join([f">={stem}{first}", f"<{stem}{last + 1}", *gaps])
+
+
+def _unreadable(text: str, origin: str) -> InputError:
+    return InputError(
+        f"{origin}: cannot read the conda package `{excerpt(text)}`", "write it like `numpy=1.26`"
+    )
 
 
 def read_environment(table: Section, folder: Path | None) -> Document:
@@ -65,7 +160,7 @@ def read_export(text: str, origin: str, folder: Path | None) -> Document:
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if locked := _LOCKED_FOR_PIP.fullmatch(line):
             pip.append(locked[1])
-        if not line or line.startswith("#") or _HEADER.fullmatch(line):
+        if _NO_PACKAGE.fullmatch(line):
             continue
         code = line.partition(" #")[0]
         if _PIPS_ALONE.search(code):
@@ -98,26 +193,14 @@ def _document(
     specs: Sequence[Spec], pip: Sequence[str], origin: str, folder: Path | None, channels: Sequence[str] = ()
 ) -> Document:
     pip = [*pip, *(f"{spec.name}=={spec.version.lstrip('=')}" for spec in specs if spec.is_pips)]
-    pip = [_MISNAMED.sub("graphviz", text) for text in pip]
-    by_pip = read_requirements_txt("\n".join(pip), f"{origin} (pip)", folder)
+    by_pip = read_requirements_txt("\n".join(map(as_pip_names_it, pip)), f"{origin} (pip)", folder)
     return _joined([spec for spec in specs if not spec.is_pips], by_pip, origin, channels)
 
 
 def _joined(specs: Sequence[Spec], by_pip: Document, origin: str, channels: Sequence[str] = ()) -> Document:
+    """Put the lines for conda's packages before those of the pip list."""
     # pip ran last, so its version is the one that was imported.
-    of_pip = {line.name for line in by_pip.flattened() if line.installs}
-    for_gpu = _gpu_counterparts(specs)
-    taken: dict[Spec, Counterpart] = {}
-    sources: dict[str, str] = {}
-    left_out = []
-    for spec in specs:
-        project = counterpart(spec.name, spec.build)
-        project = project and for_gpu.get(project.name, project)
-        if project is None:
-            left_out.append(spec.name)
-        # Several of conda's packages may be parts of one project, as numpy and numpy-base are.
-        elif project.name not in of_pip and sources.setdefault(project.name, spec.name) == spec.name:
-            taken[spec] = project
+    taken = _counterparts(specs, without={line.name for line in by_pip.flattened() if line.installs})
     _check_channels(taken, channels, origin)
     lines = dict.fromkeys(_line(spec, project, origin) for spec, project in taken.items())
 
@@ -128,10 +211,10 @@ def _joined(specs: Sequence[Spec], by_pip: Document, origin: str, channels: Sequ
         python = by_pip.recorded_python
 
     findings = list(by_pip.findings)
+    left_out = [spec.name for spec in specs if not counterpart(spec.name, spec.build)]
     if names := [name.lstrip("-") for name in left_out if name not in supplied]:
-        findings.append(
-            Code.LINE_UNCHECKED.note(f"left out, as only conda can supply them: {', '.join(names)}")
-        )
+        message = f"left out, as only conda can supply them: {', '.join(names)}"
+        findings.append(Code.LINE_UNCHECKED.note(message))
     return attrs.evolve(
         by_pip,
         lines=(*lines, *_with_condas_marked(by_pip.lines, specs)),
@@ -140,6 +223,22 @@ def _joined(specs: Sequence[Spec], by_pip: Document, origin: str, channels: Sequ
         recorded=next(_backends(specs), None),
         recorded_python=python,
     )
+
+
+def _counterparts(specs: Sequence[Spec], without: Collection[str | None]) -> dict[Spec, Counterpart]:
+    """Find the project on PyPI for each package that has one."""
+    for_gpu = _gpu_counterparts(specs)
+    taken = {}
+    # Several of conda's packages may be parts of one project, as numpy and numpy-base are.
+    first_parts: dict[str, str] = {}
+    for spec in specs:
+        project = counterpart(spec.name, spec.build)
+        if project is None:
+            continue
+        project = for_gpu.get(project.name, project)
+        if project.name not in without and first_parts.setdefault(project.name, spec.name) == spec.name:
+            taken[spec] = project
+    return taken
 
 
 def _with_condas_marked(lines: Sequence[Line], specs: Sequence[Spec]) -> Iterator[Line]:
@@ -215,19 +314,20 @@ def _line(spec: Spec, project: Counterpart, origin: str) -> Line:
     line = with_marker(named_line(project.name, versions, origin, extras=project.extras), spec.marker)
     is_python = "py" in spec.build or is_known_to_be_python(spec.name)
     provenance = Provenance.CONDA_PYTHON if is_python else Provenance.CONDA
-    return attrs.evolve(line, text=line.code, location=origin, provenance=provenance)
+    return attrs.evolve(located(line, origin), provenance=provenance)
 
 
 def _backends(specs: Sequence[Spec]) -> Iterator[Backend]:
-    """What tells the recorded build, the surest first."""
-    for build in (spec.build for spec in specs if spec.name in ("pytorch", "torchvision")):
+    """Yield each back end that the packages point to, by the surest sign first."""
+    signs = build_signs()
+    for build in (spec.build for spec in specs if spec.name in signs.by_build_string):
         if cuda := _CUDA_BUILD.search(build):
             yield Backend("cuda", (int(cuda[1]), int(cuda[2])))
         elif "cpu" in build:
             yield CPU
     by_name = {spec.name: spec for spec in specs}
-    if "cpuonly" in by_name or "pytorch-cpu" in by_name:
+    if any(name in by_name for name in signs.of_cpu):
         yield CPU
-    for spec in (by_name[name] for name in _TOOLKITS if name in by_name):
+    for spec in (by_name[name] for name in signs.toolkits if name in by_name):
         if toolkit := re.match(r"==(\d{1,2})\.(\d)\b", spec.versions or ""):
             yield Backend("cuda", (int(toolkit[1]), int(toolkit[2])))

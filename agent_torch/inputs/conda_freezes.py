@@ -15,28 +15,31 @@ from agent_torch.model.line import Document, Line, Provenance
 def with_provenance(document: Document) -> Document:
     """Mark the lines that conda has installed, or may have. Without a sign of conda, nothing changes."""
     lines = document.flattened()
-    is_export = any(line.provenance is not Provenance.PIP for line in lines)
-    is_freeze = not (document.is_declared or document.is_closed) and any(map(_is_a_sign_of_conda, lines))
-    if not (is_export or is_freeze):
+    # An export lists conda's packages apart, so its other lines are pip's.
+    if any(line.provenance is not Provenance.PIP for line in lines):
+        return with_lines(document, _marked_in_an_export)
+    if document.is_declared or document.is_closed:
         return document
-
-    def marked(line: Line) -> Line:
-        if line.provenance is not Provenance.PIP:
-            return line
-        if _is_a_sign_of_conda(line):
-            return attrs.evolve(line, provenance=Provenance.CONDA_PYTHON)
-        # An export lists conda's packages apart.
-        return line if is_export else attrs.evolve(line, provenance=_provenance_in_a_freeze(line))
-
-    return with_lines(document, marked)
+    return with_lines(document, _marked_in_a_freeze) if any(map(_is_a_sign_of_conda, lines)) else document
 
 
-def _provenance_in_a_freeze(line: Line) -> Provenance:
-    """Any other name may be a private package's, and a suffix names a build that its publisher has."""
-    is_plain_pin = line.pin is not None and not line.pin.local
-    if is_plain_pin and is_frozen_from_conda(line.name or ""):
-        return Provenance.CONDA_PYTHON
-    return Provenance.PIP_OR_CONDA
+def _marked_in_an_export(line: Line) -> Line:
+    if line.provenance is Provenance.PIP and _is_a_sign_of_conda(line):
+        return attrs.evolve(line, provenance=Provenance.CONDA_PYTHON)
+    return line
+
+
+def _marked_in_a_freeze(line: Line) -> Line:
+    is_condas = _is_a_sign_of_conda(line) or _is_usually_condas(line)
+    return attrs.evolve(line, provenance=Provenance.CONDA_PYTHON if is_condas else Provenance.PIP_OR_CONDA)
+
+
+def _is_usually_condas(line: Line) -> bool:
+    """Whether it pins a name that the facts know. Any other may be a private package's."""
+    # A suffix names a build that its publisher has.
+    if line.pin is None or line.pin.local:
+        return False
+    return is_frozen_from_conda(line.name or "")
 
 
 def _is_a_sign_of_conda(line: Line) -> bool:

@@ -44,9 +44,8 @@ _KINDS = {
     Syntax.JSON: "JSON",
     Syntax.PIP_TABLE: "the table of `pip list`",
 }
-_SIGNS = re.compile(
-    "^[ \t]*(?:{})".format("|".join(f"(?P<{each.name}>{each.value})" for each in Syntax)), re.MULTILINE
-)
+_ANY_SIGN = "|".join(f"(?P<{syntax.name}>{syntax.value})" for syntax in Syntax)
+_SIGNS = re.compile(f"^[ \t]*(?:{_ANY_SIGN})", re.MULTILINE)
 
 
 def syntax_of(text: str) -> Syntax | None:

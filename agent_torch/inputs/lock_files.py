@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ from agent_torch.compat.tags import best_or_none
 from agent_torch.facts.stack import EXTENSIONS, in_stack
 from agent_torch.inputs.project_lines import (
     index_address,
+    located,
     named_line,
     python_exclusion,
     python_range,
@@ -60,13 +62,9 @@ class Selection:
         return {name for name in declared if self.all_extras or canonicalize_name(name) in self.extras}
 
     def groups_of(self, declared: Iterable[str], defaults: Iterable[str]) -> set[str]:
-        wanted = {*self.groups, *(map(canonicalize_name, defaults) if self.default_groups else ())}
-        return {
-            name
-            for name in declared
-            if self.all_groups or canonicalize_name(name) in wanted
-            if canonicalize_name(name) not in self.without_groups
-        }
+        chosen = {*self.groups, *(map(canonicalize_name, defaults) if self.default_groups else ())}
+        allowed = (name for name in declared if canonicalize_name(name) not in self.without_groups)
+        return {name for name in allowed if self.all_groups or canonicalize_name(name) in chosen}
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -96,6 +94,8 @@ class LockedPackage:
 
 # The packages to install, each with the projects that need it.
 Selected = Mapping[LockedPackage, Sequence[str]]
+# The user of a package that the project itself lists, as pip-compile spells it.
+THE_PROJECT = "-r pyproject.toml"
 
 
 class LockFile:
@@ -122,6 +122,14 @@ class LockFile:
     def select(self, worker: Worker) -> Selected:
         raise NotImplementedError
 
+    @functools.cached_property
+    def by_name(self) -> Mapping[str, Sequence[LockedPackage]]:
+        """The locked releases of each project. Any other has none."""
+        releases = collections.defaultdict(list)
+        for package in self.packages:
+            releases[package.name].append(package)
+        return releases
+
     @property
     def recorded_python(self) -> RecordedPython:
         return python_range(self.origin, self.python, [self.python])
@@ -136,7 +144,7 @@ class LockFile:
             self._located(self._line(package, main, worker), via=selected[package])
             for package in sorted(selected, key=lambda package: package.name)
         ]
-        left_out = list(torch_left_out(self.origin, [each.name for each in self.packages], lines))
+        left_out = list(torch_left_out(self.origin, [package.name for package in self.packages], lines))
         findings, project = [*left_out], None
         if self.project and self.selection.project:
             if self.folder and _holds_a_project(self.folder):
@@ -160,10 +168,10 @@ class LockFile:
         )
 
     def _located(self, line: Line, via: Sequence[str] = ()) -> Line:
-        return attrs.evolve(line, text=line.code, location=self.origin, via=tuple(dict.fromkeys(via)))
+        return attrs.evolve(located(line, self.origin), via=tuple(dict.fromkeys(via)))
 
     def _platform_exclusion(self, worker: Worker) -> Exclusion | None:
-        if not self.platforms or any(marker_holds(each, worker, self.origin) for each in self.platforms):
+        if not self.platforms or any(marker_holds(marker, worker, self.origin) for marker in self.platforms):
             return None
         reason = f"{self.origin} is locked only for {abridged(self.platforms)}"
         return Exclusion("platform", reason, "lock the project for this kind of worker too")
@@ -225,9 +233,10 @@ def _is_public(package: LockedPackage, version: Version) -> bool:
     # A proxy files packages in its own way. Its torch must still give way to the worker's build.
     if package.name in EXTENSIONS:
         return not any(file.place.endswith(".whl") for file in package.files)
-    # PyPI takes no wheel with this tag, which the builds for a Jetson have.
-    is_a_vendors = any(file.place.endswith("-linux_aarch64.whl") for file in package.files)
-    return in_stack(package.name) and version.local is None and not is_a_vendors
+    # PyPI takes no wheel with a suffix, or with this tag, which the builds for a Jetson have.
+    if version.local or any(file.place.endswith("-linux_aarch64.whl") for file in package.files):
+        return False
+    return in_stack(package.name)
 
 
 def marker_holds(marker: str, worker: Worker, origin: str, **chosen: Collection[str]) -> bool:

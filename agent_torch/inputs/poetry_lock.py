@@ -11,7 +11,14 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.inputs import poetry_project
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selected, Selection, marker_holds
+from agent_torch.inputs.lock_files import (
+    THE_PROJECT,
+    LockedPackage,
+    LockFile,
+    Selected,
+    Selection,
+    marker_holds,
+)
 from agent_torch.inputs.project_lines import checkout_url, with_subdirectory
 from agent_torch.inputs.pyproject import PyProject
 from agent_torch.inputs.sections import Section, project_beside
@@ -43,9 +50,6 @@ class PoetryLock(LockFile):
         self._old_files = {canonicalize_name(name): files.tables(name) for name in files}
         self._entries = {self._package(entry): entry for entry in table.tables("package")}
         self.packages = list(self._entries)
-        self._by_name = collections.defaultdict(list)
-        for package in self.packages:
-            self._by_name[package.name].append(package)
         self.side_indexes = {
             source.text("url").rstrip("/")
             for source in self._poetry.tables("source")
@@ -61,8 +65,9 @@ class PoetryLock(LockFile):
 
     def _is_a_package(self, name: str) -> bool:
         """Whether Poetry would install the project. Many have no code under their name, and are only run."""
-        is_switched_off = "package-mode" in self._poetry and not self._poetry.flag("package-mode")
-        if is_switched_off or not (name and self.folder):
+        if not name or self.folder is None:
+            return False
+        if "package-mode" in self._poetry and not self._poetry.flag("package-mode"):
             return False
         module = name.replace("-", "_")
         places = (module, f"{module}.py", f"src/{module}", f"src/{module}.py")
@@ -94,23 +99,22 @@ class PoetryLock(LockFile):
 
     def _walk(self, worker: Worker) -> Selected:
         waiting: collections.deque[tuple[str, Sequence[str], _Edge]] = collections.deque()
-        waiting.extend(("-r pyproject.toml", (), edge) for edge in self._root_edges())
+        waiting.extend((THE_PROJECT, (), edge) for edge in self._root_edges())
         needed_by: dict[LockedPackage, list[str]] = {}
         visited = set()
         while waiting:
             owner, extras, edge = waiting.popleft()
-            package = marker_holds(edge.marker, worker, self.origin, extra=extras) and self._target(
-                edge, worker
-            )
-            if not package:
+            if not marker_holds(edge.marker, worker, self.origin, extra=extras):
+                continue
+            package = self._target(edge, worker)
+            if package is None:
                 continue
             needed_by.setdefault(package, []).append(owner)
             for extra in (None, *edge.extras):
                 if (package, extra) not in visited:
                     visited.add((package, extra))
-                    waiting.extend(
-                        (package.name, edge.extras, each) for each in self._edges_of(package, extra)
-                    )
+                    children = self._edges_of(package, extra)
+                    waiting.extend((package.name, edge.extras, child) for child in children)
         return needed_by
 
     def _root_edges(self) -> Iterator[_Edge]:
@@ -133,10 +137,10 @@ class PoetryLock(LockFile):
         for spelled in dependencies:
             name = canonicalize_name(spelled)
             for spec in poetry_project.alternatives(dependencies, spelled):
-                if name in of_extra if extra else not spec.flag("optional"):
-                    yield _Edge(
-                        name, spec.text("version"), spec.texts("extras"), poetry_project.marker_of(spec)
-                    )
+                is_needed = name in of_extra if extra else not spec.flag("optional")
+                if is_needed:
+                    marker = poetry_project.marker_of(spec)
+                    yield _Edge(name, spec.text("version"), spec.texts("extras"), marker)
 
     def _target(self, edge: _Edge, worker: Worker) -> LockedPackage | None:
         """Of several locked versions, the one that suits the edge and the worker best."""
@@ -150,7 +154,7 @@ class PoetryLock(LockFile):
                 package.file_for(worker) is not None,
             )
 
-        packages = self._by_name[edge.name]
+        packages = self.by_name[edge.name]
         return max(reversed(packages), key=suitability) if len(packages) > 1 else next(iter(packages), None)
 
     def _package(self, entry: Section) -> LockedPackage:

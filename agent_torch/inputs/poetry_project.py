@@ -9,6 +9,7 @@ from typing import Iterator
 from packaging.utils import canonicalize_name
 
 from agent_torch.inputs.project_lines import (
+    conjunction,
     named_line,
     python_range,
     source_in,
@@ -57,9 +58,8 @@ def dependency_line(name: str, spec: Section, folder: Path | None) -> Line:
 def marker_of(spec: Section) -> str:
     pythons = [_python_marker(part, spec.origin) for part in _choices(spec.text("python"))]
     platforms = [f"sys_platform == '{name}'" for name in _choices(spec.text("platform"))]
-    markers = [spec.text("markers"), " or ".join(pythons) if all(pythons) else "", " or ".join(platforms)]
-    markers = list(filter(None, markers))
-    return " and ".join(f"({each})" for each in markers) if len(markers) > 1 else "".join(markers)
+    any_python = " or ".join(pythons) if all(pythons) else ""
+    return conjunction(spec.text("markers"), any_python, " or ".join(platforms))
 
 
 def pep440(constraint: str, origin: str) -> str:

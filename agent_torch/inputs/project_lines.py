@@ -26,21 +26,24 @@ _NAME = re.compile(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", re.ASCII)
 def read_requirement(text: str, origin: str) -> Line:
     """Read a PEP 508 requirement. pip's options have no place in it."""
     line = parse_line(text, Line(text=text, location=origin))
-    is_requirement = line.name and (line.url or line.allowed)
-    if not is_requirement or line.options:
-        raise InputError(
-            f"{origin}: cannot read the requirement `{excerpt(text)}`", "write it like `numpy>=1.26`"
-        )
-    return line
+    is_readable = line.url or line.allowed
+    if line.name and is_readable and not line.options:
+        return line
+    raise InputError(
+        f"{origin}: cannot read the requirement `{excerpt(text)}`", "write it like `numpy>=1.26`"
+    )
 
 
 def named_line(
-    name: str, versions: str, origin: str, *, extras: Iterable[str] = (), options: Iterable[Option] = ()
+    name: str, versions: str, origin: str, *, extras: Sequence[str] = (), options: Iterable[Option] = ()
 ) -> Line:
-    extras = list(extras)
+    _check_names(name, extras, origin)
+    return requirement_line(name, versions, extras=extras, options=options)
+
+
+def _check_names(name: str, extras: Sequence[str], origin: str) -> None:
     if not all(map(_NAME.fullmatch, [name, *extras])):
         raise InputError(f"{origin}: `{name[:80]}`, or an extra of it, is not a valid name", "correct it")
-    return requirement_line(name, versions, extras=extras, options=options)
 
 
 def source_line(
@@ -53,13 +56,13 @@ def source_line(
     options: Sequence[Option] = (),
 ) -> Line:
     """The line for a URL, or for a path that starts at ``folder``."""
-    name = named_line(name, "", excerpt(source), extras=extras).name or name
+    _check_names(name, extras, excerpt(source))
     path = path_at(source)
     if path is None:
         return requirement_line(
             name, url=quote(source, safe="%/:=&?~#+!$,@{}"), extras=extras, options=options
         )
-    url = Path(os.path.abspath((folder or Path()) / path)).as_uri()
+    url = _file_url(path, folder)
     if editable:
         line = parse_line(f"-e {url}[{','.join(extras)}]" if extras else f"-e {url}")
         return attrs.evolve(line, name=name)
@@ -86,10 +89,20 @@ def with_subdirectory(url: str, subdirectory: str) -> str:
     return f"{url}#subdirectory={subdirectory}" if subdirectory else url
 
 
+def conjunction(*markers: str) -> str:
+    """Join markers into one that holds where all of them do."""
+    parts = list(filter(None, markers))
+    return " and ".join(f"({part})" for part in parts) if len(parts) > 1 else "".join(parts)
+
+
+def located(line: Line, origin: str) -> Line:
+    """Make a line of ours read as one of that file."""
+    return attrs.evolve(line, text=line.code, location=origin)
+
+
 def with_marker(line: Line, *markers: str) -> Line:
-    """The line, for the workers on which these markers hold too."""
-    wanted = list(filter(None, [line.marker, *markers]))
-    marker = " and ".join(f"({each})" for each in wanted) if len(wanted) > 1 else "".join(wanted)
+    """Limit a line to the workers on which these markers hold too."""
+    marker = conjunction(line.marker, *markers)
     if re.search(r"(^|\s)[-#]", marker):
         raise InputError(f"cannot read the marker `{marker[:200]}` of {line.name}", "correct it")
     if line.values("--editable"):
@@ -101,8 +114,12 @@ def index_address(index: str, folder: Path | None) -> str:
     """An index or a find-links page as one word. A project may name it by a path."""
     path = path_at(index) if index and "${" not in index else None
     if path is not None:
-        return Path(os.path.abspath((folder or Path()) / path)).as_uri()
+        return _file_url(path, folder)
     return quote(index.rstrip("/"), safe=":/@%?=&+${}[]~!*,")
+
+
+def _file_url(path: Path, folder: Path | None) -> str:
+    return Path(os.path.abspath(folder / path if folder else path)).as_uri()
 
 
 def python_range(origin: str, required: str, choices: Sequence[str]) -> RecordedPython:

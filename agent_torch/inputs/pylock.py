@@ -38,8 +38,8 @@ class PyLock(LockFile):
         needed_by: dict[LockedPackage, list[str]] = {}
         listed = {package.name for package in self.packages}
         users = {
-            name: [user for user in each if user in listed or user.startswith("-")]
-            for name, each in self.known_users.items()
+            name: [user for user in known if user in listed or user.startswith("-")]
+            for name, known in self.known_users.items()
         }
         for package, entry in self._entries.items():
             chosen = {"extras": self._extras, "dependency_groups": self._groups}
@@ -53,7 +53,7 @@ class PyLock(LockFile):
 
 def _package(entry: Section) -> LockedPackage:
     vcs, directory, archive = (entry.table(key) for key in ("vcs", "directory", "archive"))
-    files = [_file(each) for key in ("wheels", "sdist", "archive") for each in entry.tables(key)]
+    files = [_file(file) for key in ("wheels", "sdist", "archive") for file in entry.tables(key)]
     source = directory.text("path")
     if vcs:
         address = vcs.text("url") or vcs.text("path")

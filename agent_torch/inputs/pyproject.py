@@ -14,6 +14,7 @@ from agent_torch.inputs import poetry_project
 from agent_torch.inputs.locations import LOCK_FILES
 from agent_torch.inputs.lock_files import Selection
 from agent_torch.inputs.project_lines import (
+    located,
     python_exclusion,
     python_range,
     read_requirement,
@@ -90,7 +91,7 @@ class PyProject:
             included,
             lines=(*dict.fromkeys(own), *included.lines),
             includes=includes,
-            findings=(*included.findings, *left_out, *self._findings()),
+            findings=(*included.findings, *left_out, *self._unread_locks()),
             is_declared=True,
             hides_torch=bool(left_out),
             first_indexes=self._indexes.first,
@@ -121,8 +122,9 @@ class PyProject:
     def _overridden(self, lines: Iterable[Line]) -> Iterator[Line]:
         overrides = self._of_uv("override-dependencies")
         for line in lines:
-            for overruled in [each for each in overrides if each.name == line.name] or [line]:
-                yield from self._with_sources(overruled)
+            replacements = [override for override in overrides if override.name == line.name]
+            for effective in replacements or [line]:
+                yield from self._with_sources(effective)
 
     def _limits(self) -> list[Line]:
         return [*self._of_uv("constraint-dependencies"), *self._of_uv("override-dependencies")]
@@ -138,7 +140,7 @@ class PyProject:
         return [attrs.evolve(line, marker="") if line.values("--editable") else line for line in here]
 
     def _located(self, line: Line) -> Line:
-        return attrs.evolve(line, text=line.code, location=self.origin)
+        return located(line, self.origin)
 
     def _standard(self) -> Iterator[Line]:
         """The lines of the chosen lists. ``via`` has the extra or group, since a source may be for one."""
@@ -152,8 +154,8 @@ class PyProject:
         for table, key, markers in waiting:
             for item in table.items(key):
                 if isinstance(item, Section):
-                    included = _spellings(groups, [item.text("include-group")])
-                    further = [_List(groups, name, markers) for name in included]
+                    names = _spellings(groups, [item.text("include-group")])
+                    further = [_List(groups, name, markers) for name in names]
                 elif (line := read_requirement(item, self.origin)).name == self._name:
                     both = markers.union(filter(None, [line.marker]))
                     further = [_List(extras, name, both) for name in _spellings(extras, line.extras)]
@@ -161,7 +163,7 @@ class PyProject:
                     marked = with_marker(line, *sorted(markers)) if markers else line
                     yield attrs.evolve(marked, via=(canonicalize_name(key),))
                     continue
-                waiting += [each for each in further if each not in waiting]
+                waiting += [included for included in further if included not in waiting]
             if len(waiting) > _MAX_LISTS:
                 raise InputError(
                     f"{self.origin} has over {_MAX_LISTS} extras and groups that take each other in",
@@ -213,7 +215,7 @@ class PyProject:
 
     def _of_poetry(self) -> Iterator[Line]:
         groups, extras = poetry_project.group_tables(self._poetry), self._poetry.table("extras")
-        wanted = {
+        of_extras = {
             canonicalize_name(name)
             for extra in self._selection.extras_of(extras)
             for name in extras.texts(extra)
@@ -225,7 +227,7 @@ class PyProject:
         for dependencies in (table for name, table in groups if name in chosen):
             for name in (name for name in dependencies if name.lower() != "python"):
                 for spec in poetry_project.alternatives(dependencies, name):
-                    if not spec.flag("optional") or canonicalize_name(name) in wanted:
+                    if not spec.flag("optional") or canonicalize_name(name) in of_extras:
                         line = poetry_project.dependency_line(name, spec, self._folder)
                         index = self._indexes.assigned(line.name or "", spec.text("source"))
                         yield attrs.evolve(line, index=index)
@@ -254,11 +256,11 @@ class PyProject:
         if self._is_pixis:
             yield Code.LINE_UNCHECKED.warning(f"{self.origin}: what it lists only for pixi is left out")
 
-    def _findings(self) -> Iterator[Finding]:
-        for lock in (name for name in LOCK_FILES if self._folder and (self._folder / name).is_file()):
-            yield Code.LINE_UNCHECKED.note(
-                f"{lock} beside {self.origin} is not read; give it for the locked versions"
-            )
+    def _unread_locks(self) -> Iterator[Finding]:
+        for lock in LOCK_FILES:
+            if self._folder and (self._folder / lock).is_file():
+                message = f"{lock} beside {self.origin} is not read; give it for the locked versions"
+                yield Code.LINE_UNCHECKED.note(message)
 
 
 def _is_for(spec: Section, line: Line) -> bool:
@@ -269,8 +271,8 @@ def _is_for(spec: Section, line: Line) -> bool:
 
 def _spellings(table: Section, names: Iterable[str]) -> list[str]:
     """The table's own keys for these names."""
-    wanted = set(map(canonicalize_name, names))
-    return [key for key in table if canonicalize_name(key) in wanted]
+    normalised = set(map(canonicalize_name, names))
+    return [key for key in table if canonicalize_name(key) in normalised]
 
 
 def _merged(lines: Sequence[Line]) -> list[Line]:
@@ -278,10 +280,15 @@ def _merged(lines: Sequence[Line]) -> list[Line]:
     by_name: dict[str, list[Line]] = {}
     for line in lines:
         by_name.setdefault(line.name or "", []).append(line)
-    merged = []
-    for name, same in by_name.items():
-        versions = ",".join(dict.fromkeys(line.versions.strip("()") for line in same if line.versions))
-        joined = requirement_line(name, versions, extras=(extra for line in same for extra in line.extras))
-        joined = attrs.evolve(joined, index=next((line.index for line in same if line.index), ""))
-        merged.append(next((line for line in same if line.url), joined if len(same) > 1 else same[0]))
-    return merged
+    return [_as_one(name, same) for name, same in by_name.items()]
+
+
+def _as_one(name: str, lines: Sequence[Line]) -> Line:
+    """Join the lines of one project. A source overrules the rest."""
+    if len(lines) == 1:
+        return lines[0]
+    if sourced := next((line for line in lines if line.url), None):
+        return sourced
+    versions = ",".join(dict.fromkeys(line.versions.strip("()") for line in lines if line.versions))
+    joined = requirement_line(name, versions, extras=(extra for line in lines for extra in line.extras))
+    return attrs.evolve(joined, index=next((line.index for line in lines if line.index), ""))

@@ -9,7 +9,14 @@ from urllib.parse import parse_qs
 
 from packaging.utils import canonicalize_name
 
-from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selected, Selection, marker_holds
+from agent_torch.inputs.lock_files import (
+    THE_PROJECT,
+    LockedPackage,
+    LockFile,
+    Selected,
+    Selection,
+    marker_holds,
+)
 from agent_torch.inputs.project_lines import checkout_url, with_subdirectory
 from agent_torch.inputs.sections import Section, project_beside
 from agent_torch.model.errors import InputError
@@ -38,9 +45,6 @@ class UvLock(LockFile):
         self._entries = {_package(entry): entry for entry in table.tables("package")}
         self._manifest = table.table("manifest")
         self._settings = project_beside(folder).table("tool", "uv")
-        self._by_name = collections.defaultdict(list)
-        for package in self._entries:
-            self._by_name[package.name].append(package)
         self.packages = list(self._entries)
         self.python = table.text("requires-python")
         self.platforms = table.texts("supported-markers")
@@ -58,7 +62,7 @@ class UvLock(LockFile):
         """Walk from the project, as ``uv sync`` does. The project itself is not among the result."""
         roots = self._roots()
         chosen = {name for root in roots for name in self._conflict_names(root)}
-        waiting = collections.deque(("", edge) for edge in self._root_edges(roots))
+        waiting = collections.deque((THE_PROJECT, edge) for edge in self._root_edges(roots))
         needed_by: dict[LockedPackage, list[str]] = {}
         visited = set()
         while waiting:
@@ -66,11 +70,11 @@ class UvLock(LockFile):
             if not marker_holds(edge.marker, worker, self.origin, extra=chosen):
                 continue
             package = self._target(edge, worker, chosen)
-            needed_by.setdefault(package, []).append(owner or "-r pyproject.toml")
+            needed_by.setdefault(package, []).append(owner)
             for extra in (None, *edge.extras):
                 if (package, extra) not in visited:
                     visited.add((package, extra))
-                    waiting.extend((package.name, each) for each in self._edges_of(package, extra))
+                    waiting.extend((package.name, child) for child in self._edges_of(package, extra))
         others = (package for package in needed_by if package.source != ".")
         return {package: needed_by[package] for package in others if self._is_a_package(package)}
 
@@ -78,7 +82,7 @@ class UvLock(LockFile):
         """Tell which projects need each package, on any platform and with any extra."""
         users = collections.defaultdict(list)
         for package, entry in self._entries.items():
-            user = "-r pyproject.toml" if package.source == "." else package.name
+            user = THE_PROJECT if package.source == "." else package.name
             for extra in (None, *entry.table("optional-dependencies")):
                 for edge in self._edges_of(package, extra):
                     users[edge.name].append(user)
@@ -95,7 +99,7 @@ class UvLock(LockFile):
             extras = sorted(self.selection.extras_of(entry.table("optional-dependencies")))
             yield _Edge(root.name, root.version, _source(entry), extras)
             yield from self._group_edges(entry.table("dev-dependencies"))
-        # A script, or a workspace without a project at its root, has its needs here.
+        # A script, or a workspace without a project at its root, has its dependencies here.
         yield from map(_edge, self._manifest.tables("requirements"))
         yield from self._group_edges(self._manifest.table("dependency-groups"))
 
@@ -118,15 +122,14 @@ class UvLock(LockFile):
 
     def _edges_of(self, package: LockedPackage, extra: str | None) -> Iterator[_Edge]:
         entry = self._entries[package]
-        return map(
-            _edge,
-            entry.table("optional-dependencies").tables(extra) if extra else entry.tables("dependencies"),
-        )
+        if extra:
+            return map(_edge, entry.table("optional-dependencies").tables(extra))
+        return map(_edge, entry.tables("dependencies"))
 
     def _target(self, edge: _Edge, worker: Worker, chosen: Collection[str]) -> LockedPackage:
         packages = [
             package
-            for package in self._by_name[edge.name]
+            for package in self.by_name[edge.name]
             if edge.version in ("", package.version)
             and edge.source in (None, _source(self._entries[package]))
         ]
@@ -155,7 +158,7 @@ def _source(entry: Section) -> tuple[str, str] | None:
 
 def _package(entry: Section) -> LockedPackage:
     kind, place = _source(entry) or ("registry", "")
-    files = [_file(each, place) for each in (*entry.tables("wheels"), *entry.tables("sdist"))]
+    files = [_file(file, place) for file in (*entry.tables("wheels"), *entry.tables("sdist"))]
     if kind == "git":
         address, _, commit = place.partition("#")
         address, _, query = address.partition("?")
@@ -173,5 +176,6 @@ def _package(entry: Section) -> LockedPackage:
 
 
 def _file(entry: Section, registry: str) -> LockedFile:
-    in_folder = entry.text("path") and f"{registry}/{entry.text('path')}"
-    return LockedFile.of(entry.text("url") or in_folder or entry.text("filename"), entry.text("hash"))
+    path = entry.text("path")
+    local_place = f"{registry}/{path}" if path else entry.text("filename")
+    return LockedFile.of(entry.text("url") or local_place, entry.text("hash"))

@@ -45,12 +45,15 @@ class Contents(NamedTuple):
     trouble: str | None = None
 
     def kernels_for(self, backend: Backend | None) -> Kernels | None:
-        """Its kernels, unless they are for another vendor than the wheel's name says."""
-        return self.kernels if backend and self.backend and self.backend.kind == backend.kind else None
+        """Return its kernels, unless they are for another vendor than the wheel's name says."""
+        if backend is None or self.backend is None:
+            return None
+        return self.kernels if self.backend.kind == backend.kind else None
 
     def to_json(self) -> dict[str, Any]:
-        kernels = self.kernels and self.kernels._asdict()
-        return {**self._asdict(), "backend": self.backend and str(self.backend), "kernels": kernels}
+        backend = str(self.backend) if self.backend else None
+        kernels = self.kernels._asdict() if self.kernels else None
+        return {**self._asdict(), "backend": backend, "kernels": kernels}
 
 
 def contents_from(row: Any) -> Contents:
@@ -62,9 +65,8 @@ def contents_from(row: Any) -> Contents:
         if not all(re.fullmatch(_STORED_TARGET, target) for target in targets):
             raise ValueError(targets)
         backend = backend_named(row.get("backend") or "")
-        if any(
-            target.startswith("gfx") != (backend is not None and backend.kind == "rocm") for target in targets
-        ):
+        is_rocm = backend is not None and backend.kind == "rocm"
+        if any(target.startswith("gfx") != is_rocm for target in targets):
             raise ValueError(targets)
         return Contents(
             backend,

@@ -102,7 +102,10 @@ def _login(rest: str, looks_like_server: Sequence[re.Pattern[str]] = ()) -> str:
     later += len(rest[later:].partition("/")[0].rpartition("@")[0])
     if not _SOUND_SERVER.fullmatch(re.split(r"[?#]", server)[0]):
         return rest[:later]
-    is_doubtful = ("." not in server or (":" in server and not login)) and "?" not in rest[:later]
+    if "?" in rest[:later]:
+        return login
+    may_be_a_password = ":" in server and not login
+    is_doubtful = "." not in server or may_be_a_password
     is_server = any(pattern.match(rest, later + 1) for pattern in looks_like_server)
     return rest[:later] if is_doubtful and is_server else login
 

@@ -49,9 +49,8 @@ class NoBuildError(AgentTorchError):
         super().__init__(message, *hints)
         self.rejected = tuple(rejected)
         # That other vendors' builds do not run goes without saying, unless there are no others.
-        causes = sorted(
-            dict.fromkeys(each.cause.value for each in rejected), key=lambda cause: cause != "missing"
-        )
+        named = dict.fromkeys(rejection.cause.value for rejection in rejected)
+        causes = sorted(named, key=lambda cause: cause != "missing")
         self.causes = tuple(cause for cause in causes if cause != "accelerator" or len(causes) == 1)
 
 

@@ -21,7 +21,7 @@ _PREFIX = "agent_torch_"
 _GPU_ACCELERATORS = ("cuda", "rocm", "xpu")
 # The SDK stores None and False as these words.
 _UNSET = ("", "none", "null", "false")
-# A need is a lower bound anyway, and people write it as one.
+# Each property is a lower bound anyway, and people write it as one.
 _AT_LEAST = re.compile(r"^(>=|≥)\s*|\s*\+$")
 # More than any GPU has, so the number is probably in megabytes.
 _MAX_GB = 1000

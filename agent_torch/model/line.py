@@ -1,4 +1,10 @@
-"""A list of requirements as values: documents, their lines, and the lines' options."""
+"""What an experiment asks for, as values. Each is made from the one before:
+
+Record: a user's file in any format. It may hold other packages for each platform and Python.
+Document: that record for one worker, in pip's requirements format.
+Line: one line of a document, as it was written. It may be a requirement, an option or a comment.
+Dependency (in ``requires``): only the project and the versions, whether a line or a package asks for them.
+"""
 
 from __future__ import annotations
 
@@ -144,7 +150,7 @@ class Line:
 
     @property
     def dependency(self) -> Dependency:
-        """What it asks for. A source, or a version that cannot be read, admits any."""
+        """Its project and versions. A source, or a version that cannot be read, admits any."""
         allowed = self.allowed
         return Dependency(self.name or "", allowed.specifier if allowed else SpecifierSet(), self.extras)
 
@@ -215,7 +221,7 @@ class Exclusion(NamedTuple):
 
 
 class Record(Protocol):
-    """What was saved of an environment, in any format."""
+    """What was saved of an environment, in any format. A plain list is its own record and document."""
 
     @property
     def origin(self) -> str:
@@ -231,7 +237,7 @@ class Record(Protocol):
 
 @attrs.frozen(kw_only=True, eq=False)
 class Document:
-    """A file of requirements.
+    """The lines that a record has for one worker, and what pip's format cannot say of them.
 
     origin: its name, for messages.
     path: where it lies, if it is an included file. A project's constraints lie in no file of their own.

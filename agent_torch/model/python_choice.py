@@ -1,4 +1,4 @@
-"""Which Python a record gets on a worker. Verdicts predict by the rule that the build follows."""
+"""Which Python a record gets on a worker. Verdicts predict by the rule that the agent's hooks follow."""
 
 from __future__ import annotations
 

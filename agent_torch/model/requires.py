@@ -108,9 +108,8 @@ def sdist_metadata(file: IO[bytes]) -> bytes | None:
         with tarfile.open(
             fileobj=io.BytesIO(gzip.GzipFile(fileobj=file).read(_MAX_METADATA_BYTES)), mode="r:"
         ) as archive:
-            member = next(
-                each for each in archive if re.fullmatch(r"[^/]+/PKG-INFO", each.name) and each.isreg()
-            )
+            files = (member for member in archive if member.isreg())
+            member = next(member for member in files if re.fullmatch(r"[^/]+/PKG-INFO", member.name))
             content = archive.extractfile(member)
             return content.read(_MAX_METADATA_BYTES) if content else None
     except (OSError, EOFError, ValueError, StopIteration, RecursionError, tarfile.TarError, zlib.error):
@@ -138,7 +137,10 @@ def parse_requires(metadata: bytes | None) -> tuple[str, ...] | None:
 
 @attrs.frozen
 class Dependency:
-    """A project that ``owner`` needs. Without an owner, the list itself asks for it."""
+    """A project that ``owner`` needs: one Requires-Dist line, parsed. Without an owner, the list asks for it.
+
+    Unlike a ``Line`` it has no text, options or place in a file, so it is never written back.
+    """
 
     name: str
     versions: SpecifierSet = attrs.field(factory=SpecifierSet)
@@ -185,7 +187,7 @@ def declared(name: str, requires: Iterable[str]) -> Dependency | None:
 def dependencies_from(
     roots: Iterable[Dependency], further: Callable[[Dependency], Iterable[Dependency]]
 ) -> list[Dependency]:
-    """The roots and all that they lead to, the nearest first. ``further`` tells what one need brings."""
+    """List the roots and all that they lead to, the nearest first. ``further`` tells what one brings."""
     found = dict.fromkeys(roots)
     waiting = collections.deque(found)
     visited = set()
@@ -205,12 +207,11 @@ def installed_dependencies(
     """The roots, and what they need according to the metadata of the installed packages."""
 
     def further(dependency: Dependency) -> list[Dependency]:
-        dependencies = (
-            read_dependencies(installed[dependency.name].requires, dependency.name)
-            if dependency.name in installed
-            else []
-        )
-        return [each for each in dependencies if each.applies_to(worker, dependency.extras)]
+        package = installed.get(dependency.name)
+        if package is None:
+            return []
+        needed = read_dependencies(package.requires, dependency.name)
+        return [child for child in needed if child.applies_to(worker, dependency.extras)]
 
     return dependencies_from(roots, further)
 
@@ -225,5 +226,5 @@ def _read_dependency(text: str, owner: str | None) -> Dependency | None:
         versions = parse_versions(clauses.strip()).specifier
     except ValueError:
         return None
-    wanted = tuple(map(canonicalize_name, extras.replace(",", " ").split()))
-    return Dependency(canonicalize_name(name), versions, wanted, marker.strip(), url or None, owner)
+    extra_names = tuple(map(canonicalize_name, extras.replace(",", " ").split()))
+    return Dependency(canonicalize_name(name), versions, extra_names, marker.strip(), url or None, owner)

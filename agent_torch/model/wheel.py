@@ -122,7 +122,7 @@ def file_at(url: str, **known: Any) -> Wheel | None:
     if not url.endswith(SDIST_SUFFIX):
         return wheel_at(url, **known)
     wheel = wheel_at(f"{url[: -len(SDIST_SUFFIX)]}-py3-none-any.whl", **known)
-    return wheel and attrs.evolve(wheel, url=url)
+    return attrs.evolve(wheel, url=url) if wheel else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -132,8 +132,7 @@ def _folders_of(location: str) -> tuple[str, ...]:
 
 def _folder_backend(parent: str, folder: str) -> Backend | None:
     # The XLA bucket spells cu121 as cuda/12.1.
-    major, _, minor = folder.partition(".")
-    if parent == "cuda" and (major + minor).isascii() and major.isdigit() and minor.isdigit():
+    if parent == "cuda" and re.fullmatch(r"[0-9]+\.[0-9]+", folder):
         return Backend("cuda", numbers(folder))
     return backend_named(folder)
 
@@ -198,16 +197,22 @@ class Installed:
         if self.receipt and wheel.sha256:
             return self.receipt.source == wheel.sha256.lower()
         if self.url is None:
-            if self.backend and wheel.backend:
-                return (self.version, self.backend) == (wheel.version, wheel.backend)
-            # Without a suffix, the version does not tell a GPU build from PyPI's.
-            return self.version == wheel.version and bool(wheel.version.local or wheel.backend in (None, CPU))
+            return self._is_same_build(wheel)
         if is_same_url(self.url, wheel.url):
             return True
         # Another mirror, or the store: a back end's folder holds the same files everywhere.
         source = wheel_at(self.url)
-        is_twin = source is not None and (source.folder, source.filename) == (wheel.folder, wheel.filename)
-        return is_twin and backend_named(wheel.folder) is not None
+        if source is None or not backend_named(wheel.folder):
+            return False
+        return (source.folder, source.filename) == (wheel.folder, wheel.filename)
+
+    def _is_same_build(self, wheel: Wheel) -> bool:
+        if self.version != wheel.version:
+            return False
+        if self.backend and wheel.backend:
+            return self.backend == wheel.backend
+        # Without a suffix, the version does not tell a GPU build from PyPI's.
+        return bool(wheel.version.local) or wheel.backend in (None, CPU)
 
 
 def is_same_url(one: str, other: str) -> bool:
