@@ -98,19 +98,6 @@ def test_a_mirrors_manifest_with_a_value_of_the_wrong_kind_is_named(tmp_path, ca
     assert "is not a mirror's manifest" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("first", "doubled"), [('"xx"', "$A$A"), ("[1]", "$A $A"), ("{x: 1}", "{l: $A, r: $A}")]
-)
-def test_substitutions_that_double_one_another_are_refused(tmp_path, capsys, first, doubled):
-    lines = [f"a{number + 1}: {doubled.replace('$A', f'${{a{number}}}')}" for number in range(40)]
-    (tmp_path / "fleet.conf").write_text("\n".join([f"a0: {first}", *lines]))
-    (tmp_path / "in.txt").write_text("torch\n")
-    assert (
-        main(["matrix", str(tmp_path / "in.txt"), "--fleet", str(tmp_path / "fleet.conf"), "--offline"]) == 2
-    )
-    assert "through its substitutions" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("end", ["\f", "\u2028", "\x85", "\x1e"])
 def test_a_line_ends_wherever_pip_ends_it(end):
     assert agent_torch.resolve(f"foo{end}torch==2.4.0", worker="cpu", offline=True).text.startswith(

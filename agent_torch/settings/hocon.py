@@ -17,18 +17,15 @@ from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
 
-_MAX_SUBSTITUTED = 8 << 20
-_BYTES_PER_VALUE = 100
-
 
 def read_hocon(path: str | Path, max_megabytes: int = 1) -> Mapping[str, Any]:
-    """The file as dicts, lists and scalars. It may include other files, and never a URL.
+    """Read a file as dicts, lists and scalars. It may include other files, and never a URL.
 
     pyhocon reads about 50 KB a second; the agent's fully commented example has 50 KB.
     """
     includes = _Includes(max_megabytes)
     try:
-        with _including_through(includes), _limiting_substitutions(path):
+        with _including_through(includes):
             tree = includes.parse_file(os.fspath(path))
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
@@ -92,36 +89,6 @@ def _including_through(includes: _Includes) -> Iterator[None]:
         yield
     finally:
         config_parser.ConfigFactory = factory
-
-
-@contextlib.contextmanager
-def _limiting_substitutions(path: str | Path) -> Iterator[None]:
-    """Each substitution is a copy, so thirty lines that double one another would take gigabytes."""
-    original, copied = vars(config_parser.ConfigParser)["_do_substitute"], 0
-
-    def substitute(
-        cls: type, /, substitution: object, value: object, *args: object, **options: object
-    ) -> object:
-        nonlocal copied
-        copied += _weight(value)
-        if copied > _MAX_SUBSTITUTED:
-            raise InputError(
-                f"{path} grows past the limit of {_MAX_SUBSTITUTED >> 20} MB through its substitutions",
-                "look for values that repeat one another",
-            )
-        return original.__func__(cls, substitution, value, *args, **options)
-
-    config_parser.ConfigParser._do_substitute = classmethod(substitute)
-    try:
-        yield
-    finally:
-        config_parser.ConfigParser._do_substitute = original
-
-
-def _weight(value: object) -> int:
-    """About the bytes that a copy takes."""
-    children = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
-    return _BYTES_PER_VALUE + (len(value) if isinstance(value, str) else sum(map(_weight, children)))
 
 
 def _plain(value: Any) -> Any:
