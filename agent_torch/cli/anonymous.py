@@ -26,7 +26,7 @@ def anonymous(text: str, known: Iterable[str] = ()) -> str:
 
     known: more text with URLs, such as settings. Their hosts are hidden where they stand alone, too.
     """
-    hosts = {*_private_hosts(text), *(host for each in known for host in _private_hosts(each))}
+    hosts = {*_private_hosts(text), *(host for other in known for host in _private_hosts(other))}
     text = _URL.sub(_shortened_url, safe_output(text))
     home = os.path.expanduser("~").rstrip("/\\")
     if home:

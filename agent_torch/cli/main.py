@@ -52,8 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _unwind(number: int, _: object) -> None:
     """Leave as on Ctrl-C, so that children stop and private files go. Further signals are ignored."""
-    for each in _STOPPING_SIGNALS:
-        signal.signal(each, signal.SIG_IGN)
+    for other in _STOPPING_SIGNALS:
+        signal.signal(other, signal.SIG_IGN)
     raise SystemExit(_SIGNALLED + number)
 
 
@@ -98,8 +98,8 @@ class _Parser(argparse.ArgumentParser):
         super().error(printable(hide_credentials(message)))
 
 
-def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
-    """Only the wanted commands are imported: start-up is most of a run."""
+def build_parser(names: Sequence[str]) -> argparse.ArgumentParser:
+    """Build the parser, importing only these commands: start-up is most of a run."""
     parser = _Parser(
         prog="agent-torch",
         description="Rewrite torch requirements to the wheels that run on this worker.",
@@ -112,7 +112,7 @@ def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
-        if name in wanted:
+        if name in names:
             module = importlib.import_module(f"agent_torch.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)

@@ -90,7 +90,7 @@ class _Trial:
                 self._examine(worker, scratch_python)
         except Exception as error:  # noqa: BLE001 (a bug of ours is what the report is for)
             return self._fail(error)
-        return CheckError.exit_status if any(each.status == "failed" for each in self.results) else 0
+        return CheckError.exit_status if any(result.status == "failed" for result in self.results) else 0
 
     def _detect(self, python: str) -> Worker:
         worker = worker_for(self._settings, python)

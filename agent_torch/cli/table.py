@@ -80,10 +80,9 @@ def _show(args: argparse.Namespace) -> None:
     age = " (over a year old; refresh it with `agent-torch table build`)" if table.is_old else ""
     lines = [f"table: {table.path}", f"date: {table.date}{age}", ""]
     lines.append(f"{'project':22} {'wheels':>6} {'hashed':>6}  releases")
-    for project, each in projects.items():
-        lines.append(
-            f"{project:22} {each['wheels']:6} {each['hashed']:6}  {each['oldest']} to {each['newest']}"
-        )
+    for project, coverage in projects.items():
+        releases = f"{coverage['oldest']} to {coverage['newest']}"
+        lines.append(f"{project:22} {coverage['wheels']:6} {coverage['hashed']:6}  {releases}")
     if "torch" in projects:
         lines += ["", f"torch's back ends: {' '.join(projects['torch']['backends'])}"]
     emit("\n".join([*lines, ""]))
