@@ -13,10 +13,13 @@ from agent_torch import __version__
 from agent_torch.cli.options import add_config_option
 from agent_torch.cli.output import emit, emit_json
 from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
 from agent_torch.plugin import activation
+from agent_torch.plugin.containers import Absence, compiled_bootstrap, misfit_agent
+from agent_torch.plugin.hooks import AGENTS_HINT
 from agent_torch.settings import load_settings
 from agent_torch.settings.load import agent_config_files, read_agent_config
 from agent_torch.settings.values import KEYS
@@ -41,11 +44,13 @@ def run(args: argparse.Namespace) -> int:
     settings = load_settings(agent_config=config)
     reason, hint = activation.why_inactive() or _switched_off(settings) or (None, None)
     checks = _checks(settings, config) if args.check else []
+    hooks_off = [] if reason else activation.groups_off()
     facts = {
         "format": STATUS_FORMAT,
         "active": reason is None,
         "reason": reason,
         "hint": hint,
+        "hooks_off": hooks_off,
         "version": __version__,
         "agent": activation.agent_version(),
         "python": sys.executable,
@@ -69,19 +74,30 @@ def _checks(settings: Settings, config: Mapping[str, Any]) -> list[Mapping[str, 
 
 def _containers(config: Mapping[str, Any]) -> Readiness:
     from agent_torch.fleet.readiness import Readiness
-    from agent_torch.plugin.container_bundle import too_new
-    from agent_torch.plugin.containers import compiled_bootstrap
-    from agent_torch.server.client import value_at
+    from agent_torch.plugin.container_host import too_new
 
-    # The agent's default is on, and its own configuration is not among the files that we read.
-    switch = value_at(config, "agent.bootstrap.use_bootstrap")
-    if absence := compiled_bootstrap(switch is None or switch):
+    if absence := _absence_from_containers(config):
         return Readiness("containers", False, f"{absence.cause} [{Code.PLUGIN_ABSENT}]", absence.hint)
     if packages := too_new():
         # This worker may have no containers, or only newer images.
         problem = f"the host's {enumerated(packages)} may be too new for an image's Python"
         return Readiness("containers", True, problem, "install clearml-agent-torch again")
     return Readiness("containers", True, "images with Python 3.8 or later get the plugin")
+
+
+def _absence_from_containers(config: Mapping[str, Any]) -> Absence | None:
+    from agent_torch.plugin.container_host import bundled_files
+    from agent_torch.server.client import value_at
+
+    if activation.agent_version() and (absence := misfit_agent()):
+        return absence
+    try:
+        bundled_files()
+    except AgentTorchError as error:
+        return Absence(error.message, " ".join(error.hints))
+    # The agent's default is on, and its own configuration is not among the files that we read.
+    switch = value_at(config, "agent.bootstrap.use_bootstrap")
+    return compiled_bootstrap(True if switch is None else switch)
 
 
 def _switched_off(settings: Settings) -> tuple[str, str] | None:
@@ -95,7 +111,7 @@ def _described(settings: Settings) -> Iterator[tuple[str, Mapping[str, Any]]]:
     sources = values.pop("sources")
     del values["for_web_ui"]
     values["backend"] = str(settings.backend or "auto")
-    values["cuda_ceiling"] = settings.cuda_ceiling and dotted(settings.cuda_ceiling)
+    values["cuda_ceiling"] = dotted(settings.cuda_ceiling) if settings.cuda_ceiling else None
     for key, value in values.items():
         yield key, {"value": _without_credentials(value), "source": sources.get(key, "default")}
 
@@ -112,6 +128,10 @@ def _lines(facts: Mapping[str, Any]) -> Iterator[str]:
     else:
         yield f"agent-torch {facts['version']} is not active: {facts['reason']}"
         yield f"hint: {facts['hint']}"
+    for group in facts["hooks_off"]:
+        yield f"warning: the hooks for {group['group']} are off, so {group['loss']}: {group['reason']}"
+    if facts["hooks_off"]:
+        yield f"hint: {AGENTS_HINT}"
     yield f"agent:  clearml-agent {facts['agent']}" if facts["agent"] else "agent:  none"
     yield f"python: {facts['python']}"
     yield f"config: {facts['config'] or 'none'}"
@@ -120,7 +140,7 @@ def _lines(facts: Mapping[str, Any]) -> Iterator[str]:
         source = "" if setting["source"] == "default" else f"  (from {setting['source']})"
         # The others are the agent's own, and no keys of our block.
         if key in KEYS or source:
-            yield f"{key:<18} {_shown(setting['value'])}{source}"
+            yield f"{key:<18} {_shown(key, setting['value'])}{source}"
     if "checks" in facts:
         yield ""
     for check in facts.get("checks", ()):
@@ -129,7 +149,12 @@ def _lines(facts: Mapping[str, Any]) -> Iterator[str]:
             yield f"{'':19}hint: {check['hint']}"
 
 
-def _shown(value: object) -> str:
+def _shown(key: str, value: object) -> str:
+    """Spell a value as a configuration file would."""
+    if value is None:
+        return "never" if key == "degrade_after" else "none"
     if isinstance(value, list):
         return " ".join(value) or "none"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.15g}" if isinstance(value, float) else str(value)

@@ -6,6 +6,8 @@ import importlib.metadata
 import sys
 
 from agent_torch.plugin import patches
+from agent_torch.plugin.hooks import AGENTS_HINT
+from agent_torch.plugin.install_hooks import INSTALL
 
 _HOOK_MODULE = "_agent_torch_hook"
 
@@ -18,7 +20,7 @@ def agent_version() -> str | None:
 
 
 def why_inactive() -> tuple[str, str] | None:
-    """Why the agent would run without the plugin, and the fix. This imports the agent, as its start does."""
+    """Tell why the agent would run without the plugin, and the fix. This imports the agent."""
     if not agent_version():
         return (
             f"clearml-agent is not installed for {sys.executable}",
@@ -29,8 +31,19 @@ def why_inactive() -> tuple[str, str] | None:
             "Python did not load agent_torch.pth at start-up",
             "install this package with pip or uv; --target and PYTHONPATH skip .pth files",
         )
-    misfits = patches.misfits()
-    if misfits or not patches.is_plugged_in():
-        reason = "; ".join(misfits) or "the import hook did not reach the agent"
-        return reason, f"this release fits clearml-agent {patches.TESTED_AGENTS}"
+    if misfit := INSTALL.misfit():
+        return misfit, AGENTS_HINT
+    if not patches.is_plugged_in():
+        return "the import hook did not reach the agent", AGENTS_HINT
     return None
+
+
+def groups_off() -> list[dict[str, str]]:
+    """Describe the groups of hooks that do not fit the installed agent."""
+    if not agent_version():
+        return []
+    return [
+        {"group": group.name, "loss": group.loss, "reason": misfit}
+        for group in patches.GROUPS
+        if (misfit := group.misfit())
+    ]

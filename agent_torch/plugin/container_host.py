@@ -1,21 +1,27 @@
-"""What the host gives its containers: the plugin, the store, and the files that the settings name."""
+"""What the host gives its containers: the plugin, the store, and the files that the settings name.
+
+The plugin comes as a bundle: a copy of the host's own, of what that imports, and of its uv.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import hashlib
+import importlib.metadata
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from pathlib import Path, PurePosixPath
-from typing import Any, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
 import attrs
+from packaging.specifiers import SpecifierSet
 
 from agent_torch.downloads.intake import Intake
 from agent_torch.downloads.store_folder import StoreFolder
@@ -23,11 +29,12 @@ from agent_torch.downloads.unpacked import compile_later
 from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.environment.pythons import Fetcher, installed_pythons
 from agent_torch.environment.trees import Tree
+from agent_torch.environment.uv import uv_program
 from agent_torch.index.table_facts import facts_path
+from agent_torch.model.errors import CheckError
 from agent_torch.model.files import local_path, write_atomically
 from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
-from agent_torch.plugin.container_bundle import LAUNCHER, bundle_in
 from agent_torch.plugin.log import optional, say
 from agent_torch.settings import layers
 
@@ -44,6 +51,22 @@ _LOCATION_KEYS = (
     "python_url",
 )
 _POLL_SECONDS = 1
+
+LAUNCHER = Path("agent_torch", "plugin", "scripts", "launch.py")
+# The modules of each distribution. They are pure Python, and setup.cfg holds them to releases for 3.8.
+# The agent brings requests, and only the command line reads HOCON and YAML.
+CARRIED = {
+    "attrs": ("attr", "attrs"),
+    "charset-normalizer": ("charset_normalizer",),
+    "furl": ("furl",),
+    "orderedmultidict": ("orderedmultidict",),
+    "packaging": ("packaging",),
+    "six": ("six",),
+    "tomli": ("tomli",),
+}
+_OLDEST_PYTHON = "3.8.0"
+_COMPILED = (".pyc", ".pyd", ".so")
+_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 class ContainerHost:
@@ -172,7 +195,7 @@ class ContainerHost:
             self._uncompiled.extend(self._intake.take_in().items())
 
     def _watch(self) -> None:
-        """A task may run for days, and the next one start beside it."""
+        """Keep taking wheels in. A task may run for days, and the next one start beside it."""
         while True:
             time.sleep(_POLL_SECONDS)
             if self._intake.has_offers():
@@ -204,3 +227,76 @@ class ContainerHost:
             loss = f"containers with Python {release} compile what they import, as the host lacks that Python"
             say(Code.CACHE_UNUSABLE.note(f"{loss}\nhint: install it, and restart the daemon"))
         return found[1] if found else None
+
+
+def too_new() -> list[str]:
+    """List the carried distributions that do not run on the oldest Python, as after a later upgrade."""
+    found = []
+    for name in CARRIED:
+        # What counts is the module, which a system's package may bring without its metadata.
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            metadata = importlib.metadata.metadata(name)
+            if _OLDEST_PYTHON not in SpecifierSet(" ".join(metadata.get_all("Requires-Python") or ())):
+                found.append(f"{metadata['Name']} {metadata['Version']}")
+    return found
+
+
+def bundle_in(parent: Path) -> Path:
+    """Find the bundle of what is installed now, or make it. Raises OSError and AgentTorchError."""
+    files = bundled_files()
+    states = [(name, path.stat().st_size, path.stat().st_mtime_ns) for name, path in sorted(files.items())]
+    bundle = parent / f"plugin-{hashlib.sha256(ascii(states).encode()).hexdigest()[:16]}"
+    if not all((bundle / name).exists() for name in files):
+        _make(bundle, files)
+    os.utime(bundle)
+    for other in parent.glob("plugin-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
+                shutil.rmtree(other)
+    return bundle
+
+
+def bundled_files() -> Mapping[str, Path]:
+    """Map each path in the bundle to its source. Raises AgentTorchError if one is missing."""
+    files = {"bin/uv": Path(uv_program())}
+    for modules in (("agent_torch",), *CARRIED.values()):
+        for module in modules:
+            files.update(_files_of(module))
+    return files
+
+
+def _files_of(name: str) -> Iterator[tuple[str, Path]]:
+    try:
+        module = importlib.import_module(name)
+    except ImportError:
+        hint = "install clearml-agent-torch again"
+        raise CheckError(f"{name} is not installed on the host", hint) from None
+    # Only `__path__` tells a package: furl overwrites its `__file__` and `__spec__` with a submodule's.
+    folders = list(getattr(module, "__path__", ()))
+    if not folders:
+        yield f"{name}.py", Path(str(module.__file__))
+        return
+    package = Path(folders[0])
+    for folder, subfolders, filenames in os.walk(package):
+        # Another process may be writing there.
+        subfolders[:] = set(subfolders) - {"__pycache__"}
+        for path in (Path(folder, filename) for filename in filenames if not filename.endswith(_COMPILED)):
+            yield path.relative_to(package.parent).as_posix(), path
+
+
+def _make(bundle: Path, files: Mapping[str, Path]) -> None:
+    """Copy the files so that any user can read them. The bundle appears whole, or not at all."""
+    draft = Path(tempfile.mkdtemp(prefix="plugin-", dir=bundle.parent))
+    try:
+        for name, source in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, draft / name)
+        for path in (draft, *draft.rglob("*")):
+            path.chmod(0o755)
+        if not all((bundle / name).exists() for name in files):
+            shutil.rmtree(bundle, ignore_errors=True)
+        # Another daemon may have been quicker.
+        with contextlib.suppress(OSError):
+            draft.rename(bundle)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

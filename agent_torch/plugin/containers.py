@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Code, Finding
-from agent_torch.plugin.hooks import WORKER, Call, Group, Point, State
+from agent_torch.plugin import adapter
+from agent_torch.plugin.hooks import AGENTS_HINT, WORKER, Call, Group, Point, State, attributes
 from agent_torch.plugin.log import explained, optional, prefixed, say
 
 if TYPE_CHECKING:
@@ -50,9 +51,11 @@ def why_absent(agent: Any) -> Absence | None:
     settings = _settings_of(agent)
     if settings is None:
         return None
-    if _is_glue(agent):
+    if absence := misfit_agent():
+        return absence
+    if adapter.is_glue(agent):
         return _why_absent_from_pods(agent, settings)
-    if absence := compiled_bootstrap(agent._session.config.get("agent.bootstrap.use_bootstrap", None)):
+    if absence := compiled_bootstrap(adapter.agent_key(agent, "bootstrap.use_bootstrap")):
         return absence
     try:
         _host_for(settings).prepare()
@@ -61,6 +64,12 @@ def why_absent(agent: Any) -> Absence | None:
     except AgentTorchError as error:
         return Absence(error.message, " ".join(error.hints))
     return None
+
+
+def misfit_agent() -> Absence | None:
+    """Find an agent that these hooks do not fit."""
+    misfit = CONTAINERS.misfit()
+    return Absence(misfit, AGENTS_HINT) if misfit else None
 
 
 def compiled_bootstrap(use_bootstrap: object) -> Absence | None:
@@ -80,14 +89,16 @@ def compiled_bootstrap(use_bootstrap: object) -> Absence | None:
 def start_daemon(state: State, call: Call) -> Any:
     """Warn of containers that will lack the plugin, and give the glue its script for pods."""
     agent, options = call["self"], call["kwargs"]
-    is_starting = options.get("stop", False) is False and not options.get("status")
-    modes = (call["docker"], options.get("podman"))
-    has_containers = _is_glue(agent) or any(mode not in (False, None) for mode in modes)
-    if is_starting and has_containers and (settings := _settings_of(agent)):
-        if absence := why_absent(agent):
-            say(absence.finding)
-        if _is_glue(agent):
-            agent.container_bash_script = _pod_script(_script_of(agent), settings)
+    if options.get("stop", False) is not False or options.get("status"):
+        return call.proceed()
+    has_engine = any(mode not in (False, None) for mode in (call["docker"], options.get("podman")))
+    settings = _settings_of(agent) if has_engine or adapter.is_glue(agent) else None
+    if settings is None:
+        return call.proceed()
+    if absence := why_absent(agent):
+        say(absence.finding)
+    if script := _script_of(agent):
+        agent.container_bash_script = _pod_script(script, settings)
     return call.proceed()
 
 
@@ -104,7 +115,7 @@ def docker_command(state: State, call: Call) -> Any:
 
     host = _host_for(settings)
     with explained():
-        call["temp_config"].put(f"{SECTION}.{BLOCK}", host.block_for(agent._session.config))
+        call["temp_config"].put(f"{SECTION}.{BLOCK}", host.block_for(adapter.config_of(agent)))
     launcher = _launcher(LAUNCHER_INSIDE, settings)
     if getattr(agent, "_bootstrap", False):
         lines = agent._extra_shell_script or []
@@ -172,17 +183,14 @@ def _writing(source: Path, name: str) -> str:
 
 
 def _base64(data: bytes) -> str:
-    """The glue formats its script and takes only ASCII, and the shell must not read a user's text."""
+    """Encode data for a pod's script, so that neither the glue's formatting nor the shell reads it."""
     return base64.b64encode(data).decode()
 
 
 def _script_of(glue: Any) -> list[str]:
-    script = glue.container_bash_script
+    """Return the lines with which the glue starts a pod. Any other agent has none."""
+    script = getattr(glue, "container_bash_script", ())
     return [script] if isinstance(script, str) else list(script)
-
-
-def _is_glue(agent: Any) -> bool:
-    return hasattr(agent, "container_bash_script")
 
 
 def _launcher(path: str, settings: Settings) -> str:
@@ -190,15 +198,15 @@ def _launcher(path: str, settings: Settings) -> str:
 
 
 def _is_required(settings: Settings) -> bool:
-    """Whether ``strict`` or ``fail_on`` forbids a task to run without the plugin."""
+    """Tell whether ``strict`` or ``fail_on`` forbids a task to run without the plugin."""
     return settings.mode == "apply" and (settings.strict or Code.PLUGIN_ABSENT in settings.fail_on)
 
 
 def _settings_of(agent: Any) -> Settings | None:
-    """None where the plugin is off, or does not understand a key of the agent's, as others report."""
+    """Load the settings. None if the plugin is off, or a key of the agent's is beyond it, as others say."""
     from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 
-    config = agent._session.config
+    config = adapter.config_of(agent)
     with explained():
         try:
             return load_settings(agent_config=config) if is_enabled(config, os.environ) else None
@@ -208,11 +216,9 @@ def _settings_of(agent: Any) -> Settings | None:
 
 @functools.lru_cache(maxsize=None)
 def _host_for(settings: Settings) -> ContainerHost:
-    from clearml_agent.definitions import ENV_DOCKER_HOST_MOUNT
-
     from agent_torch.plugin.container_host import ContainerHost
 
-    return ContainerHost(settings, ENV_DOCKER_HOST_MOUNT.get())
+    return ContainerHost(settings, adapter.host_mount())
 
 
 CONTAINERS = Group(
@@ -223,6 +229,10 @@ CONTAINERS = Group(
         Point(WORKER, "_get_docker_config_cmd", ("self", "temp_config", "kwargs"), docker_command),
         Point(WORKER, "_get_docker_cmd", ("extra_shell_script", "env_task_id")),
         Point(WORKER, "send_logs", ("task_id", "lines", "level")),
+        *attributes(WORKER, "temp_config_path", "_extra_shell_script"),
+        Point(WORKER, "_bootstrap", since=3),
         Point("definitions", "ENV_DOCKER_HOST_MOUNT"),
+        # The launcher replaces this, in the container's agent.
+        Point("helper.process", "get_program_invocation"),
     ),
 )

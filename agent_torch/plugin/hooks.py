@@ -1,18 +1,23 @@
-"""What a hook is: a function that gets the process's state and an intercepted call of the agent's."""
+"""Hooks, which get an intercepted call of the agent's, and the places in the agent that they rely on."""
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple
 
 if TYPE_CHECKING:
     from agent_torch.plugin.daemon import Daemon
+    from agent_torch.plugin.install_rehearsal import Rehearsal
     from agent_torch.plugin.installation import Installation
     from agent_torch.plugin.python_of_task import TaskPython
-    from agent_torch.plugin.rehearsal import Rehearsal
     from agent_torch.plugin.task import Task
 
 WORKER = "commands.worker.Worker"
+PACKAGE_MANAGER = "helper.package.base.PackageManager"
+UV_CONFIG = "helper.package.uv_api.UvConfig"
+POETRY_CONFIG = "helper.package.poetry_api.PoetryConfig"
+AGENTS_HINT = "this release fits clearml-agent 1.9, 2.0 and 3.0"
 
 
 class Call:
@@ -29,7 +34,7 @@ class Call:
         return self._bound.arguments[name]
 
     def get(self, name: str) -> Any:
-        """An argument that only some agents have."""
+        """Return an argument that only some agents have, or None."""
         return self._bound.arguments.get(name)
 
     def proceed(self, **changed: Any) -> Any:
@@ -59,12 +64,50 @@ Hook = Callable[[State, Call], Any]
 
 
 class Point(NamedTuple):
-    """A member of a class or module of the agent's, the parameters that we rely on, and any hook."""
+    """A member of a class or module of the agent's, the parameters that we rely on, and any hook.
+
+    member: may also be an attribute that the class's ``__init__`` sets.
+    since: the major release of the agent that brought it. We do without it in older ones.
+    """
 
     owner: str
     member: str
     parameters: tuple[str, ...] = ()
     hook: Hook | None = None
+    since: int = 0
+
+    def find_owner(self) -> Any:
+        """Import the class or the module."""
+        module, _, name = f"clearml_agent.{self.owner}".rpartition(".")
+        if name.islower():
+            return importlib.import_module(f"{module}.{name}")
+        return getattr(importlib.import_module(module), name)
+
+    def misfit(self) -> str | None:
+        """Tell how the installed agent differs here, if it does."""
+        name = f"{self.owner.rpartition('.')[2]}.{self.member}"
+        is_function = bool(self.hook or self.parameters)
+        try:
+            if self.since and _agents_major() < self.since:
+                return None
+            owner = self.find_owner()
+            if not is_function and _is_set_up(owner, self.member):
+                return None
+            member = getattr(owner, self.member)
+        except (ImportError, AttributeError):
+            return f"this agent has no {name}"
+        if not is_function:
+            return None
+        # A compiled agent's own calls would not go through a patch.
+        if not inspect.isfunction(getattr(member, "__func__", member)):
+            return f"this agent's {name} is not a Python function"
+        missing = [word for word in self.parameters if word not in inspect.signature(member).parameters]
+        return f"this agent's {name} has no parameter {missing[0]}" if missing else None
+
+
+def attributes(owner: str, *members: str, since: int = 0) -> list[Point]:
+    """List points that only have to exist."""
+    return [Point(owner, member, since=since) for member in members]
 
 
 class Group(NamedTuple):
@@ -73,3 +116,19 @@ class Group(NamedTuple):
     name: str
     loss: str
     points: tuple[Point, ...]
+
+    def misfit(self) -> str:
+        """Tell how the installed agent differs from what the hooks expect. Empty if it fits."""
+        return "; ".join(filter(None, (point.misfit() for point in self.points)))
+
+
+def _agents_major() -> int:
+    from clearml_agent.version import __version__
+
+    return int(__version__.partition(".")[0])
+
+
+def _is_set_up(owner: Any, attribute: str) -> bool:
+    """Tell whether a class's ``__init__``, or that of a base, names an attribute. No instance exists yet."""
+    methods = (vars(base).get("__init__") for base in getattr(owner, "__mro__", ()))
+    return any(attribute in method.__code__.co_names for method in methods if inspect.isfunction(method))

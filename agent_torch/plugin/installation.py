@@ -9,40 +9,43 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
 import attrs
-from clearml_agent.helper.package.base import PackageManager
-from clearml_agent.helper.package.conda_api import CondaAPI
-from clearml_agent.helper.package.pytorch import PytorchRequirement
 
 from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import in_stack
+from agent_torch.inputs.formats import read_file
 from agent_torch.install.checks import unfit_torch
 from agent_torch.install.steps import Install
 from agent_torch.lock.resolver import SourceDown
 from agent_torch.lock.result import Lock
-from agent_torch.model.errors import DriverError, InputError, NoBuildError, foreseen
+from agent_torch.model.errors import DriverError, InputError, NoBuildError, foreseen, not_for_this_worker
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document, Line
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, summary
-from agent_torch.plugin.agent_installer import (
+from agent_torch.plugin import adapter
+from agent_torch.plugin.install_conda import CondaDetour
+from agent_torch.plugin.install_manager import (
+    agent_can_install,
+    agent_would_lose,
     as_text,
     installer_of,
     loose_lines,
+    may_change,
     may_name_torch,
     read_section,
 )
 from agent_torch.plugin.log import Refusal, TaskError, described, explained, hiding_credentials, optional, say
-from agent_torch.plugin.managers import CondaDetour, review_lock_file
-from agent_torch.plugin.ownership import agent_can_install, agent_would_lose, may_change
-from agent_torch.plugin.project_file import requirements_of_project
 from agent_torch.plugin.record import with_logins
 from agent_torch.plugin.suitability import yield_to_a_better_worker
-from agent_torch.plugin.task import Task
+from agent_torch.plugin.task import Task, project_file_in
 from agent_torch.worker import worker_for
 
 Rewrite = Callable[[str], str]
+
+# What the agent adds by itself to a task that lists nothing.
+_AGENTS_OWN = ("clearml", "nbconvert", "ipython")
 
 
 class Installation:
@@ -63,14 +66,19 @@ class Installation:
         self.conda = CondaDetour(task, self._folder)
 
     def run(self, install: Callable[[], Any], working_dir: str | None) -> Any:
-        """``working_dir`` is the task's folder in its repository; None for a task without one."""
+        """Run the agent's install. ``working_dir`` is the task's folder in its repository, if it has one."""
         self._task.was_built = True
         with hiding_credentials():
             try:
                 self._remove_halves()
                 result = install()
-                if not review_lock_file(self._task):
+                tool = adapter.lock_tool_of(self._task.agent.package_api)
+                if tool is None:
                     self._complete(working_dir)
+                elif not self._task.project_python:
+                    from agent_torch.plugin.lock_project import review_project
+
+                    review_project(self._task, tool)
                 yield_to_a_better_worker(self._task)
             except Refusal as refusal:
                 raise refusal.args[0] from None
@@ -83,7 +91,7 @@ class Installation:
             self._remove_damaged_stack()
         with explained():
             if working_dir:
-                self._project = requirements_of_project(self._task, self._folder, working_dir)
+                self._project = _requirements_of_project(self._task, self._folder, working_dir)
         if self._project:
             # The agent takes only text, and hands it back to us to be planned.
             text = "".join(f"{line.code}\n" for line in self._project.flattened())
@@ -92,7 +100,7 @@ class Installation:
             self._judge_inherited_torch()
 
     def _judge_inherited_torch(self) -> None:
-        """A task without any list runs on its image's torch."""
+        """Judge the image's torch, on which a task without any list runs."""
         task, findings = self._task, []
         with optional("judge the image's torch"):
             torch = task.installed.get("torch")
@@ -108,8 +116,8 @@ class Installation:
         text = as_text(section)
         if self._task.is_left_alone:
             return stock(text)
-        with _without_stock_torch(manager):
-            if isinstance(PackageManager._selected_manager, CondaAPI):
+        with adapter.without_stock_torch(manager):
+            if adapter.is_conda(adapter.selected_manager()):
                 # A repository's file: the agent hands it on to conda, where we meet it again.
                 family, rest = self.conda.split(text)
                 return family + stock(rest)
@@ -148,7 +156,9 @@ class Installation:
         error = failure.error
         # Any other error of ours is about torch, or would meet the agent too.
         is_avoidable = isinstance(error, (InputError, SourceDown)) or not foreseen(error)
-        if not is_avoidable or may_name_torch(lines) or agent_would_lose(lines, self._task.settings):
+        if not is_avoidable:
+            raise failure
+        if may_name_torch(lines) or agent_would_lose(lines, self._task.settings):
             raise failure
         message = f"a torch that a package pulls in will be PyPI's own: {described(error)}"
         with explained():
@@ -165,7 +175,9 @@ class Installation:
         if is_ours:
             plan = install.apply(lock)
             self._require_the_driver(plan)
-            task.note_our_install(is_repeatable=not any(map(may_change, lines)))
+            task.is_our_install = True
+            # On a cache hit nothing is installed again.
+            task.may_be_cached &= not any(map(may_change, lines))
         else:
             install.leave(lock)
         self.has_changed_the_venv |= is_ours or environment.has_lost_packages
@@ -190,7 +202,7 @@ class Installation:
 
     def _begin(self, lines: Sequence[Line], stock: Callable[[str], None]) -> Install:
         task, self._has_begun = self._task, True
-        installer = installer_of(PackageManager._selected_manager, task.settings, stock)
+        installer = installer_of(adapter.selected_manager(), task.settings, stock)
         return Install(
             installer,
             self._worker(installer.python, lines),
@@ -216,7 +228,7 @@ class Installation:
 
     @contextlib.contextmanager
     def _blaming_the_driver(self) -> Iterator[None]:
-        """What cannot install on the CPU may yet install here, once the driver works."""
+        """Report a broken driver in the place of a refusal, which was only for the CPU."""
         try:
             yield
         except NoBuildError as refusal:
@@ -241,7 +253,7 @@ class Installation:
                     pass
 
     def _remove_damaged_stack(self) -> None:
-        """A task without requirements may get the venv of another that broke it, and would have it cached."""
+        """Remove what an earlier task has broken. A task without any list would have that cached."""
         with optional("check the venv"), Environment.claimed(self._task.python, say) as (environment, _):
             if self._is_the_agents_venv(self._task.python):
                 environment.find_damage(list(filter(in_stack, environment.installed)), counts_edits=True)
@@ -249,17 +261,44 @@ class Installation:
 
 
 def _install_as_the_agent(manager: Any, stock: Rewrite, text: str) -> None:
-    packages = PackageManager._selected_manager
+    packages = adapter.selected_manager()
     with packages.temp_file("agent-torch", stock(text)) as path:
         packages.install_from_file(path)
     manager.post_install(packages.session, package_manager=packages)
 
 
-@contextlib.contextmanager
-def _without_stock_torch(manager: Any) -> Iterator[None]:
-    handlers = manager.handlers
-    manager.handlers = [handler for handler in handlers if not isinstance(handler, PytorchRequirement)]
+def _requirements_of_project(task: Task, root: Path, working_dir: str) -> Document | None:
+    """Read a project that the agent would pass over, if it names torch and the task lists nothing."""
+    if any(line.installs and line.name not in _AGENTS_OWN for line in task.asked):
+        return None
+    path = project_file_in(root, working_dir)
+    if path is None:
+        return None
+    environment = Environment(task.python)
+    torch = environment.installed.get("torch")
+    if torch and _is_the_systems(torch, environment):
+        say(f"the agent does not install {path.name}, so the task runs on the system's torch {torch.version}")
+        return None
+
     try:
-        yield
-    finally:
-        manager.handlers = handlers
+        document = read_file(path).for_worker(task.worker(environment.interpreter))
+    except InputError as error:
+        _warn_of_leftover(task, torch, str(error))
+        return None
+    if document.exclusion and (document.hides_torch or document.exclusion.cause == "python"):
+        raise not_for_this_worker(document.exclusion)
+    if not may_name_torch(document.flattened()):
+        _warn_of_leftover(task, torch, f"the agent does not install {path.name}, which names no torch")
+        return None
+    say(f"the task lists no requirements, so it gets those of {path.name}")
+    return document
+
+
+def _is_the_systems(package: Installed, environment: Environment) -> bool:
+    return package.inherited or not environment.interpreter.is_virtual
+
+
+def _warn_of_leftover(task: Task, torch: Installed | None, cause: str) -> None:
+    if torch:
+        message = f"the venv has an earlier task's torch {torch.version}: {cause}"
+        task.report(Code.LINE_UNCHECKED.warning(message))

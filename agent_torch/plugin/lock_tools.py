@@ -24,7 +24,7 @@ from agent_torch.model.line import Record
 from agent_torch.model.stand_in import StandIn
 from agent_torch.model.worker import Worker
 from agent_torch.plugin.log import say
-from agent_torch.plugin.task import Task
+from agent_torch.plugin.task import Task, python_in_venv
 
 _UV_OPTIONS = ("--package", "--extra", "--no-extra", "--group", "--no-group", "--only-group")
 _UV_SWITCHES = (
@@ -98,7 +98,7 @@ class UvSync(LockTool):
 
     def create_environment(self, lock: LockFile) -> str:
         self._sync_without({package.name for package in lock.packages})
-        return str(self._folder / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+        return python_in_venv(self._folder / ".venv")
 
     def install_around(
         self,
@@ -138,8 +138,8 @@ class UvSync(LockTool):
 
     def _sync_without(self, names: Collection[str], *flags: str) -> None:
         # uv takes no flag twice.
-        wanted = [flag for flag in flags if flag not in self._flags]
-        self._run(*self._arguments, *wanted, *(f"--no-install-package={name}" for name in sorted(names)))
+        added = [flag for flag in flags if flag not in self._flags]
+        self._run(*self._arguments, *added, *(f"--no-install-package={name}" for name in sorted(names)))
 
 
 class PoetryInstall(LockTool):
@@ -174,7 +174,7 @@ class PoetryInstall(LockTool):
 
 
 def uv_selection_flags(flags: Sequence[str]) -> list[str]:
-    """Those of ``uv sync``'s flags that choose packages. ``uv export`` has the same, and refuses others."""
+    """Return those of ``uv sync``'s flags that choose packages. ``uv export`` refuses the others."""
     words, found = iter(flags), []
     for word in words:
         if word in _UV_SWITCHES or word.startswith(tuple(f"{option}=" for option in _UV_OPTIONS)):

@@ -8,6 +8,7 @@ from agent_torch import __version__
 from agent_torch.model.choice import Candidate
 from agent_torch.model.versions import Backend, numbers
 from agent_torch.model.wheel import Installed
+from agent_torch.plugin import adapter
 from agent_torch.plugin.log import optional
 from agent_torch.server.client import Client, verification
 from agent_torch.server.runtime import DEGRADED_TAG, FINDINGS, NO_BUILD, set_runtime, set_tags
@@ -20,7 +21,7 @@ BRIEF_PATIENCE = 60
 
 def tasks_of(agent: Any, session: Any = None, *, patience: float = 0) -> Tasks:
     """Call as the agent does, but not through its session, which repeats any failing call for hours."""
-    session = session or agent._session
+    session = session or adapter.session_of(agent)
     client = Client(
         url=str(session.host).rstrip("/"),
         headers=lambda: session.add_auth_headers({}),
@@ -32,8 +33,8 @@ def tasks_of(agent: Any, session: Any = None, *, patience: float = 0) -> Tasks:
 
 
 def is_follower(agent: Any) -> bool:
-    """Of a task that runs on several nodes, only the first speaks for it."""
-    return hasattr(agent, "_get_node_rank") and bool(agent._get_node_rank())
+    """Tell whether another node speaks for the task. Of several, only the first does."""
+    return bool(adapter.node_rank(agent))
 
 
 def publish_build(
@@ -50,16 +51,17 @@ def publish_build(
 ) -> None:
     if is_follower(agent):
         return
-    properties = {
-        **NO_BUILD,
+    texts = {
         "agent_torch_version": __version__,
         "agent_torch_mode": mode,
-        "agent_torch_worker": worker or None,
-        "agent_torch_build": ", ".join(f"{package.name} {package.version}" for package in stack) or None,
-        "agent_torch_backend": str(backend) if backend else None,
-        "agent_torch_as_of": as_of or None,
-        FINDINGS: " ".join(dict.fromkeys(codes)) or None,
+        "agent_torch_worker": worker,
+        "agent_torch_build": ", ".join(f"{package.name} {package.version}" for package in stack),
+        "agent_torch_backend": str(backend) if backend else "",
+        "agent_torch_as_of": as_of,
+        FINDINGS: " ".join(dict.fromkeys(codes)),
     }
+    # None removes what an earlier run has left.
+    properties = {**NO_BUILD, **{name: text or None for name, text in texts.items()}}
     with optional("record the build in the task"):
         tasks = tasks_of(agent)
         task = tasks.named(task_id)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from agent_torch.plugin.hooks import WORKER, Call, Group, Point, State
+from agent_torch.plugin.hooks import POETRY_CONFIG, UV_CONFIG, WORKER, Call, Group, Point, State, attributes
 from agent_torch.plugin.log import Refusal, TaskError, explained
 
 
 def make_venv(state: State, call: Call) -> Any:
-    """The agent makes or restores the venv before it has the task's repository."""
+    """Choose the venv's Python. The agent makes or restores that before it has the task's repository."""
     if not state.task or call["self"].is_conda:
         return call.proceed()
     from agent_torch.plugin.python_of_task import TaskPython
@@ -24,18 +24,20 @@ def make_venv(state: State, call: Call) -> Any:
     else:
         result = call.proceed()
     execution = call["execution_info"]
-    if state.task.was_restored or not (execution and execution.repository):
-        python.settle()
+    awaits_repository = execution is not None and execution.repository
+    if state.task.was_restored or not awaits_repository:
+        python.report_move()
     return result
 
 
 def set_up_installer(state: State, call: Call) -> Any:
-    """Agent 3.0 reuses the last task's venv, whose Python may be another, or be gone."""
-    if state.python and not call["first_time"] and not call["standalone_mode"]:
-        from agent_torch.plugin.python_of_task import is_stale
+    """Renew a stale venv. Agent 3.0 reuses the last task's, whose Python may be another, or be gone."""
+    may_reuse = not (call["first_time"] or call["standalone_mode"])
+    if not (state.python and may_reuse):
+        return call.proceed()
+    from agent_torch.plugin.python_of_task import is_stale
 
-        return call.proceed(first_time=is_stale(Path(str(call["venv_dir"])), call["executable_name"]))
-    return call.proceed()
+    return call.proceed(first_time=is_stale(Path(str(call["venv_dir"])), call["executable_name"]))
 
 
 def install(state: State, call: Call) -> Any:
@@ -64,7 +66,7 @@ def run_poetry(state: State, call: Call) -> Any:
 
 
 def python_path(state: State, call: Call) -> Any:
-    """The agent puts the task's standard library on PYTHONPATH, which breaks a tool on another Python."""
+    """Keep the task's standard library off PYTHONPATH, where it breaks a tool on another Python."""
     if state.python and state.python.is_a_projects:
         return call.proceed(is_conda_env=True)
     return call.proceed()
@@ -77,7 +79,7 @@ def start_task(state: State, call: Call) -> Any:
 
         state.python = TaskPython(state.task, call["self"]._get_task_python_version(call["current_task"]))
     if state.python:
-        state.python.settle()
+        state.python.report_move()
     return call.proceed()
 
 
@@ -98,15 +100,16 @@ PYTHON = Group(
         Point(WORKER, "install_virtualenv", _VENV, make_venv),
         Point(WORKER, "_setup_package_api", _INSTALLER, set_up_installer),
         Point(WORKER, "install_requirements_for_package_api", ("cwd", "execution", "repo_info"), install),
-        Point("helper.package.uv_api.UvConfig", "run", ("args", "kwargs"), run_uv),
-        Point("helper.package.poetry_api.PoetryConfig", "run", ("args", "kwargs"), run_poetry),
+        Point(UV_CONFIG, "run", ("args", "kwargs"), run_uv),
+        Point(POETRY_CONFIG, "run", ("args", "kwargs"), run_poetry),
         Point("commands.worker", "get_python_path", ("is_conda_env",), python_path),
         Point(WORKER, "_get_job_os_envs", ("self", "current_task"), start_task),
-        Point(WORKER, "_get_task_python_version"),
         Point(WORKER, "find_python_executable_for_version", ("config_version",)),
-        Point(WORKER, "_get_skip_pip_venv_install"),
-        Point("helper.package.pip_api.venv.VirtualenvPip", "create"),
-        Point("helper.package.uv_api.UvConfig", "enabled"),
-        Point("helper.package.poetry_api.PoetryConfig", "enabled"),
+        *attributes(WORKER, "_get_task_python_version", "_get_skip_pip_venv_install"),
+        *attributes(WORKER, "is_conda", "uv", "poetry"),
+        *attributes("helper.package.pip_api.venv.VirtualenvPip", "create", "path", "python"),
+        Point("errors", "CommandFailedError"),
+        Point(UV_CONFIG, "enabled"),
+        Point(POETRY_CONFIG, "enabled"),
     ),
 )

@@ -16,13 +16,12 @@ from agent_torch.inputs.project_lines import python_exclusion
 from agent_torch.inputs.python_pin import PIN_FILE, nearest_file, pinned_release
 from agent_torch.model.errors import AgentTorchError, InputError, not_for_this_worker
 from agent_torch.model.python_choice import RecordedPython, python_for, release_of_python
-from agent_torch.plugin.agent_installer import as_text, read_section
+from agent_torch.plugin import adapter
+from agent_torch.plugin.install_manager import as_text, read_section
 from agent_torch.plugin.log import explained, optional, say
-from agent_torch.plugin.project_file import project_file_in
 from agent_torch.plugin.python_supply import Supply
-from agent_torch.plugin.task import Task
+from agent_torch.plugin.task import Task, project_file_in, python_in_venv
 
-_IN_VENV = "Scripts/python.exe" if os.name == "nt" else "bin/python"
 _CHECKOUT = "task_repository"
 
 
@@ -38,26 +37,26 @@ class TaskPython:
         # Agent 1.9 reads a plain `python3` as 3.0.
         self._recorded = RecordedPython.of_binary("python3" if requested == "3.0" else f"python{requested}")
         self._is_the_agents_choice = True
-        self._is_settled = False
+        self._has_reported = False
         self._hint = self._supply.hint
         self.is_a_projects = False
 
     def choose(self) -> str | None:
         """Give the interpreter for the venv, or None where the agent's own choice stands."""
-        if self._task.settings.python == "agent" or self._agent._get_skip_pip_venv_install():
+        if self._task.settings.python == "agent" or adapter.skips_venv(self._agent):
             return None
         self._is_the_agents_choice = False
         if self._supply.ignores_requests:
             return None
-        wanted = self._recorded
+        recorded = self._recorded
         if self._task.settings.nearest:
             # If the list is at fault, its install says why.
             with contextlib.suppress(AgentTorchError):
-                wanted = self._for_nearest_torch()
-        if not wanted.release:
+                recorded = self._for_nearest_torch()
+        if not recorded.release:
             return None
-        interpreter = self._supply.interpreter_for(wanted)
-        return None if interpreter == shutil.which(f"python{wanted.release}") else interpreter
+        interpreter = self._supply.interpreter_for(recorded)
+        return None if interpreter == shutil.which(f"python{recorded.release}") else interpreter
 
     def _for_nearest_torch(self) -> RecordedPython:
         from agent_torch.fleet.nearest_python import WHY, with_nearest_python
@@ -79,30 +78,32 @@ class TaskPython:
         agent, version = self._agent, interpreter_at(interpreter).version
         release, tools_python = release_of_python(version), self._supply.fallback
         say(f"using Python {version} at {interpreter}")
-        agent.find_python_executable_for_version = lambda *_, **__: (version, release, interpreter)
-        try:
-            with _making_venvs_of(interpreter):
-                yield release
-        finally:
-            del agent.find_python_executable_for_version
+        with adapter.finding_python(agent, version, release, interpreter), _making_venvs_of(interpreter):
+            yield release
         # The venv cache's key has this, and the agent's last way of making a venv overwrites it.
         agent.package_api.python = interpreter
         # The agent installs Poetry or uv, and its own pip, right into the Python that is named here.
-        agent._session.config.put("agent.python_binary", tools_python)
+        adapter.config_of(agent).put("agent.python_binary", tools_python)
 
     def enter_repository(self, root: Path, working_dir: str) -> None:
         """Give a task that has no list of its own the Python of its repository, in a new venv if need be."""
         project = project_file_in(root, working_dir)
-        if project and (self._agent.uv.enabled or self._agent.poetry.enabled):
+        has_lock_tool = self._agent.uv.enabled or self._agent.poetry.enabled
+        if project and has_lock_tool:
             return
-        has_list = any(as_text(self._task.sections.get(key)).strip() for key in ("pip", "conda"))
-        # The agent installs that file and not the project, so the project's range is only a hint.
-        has_run = self._recorded.names_a_release and nearest_file(root, working_dir, ["requirements.txt"])
-        if not (has_list or has_run):
+        if self._follows_repository(root, working_dir):
             pin = nearest_file(root, working_dir, [PIN_FILE])
             self._recorded = self._recorded.within(_python_in(project, pin))
             self._renew_venv()
-        self.settle()
+        self.report_move()
+
+    def _follows_repository(self, root: Path, working_dir: str) -> bool:
+        if any(as_text(self._task.sections.get(key)).strip() for key in ("pip", "conda")):
+            return False
+        if not self._recorded.names_a_release:
+            return True
+        # The agent installs that file and not the project, so the project's range is only a hint.
+        return nearest_file(root, working_dir, ["requirements.txt"]) is None
 
     def _renew_venv(self) -> None:
         if self._is_the_agents_choice or self._supply.ignores_requests or self._agent.uv.enabled:
@@ -136,9 +137,8 @@ class TaskPython:
         self._recorded = self._recorded.within(project)
         if self._task.settings.python == "agent":
             return None
-        # uv knows more kinds than we do, such as PyPy, and would fetch them.
-        has_other_pin = pin and not project.release and self._task.settings.python == "auto"
-        if tool == "uv" and (has_other_pin or self._names_uvs_python()):
+        has_unknown_pin = pin is not None and not project.release
+        if tool == "uv" and self._is_left_to_uv(has_unknown_pin):
             return None
         with explained():
             interpreter = self._supply.interpreter_for(
@@ -147,26 +147,31 @@ class TaskPython:
             version = interpreter_at(interpreter).version
             if exclusion := python_exclusion(path.name if path else "", project, version):
                 raise not_for_this_worker(exclusion)
-        self.settle(version)
+        self.report_move(version)
         self.is_a_projects = True
         return interpreter
 
-    def _names_uvs_python(self) -> bool:
+    def _is_left_to_uv(self, has_unknown_pin: bool) -> bool:
+        if "UV_PYTHON" in os.environ:
+            return True
+        # uv knows more kinds than we do, such as PyPy, and would fetch them.
+        if has_unknown_pin and self._task.settings.python == "auto":
+            return True
         flags = map(str, self._task.config("package_manager.uv_sync_extra_args") or ())
-        is_flagged = any(flag.partition("=")[0] in ("-p", "--python") for flag in flags)
-        return is_flagged or "UV_PYTHON" in os.environ
+        return any(flag.partition("=")[0] in ("-p", "--python") for flag in flags)
 
-    def settle(self, version: str | None = None) -> None:
+    def report_move(self, version: str | None = None) -> None:
         """Report, once, if the task's Python is not the record's. By default that is its environment's."""
-        if self._is_settled or not self._recorded.names_a_release:
+        if self._has_reported or not self._recorded.names_a_release:
             return
-        with optional("tell the task's Python"):
-            version = version or interpreter_at(self._task.python).version
+        if version is None:
+            with optional("tell the task's Python"):
+                version = interpreter_at(self._task.python).version
         if version and self._recorded.is_moved_by(version):
             with explained():
                 self._task.report(self._recorded.moved_to(version, self._hint))
         # Only now: the agent may swallow a refusal, and must then get it again.
-        self._is_settled = True
+        self._has_reported = True
 
 
 def _python_in(project: Path | None, pin: Path | None) -> RecordedPython:
@@ -184,13 +189,13 @@ def is_stale(venv: Path, interpreter: str | None) -> bool:
     if not (interpreter and (venv / "pyvenv.cfg").exists()):
         return False
     try:
-        return interpreter_at(str(venv / _IN_VENV)).version != interpreter_at(interpreter).version
+        return interpreter_at(python_in_venv(venv)).version != interpreter_at(interpreter).version
     except InputError:
         return True
 
 
 def _empty_venv(venv: Path) -> None:
-    """The agent has cloned the repository into it."""
+    """Remove all but the repository, which the agent has cloned into it."""
     for path in venv.iterdir():
         if path.is_symlink() or not path.is_dir():
             path.unlink()
@@ -207,11 +212,12 @@ def given_to_uv(interpreter: str | None, project: Path) -> Iterator[None]:
     with _variables({"UV_PYTHON": interpreter}):
         yield
     # Without it, `uv run` would make the environment anew for a .python-version.
-    os.environ["UV_PYTHON"] = str(project.absolute() / ".venv" / _IN_VENV)
+    os.environ["UV_PYTHON"] = python_in_venv(project.absolute() / ".venv")
 
 
 def _making_venvs_of(interpreter: str) -> contextlib.AbstractContextManager[None]:
-    """Agent 2.0 gives uv only a release. Where ``venv`` is absent, all agents run their own virtualenv."""
+    """Lead uv and virtualenv to an interpreter."""
+    # Agent 2.0 gives uv only a release. Where `venv` is absent, all agents run their own virtualenv.
     path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(interpreter)])
     return _variables({"PATH": path, "VIRTUALENV_PYTHON": interpreter})
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import shutil
 import sys
 from typing import Any
 
@@ -24,6 +23,7 @@ from agent_torch.model.python_choice import (
 )
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import overlap
+from agent_torch.plugin import adapter
 from agent_torch.plugin.log import say
 
 # That user may not be able to read what lies in the agent's home folder.
@@ -34,7 +34,11 @@ class Supply:
     """Looks only when asked, and once. Make a new one to see what has changed."""
 
     def __init__(self, agent: Any, settings: Settings) -> None:
-        self._agent, self._settings = agent, settings
+        self._agent = agent
+        # Where our hooks do not fit, the agent chooses as it does for `python: agent`.
+        self._is_left_to_agent = settings.python == "agent" or not adapter.is_hooked(
+            agent, "install_virtualenv"
+        )
         # Read now: once it has chosen, the agent overwrites both.
         self._binary = str(self._config("python_binary") or "")
         self._default_request = self._binary or str(self._config("default_python") or "")
@@ -49,7 +53,9 @@ class Supply:
     @functools.cached_property
     def fallback(self) -> str:
         """The interpreter of a task whose Python cannot be had."""
-        if self.ignores_requests or (self._binary and self._settings.python != "agent"):
+        if self.ignores_requests:
+            return self.default
+        if self._binary and not self._is_left_to_agent:
             return self.default
         return self._agents_choice("3")
 
@@ -60,7 +66,7 @@ class Supply:
     @property
     def is_ours_to_choose(self) -> bool:
         """False where the operator has chosen, or where another Python would lose the system's packages."""
-        if self._settings.python == "agent" or any(map(os.environ.get, _AS_ANOTHER_USER)):
+        if self._is_left_to_agent or any(map(os.environ.get, _AS_ANOTHER_USER)):
             return False
         # With uv, the agent itself would fetch a Python in spite of both.
         if self._agent.uv.enabled:
@@ -93,11 +99,13 @@ class Supply:
     def interpreter_for(self, recorded: RecordedPython) -> str:
         """Find or fetch the Python that the rule gives a record, and return its path."""
         # The rule takes the record's own Python if it is here, so most tasks need no survey.
-        if recorded.names_a_release and (found := self._find(recorded)):
-            return found
-        usual = self.fallback if recorded.release else self.default
-        if not recorded.names_a_release and recorded.admits(self._note(usual)):
-            return usual
+        if recorded.names_a_release:
+            if found := self._find(recorded):
+                return found
+        else:
+            usual = self.fallback if recorded.release else self.default
+            if recorded.admits(self._note(usual)):
+                return usual
         default, pythons = self._note(self.default), self._survey()
         while (version := python_for(recorded, default, pythons)) not in self._paths:
             if fetched := self._fetch(attrs.evolve(recorded, release=version)):
@@ -142,13 +150,7 @@ class Supply:
         return version
 
     def _agents_choice(self, request: str) -> str:
-        from clearml_agent.errors import CommandFailedError
-
-        try:
-            name = self._agent.find_python_executable_for_version(request)[2]
-        except CommandFailedError:
-            return sys.executable
-        return shutil.which(os.path.expanduser(name)) or sys.executable
+        return adapter.find_python(self._agent, request) or sys.executable
 
     def _config(self, key: str) -> Any:
-        return self._agent._session.config.get(f"agent.{key}", None)
+        return adapter.agent_key(self._agent, key)

@@ -1,4 +1,7 @@
-"""The freeze as the task should record it: what the task asked for stays, what this worker decided goes."""
+"""The freeze as the task should record it: what the task asked for stays, what this worker decided goes.
+
+A clone on another worker then has none of this one's builds or compromises.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +9,39 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
+from packaging.utils import canonicalize_name
+
+from agent_torch.environment.site import interpreter_at
 from agent_torch.facts.source_builds import recipes
 from agent_torch.facts.stack import (
     COMPANIONS,
     EXTENSIONS,
+    FAMILY,
     NEEDING_TORCH,
+    PROJECTS,
     XLA,
     in_stack,
     is_torchs_library,
 )
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, path_at, relocated
+from agent_torch.inputs.requirements import active_lines
 from agent_torch.model.credentials import has_secrets, without_secrets
 from agent_torch.model.files import local_path
-from agent_torch.model.line import SOURCE_OPTIONS, Line, Option
+from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, requirement_line
 from agent_torch.model.requires import Dependency, dependencies_from, read_dependencies
 from agent_torch.model.settings import Settings
-from agent_torch.model.versions import backend_named
+from agent_torch.model.versions import backend_named, release_of
 from agent_torch.model.wheel import Installed
-from agent_torch.plugin.ownership import is_heeded
+from agent_torch.model.worker import Worker
+from agent_torch.plugin import adapter
+from agent_torch.plugin.install_manager import is_heeded, is_remote_checkout
+from agent_torch.plugin.log import optional
+from agent_torch.plugin.task import Task
+from agent_torch.projects import project_named
 
 # In a container the freeze sees the agent's environment too. No index has this project.
 _OURSELVES = "clearml-agent-torch"
@@ -35,32 +49,69 @@ _NEVER_FROZEN = ("pip", "setuptools", "wheel")
 _SOURCE_OPTIONS = (*SOURCE_OPTIONS, "--no-index", "--trusted-host")
 
 
+def portable_freeze(task: Task, freeze: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Rewrite the pip section of the agent's freeze. If that fails, the task records the agent's."""
+    if task.is_left_alone or not freeze:
+        return freeze
+    with optional("record portable pins"):
+        if freeze.get("pip"):
+            return {**freeze, "pip": _recorded_lines(task, freeze["pip"])}
+    return freeze
+
+
+def _recorded_lines(task: Task, freeze: Sequence[str]) -> list[str]:
+    asked, installed = task.lines(), task.installed
+    frozen = [text for text in freeze if not _is_only_locked(text, installed)]
+    pins = portable(frozen, asked, installed, task.settings)
+    if "torch" in installed:
+        pins = as_asked(pins, asked, installed, task.worker(interpreter_at(task.python)))
+    return [*sources(asked, task.settings, adapter.folder_of(task.agent.package_api)), *pins]
+
+
+def _is_only_locked(frozen: str, installed: Mapping[str, Installed]) -> bool:
+    # Poetry's freeze is its lock, with this mark in the place of a version that is not installed.
+    return "==(!)" in frozen and canonicalize_name(frozen.partition("==")[0]) not in installed
+
+
 def portable(
     freeze: Sequence[str], asked: Sequence[Line], installed: Mapping[str, Installed], settings: Settings
 ) -> list[str]:
     """Rewrite a freeze by the task's lines and the environment alone, so a cached venv gives the same."""
-    listed = {line.name for line in asked if line.name and _was_obeyed(line, installed.get(line.name))}
-    unwanted = {_OURSELVES, *_only_for_this_worker(installed, listed)}
-    if "uv" in installed and installed["uv"].inherited and "uv" not in listed:
-        # It came with this package, and the agent would take its pin for the uv to build with.
-        unwanted.add("uv")
-    if any(_shuts_out_other_indexes(line, settings) for line in asked):
-        # A clone would ask the task's index for what earlier tasks have left in the venv.
-        unwanted |= _not_needed(installed, listed)
-    record = []
+    left_out = _left_out(asked, installed, settings)
+    record = _unfrozen_tools(freeze, asked)
     for text in freeze:
         frozen = parse_line(text)
-        package = installed.get(frozen.name or "")
-        if line := _line_for_path(frozen, asked):
-            text = line.requirement
-        elif line := _line_for_checkout(frozen, asked):
-            text = _without_secrets(line)
-        elif package and _gets_a_pin(package) and not frozen.is_checkout:
-            lines = [line for line in asked if line.name == package.name]
-            text = _own_wheel(package, lines, settings) or _pin(package, lines)
-        if frozen.name not in unwanted:
-            record.append(text)
-    return [*_left_out_tools(freeze, asked), *record]
+        if frozen.name not in left_out:
+            record.append(_respelled(frozen, asked, installed, settings) or text)
+    return record
+
+
+def _left_out(asked: Sequence[Line], installed: Mapping[str, Installed], settings: Settings) -> set[str]:
+    """Name the packages that a clone must not ask for."""
+    listed = {line.name for line in asked if line.name and _was_obeyed(line, installed.get(line.name))}
+    names = {_OURSELVES, *_only_for_this_worker(installed, listed)}
+    if "uv" in installed and installed["uv"].inherited and "uv" not in listed:
+        # It came with this package, and the agent would take its pin for the uv to build with.
+        names.add("uv")
+    if any(_shuts_out_other_indexes(line, settings) for line in asked):
+        # A clone would ask the task's index for what earlier tasks have left in the venv.
+        names |= _not_needed(installed, listed)
+    return names
+
+
+def _respelled(
+    frozen: Line, asked: Sequence[Line], installed: Mapping[str, Installed], settings: Settings
+) -> str | None:
+    """Spell a frozen line so that another worker can follow it. None if it can as it is."""
+    if line := _line_for_path(frozen, asked):
+        return line.requirement
+    if line := _line_for_checkout(frozen, asked):
+        return _without_secrets(line)
+    package = installed.get(frozen.name or "")
+    if package is None or frozen.is_checkout or not _gets_a_pin(package):
+        return None
+    lines = [line for line in asked if line.name == package.name]
+    return _own_wheel(package, lines, settings) or _pin(package, lines)
 
 
 def sources(asked: Sequence[Line], settings: Settings, root: Path) -> list[str]:
@@ -85,7 +136,9 @@ def with_logins(text: str, first: Sequence[Line]) -> str:
 
 
 def _serves_the_stack(url: str, settings: Settings) -> bool:
-    return "://" in url and (on_index(url, settings) or in_xla_bucket(url, settings))
+    if "://" not in url:
+        return False
+    return on_index(url, settings) or in_xla_bucket(url, settings)
 
 
 def _portable_place(option: Option, root: Path) -> str:
@@ -103,17 +156,25 @@ def _shuts_out_other_indexes(line: Line, settings: Settings) -> bool:
 
 def _not_needed(installed: Mapping[str, Installed], listed: set[str]) -> set[str]:
     """Name the packages from an index that no listed one needs, with any of its extras."""
-
-    def declared_by(dependency: Dependency) -> list[Dependency]:
-        return read_dependencies(installed[dependency.name].requires) if dependency.name in installed else []
-
     roots = listed | {name for name, package in installed.items() if package.url}
-    return set(installed) - {
-        dependency.name for dependency in dependencies_from(map(Dependency, roots), declared_by)
-    }
+    return set(installed) - _needed_by(roots, installed)
 
 
-def _left_out_tools(freeze: Sequence[str], asked: Sequence[Line]) -> list[str]:
+def _needed_by(
+    roots: Iterable[str],
+    installed: Mapping[str, Installed],
+    follows: Callable[[str, Dependency], bool] = lambda name, dependency: True,
+) -> set[str]:
+    """Name these packages and all that they need. ``follows`` says which dependencies of one count."""
+
+    def declared_by(user: Dependency) -> list[Dependency]:
+        declared = read_dependencies(installed[user.name].requires) if user.name in installed else []
+        return [dependency for dependency in declared if follows(user.name, dependency)]
+
+    return {dependency.name for dependency in dependencies_from(map(Dependency, roots), declared_by)}
+
+
+def _unfrozen_tools(freeze: Sequence[str], asked: Sequence[Line]) -> list[str]:
     """Find the task's lines for the projects that a freeze never shows."""
     frozen = {parse_line(text).name for text in freeze}
     lines = [line for line in asked if line.installs and line.name in _NEVER_FROZEN]
@@ -122,15 +183,16 @@ def _left_out_tools(freeze: Sequence[str], asked: Sequence[Line]) -> list[str]:
 
 def _line_for_checkout(frozen: Line, asked: Sequence[Line]) -> Line | None:
     """Find the task's line for a checkout that a freeze shows as a pin, as after ``setup.py install``."""
-    checkouts = [line for line in asked if line.is_checkout and not path_at(line.url or "")]
-    if frozen.url or not (frozen.name and checkouts):
+    checkouts = list(filter(is_remote_checkout, asked))
+    is_pin = frozen.name and not frozen.url
+    if not (is_pin and checkouts):
         return None
     from agent_torch.lock.sources import guessed_name
 
     # One with a marker may not be the line that was installed.
-    has_rival = any(line.name == frozen.name and line.marker and not line.url for line in asked)
-    own = [line for line in checkouts if guessed_name(line) == frozen.name]
-    return own[0] if own and not has_rival else None
+    if any(line.marker and not line.url for line in asked if line.name == frozen.name):
+        return None
+    return next((line for line in checkouts if guessed_name(line) == frozen.name), None)
 
 
 def _without_secrets(line: Line) -> str:
@@ -139,24 +201,37 @@ def _without_secrets(line: Line) -> str:
 
 
 def _line_for_path(frozen: Line, asked: Sequence[Line]) -> Line | None:
-    """The task's line for a folder or an archive of its repository, which a freeze names by a whole path."""
+    """Find the task's line for a folder or an archive of its repository, which a freeze names in full."""
     place = _source_path(frozen)
-    return next((line for line in asked if place and _source_path(line) == place), None)
+    if place is None:
+        return None
+    return next((line for line in asked if _source_path(line) == place), None)
 
 
 def _source_path(line: Line) -> str | None:
-    path = path_at(line.url) if line.url and not line.wheel else None
-    return os.path.realpath((line.folder or Path()) / path) if path and not is_elsewhere(line) else None
+    if not line.url or line.wheel:
+        return None
+    path = path_at(line.url)
+    if not path or is_elsewhere(line):
+        return None
+    return os.path.realpath((line.folder or Path()) / path)
 
 
 def _gets_a_pin(package: Installed) -> bool:
-    """Whether it is the stack's, and no library that conda built: PyPI may lack that one's version."""
-    if package.name in recipes() and package.url and not (local_path(package.url) or ".whl" in package.url):
+    """Tell whether it is the stack's, in a version that an index will have."""
+    if not in_stack(package.name):
+        return False
+    if not package.url or ".whl" in package.url:
+        return True
+    if package.name in recipes() and not local_path(package.url):
         # We have built it from an archive, whose version may be on no index.
         return False
-    is_from_source = package.url is not None and not re.search(r"\.whl|\.tar\.gz", package.url)
-    is_library = _is_runtime(package.name) and package.name not in NEEDING_TORCH
-    return in_stack(package.name) and not (is_library and is_from_source)
+    # PyPI may lack the version of a library that conda has built.
+    return ".tar.gz" in package.url or not _is_library(package.name)
+
+
+def _is_library(name: str) -> bool:
+    return _is_runtime(name) and name not in NEEDING_TORCH
 
 
 def _is_runtime(name: str) -> bool:
@@ -166,56 +241,103 @@ def _is_runtime(name: str) -> bool:
 def _was_obeyed(line: Line, package: Installed | None) -> bool:
     """False for a library that was pinned for another build of torch, and is here in this build's version."""
     pin = re.fullmatch(r"==\s*([\w.+]+)", line.versions)
-    if not (package and pin and _is_runtime(package.name)) or package.name in NEEDING_TORCH:
+    if not (package and pin and _is_library(package.name)):
         return True
     return pin[1].lower() in (str(package.version), package.version.public)
 
 
 def _own_wheel(package: Installed, lines: Sequence[Line], settings: Settings) -> str | None:
-    """The task's line for a wheel that is on no index of ours, which a pin could not find again."""
+    """Return the task's line for a wheel that is on no index of ours, which a pin could not find again."""
     filename = unquote(re.split(r"[?#]", package.url or "")[0].rpartition("/")[2])
+    if not filename:
+        return None
     for line in lines:
-        url = line.url or ""
+        if not line.url or filename not in unquote(line.url):
+            continue
         # Such as the folder in which conda built an image's torch.
-        is_gone = local_path(url) and is_elsewhere(line)
-        if filename and filename in unquote(url) and not (is_gone or on_index(url, settings)):
+        is_gone = local_path(line.url) and is_elsewhere(line)
+        if not (is_gone or on_index(line.url, settings)):
             return _without_secrets(line)
     return None
 
 
 def _pin(package: Installed, lines: Sequence[Line]) -> str:
+    """Pin a package, without a suffix that we have chosen."""
     version = package.version
+    if any(str(version) in unquote(line.code).lower() for line in lines):
+        return f"{package.name}=={version}"
     # A suffix such as NGC's stays: it is how the same image is recognised, and other workers see past it.
-    is_asked = any(str(version) in unquote(line.code).lower() for line in lines)
-    is_our_choice = (
-        backend_named(version.local or "") or package.name in (*recipes(), *EXTENSIONS)
-    ) and not is_asked
+    is_our_choice = backend_named(version.local or "") or package.name in (*recipes(), *EXTENSIONS)
     return f"{package.name}=={version.public if is_our_choice else version}"
 
 
 def _only_for_this_worker(installed: Mapping[str, Installed], listed: set[str]) -> set[str]:
-    """The runtimes that came with the chosen builds, and whatever only they need."""
+    """Name the runtimes that came with the chosen builds, and whatever only they need."""
 
-    def declared_by(dependency: Dependency) -> list[Dependency]:
-        return read_dependencies(installed[dependency.name].requires) if dependency.name in installed else []
+    def is_required(user: str, dependency: Dependency) -> bool:
+        return not dependency.is_for_an_extra
 
-    def brought(dependency: Dependency) -> list[Dependency]:
-        return [each for each in declared_by(dependency) if not each.is_for_an_extra]
-
-    def wanted(dependency: Dependency) -> list[Dependency]:
+    def holds_on_any_worker(user: str, dependency: Dependency) -> bool:
         # Which extras were asked for is not recorded, so all count: jax[tpu] keeps its libtpu.
-        return [
-            each
-            for each in declared_by(dependency)
-            if not (in_stack(dependency.name) and _is_runtime(each.name))
-        ]
+        return not (in_stack(user) and _is_runtime(dependency.name))
 
-    runtimes = {
-        dependency.name
-        for dependency in dependencies_from(map(Dependency, filter(_is_runtime, installed)), brought)
-    }
+    runtimes = _needed_by(filter(_is_runtime, installed), installed, is_required)
     runtimes -= {"torch", *COMPANIONS, *EXTENSIONS}
     users = listed | (set(installed) - runtimes)
-    return runtimes.intersection(installed) - {
-        dependency.name for dependency in dependencies_from(map(Dependency, users), wanted)
+    return runtimes.intersection(installed) - _needed_by(users, installed, holds_on_any_worker)
+
+
+def as_asked(
+    record: Sequence[str], asked: Sequence[Line], installed: Mapping[str, Installed], worker: Worker
+) -> list[str]:
+    """Put back the task's own lines for what was moved, left out, or given in another variant."""
+    listed = {
+        line.name: line for line in reversed(active_lines(asked, worker)) if line.name and line.installs
     }
+    undone = {*_moved(listed, installed), *_varied(listed, installed)}
+    kept = [text for text in record if parse_line(text).name not in undone]
+    restored = [_restored(listed[name], installed.get(name)) for name in sorted(undone.intersection(listed))]
+    return [*kept, *restored]
+
+
+def _moved(listed: Mapping[str, Line], installed: Mapping[str, Installed]) -> Iterator[str]:
+    """If a pin of the family has given way, name all whose frozen versions go only with the new one."""
+    family = set(FAMILY).intersection(listed, installed)
+    if all(_is_met(listed[name], installed[name]) for name in family):
+        return
+    yield from NEEDING_TORCH
+    yield from (
+        dependency.name
+        for dependency in read_dependencies(installed["torch"].requires)
+        if not dependency.is_for_an_extra and not in_stack(dependency.name)
+    )
+
+
+def _is_met(line: Line, package: Installed) -> bool:
+    """Tell whether a package is what its line asks for. A snapshot may have become its release."""
+    if pin := line.pin:
+        return release_of(pin) == release_of(package.version)
+    return any(map(line.dependency.admits_release, package.stands_for))
+
+
+def _varied(listed: Mapping[str, Line], installed: Mapping[str, Installed]) -> Iterator[str]:
+    """Name the compiled packages that were left out, and each framework's variants but the listed ones."""
+    yield from (name for name in listed if name in (*EXTENSIONS, *COMPANIONS) and name not in installed)
+    for row in (row for row in PROJECTS if row.variants):
+        framework = project_named(row.name)
+        lines = [line for line in listed.values() if framework.has_variant(line)]
+        if any(line.name not in installed or line.extras for line in lines):
+            yield from (line.name for line in lines if line.name)
+            yield from (
+                name for name in installed if name not in listed and framework.has_variant(Line(name=name))
+            )
+
+
+def _restored(line: Line, package: Installed | None) -> str:
+    """Spell a task's own line. An open range with extras gets the version that has run, if it admits that."""
+    is_open = not (line.pin or line.url)
+    if not (is_open and line.extras):
+        return _without_secrets(line)
+    if package and _is_met(line, package):
+        return requirement_line(package.name, f"=={package.version}", extras=line.extras).code
+    return line.requirement

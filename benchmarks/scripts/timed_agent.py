@@ -27,16 +27,16 @@ last_change = time.perf_counter()
 
 @contextlib.contextmanager
 def charged_to(owner):
-    settle()
+    charge()
     owners.append(owner)
     try:
         yield
     finally:
-        settle()
+        charge()
         owners.pop()
 
 
-def settle():
+def charge():
     global last_change
     now = time.perf_counter()
     seconds[owners[-1]] += now - last_change
@@ -71,8 +71,10 @@ def time_the_hooks():
         with charged_to("imports") if owners[-1] != "agent" else contextlib.nullcontext():
             return find_and_load(name, *args)
 
-    for point in filter(lambda point: point.hook, patches.POINTS):
-        owner = patches._owner(point)
+    # Two groups may patch one method.
+    hooked = {point[:2]: point for group in patches.GROUPS for point in group.points if point.hook}
+    for point in hooked.values():
+        owner = point.find_owner()
         member = vars(owner)[point.member]
         is_wrapped = isinstance(member, (classmethod, staticmethod))
         setattr(owner, point.member, type(member)(timed(member.__func__)) if is_wrapped else timed(member))

@@ -60,6 +60,7 @@ def test_status_without_an_agent_says_so_and_still_shows_the_settings(monkeypatc
     assert "is not active: clearml-agent is not installed" in output
     rows = [" ".join(line.split()) for line in output.splitlines()]
     assert "backend cu126 (from agent.package_manager.agent_torch.backend)" in rows
+    assert "degrade_after never" in rows
     assert "index_url https://****@mirror.test (from AGENT_TORCH_INDEX_URL)" in rows
 
 

@@ -6,7 +6,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.versions import CPU
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
-from agent_torch.plugin.cache_key import salted
+from agent_torch.plugin.cache_venvs import salted
 
 WORKER = Worker(os="linux", arch="x86_64", python="3.11", accelerator="cuda", driver="550", devices=("8.0",))
 SETTINGS = Settings(index_url=("https://me:old@mirror.test",))

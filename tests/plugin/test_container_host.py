@@ -1,5 +1,6 @@
 """What the host prepares for its containers, without an engine."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -7,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from agent_torch.cli.main import main
 from agent_torch.downloads.host_store import OUTBOX_LINK, STORE_LINK
-from agent_torch.plugin import container_bundle
+from agent_torch.plugin import container_host
 from agent_torch.plugin.container_host import ContainerHost
 from agent_torch.plugin.scripts import launch
 from agent_torch.settings import load_settings
@@ -30,7 +32,7 @@ def volumes(host, tmp_path):
 
 
 def test_all_that_a_container_is_given_runs_on_the_oldest_python():
-    assert container_bundle.too_new() == []
+    assert container_host.too_new() == []
 
 
 def test_the_launcher_and_the_store_agree_on_the_links():
@@ -38,16 +40,32 @@ def test_the_launcher_and_the_store_agree_on_the_links():
 
 
 def test_the_bundle_is_made_once_for_any_user_and_needs_only_requests(tmp_path):
+    # Once it is imported, it passes for its own version module.
+    importlib.import_module("furl")
     old = os.umask(0o077)
     try:
-        bundle = container_bundle.bundle_in(tmp_path)
+        bundle = container_host.bundle_in(tmp_path)
     finally:
         os.umask(old)
     assert {path.stat().st_mode & 0o777 for path in (bundle, *bundle.rglob("*"))} == {0o755}
     made = (bundle / "bin" / "uv").stat().st_ino
-    assert (container_bundle.bundle_in(tmp_path) / "bin" / "uv").stat().st_ino == made
+    assert (container_host.bundle_in(tmp_path) / "bin" / "uv").stat().st_ino == made
     program = "import attrs, charset_normalizer, furl, packaging.tags, tomli, agent_torch.inputs.formats"
     subprocess.run([sys.executable, "-S", "-B", "-c", program], cwd=bundle, check=True)
+
+
+def test_a_carried_module_counts_and_not_its_metadata(monkeypatch):
+    monkeypatch.setitem(container_host.CARRIED, "without-metadata", ("six",))
+    assert container_host.too_new() == []
+
+
+def test_status_fails_where_the_host_lacks_what_containers_need(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("agent_torch.fleet.readiness.readiness", lambda *_, **__: [])
+    monkeypatch.setitem(container_host.CARRIED, "removed", ("removed",))
+    assert main(["status", "--check"]) == 1
+    output = capsys.readouterr().out
+    assert "FAILED  containers removed is not installed on the host [plugin-absent]" in output
 
 
 def test_the_hosts_files_and_variables_reach_the_container_which_writes_only_the_outbox(

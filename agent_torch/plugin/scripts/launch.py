@@ -37,15 +37,15 @@ def load_plugin() -> "str | None":
     sys.path.insert(0, FOLDER)
     _use_our_uv()
     try:
-        from agent_torch.plugin import patches, task  # noqa: F401
+        from agent_torch.plugin import install_hooks, installation, patches  # noqa: F401
 
-        problems = patches.misfits()
+        misfit = install_hooks.INSTALL.misfit()
     except Exception as error:  # noqa: BLE001 (whatever it is, the task runs as it would without us)
         sys.path.remove(FOLDER)
         return _why_not_imported(error)
-    if problems:
+    if misfit:
         hint = "start the daemon with --force-current-version, or upgrade clearml-agent-torch"
-        return f"{'; '.join(problems)}\nhint: {hint}"
+        return f"{misfit}\nhint: {hint}"
     patches.plug_in()
     return None
 

@@ -1,37 +1,97 @@
-"""The venv cache without what the store has: a cached venv lists those wheels, to install them again."""
+"""The agent's cache of venvs: our keys for it, and venvs without what the store has.
+
+A cached venv lists the store's wheels, to install them again, and keeps the findings of its install.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import shutil
-import types
 from pathlib import Path
-from typing import Any, Callable, Collection, Iterator
+from typing import Any, Callable, Collection, Iterable
 
-from clearml_agent.helper.os import folder_cache
+import attrs
 
+from agent_torch import __version__
 from agent_torch.environment.damage import recorded_files
 from agent_torch.environment.distributions import metadata_folders
 from agent_torch.environment.receipts import receipt_from, receipt_in, receipt_json
-from agent_torch.environment.site import Environment
-from agent_torch.model.errors import InstallError
+from agent_torch.environment.site import Environment, interpreter_at
+from agent_torch.facts.stack import FAMILY
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.errors import AgentTorchError, InstallError
 from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
-from agent_torch.model.wheel import Receipt
+from agent_torch.model.wheel import Installed, Receipt
+from agent_torch.model.worker import Worker
+from agent_torch.plugin import adapter
+from agent_torch.plugin.kept_findings import keep_findings, kept_findings
 from agent_torch.plugin.log import optional, say
-from agent_torch.plugin.task import Task
+from agent_torch.plugin.task import Task, python_in_venv
 
 _LIST = "agent-torch-links.json"
 # Marks a cached venv whose list we have installed, and not the agent.
 _OURS = "agent-torch-build"
-_LOCK_SECONDS = 30
+# The worker's fields count instead of its file's name. Every other setting, a future one too, is in the key.
+_IRRELEVANT = (
+    "worker",
+    "cache_dir",
+    "timeout",
+    "wheel_cache_gb",
+    "verify",
+    "on_refusal",
+    "degrade_after",
+    "pod_package",
+    "sources",
+)
+
+
+def keys_for(task: Task, sections: Any, stock: Callable[[Any], list[str]]) -> list[str]:
+    """Return the keys of a task's venv. Where we cannot choose there are none, and the install says why."""
+    if task.has_leftover_torch and isinstance(sections, list):
+        # The freeze pins that torch, and under its key the venv would pass for our choice.
+        sections = [section for section in sections if section is not task.freeze]
+    try:
+        return salted(stock(sections), task.machine, task.settings, _inherited_family(task))
+    except AgentTorchError:
+        return []
+
+
+def salted(keys: Iterable[str], worker: Worker, settings: Settings, image: Iterable[Installed]) -> list[str]:
+    """Make keys differ wherever the choice could. ``image`` is the torch family that a venv inherits."""
+    # Two cards of a kind get the same build as one.
+    devices = tuple(sorted(set(worker.devices)))
+    machine = attrs.evolve(worker, devices=devices, sources={}, device_names={}, memory_gb=None)
+    facts = [
+        __version__,
+        machine.to_json(),
+        attrs.asdict(settings, filter=lambda field, _: field.name not in _IRRELEVANT),
+        [sorted(os.listdir(folder)) for folder in settings.find_links if os.path.isdir(folder)],
+        sorted(f"{package.name} {package.version} {package.backend}" for package in image),
+    ]
+    # A new password changes no wheel.
+    salt = hide_credentials(json.dumps(facts, sort_keys=True, indent=0))
+    # The agent joins the keys into a folder's name, so they stay as short as its own.
+    return [hashlib.sha256(f"{key} {salt}".encode()).hexdigest()[:32] for key in keys]
+
+
+@functools.lru_cache(maxsize=1)
+def _inherited_family(task: Task) -> list[Installed]:
+    """List the system's torch family, if the venv will see it. An updated image keeps its name."""
+    if not task.config("package_manager.system_site_packages") or task.agent.is_conda:
+        return []
+    installed = Environment(str(task.agent.package_api.python)).installed
+    return [installed[name] for name in FAMILY if name in installed]
 
 
 def add_venv(venv: Path, manager: Any, task: Task, stock: Callable[[], Any]) -> Any:
     """Have the agent's package manager cache a venv."""
+    with optional("keep the findings with the venv"):
+        keep_findings(Path(task.python).parent.parent, task.asked, task.findings)
     venv, left_out = venv.absolute(), set()
     with optional("keep the store's files out of the venv cache"):
         sites = {
@@ -46,9 +106,9 @@ def add_venv(venv: Path, manager: Any, task: Task, stock: Callable[[], Any]) -> 
             (venv / _LIST).write_text(json.dumps(list(map(receipt_json, linked.values()))), "utf-8")
             left_out = files
     try:
-        if task.is_our_build:
+        if task.is_our_install:
             (venv / _OURS).touch()
-        with _leaving_out(left_out) if left_out else contextlib.nullcontext():
+        with adapter.caching_with(_copytree_without(left_out)) if left_out else contextlib.nullcontext():
             return stock()
     finally:
         for name in (_LIST, _OURS):
@@ -66,7 +126,7 @@ def complete_venv(venv: Path, manager: Any, task: Task) -> bool:
     is_ours = (venv / _OURS).exists()
     (venv / _OURS).unlink(missing_ok=True)
     is_complete = _complete(venv, manager, task.settings)
-    task.is_our_build = is_ours and is_complete
+    task.is_our_install = is_ours and is_complete
     return is_complete
 
 
@@ -83,20 +143,11 @@ def _complete(venv: Path, manager: Any, settings: Settings) -> bool:
             raise InstallError("the store no longer has its wheels")
     except InstallError as error:
         say(Code.CACHE_UNUSABLE.note(f"the cached venv is built again: {error.message}"))
-        _forget_last_entry(manager)
+        # The agent would never replace it, and the next install may link other wheels.
+        with optional("remove the cached venv"):
+            adapter.remove_restored_entry(manager)
         return False
     return True
-
-
-def _forget_last_entry(manager: Any) -> None:
-    """The agent would never replace it, and the next build may link other wheels."""
-    with optional("remove the cached venv"):
-        lock = manager._get_cache_manager()._lock
-        lock.acquire(timeout=_LOCK_SECONDS)
-        try:
-            shutil.rmtree(str(manager.get_last_used_entry_cache()))
-        finally:
-            lock.release()
 
 
 def _put_back(receipts: list[Receipt], venv: Path, settings: Settings) -> bool:
@@ -104,9 +155,9 @@ def _put_back(receipts: list[Receipt], venv: Path, settings: Settings) -> bool:
     from agent_torch.downloads.unpacked import compile_later
     from agent_torch.environment.trees import place
 
-    python = venv.absolute() / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    python = python_in_venv(venv.absolute())
     with contextlib.ExitStack() as stack:
-        environment, claim = stack.enter_context(Environment.claimed(str(python), say))
+        environment, claim = stack.enter_context(Environment.claimed(python, say))
         store = stack.enter_context(Store(settings, say, environment.interpreter))
         trees = list(filter(None, map(store.reopen, receipts)))
         if len(trees) < len(receipts):
@@ -120,9 +171,8 @@ def _put_back(receipts: list[Receipt], venv: Path, settings: Settings) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _leaving_out(paths: Collection[str]) -> Iterator[None]:
-    """The agent can leave out only the folders at the top, so it gets a ``copytree`` that knows better."""
+def _copytree_without(paths: Collection[str]) -> Callable[..., None]:
+    """Make a ``copytree`` that leaves out these paths. The agent can leave out only folders at the top."""
 
     def ignored(folder: str, names: list[str]) -> list[str]:
         return [name for name in names if os.path.join(folder, name) in paths]
@@ -144,8 +194,18 @@ def _leaving_out(paths: Collection[str]) -> Iterator[None]:
         folders = set(map(os.path.dirname, paths))
         return {str(parent) for folder in folders for parent in (folder, *Path(folder).parents)}
 
-    folder_cache.shutil = types.SimpleNamespace(**{**vars(shutil), "copytree": copytree})
-    try:
-        yield
-    finally:
-        folder_cache.shutil = shutil
+    return copytree
+
+
+def review_venv(task: Task) -> None:
+    """Say what a restored venv holds, and repeat what was said of it. Its devices may not work today."""
+    with optional("read the environment"):
+        if packages := task.stack:
+            say(f"worker: {task.worker(interpreter_at(task.python))}")
+            say(f"reusing {', '.join(f'{package.name} {package.version}' for package in packages)}")
+        for finding in kept_findings(Path(task.python).parent.parent, task.lines()):
+            task.findings.append(finding)
+            say(finding)
+    if task.torch and task.torch.inherited:
+        task.given_torch = task.torch
+    task.verify()

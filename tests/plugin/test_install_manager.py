@@ -1,15 +1,15 @@
 import pytest
 
 from agent_torch.model.line import Option, option_line, requirement_line
-from agent_torch.plugin import agent_installer
+from agent_torch.plugin import install_manager
 
 
 def split(lines):
-    return [[line.code for line in part] for part in agent_installer.split(lines)]
+    return [[line.code for line in part] for part in install_manager.split(lines)]
 
 
 def read(text, folder=None):
-    return agent_installer.read_section(text, folder).flattened()
+    return install_manager.read_section(text, folder).flattened()
 
 
 def test_options_urls_and_the_stack_go_around_the_agents_parser():
@@ -20,7 +20,7 @@ def test_options_urls_and_the_stack_go_around_the_agents_parser():
         requirement_line("libtpu", "==0.0.17"),
         requirement_line("numpy", "<2", constraint=True),
     ]
-    assert agent_installer.split(around) == (around, [], [])
+    assert install_manager.split(around) == (around, [], [])
 
 
 def test_plain_lines_go_through_it_without_comments_and_sources_come_last():
@@ -38,7 +38,7 @@ def test_includes_are_read_in_place_and_constraints_go_around_the_parser(tmp_pat
 
 
 def test_a_missing_include_is_skipped_aloud_and_line_numbers_stay(tmp_path):
-    document = agent_installer.read_section("-r gone.txt\na", tmp_path)
+    document = install_manager.read_section("-r gone.txt\na", tmp_path)
     assert [line.location for line in document.flattened()] == ["requirements:2"]
     assert "skipped `-r gone.txt`" in document.findings[0].message
 
@@ -56,4 +56,4 @@ def test_a_missing_include_is_skipped_aloud_and_line_numbers_stay(tmp_path):
 def test_whether_a_list_may_name_torch(tmp_path, text, expected):
     for name, content in {"with.txt": "torch", "without.txt": "six"}.items():
         (tmp_path / name).write_text(content)
-    assert agent_installer.may_name_torch(read(text, tmp_path)) is expected
+    assert install_manager.may_name_torch(read(text, tmp_path)) is expected

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from agent_torch import pipeline
 from agent_torch.compat.hardware import why_unfit
+from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.site import interpreter_at
 from agent_torch.facts.dependencies import build_requires
 from agent_torch.facts.releases import nearest_release
@@ -20,19 +21,20 @@ from agent_torch.install.steps import Install
 from agent_torch.installer import installer_for
 from agent_torch.lock.includes import with_constraints
 from agent_torch.model.choice import Build, Request, Source
-from agent_torch.model.entry import Action, Step
+from agent_torch.model.entry import Action, Entry, Step
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Code
-from agent_torch.model.line import Document, Line, Option, option_line
+from agent_torch.model.line import Document, Option, option_line
 from agent_torch.model.requires import read_dependencies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, summary
+from agent_torch.plugin import adapter
 from agent_torch.plugin.lock_tools import LockTool
-from agent_torch.plugin.log import Refusal, TaskError, explained, say
+from agent_torch.plugin.log import Refusal, TaskError, explained, optional, say
 from agent_torch.plugin.suitability import yield_to_a_better_worker
-from agent_torch.plugin.task import Task
+from agent_torch.plugin.task import Task, python_in_venv
 
 _COMPILED = {name for row in PROJECTS if row.kind in ("extension", "framework") for name in row.names}
 
@@ -44,6 +46,23 @@ def install_project(tool: LockTool, task: Task) -> Any:
         return _install(tool, task)
     except TaskError as error:
         raise Refusal(error) from None
+
+
+def review_project(task: Task, tool: str) -> None:
+    """Judge the torch of a project that was left to its tool."""
+    say(f"{tool} installed the repository's project, so nothing is rewritten")
+    task.is_left_alone = True
+    problem = None
+    with optional("check the locked torch"):
+        # The agent has both tools keep the environment in the project's folder.
+        task.project_python = python_in_venv(adapter.project_of_tool(task.agent.package_api) / ".venv")
+        torch = task.installed.get("torch")
+        if torch and (reason := why_unfit(torch.version, torch.backend, task.machine, kernels_of(torch))):
+            problem = f"the locked torch {torch.version} does not fit this worker ({task.machine}): {reason}"
+    if problem:
+        hint = "lock a build for this worker, or use a queue whose workers fit"
+        with explained():
+            task.report(Code.IDLE_ACCELERATOR.warning(f"{problem}\nhint: {hint}"))
 
 
 def _install(tool: LockTool, task: Task) -> Any:
@@ -86,10 +105,12 @@ def _install(tool: LockTool, task: Task) -> Any:
 
 def _install_ours(plan: Plan, ours: set[str], python: str, task: Task) -> None:
     """Install the stack beside the tool's packages, which the lock's other pins hold where they are."""
-    lines = [
-        line for line in plan.document.flattened() if line.name in ours or line.allowed or line.is_options
-    ]
-    lines = [line if line.name in ours or line.is_options else _as_limit(line) for line in lines]
+    lines = []
+    for line in plan.document.flattened():
+        if line.name in ours or line.is_options:
+            lines.append(line)
+        elif line.allowed:
+            lines.append(attrs.evolve(line, constraint=True, index=""))
     document = with_constraints(
         attrs.evolve(plan.document, lines=tuple(line for line in lines if not line.constraint)),
         [line for line in lines if line.constraint],
@@ -102,10 +123,6 @@ def _install_ours(plan: Plan, ours: set[str], python: str, task: Task) -> None:
         task.findings += install.apply(lock).findings
 
 
-def _as_limit(line: Line) -> Line:
-    return attrs.evolve(line, constraint=True, index="")
-
-
 def _left_to(tool: LockTool, error: Exception) -> Any:
     """Let the tool install a lock that we cannot read. Its torch is judged afterwards."""
     say(Code.LINE_UNCHECKED.note(f"the project's torch is left to {tool.name}: {error}"))
@@ -113,13 +130,13 @@ def _left_to(tool: LockTool, error: Exception) -> Any:
 
 
 def _unhashed(document: Document, settings: Settings) -> Document:
-    """The tool checks the lock's hashes, and each chosen wheel brings its own."""
+    """Drop the hashes, which the tool checks, and add the agent's extra indexes."""
     indexes = [option_line(Option("--extra-index-url", url)) for url in settings.extra_index_url]
     return attrs.evolve(document, lines=(*indexes, *(line.without_hashes() for line in document.lines)))
 
 
 def _why_unsuitable(document: Document, worker: Worker, settings: Settings) -> str | None:
-    """None for a build that uses the accelerator, and for one of the user's own."""
+    """Tell why the locked torch must be replaced. None if it suits, or is one of the user's own."""
     request, _ = request_from(with_known_sources(document, settings).flattened(), settings)
     requirement = request.torch
     if requirement.own or requirement.version is None:
@@ -131,8 +148,8 @@ def _why_unsuitable(document: Document, worker: Worker, settings: Settings) -> s
         return None if backend == settings.backend else f"the back end is set to {settings.backend}"
     if backend.kind != worker.backend_kind:
         return f"it is the {backend} build"
-    wants_runtime = settings.xla == "on" or (settings.xla == "auto" and worker.accelerator == "tpu")
-    if wants_runtime and request.projects.isdisjoint(XLA.names):
+    needs_runtime = worker.accelerator == "tpu" if settings.xla == "auto" else settings.xla == "on"
+    if needs_runtime and request.projects.isdisjoint(XLA.names):
         return "it comes without an XLA runtime"
     # Poetry may lock by the metadata of another platform's wheel, as it does for torch 2.0.1.
     if requirement.backend is None and not _lists_libraries(request, requirement.version, backend, worker):
@@ -141,7 +158,7 @@ def _why_unsuitable(document: Document, worker: Worker, settings: Settings) -> s
 
 
 def _lists_libraries(request: Request, version: Version, backend: Backend, worker: Worker) -> bool:
-    """Whether a lock has libraries for PyPI's build, or that needs none."""
+    """Tell whether a lock has libraries for PyPI's build, or that needs none."""
     requires = build_requires(Build(version=version, backend=backend, source=Source.PYPI), worker)
     dependencies = [
         dependency
@@ -165,16 +182,19 @@ def _refuse_what_cannot_work(document: Document, worker: Worker, settings: Setti
 
 
 def _plan(document: Document, worker: Worker, task: Task) -> Plan | None:
-    """None where no better build is to be had, and the locked one computes on the CPU all the same."""
+    """Plan the replacement. None if there is no better build, and the locked one serves this CPU."""
     try:
         return pipeline.predict(document, worker, task.settings)
     except NoBuildError as refusal:
-        if task.machine.accelerator != "cpu" or task.settings.backend or refusal.causes == ("line",):
+        any_build_serves = task.machine.accelerator == "cpu" and not task.settings.backend
+        if not any_build_serves or refusal.causes == ("line",):
             raise
         task.report(Code.INDEX_FALLBACK.note(f"keeping the locked build: {refusal.message}"))
         return None
 
 
 def _names_left_to_us(plan: Plan) -> set[str]:
-    entries = (each for each in plan.entries if each.action is not Action.KEPT or each.stage is not Step.LIST)
-    return {entry.name for entry in entries if entry.name}
+    def is_untouched(entry: Entry) -> bool:
+        return entry.action is Action.KEPT and entry.stage is Step.LIST
+
+    return {entry.name for entry in plan.entries if entry.name and not is_untouched(entry)}

@@ -12,11 +12,11 @@ from agent_torch.inputs.formats import read_file
 from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError
 from agent_torch.model.line import Record
 from agent_torch.plan import summary
-from agent_torch.plugin.agent_installer import as_text, read_section
+from agent_torch.plugin import adapter
+from agent_torch.plugin.install_manager import as_text, read_section
 from agent_torch.plugin.log import TaskError, optional, say
 from agent_torch.plugin.outcome import publish_build
-from agent_torch.plugin.project_file import project_file_in
-from agent_torch.plugin.task import Task
+from agent_torch.plugin.task import Task, project_file_in
 
 
 class Rehearsal:
@@ -32,7 +32,7 @@ class Rehearsal:
         # On a cache hit the agent comes by with every list of the task, the superseded ones too.
         is_current = self.agent_installs or text == as_text(self._task.sections.get("pip")).strip()
         if text and is_current:
-            self._report(text, lambda: read_section(text, Path(self._task.agent.package_api.cwd or "")))
+            self._report(text, lambda: read_section(text, adapter.folder_of(self._task.agent.package_api)))
 
     def of_image(self) -> None:
         """Judge the torch that is there, if the agent has installed nothing."""
@@ -53,7 +53,7 @@ class Rehearsal:
             self._report(path, lambda: read_file(path))
 
     def _report(self, subject: object, read: Callable[[], Record]) -> None:
-        """The agent may come by twice with one list."""
+        """Say what we would install, once for each list or project."""
         if subject in self._seen:
             return
         self._seen.add(subject)

@@ -1,4 +1,4 @@
-"""The agent's package manager as an installer, and which lines must go around the agent's own parser.
+"""The agent's package manager as an installer, and the lines that its own parser would spoil.
 
 That parser drops the name, extras and hash of ``name @ URL``, the URL of ``git+file:``, and a list's
 sources, and takes a constraints file or a hash for a folder. It alone knows priority and post packages.
@@ -17,10 +17,11 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.environment.distributions import distributions
 from agent_torch.environment.site import interpreter_at
-from agent_torch.environment.uv import uv_program
+from agent_torch.environment.uv import default_index, uv_program
 from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
 from agent_torch.inputs.formats import read_document
 from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.inputs.locations import is_elsewhere, on_index, path_at
 from agent_torch.inputs.requirements import project_of
 from agent_torch.installer import (
     MODERN_PIP,
@@ -30,15 +31,18 @@ from agent_torch.installer import (
     render,
     requirements_file,
 )
-from agent_torch.model.line import Document, Line, is_hash_locked
+from agent_torch.lock.result import Lock
+from agent_torch.model.entry import Action
+from agent_torch.model.line import Document, Line, Option, is_hash_locked
 from agent_torch.model.settings import Settings
-from agent_torch.plugin.ownership import is_heeded
+from agent_torch.plugin import adapter
 
 _LEGACY_FLAG = "legacy-resolver"
+_DROPPED_OPTIONS = ("--index-url", "--find-links", "--no-index")
 
 
 def as_text(section: str | Iterable[str] | None) -> str:
-    """The agent holds requirements as text or as a list of lines."""
+    """Join a list, which the agent holds as text or as lines."""
     return section if isinstance(section, str) else "\n".join(section or ())
 
 
@@ -48,14 +52,67 @@ def read_section(text: str, folder: Path | None) -> Document:
 
 
 def loose_lines(text: str) -> list[Line]:
-    """Each line by itself, for a list that may not be readable as a whole."""
+    """Parse each line by itself, for a list that may not be readable as a whole."""
     return [parse_line(physical.lstrip("\ufeff"), Line(text=physical)) for physical in text.splitlines()]
 
 
 def may_name_torch(lines: Iterable[Line]) -> bool:
-    """Whether a line is one of the stack's, or an include that was not read and may have one."""
+    """Tell whether a line is one of the stack's, or an include that was not read and may have one."""
     names = ("torch", *COMPANIONS, *XLA.names)
     return any(project_of(line) in names or line.values("--requirement") for line in lines)
+
+
+def agent_can_install(lock: Lock, lines: Sequence[Line], settings: Settings) -> bool:
+    """Tell whether a list needs no torch, and the agent would install what it names."""
+    if lock.plan.choice or lock.is_dated:
+        return False
+    if _may_need_torch(lock):
+        return False
+    if any(entry.action is not Action.KEPT for entry in lock.plan.entries):
+        return False
+    # Its pip may record a checkout as a plain pin, or keep an installed namesake in its place.
+    if any(map(is_remote_checkout, lines)):
+        return False
+    return not agent_would_lose(lines, settings)
+
+
+def _may_need_torch(lock: Lock) -> bool:
+    """Tell whether only the install will show what the list needs."""
+    if any(package.is_assumed for package in lock.builds):
+        return True
+    return bool(lock.unresolved) and not lock.packages
+
+
+def agent_would_lose(lines: Iterable[Line], settings: Settings) -> bool:
+    """Tell whether its parser would drop a source or a hash, or take a constraints file for a folder."""
+    for line in lines:
+        has_hash = line.hashes or "#sha256=" in line.code
+        if has_hash or line.index or line.constraint:
+            return True
+        heeded = {option.name for option in line.options if is_heeded(option, settings)}
+        if line.is_options and heeded.intersection(_DROPPED_OPTIONS):
+            return True
+    return False
+
+
+def is_heeded(option: Option, settings: Settings) -> bool:
+    """False for PyPI or PyTorch's index as the main one. The worker's own index stands in for those."""
+    if option.name != "--index-url":
+        return True
+    return not (on_index(option.value, settings) or option.value.rstrip("/") == default_index())
+
+
+def is_remote_checkout(line: Line) -> bool:
+    if not line.url:
+        return False
+    return line.is_checkout and not path_at(line.url)
+
+
+def may_change(line: Line) -> bool:
+    """Tell whether the same line may bring other code tomorrow: a checkout, an archive, or a path."""
+    if not line.url or is_elsewhere(line):
+        return False
+    return line.wheel is None or path_at(line.url) is not None
 
 
 class Parts(NamedTuple):
@@ -69,22 +126,15 @@ class Parts(NamedTuple):
 def split(lines: Iterable[Line]) -> Parts:
     parts = Parts([], [], [])
     for line in lines:
-        if line.url and not (line.wheel or line.constraint):
+        if line.constraint or line.wheel:
+            parts.around.append(line)
+        elif line.url:
             parts.last.append(line)
-        elif line.url or line.constraint or line.is_options or in_stack(line.name):
+        elif line.is_options or in_stack(line.name):
             parts.around.append(line)
         else:
             parts.through.append(line)
     return parts
-
-
-def python_of(manager: Any) -> str:
-    """The interpreter that it installs for. With uv, agent 2.0 has ``bin`` name the one that runs uv."""
-    return str((_is_uv(manager) and manager.lock_config.get_venv_binary()) or manager.bin)
-
-
-def _is_uv(manager: Any) -> bool:
-    return type(manager).__name__ == "UvAPI"
 
 
 @attrs.frozen(kw_only=True)
@@ -108,8 +158,10 @@ class AgentInstaller(Installer):
     def has_own_rule_for(self, line: Line) -> bool:
         if line.hashes or line.url:
             return False
+        if line.name in self.optional:
+            return True
         # The agent sets its flags by the pip that a task pins.
-        return line.name in self.optional or (line.name == "pip" and not self.uv)
+        return line.name == "pip" and not self.uv
 
     def builds_itself(self, line: Line) -> bool:
         return line.name in self.post and not line.hashes
@@ -122,18 +174,8 @@ class AgentInstaller(Installer):
         if not (line.url and line.url.startswith("git+")):
             return line
         if line.url not in self._logins:
-            self._logins[line.url] = self._with_login(line.url)
+            self._logins[line.url] = adapter.with_git_login(self.manager, line.url)
         return line.with_part(line.url, self._logins[line.url], url=self._logins[line.url])
-
-    def _with_login(self, url: str) -> str:
-        from clearml_agent.helper.package.external_req import ExternalRequirements
-        from clearml_agent.helper.package.requirements import MarkerRequirement, Requirement
-
-        # As an editable, its parser takes any address.
-        checkout = MarkerRequirement(Requirement.parse(f"-e {url}"))
-        if not checkout.vcs:
-            return url
-        return str(ExternalRequirements._add_vcs_credentials(checkout, self.manager.session))
 
     def install(self, lines: Sequence[Line], scratch: Path) -> None:
         if is_hash_locked(lines):
@@ -163,7 +205,7 @@ class AgentInstaller(Installer):
 
 def installer_of(manager: Any, settings: Settings, stock: Callable[[str], None]) -> AgentInstaller:
     """Describe the agent's package manager."""
-    python, config = python_of(manager), manager.session.config
+    python, config = adapter.python_of(manager), manager.session.config
     arguments = list(map(str, manager.install_flags()))
 
     def projects(key: str) -> frozenset[str]:
@@ -172,14 +214,14 @@ def installer_of(manager: Any, settings: Settings, stock: Callable[[str], None])
     installer = AgentInstaller(
         python=python,
         arguments=arguments,
-        folder=Path(str(manager.cwd or "")),
+        folder=adapter.folder_of(manager),
         manager=manager,
         settings=settings,
         stock=stock,
         post=projects("post_packages") or frozenset(["horovod"]),
         optional=projects("post_optional_packages") | projects("priority_optional_packages"),
     )
-    if not _is_uv(manager):
+    if not adapter.is_uv(manager):
         interpreter = interpreter_at(python)
         pip = distributions(interpreter).get("pip")
         is_old = pip is not None and pip.installed.version.release < MODERN_PIP
@@ -188,7 +230,7 @@ def installer_of(manager: Any, settings: Settings, stock: Callable[[str], None])
         return attrs.evolve(installer, legacy=is_legacy, configured=configured)
 
     # Agent 3.0 leaves this unset in a venv that it reuses; uv would change the agent's own packages.
-    manager.lock_config.set_venv_binary(python)
+    adapter.point_uv_at(manager, python)
     is_set = "UV_INDEX_STRATEGY" in os.environ or any("--index-strategy" in flag for flag in arguments)
     if config.get("agent.package_manager.uv_unsafe_best_match", False) and not is_set:
         arguments.append("--index-strategy=unsafe-best-match")
