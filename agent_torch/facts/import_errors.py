@@ -5,6 +5,19 @@ from __future__ import annotations
 import re
 
 from agent_torch.facts import read_facts
+from agent_torch.facts.stack import XLA, is_torchs_library
+
+
+def is_worth_importing(project: str) -> bool:
+    """Whether the check of imports takes a project. The other checks import torch and XLA."""
+    if project in read_facts("import_errors")["not_imported"]:
+        return False
+    return project not in XLA.names and not is_torchs_library(project)
+
+
+def is_optional_in_python(module: str) -> bool:
+    """Whether it is a part of the standard library that is compiled only if the system has its headers."""
+    return module in read_facts("import_errors")["optional"]
 
 
 def provider_of(module: str) -> str | None:

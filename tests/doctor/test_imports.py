@@ -110,6 +110,7 @@ DATED = 'arrow 27.0 (2026-07-01) is newer than reader 2.0: set as_of to 2023-10-
         ("from arrow import Gone", [], {}, "the record leaves arrow 27.0 open"),
         ("import arrow.gone", ["arrow==27.0"], DAYS, "reader 2.0 and arrow 27.0 may not go together"),
         ("import pkg_resources", [], DAYS, 'list "setuptools<82", which reader imports'),
+        ("raise ModuleNotFoundError(name='_lzma')", [], DAYS, "use another Python: this one was compiled"),
         ("import unheard.of", [], DAYS, "list the package that has the module unheard,"),
     ],
 )
@@ -119,6 +120,30 @@ def test_the_fix_names_the_dependency_or_the_date(env, code, listed, days, fix):
     add(env, "calm")
     result = results(env, "reader==2.0", *listed, days=days)[0]
     assert (result.status, result.fix[: len(fix)]) == ("failed", fix)
+
+
+@pytest.mark.parametrize(
+    ("code", "absent", "fix"),
+    [
+        ("import yaml", "pyyaml", "install what reader needs: pyyaml"),
+        ("import pkg_resources", "unrelated", 'list "setuptools<82", which reader imports'),
+        ("import its_host", "triton", "list the package that has the module its_host, which reader imports"),
+    ],
+)
+def test_an_absent_dependency_is_blamed_only_if_it_may_have_the_module(env, code, absent, fix):
+    add(env, "reader", code, absent)
+    assert [result.fix for result in results(env, "reader")] == [fix]
+
+
+def test_an_absent_package_is_named_once_and_pytorch_means_torch(env):
+    (result,) = results(env, "pytorch==2.4.1", "absent", "absent>=1")
+    assert result.message == "listed, and not installed: absent [import-failed]"
+
+
+def test_a_message_about_a_time_out_is_no_hang(env):
+    add(env, "chatty", "import sys; sys.spoiled = True; print('Timeout (seconds): 5', file=sys.stderr)")
+    add(env, "delicate", "import sys; assert not hasattr(sys, 'spoiled')")
+    assert [result.message for result in results(env, "chatty", "delicate")] == ["imported chatty, delicate"]
 
 
 def test_what_may_never_be_imported_only_warns(env):
