@@ -71,10 +71,10 @@ def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
     nearest = min(
         same_major or toolkits, key=lambda known: (abs(known[0] - toolkit[0]), abs(known[1] - toolkit[1]))
     )
-    needs = toolkits[nearest]
+    drivers = toolkits[nearest]
     # From 11.1, a whole major shares one floor.
     cuda = dotted(toolkit[:1] if toolkit >= (11, 1) else toolkit)
-    needed = f"CUDA {cuda} needs driver {needs.floor} or newer"
+    needed = f"CUDA {cuda} needs driver {drivers.floor} or newer"
 
     # libcuda's own answer also covers forward compatibility, WSL2 and toolkits newer than the facts.
     if worker.driver_cuda:
@@ -88,12 +88,12 @@ def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
     if not worker.driver:
         return Fit(assumption=f"the worker's driver is unknown, and {needed}; assuming that it is")
     driver = numbers(worker.driver)
-    if driver < numbers(needs.floor):
+    if driver < numbers(drivers.floor):
         raise Unfit(Cause.DRIVER, f"{needed}, and this worker has {worker.driver}")
     if toolkit[0] > nearest[0]:
         unknown = f"the driver that CUDA {dotted(toolkit)} needs is unknown; assuming that this one will do"
         return Fit(assumption=unknown, doubtful=True, limited=True)
-    return Fit(limited=driver < numbers(needs.minimum) or toolkit > nearest)
+    return Fit(limited=driver < numbers(drivers.minimum) or toolkit > nearest)
 
 
 def _by_its_own_row(row: CudaKernels, lacking: Sequence[str], driver: Fit) -> Fit:

@@ -57,12 +57,12 @@ def may_run(backend: Backend, worker: Worker) -> bool:
     return True
 
 
-def check_kind(backend: Backend, wanted: str) -> None:
+def check_kind(backend: Backend, kind: str) -> None:
     """Raise Unfit if the back end is for another kind of accelerator."""
-    if backend.kind == wanted:
+    if backend.kind == kind:
         return
     if backend.kind == "cpu":
-        raise Unfit(Cause.ACCELERATOR, f"it would not use the {_VENDORS[wanted]} GPU")
+        raise Unfit(Cause.ACCELERATOR, f"it would not use the {_VENDORS[kind]} GPU")
     raise Unfit(Cause.ACCELERATOR, f"it is built for {_VENDORS[backend.kind]} GPUs")
 
 

@@ -53,18 +53,18 @@ def fits(wheel: Wheel, worker: Worker) -> bool:
 
 
 def require_fit(tags: Iterable[Tag], worker: Worker) -> None:
-    here = {tag: need for tag in tags if (need := _system_needed(tag.platform, worker)) is not None}
+    here = {tag: oldest for tag in tags if (oldest := _system_needed(tag.platform, worker)) is not None}
     if not here:
         system = "linux without glibc" if worker.os == "linux" and not worker.glibc else worker.os
         raise Unfit(Cause.PLATFORM, f"no wheel for {system} {worker.arch}")
-    needs = [need for tag, need in here.items() if _python_fits(tag, worker)]
-    if not needs:
+    systems = [oldest for tag, oldest in here.items() if _python_fits(tag, worker)]
+    if not systems:
         raise Unfit(Cause.PYTHON, f"no wheel for Python {worker.python_name}{_pythons_served(here)}")
-    require_system(min(needs), worker)
+    require_system(min(systems), worker)
 
 
 def require_system(needed: tuple[int, ...], worker: Worker, subject: str = "it") -> None:
-    """Raises Unfit if the worker's glibc or macOS is older than needed."""
+    """Raise Unfit if the worker's glibc or macOS is older than needed."""
     if needed > _system(worker):
         cause, name = (Cause.MACOS, "macOS") if worker.os == "macos" else (Cause.GLIBC, "glibc")
         has = worker.macos or worker.glibc or "none"

@@ -1,4 +1,4 @@
-"""Checks on native libraries: would torch load, and does each extension link against this torch?"""
+"""Checks on native libraries: would torch load, and does each extension link to it and have kernels?"""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Collection, Iterator, Sequence
 import attrs
 
 from agent_torch.compat.elf import ElfError, read_symbols
+from agent_torch.compat.fatbin import merged, read_kernels
+from agent_torch.compat.hardware import check_hardware
 from agent_torch.doctor.examined import Examined, Result, Status
-from agent_torch.doctor.gpu_code import check_kernels
 from agent_torch.doctor.loader import Loader, LoadFailure, is_gpu_library, is_torch_library
 from agent_torch.doctor.shared_objects import (
     CompiledPackage,
@@ -19,10 +20,14 @@ from agent_torch.doctor.shared_objects import (
     matching_files,
 )
 from agent_torch.facts.releases import FIRST
+from agent_torch.facts.source_builds import TARGET_VARIABLES
 from agent_torch.facts.stack import CHOSEN, COMPANIONS, FAMILY
-from agent_torch.model.findings import abridged
-from agent_torch.model.versions import release_of
+from agent_torch.model.choice import Cause, Unfit
+from agent_torch.model.contents import Kernels
+from agent_torch.model.findings import abridged, enumerated
+from agent_torch.model.versions import Backend, release_of
 from agent_torch.model.wheel import Installed
+from agent_torch.model.worker import Worker
 from agent_torch.projects.pairing import torch_for
 
 # The files that importing torch loads, in order.
@@ -38,13 +43,13 @@ _NAMES_A_TORCH = re.compile(r"torch[-_]?\d")
 class _Trial:
     """What loading one file would come to.
 
-    wanted: the torch symbols that it uses; ``missing`` are those that nothing defines.
+    used: the torch symbols that it uses; ``missing`` are those that nothing defines.
     unread: why its symbols are unknown.
     """
 
     file: Path
     problems: Sequence[LoadFailure]
-    wanted: frozenset[str] = frozenset()
+    used: frozenset[str] = frozenset()
     missing: frozenset[str] = frozenset()
     unread: str | None = None
 
@@ -74,7 +79,7 @@ def check_linking(environment: Examined) -> Iterator[Result]:
     if environment.torch.version.release[:2] >= FIRST.preloads_hidden_libraries:
         problems = [problem for problem in problems if problem.kind != "hidden"]
     if problems:
-        yield from _findings("torch", problems, "failed", environment)
+        yield from _load_failures("torch", problems, "failed", environment)
     else:
         yield Result("libraries", "ok", "torch finds every library that it needs")
         for extension in find_extensions(environment):
@@ -93,32 +98,32 @@ def _check_extension(extension: CompiledPackage, loader: Loader, environment: Ex
     lost = [part for part in parts if all(trial.problems for trial in part)]
     # Where most of a package loads, the rest is probably loaded on demand: a codec, or one back end's code.
     if extension.is_listed or 2 * len(lost) > len(parts):
-        results = list(_findings(extension.name, problems, status, environment))
+        results = list(_load_failures(extension.name, problems, status, environment))
     else:
         problems = [problem for problem in problems if not _is_for_plugin(problem)]
-        results = list(_findings(extension.name, problems, "warning", environment, in_part=True))
+        results = list(_load_failures(extension.name, problems, "warning", environment, in_part=True))
 
     loading = [trial for part in parts for trial in part if trial.loads]
     results += _check_symbols(extension, faulty, loading, status, environment)
     for result in results:
         yield attrs.evolve(result, optional=not extension.is_listed)
-    yield from check_kernels(extension.package, [trial.file for trial in loading], status, environment)
+    yield from _check_kernels(extension.package, [trial.file for trial in loading], status, environment)
 
 
 def _try(file: Path, extension: CompiledPackage, loader: Loader) -> _Trial:
     """Load a file right after torch, so that no other extension's libraries hide its faults."""
     loader = loader.branch(extension.preloadable)
-    problems = [problem for each in (*extension.shims, file) for problem in loader.load(each)]
+    problems = [problem for path in (*extension.shims, file) for problem in loader.load(path)]
     if any(problem.kind == "damaged" or is_torch_library(problem.library) for problem in problems):
         return _Trial(file, problems)
     try:
-        wanted = frozenset(filter(_TORCH_SYMBOL.match, read_symbols(file).required))
+        used = frozenset(filter(_TORCH_SYMBOL.match, read_symbols(file).required))
     except ElfError as error:
         return _Trial(file, problems, unread=str(error))
-    missing = loader.unresolved(wanted, extension.siblings)
+    missing = loader.unresolved(used, extension.siblings)
     if missing and any(map(_may_define_symbols, problems)):
         return _Trial(file, problems)
-    return _Trial(file, problems, wanted, missing)
+    return _Trial(file, problems, used, missing)
 
 
 def _may_define_symbols(problem: LoadFailure) -> bool:
@@ -156,8 +161,9 @@ def _severity(extension: CompiledPackage, faulty: Sequence[_Trial], environment:
 
 
 def _may_stand_in(extension: CompiledPackage, torch: Installed) -> bool:
-    """Whether an install may have settled for PyPI's build. It would not for another torch's release."""
-    if extension.name not in COMPANIONS or extension.name in FAMILY or extension.is_listed:
+    """Whether an install may have fallen back on PyPI's build. It would not for another torch's release."""
+    is_optional_companion = extension.name in COMPANIONS and extension.name not in FAMILY
+    if extension.is_listed or not is_optional_companion:
         return False
     takes = torch_for(extension.name, extension.package.version)
     return takes is None or release_of(torch.version) in takes
@@ -171,36 +177,38 @@ def _check_symbols(
     environment: Examined,
 ) -> Iterator[Result]:
     name, torch = extension.name, environment.torch
-    pair = f"{name} {extension.package.version}", f"torch {torch.version}"
+    package = f"{name} {extension.package.version}"
     trials = (*faulty, *loading)
-    wanted = {symbol for trial in trials for symbol in trial.wanted}
+    used = {symbol for trial in trials for symbol in trial.used}
     # A package is built against one torch, so one file's missing symbols speak for all of it.
     if missing := {symbol for trial in faulty for symbol in trial.missing}:
-        message = f"{pair[0]} was not built for {pair[1]}, which lacks {len(missing)} of its symbols"
+        message = (
+            f"{package} was not built for torch {torch.version}, which lacks {len(missing)} of its symbols"
+        )
         fix = _pairing_fix(name, environment)
-        if _has_other_abi(torch, wanted, missing):
+        if _has_other_abi(torch, used, missing):
             message += "; their C++ ABIs differ"
             fix += f"; this torch has _GLIBCXX_USE_CXX11_ABI={int(bool(torch.cxx11_abi))}"
         yield Result("symbols", status, f"{message} (undefined symbol: {min(missing)})", fix)
     elif reason := next((trial.unread for trial in trials if trial.unread), None):
         yield Result("symbols", "skipped", f"the symbols of {name} cannot be read: {reason}")
-    elif loading or wanted:
-        message = f"{pair[0]} links against {pair[1]} ({len(wanted)} symbols)"
+    elif loading or used:
+        message = f"{package} links against torch {torch.version} ({len(used)} symbols)"
         if faulty and loading:
             message += f", apart from {abridged([trial.file.name for trial in faulty])}"
         yield Result("symbols", "ok", message)
 
 
-def _has_other_abi(torch: Installed, wanted: Collection[str], missing: Collection[str]) -> bool:
+def _has_other_abi(torch: Installed, used: Collection[str], missing: Collection[str]) -> bool:
     """Tell by how std::string is mangled: as ``Ss`` in the old ABI, and with ``cxx11`` in the new."""
     if torch.cxx11_abi is None:
         return False
-    if any("cxx11" in symbol for symbol in wanted):
+    if any("cxx11" in symbol for symbol in used):
         return not torch.cxx11_abi
     return torch.cxx11_abi and any("Ss" in symbol for symbol in missing)
 
 
-def _findings(
+def _load_failures(
     name: str,
     problems: Sequence[LoadFailure],
     status: Status,
@@ -208,7 +216,7 @@ def _findings(
     *,
     in_part: bool = False,
 ) -> Iterator[Result]:
-    """One finding for each fix: a torch without its CUDA packages lacks a dozen libraries."""
+    """Give one result for each fix: a torch without its CUDA packages lacks a dozen libraries."""
     by_fix: dict[str, dict[str, LoadFailure]] = {}
     for problem in problems:
         by_fix.setdefault(_fix(name, problem, environment), {}).setdefault(problem.library, problem)
@@ -271,3 +279,63 @@ def _check_xccl(loader: Loader, environment: Examined) -> Result:
         return Result("xccl", "ok", f"torch {version} has XCCL, and the system has oneCCL")
     fix = f"install torch again with its dependencies: {environment.command('install FILE')}"
     return Result("xccl", "warning", f"torch {version} has XCCL, but oneCCL is not installed", fix)
+
+
+def _check_kernels(
+    package: Installed, files: Sequence[Path], status: Status, environment: Examined
+) -> Iterator[Result]:
+    """Judge the files together: a package may keep each GPU's kernels in a file of their own."""
+    backend, worker = environment.torch.backend, environment.worker
+    if not backend or backend.kind not in TARGET_VARIABLES:
+        return
+    if backend.kind != worker.accelerator or not worker.devices:
+        return
+    name = f"{package.name} {package.version}"
+    try:
+        kernels = merged(read_kernels(file, backend.kind) for file in files)
+    except ElfError as error:
+        yield Result("kernels", "skipped", f"the GPUs of {name} cannot be told: {error}", optional=True)
+        return
+    if any(kernels):
+        yield attrs.evolve(_judge_kernels(name, kernels, status, backend, environment), optional=True)
+
+
+def _judge_kernels(
+    name: str, kernels: Kernels, status: Status, backend: Backend, environment: Examined
+) -> Result:
+    worker = environment.worker
+    devices = list(dict.fromkeys(worker.devices))
+    # PTX for one chip or one family runs just where such machine code would.
+    usable = kernels._replace(code=(*kernels.code, *(ptx for ptx in kernels.ptx if not ptx[-1].isdigit())))
+
+    def unserved(machine: Worker) -> list[str]:
+        alone = {device: attrs.evolve(machine, devices=(device,)) for device in devices}
+        return [device for device in devices if not _runs(usable, backend, alone[device], environment.torch)]
+
+    rebuild = f'build it again with {TARGET_VARIABLES[backend.kind]}="{";".join(devices)}"'
+    if lacking := unserved(attrs.evolve(worker, driver=None, driver_cuda=None)):
+        gpus = f"compute capability {enumerated(lacking)}" if backend.kind == "cuda" else enumerated(lacking)
+        message = f"{name} has no kernels for {gpus}, only {_described(kernels)}"
+        fix = f"if it supports this GPU, install another build or {rebuild}; otherwise uninstall it"
+        return Result("kernels", status if lacking == devices else "warning", message, fix)
+    # Only a warning: it takes torch's toolkit for the extension's.
+    if lacking := unserved(worker):
+        message = (
+            f"{name} has only PTX for {enumerated(lacking)}, and the driver may be too old to compile it"
+        )
+        return Result("kernels", "warning", message, f"upgrade the driver, or {rebuild}")
+    return Result("kernels", "ok", f"{name} has {_described(kernels)}")
+
+
+def _runs(kernels: Kernels, backend: Backend, worker: Worker, torch: Installed) -> bool:
+    try:
+        check_hardware(torch.version, backend, worker, kernels, foreign=True)
+    except Unfit as unfit:
+        # A driver that is too old for torch is reported with torch.
+        return unfit.cause is not Cause.KERNELS
+    return True
+
+
+def _described(kernels: Kernels) -> str:
+    forms = {"machine code": kernels.code, "PTX": kernels.ptx}
+    return ", and ".join(f"{form} for {enumerated(targets)}" for form, targets in forms.items() if targets)

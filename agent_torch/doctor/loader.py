@@ -98,7 +98,7 @@ class Loader:
         return branch
 
     def load(self, path: Path) -> list[LoadFailure]:
-        """Loads a file and, breadth first, all that it needs."""
+        """Load a file and, breadth first, all that it needs."""
         try:
             root = Library(path, self._linkage(path))
         except ElfError as error:

@@ -1,12 +1,17 @@
-"""The checks that run torch, each in processes of its own and with a time limit."""
+"""The checks that run torch, alone or as the ranks of an all-reduce, each with a time limit."""
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping
+import contextlib
+import re
+import tempfile
+import time
+from pathlib import Path
+from typing import Iterator, Mapping, Sequence
 
-from agent_torch.doctor import exercise
 from agent_torch.doctor.examined import Examined, Result, examine
-from agent_torch.environment.programs import Completed, run
+from agent_torch.environment.programs import Completed, Running, run
+from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.worker import Worker
 
 # A first import from a slow disk can take more than a minute.
@@ -20,11 +25,40 @@ _NO_DEVICE_FIXES = {
     "cpu": "see that PJRT_DEVICE and CPU_NUM_DEVICES are what you mean",
 }
 
+_SCRIPT = Path(__file__).parent / "scripts" / "exercise_torch.py"
+_MAX_ERROR_LENGTH = 400
+# The first pattern that the error matches gives the fix.
+_FIXES = (
+    (r"libpython", "run {xla}, or put that library's folder on LD_LIBRARY_PATH"),
+    (r"_XLAC.*undefined symbol|PJRT.*(API version|Args size)", "run {xla}, which pairs torch_xla and libtpu"),
+    (r"No module named 'numpy'", "pip install numpy"),
+    (
+        r"no kernel image|invalid device function|NoBinaryForGpu",
+        "it lacks kernels for this GPU: run {install}",
+    ),
+    (r"driver.* (too old|insufficient)", "upgrade the driver, or run {install} for a build that it can run"),
+    (r"no NVIDIA driver|No CUDA GPUs", "see that `nvidia-smi` lists the GPU in this container or job"),
+    (r"out of memory|busy|already in use", "another process holds the device; try again when it is free"),
+    (r"No HIP GPUs|/dev/kfd", "give this user access to /dev/kfd and /dev/dri (the render and video groups)"),
+    (r"(?i)cudnn|DNN library", "take other cuDNN copies out of LD_LIBRARY_PATH, or run {install}"),
+    (
+        r"undefined symbol: \w+, version lib(cu|nv|nccl)|undefined symbol: (__nvJitLink|nccl)",
+        "take older CUDA libraries out of LD_LIBRARY_PATH; if it has none, run {install}",
+    ),
+    (r"undefined symbol|shared object|No module named|DLL load", "run {install} to repair the packages"),
+    (r"NCCL", "run again with NCCL_DEBUG=INFO; in a container, raise --shm-size"),
+)
+
+# ROCm's RCCL answers to the name nccl.
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}
+_POLL_SECONDS = 0.05
+
 
 def running_checks(
     python: str, worker: Worker, environ: Mapping[str, str], time_limit: float = TIME_LIMIT
 ) -> list[Result]:
-    """``environ`` is the task's; the XLA variables that it lacks are added."""
+    """Run torch on each kind of device, with the task's ``environ`` and the XLA variables that it lacks."""
     environment = examine(python, worker, environ)
     if "torch" not in environment.distributions:
         return [Result("compute", "skipped", "there is no torch to run")]
@@ -33,7 +67,7 @@ def running_checks(
 
 def _checks(environment: Examined, limit: float) -> Iterator[Result]:
     for kind in _device_kinds(environment):
-        outcome = run(exercise.command(environment, "compute", kind), environment.environ, limit)
+        outcome = run(_command(environment, "compute", kind), environment.environ, limit)
         devices = outcome.answers.get("devices")
         if kind == "mps" and devices == []:
             continue
@@ -45,11 +79,12 @@ def _checks(environment: Examined, limit: float) -> Iterator[Result]:
         yield computed
         if computed.status == "ok":
             yield from _numpy(outcome, environment)
-            yield from exercise.check_all_reduce(kind, len(devices or ()), environment, limit)
+            yield from _all_reduce(kind, len(devices or ()), environment, limit)
         elif kind == "cpu":
             return
     accelerator = environment.worker.accelerator
-    if accelerator in _TORCH_DEVICES and not _uses_gpu(environment) and environment.xla_device != accelerator:
+    is_used = _uses_gpu(environment) or environment.xla_device == accelerator
+    if accelerator in _TORCH_DEVICES and not is_used:
         message = f"this worker's {accelerator} devices stay idle: torch is a {environment.torch_kind} build"
         yield Result("devices", "warning", message, f"run {environment.command('install FILE')}")
 
@@ -103,7 +138,7 @@ def _computation(kind: str, outcome: Completed, environment: Examined) -> Result
         what = f"computing on {answers['device']}"
     elif "imported" in answers:
         what = "starting torch_xla" if kind == "xla" else f"starting {kind}"
-    return exercise.failure("compute", what, outcome, environment, "compute", kind)
+    return _failure("compute", what, outcome, environment, "compute", kind)
 
 
 def _numpy(outcome: Completed, environment: Examined) -> Iterator[Result]:
@@ -111,3 +146,94 @@ def _numpy(outcome: Completed, environment: Examined) -> Iterator[Result]:
     if numpy and error:
         fix = 'pip install "numpy<2"' if numpy.version.major >= 2 else "pip install --upgrade numpy"
         yield Result("numpy", "warning", f"torch cannot use numpy {numpy.version}: {error}", fix)
+
+
+def _command(environment: Examined, *arguments: str) -> list[str]:
+    return [environment.interpreter.executable, str(_SCRIPT), *arguments]
+
+
+def _failure(check: str, what: str, outcome: Completed, environment: Examined, *arguments: str) -> Result:
+    """Explain a run that has failed. ``arguments`` repeat it, for errors that we know no fix for."""
+    error = outcome.answers.get("error")
+    summary = f"failed: {' '.join(error.split())[:_MAX_ERROR_LENGTH]}" if error else outcome.failure
+    fix = f"run `{' '.join(_command(environment, *arguments))}` to see the whole error"
+    if outcome.status is None:
+        fix = "see whether another process holds the device, or the driver hangs"
+    for pattern, known in _FIXES:
+        if re.search(pattern, error or summary):
+            xla, install = environment.command("xla install"), environment.command("install FILE")
+            fix = known.format(xla=xla, install=install)
+            break
+    return Result(check, "failed", hide_credentials(f"{what} {summary}"), fix)
+
+
+def _all_reduce(kind: str, devices: int, environment: Examined, limit: float) -> Iterator[Result]:
+    if kind == "xla":
+        yield _through_xla(environment, limit)
+    elif kind in _BACKENDS:
+        # Two processes cannot share one GPU.
+        yield _through_backend(kind, 2 if kind == "cpu" else min(devices, 2), environment, limit)
+
+
+def _through_backend(kind: str, size: int, environment: Examined, limit: float) -> Result:
+    backend = _BACKENDS[kind]
+    environ = dict(environment.environ)
+    if interface := _LOOPBACK.get(environment.interpreter.platform):
+        # Otherwise gloo listens on the address of the host's name, which in a container may not resolve.
+        environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        # Not as_uri: torch does not decode the path.
+        meeting = f"file:///{Path(folder, 'store').as_posix().lstrip('/')}"
+        start = _command(environment, "all-reduce", kind, backend)
+        commands = [[*start, str(rank), str(size), meeting] for rank in range(size)]
+        ranks = [stack.enter_context(Running(command, environ)) for command in commands]
+        outcomes = _outcomes(ranks, limit)
+
+    if any(outcome.answers.get("unavailable") for outcome in outcomes):
+        return Result("collectives", "skipped", f"this torch was built without {backend}")
+    what = f"the {backend} all-reduce"
+    # A process that failed explains more than the one that was left waiting for it.
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.status is None):
+        if not _sums(outcome):
+            alone = ("all-reduce", kind, backend, "0", "1", "tcp://127.0.0.1:29500")
+            return _failure("collectives", what, outcome, environment, *alone)
+    among = "between two processes" if size == 2 else "in one process, as there is one device"
+    return _verdict(what, among, size, [total for outcome in outcomes for total in _sums(outcome)])
+
+
+def _through_xla(environment: Examined, limit: float) -> Result:
+    # torch_xla starts a replica for each device. On the CPU they are threads, each of which compiles its own
+    # program, and XLA aborts when two programs meet in an all-reduce.
+    environ = {**environment.environ, **({"CPU_NUM_DEVICES": "1"} if environment.xla_device == "cpu" else {})}
+    outcome = run(_command(environment, "all-reduce-xla"), environ, limit)
+    sums = _sums(outcome)
+    if not sums or outcome.status is None or "error" in outcome.answers:
+        return _failure("collectives", "the xla all-reduce", outcome, environment, "all-reduce-xla")
+    size = max(len(sums), outcome.answers["replicas"])
+    return _verdict(
+        "the xla all-reduce", f"over {size} replicas" if size > 1 else "in one replica", size, sums
+    )
+
+
+def _outcomes(ranks: Sequence[Running], limit: float) -> list[Completed]:
+    """Wait for all the processes, or for the first to fail: the others would wait for it in vain."""
+    deadline = time.monotonic() + limit
+    while time.monotonic() < deadline:
+        statuses = [rank.status for rank in ranks]
+        if None not in statuses or any(statuses):
+            break
+        time.sleep(_POLL_SECONDS)
+    return [rank.outcome(limit) for rank in ranks]
+
+
+def _sums(outcome: Completed) -> list[float]:
+    return [value for key, value in outcome.answers.items() if key.startswith("sum ")]
+
+
+def _verdict(what: str, among: str, size: int, sums: Sequence[float]) -> Result:
+    """Judge the sums. Rank n gives n + 1, and each must get the total."""
+    expected = sum(range(size + 1))
+    if all(total == expected for total in sums):
+        return Result("collectives", "ok", f"{what} is right {among}")
+    fix = "suspect the link between the devices; with nccl, try NCCL_P2P_DISABLE=1"
+    return Result("collectives", "failed", f"{what} gave {list(sums)}, where each should be {expected}", fix)

@@ -93,7 +93,7 @@ def matching_files(distribution: Distribution, patterns: Sequence[str]) -> list[
 
 
 def are_alternatives(part: Sequence[Path]) -> bool:
-    """Whether a package picks one of these files, as it must where they are numbered by torch, CUDA or GPU.
+    """Whether a package loads only one of these files, as where they are numbered by torch, CUDA or GPU.
 
     A mere pair of ``_cpu`` and ``_cuda`` does not count: PyG loads the second wherever it is installed.
     """

@@ -75,12 +75,10 @@ def check_pairing(environment: Examined) -> Iterator[Result]:
     torch, packages = environment.torch, environment.packages
     for package in (packages[name] for name in NEEDING_TORCH[1:] if name in packages):
         dependency = declared("torch", package.requires)
+        if dependency is None or dependency.marker:
+            continue
         # A pin may name a suffix that PyPI's build of the same torch does not carry.
-        if (
-            dependency
-            and not dependency.marker
-            and not any(map(dependency.admits_release, (torch.version, release_of(torch.version))))
-        ):
+        if not any(map(dependency.admits_release, (torch.version, release_of(torch.version)))):
             allowed = without_suffixes(dependency.versions)
             message = f"{package.name} {package.version} needs torch{allowed}, not {torch.version}"
             fix = f"list both in a file, and run {environment.command('install FILE')}"
@@ -90,14 +88,14 @@ def check_pairing(environment: Examined) -> Iterator[Result]:
 def check_tritons(environment: Examined) -> Iterator[Result]:
     present = [environment.distributions[name] for name in TRITONS if name in environment.distributions]
     names = [found.installed.name for found in present]
-    wanted = [
+    needed = [
         dependency.requirement
         for dependency in read_dependencies(environment.torch.requires)
         if dependency.name in TRITONS
     ]
     if len({found.folder for found in present}) < len(present):
         message = f"{' and '.join(names)} are installed, and have overwritten each other's files"
-        fix = f"pip uninstall {' '.join(names)}, then install {wanted[0] if wanted else 'one of them'} again"
+        fix = f"pip uninstall {' '.join(names)}, then install {needed[0] if needed else 'one of them'} again"
         yield Result("triton", "warning", message, fix)
     elif present:
         yield Result("triton", "ok", f"one triton is in use: {names[0]} {present[0].installed.version}")
@@ -137,38 +135,36 @@ def _cuda_major(package: Installed) -> int | None:
 
 
 def check_libtpu(environment: Examined) -> Iterator[Result]:
-    """Goes in torch_xla's own order: the variable, a bundled copy, the package."""
-    if environment.xla_device != "tpu" and (
-        environment.xla_device or environment.worker.accelerator != "tpu"
-    ):
+    if (environment.xla_device or environment.worker.accelerator) != "tpu":
         return
-    packages = environment.packages
-    if "torch-xla" not in packages:
-        if "torch-tpu" not in packages:
-            message = "this worker has a TPU, but no runtime for it is installed"
-            yield Result("libtpu", "warning", message, f"run {environment.command('xla install')}")
-        return
+    if "torch-xla" in environment.distributions:
+        yield _libtpu_in_use(environment)
+    elif "torch-tpu" not in environment.distributions:
+        message = "this worker has a TPU, but no runtime for it is installed"
+        yield Result("libtpu", "warning", message, f"run {environment.command('xla install')}")
+
+
+def _libtpu_in_use(environment: Examined) -> Result:
+    """Search in torch_xla's own order: the variable, a bundled copy, the package."""
     override = environment.environ.get("TPU_LIBRARY_PATH")
-    if override == "":
-        yield Result(
-            "libtpu", "failed", "TPU_LIBRARY_PATH is empty, so torch_xla looks for no libtpu", "unset it"
-        )
-    elif override and not os.path.isfile(override):
-        yield Result("libtpu", "failed", f"TPU_LIBRARY_PATH names {override}, which is absent", "unset it")
-    elif override and not _is_packaged_libtpu(override, environment):
+    if override is None:
+        if (environment.distributions["torch-xla"].folder / "torch_xla/lib/libtpu.so").exists():
+            return Result("libtpu", "ok", "torch_xla has its own libtpu")
+    elif not override:
+        message = "TPU_LIBRARY_PATH is empty, so torch_xla looks for no libtpu"
+        return Result("libtpu", "failed", message, "unset it")
+    elif not os.path.isfile(override):
+        return Result("libtpu", "failed", f"TPU_LIBRARY_PATH names {override}, which is absent", "unset it")
+    elif not _is_packaged_libtpu(override, environment):
         message = f"TPU_LIBRARY_PATH replaces the pinned libtpu with {override}"
-        yield Result("libtpu", "warning", message, "unset it, unless that build suits this torch_xla")
-    elif (
-        not override and (environment.distributions["torch-xla"].folder / "torch_xla/lib/libtpu.so").exists()
-    ):
-        yield Result("libtpu", "ok", "torch_xla has its own libtpu")
-    else:
-        yield _libtpu_package(environment)
+        return Result("libtpu", "warning", message, "unset it, unless that build suits this torch_xla")
+    return _libtpu_package(environment)
 
 
 def _is_packaged_libtpu(path: str, environment: Examined) -> bool:
     holders = [environment.distributions[name] for name in XLA.flavours if name in environment.distributions]
-    return any(os.path.realpath(path) == os.path.realpath(it.folder / "libtpu/libtpu.so") for it in holders)
+    packaged = [os.path.realpath(holder.folder / "libtpu/libtpu.so") for holder in holders]
+    return os.path.realpath(path) in packaged
 
 
 def _libtpu_package(environment: Examined) -> Result:
@@ -199,10 +195,11 @@ def _is_same_build(installed: Version, pinned: Version) -> bool:
 
 def _libtpu_pin(xla: Installed) -> tuple[str, Version] | None:
     # 2.6 pins both names, and its libtpu-nightly is an empty placeholder.
+    dependencies = read_dependencies(xla.requires)
     for name in XLA.flavours:
-        for dependency in (
-            dependency for dependency in read_dependencies(xla.requires) if dependency.name == name
-        ):
+        for dependency in dependencies:
+            if dependency.name != name:
+                continue
             wheel = wheel_at(dependency.url) if dependency.url else None
             if pins := [wheel.version] if wheel else parse_versions(str(dependency.versions)).pins:
                 return name, pins[0]

@@ -42,13 +42,15 @@ class RocmKernels(NamedTuple):
 
 
 class DeviceIds(NamedTuple):
-    """Intel's families and the TPU generations by PCI id, and AMD's gfx targets that are no cards."""
+    """The contents of ``device_ids.json``, which describes each part."""
 
     intel_cards: Mapping[str, str]
     intel_integrated: Mapping[str, str]
     amd_display_only: Sequence[str]
     amd_integrated: Sequence[str]
     tpu_generations: Mapping[str, str]
+    jetson_chips: Mapping[str, str]
+    memory_sizes: Sequence[int]
 
 
 @functools.lru_cache(maxsize=None)
@@ -106,7 +108,7 @@ def sdk_targets() -> Sequence[str]:
 
 def sdk_packages() -> list[str]:
     """The projects that torch's ``rocm[device-all,libraries]`` stands for."""
-    return ["rocm-sdk-core", "rocm-sdk-libraries", *(f"{SDK_DEVICE}{target}" for target in sdk_targets())]
+    return [*read_facts("rocm")["sdk_packages"], *(f"{SDK_DEVICE}{target}" for target in sdk_targets())]
 
 
 def xpu_families() -> Mapping[Version, Sequence[str]]:
@@ -117,6 +119,12 @@ def xpu_families() -> Mapping[Version, Sequence[str]]:
 @functools.lru_cache(maxsize=None)
 def device_ids() -> DeviceIds:
     ids = json.loads((DATA / "device_ids.json").read_bytes())
-    intel, amd = ids["intel"], ids["amd"]
-    tpus = ids["tpu"]["generations"]
-    return DeviceIds(intel["cards"], intel["integrated"], amd["display_only"], amd["integrated"], tpus)
+    return DeviceIds(
+        intel_cards=ids["intel"]["cards"],
+        intel_integrated=ids["intel"]["integrated"],
+        amd_display_only=ids["amd"]["display_only"],
+        amd_integrated=ids["amd"]["integrated"],
+        tpu_generations=ids["tpu"]["generations"],
+        jetson_chips=ids["jetson"]["chips"],
+        memory_sizes=ids["memory"]["sizes"],
+    )

@@ -35,8 +35,10 @@ class MachineBound(NamedTuple):
             return True
         if self.beside:
             return not any(re.fullmatch(self.beside, name) for name in listed)
+        if versions is None:
+            return False
         has_x86_wheels = worker.os != "macos" and worker.arch == "x86_64"
-        if versions is None or (self.x86_only and not has_x86_wheels):
+        if self.x86_only and not has_x86_wheels:
             return False
         return any(
             overlap(versions, SpecifierSet(releases)) and worker.python_version in SpecifierSet(pythons)

@@ -120,27 +120,35 @@ class Flaw(NamedTuple):
     toolkits: str = ""
     capability: str | None = None
 
+    def shows_on(self, worker: Worker) -> bool:
+        if self.from_glibc and numbers(worker.glibc or "0") < numbers(self.from_glibc):
+            return False
+        return self.capability in (None, *worker.devices)
+
+    def is_in(self, version: Version, backend: Backend | None) -> bool:
+        if release_of(version) not in SpecifierSet(self.torch):
+            return False
+        if backend is None:
+            return self.backend is None
+        if self.backend not in (None, backend.kind):
+            return False
+        return not self.toolkits or dotted(backend.toolkit) in SpecifierSet(self.toolkits)
+
 
 @functools.lru_cache(maxsize=1024)
 def flaws_of(version: Version, backend: Backend | None, worker: Worker) -> list[Flaw]:
-    def applies(flaw: Flaw) -> bool:
-        if flaw.from_glibc and numbers(worker.glibc or "0") < numbers(flaw.from_glibc):
-            return False
-        if flaw.backend and (backend is None or backend.kind != flaw.backend):
-            return False
-        if flaw.toolkits and backend and dotted(backend.toolkit) not in SpecifierSet(flaw.toolkits):
-            return False
-        return flaw.capability in (None, *worker.devices) and release_of(version) in SpecifierSet(flaw.torch)
-
-    rows = read_facts("flaws")["flaws"] if (worker.os, worker.arch) == ("linux", "x86_64") else ()
-    return list(filter(applies, (Flaw(**row) for row in rows)))
+    if (worker.os, worker.arch) != ("linux", "x86_64"):
+        return []
+    flaws = (Flaw(**row) for row in read_facts("flaws")["flaws"])
+    return [flaw for flaw in flaws if flaw.shows_on(worker) and flaw.is_in(version, backend)]
 
 
 def has_cxx11_abi(build: Build) -> bool:
     """Whether a published Linux build uses the C++11 ABI."""
+    if series(build.version) >= FIRST.cxx11_abi or "cxx11" in build.flavour:
+        return True
     # In 2.6, the builds that had moved to manylinux_2_28 had moved to the new ABI too.
-    has_moved = build.wheel is not None and "manylinux_2_28" in build.wheel.filename
-    return series(build.version) >= FIRST.cxx11_abi or "cxx11" in build.flavour or has_moved
+    return build.wheel is not None and "manylinux_2_28" in build.wheel.filename
 
 
 class XlaRelease(NamedTuple):

@@ -62,8 +62,8 @@ class _Answer:
     range_warning: str | None = None
     from_table: bool = False
 
-    def add(self, repository: Repository, survey: Holdings, origin: Origin | None = None) -> None:
-        for found in survey.pages.get(self.project, ()):
+    def add(self, repository: Repository, holdings: Holdings, origin: Origin | None = None) -> None:
+        for found in holdings.pages.get(self.project, ()):
             page, source = found.page, origin or (Origin.CACHE if found.cached else Origin.INDEX)
             self.parts.append(Rows(page.projects[self.project], repository.locate, source, page.signatures))
 
@@ -143,12 +143,7 @@ class Catalog:
         """Those that a HEAD request finds. Where there is nobody to ask, the table is the last word."""
         wheels = frozenset(wheel for wheel in wheels if wheel.url not in self._yanked)
         with self._lock:
-            doubtful = [
-                wheel
-                for wheel in wheels
-                if wheel.url.startswith("file:")
-                or not (self._settings.offline or wheel.name in self._unanswered)
-            ]
+            doubtful = list(filter(self._can_ask_for, wheels))
             present = self._probes.present([wheel.url for wheel in doubtful])
         return wheels - {wheel for wheel in doubtful if wheel.url not in present}
 
@@ -191,12 +186,10 @@ class Catalog:
     def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
         """The page for a find-links line."""
         storage = self._repositories.storage
+        if project in XLA_PROJECTS:
+            return f"{storage}/{XLA_BUCKET}/index.html"
         if project in IN_STORAGE:
-            return (
-                f"{storage}/{XLA_BUCKET}/index.html"
-                if project in XLA_PROJECTS
-                else f"{storage}/{LIBTPU_PAGES[0]}"
-            )
+            return f"{storage}/{LIBTPU_PAGES[0]}"
         folder = str(backend) if backend else None
         seen = [found.url for found in self._listed_on.get((project, nightly), ())]
         if seen:
@@ -213,6 +206,11 @@ class Catalog:
         bare, mark, fragment = url.partition("#")
         return self._hosts.authorized(bare + self._signatures.get(bare, "")) + mark + fragment
 
+    def _can_ask_for(self, wheel: Wheel) -> bool:
+        if wheel.url.startswith("file:"):
+            return True
+        return not self._settings.offline and wheel.name not in self._unanswered
+
     def _look_up(
         self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool, folder: str | None
     ) -> Lookup:
@@ -220,18 +218,23 @@ class Catalog:
         wait_for_extra = self._ask_extra_soon([] if nightly else projects)
         surveyed = self._survey([*links, *self._repositories.main(projects, backends, nightly, folder)])
         main = surveyed[len(links) :]
-        failed = {project for repository, survey in main if repository.index for project in survey.failures}
-        unlisted = sorted(failed.difference(*(survey.pages for _, survey in main)))
+        failed = {
+            project for repository, holdings in main if repository.index for project in holdings.failures
+        }
+        unlisted = sorted(failed.difference(*(holdings.pages for _, holdings in main)))
         wait_for_extra(bool(unlisted))
         extra = [] if nightly else self._survey(self._repositories.extra(unlisted))
 
         answers = {project: _Answer(project, nightly and project not in IN_STORAGE) for project in projects}
         for project, answer in answers.items():
             self._add_find_links(answer, surveyed[: len(links)])
-            asked = [(repository, survey) for repository, survey in main if project in repository.projects]
+            asked = [
+                (repository, holdings) for repository, holdings in main if project in repository.projects
+            ]
             self._add_pages(answer, asked + [pair for pair in extra if project in pair[1].pages])
         notes = [Code.CACHE_UNUSABLE.note(self._cache.trouble)] if self._cache.trouble else []
-        if self._settings.offline and any(a.from_table for a in answers.values()) and self._table.is_old:
+        is_offline_table = self._settings.offline and any(answer.from_table for answer in answers.values())
+        if is_offline_table and self._table.is_old:
             message = f"the static table of {self._table.date} is over a year old; {_REFRESH}"
             notes.append(Code.INDEX_FALLBACK.note(message))
         return Lookup(
@@ -265,63 +268,65 @@ class Catalog:
         def surveyed(repository: Repository) -> tuple[Repository, Holdings]:
             deadline = Deadline(self._settings.timeout - late_by)
             get = functools.partial(self._pages.current, deadline=deadline)
-            survey = repository.survey(get)
-            if survey.witness and not self._pages.settle_missing(survey.missing, survey.witness, deadline):
-                survey = repository.survey(get)
-            for found in (found for pages in survey.pages.values() for found in pages):
+            holdings = repository.survey(get)
+            if holdings.witness and not self._pages.remember_missing(
+                holdings.missing, holdings.witness, deadline
+            ):
+                holdings = repository.survey(get)
+            for found in (found for pages in holdings.pages.values() for found in pages):
                 signatures = found.page.signatures
                 self._signatures.update(zip(map(repository.locate, signatures), signatures.values()))
                 rows = Rows({}, repository.locate, Origin.INDEX, signatures)
                 yanked = (wheel for row in found.page.yanked for wheel in wheels_in(rows, row))
                 self._yanked.update({wheel.url: wheel for wheel in yanked})
-            return repository, survey
+            return repository, holdings
 
         return in_parallel(surveyed, repositories, MAX_PARALLEL)
 
     def _add_find_links(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Holdings]]) -> None:
-        for repository, survey in surveyed:
-            if failure := survey.failures.get(answer.project):
-                survey = repository.survey(self._pages.last_known)
+        for repository, holdings in surveyed:
+            if failure := holdings.failures.get(answer.project):
+                holdings = repository.survey(self._pages.last_known)
                 answer.warn(
-                    repository, failure, "going on without it" if survey.failures else "using the cache"
+                    repository, failure, "going on without it" if holdings.failures else "using the cache"
                 )
-            answer.add(repository, survey, Origin.FIND_LINKS)
+            answer.add(repository, holdings, Origin.FIND_LINKS)
 
     def _add_pages(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Holdings]]) -> None:
         """What servers list now comes first. A failed one needs a fallback unless another stands in."""
         project = answer.project
-        listing = [(repository, survey) for repository, survey in surveyed if project in survey.pages]
-        failing = [(repository, survey) for repository, survey in surveyed if project in survey.failures]
-        self._listed_on[project, answer.nightly] = [
-            page for _, each in listing for page in each.pages[project]
+        listing = [(repository, holdings) for repository, holdings in surveyed if project in holdings.pages]
+        failing = [
+            (repository, holdings) for repository, holdings in surveyed if project in holdings.failures
         ]
-        for repository, survey in listing:
-            answer.add(repository, survey)
-        if listing and all(_is_frozen(survey) for _, survey in listing):
+        self._listed_on[project, answer.nightly] = [
+            page for _, holdings in listing for page in holdings.pages[project]
+        ]
+        for repository, holdings in listing:
+            answer.add(repository, holdings)
+        if listing and all(_is_frozen(holdings) for _, holdings in listing):
             answer.range_warning = (
                 f"{listing[0][0].name} has only a flat page that ends before torch "
                 f"{dotted(FIRST.missing_from_flat_pages)}, so newer releases may be missing"
             )
-        for repository, survey in failing:
-            failure = survey.failures[project]
+        for repository, holdings in failing:
+            failure = holdings.failures[project]
             self._failed_indexes.add(repository.index)
-            if survey.barren and failure.is_absent and len(failing) < len(surveyed):
+            lacks_only_torch = holdings.barren and failure.is_absent
+            if lacks_only_torch and len(failing) < len(surveyed):
                 continue
             stand_in = next((other for other, _ in listing if other.stands_in_for(repository)), None)
-            answer.warn(
-                repository,
-                failure,
-                f"using {stand_in.name}" if stand_in else self._fall_back(answer, repository),
-            )
+            instead = f"using {stand_in.name}" if stand_in else self._fall_back(answer, repository)
+            answer.warn(repository, failure, instead)
 
     def _fall_back(self, answer: _Answer, repository: Repository) -> str:
-        """Adds the best that is left, and says what that is."""
+        """Add the best that is left, and say what that is."""
         if not answer.nightly:
             self._unanswered.add(answer.project)
-        survey = repository.survey(self._pages.last_known)
-        if answer.project not in survey.failures and survey.pages:
-            answer.add(repository, survey, Origin.CACHE)
-            stored_at = min(found.stored_at for pages in survey.pages.values() for found in pages)
+        holdings = repository.survey(self._pages.last_known)
+        if answer.project not in holdings.failures and holdings.pages:
+            answer.add(repository, holdings, Origin.CACHE)
+            stored_at = min(found.stored_at for pages in holdings.pages.values() for found in pages)
             return f"using the expired cache of {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(stored_at))}"
         if answer.nightly:
             return "no nightly build is known"
@@ -343,8 +348,8 @@ class Catalog:
         return Table(self._settings.table)
 
 
-def _is_frozen(survey: Holdings) -> bool:
+def _is_frozen(holdings: Holdings) -> bool:
     """Whether it is a flat page that PyTorch no longer updates, and that no operator has kept up either."""
-    pages = [found.page for pages in survey.pages.values() for found in pages if survey.frozen]
+    pages = [found.page for pages in holdings.pages.values() for found in pages if holdings.frozen]
     releases = [Version(release) for page in pages for release in page.projects.get("torch", ())]
-    return survey.frozen and all(series(release) < FIRST.missing_from_flat_pages for release in releases)
+    return holdings.frozen and all(series(release) < FIRST.missing_from_flat_pages for release in releases)

@@ -64,10 +64,10 @@ class Index:
             return f"{self.root}/{url[original.end() :]}"
         # PyTorch's links are relative to the root of its server, which breaks a copy under a path.
         server = "/".join(self.root.split("/")[:3])
-        copied = self.root.endswith("/whl") or self.root.startswith("file:")
-        if copied and url.startswith(f"{server}/whl/") and not url.startswith(f"{self.root}/"):
-            return self.root + url[len(f"{server}/whl") :]
-        return url
+        is_a_copy = self.root.endswith("/whl") or self.root.startswith("file:")
+        if not is_a_copy or url.startswith(f"{self.root}/"):
+            return url
+        return self.root + url[len(f"{server}/whl") :] if url.startswith(f"{server}/whl/") else url
 
 
 def index_at(location: str) -> Index:
@@ -118,14 +118,16 @@ class Holdings:
 def survey_index(
     index: Index, projects: Sequence[str], backends: Sequence[Backend], get: GetPages
 ) -> Holdings:
-    """Each layout is tried only when the one before has given nothing but "not here"."""
+    """Try each layout in turn, for as long as the server says nothing but "not here"."""
     search = _Search(projects, get)
     for layout in _index_layouts(index, projects, [str(backend) for backend in backends], search):
-        if survey := search.attempt(layout):
-            if "torch" in projects and "torch" not in {*survey.pages, *survey.failures}:
-                return Holdings(survey.pages, {**survey.failures, "torch": search.first_failure}, barren=True)
+        if holdings := search.attempt(layout):
+            if "torch" in projects and "torch" not in {*holdings.pages, *holdings.failures}:
+                return Holdings(
+                    holdings.pages, {**holdings.failures, "torch": search.first_failure}, barren=True
+                )
             frozen = any(url.endswith(("_stable.html", "_nightly.html")) for url in layout[projects[0]])
-            return attrs.evolve(survey, frozen=frozen)
+            return attrs.evolve(holdings, frozen=frozen)
     home = search.seen.get(f"{index.url}/")
     has_home = isinstance(home, Found) or home == NO_WHEEL
     return search.give_up(barren=has_home and search.first_failure.is_absent)
@@ -155,7 +157,7 @@ def survey_find_links(url: str, projects: Sequence[str], get: GetPages) -> Holdi
 
 
 def survey_extra_index(index: Index, projects: Sequence[str], get: GetPages) -> Holdings:
-    """An index that may well be a copy of PyPI. It counts only for projects of which it has other builds."""
+    """Read an index that may be a copy of PyPI. It counts only for projects of which it has other builds."""
     outcomes = get([f"{index.url}/{project}/" for project in projects])
     pages = {}
     for project, outcome in zip(projects, outcomes.values()):
@@ -196,6 +198,8 @@ def _index_layouts(
 
 
 class _Search:
+    """The pages that one server has been asked for, while its layout is being found."""
+
     def __init__(self, projects: Sequence[str], get: GetPages) -> None:
         self._projects = projects
         self._get = get
@@ -207,32 +211,35 @@ class _Search:
         return self.seen
 
     def attempt(self, layout: Layout, *, any_page: bool = False) -> Holdings | None:
-        """None if the server does not have this layout. ``any_page``: one without wheels shows it too."""
+        """Read a layout's pages. None if the server lacks it. ``any_page``: an empty one counts too."""
         urls = [url for pages in layout.values() for url in pages]
         outcomes = self.get(urls)
-        found = [outcome for url in urls if isinstance(outcome := outcomes[url], Found)]
-        works = [each for each in found if any_page or each.page.projects]
-        if not works and all(isinstance(outcomes[url], Found) or _not_here(outcomes[url]) for url in urls):
+        asked = [outcomes[url] for url in urls]
+        working = [found for found in _pages_among(asked) if any_page or found.page.projects]
+        if not working and all(_not_here(outcome) for outcome in asked if isinstance(outcome, Failure)):
             self._ruled_out.update(url for url, outcome in outcomes.items() if _not_here(outcome))
             return None
         pages, failures = {}, {}
         for project in self._projects:
             own = [outcomes[url] for url in layout[project]]
-            listing = [each for each in own if isinstance(each, Found) and project in each.page.projects]
+            listing = [found for found in _pages_among(own) if project in found.page.projects]
             # Half an answer would look like a back end that does not exist.
-            failure = _failure(own if works else [outcomes[url] for url in urls], complete=bool(listing))
-            if failure:
+            if failure := _first_fault(own if working else asked, is_listed=bool(listing)):
                 failures[project] = failure
             elif listing:
                 pages[project] = listing
-        if not works:
+        if not working:
             return Holdings(pages, failures)
-        return Holdings(pages, failures, self._missing(urls, works), min(works, key=lambda each: each.cached))
+        witness = min(working, key=lambda found: found.cached)
+        return Holdings(pages, failures, self._missing(urls, working), witness)
 
-    def _missing(self, urls: Sequence[str], works: Sequence[Found]) -> Mapping[str, float]:
-        """A mirror that gains a project or a back end shows it as soon as its other pages would."""
-        brief = min(each.max_age for each in works)
-        absent = [url for url, each in self.seen.items() if isinstance(each, Failure) and each.is_absent]
+    def _missing(self, urls: Sequence[str], working: Sequence[Found]) -> Mapping[str, float]:
+        """Tell for how long each missing page may be remembered."""
+        # A mirror that gains a project or a back end shows it as soon as its other pages would.
+        brief = min(found.max_age for found in working)
+        absent = [
+            url for url, outcome in self.seen.items() if isinstance(outcome, Failure) and outcome.is_absent
+        ]
         return {**dict.fromkeys(absent, brief), **dict.fromkeys(self._ruled_out - set(urls), LAYOUT_SECONDS)}
 
     @property
@@ -247,6 +254,12 @@ def _not_here(outcome: PageOutcome) -> bool:
     return isinstance(outcome, Failure) and outcome.kind in (FailureKind.ABSENT, FailureKind.EMPTY)
 
 
-def _failure(outcomes: Sequence[PageOutcome], *, complete: bool) -> Failure | None:
-    failures = [each for each in outcomes if isinstance(each, Failure) and not each.is_absent]
-    return next((each for each in failures if not (complete and each.kind is FailureKind.EMPTY)), None)
+def _pages_among(outcomes: Sequence[PageOutcome]) -> list[Found]:
+    return [outcome for outcome in outcomes if isinstance(outcome, Found)]
+
+
+def _first_fault(outcomes: Sequence[PageOutcome], *, is_listed: bool) -> Failure | None:
+    """Find a failure that matters. An empty page does not, once another lists the project."""
+    harmless = (FailureKind.ABSENT, FailureKind.EMPTY) if is_listed else (FailureKind.ABSENT,)
+    failures = (outcome for outcome in outcomes if isinstance(outcome, Failure))
+    return next((failure for failure in failures if failure.kind not in harmless), None)

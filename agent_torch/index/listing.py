@@ -8,7 +8,7 @@ from typing import Callable, Mapping, Sequence
 import attrs
 from packaging.version import Version
 
-from agent_torch.model.wheel import Origin, Wheel, file_at
+from agent_torch.model.wheel import Listing, Origin, Wheel, file_at
 
 NO_HASH = "-"
 HAS_METADATA = "m"
@@ -65,7 +65,9 @@ class MergedListing:
             for part, rows in self._rows.get(version, ()):
                 earlier = {(wheel.filename, wheel.backend) for wheel in merged}
                 wheels = wheels_in(part, rows)
-                merged += [w for w in wheels if (w.filename, w.backend) not in earlier] if earlier else wheels
+                if earlier:
+                    wheels = [wheel for wheel in wheels if (wheel.filename, wheel.backend) not in earlier]
+                merged += wheels
             self._wheels[version] = tuple(merged)
         return self._wheels[version]
 
@@ -76,6 +78,10 @@ class MergedListing:
             for version, text in part.releases.items():
                 rows.setdefault(Version(version), []).append((part, text))
         return rows
+
+
+def all_wheels(listing: Listing) -> list[Wheel]:
+    return [wheel for version in listing.versions for wheel in listing.wheels(version)]
 
 
 def wheels_in(part: Rows, rows: str) -> list[Wheel]:

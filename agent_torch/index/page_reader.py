@@ -11,6 +11,7 @@ from urllib.parse import quote
 from agent_torch.index.bucket import XLA_BUCKET, NotAListing, read_listing
 from agent_torch.index.listing import NO_HASH, Page, PageError
 from agent_torch.model.files import local_path
+from agent_torch.model.settings import Settings
 from agent_torch.net.network import Network
 from agent_torch.net.outcomes import MAX_PAGE_BYTES, TOO_LARGE, Deadline, Failure, FailureKind, FetchError
 from agent_torch.net.page_cache import CacheEntry, PageCache
@@ -48,6 +49,11 @@ class PageReader:
         self._outcomes: dict[str, PageOutcome] = {}
         self._entries: dict[str, CacheEntry | None] = {}
 
+    @classmethod
+    def for_settings(cls, settings: Settings) -> PageReader:
+        cache = PageCache(settings.cache_dir)
+        return cls(Network(settings, cache), cache)
+
     def current(self, urls: Sequence[str], deadline: Deadline) -> Mapping[str, PageOutcome]:
         remote = []
         for url in urls:
@@ -63,30 +69,24 @@ class PageReader:
         return {url: self._outcomes[url] for url in urls}
 
     def last_known(self, urls: Sequence[str]) -> Mapping[str, PageOutcome]:
-        """What the cache has, however old."""
-        outcomes: dict[str, PageOutcome] = {}
-        for url in urls:
-            outcome, entry = self._outcomes.get(url), self._entry(url)
-            if isinstance(outcome, Found) or (outcome and local_path(url)):
-                outcomes[url] = outcome
-            else:
-                outcomes[url] = (
-                    _outcome(url, entry) if entry else Failure(FailureKind.FAULT, "not in the cache")
-                )
-        return outcomes
+        """Return what has been read, or else what the cache has, however old."""
+        return {url: self._last_known(url) for url in urls}
 
-    def settle_missing(self, lifetimes: Mapping[str, float], witness: Found, deadline: Deadline) -> bool:
-        """403 means absent only while the server gives other pages, so a cached witness is asked for again.
+    def _last_known(self, url: str) -> PageOutcome:
+        outcome, entry = self._outcomes.get(url), self._entry(url)
+        if isinstance(outcome, Found):
+            return outcome
+        if outcome and local_path(url):
+            return outcome
+        return _outcome(url, entry) if entry else Failure(FailureKind.FAULT, "not in the cache")
 
-        If it is there, the pages are remembered as missing. If not, they become faults and this is false.
+    def remember_missing(self, lifetimes: Mapping[str, float], witness: Found, deadline: Deadline) -> bool:
+        """Cache pages as missing. False if they turn out to be faults instead.
+
+        403 means absent only while the server gives other pages, so a cached witness is asked for again.
         """
-        new = {
-            url: outcome
-            for url in lifetimes
-            if isinstance(outcome := self._outcomes[url], Failure)
-            and not local_path(url)
-            and not ((entry := self._entries[url]) and entry.fresh)
-        }
+        asked = {url: self._outcomes[url] for url in lifetimes if self._was_asked_for(url)}
+        new = {url: outcome for url, outcome in asked.items() if isinstance(outcome, Failure)}
         if new and witness.cached:
             again = self._network.fetch([witness.url], self._read_remote, deadline)[witness.url]
             if isinstance(again, Failure):
@@ -100,6 +100,13 @@ class PageReader:
             self._entries[url] = entry = CacheEntry({"missing": missing}, lifetimes[url])
             self._cache.store(url, entry)
         return True
+
+    def _was_asked_for(self, url: str) -> bool:
+        """Whether its outcome is a server's, and not that of a folder or of the cache."""
+        if local_path(url):
+            return False
+        entry = self._entries[url]
+        return entry is None or not entry.fresh
 
     def _entry(self, url: str) -> CacheEntry | None:
         if url not in self._entries:
@@ -126,9 +133,8 @@ class PageReader:
                     client.is_done = True
                     page = parse_page(reply.body or b"", reply.url)
         except PageError as error:
-            raise FetchError(
-                FailureKind.EMPTY if isinstance(error, NotAListing) else FailureKind.FAULT, str(error)
-            ) from None
+            kind = FailureKind.EMPTY if isinstance(error, NotAListing) else FailureKind.FAULT
+            raise FetchError(kind, str(error)) from None
         content = {"projects": page.projects, "folders": page.folders, "yanked": page.yanked}
         entry = CacheEntry(content, max_age, etag)
         if not (page.projects or page.folders or is_listing):

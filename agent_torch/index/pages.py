@@ -1,6 +1,6 @@
 """Index pages (PEP 503, 691) and flat find-links pages: text goes in, plain data comes out.
 
-html.parser would take ten times as long, so a few expressions pick out the tags that matter. None of them
+html.parser would take ten times as long, so a few expressions find the tags that matter. None of them
 can fail after reading far ahead, which keeps the time linear on any input.
 """
 
@@ -165,10 +165,11 @@ class PageBuilder:
             scheme = "https"
         if len(server + target.path) > MAX_FOLDER_LENGTH or ".." in unquote(target.path).split("/"):
             return None
-        local = scheme == page.scheme == "file" and server in ("", page.netloc)
-        if local or (scheme in ("http", "https") and _SERVER.fullmatch(server)):
-            return f"{scheme}://{server}{quote(target.path, _PLAIN, errors='replace')}"
-        return None
+        if scheme == "file":
+            is_safe = page.scheme == "file" and server in ("", page.netloc)
+        else:
+            is_safe = scheme in ("http", "https") and bool(_SERVER.fullmatch(server))
+        return f"{scheme}://{server}{quote(target.path, _PLAIN, errors='replace')}" if is_safe else None
 
 
 def parse_page(data: bytes, url: str) -> Page:
@@ -197,7 +198,7 @@ def parse_page(data: bytes, url: str) -> Page:
 
 
 def _add_anchor(builder: PageBuilder, attributes: str) -> None:
-    data = {name: a or b or c for name, a, b, c in _DATA.findall(attributes.lower())}
+    data = {name: "".join(spellings) for name, *spellings in _DATA.findall(attributes.lower())}
     if href := _href(attributes):
         # PEP 714's name for the attribute beats PEP 658's.
         metadata = data.get("core-metadata", data.get("dist-info-metadata", "false"))
@@ -240,7 +241,7 @@ def _tags(text: str, take: Callable[[str, int], int]) -> Iterator[tuple[str, str
 
 def _href(attributes: str) -> str:
     found = _HREF.search(attributes)
-    href = (found[1] or found[2] or found[3] or "").strip() if found else ""
+    href = "".join(found.groups("")).strip() if found else ""
     return _unescaped(href)
 
 

@@ -7,14 +7,12 @@ from typing import Mapping, NamedTuple, Sequence
 import attrs
 
 from agent_torch.index.layouts import quoted_address
-from agent_torch.index.listing import MergedListing, Rows
+from agent_torch.index.listing import MergedListing, Rows, all_wheels
 from agent_torch.index.page_reader import Found, PageOutcome, PageReader
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.net.hosts import Hosts
-from agent_torch.net.network import Network
 from agent_torch.net.outcomes import Deadline, FailureKind
-from agent_torch.net.page_cache import PageCache
 
 
 class IndexAnswer(NamedTuple):
@@ -34,8 +32,7 @@ class RecordIndex:
 
     def __init__(self, url: str, settings: Settings, *, is_flat: bool = False) -> None:
         settings = attrs.evolve(settings, extra_index_url=(*settings.extra_index_url, url))
-        cache = PageCache(settings.cache_dir)
-        self._pages = PageReader(Network(settings, cache), cache)
+        self._pages = PageReader.for_settings(settings)
         self._hosts, self._timeout = Hosts(settings), settings.timeout
         self._url, self._is_flat = url, is_flat
 
@@ -54,11 +51,8 @@ class RecordIndex:
 
     def _offer(self, project: str, outcome: PageOutcome) -> IndexAnswer:
         if isinstance(outcome, Found):
-            page = outcome.page
-            listing = MergedListing(
-                [Rows(page.projects.get(project, {}), str, Origin.INDEX, page.signatures)]
-            )
-            wheels = [wheel for version in listing.versions for wheel in listing.wheels(version)]
+            rows = Rows(outcome.page.projects.get(project, {}), str, Origin.INDEX, outcome.page.signatures)
+            wheels = all_wheels(MergedListing([rows]))
             return IndexAnswer(wheels, is_listed=bool(wheels) or not self._is_flat)
         if outcome.kind is FailureKind.EMPTY:
             return IndexAnswer(is_listed=not self._is_flat)

@@ -34,7 +34,7 @@ _HINT = "make it with `agent-torch table build`, or unset the `table` setting to
 _SECTION = re.compile(r"\n[ \t]*\[([\w. -]+)\]")
 _FIELD = re.compile(r"^[ \t]*(format|date)[ \t]*=[ \t]*(\S+)", re.MULTILINE | re.IGNORECASE)
 _PATH = re.compile(r"(?:https?://|\w)[\w%+:=&,~.\[\]/-]*\.(?:whl|tar\.gz)(?:\?[\w%+:=&,~./-]*)?", re.ASCII)
-_DIGEST = re.compile(r"[0-9a-f]{64}")
+_DIGEST_IF_ANY = re.compile(r"([0-9a-f]{64})?")
 
 
 class Table:
@@ -76,14 +76,10 @@ class Table:
                 path, *rest = line.partition("#")[0].split() or [""]
                 if not path:
                     continue
-                name = (
-                    path.partition("?")[0]
-                    .rpartition("/")[2]
-                    .replace(SDIST_SUFFIX, "-py3-none-any")
-                    .split("-")
-                )
+                filename = path.partition("?")[0].rpartition("/")[2]
+                name = filename.replace(SDIST_SUFFIX, "-py3-none-any").split("-")
                 digest = " ".join(rest).lower()
-                if len(name) < 5 or not is_row_path(path) or (digest and not _DIGEST.fullmatch(digest)):
+                if len(name) < 5 or not is_row_path(path) or not _DIGEST_IF_ANY.fullmatch(digest):
                     where = self._text.count("\n", 0, start) + number + 1
                     raise InputError(f"{self.path}:{where}: expected a wheel's path and its SHA-256", _HINT)
                 path = path.replace("+", "%2B") if "://" not in path else path

@@ -14,7 +14,7 @@ from packaging.version import Version
 from agent_torch.facts.devices import comes_with_sdk, sdk_packages
 from agent_torch.facts.stack import CHOSEN, COMPANIONS, PUBLISHERS, ROCM, library_kind
 from agent_torch.index.catalog import Catalog
-from agent_torch.index.listing import MergedListing, Rows
+from agent_torch.index.listing import MergedListing, Rows, all_wheels
 from agent_torch.index.page_reader import Found, GetPages, PageReader
 from agent_torch.index.repositories import Repositories, Repository
 from agent_torch.index.table import Table, is_row_path, table_text
@@ -26,10 +26,8 @@ from agent_torch.model.files import write_atomically
 from agent_torch.model.requires import read_dependencies
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
 from agent_torch.model.versions import NEWEST, Backend, backend_named, public_version
-from agent_torch.model.wheel import Listing, Origin, Wheel
-from agent_torch.net.network import Network
+from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.net.outcomes import Deadline
-from agent_torch.net.page_cache import PageCache
 
 _PROJECTS = ("torch", *PUBLISHERS)
 # Nobody's task waits for this, so a slow server gets more time than in a lookup.
@@ -54,19 +52,17 @@ def build_table(settings: Settings, output: Path, report: Callable[[str], None],
         catalog = Catalog(settings)
         listed = list(_listed(settings, report))
         listed += _sdk_files(catalog, [wheel for _, wheel in listed], Repositories(settings).indexes[0].root)
-        read = _read_new_builds(catalog, [wheel for _, wheel in listed], facts, report)
+        wheels = [wheel for _, wheel in listed]
+        read = _read_new_builds(catalog, wheels, facts, report)
     added, changed = _merge(rows, listed, report)
     # A mirror may lack builds, so it vouches for no release.
-    torches = [
-        wheel.version
-        for _, wheel in listed
-        if wheel.name == "torch" and DEFAULT_INDEX_URL in settings.index_url
-    ]
+    is_whole = DEFAULT_INDEX_URL in settings.index_url
+    torches = [wheel.version for wheel in wheels if wheel.name == "torch"] if is_whole else []
     vouched = facts.complete_through if old else Version("0")
     facts = facts._replace(
         complete_through=public_version(max([vouched, *torches])), builds={**facts.builds, **read}
     )
-    facts = _with_days(facts, [wheel for _, wheel in listed], day_of, report)
+    facts = _with_days(facts, wheels, day_of, report)
     if torches and public_version(max(torches)) <= max(facts.released):
         facts = facts._replace(dated_on=datetime.date.today())
     try:
@@ -93,7 +89,7 @@ def _with_days(
 
 
 def _merge(rows: _Rows, listed: Sequence[_Listed], report: Callable[[str], None]) -> tuple[int, int]:
-    """Returns how many rows are new, and how many have another hash. Of two sources, the first counts."""
+    """Add the rows, and count the new ones and those with another hash. Of two sources, the first counts."""
     added = changed = 0
     for path, wheel in dict(reversed(listed)).items():
         known = rows.setdefault(wheel.name, {})
@@ -110,11 +106,13 @@ def _read_new_builds(
 ) -> dict[str, Contents]:
     """Read one wheel of each build that neither the shipped facts nor the table's own describe."""
     read, described_through = {}, catalog.facts.complete_through
-    for key, wheel in {build_key(each): each for each in wheels if _is_new(each, described_through)}.items():
+    new = {build_key(wheel): wheel for wheel in wheels if _is_new(wheel, described_through)}
+    for key, wheel in new.items():
         if key in facts.builds:
             continue
         requires = catalog.requires(wheel)
-        has_kernels = wheel.name == "torch" and wheel.backend and wheel.backend.kind in ("cuda", "rocm")
+        kind = wheel.backend.kind if wheel.backend else None
+        has_kernels = wheel.name == "torch" and kind in ("cuda", "rocm")
         contents = catalog.contents(wheel) if has_kernels or requires is None else Contents(requires=requires)
         if contents.trouble:
             report(f"warning: cannot read {wheel.filename} ({contents.trouble}); its facts stay unknown")
@@ -135,25 +133,17 @@ def _sdk_files(catalog: Catalog, wheels: Sequence[Wheel], root: str) -> Iterator
     """ROCm's packages, which only the folder of each back end lists."""
     torches = {wheel.backend: wheel.version for wheel in wheels if wheel.name == "torch"}
     for backend, version in torches.items():
-        if backend and comes_with_sdk(backend):
-            build = Build(version=version, backend=backend)
-            metas = list(_all_of(catalog.in_folder(build, [ROCM])[ROCM]))
-            needed = [
-                dependency.name
-                for meta in metas
-                for dependency in read_dependencies(catalog.requires(meta) or ())
-            ]
-            names = [
-                name for name in dict.fromkeys([*sdk_packages(), *needed]) if library_kind(name) == "rocm"
-            ]
-            listings = catalog.in_folder(build, names)
-            yield from _rows(
-                [*metas, *(wheel for name in names for wheel in _all_of(listings[name]))], f"{root}/"
-            )
-
-
-def _all_of(listing: Listing) -> Iterator[Wheel]:
-    return (wheel for version in listing.versions for wheel in listing.wheels(version))
+        if backend is None or not comes_with_sdk(backend):
+            continue
+        build = Build(version=version, backend=backend)
+        metas = all_wheels(catalog.in_folder(build, [ROCM])[ROCM])
+        requires = [line for meta in metas for line in catalog.requires(meta) or ()]
+        needed = [*sdk_packages(), *(dependency.name for dependency in read_dependencies(requires))]
+        names = [name for name in dict.fromkeys(needed) if library_kind(name) == "rocm"]
+        listings = catalog.in_folder(build, names)
+        yield from _rows(
+            [*metas, *(wheel for name in names for wheel in all_wheels(listings[name]))], f"{root}/"
+        )
 
 
 def _rows(wheels: Iterable[Wheel], base: str) -> Iterator[_Listed]:
@@ -164,8 +154,7 @@ def _rows(wheels: Iterable[Wheel], base: str) -> Iterator[_Listed]:
 
 
 def _listed(settings: Settings, report: Callable[[str], None]) -> Iterator[_Listed]:
-    repositories, cache = Repositories(settings), PageCache(settings.cache_dir)
-    reader = PageReader(Network(settings, cache), cache)
+    repositories, reader = Repositories(settings), PageReader.for_settings(settings)
 
     def get_pages() -> GetPages:
         return functools.partial(reader.current, deadline=Deadline(settings.timeout))

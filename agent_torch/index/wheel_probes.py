@@ -32,19 +32,17 @@ class WheelProbes:
         self._requires: dict[str, tuple[str, ...] | None] = {}
 
     def present(self, urls: Sequence[str]) -> set[str]:
-        """Where the server gives no answer, its last one stands."""
-        remote = {}
+        """Find those that exist. Where the server gives no answer, its last one stands."""
+        remote = []
         for url in set(urls) - set(self._present):
             if path := local_path(url):
                 self._present[url] = path.is_file()
                 continue
             entry = self._cache.load(f"head {url}")
             self._present[url] = bool(entry.content) if entry else None
-            if not (entry and entry.fresh):
-                remote[url] = entry
-        for url, outcome in self._network.fetch(
-            list(remote), _head, Deadline(self._timeout), files=True
-        ).items():
+            if entry is None or not entry.fresh:
+                remote.append(url)
+        for url, outcome in self._network.fetch(remote, _head, Deadline(self._timeout), files=True).items():
             if not isinstance(outcome, Failure) or outcome.is_absent:
                 self._present[url] = outcome is True
                 self._cache.store(f"head {url}", CacheEntry(outcome is True, _BRIEFLY))
@@ -88,20 +86,25 @@ class WheelProbes:
         return contents
 
     def _remote_requires(self, wheel: Wheel) -> tuple[str, ...] | None:
+        """Read the cache, or else ask for the metadata. Without an answer, an expired entry stands."""
         key = f"requires {wheel.hashed_url}"
         entry = self._cache.load(key)
-        if (wheel.has_metadata or wheel.is_sdist) and not (entry and entry.fresh):
-            path, mark, query = (wheel.url + wheel.signature).partition("?")
-            suffix, read = ("", _sdist_metadata) if wheel.is_sdist else (".metadata", _metadata)
-            url = f"{path}{suffix}{mark}{query}"
-            outcome = self._network.fetch([url], read, Deadline(self._timeout), files=True)[url]
-            if not isinstance(outcome, Failure):
-                # Only a hash ties the answer to the file: nightlies are overwritten.
-                entry = CacheEntry(outcome, _FOR_EVER if wheel.sha256 else _BRIEFLY)
-                self._cache.store(key, entry)
-            elif outcome.is_absent and not (entry and entry.content is not None):
-                self._cache.store(key, CacheEntry(None, _BRIEFLY))
-        return tuple(entry.content) if entry and entry.content is not None else None
+        cached = None if entry is None or entry.content is None else tuple(entry.content)
+        if entry and entry.fresh:
+            return cached
+        if not (wheel.has_metadata or wheel.is_sdist):
+            return cached
+        path, mark, query = (wheel.url + wheel.signature).partition("?")
+        suffix, read = ("", _sdist_metadata) if wheel.is_sdist else (".metadata", _metadata)
+        url = f"{path}{suffix}{mark}{query}"
+        outcome = self._network.fetch([url], read, Deadline(self._timeout), files=True)[url]
+        if not isinstance(outcome, Failure):
+            # Only a hash ties the answer to the file: nightlies are overwritten.
+            self._cache.store(key, CacheEntry(outcome, _FOR_EVER if wheel.sha256 else _BRIEFLY))
+            return outcome
+        if outcome.is_absent and cached is None:
+            self._cache.store(key, CacheEntry(None, _BRIEFLY))
+        return cached
 
 
 def _head(client: LookupClient, url: str) -> bool:

@@ -77,7 +77,7 @@ def _inflated(
     # zipfile bounds the output of no other method.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise zipfile.BadZipFile
-    file.wanted_until = member.header_offset + _HEADER_ALLOWANCE + member.compress_size
+    file.read_ahead_to = member.header_offset + _HEADER_ALLOWANCE + member.compress_size
     with archive.open(member) as content:
         for _ in range(limit // _CHUNK_BYTES):
             if not (chunk := content.read(_CHUNK_BYTES)):
@@ -94,13 +94,13 @@ def _blocks(path: Path, start: int) -> Generator[bytes, None, None]:
 class _RangeFile(io.RawIOBase):
     """A file of which only what is read gets fetched. Reads that follow one another share a request.
 
-    wanted_until: how far the next request should reach.
+    read_ahead_to: how far the next request should reach.
     """
 
     def __init__(self, open_range: OpenRange) -> None:
         self._open_range = open_range
         self._stream = contextlib.ExitStack()
-        self._requests = self._received = self._position = self._stream_end = self.wanted_until = 0
+        self._requests = self._received = self._position = self._stream_end = self.read_ahead_to = 0
         self._request(f"-{_TAIL_BYTES}")
         self._tail_at = self._stream_at
         self._tail = self._take(min(self._size - self._tail_at, _TAIL_BYTES))
@@ -129,8 +129,8 @@ class _RangeFile(io.RawIOBase):
         if start >= self._tail_at:
             return self._tail[start - self._tail_at : end - self._tail_at]
         if not (start == self._stream_at and end <= self._stream_end):
-            self._request(f"{start}-{max(end, self.wanted_until) - 1}")
-            self._stream_end = max(end, self.wanted_until)
+            self._request(f"{start}-{max(end, self.read_ahead_to) - 1}")
+            self._stream_end = max(end, self.read_ahead_to)
         if self._stream_at != start:
             raise FetchError(FailureKind.FAULT, "the server sent another range")
         return self._take(end - start)

@@ -8,8 +8,7 @@ import attrs
 
 from agent_torch.facts.devices import device_ids
 from agent_torch.model.errors import DriverError, InputError
-from agent_torch.worker.host import Absent, Accelerator, Host, visible_positions
-from agent_torch.worker.memory import smallest_gb
+from agent_torch.worker.host import Absent, Accelerator, Host, PciDevice, smallest_gb, visible_positions
 
 _VENDOR = "1002"
 _NODES = "sys/class/kfd/kfd/topology/nodes"
@@ -29,13 +28,13 @@ class AmdGpu:
 def probe(host: Host) -> Accelerator | Absent:
     if host.os != "linux":  # The PyTorch index has ROCm builds for Linux alone.
         return Absent()
-    listed = [_read_node(host, node) for node in _node_numbers(host)]
+    listed = [_read_node(host, node) for node in sorted(host.names_in(_NODES, "[0-9]+"), key=int)]
     source, gpus = f"/{_NODES}", [gpu for gpu in listed if gpu]
     if gpus and host.is_confined():
-        gpus = [gpu for gpu in gpus if host.has("dev/kfd") and host.has(f"dev/dri/{gpu.render_node or ''}")]
+        gpus = [gpu for gpu in gpus if _is_given(gpu, host)]
         if not gpus:
             return Absent("this container was given none of the host's AMD GPUs")
-    if not all(gpu.target for gpu in gpus) or (not gpus and host.has("dev/dxg")):
+    if _needs_rocminfo(gpus, host):
         rocminfo = host.run("rocminfo", also_in=("opt/rocm/bin",))
         source, gpus = "rocminfo", parse_rocminfo(rocminfo.stdout) if rocminfo else []
         if not gpus and any(listed):
@@ -49,6 +48,17 @@ def probe(host: Host) -> Accelerator | Absent:
         if not gpus:
             return Absent(f"{variable}={host.environ[variable]!r} hides every AMD GPU")
     return _accelerator(gpus, source, host.environ.get(_OVERRIDE, "").strip())
+
+
+def _is_given(gpu: AmdGpu, host: Host) -> bool:
+    return host.has("dev/kfd") and host.has(f"dev/dri/{gpu.render_node or ''}")
+
+
+def _needs_rocminfo(gpus: list[AmdGpu], host: Host) -> bool:
+    """Whether the topology falls short: an old kernel names no target, and WSL2 has no nodes at all."""
+    if not gpus:
+        return host.has("dev/dxg")
+    return not all(gpu.target for gpu in gpus)
 
 
 def _read_node(host: Host, node: str) -> AmdGpu | None:
@@ -86,10 +96,6 @@ def parse_rocminfo(text: str) -> list[AmdGpu]:
     return [AmdGpu(target, uuid) for target, uuid in agents]
 
 
-def _node_numbers(host: Host) -> list[str]:
-    return sorted(host.names_in(_NODES, "[0-9]+"), key=int)
-
-
 def _masks(host: Host, applied_by_source: bool) -> list[str]:
     """The variables that narrow the list, in the order in which they apply."""
     runtime = [] if applied_by_source else ["ROCR_VISIBLE_DEVICES"]
@@ -101,11 +107,9 @@ def _visible(mask: str, gpus: list[AmdGpu]) -> list[AmdGpu]:
     """AMD's rules, unlike CUDA's, forgive a repeated entry, and end the list at one such as ``0.5``."""
     positions = []
     for entry in map(str.strip, mask.split(",")):
-        named = (
-            visible_positions(entry, [gpu.uuid for gpu in gpus])
-            if re.fullmatch(r"[0-9]+|GPU-\w+", entry)
-            else []
-        )
+        if not re.fullmatch(r"[0-9]+|GPU-\w+", entry):
+            break
+        named = visible_positions(entry, [gpu.uuid for gpu in gpus])
         if not named:
             break
         positions += named
@@ -146,14 +150,16 @@ def _target(major: int, minor: int, stepping: int) -> str:
 
 
 def _require_no_driverless_card(host: Host) -> None:
-    # An Instinct card is a "processing accelerator" or, up to MI250, a "display controller" without VGA.
-    cards = [
-        card
-        for card in host.pci_devices(_VENDOR)
-        if card.is_gpu and (card.kind.startswith("12") or (card.kind == "0380" and not card.driver))
-    ]
+    cards = [card for card in host.pci_devices(_VENDOR) if card.is_gpu and _is_instinct(card)]
     if cards and not host.is_confined():
         raise DriverError(
             f"this machine's AMD driver does not work: {cards[0].address} has no compute node",
             "install or load the amdgpu kernel module, until `rocminfo` lists the GPU",
         )
+
+
+def _is_instinct(card: PciDevice) -> bool:
+    """Whether it is a "processing accelerator" or, as up to MI250, a driverless "display controller"."""
+    if card.kind == "0380":
+        return not card.driver
+    return card.kind.startswith("12")

@@ -187,11 +187,12 @@ class _Fields(NamedTuple):
             )
         absent = [key for key in _KEYS if key not in self.values]
         for key in self.values:
+            if key in _KEYS:
+                continue
             # A later release may store more optional fields under the same format. A slip is still a slip.
-            if key not in _KEYS and (stored is None or _suggestion(key, absent, cutoff=0.8)):
-                self.fail(
-                    f"unknown key {_shown(key)}", *_suggestion(key, _KEYS), f"the keys are {', '.join(_KEYS)}"
-                )
+            if stored is None or _suggestion(key, absent, cutoff=0.8):
+                hints = [*_suggestion(key, _KEYS), f"the keys are {', '.join(_KEYS)}"]
+                self.fail(f"unknown key {_shown(key)}", *hints)
 
     def required(self, key: str, spelling: spellings.Spelling) -> str:
         value = self.optional(key, spelling)

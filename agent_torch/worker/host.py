@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
 from pathlib import Path
-from typing import Mapping
+from typing import Iterable, Mapping
 
 import attrs
 
 from agent_torch.environment.programs import Completed, run
+from agent_torch.facts.devices import device_ids
 
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", "run/systemd/container")
+_CONTAINER_SIGNS = {"proc/1/cgroup": r"/(docker|kubepods|lxc|ecs)\b", "proc/mounts": r"(?m)^\S+ / overlay "}
 _CONFINING_VARIABLES = (
     "container",
     "KUBERNETES_SERVICE_HOST",
@@ -22,6 +25,10 @@ _CONFINING_VARIABLES = (
 )
 # These drivers hold a device for a virtual machine.
 _PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub", "pciback")
+
+_GIB = 2**30
+# Error correction and the driver take their share: a T4 of 16 GB offers 14.6 GiB.
+_SMALLEST_SHARE = 0.9
 
 
 @attrs.frozen(kw_only=True)
@@ -101,12 +108,9 @@ class Host:
 
     def is_confined(self) -> bool:
         """Whether we are in a container or a batch job, where sysfs shows devices that are not ours."""
-        return bool(
-            any(self.environ.get(name) for name in _CONFINING_VARIABLES)
-            or any(map(self.has, _CONTAINER_FILES))
-            or re.search(r"/(docker|kubepods|lxc|ecs)\b", self.read("proc/1/cgroup"))
-            or re.search(r"^\S+ / overlay ", self.read("proc/mounts"), re.MULTILINE)
-        )
+        if any(map(self.environ.get, _CONFINING_VARIABLES)) or any(map(self.has, _CONTAINER_FILES)):
+            return True
+        return any(re.search(sign, self.read(path)) for path, sign in _CONTAINER_SIGNS.items())
 
     def pci_devices(self, vendor: str) -> list[PciDevice]:
         """One vendor's devices, in bus order."""
@@ -176,3 +180,17 @@ def visible_positions(mask: str, identifiers: list[str]) -> list[int]:
             break
         positions += named
     return positions
+
+
+def smallest_gb(sizes_in_bytes: Iterable[int]) -> int | None:
+    """Tell the smallest GPU's memory as it is sold, which is how people say what a task needs.
+
+    None if one of the sizes is 0, which stands for unknown.
+    """
+    offered = min(sizes_in_bytes, default=0) / _GIB
+    if not offered:
+        return None
+    for sold in device_ids().memory_sizes:
+        if sold * _SMALLEST_SHARE <= offered <= sold:
+            return sold
+    return math.ceil(offered)

@@ -25,9 +25,9 @@ def probe(host: Host) -> Accelerator | Absent:
             "the integrated Intel GPU counts only on Linux, with Intel's Level Zero driver installed"
         )
     usable = [family for device, family in found if _is_usable(device, host)]
-    if not usable and (host.is_confined() or not cards):
-        return Absent("no file of the Intel GPU is in /dev/dri")
     if not usable:
+        if host.is_confined() or not cards:
+            return Absent("no file of the Intel GPU is in /dev/dri")
         raise DriverError(
             f"this machine's Intel GPU driver does not work: {found[0][0].address} has no file in /dev/dri",
             "install or load the i915 or xe kernel module, until `clinfo -l` lists the GPU",

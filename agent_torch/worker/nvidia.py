@@ -5,15 +5,13 @@ from __future__ import annotations
 import re
 from typing import Sequence
 
+from agent_torch.facts.devices import device_ids
 from agent_torch.model.errors import DriverError
-from agent_torch.worker.host import Absent, Accelerator, Host, parse_mask, visible_positions
-from agent_torch.worker.memory import smallest_gb
+from agent_torch.worker.host import Absent, Accelerator, Host, parse_mask, smallest_gb, visible_positions
 from agent_torch.worker.nvidia_readings import Fault, NvidiaGpu, Reading, ask_kernel, ask_libraries, ask_smi
 
 _VENDOR = "10de"
 _MASK = "CUDA_VISIBLE_DEVICES"
-# Jetson's tools may not tell the capability, but the device tree names the chip.
-_JETSON_CHIPS = {"210": "5.3", "186": "6.2", "194": "7.2", "234": "8.7", "264": "11.0"}
 
 
 def probe(host: Host) -> Accelerator | Absent:
@@ -21,21 +19,21 @@ def probe(host: Host) -> Accelerator | Absent:
         return _hidden_by(hiding, host)
     libraries = ask_libraries(host)
     libcuda, inventory = libraries.get("libcuda"), libraries.get("NVML")
-    if libcuda and libcuda.gpus and not libcuda.fault:
+    if libcuda and libcuda.lists_gpus:
         return _accelerator(host, libcuda.gpus, libcuda, inventory)
 
     if inventory is None or inventory.has_crashed:
         inventory = ask_smi(host) or inventory
-    if inventory and inventory.gpus and not inventory.fault:
+    if inventory and inventory.lists_gpus:
         return _from_inventory(host, inventory, libcuda)
     # Where both fail, NVML names the cause and libcuda only the symptom.
     return _without_gpus(host, [reading for reading in (inventory, libcuda) if reading])
 
 
 def _hiding_variable(host: Host) -> str | None:
-    mask = host.environ.get(_MASK)
+    mask = host.environ.get(_MASK, "all").strip()
     # "all" belongs to NVIDIA_VISIBLE_DEVICES, but people write it here too. libcuda shall judge it.
-    if mask is not None and mask.strip() != "all" and not parse_mask(mask):
+    if mask != "all" and not parse_mask(mask):
         return _MASK
     # Its other values prove nothing: images preset "all", and "void" comes with GPUs injected another way.
     if host.environ.get("NVIDIA_VISIBLE_DEVICES", "").strip().lower() == "none":
@@ -61,7 +59,7 @@ def _from_inventory(host: Host, inventory: Reading, libcuda: Reading | None) -> 
 
 
 def _visible(gpus: Sequence[NvidiaGpu], host: Host) -> Sequence[NvidiaGpu]:
-    """Applies the mask, which only libcuda obeys. In doubt all GPUs stay, and the build then serves each."""
+    """Apply the mask, which only libcuda obeys. In doubt all GPUs stay, and the build then serves each."""
     mask = host.environ.get(_MASK, "all").strip()
     if mask == "all":
         return gpus
@@ -74,28 +72,23 @@ def _visible(gpus: Sequence[NvidiaGpu], host: Host) -> Sequence[NvidiaGpu]:
     positions = visible_positions(mask, [gpu.uuid for gpu in gpus])
     # By default CUDA numbers the fastest GPU first, while the driver lists them in bus order.
     same_order = alike or host.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    if positions and isinstance(first, int) and not same_order:
-        return gpus
-    return [gpus[position] for position in positions]
+    is_ambiguous = isinstance(first, int) and not same_order
+    return gpus if positions and is_ambiguous else [gpus[position] for position in positions]
 
 
 def _accelerator(
     host: Host, gpus: Sequence[NvidiaGpu], origin: Reading, nvml: Reading | None = None
 ) -> Accelerator:
-    versioned = next((reading for reading in (origin, nvml) if reading and reading.driver), None)
-    versioned = versioned or ask_kernel(host) or (ask_smi(host) if origin.source == "libcuda" else None)
-    driver = versioned.driver if versioned else None
-    if not driver and not origin.driver_cuda:
-        raise _broken(origin.source, Fault("it lists a GPU, but no driver version"))
-
     sources = {"accelerator": origin.source, "devices": origin.source}
     devices = tuple(gpu.capability for gpu in gpus)
     if not all(devices):
-        chip = re.search(r"nvidia,tegra(\d+)", host.read("proc/device-tree/compatible"))
-        devices = (_JETSON_CHIPS[chip[1]],) if chip and chip[1] in _JETSON_CHIPS else ()
+        devices = _jetson_capability(host)
         sources["devices"] = "the device tree" if devices else f"{origin.source} does not tell them"
-    if versioned and driver:
-        sources["driver"] = versioned.source
+    driver = None
+    if versioned := _reading_with_driver(host, origin, nvml):
+        driver, sources["driver"] = versioned.driver, versioned.source
+    elif not origin.driver_cuda:
+        raise _broken(origin.source, Fault("it lists a GPU, but no driver version"))
     if origin.driver_cuda:
         sources["driver_cuda"] = origin.source
     # Only libcuda tells an instance's memory. The others tell that of the whole card.
@@ -114,18 +107,35 @@ def _accelerator(
     )
 
 
+def _reading_with_driver(host: Host, origin: Reading, nvml: Reading | None) -> Reading | None:
+    """Find a source that tells the driver's version, asking the slow ones last."""
+    if origin.driver:
+        return origin
+    if nvml and nvml.driver:
+        return nvml
+    if kernel := ask_kernel(host):
+        return kernel
+    smi = ask_smi(host) if origin.source == "libcuda" else None
+    return smi if smi and smi.driver else None
+
+
+def _jetson_capability(host: Host) -> tuple[str, ...]:
+    """Jetson's tools may not tell the capability, but the device tree names the chip."""
+    chip = re.search(r"nvidia,tegra(\d+)", host.read("proc/device-tree/compatible"))
+    capability = device_ids().jetson_chips.get(chip[1]) if chip else None
+    return (capability,) if capability else ()
+
+
 def _names(gpus: Sequence[NvidiaGpu]) -> dict[str, str]:
-    named = [gpu for gpu in gpus if gpu.name and gpu.capability]
-    return {
-        gpu.capability: " or ".join(
-            sorted({each.name for each in named if each.capability == gpu.capability})
-        )
-        for gpu in named
-    }
+    by_capability: dict[str, set[str]] = {}
+    for gpu in gpus:
+        if gpu.name and gpu.capability:
+            by_capability.setdefault(gpu.capability, set()).add(gpu.name)
+    return {capability: " or ".join(sorted(names)) for capability, names in by_capability.items()}
 
 
 def _without_gpus(host: Host, readings: Sequence[Reading]) -> Absent:
-    """No source lists a GPU. Tells a machine that has none for us from one whose driver is broken."""
+    """No source lists a GPU. Tell a machine that has none for us from one whose driver is broken."""
     faults = [(reading.source, reading.fault) for reading in readings if reading.fault]
     for source, fault in faults:
         if fault.proves_gpu:
@@ -134,11 +144,12 @@ def _without_gpus(host: Host, readings: Sequence[Reading]) -> Absent:
     given = bool(host.names_in("dev", r"nvidia\d+|nvhost-gpu|nvgpu"))
     if not on_bus and not given:
         return Absent()
-    if not faults and readings and _MASK in host.environ:
+    is_driver_sound = readings and not faults
+    if is_driver_sound and _MASK in host.environ:
         return _hidden_by(_MASK, host)
     if host.is_confined():
         # A batch job sees every device file, while a sound driver says that it may use none.
-        if not given or (readings and not faults):
+        if is_driver_sound or not given:
             return Absent("this container or job was given none of the host's NVIDIA GPUs")
         if not readings:
             fix = "start the container with --gpus, or add compute to NVIDIA_DRIVER_CAPABILITIES"

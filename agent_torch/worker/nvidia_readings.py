@@ -55,6 +55,10 @@ class Reading:
     timed_out: bool = False
     has_crashed: bool = False
 
+    @property
+    def lists_gpus(self) -> bool:
+        return bool(self.gpus) and not self.fault
+
 
 # nvidia-smi exits with NVML's codes.
 _NVML_FAULTS = {
@@ -91,9 +95,8 @@ def ask_libraries(host: Host) -> dict[str, Reading]:
             libcuda.wait(host.time_limit)
             readings = parse_libraries(libcuda.outcome(host.time_limit))
             left = deadline - time.monotonic()
-            nvml.wait(
-                min(left, _NVML_GRACE_SECONDS) if any(each.gpus for each in readings.values()) else left
-            )
+            has_gpus = any(reading.gpus for reading in readings.values())
+            nvml.wait(min(left, _NVML_GRACE_SECONDS) if has_gpus else left)
             return {**parse_libraries(nvml.outcome(host.time_limit)), **readings}
     except OSError:
         return {}
@@ -134,10 +137,11 @@ def ask_smi(host: Host) -> Reading | None:
     if outcome is None:
         return None
     reading = parse_smi_query(outcome)
-    if reading.gpus and not reading.driver and (banner := host.run("nvidia-smi", also_in=_folders(host))):
-        driver, driver_cuda = parse_smi_banner(banner.stdout)
-        return attrs.evolve(reading, driver=driver, driver_cuda=driver_cuda)
-    return reading
+    if reading.driver or not reading.gpus:
+        return reading
+    banner = host.run("nvidia-smi", also_in=_folders(host))
+    driver, driver_cuda = parse_smi_banner(banner.stdout if banner else "")
+    return attrs.evolve(reading, driver=driver, driver_cuda=driver_cuda)
 
 
 def parse_smi_query(outcome: Completed) -> Reading:
@@ -152,7 +156,8 @@ def parse_smi_query(outcome: Completed) -> Reading:
         return Reading(source=source)
     rows = [[field.strip() for field in line.split(",")] for line in outcome.stdout.splitlines()]
     rows = [row for row in rows if len(row) > 1 and _field(rf"{_DRIVER}|\[?N/A\]?", row)]
-    if outcome.status and not (rows and outcome.status == 14):  # 14 only warns of a corrupt infoROM.
+    only_warns = rows and outcome.status == 14  # The infoROM is corrupt.
+    if outcome.status and not only_warns:
         # Some releases exit with 255 whatever the cause.
         status = 18 if "version mismatch" in printed else outcome.status
         return Reading(source=source, fault=_fault(_NVML_FAULTS, status))

@@ -4,7 +4,7 @@ import pytest
 
 from agent_torch.model.errors import InputError
 from agent_torch.worker.description import load_worker, worker_from, worker_names
-from agent_torch.worker.memory import smallest_gb
+from agent_torch.worker.host import smallest_gb
 
 MIB = 2**20
 
