@@ -16,7 +16,7 @@ from agent_torch.model.errors import InstallError
 _QUOTED_CHARACTERS = 400
 _UNMET = 1
 _BUILD_FAILED = re.compile(r"build backend returned an error|from `build-system\.requires`")
-_WANTS_TORCH = re.compile(
+_NEEDS_TORCH = re.compile(
     r"No module named .torch|torch<0|\b(py)?torch\b[^.]{0,40}(install|found|requir)", re.I
 )
 # The search uses sysconfig, whose first use is not safe in threads.
@@ -41,8 +41,8 @@ class BuildFailure(UvError):
     """A source package did not build in isolation."""
 
     @property
-    def wants_torch(self) -> bool:
-        return bool(_WANTS_TORCH.search(self.words))
+    def needs_torch(self) -> bool:
+        return bool(_NEEDS_TORCH.search(self.words))
 
 
 @functools.lru_cache(maxsize=None)

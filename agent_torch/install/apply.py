@@ -1,4 +1,4 @@
-"""Carrying a lock out: fetch everything, change the environment, build, and run the task's installer."""
+"""Carrying a lock out: fetch everything, change the environment, compile, and run the task's installer."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from agent_torch.install.staging import Staged, Stager
 from agent_torch.lock.indexes import expanded
 from agent_torch.lock.locker import Locker
 from agent_torch.lock.nearest import with_nearest_wheel
+from agent_torch.lock.planner import chosen_names
 from agent_torch.lock.result import Lock, Package
 from agent_torch.model.choice import Source
 from agent_torch.model.credentials import user_info_in
@@ -37,7 +38,10 @@ from agent_torch.model.settings import Settings
 
 
 class Applier(contextlib.ExitStack):
-    """``fetch`` and ``apply`` return True where they have learned something that calls for another lock."""
+    """Makes an environment hold a lock.
+
+    ``fetch`` and ``apply`` return True where they have learned something that calls for another lock.
+    """
 
     def __init__(
         self,
@@ -59,8 +63,8 @@ class Applier(contextlib.ExitStack):
         settings = attrs.evolve(settings, extra_index_url=(*settings.extra_index_url, *urls))
         store = self.enter_context(Store(settings, report, environment.interpreter))
         options = [line for line in lock.holding if line.is_options]
-        day = locker.day and max(locker.day, python_supported(lock.plan.worker))
-        self._stage = Stager(
+        day = max(locker.day, python_supported(lock.plan.worker)) if locker.day else None
+        self._stager = Stager(
             store, locker.indexes, options, locker.cache.folder, claim.scratch, report, day, locker.granted
         )
         self._staged: dict[Package, Staged] = {}
@@ -69,22 +73,22 @@ class Applier(contextlib.ExitStack):
         self._has_begun = False
 
     def fetch(self, lock: Lock, *, only_assumed: bool = False) -> bool:
-        """Stage all that the environment lacks, but for the late builds. Nothing changes there."""
+        """Stage all that the environment lacks, but for the late source builds. Nothing changes there."""
         for package in lock.builds:
-            self._builder(package, lock).check()
+            self._builder(package, lock).check_compilers()
         lacking = [package for package in self._lacking(lock) if package.is_assumed or not only_assumed]
-        sources, has_learned = self._locker.sources, False
+        provider, has_learned = self._locker.provider, False
         # What was built against torch before would only fail in isolation again.
         for package in (package for package in lacking if not package.wheel):
             if lock.plan.choice and self._builder(package, lock).is_kept:
-                sources.learn_late(package, needs_torch=True)
+                provider.learn_late(package, needs_torch=True)
                 return True
-        for package, result in self._stage.fetch(lacking).items():
+        for package, result in self._stager.fetch(lacking).items():
             if isinstance(result, BuildFailure):
                 self._postpone(package, result)
                 return True
             self._staged[package] = result
-            has_learned |= sources.learn_metadata(package, result.tree.package)
+            has_learned |= provider.learn_metadata(package, result.tree.package)
         return has_learned
 
     def apply(self, lock: Lock) -> bool:
@@ -94,16 +98,15 @@ class Applier(contextlib.ExitStack):
         if not self._has_begun:
             self._tell_what_stays(lock, lacking)
         self._has_begun = True
-        if outdated := sorted(
-            name for name in {*changes.remove, *(each.name for each in lacking)} if self._is_own_stack(name)
-        ):
+        leaving = changes.remove.union(package.name for package in lacking)
+        if outdated := sorted(filter(self._is_own_stack, leaving)):
             old = ", ".join(f"{name} {environment.installed[name].version}" for name in outdated)
             self._report(f"replacing or removing {old}")
         self._replace(changes.remove, [self._staged[package] for package in lacking])
         self._done.update(package.line for package in lacking)
 
-        # What a build needs in its turn may change torch, and so comes before the installer's lines.
-        lessons = [self._build(package, lock) for package in changes.builds]
+        # What a source build needs in its turn may change torch, and so comes before the installer's lines.
+        lessons = [self._build_from_source(package, lock) for package in changes.builds]
         if any(lessons):
             return True
         if not lock.unresolved:
@@ -127,16 +130,13 @@ class Applier(contextlib.ExitStack):
     def _tell_what_stays(self, lock: Lock, lacking: Sequence[Package]) -> None:
         coming = {package.name for package in (*lacking, *lock.builds)}
         locked = {package.name for package in lock.packages} - coming
-        if present := [
-            str(candidate)
-            for candidate in lock.plan.candidates
-            if candidate.name in locked and candidate.source is not Source.INSTALLED
-        ]:
+        chosen = [candidate for candidate in lock.plan.candidates if candidate.source is not Source.INSTALLED]
+        if present := [str(candidate) for candidate in chosen if candidate.name in locked]:
             self._report(f"installed already: {', '.join(present)}")
 
     def _postpone(self, package: Package, failure: BuildFailure) -> None:
-        self._locker.sources.learn_late(package, needs_torch=failure.wants_torch)
-        if failure.wants_torch:
+        self._locker.provider.learn_late(package, needs_torch=failure.needs_torch)
+        if failure.needs_torch:
             self._report(f"the build of {package} needs torch, so it comes after torch")
         else:
             self._report(f"{package} does not build in isolation, so it comes after the other packages")
@@ -144,7 +144,7 @@ class Applier(contextlib.ExitStack):
     def _replace(self, remove: frozenset[str], staged: Sequence[Staged]) -> None:
         """Take packages out and put others in. The next install removes the halves that a failure leaves."""
         environment, started = self._environment, time.monotonic()
-        coming = [each.tree.package.name for each in staged]
+        coming = [tree.package.name for tree, _ in staged]
         leaving = environment.own({*remove, *coming})
         if not (leaving or staged):
             return
@@ -164,7 +164,7 @@ class Applier(contextlib.ExitStack):
         if coming:
             self._report(f"installed {abridged(coming)} in {time.monotonic() - started:.1f} s")
         try:
-            compile_later([each.tree for each in staged], environment.interpreter)
+            compile_later([tree for tree, _ in staged], environment.interpreter)
         except OSError as error:
             self._report(Code.CACHE_UNUSABLE.note(f"the store gets no bytecode: {error.strerror}"))
 
@@ -175,7 +175,7 @@ class Applier(contextlib.ExitStack):
                 name = found.installed.name
                 raise InstallError(f"{link} is a link, so {name} is not replaced", "remove it, and run again")
         site = self._environment.interpreter.target
-        shortage = sum(room_for(each.tree, site) for each in staged) - shutil.disk_usage(site).free
+        shortage = sum(room_for(tree, site) for tree, _ in staged) - shutil.disk_usage(site).free
         if shortage > 0:
             shortage -= sum(room_freed_by(found.info) for found in leaving)
         if shortage > 0:
@@ -184,19 +184,20 @@ class Applier(contextlib.ExitStack):
                 "free it, and run again",
             )
 
-    def _build(self, package: Package, lock: Lock) -> bool:
+    def _build_from_source(self, package: Package, lock: Lock) -> bool:
+        """Install one late package. True if its metadata calls for another lock."""
         torch = self._environment.installed.get("torch")
         if (package.line, torch) in self._done:
             return False
         try:
             result = self._builder(package, lock).staged()
         except InstallError as failure:
-            raise with_nearest_wheel(failure, package, self._locker.sources.resolver) from None
+            raise with_nearest_wheel(failure, package, self._locker.provider.resolver) from None
         self._done.add((package.line, torch))
         if isinstance(result, Staged):
             self._replace(frozenset(), [result])
         built = result.tree.package if isinstance(result, Staged) else result
-        return self._locker.sources.learn_metadata(package, built)
+        return self._locker.provider.learn_metadata(package, built)
 
     def _builder(self, package: Package, lock: Lock) -> SourceBuilder:
         return SourceBuilder(
@@ -205,7 +206,7 @@ class Applier(contextlib.ExitStack):
             settings=self._settings,
             environ=self._environ,
             environment=self._environment,
-            stage=self._stage,
+            stager=self._stager,
             report=self._report,
         )
 
@@ -219,12 +220,8 @@ class Applier(contextlib.ExitStack):
         dependencies = installed_dependencies(
             [root for root in roots if not in_stack(root.name)], others, plan.worker
         )
-        picked = {candidate.name for candidate in plan.candidates}
-        return [
-            dependency
-            for dependency in dependencies
-            if dependency.name in NEEDING_TORCH and dependency.name not in picked
-        ]
+        unchosen = set(NEEDING_TORCH) - chosen_names(plan)
+        return [dependency for dependency in dependencies if dependency.name in unchosen]
 
 
 def _needs_its_installer(info: Path) -> bool:

@@ -1,24 +1,32 @@
-"""What an environment must lose and gain to hold a lock. No I/O."""
+"""What an environment may keep, and what it must lose and gain to hold a lock. No I/O."""
 
 from __future__ import annotations
 
 from typing import Collection, Sequence
+from urllib.parse import unquote
 
 import attrs
 
-from agent_torch.environment.site import Packages
+from agent_torch.environment.site import Environment, Packages
 from agent_torch.facts.stack import CHOSEN, EXTENSIONS, FAMILY, PROJECTS, in_stack, is_torchs_library
-from agent_torch.lock.result import Lock, Package
+from agent_torch.lock.result import Lock, Package, is_built_for_torch
+from agent_torch.model.line import Line
 from agent_torch.model.requires import Dependency, declared, installed_dependencies
+from agent_torch.model.settings import Settings
+from agent_torch.model.versions import has_usual_suffix
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
+
+# What the agent puts into every venv.
+_SEEDS = ("pip", "setuptools", "wheel", "cython")
 
 
 @attrs.frozen
 class Changes:
-    """``remove`` names the environment's own packages that go and are not replaced.
+    """The difference between a lock and an environment.
 
-    builds: those that are built after the others. Only that torch tells whether an installed one will do.
+    builds: the source builds that follow the wheels. Only that torch tells whether an installed one will do.
+    remove: the environment's own packages that go and are not replaced.
     """
 
     install: Sequence[Package] = ()
@@ -27,14 +35,12 @@ class Changes:
 
 
 def diff(lock: Lock, installed: Packages) -> Changes:
+    """Compare a lock with what is installed."""
     own = {name: package for name, package in installed.items() if not package.inherited}
     wheels = [package for package in lock.packages if not package.is_late]
     clashing = _clashing_flavours(lock, own)
-    install = [
-        package
-        for package in wheels
-        if not package.kept and (package.name in clashing or not is_installed(package, installed))
-    ]
+    sound = {name: package for name, package in installed.items() if name not in clashing}
+    install = [package for package in wheels if not package.kept and not is_installed(package, sound)]
     # An earlier task's package may hide the image's.
     hiding = {package.name for package in wheels if package.kept and package.kept.inherited}
 
@@ -53,33 +59,36 @@ def is_installed(package: Package, installed: Packages) -> bool:
     if present.receipt and package.source:
         return present.receipt.source == package.source
     wheel = package.wheel
-    if wheel is None or package.line.hashes or (wheel.is_local and present.url):
+    if wheel is None or package.line.hashes:
         return False
-    if package.origin:
-        return present.is_from(wheel) and bool(present.url or in_stack(package.name))
-    # Another installer has brought it by name. The stack is too large to fetch again for a doubt.
-    return in_stack(package.name) and present.url is None and present.version == package.version
+    if present.url:
+        is_by_url = bool(package.origin) and not wheel.is_local
+        return is_by_url and present.is_from(wheel)
+    # Another installer has brought it by name. Only the stack is too large to fetch again for a doubt.
+    if not in_stack(package.name):
+        return False
+    return present.is_from(wheel) if package.origin else present.version == package.version
 
 
 def namesakes(lock: Lock, installed: Packages) -> set[str]:
     """Name the locked projects that we have installed before, from another file than the lock's."""
-    receipts = {name: package.receipt for name, package in installed.items() if not package.inherited}
-    return {
-        package.name
-        for package in lock.packages
-        if not package.kept and receipts.get(package.name) and not is_installed(package, installed)
-    }
+    ours = {name for name, package in installed.items() if package.receipt and not package.inherited}
+    others = (
+        package for package in lock.packages if not package.kept and not is_installed(package, installed)
+    )
+    return ours.intersection(package.name for package in others)
 
 
 def goes_with(package: Installed, torch: Installed) -> bool:
     """Whether a companion was built for this torch."""
-    if package.inherited or torch.inherited:
-        return package.inherited and torch.inherited
-    if package.name not in FAMILY:
+    if torch.inherited:
+        return package.inherited
+    if package.inherited or package.name not in FAMILY:
+        return False
+    if package.version.local != torch.version.local and not CHOSEN[package.name].device_free:
         return False
     dependency = declared("torch", package.requires)
-    is_same_build = package.version.local == torch.version.local or CHOSEN[package.name].device_free
-    return is_same_build and (dependency is None or dependency.admits_release(torch.version))
+    return dependency is None or dependency.admits_release(torch.version)
 
 
 def _left_by_torch(install: Sequence[Package], installed: Packages, worker: Worker) -> set[str]:
@@ -113,7 +122,7 @@ def _clashing_flavours(lock: Lock, own: Collection[str]) -> set[str]:
 
 def _is_linked(package: Installed) -> bool:
     """Whether it was built for one torch."""
-    if package.receipt and package.receipt.built_for:
+    if is_built_for_torch(package):
         return True
     row = CHOSEN.get(package.name)
     if row is None or package.name in row.flavours:
@@ -130,3 +139,47 @@ def _orphans(installed: Packages, worker: Worker) -> set[str]:
     others = {name: package for name, package in installed.items() if name != "torch"}
     users = [Dependency(name) for name in others if name not in libraries]
     return libraries - {dependency.name for dependency in installed_dependencies(users, others, worker)}
+
+
+def given_packages(environment: Environment, own: Collection[str], *, is_reused: bool) -> Packages:
+    """Find the packages that are there on purpose. An earlier task's may be a namesake of the list's."""
+    installed = environment.installed
+    if not is_reused:
+        return installed
+    seeds = {name: installed[name] for name in _SEEDS if name in installed and not installed[name].receipt}
+    return {**environment.inherited, **seeds, **{name: installed[name] for name in own if name in installed}}
+
+
+def keepable(
+    environment: Environment, given: Packages, lines: Sequence[Line], settings: Settings
+) -> Packages:
+    """Find the torch that the choice should keep if it meets the lines and runs here, with its companions."""
+    inherited, torch = environment.inherited, environment.installed.get("torch")
+    # Outside a virtual environment, all that is installed is the image's.
+    if not environment.interpreter.is_virtual:
+        return environment.installed
+    if torch is None or torch.inherited:
+        return inherited
+    asked = [line for line in lines if line.name == "torch"]
+    if "torch" in given and not given["torch"].inherited:
+        may_stay = not _names_another(torch, asked, settings)
+    else:
+        # No index has such a build.
+        is_rare = torch.version.is_prerelease or not has_usual_suffix(torch.version)
+        may_stay = is_rare and any(torch.version.public in unquote(line.code) for line in asked)
+    if not may_stay:
+        return inherited
+    installed = environment.installed
+    return {
+        name: package for name, package in installed.items() if package is torch or goes_with(package, torch)
+    }
+
+
+def _names_another(torch: Installed, asked: Sequence[Line], settings: Settings) -> bool:
+    """Whether the list or the settings ask for another build than this one, or for one very file."""
+    if settings.backend and settings.backend != torch.backend:
+        return True
+    if any(line.hashes or line.url for line in asked):
+        return True
+    pins = [line.pin for line in asked if line.pin]
+    return any(pin != torch.version if pin.local else pin not in torch.stands_for for pin in pins)

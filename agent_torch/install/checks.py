@@ -33,18 +33,18 @@ class ImportsError(CheckError):
 
 
 def touched(plan: Plan, before: Packages, installed: Packages) -> list[str]:
-    """The installed projects that the plan has chosen, or that the install has changed."""
-    picked = {candidate.name for candidate in plan.candidates}
+    """List the installed projects that the plan has chosen, or that the install has changed."""
+    chosen = {candidate.name for candidate in plan.candidates}
     names = [name for name in CHOSEN if name in installed]
-    return list(
-        {CHOSEN[name].name: None for name in names if name in picked or installed[name] != before.get(name)}
-    )
+    names = [name for name in names if name in chosen or installed[name] != before.get(name)]
+    return list(dict.fromkeys(CHOSEN[name].name for name in names))
 
 
 def unfit_torch(torch: Installed | None, worker: Worker) -> Iterator[Finding]:
     """Warn of a torch that no list has named, and that a task may import all the same."""
-    reason = torch and why_unfit(torch.version, torch.backend, worker, kernels_of(torch))
-    if torch and reason:
+    if torch is None:
+        return
+    if reason := why_unfit(torch.version, torch.backend, worker, kernels_of(torch)):
         yield Code.IDLE_ACCELERATOR.warning(
             f"the installed torch {torch.version} does not fit this worker ({worker}): {reason}\n"
             "hint: list torch among the requirements, to get a build for this worker"
@@ -52,13 +52,13 @@ def unfit_torch(torch: Installed | None, worker: Worker) -> Iterator[Finding]:
 
 
 def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
-    """A warning for each pin outside the stack that is installed in another version."""
-    for entry in plan.entries:
-        line = entry.line
-        if not (line and line.installs and entry.applies) or in_stack(line.name) or line.url:
+    """Warn of each pin outside the stack that is installed in another version."""
+    by_name = [line for line in plan.lines if line.installs and not line.url]
+    for line in by_name:
+        package, pin = installed.get(line.dependency.name), line.pin
+        if package is None or pin is None:
             continue
-        package, pin = installed.get(line.name or ""), line.pin
-        if package is None or pin is None or pin in (package.version, public_version(package.version)):
+        if in_stack(package.name) or pin in (package.version, public_version(package.version)):
             continue
         dependencies = installed_dependencies(map(Dependency, installed), installed, plan.worker)
         rivals = [
@@ -73,7 +73,7 @@ def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
 
 @attrs.frozen
 class Checker:
-    """The doctor's checks, for a task with these variables."""
+    """Runs the doctor's checks, for a task with these variables."""
 
     environment: Environment
     worker: Worker
@@ -112,8 +112,9 @@ class Checker:
         _raise_for_failures(results, ImportsError)
 
     def _judge(self, results: Sequence[Result], must_pass: bool, is_verbose: bool) -> None:
+        warned_of = ["warning"] if must_pass else ["warning", "failed"]
         for result in results:
-            if result.status == "warning" or (result.status == "failed" and not must_pass):
+            if result.status in warned_of:
                 self.report(Code.CHECK_FAILED.warning(f"{result.message}\nhint: {result.fix}"))
             elif result.status == "ok" and is_verbose:
                 self.report(f"checked: {result.message}")

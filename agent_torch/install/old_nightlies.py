@@ -26,18 +26,20 @@ _NIGHTLY = re.compile(r"(?P<folder>https?://.+/)(?P<name>\w+)-nightly[^-/]*(?P<t
 _HASH = re.compile(r"sha256[=:]([0-9a-f]{64})")
 
 
-def with_installable_nightlies(
+def download_old_nightlies(
     document: Document, worker: Worker, settings: Settings, scratch: Path, report: Report
 ) -> Document:
-    """The document with a local file for each such URL. One for another platform is left to be refused."""
+    """Download each such file, and have its line name the copy. One for another platform is left alone."""
     lines = list(document.lines)
     for line in active_lines(document.lines, worker):
         url = (line.url or "").partition("#")[0].replace(DEFAULT_STORAGE_URL, settings.storage_url, 1)
         found = _NIGHTLY.fullmatch(url)
-        wheel = found and wheel_at(f"{found['folder']}{found['name']}-0{found['tags']}")
-        if found and wheel and wheel.name in (*FAMILY, XLA.name) and fits(wheel, worker):
+        if found is None:
+            continue
+        wheel = wheel_at(f"{found['folder']}{found['name']}-0{found['tags']}")
+        if wheel and wheel.name in (*FAMILY, XLA.name) and fits(wheel, worker):
             digest = _HASH.search(line.code)
-            wheel = attrs.evolve(wheel, url=url, sha256=digest and digest[1])
+            wheel = attrs.evolve(wheel, url=url, sha256=digest[1] if digest else None)
             url = _fetched(wheel, found["tags"], settings, scratch, report).as_uri()
             local = requirement_line(wheel.name, url=url, extras=line.extras, options=line.hashes)
             lines[lines.index(line)] = attrs.evolve(local, text=local.code, location=line.location)

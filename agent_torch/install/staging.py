@@ -28,18 +28,20 @@ _NOT_FOR_ONE_PACKAGE = ("--no-deps", "--resolution")
 
 
 class Staged(NamedTuple):
+    """A package that is ready to be placed in an environment."""
+
     tree: Tree
     receipt: Receipt
 
 
 @attrs.define
 class Stager:
-    """A wheel comes from the store. uv gets anything else, and the task's installer what uv cannot.
+    """Stages packages: a wheel from the store, the rest by uv, and what uv cannot by the task's installer.
 
     cache: uv's own, which keeps what it builds of an sdist or a checkout.
     options: the list's lines that tell the task's installer where packages are.
     day: whose tools build a source package.
-    build_limits: constraints that keep what the builds of the list's time took for granted.
+    build_limits: constraints that keep what the source builds of the list's time took for granted.
     """
 
     store: Store
@@ -63,20 +65,20 @@ class Stager:
             except BuildFailure as failure:
                 return {package: failure}
         wheels = {package: package.wheel for package in packages if package.wheel and package not in results}
-        stored = self.store.fetch(
-            wheels[each] for each in wheels if (each.line, each.source) not in self._staged
-        )
-        results.update(
-            {package: self._staged_once(package, stored.get(wheel)) for package, wheel in wheels.items()}
-        )
+        new = [package for package in wheels if (package.line, package.source) not in self._staged]
+        stored = self.store.fetch(wheels[package] for package in new)
+        for package, wheel in wheels.items():
+            results[package] = self._staged_once(package, stored.get(wheel))
         return results
 
     def built_as_of(self, package: Package) -> Tree | None:
         """Build a source package with the tools of the record's day. None if today's have to try."""
+        if package.wheel or package.line in self._failed_as_of:
+            return None
         cutoff = []
         if self.day and not self.indexes.cutoff:
             cutoff = [f"--exclude-newer={end_of(self.day)}", f"--exclude-newer-package={package.name}=false"]
-        if not (cutoff or self.build_limits) or package.wheel or package.line in self._failed_as_of:
+        if not (cutoff or self.build_limits):
             return None
         try:
             return self._by_uv(package, *cutoff)
@@ -89,7 +91,7 @@ class Stager:
 
     def uv_command(self, package: Package, prefix: Path, limits: Sequence[Line], *more: Line) -> list[str]:
         """Make the arguments with which uv installs one package. ``limits`` hold for its build."""
-        lines = [*self.indexes.options(), *more, *self._lines(package)]
+        lines = [*self.indexes.options(), *more, _locked_line(package)]
         command = ["pip", "install", "--no-deps", f"--python={self.indexes.installer.python}"]
         command += [flag for flag in self.indexes.switches if not flag.startswith(_NOT_FOR_ONE_PACKAGE)]
         command += [f"--config-setting={value}" for value in package.line.values("--config-settings")]
@@ -106,7 +108,7 @@ class Stager:
     def by_the_installer(self, package: Package) -> Tree:
         prefix, index = self.new_prefix(), package.line.index
         own = [option_line(Option("--index-url", self.indexes.authorized(index)))] if index else self.options
-        self.indexes.installer.install_aside([*own, *self._lines(package)], prefix, self.scratch)
+        self.indexes.installer.install_aside([*own, _locked_line(package)], prefix, self.scratch)
         return read_tree(prefix)
 
     def _staged_once(self, package: Package, stored: Stored | None) -> Staged:
@@ -133,7 +135,7 @@ class Stager:
         except BuildFailure:
             raise
         except UvError as failure:
-            if self.indexes.installer.uv:
+            if not self.indexes.installer.can_take_over:
                 raise InstallError(f"cannot get {package}: {failure.message}") from None
             self.report(Code.INDEX_FALLBACK.note(f"pip will try to get {package}: {failure.message}"))
             tree = self.by_the_installer(package)
@@ -148,20 +150,18 @@ class Stager:
         run_uv(command, self.uv_environ(package), folder=self.indexes.installer.folder)
         return read_tree(prefix)
 
-    def _lines(self, package: Package) -> list[Line]:
-        """Hold a release to the file that was locked."""
-        line = package.line
-        if line.url:
-            return [
-                line
-                if not package.wheel
-                else requirement_line(package.name, url=line.url, options=line.hashes)
-            ]
-        hashes = line.hashes or hash_options(filter(None, [package.source]))
-        return [requirement_line(package.name, line.versions, options=hashes)]
-
 
 def _is_storable(package: Package) -> bool:
     """Whether it is a wheel that we can verify."""
-    has_other_hashes = any(not digest.startswith("sha256:") for digest in package.line.values("--hash"))
-    return package.wheel is not None and not (package.wheel.is_sdist or has_other_hashes)
+    if package.wheel is None or package.wheel.is_sdist:
+        return False
+    return all(digest.startswith("sha256:") for digest in package.line.values("--hash"))
+
+
+def _locked_line(package: Package) -> Line:
+    """Hold a release to the file that was locked."""
+    line = package.line
+    if line.url:
+        return requirement_line(package.name, url=line.url, options=line.hashes) if package.wheel else line
+    hashes = line.hashes or hash_options(filter(None, [package.source]))
+    return requirement_line(package.name, line.versions, options=hashes)

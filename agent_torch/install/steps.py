@@ -13,10 +13,9 @@ import attrs
 
 from agent_torch.environment.site import Environment, Packages
 from agent_torch.facts.stack import XLA, in_stack
-from agent_torch.install.changes import namesakes
+from agent_torch.install.changes import given_packages, keepable, namesakes
 from agent_torch.install.checks import Checker, broken_pins, touched, unfit_torch
-from agent_torch.install.keeping import given_packages, keepable
-from agent_torch.install.old_nightlies import with_installable_nightlies
+from agent_torch.install.old_nightlies import download_old_nightlies
 from agent_torch.installer import Installer
 from agent_torch.lock.locker import Locker
 from agent_torch.lock.planner import Planner
@@ -33,12 +32,12 @@ from agent_torch.projects import project_named
 if TYPE_CHECKING:
     from agent_torch.install.apply import Applier
 
-# A download or a build may tell of needs that change the lock. Real lists take two rounds at most.
+# What a download or a source build tells may change the lock. Real lists take two rounds at most.
 _ROUNDS = 8
 
 
 class Install(contextlib.ExitStack):
-    """Call ``lock``, and then ``apply``. It has the environment to itself until it is closed.
+    """Installs one list: call ``lock``, and then ``apply``. It holds the environment until it is closed.
 
     is_reused: whether the environment's own packages are what earlier tasks have left, and nobody's choice.
     own: the projects there that this task's earlier lists have asked for.
@@ -72,10 +71,12 @@ class Install(contextlib.ExitStack):
     def lock(
         self, document: Document, *, keep: Packages | None = None, neighbours: Sequence[str] = ()
     ) -> Lock:
-        """Resolve the whole list. A refusal ends here, and nothing has changed."""
-        document = with_installable_nightlies(
-            document, self._worker, self._settings, self.scratch, self._report
-        )
+        """Resolve the whole list. A refusal ends here, and nothing has changed.
+
+        Two kinds of file are downloaded for that, as nothing else tells what they are: an old nightly,
+        and, while no torch is known to be needed, a package whose metadata is not to be had.
+        """
+        document = download_old_nightlies(document, self._worker, self._settings, self.scratch, self._report)
         environment = self.environment
         given = given_packages(environment, self._own, is_reused=self._is_reused)
         planner = Planner(
@@ -91,7 +92,6 @@ class Install(contextlib.ExitStack):
         self._locker = Locker(planner, self._installer, self.scratch, self._why_not_ours())
         for _ in range(_ROUNDS):
             lock = self._lock()
-            # Only its file tells whether a package without metadata needs torch.
             unknown = [package for package in lock.packages if package.is_assumed and not package.is_late]
             if lock.plan.choice or not unknown:
                 return lock
@@ -105,7 +105,7 @@ class Install(contextlib.ExitStack):
         shown = summary(lock.plan)
         if self._is_reused:
             self.environment.find_damage(
-                [each.name for each in lock.packages if not in_stack(each.name)], counts_edits=True
+                [package.name for package in lock.packages if not in_stack(package.name)], counts_edits=True
             )
         for _ in range(_ROUNDS):
             with self._forgetting():
@@ -152,12 +152,15 @@ class Install(contextlib.ExitStack):
         from agent_torch.install.apply import Applier
 
         if self._applier is None:
-            given = (self.environment, self._claim, self._locker, self._settings, self._environ, self._report)
-            self._applier = self.enter_context(Applier(*given, lock))
+            applier = Applier(
+                self.environment, self._claim, self._locker, self._settings, self._environ, self._report, lock
+            )
+            self._applier = self.enter_context(applier)
         return self._applier
 
     @contextlib.contextmanager
     def _forgetting(self) -> Iterator[None]:
+        """After a failure, have the next install ask the network."""
         try:
             yield
         except InstallError:

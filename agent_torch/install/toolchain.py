@@ -1,4 +1,4 @@
-"""The compilers for a torch's extensions, and the variables that point a build at this worker's GPUs."""
+"""What compiles a torch's extensions: the compilers, their variables, and how many may run at once."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import os
 import re
 import shlex
 import shutil
-from pathlib import Path
-from typing import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Iterator, Mapping, Sequence
 
 import attrs
 
+from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.programs import run
 from agent_torch.facts.devices import first_toolkit_for
 from agent_torch.facts.source_builds import TARGET_VARIABLES, Recipe
@@ -65,7 +66,7 @@ class CompilerError(CheckError):
 
 @attrs.frozen
 class Toolchain:
-    """For one back end on one worker. What ``environ``, the user's variables, says always wins."""
+    """Finds the compilers for one back end on one worker. The user's variables, ``environ``, always win."""
 
     backend: Backend
     worker: Worker
@@ -78,9 +79,11 @@ class Toolchain:
     @property
     def targets(self) -> list[str]:
         """Compute capabilities or gfx names. A GPU that is newer than the toolkit gets its family's code."""
-        if self.vendor and (asked := self.environ.get(self.vendor.targets)):
+        if self.vendor is None:
+            return []
+        if asked := self.environ.get(self.vendor.targets):
             return re.findall(r"gfx\w+|\d+\.\d", asked)
-        if self.worker.accelerator != self.backend.kind or not self.vendor:
+        if self.worker.accelerator != self.backend.kind:
             return []
         if self.backend.kind == "rocm":
             return sorted(set(self.worker.devices))
@@ -91,7 +94,7 @@ class Toolchain:
         return list(map(dotted, sorted(known)))
 
     def variables(self, recipe: Recipe, jobs: int | None = None) -> dict[str, str]:
-        """The variables of a build. Without ``jobs``, only those that bear on its result."""
+        """Make the variables of a source build. Without ``jobs``, only those that bear on its result."""
         templates = {"MAX_JOBS": "{jobs}", **({self.vendor.targets: "{targets}"} if self.vendor else {})}
         for kind in ("any", self.backend.kind):
             templates.update(recipe.variables.get(kind, {}))
@@ -119,7 +122,7 @@ class Toolchain:
             )
 
     def gpu_compiler(self, package: object, recipe: Recipe) -> dict[str, str]:
-        """The variable that names a toolkit which goes with torch. Raises CompilerError."""
+        """Make the variable that names a toolkit which goes with torch. Raises CompilerError."""
         vendor, faults = self.vendor, []
         assert vendor
         for home in self._homes(vendor):
@@ -169,5 +172,27 @@ class Toolchain:
 
 
 def _is_among(name: str, names: Sequence[str]) -> bool:
-    """A name that ends in ``_`` stands for all that start with it."""
-    return any(name.startswith(each) if each.endswith("_") else name == each for each in names)
+    """Whether a variable is listed. A name that ends in ``_`` stands for all that start with it."""
+    return any(name.startswith(listed) if listed.endswith("_") else name == listed for listed in names)
+
+
+def jobs_for(gb_per_job: float, root: Path = Path("/")) -> int:
+    """Count one job for each processor, as far as the memory goes. ``root`` holds ``proc`` and ``sys``."""
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    fitting = [int(size / (gb_per_job * 1e9)) for size in _memory_limits(root)]
+    return max(1, min([processors, *fitting]))
+
+
+def _memory_limits(root: Path) -> Iterator[int]:
+    """List what is available, and the limit of each control group that this process is in, in bytes."""
+    if available := re.search(r"^MemAvailable:\s*(\d+) kB", text_if_any(root / "proc/meminfo"), re.MULTILINE):
+        yield int(available[1]) * 1024
+    elif hasattr(os, "sysconf"):
+        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # A container has its own group mounted at the top, whatever the path says.
+    for group in ["", *re.findall(r"^\d+:(?:memory)?:/(.*)", text_if_any(root / "proc/self/cgroup"), re.M)]:
+        for folder in (group, *PurePosixPath(group).parents):
+            for name in (f"{folder}/memory.max", f"memory/{folder}/memory.limit_in_bytes"):
+                limit = text_if_any(root / f"sys/fs/cgroup/{name}").strip()
+                if limit.isdigit():
+                    yield int(limit)

@@ -21,17 +21,20 @@ from agent_torch.projects.xla.variables import claimants
 
 
 def settings_for(installed: Packages, python: str, settings: Settings) -> Settings:
-    """What the command stands for. Beside a CPU torch, XLA computes on the CPU or a TPU, never a GPU."""
+    """Make the command's settings. Beside a CPU torch, XLA computes on the CPU or a TPU, never a GPU."""
     if "torch" not in installed:
         raise CheckError(
             f"torch is not installed for {python}",
             "list torch and torch_xla in a file, and give it to `agent-torch install`",
         )
-    backend = settings.backend or (CPU if installed["torch"].backend == CPU else None)
+    backend = settings.backend
+    if backend is None and installed["torch"].backend == CPU:
+        backend = CPU
     return attrs.evolve(settings, xla="on", backend=backend, nearest=False)
 
 
 def lock_runtime(install: Install) -> Lock:
+    """Lock the runtime that goes with the installed torch. Raises NoBuildError and CheckError."""
     if "torch" not in install.before:
         raise CheckError("the installed torch is not whole", "install it again with `agent-torch install`")
     installed, torch = install.before, install.before["torch"]
@@ -50,12 +53,10 @@ def lock_runtime(install: Install) -> Lock:
     if plan.choice.torch.source is not Source.INSTALLED:
         raise _refusal(torch, plan.choice.rejected)
     rival, libtpu = other_xla_user(claimants(installed)), plan.choice.candidate(*XLA.flavours)
-    present = [installed[name] for name in XLA.flavours if name in installed]
-    if (
-        rival
-        and libtpu
-        and any((each.name, each.version) != (libtpu.name, libtpu.version) for each in present)
-    ):
+    if rival is None or libtpu is None:
+        return lock
+    present = {(name, installed[name].version) for name in XLA.flavours if name in installed}
+    if present - {(libtpu.name, libtpu.version)}:
         raise CheckError(
             f"torch_xla needs {libtpu}, but {rival} is installed here and may need the present one",
             f"give torch an environment of its own, or uninstall {rival}",
@@ -71,7 +72,7 @@ def _is_chosen_again(package: Installed) -> bool:
 
 def _refusal(torch: Installed, rejected: Sequence[Rejection]) -> NoBuildError:
     """Tell only of the installed build: this command does not replace torch."""
-    reasons = [each.reason for each in rejected if each.build and each.build.source is Source.INSTALLED]
+    reasons = [loser.reason for loser in rejected if loser.build and loser.build.source is Source.INSTALLED]
     hints = ["to get a pair that works, give `agent-torch install` a file that lists torch and torch_xla"]
     if torch.backend and torch.backend.kind == "cuda":
         hints.append(XLA_ON_THE_CPU)

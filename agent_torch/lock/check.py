@@ -14,7 +14,7 @@ from pathlib import Path
 
 import attrs
 
-from agent_torch.environment.uv import NoSolution, UvError, uv_program
+from agent_torch.environment.uv import NoSolution, UvError
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.locations import hashes_of_wheel, is_elsewhere, on_index, path_at, relocated
 from agent_torch.inputs.requirements_txt import STEERING_MARK
@@ -23,10 +23,10 @@ from agent_torch.lock.conda_pins import amend_conda_lines
 from agent_torch.lock.culprits import dependencies_in, flaw_of, involves_conda, quoted
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.planner import Planner
-from agent_torch.lock.resolver import Resolver
+from agent_torch.lock.reconciler import Reconciler, Solution
+from agent_torch.lock.resolver import Resolver, bare
 from agent_torch.lock.result import Lock, Package
-from agent_torch.lock.solver import Solution, Solver
-from agent_torch.lock.sources import Sources, bare
+from agent_torch.lock.sources import MetadataProvider
 from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.credentials import without_user_info
@@ -67,9 +67,8 @@ class Check(contextlib.ExitStack):
         if self._fault:
             raise self._fault
         try:
-            lock = _Verdict(
-                plan, settings, self.resolver(plan, settings), self._catalog, self._scratch
-            ).lock()
+            resolver = self.resolver(plan, settings)
+            lock = _Verdict(plan, settings, resolver, self._catalog, self._scratch).lock()
         except UvError as fault:
             self._fault = fault
             raise
@@ -84,12 +83,13 @@ class Check(contextlib.ExitStack):
             f"--python-version={worker.python_version}",
             f"--python-platform={_platform(worker)}",
         ]
-        macos = (
-            {"MACOSX_DEPLOYMENT_TARGET": ".".join(f"{worker.macos}.0".split(".")[:2])} if worker.macos else {}
-        )
+        variables = {}
+        if worker.macos:
+            variables["MACOSX_DEPLOYMENT_TARGET"] = ".".join(f"{worker.macos}.0".split(".")[:2])
         cache = UvCache(settings, self._scratch).folder
-        resolver = Resolver(self._indexes(plan, settings), flags, cache, self._scratch, macos)
-        resolver.deadline = self._seconds and time.monotonic() + self._seconds
+        resolver = Resolver(self._indexes(plan, settings), flags, cache, self._scratch, variables)
+        if self._seconds:
+            resolver.deadline = time.monotonic() + self._seconds
         return resolver
 
     def _indexes(self, plan: Plan, settings: Settings) -> Indexes:
@@ -103,14 +103,14 @@ class Check(contextlib.ExitStack):
         indexes = indexes_of(pip, options).following(plan.document)
         if indexes.main or "--no-index" in indexes.switches:
             return indexes
-        return attrs.evolve(indexes, installer=attrs.evolve(pip, uv=uv_program()))
+        return attrs.evolve(indexes, as_pip=False)
 
 
 class _Verdict:
     """The rules of a verdict. The worker's installer is not known, so a conflict is only a warning."""
 
     tolerates_conflicts = True
-    builds = False
+    builds_sdists = False
 
     def __init__(
         self, plan: Plan, settings: Settings, resolver: Resolver, catalog: Catalog, scratch: Path
@@ -118,25 +118,21 @@ class _Verdict:
         self._plan, self._settings, self._resolver = plan, settings, resolver
         self._elsewhere: list[Line] = []
         planner = Planner(document=plan.document, worker=plan.worker, settings=settings, catalog=catalog)
-        sources = Sources(planner, resolver, scratch)
-        self._solver = Solver(
-            planner=planner, resolver=resolver, sources=sources, rules=self, scratch=scratch
-        )
+        provider = MetadataProvider(planner, resolver, scratch)
+        self._reconciler = Reconciler(provider, UvCache(settings, scratch), rules=self)
 
     def lock(self) -> Lock:
-        amend_conda_lines(self._solver.planner, self._resolver, self._has_no_other_source)
-        solution = self._solver.solve()
+        amend_conda_lines(self._reconciler.planner, self._resolver, self._has_no_other_source)
+        solution = self._reconciler.reconcile()
         plan = solution.plan
-        unread = [
-            line for line, candidate in self._solver.entries(plan) if not self.resolves(line, candidate)
-        ]
+        unread = self._reconciler.unread(plan)
         unread += [line for line in plan.lines if line.values("--requirement")]
         unchecked = {
             "their own sources are not asked": [
                 *(line.name or line.requirement for line in unread),
                 *(line.requirement for line in self._elsewhere),
             ],
-            "they have only an sdist for this worker": sorted(solution.outcome.sdists),
+            "they have only an sdist for this worker": sorted(solution.diagnosis.sdists),
             "they are built from source": [
                 candidate.name for candidate in plan.candidates if candidate.source is Source.BUILD
             ],
@@ -149,19 +145,21 @@ class _Verdict:
         plan = attrs.evolve(plan, is_resolved=not notes)
         plan = plan.with_findings(*notes, *self._resolver.findings, *self._conflicts(solution))
         packages = [
-            Package(name=pin.name, version=pin.line.pin, line=pin.line) for pin in solution.outcome.pins
+            Package(name=pin.name, version=pin.line.pin, line=pin.line) for pin in solution.diagnosis.pins
         ]
-        return Lock(plan=plan, packages=packages, unresolved=[*unread, *self._solver.set_aside])
+        return Lock(plan=plan, packages=packages, unresolved=[*unread, *self._reconciler.set_aside])
 
     def resolves(self, line: Line, candidate: Candidate | None) -> bool:
         # An install looks for a file with its hash.
-        if self._settings.mend and hashes_of_wheel(line) and is_elsewhere(line):
+        is_foreign_wheel = hashes_of_wheel(line) and is_elsewhere(line)
+        if self._settings.mend and is_foreign_wheel:
             return False
-        if flaw_of(line) or (candidate and candidate.source is Source.WHEEL):
+        is_chosen_wheel = candidate is not None and candidate.source is Source.WHEEL
+        if is_chosen_wheel or flaw_of(line):
             return True
         if line.index and not self._is_asked(line.index):
             return False
-        return line.allowed is not None and not (line.url or "${" in line.code)
+        return line.allowed is not None and "${" not in line.code
 
     def excuses(self, line: Line, failure: NoSolution) -> bool:
         if self._may_be_elsewhere(line):
@@ -174,9 +172,9 @@ class _Verdict:
 
     def _conflicts(self, solution: Solution) -> list[Finding]:
         set_aside = [
-            failure for line, failure in self._solver.set_aside.items() if line not in self._elsewhere
+            failure for line, failure in self._reconciler.set_aside.items() if line not in self._elsewhere
         ]
-        failures = [*set_aside, *filter(None, [solution.outcome.overruled])]
+        failures = [*set_aside, *filter(None, [solution.diagnosis.overruled])]
         findings = [
             Code.CONFLICT.warning(
                 f"uv and pip's current resolver refuse this list. uv says: {quoted(failure)}"
@@ -198,21 +196,23 @@ class _Verdict:
 
     def _may_be_elsewhere(self, line: Line) -> bool:
         """Whether a source that only the file names may have it."""
-        options = [each for each in self._plan.lines if each.is_options]
-        others = [url for each in options for url in each.values(*SOURCE_OPTIONS) if not self._is_asked(url)]
+        named = [
+            url for other in self._plan.lines if other.is_options for url in other.values(*SOURCE_OPTIONS)
+        ]
+        others = [url for url in named if not self._is_asked(url)]
         has_suffix = bool(line.pin and line.pin.local)
         return any(has_suffix or not on_index(url, self._settings) for url in others)
 
 
-def steered(listed: Plan, settled: Plan) -> Plan:
+def steered(listed: Plan, locked: Plan) -> Plan:
     """Mark the lines that only the list's packages have called for, and that hold for one worker."""
     named = {entry.name for entry in listed.entries}
-    entries = list(settled.entries)
+    entries = list(locked.entries)
     for position, entry in enumerate(entries):
         if entry.line and entry.action is Action.ADDED and entry.name not in named:
             marked = attrs.evolve(entry.line, comment=STEERING_MARK)
             entries[position] = attrs.evolve(entry, line=marked)
-    return attrs.evolve(settled, entries=tuple(entries))
+    return attrs.evolve(locked, entries=tuple(entries))
 
 
 def _plain(url: str) -> str:
@@ -221,7 +221,9 @@ def _plain(url: str) -> str:
 
 def _is_harmless(option: Option) -> bool:
     """Whether an option of the record's leads to no other host."""
-    return option.name == "--pre" or (option.name == "--find-links" and _is_here(option.value))
+    if option.name == "--find-links":
+        return _is_here(option.value)
+    return option.name == "--pre"
 
 
 def _is_here(place: str) -> bool:
@@ -236,5 +238,5 @@ def _platform(worker: Worker) -> str:
         return f"{worker.arch}-unknown-linux-musl"
     minor = min((*numbers(worker.glibc), 0)[1], _NEWEST_GLIBC)
     if minor < 31:
-        minor = max((each for each in _OLD_GLIBCS if each <= minor), default=_OLD_GLIBCS[0])
+        minor = max((known for known in _OLD_GLIBCS if known <= minor), default=_OLD_GLIBCS[0])
     return f"{worker.arch}-manylinux_2_{minor}"

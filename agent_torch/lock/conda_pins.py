@@ -16,16 +16,14 @@ from agent_torch.environment.site import is_met
 from agent_torch.environment.uv import NoSolution
 from agent_torch.facts.stack import CHOSEN, in_stack
 from agent_torch.inputs.conda_freezes import with_provenance
-from agent_torch.lock.culprits import names_in
 from agent_torch.lock.nearest import Neighbours, neighbours, shared_numbers
 from agent_torch.lock.planner import Planner
-from agent_torch.lock.resolver import Problem, Resolver
-from agent_torch.lock.sources import bare
-from agent_torch.model.entry import Entry
+from agent_torch.lock.resolver import Problem, Resolver, bare, names_in
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Amendment, Line, Provenance, requirement_line
 from agent_torch.model.versions import parse_versions
 from agent_torch.net.parallel import in_parallel
+from agent_torch.plan import Plan
 
 _AT_ONCE = 8
 _CONDAS = (Provenance.CONDA, Provenance.CONDA_PYTHON)
@@ -36,7 +34,11 @@ _ON_NO_INDEX = "agent-torch-no-such-project"
 
 
 class _Lack(NamedTuple):
-    """``instead`` is the release that takes the line's place. ``namesake`` is one too far for that."""
+    """A line that the indexes cannot serve.
+
+    instead: the release that takes its place.
+    namesake: one that is too far from it for that.
+    """
 
     line: Line
     instead: Version | None = None
@@ -53,34 +55,37 @@ def amend_conda_lines(planner: Planner, resolver: Resolver, is_decidable: Callab
     document = with_provenance(planner.document)
     if document is not planner.document:
         planner.revise(document)
-    originals = {
-        entry.line: entry.original
-        for entry in planner.plan().entries
-        if entry.line and entry.original and _is_asked_by_name(entry) and is_decidable(entry.line)
-    }
-    lines = [
-        line
-        for line, original in originals.items()
-        if original.provenance in _CONDAS and not is_met(line.dependency, planner.given)
-    ]
+    originals = {line: original for line, original in _condas_lines(planner.plan()) if is_decidable(line)}
+    lines = [line for line in originals if not is_met(line.dependency, planner.given)]
     if lacks := _lacks(lines, resolver):
         planner.revise(attrs.evolve(document, amendments=dict(_amendments(lacks, originals))))
 
 
-def _is_asked_by_name(entry: Entry) -> bool:
-    """Whether any index may supply its line. The choice has rules of its own for what follows torch."""
-    line = entry.line
-    if not (line and entry.applies and line.installs and line.allowed):
+def _condas_lines(plan: Plan) -> Iterator[tuple[Line, Line]]:
+    """List the plan's lines that conda installed and any index may supply, each with its original."""
+    for entry in plan.entries:
+        line, original = entry.line, entry.original
+        if line is None or original is None:
+            continue
+        is_left_to_the_resolver = entry.applies and entry.candidate is None
+        if original.provenance in _CONDAS and is_left_to_the_resolver and _is_asked_by_name(line):
+            yield line, original
+
+
+def _is_asked_by_name(line: Line) -> bool:
+    # The choice has rules of its own for what follows torch.
+    if in_stack(line.name) or line.name in CHOSEN:
         return False
-    is_chosen = entry.candidate is not None or in_stack(line.name) or line.name in CHOSEN
-    return not (is_chosen or line.index or line.hashes)
+    if line.index or line.hashes:
+        return False
+    return line.installs and line.allowed is not None
 
 
 def _lacks(lines: Sequence[Line], resolver: Resolver) -> list[_Lack]:
     """Find what the indexes lack. Nothing is found while one of them is down, or refuses the login."""
-    if not lines or _failure(lines, resolver) is None or _is_impaired(resolver):
+    if not lines or _failure(lines, resolver) is None:
         return []
-    if _is_refused(_ON_NO_INDEX, resolver):
+    if _is_impaired(resolver) or _is_refused(_ON_NO_INDEX, resolver):
         return []
     shares = [lines[start::_AT_ONCE] for start in range(_AT_ONCE)]
     found = in_parallel(functools.partial(_lacks_among, resolver=resolver), shares, _AT_ONCE)
@@ -89,7 +94,7 @@ def _lacks(lines: Sequence[Line], resolver: Resolver) -> list[_Lack]:
 
 
 def _lacks_among(lines: Sequence[Line], resolver: Resolver) -> list[_Lack]:
-    """uv stops at the first line that fails, so take that out and ask again."""
+    """Find what the indexes lack of a share. uv stops at the first line that fails, so ask again."""
     lines, lacks = list(lines), []
     while lines and (failure := _failure(lines, resolver)):
         names = names_in(failure)
@@ -111,7 +116,7 @@ def _failure(lines: Sequence[Line], resolver: Resolver) -> NoSolution | None:
 
 
 def _is_impaired(resolver: Resolver) -> bool:
-    return resolver.left_out or resolver.is_offline
+    return resolver.has_lost_a_source or resolver.is_offline
 
 
 def _is_refused(name: str, resolver: Resolver) -> bool:

@@ -9,17 +9,106 @@ from __future__ import annotations
 
 import contextlib
 from datetime import date, timedelta
-from typing import Collection, NamedTuple, Sequence
+from typing import Collection, Iterable, NamedTuple, Sequence
+
+import attrs
+from packaging.version import Version
 
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError
 from agent_torch.facts.dates import python_released, python_supported
-from agent_torch.lock.planner import Planner
-from agent_torch.lock.release_days import Upload, Uploads, names_in, release_in
-from agent_torch.lock.resolver import Pin, Problem, Resolver
+from agent_torch.facts.stack import is_torchs_library
+from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.lock.planner import Planner, is_complete
+from agent_torch.lock.release_files import files_of, rows_for, sha256_of
+from agent_torch.lock.resolver import Pin, Problem, Resolver, Row, names_in
 from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.findings import Code, Finding, abridged
 from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.versions import release_of
+from agent_torch.model.versions import NEWEST, public_version, release_of
+from agent_torch.model.worker import Worker
+
+# uv names one absent release at a time.
+_ABSENT_RELEASES = 12
+
+
+class Upload(NamedTuple):
+    """When a release reached its index.
+
+    is_compiled: whether it has wheels for this platform alone.
+    is_copy: whether uv takes it from a source without dates, which has the main index's very file.
+    """
+
+    day: date
+    is_compiled: bool
+    is_copy: bool = False
+
+
+class Uploads:
+    """Looks up when each release reached its index, once. Call ``learn`` before ``of``."""
+
+    def __init__(self, worker: Worker, resolver: Resolver, cache: UvCache) -> None:
+        self._worker, self._resolver, self._cache = worker, resolver, cache
+        self._known: dict[str, Upload | None] = {}
+
+    def of(self, pin: Pin) -> Upload | None:
+        return self._known.get(release_in(pin))
+
+    def learn(self, pins: Iterable[Pin], problem: Problem) -> None:
+        """Look up the pins of an answer to this problem. Raises UvError if the indexes fail."""
+        indexes = {line.name: line.index for line in problem.lines if line.index}
+        lines = [
+            attrs.evolve(parse_line(release_in(pin)), index=indexes.get(pin.name, ""))
+            for pin in pins
+            if _may_have_a_date(pin) and release_in(pin) not in self._known
+        ]
+        rows = self._rows(lines, self._resolver)
+        uploads = {line: _upload_in(row) for line, row in rows.items()}
+        # A wheelhouse must not pair today's numpy with an old pandas.
+        undated = [line for line in rows if not (uploads[line] or line.index)]
+        if undated and (main := self._resolver.of_main_index()):
+            for line, original in self._rows(undated, main).items():
+                upload = _upload_in(original)
+                own = _hashes(file for file in files_of(rows[line]) if "upload-time" not in file)
+                if upload and own <= _hashes(files_of(original)):
+                    uploads[line] = upload._replace(is_copy=True)
+        self._known.update({line.code: uploads.get(line) for line in lines})
+
+    def _rows(self, lines: Sequence[Line], resolver: Resolver) -> dict[Line, Row]:
+        """Find the files of the releases that an index has. Others are installed, or a URL's."""
+        for _ in range(_ABSENT_RELEASES):
+            try:
+                rows = {row["name"]: row for row in rows_for(lines, self._worker, resolver, self._cache)}
+            except NoSolution as failure:
+                others = [line for line in lines if line.name not in names_in(failure)]
+                lines = others if others != lines else []
+            else:
+                return {line: rows[line.name] for line in lines if line.name in rows}
+        return {}
+
+
+def release_in(pin: Pin) -> str:
+    """Spell a pin without its extras."""
+    return requirement_line(pin.name, pin.line.versions).code
+
+
+def _may_have_a_date(pin: Pin) -> bool:
+    """Whether to look its date up. A stand-in has none, and torch alone decides its libraries."""
+    version = pin.line.pin
+    if version is None or is_torchs_library(pin.name):
+        return False
+    return version != NEWEST and not version.local
+
+
+def _hashes(files: Iterable[Row]) -> set[str]:
+    return set(map(sha256_of, files))
+
+
+def _upload_in(row: Row) -> Upload | None:
+    times = [str(file.get("upload-time", "")) for file in files_of(row)]
+    if not times or "" in times:
+        return None
+    is_compiled = any("-none-any.whl" not in str(wheel.get("url")) for wheel in row.get("wheels", ()))
+    return Upload(date.fromisoformat(min(times)[:10]), is_compiled)
 
 
 class Move(NamedTuple):
@@ -34,8 +123,8 @@ def end_of(day: date) -> str:
     return f"{day + timedelta(days=1)}T00:00:00Z"
 
 
-class Dating:
-    """A resolver that goes by the planner's day, or else by the newest pin of a fully pinned list."""
+class DatedResolver:
+    """Holds a resolver's answers to the planner's day, or else to the newest pin of a fully pinned list."""
 
     def __init__(self, planner: Planner, resolver: Resolver, cache: UvCache) -> None:
         self._planner, self._resolver = planner, resolver
@@ -73,24 +162,29 @@ class Dating:
 
     def findings(self, pins: Sequence[Pin]) -> list[Finding]:
         """Report the open packages of an answer that are newer than the day."""
-        if self._fault and (self._planner.settings.day or self._is_dated_by_pins):
+        day = self._planner.settings.day
+        if self._fault and (day or self._is_dated_by_pins):
             message = f"what the list leaves open may get today's releases: {self._fault.message}"
             return [Code.INDEX_FALLBACK.note(message)]
-        day, granted = self._planner.settings.day, {line.name for line in self._planner.granted}
-        moved = []
-        for pin in pins:
-            upload = self._uploads.of(pin)
-            if day and upload and upload.day > day and pin.name in self._late.keys() - granted:
-                moved.append(f"{pin.name} {pin.line.pin}")
+        if day is None:
+            return []
+        held = self._late.keys() - {line.name for line in self._planner.granted}
+        moved = [f"{pin.name} {pin.line.pin}" for pin in pins if pin.name in held and self._later(pin, day)]
         if not moved:
             return []
         message = f"no release of {day} suits this list on this worker, so these are later: {abridged(moved)}"
         return [Code.DATE_MOVED.note(message)]
 
+    def _later(self, pin: Pin, day: date) -> Upload | None:
+        """Find a pin's upload, if that came after the day."""
+        upload = self._uploads.of(pin)
+        return upload if upload and upload.day > day else None
+
     def _dated(self, problem: Problem, flags: Sequence[str], pins: list[Pin]) -> list[Pin]:
         # What is taken for granted decides no verdict.
         installs = not {"--no-build", "--no-deps"} & {*flags, *self._resolver.indexes.switches}
-        if self._is_dated_by_pins or (installs and self._planner.settings.as_of != "now"):
+        grants_by_pins = installs and self._planner.settings.as_of != "now"
+        if self._is_dated_by_pins or grants_by_pins:
             self._learn_days_of_pins(problem, pins)
         self._resolver.build_limits = self._planner.granted
         if installs and self._planner.granted:
@@ -101,13 +195,14 @@ class Dating:
     def _learn_days_of_pins(self, problem: Problem, pins: Sequence[Pin]) -> None:
         """Tell the planner of the oldest pin and the newest. The whole list may come after parts of it."""
         planner = self._planner
-        pinned = {line.name for line in planner.document.flattened() if line.installs and line.pin}
+        pinned = {_pinned_release(line) for line in planner.document.flattened() if line.installs} - {None}
         torch = planner.plan().request.torch.version
         if not (pinned or torch):
             return
         self._uploads.learn(pins, problem)
-        uploads = {pin.name: upload for pin in pins if (upload := self._uploads.of(pin))}
-        days = [upload.day for name, upload in uploads.items() if name in pinned]
+        uploads = {_pinned_release(pin.line): upload for pin in pins if (upload := self._uploads.of(pin))}
+        # A pin for another platform must not lend the list the date of today's release of its project.
+        days = [upload.day for release, upload in uploads.items() if release in pinned]
         # Beside indexes without dates, torch's own would hold nothing back.
         if uploads and torch:
             days.append(planner.catalog.facts.day_of(release_of(torch)))
@@ -128,8 +223,7 @@ class Dating:
         self, problem: Problem, flags: Sequence[str], pins: list[Pin]
     ) -> tuple[Problem, list[Pin]]:
         """Add what every environment had at that time, unless the list or its indexes rule that out."""
-        plan = self._planner.plan()
-        if plan.request.hash_locked or plan.document.is_closed:
+        if is_complete(self._planner.plan()):
             return problem, pins
         wider = problem._replace(lines=(*problem.lines, *self._planner.granted))
         try:
@@ -145,8 +239,8 @@ class Dating:
         self._uploads.learn(candidates, problem)
         has_news = False
         for pin in candidates:
-            upload, known = self._uploads.of(pin), self._late.get(pin.name)
-            if upload is None or upload.day <= day:
+            upload, known = self._later(pin, day), self._late.get(pin.name)
+            if upload is None:
                 continue
             if known is None or upload.day > known.day:
                 self._late[pin.name], has_news = upload, True
@@ -175,7 +269,8 @@ class Dating:
         while not isinstance(answer, list):
             if moved == held:
                 raise answer
-            moved = moved | (names_in(answer) & held - moved or held)
+            suspects = names_in(answer) & (held - moved)
+            moved = moved | suspects if suspects else held
             self._last_move = Move(later, moved)
             answer = self._try(problem, flags, day, self._last_move)
         return answer
@@ -213,13 +308,15 @@ class Dating:
             return failure
         except BuildFailure as failure:
             # Such a package is built later, beside torch.
-            if failure.wants_torch:
+            if failure.needs_torch:
                 raise
             return failure
 
 
-def _fixed(problem: Problem) -> set[str]:
+def _fixed(problem: Problem) -> set[str | None]:
     """Name the projects whose release the list decides."""
-    return {
-        line.name for line in (*problem.lines, *problem.overrides) if line.name and (line.pin or line.url)
-    }
+    return {line.name for line in (*problem.lines, *problem.overrides) if line.pin or line.url}
+
+
+def _pinned_release(line: Line) -> tuple[str | None, Version] | None:
+    return (line.name, public_version(line.pin)) if line.pin else None

@@ -44,6 +44,7 @@ _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
 class Indexes:
     """An installer's settings, as far as they decide which file it takes.
 
+    as_pip: whether uv's own settings are ignored, and a source that fails is passed over, as pip would.
     first: the extra ones that alone supply each package that they have.
     flat: those that lines are bound to, and that are one page of links.
     constraints, overrides: the paths or URLs of such files.
@@ -55,6 +56,7 @@ class Indexes:
     """
 
     installer: Installer
+    as_pip: bool
     main: str | None = attrs.field(default=None, repr=False)
     extra: Sequence[str] = attrs.field(default=(), repr=False)
     find_links: Sequence[str] = attrs.field(default=(), repr=False)
@@ -72,7 +74,7 @@ class Indexes:
 
     @property
     def urls(self) -> list[str]:
-        """They may hold the credentials that their files need."""
+        """The sources on a network. They may hold the credentials that their files need."""
         in_variables = " ".join(self.environ().get(name, "") for name in _INDEX_VARIABLES).split()
         unnamed = (re.sub(r"^[\w.-]+=", "", index) for index in in_variables)
         return [url for url in (*self.extra, *self.find_links, *unnamed) if "://" in url]
@@ -96,8 +98,8 @@ class Indexes:
         return list(map(option_line, self._options()))
 
     def environ(self) -> dict[str, str]:
-        """The variables under which our uv acts as this installer would."""
-        environ = dict(os.environ) if self.installer.uv else unconfigured_environ()
+        """Make the variables under which our uv acts as this installer would."""
+        environ = unconfigured_environ() if self.as_pip else dict(os.environ)
         environ.update(proxy_variables(configured_trust(os.environ)))
         for name in (*_TAKEN_VARIABLES, "PYTHONPATH"):
             environ.pop(name, None)
@@ -113,15 +115,15 @@ class Indexes:
 
     def dead_source(self, words: str) -> str | None:
         """Find the source that a failure of uv's is about, if pip would go on without it."""
-        optional = [] if self.installer.uv else [*self.extra, *self.find_links]
-        optional = [place for place in optional if place not in self.first]
+        if not self.as_pip:
+            return None
+        optional = [place for place in (*self.extra, *self.find_links) if place not in self.first]
         named = [place for place in optional if without_secrets(self.location(place)).rstrip("/") in words]
         return max(named, key=len, default=None)
 
     def without(self, source: str) -> Indexes:
-        extra, links = (
-            [place for place in each if place != source] for each in (self.extra, self.find_links)
-        )
+        extra = [place for place in self.extra if place != source]
+        links = [place for place in self.find_links if place != source]
         return attrs.evolve(self, extra=extra, find_links=links)
 
     def authorized(self, index: str) -> str:
@@ -144,10 +146,11 @@ class Indexes:
         return Path(os.path.abspath(self.installer.folder / os.path.expanduser(place)))
 
     def _is_heeded(self, place: str) -> bool:
-        """pip passes over a folder that is not there, and plain HTTP to a host that it does not trust."""
+        """Whether a source counts. pip passes over a missing folder, and plain HTTP to an untrusted host."""
         if "://" not in place:
             return os.path.exists(self._path(place))
-        if self.installer.uv or not place.startswith("http://") or _LOOPBACK.fullmatch(host_of(place)):
+        is_in_the_clear = place.startswith("http://") and not _LOOPBACK.fullmatch(host_of(place))
+        if not (self.as_pip and is_in_the_clear):
             return True
         return Trust(insecure_hosts=tuple(self.trusted_hosts)).is_insecure(place)
 
@@ -159,29 +162,33 @@ def expanded(text: str) -> str:
 
 def indexes_of(installer: Installer, lines: Sequence[Line]) -> Indexes:
     """Read the installer's configuration and flags, and then the options among the lines that it is given."""
-    flags = installer.flags
+    flags, as_pip = installer.flags, installer.uv is None
     found = _parse(flags)
     heeded = [line for line in lines if line.is_options and installer.heeds(line)]
     for option in (option for line in heeded for option in line.options):
         if option.name in ("--constraint", "--requirement"):
             continue
         # In a file, it also ends pip's use of the extra indexes that were named before.
-        if option.name == "--index-url" and not installer.uv:
+        if option.name == "--index-url" and as_pip:
             found.extra = []
         flags.append(option.name)
         found = _parse([f"{option.name}={expanded(option.value)}" if option.value else option.name], found)
 
     names = [flag.partition("=")[0] for flag in flags]
-    variables = os.environ if installer.uv else {}
+    variables = {} if as_pip else os.environ
+    if as_pip:
+        # pip takes the best release of all its indexes.
+        found.strategy = "unsafe-best-match"
     return Indexes(
         installer=installer,
+        as_pip=as_pip,
         main=found.main,
         extra=list(dict.fromkeys(found.extra)),
         find_links=list(dict.fromkeys(found.find_links)),
         constraints=[*found.constraints, *variables.get("UV_CONSTRAINT", "").split()],
         overrides=[*found.overrides, *variables.get("UV_OVERRIDE", "").split()],
         cutoff=found.cutoff or variables.get("UV_EXCLUDE_NEWER"),
-        switches=list(dict.fromkeys(_switches(installer, names, found))),
+        switches=list(dict.fromkeys(_switches(names, found))),
         retries=found.retries,
         trusted_hosts=[*configured_trust(os.environ).insecure_hosts, *found.trusted_hosts],
         upgrades=not set(names).isdisjoint(_UPGRADING),
@@ -190,7 +197,7 @@ def indexes_of(installer: Installer, lines: Sequence[Line]) -> Indexes:
     )
 
 
-def _switches(installer: Installer, names: Sequence[str], found: argparse.Namespace) -> Iterator[str]:
+def _switches(names: Sequence[str], found: argparse.Namespace) -> Iterator[str]:
     yield from (uvs for theirs, uvs in _SWITCHES.items() if theirs in names)
     for flag in _VALUED:
         for values in getattr(found, flag):
@@ -199,9 +206,8 @@ def _switches(installer: Installer, names: Sequence[str], found: argparse.Namesp
         yield f"--exclude-newer={found.cutoff}"
     if found.keyring in ("import", "subprocess"):
         yield "--keyring-provider=subprocess"
-    # pip takes the best release of all its indexes.
-    if strategy := found.strategy if installer.uv else "unsafe-best-match":
-        yield f"--index-strategy={strategy}"
+    if found.strategy:
+        yield f"--index-strategy={found.strategy}"
 
 
 def _parse(flags: Sequence[str], earlier: argparse.Namespace | None = None) -> argparse.Namespace:

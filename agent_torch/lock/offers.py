@@ -1,12 +1,12 @@
-"""What a resolver is told of the stack: the releases that it may choose from, or the ones that were chosen.
+"""What passes between the plan and the resolver: the stack one way, and the packages' limits the other.
 
-All of it is stand-ins, wheels with metadata and no files, which lie only in a temporary folder.
+The resolver meets the stack as stand-ins, wheels with metadata and no files, in a temporary folder.
 """
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
+from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -14,8 +14,11 @@ from packaging.version import Version
 
 from agent_torch.environment.site import Packages, is_met
 from agent_torch.facts.releases import releases
-from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, is_torchs_library
+from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, in_stack, is_torchs_library
+from agent_torch.lock.planner import chosen_names, is_complete
+from agent_torch.lock.resolver import Pin
 from agent_torch.model.choice import Source
+from agent_torch.model.entry import Action, keep
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Dependency, read_dependencies
@@ -30,13 +33,13 @@ from agent_torch.projects import project_named
 GATE = StandIn.outranking("clearml-agent-torch-stand-ins", Version("0"))
 
 
-class Stack(NamedTuple):
-    """The stack's part in one resolve.
+class StackLines(NamedTuple):
+    """The lines that stand for the stack in one resolve.
 
     asked: its requirements.
     setting: the pages and constraints that go with any part of the list.
     excluded: the projects that must stay out, whoever needs them.
-    probes: overrides that let any need for a project pass, and show that there is one.
+    probes: overrides that let any dependency on a project pass, and show that there is one.
     """
 
     asked: Sequence[Line]
@@ -65,22 +68,21 @@ def only_releases(allowed: Collection[Version], known: Iterable[Version]) -> Lin
 
 
 def installed_stand_in(package: Installed, installed: Packages) -> StandIn:
-    """Describe a package that may stay. What an image's or a vendor's lacks today is not ours to add."""
-    is_complete = package.inherited or not is_plain(package.version)
+    """Describe a package that may stay."""
     requires = []
-    for text in package.requires:
-        for dependency in read_dependencies([text]):
-            # ROCm's extras name the kernels of every GPU.
-            is_optional = dependency.is_for_an_extra and not is_torchs_library(dependency.name)
-            is_wanted = (
-                is_met(dependency, installed)
-                or is_optional
-                or not (is_complete or dependency.is_for_an_extra)
-            )
+    for dependency in read_dependencies(package.requires):
+        if is_met(dependency, installed) or _may_be_added(dependency, package):
             marker = f" ; {dependency.marker}" if dependency.marker else ""
-            if is_wanted:
-                requires.append(dependency.requirement + marker)
+            requires.append(dependency.requirement + marker)
     return StandIn(package.name, package.version, tuple(requires))
+
+
+def _may_be_added(dependency: Dependency, owner: Installed) -> bool:
+    """Whether we may install what a package lacks today. An image's or a vendor's is not ours to complete."""
+    if dependency.is_for_an_extra:
+        # ROCm's extras name the kernels of every GPU.
+        return not is_torchs_library(dependency.name)
+    return is_plain(owner.version) and not owner.inherited
 
 
 def kept_stand_in(package: Installed) -> StandIn:
@@ -95,10 +97,9 @@ def kept_stand_in(package: Installed) -> StandIn:
 def rivals(plan: Plan, installed: Packages) -> frozenset[str]:
     """Name what is for other GPUs, and what would overwrite the worker's own flavour of a project."""
     names = {spare.name for spare in plan.spares}
-    picked = {candidate.name for candidate in plan.candidates}
     is_kept = plan.choice is not None and plan.choice.torch.source is Source.INSTALLED
     for row in PROJECTS:
-        present = picked.intersection(row.flavours)
+        present = chosen_names(plan).intersection(row.flavours)
         if is_kept and not present:
             present = set(installed).intersection(row.flavours)
         if present:
@@ -108,14 +109,15 @@ def rivals(plan: Plan, installed: Packages) -> frozenset[str]:
 
 def called_by(plan: Plan) -> list[Dependency]:
     """List the companions that a chosen release calls and does not declare, and that the plan lacks."""
-    if plan.request.hash_locked or plan.document.is_closed:
+    if is_complete(plan):
         return []
-    picked, dependencies = {candidate.name for candidate in plan.candidates}, []
+    chosen, dependencies = chosen_names(plan), []
     for candidate in plan.candidates:
-        if candidate.name not in CHOSEN or candidate.version is None or not candidate.source.is_published:
+        is_known = candidate.name in CHOSEN and candidate.source.is_published
+        if not is_known or candidate.version is None:
             continue
         for name, versions in CHOSEN[candidate.name].calls.items():
-            if name not in picked and release_of(candidate.version) in SpecifierSet(versions):
+            if name not in chosen and release_of(candidate.version) in SpecifierSet(versions):
                 dependencies.append(Dependency(name, owner=candidate.name))
     return dependencies
 
@@ -127,14 +129,14 @@ def note_on_called(dependency: Dependency) -> Finding:
     return Code.LIMITED_SUPPORT.note(message)
 
 
-class Offers:
-    """A stand-in for each release of the stack that could be chosen.
+class ReleaseMenu:
+    """Offers the resolver a stand-in for each release of the stack that could be chosen.
 
     torches: the versions of torch that run on the worker.
     taken: the projects that the list gets from a source of its own.
     """
 
-    def __init__(self, plan: Plan, torches: Sequence[Version], taken: Collection[str]) -> None:
+    def __init__(self, plan: Plan, torches: Sequence[Version], taken: Collection[str | None]) -> None:
         self._plan, self._torches = plan, torches
         projects = [row.name for row in PROJECTS if row.chosen]
         self._names = [name for name in ("torch", *projects) if name not in taken]
@@ -142,7 +144,7 @@ class Offers:
             candidate.name: candidate for candidate in plan.candidates if not candidate.optional
         }
 
-    def stack(self, scratch: Path) -> Stack:
+    def lines(self, scratch: Path) -> StackLines:
         stand_ins, setting, asked = [], [], []
         for name in self._names:
             if chosen := self._fixed_version(name):
@@ -154,16 +156,16 @@ class Offers:
             setting += barred
             if name in self._candidates:
                 asked.append(requirement_line(name, str(self._range_of(name))))
-        return Stack(
+        return StackLines(
             asked, [*offered(stand_ins, scratch), *setting], rivals(self._plan, {}) - set(self._names)
         )
 
     def _fixed_version(self, name: str) -> Version | None:
-        """Find the version of a pick in which the resolver has no say."""
-        candidate, requirement = self._candidates.get(name), self._plan.request.requirements.get(name)
-        if candidate is None or requirement is None:
+        """Find the version of a candidate in which the resolver has no say."""
+        candidate = self._candidates.get(name)
+        if candidate is None or name not in self._plan.request.requirements:
             return None
-        is_open = len(self._torches) > 1 if name == "torch" else not (requirement.pin or requirement.own)
+        is_open = len(self._torches) > 1 if name == "torch" else _is_open(name, self._plan)
         if is_open:
             return None
         return kept_stand_in(candidate.kept).version if candidate.kept else candidate.version
@@ -191,7 +193,7 @@ class Offers:
         for version, takes in declared.items():
             if self._suits(takes):
                 stand_ins.append(StandIn.outranking(name, version, (f"torch{takes}",)))
-            elif not (chosen and public_version(chosen) == version):
+            elif chosen is None or public_version(chosen) != version:
                 barred.append(f"!={version}")
         return stand_ins, [requirement_line(name, ",".join(barred), constraint=True)]
 
@@ -208,6 +210,53 @@ class Offers:
     def _range_of(self, name: str) -> SpecifierSet:
         """Give the list's own range, unless the plan has had to leave it."""
         requirement, chosen = self._plan.request.requirements.get(name), self._candidates[name].version
-        if requirement is None or (chosen and not requirement.range.contains(chosen, prereleases=False)):
+        if requirement is None:
             return SpecifierSet()
-        return requirement.range
+        is_within = chosen is None or requirement.range.contains(chosen, prereleases=False)
+        return requirement.range if is_within else SpecifierSet()
+
+
+def dependencies_from(pins: Sequence[Pin]) -> list[Dependency]:
+    """Tell what packages need, as far as a resolver's answer does: it has names, and no ranges."""
+    dependencies = []
+    for pin in pins:
+        users = [user for user in pin.users if not in_stack(user) or pin.name in NEEDING_TORCH]
+        dependencies += [
+            Dependency(pin.name, extras=pin.line.extras, owner=user) for user in sorted(users, key=in_stack)
+        ]
+    return dependencies
+
+
+def limits_from(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Dependency]:
+    """Turn what the packages have chosen of the stack into an upper limit on torch, or into each pin."""
+    names, operator = (NEEDING_TORCH, "==") if exact else (["torch"], "<=")
+    for pin in pins:
+        if pin.name not in names or pin.line.pin is None:
+            continue
+        version = public_version(pin.line.pin)
+        is_a_release = version != NEWEST and not version.is_prerelease
+        if is_a_release and _is_open(pin.name, plan):
+            owner = next((user for user in pin.users if not in_stack(user)), "the list")
+            yield Dependency(pin.name, SpecifierSet(f"{operator}{version}"), owner=owner)
+
+
+def _is_open(name: str, plan: Plan) -> bool:
+    """Whether the list leaves a project's release to be chosen."""
+    requirement = plan.request.requirements.get(name)
+    return requirement is None or not (requirement.pin or requirement.own)
+
+
+def without_caps(plan: Plan, names: Collection[str | None] | None = None) -> Plan:
+    """Take back the limits that we have put on these projects, or on all, with a warning for each."""
+    caps = plan.choice.caps if plan.choice else ()
+    reasons = {cap.name: cap.reason for cap in caps if names is None or cap.name in names}
+    entries, warnings = [], []
+    for entry in plan.entries:
+        is_changed = entry.line is not None and entry.action is not Action.KEPT
+        if not (is_changed and (entry.name, entry.reason) in reasons.items()):
+            entries.append(entry)
+            continue
+        if entry.original:
+            entries.append(keep(entry.original))
+        warnings.append(Code.CONFLICT.warning(f"{entry.reason}, but a package needs another {entry.name}"))
+    return attrs.evolve(plan, entries=tuple(entries)).with_findings(*warnings) if warnings else plan

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from datetime import date
+from pathlib import Path
 from typing import Sequence
 
 import attrs
@@ -20,15 +21,16 @@ from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY, NEEDING_TORCH, in_stack
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import is_elsewhere, on_pytorch_host, path_at
+from agent_torch.inputs.locations import is_elsewhere, on_pytorch_host, path_at, relocated
 from agent_torch.lock.includes import with_constraints
 from agent_torch.model.choice import Candidate, Request, Source
+from agent_torch.model.entry import Step
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.line import Document, Line
 from agent_torch.model.requires import Dependency, metadata_in, parse_requires, read_dependencies
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
-from agent_torch.model.wheel import Wheel, is_same_url
+from agent_torch.model.wheel import Installed, Wheel, is_same_url
 from agent_torch.model.worker import Worker
 from agent_torch.net.hosts import host_of
 from agent_torch.plan import Plan
@@ -36,8 +38,9 @@ from agent_torch.plan import Plan
 
 @attrs.define(kw_only=True)
 class Planner:
-    """``keep`` and ``neighbours`` are as for ``pipeline.plan_for``.
+    """Chooses the stack for one list on one worker, and keeps each plan. It downloads no wheel.
 
+    keep, neighbours: as for ``pipeline.plan_for``.
     installed: what the environment holds; None for a worker that is not this machine.
     given: those of its packages that are there on purpose, and must go on working.
     oldest_pin: the day of the oldest release that the list pins, once a resolver has told it.
@@ -67,8 +70,20 @@ class Planner:
             plan = self._best(dependencies, settings)
             if stranded := self._stranded(plan):
                 plan = self._best([*dependencies, *stranded], settings)
-            self._plans[key] = self._reachable(plan, settings)
+            self._plans[key] = self._around_outage(plan, settings)
         return self._plans[key]
+
+    def probe_host(self, plan: Plan) -> bool:
+        """Ask PyTorch's host, once, whether it serves the plan's wheels. True if that changes the plans."""
+        wheel = self._wheel_to_download(plan)
+        if wheel is None or host_of(wheel.url) in self._outages:
+            return False
+        from agent_torch.downloads.download import why_unavailable
+
+        outage = self._outages[host_of(wheel.url)] = why_unavailable(wheel, self.settings)
+        if outage:
+            self._plans.clear()
+        return outage is not None
 
     def constrain(self, limit: Line) -> None:
         self.revise(with_constraints(self.document, [limit]))
@@ -95,10 +110,10 @@ class Planner:
 
     def torches(self, plan: Plan) -> list[Version]:
         """List the versions of torch that a resolver may choose from, newest first."""
-        requirement, candidate = plan.request.torch, plan.choice and plan.choice.torch
-        chosen = [candidate.version] if candidate and candidate.version else []
-        is_nightly = plan.choice is not None and plan.choice.is_nightly
-        if requirement.pin or is_nightly or plan.request.hash_locked:
+        requirement, choice = plan.request.torch, plan.choice
+        chosen = [choice.torch.version] if choice and choice.torch.version else []
+        is_nightly = choice is not None and choice.is_nightly
+        if is_nightly or is_torch_fixed(plan):
             return chosen or list(filter(None, [requirement.version]))
         query = pipeline.query_for(
             Request(requirements={"torch": requirement}), self.worker, self.settings, self.catalog
@@ -116,19 +131,20 @@ class Planner:
         return self._requires[wheel]
 
     def _read_requires(self, wheel: Wheel) -> Sequence[str] | None:
-        present = (self.installed or {}).get(wheel.name)
-        if present and present.url and is_same_url(present.url, wheel.url) and not wheel.is_local:
+        # A file on this machine may have changed since it was installed.
+        present = self.installed.get(wheel.name) if self.installed and not wheel.is_local else None
+        if present and present.url and is_same_url(present.url, wheel.url):
             return present.requires
-        from agent_torch.downloads.store import stored_file
-
-        path = path_at(wheel.url) or stored_file(wheel, self.settings)
+        path = path_at(wheel.url) or self._stored_file(wheel)
         return parse_requires(metadata_in(path)) if path else self.catalog.requires(wheel)
 
     def likely_requires(self, candidate: Candidate | None) -> list[str]:
         """Tell by the facts what torch needs of the projects that the list names too."""
         plan = next((plan for plan in self._plans.values() if plan.candidates[:1] == (candidate,)), None)
-        known = plan and plan.build and build_requires(plan.build, self.worker)
-        if not (plan and known) or known.inferred:
+        if plan is None or plan.build is None:
+            return []
+        known = build_requires(plan.build, self.worker)
+        if known is None or known.inferred:
             return []
         listed = plan.request.projects
         return [
@@ -165,11 +181,8 @@ class Planner:
             return self._plan(dependencies, settings, from_pypi=True).with_findings(
                 Code.INDEX_FALLBACK.warning(message)
             )
-        if others := [
-            dependency
-            for dependency in dependencies
-            if dependency.name in NEEDING_TORCH and dependency.name not in FAMILY
-        ]:
+        optional = set(NEEDING_TORCH).difference(FAMILY)
+        if others := [dependency for dependency in dependencies if dependency.name in optional]:
             dependencies = [
                 Dependency("torch", owner=dependency.owner) if dependency in others else dependency
                 for dependency in dependencies
@@ -184,23 +197,21 @@ class Planner:
         if plan.choice is None or plan.choice.torch.source is Source.INSTALLED:
             return []
         own = {name: package for name, package in self.given.items() if not package.inherited}
-        leaving = [name for name in COMPANIONS if name in own and not plan.choice.candidate(name)]
-        users = [package for package in own.values() if not in_stack(package.name)] if leaving else []
-        dependencies = [
-            dependency
-            for package in users
+        leaving = set(own).intersection(COMPANIONS) - chosen_names(plan)
+        if not leaving:
+            return []
+        return [
+            Dependency(dependency.name, owner=dependency.owner)
+            for package in own.values()
+            if not in_stack(package.name)
             for dependency in read_dependencies(package.requires, package.name)
-        ]
-        needed = [
-            dependency
-            for dependency in dependencies
             if dependency.name in leaving and dependency.applies_to(self.worker)
         ]
-        return [Dependency(dependency.name, owner=dependency.owner) for dependency in needed]
 
-    def _reachable(self, plan: Plan, settings: Settings) -> Plan:
-        """Take PyPI's own builds on a machine that reaches PyPI, but not PyTorch's hosts."""
-        cause = self._outage(plan)
+    def _around_outage(self, plan: Plan, settings: Settings) -> Plan:
+        """Take PyPI's own builds where ``probe_host`` has found PyTorch's host out of reach."""
+        wheel = self._wheel_to_download(plan) if any(self._outages.values()) else None
+        cause = self._outages.get(host_of(wheel.url)) if wheel else None
         if cause is None:
             return plan
         try:
@@ -211,27 +222,63 @@ class Planner:
             return plan.with_findings(Code.INDEX_FALLBACK.warning(message))
         return from_pypi.with_findings(Code.INDEX_FALLBACK.warning(f"{cause}; using PyPI's own build"))
 
-    def _outage(self, plan: Plan) -> str | None:
-        """Tell why the plan's wheels on PyTorch's own hosts cannot be had. A host is asked once."""
-        if self.installed is None or self.settings.offline or self.settings.index_url != (DEFAULT_INDEX_URL,):
+    def _wheel_to_download(self, plan: Plan) -> Wheel | None:
+        """Find the first of the plan's wheels that an install would have to get from PyTorch's own hosts."""
+        uses_those_hosts = not self.settings.offline and self.settings.index_url == (DEFAULT_INDEX_URL,)
+        if self.installed is None or not uses_those_hosts:
             return None
-        for candidate in plan.candidates:
-            wheel, present = candidate.wheel, self.installed.get(candidate.name)
-            if candidate.source is not Source.WHEEL or not (wheel and on_pytorch_host(wheel.url)):
+        wheels = [candidate.wheel for candidate in plan.candidates if candidate.source is Source.WHEEL]
+        for wheel in filter(None, wheels):
+            present = self.installed.get(wheel.name)
+            if not on_pytorch_host(wheel.url) or (present and present.is_from(wheel)):
                 continue
-            from agent_torch.downloads.download import why_unavailable
-            from agent_torch.downloads.store import stored_file
-
-            if (present and present.is_from(wheel)) or stored_file(wheel, self.settings):
-                continue
-            if host_of(wheel.url) not in self._outages:
-                self._outages[host_of(wheel.url)] = why_unavailable(wheel, self.settings)
-            return self._outages[host_of(wheel.url)]
+            if not self._stored_file(wheel):
+                return wheel
         return None
+
+    def _stored_file(self, wheel: Wheel) -> Path | None:
+        from agent_torch.downloads.store import stored_file
+
+        return stored_file(wheel, self.settings)
+
+
+def lines_to_install(plan: Plan) -> dict[Line, Candidate | None]:
+    """List what the plan installs, the stack first. A line has the place of its original."""
+    entries = [entry for entry in plan.entries if entry.applies and entry.stage is not Step.SPARE]
+    lines: dict[Line, Candidate | None] = {}
+    for entry in sorted(entries, key=lambda entry: entry.candidate is None):
+        if entry.line and entry.line.installs:
+            location = (entry.original or entry.line).location
+            lines.setdefault(attrs.evolve(relocated(entry.line), location=location), entry.candidate)
+    return lines
+
+
+def chosen_names(plan: Plan) -> set[str]:
+    return {candidate.name for candidate in plan.candidates}
+
+
+def candidate_for(line: Line, plan: Plan) -> Candidate | None:
+    return next((candidate for candidate in plan.candidates if candidate.name == line.name), None)
+
+
+def kept_packages(plan: Plan) -> list[Installed]:
+    """List the installed packages of the stack that the choice keeps."""
+    kept = (candidate.kept for candidate in plan.candidates if candidate.source is Source.INSTALLED)
+    return list(filter(None, kept))
+
+
+def is_torch_fixed(plan: Plan) -> bool:
+    """Whether the list decides torch's release, by a pin or by its hashes."""
+    return plan.request.torch.pin is not None or plan.request.hash_locked
+
+
+def is_complete(plan: Plan) -> bool:
+    """Whether the list names all that it installs, so that nothing may be added for its own good."""
+    return plan.request.hash_locked or plan.document.is_closed
 
 
 def _is_pinned(line: Line) -> bool:
-    """A folder or a branch is not: its code may be of any day. A path on another machine is a freeze's."""
+    """Whether it names one release or file. A path on another machine does, as it is a freeze's."""
     if line.url is None:
         return line.pin is not None
     return bool(line.wheel or is_elsewhere(line) or re.search(r"@[0-9a-f]{40}\b", line.url))

@@ -9,9 +9,9 @@ import attrs
 
 from agent_torch.compat.tags import best_or_none
 from agent_torch.facts.stack import in_stack
-from agent_torch.lock.resolver import Pin, Resolver, Row
+from agent_torch.lock.resolver import Pin, Resolver, Row, bare
 from agent_torch.lock.result import Package
-from agent_torch.lock.sources import bare, wheel_of
+from agent_torch.lock.sources import wheel_of
 from agent_torch.lock.uv_cache import UvCache, is_fresh, noted_in, renew
 from agent_torch.model.credentials import has_secrets, without_user_info
 from agent_torch.model.errors import uninstallable
@@ -24,7 +24,7 @@ _SHA256_LENGTH = 64
 
 def located(pins: Sequence[Pin], plan: Plan, resolver: Resolver, cache: UvCache) -> list[Package]:
     """Find the file of each pin."""
-    listed = {line.name: line for line in reversed(plan.lines) if line.hashes or line.index or line.options}
+    listed = {line.name: line for line in reversed(plan.lines) if line.index or line.options}
     lines = [_pinned(pin, listed.get(pin.name)) for pin in pins]
     found = {row["name"]: row for row in rows_for(list(map(bare, lines)), plan.worker, resolver, cache)}
     if signed := [name for name, row in found.items() if any(map(has_secrets, _links(row)))]:
@@ -37,17 +37,24 @@ def check_hashes(packages: Sequence[Package], pins: Sequence[Pin], plan: Plan) -
     """Refuse a file that the record's hashes rule out, and in a locked list a package that has none."""
     reasons = []
     demanded = _must_be_hashed(pins, plan)
-    for package in (package for package in packages if not package.kept):
-        allowed = [digest.lower() for digest in package.line.values("--hash")]
-        is_comparable = len(package.source) == _SHA256_LENGTH and all(
-            digest.startswith("sha256:") for digest in allowed
-        )
-        if allowed and is_comparable and f"sha256:{package.source}" not in allowed:
-            reasons.append(f"{package.line.cited}: the list lacks its file's sha256:{package.source}")
-        elif package.name in demanded and not (allowed or package.line.url):
+    for package in packages:
+        if package.kept:
+            continue
+        if package.line.hashes:
+            if _is_ruled_out(package):
+                reasons.append(f"{package.line.cited}: the list lacks its file's sha256:{package.source}")
+        elif package.name in demanded and not package.line.url:
             reasons.append(f"{package}: the list is locked with hashes, and has none for it")
     if reasons:
         raise uninstallable(plan.worker, reasons, "if you trust these files, lock the requirements again")
+
+
+def _is_ruled_out(package: Package) -> bool:
+    """Whether its line's hashes can be compared with its file's, and none is the same."""
+    allowed = [digest.lower() for digest in package.line.values("--hash")]
+    if len(package.source) != _SHA256_LENGTH or f"sha256:{package.source}" in allowed:
+        return False
+    return all(digest.startswith("sha256:") for digest in allowed)
 
 
 def rows_for(lines: Sequence[Line], worker: Worker, resolver: Resolver, cache: UvCache) -> list[Row]:

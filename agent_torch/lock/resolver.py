@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
+import re
 import tempfile
 import time
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import attrs
+from packaging.utils import canonicalize_name
 
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError, UvTimeout, run_uv
 from agent_torch.inputs.line_syntax import parse_line
@@ -18,7 +20,7 @@ from agent_torch.inputs.sections import toml_values
 from agent_torch.installer import requirements_file
 from agent_torch.lock.indexes import Indexes
 from agent_torch.model.credentials import without_secrets
-from agent_torch.model.findings import Code, Finding
+from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.line import Line, requirement_line
 
 # An isolated build that asks for torch fails at once, where it would download PyPI's and build for that.
@@ -36,7 +38,12 @@ class SourceDown(UvError):
 
 
 class Problem(NamedTuple):
-    """``overrides`` overrule what packages ask for. ``preferred`` pins are kept where they can be."""
+    """One question for uv.
+
+    excluded: the projects that stay out, whoever needs them.
+    overrides: the lines that overrule what packages ask for.
+    preferred: the pins that are kept where they can be.
+    """
 
     lines: tuple[Line, ...]
     excluded: frozenset[str] = frozenset()
@@ -55,13 +62,25 @@ class Pin(NamedTuple):
         return self.line.name or ""
 
 
+def bare(line: Line) -> Line:
+    """Spell a line as uv reads it, without its marker and its options."""
+    extras = () if line.constraint else line.extras
+    versions = spelled("", line.dependency.versions)
+    plain = requirement_line(
+        line.name or "", versions, url=line.url, extras=extras, constraint=line.constraint
+    )
+    return attrs.evolve(plain, index=line.index)
+
+
 class Resolver:
-    """Its methods raise NoSolution, BuildFailure, or another UvError for a failure that proves nothing.
+    """Asks uv to pin lines and to find their files, from the network or from its cache.
+
+    Its methods raise NoSolution, BuildFailure, or another UvError for a failure that proves nothing.
 
     flags: those that say for which Python it resolves.
     prefers_cache: whether to ask the network only for what the cache cannot answer.
     was_online: whether any answer has come from the network.
-    build_limits: constraints on the tools of the builds that tell an sdist's needs.
+    build_limits: constraints on the tools of the source builds that tell an sdist's needs.
     findings: the fallbacks that it has taken.
     """
 
@@ -88,7 +107,7 @@ class Resolver:
         return self._outage is not None
 
     @property
-    def left_out(self) -> bool:
+    def has_lost_a_source(self) -> bool:
         """Whether it goes on without a source that has failed."""
         return self.indexes != self._all_indexes
 
@@ -178,7 +197,9 @@ class Resolver:
         answer = self._from_cache(problem, flags)
         if answer is None:
             # What the cache lacks may well exist. Unless time is up, the next question may be luckier.
-            outage, self._outage = self._outage, self._outage if isinstance(self._outage, UvTimeout) else None
+            outage = self._outage
+            if not isinstance(outage, UvTimeout):
+                self._outage = None
             raise outage
         message = f"using what is cached of the package index: {self._outage.message}"
         self.findings = [Code.INDEX_FALLBACK.note(message)]
@@ -196,7 +217,7 @@ class Resolver:
     def _from_network(self, problem: Problem, flags: Sequence[str]) -> str:
         """Ask the indexes. Like pip, go on without an extra one that fails."""
         while True:
-            seconds = self.deadline and max(0.01, self.deadline - time.monotonic())
+            seconds = None if self.deadline is None else max(0.01, self.deadline - time.monotonic())
             self.was_online = True
             try:
                 return self._compile(problem, flags, seconds)
@@ -211,13 +232,8 @@ class Resolver:
                 self.findings.append(Code.INDEX_FALLBACK.note(message))
 
     def _compile(self, problem: Problem, flags: Sequence[str], seconds: float | None) -> str:
-        command = [
-            "pip",
-            "compile",
-            "--quiet",
-            "--no-header",
-            f"--build-constraints={self._file([NO_TORCH, *self.build_limits])}",
-        ]
+        command = ["pip", "compile", "--quiet", "--no-header"]
+        command.append(f"--build-constraints={self._file([NO_TORCH, *self.build_limits])}")
         command += dict.fromkeys([*self._flags, *flags, *self.indexes.switches])
         if problem.excluded:
             command.append(f"--excludes={self._file(map(requirement_line, sorted(problem.excluded)))}")
@@ -255,6 +271,11 @@ class Resolver:
         path = Path(tempfile.mkdtemp(dir=self._scratch), "pyproject.toml")
         path.write_text("\n".join(rows), encoding="utf-8")
         return str(path)
+
+
+def names_in(failure: UvError) -> set[str]:
+    """List the words of uv's explanation, spelled as the names of projects."""
+    return {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", failure.words)}
 
 
 def _rows_in(answer: str) -> list[Row]:

@@ -17,7 +17,7 @@ from agent_torch.plan import Plan
 class Package:
     """One package, and where it comes from.
 
-    version: None where only its build will tell. Its name may then be a guess.
+    version: None where only its source build will tell. Its name may then be a guess.
     line: asks an installer for it alone, with the record's hashes.
     wheel: its file, if we can download that ourselves.
     source: the hash of its wheel or sdist, or its commit, if that is known.
@@ -25,7 +25,7 @@ class Package:
     kept: the distribution that is installed already, and stays.
     is_assumed: whether what it needs was guessed, for lack of its metadata.
     is_late: whether it is built after the wheels, with the environment in sight.
-    needs_torch: whether that build is against torch.
+    needs_torch: whether that source build is against torch.
     """
 
     name: str
@@ -62,4 +62,10 @@ class Lock:
 
     @property
     def builds(self) -> list[Package]:
+        """The packages that are built from source after the wheels."""
         return [package for package in self.packages if package.is_late]
+
+
+def is_built_for_torch(package: Installed) -> bool:
+    """Whether we have built it from source against one torch."""
+    return package.receipt is not None and bool(package.receipt.built_for)

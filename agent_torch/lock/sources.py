@@ -1,6 +1,6 @@
 """The packages that a resolver cannot just look up: those with a URL or a path, and those that do not build.
 
-Each gets a stand-in, with what is known of its needs. A download or a build may then teach more.
+Each gets a stand-in, with what is known of its dependencies. A download or a source build may teach more.
 """
 
 from __future__ import annotations
@@ -30,7 +30,6 @@ from agent_torch.lock.result import Package
 from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.credentials import has_secrets, without_secrets, without_user_info
 from agent_torch.model.files import file_sha256
-from agent_torch.model.findings import spelled
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Dependency
 from agent_torch.model.stand_in import StandIn
@@ -52,19 +51,9 @@ class Provided(NamedTuple):
     overrules: bool = False
 
 
-def bare(line: Line) -> Line:
-    """Spell a line as uv reads it, without its marker and its options."""
-    extras = () if line.constraint else line.extras
-    versions = spelled("", line.dependency.versions)
-    plain = requirement_line(
-        line.name or "", versions, url=line.url, extras=extras, constraint=line.constraint
-    )
-    return attrs.evolve(plain, index=line.index)
-
-
 @attrs.define
-class Sources:
-    """Describes such packages, and keeps what is learned of them."""
+class MetadataProvider:
+    """Tells the resolver of such packages, and keeps what is learned of them."""
 
     planner: Planner
     resolver: Resolver
@@ -75,7 +64,7 @@ class Sources:
     _late: dict[str, bool] = attrs.field(factory=dict, init=False)
     _unbuilt: dict[str, Line] = attrs.field(factory=dict, init=False)
     _located: dict[Line, Package] = attrs.field(factory=dict, init=False)
-    _used: dict[str, tuple[str, ...] | None] = attrs.field(factory=dict, init=False)
+    _used: dict[str, tuple[str, ...]] = attrs.field(factory=dict, init=False)
 
     def provide(self, line: Line, candidate: Candidate | None = None) -> Provided:
         """Describe the package of a line with a URL or a path."""
@@ -86,32 +75,34 @@ class Sources:
             return self._of_wheel(line, wheel, candidate)
         if line not in self._located:
             self._located[line] = self._locate(line)
-        package = self.with_builds(self._located[line])
+        package = self.with_source_build(self._located[line])
         known = self._known.get(_key(package))
-        if not (package.is_assumed or known):
-            return Provided(package, requirement_line(package.name, url=package.line.url, extras=line.extras))
         if known:
             package = attrs.evolve(package, name=known.name, version=known.version, is_assumed=False)
-        stand_in = self._stand_in(package, known.requires if known else None)
-        return Provided(package, stand_in.line(self.scratch, line.extras), overrules=not known)
+            return Provided(package, self._stand_in(package, known.requires).line(self.scratch, line.extras))
+        if package.is_assumed:
+            stand_in = self._stand_in(package, ())
+            return Provided(package, stand_in.line(self.scratch, line.extras), overrules=True)
+        return Provided(package, requirement_line(package.name, url=package.line.url, extras=line.extras))
 
-    def with_builds(self, package: Package) -> Package:
-        """Add what is known of its build."""
+    def with_source_build(self, package: Package) -> Package:
+        """Add what is known of its source build."""
         key = _key(package)
-        if key not in self._late or package.wheel:
-            is_assumed = key in self._unbuilt and key not in self._known
-            return attrs.evolve(package, is_assumed=package.is_assumed or is_assumed)
-        return attrs.evolve(package, is_late=True, needs_torch=self._late[key])
+        if key in self._late and not package.wheel:
+            return attrs.evolve(package, is_late=True, needs_torch=self._late[key])
+        if key in self._unbuilt and key not in self._known:
+            return attrs.evolve(package, is_assumed=True)
+        return package
 
     def unbuilt(self) -> list[StandIn]:
-        """Make a stand-in for each release whose sdist tells its needs only beside torch."""
+        """Make a stand-in for each release whose sdist tells its dependencies only beside torch."""
         packages = [
             Package(name=pin.name or "", version=pin.pin, line=pin)
             for pin in self._unbuilt.values()
             if pin.pin
         ]
         known = {key: installed.requires for key, installed in self._known.items()}
-        return [self._stand_in(package, known.get(_key(package))) for package in packages]
+        return [self._stand_in(package, known.get(_key(package), ())) for package in packages]
 
     def overrides(self) -> list[Line]:
         """Stand in for the URLs that only a package names, and that do not build."""
@@ -121,22 +112,23 @@ class Sources:
         """Find the line that a resolver's answer stands for, if it is one of those."""
         return next((line for line in self._unbuilt.values() if line.url and line.name == pin.name), pin)
 
-    def torch_need(self, package: Package) -> list[Dependency]:
+    def build_dependencies(self, package: Package) -> list[Dependency]:
+        """List what its source build needs of the stack."""
         return [Dependency("torch", owner=f"the build of {package}")] if self._late.get(_key(package)) else []
 
-    def set_aside(self, pin: Line, *, needs_torch: bool) -> None:
+    def build_late(self, pin: Line, *, needs_torch: bool) -> None:
         """Have a release, or a package's URL, built late. Its metadata is not asked for."""
         key = pin.url or f"{pin.name}=={pin.pin}"
         self._unbuilt[key] = pin
         self._late.setdefault(key, needs_torch)
 
     def learn_failure(self, failure: BuildFailure) -> None:
-        """Set aside the package that a resolve has failed to build. Raises the failure if that is no help."""
+        """Put off the package that a resolve has failed to build. Raises UvError if that is no help."""
         named = _FAILED.search(failure.words)
         pin = parse_line(named[1] if named else "")
         if not (pin.url or pin.pin) or pin in self._unbuilt.values():
             raise UvError(failure.message)
-        self.set_aside(pin, needs_torch=failure.wants_torch)
+        self.build_late(pin, needs_torch=failure.needs_torch)
 
     def learn_late(self, package: Package, *, needs_torch: bool) -> None:
         self._late[_key(package)] = needs_torch and package.name != "torch"
@@ -148,11 +140,11 @@ class Sources:
             return False
         self._known[key] = installed
         is_same = (installed.name, installed.version) == (package.name, package.version)
-        return not is_same or installed.requires != (self._used[key] or ())
+        return not is_same or installed.requires != self._used[key]
 
-    def _stand_in(self, package: Package, requires: Sequence[str] | None) -> StandIn:
-        self._used[_key(package)] = None if requires is None else tuple(requires)
-        return StandIn(package.name, package.version or NEWEST, tuple(requires or ()))
+    def _stand_in(self, package: Package, requires: Sequence[str]) -> StandIn:
+        self._used[_key(package)] = tuple(requires)
+        return StandIn(package.name, package.version or NEWEST, tuple(requires))
 
     def _of_wheel(self, line: Line, wheel: Wheel, candidate: Candidate | None) -> Provided:
         package = Package(
@@ -175,11 +167,8 @@ class Sources:
         url = expanded(line.url or "")
         address, mark, fragment = url.partition("#")
         if path := path_at(address):
-            url = (
-                Path(os.path.abspath(self.resolver.indexes.installer.folder / path)).as_uri()
-                + mark
-                + fragment
-            )
+            absolute = Path(os.path.abspath(self.resolver.indexes.installer.folder / path))
+            url = absolute.as_uri() + mark + fragment
         return self.respelled(attrs.evolve(line, url=url))
 
     def _locate(self, line: Line) -> Package:
@@ -188,28 +177,28 @@ class Sources:
         name = line.name or project_in_repository(url)
         # A known package is built against torch, and its setup.py may take minutes to say so.
         if name in recipes():
-            return self._unlocated(line, needs_torch=True)
+            return self._late_package(line, needs_torch=True)
         try:
             (found,) = self.resolver.locate(
-                [Line(code=f"{name} @ {url}" if name else url)], *self._cache_for(url)
+                [Line(code=f"{name} @ {url}" if name else url)], *self._cache_flags(url)
             )
         except UvTimeout:
             raise
         except BuildFailure as failure:
-            return self._unlocated(line, needs_torch=failure.wants_torch)
+            return self._late_package(line, needs_torch=failure.needs_torch)
         except UvError:
             # The task's installer may get it, and we learn the rest from that.
             return _package_at(line, guessed_name(line), "", is_assumed=True)
         package = _package_at(line, found["name"], _source_in(found))
         return attrs.evolve(package, version=Version(found["version"]) if "version" in found else None)
 
-    def _cache_for(self, url: str) -> list[str]:
-        """uv would keep the query of a URL, and miss a change in a file that a folder's setup.py reads."""
+    def _cache_flags(self, url: str) -> list[str]:
+        """Give uv's cache flags. It would keep a URL's query, and miss a change in what a setup.py reads."""
         if folder_at(url):
             return ["--refresh"]
         return ["--no-cache"] if has_secrets(without_user_info(url)) else []
 
-    def _unlocated(self, line: Line, *, needs_torch: bool) -> Package:
+    def _late_package(self, line: Line, *, needs_torch: bool) -> Package:
         package = _package_at(line, guessed_name(line), self._source_of(line.url or ""), is_assumed=True)
         self.learn_late(package, needs_torch=needs_torch)
         return package
@@ -246,10 +235,10 @@ def wheel_of(line: Line) -> Wheel | None:
     if wheel is None:
         return None
     stated = re.findall(r"sha256[=:]([0-9a-fA-F]{64})", f"{fragment} {' '.join(line.values('--hash'))}")
-    is_certain = len(set(stated)) == 1 or (bool(stated) and stated[0] in fragment)
-    sha256 = stated[0].lower() if is_certain else None
-    path = path_at(url)
-    if path and path.is_file() and not sha256:
+    path, sha256 = path_at(url), None
+    if len(set(stated)) == 1 or (stated and stated[0] in fragment):
+        sha256 = stated[0].lower()
+    elif path and path.is_file():
         sha256 = file_sha256(path)
     if url == address:
         return attrs.evolve(wheel, sha256=sha256)
@@ -269,8 +258,9 @@ def _package_at(line: Line, name: str, source: str, *, is_assumed: bool = False)
         url = f"git+{checkout['repository']}@{source}{checkout['fragment'] or ''}"
     elif source and "#" not in url:
         url += f"#sha256={source}"
-    is_editable = bool(line.values("--editable") and folder_at(url))
-    code = " ".join([*["-e"] * is_editable, url, *(option.text for option in line.hashes)])
+    code = " ".join([url, *(option.text for option in line.hashes)])
+    if line.values("--editable") and folder_at(url):
+        code = f"-e {code}"
     pinned = attrs.evolve(line, code=code, url=url)
     return Package(
         name=name,

@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 10
 
 
 class UvCache:
-    """It lies in ``scratch`` where nothing may be kept, or nothing can."""
+    """Finds uv's cache and keeps it small. It lies in ``scratch`` where nothing may or can be kept."""
 
     def __init__(self, settings: Settings, scratch: Path, *, may_keep: bool = True) -> None:
         self.folder = scratch / "uv"
@@ -36,7 +36,7 @@ class UvCache:
                 self.folder = kept if os.access(kept, os.W_OK) else self.folder
 
     def mark_of(self, facts: Sequence[object]) -> Path:
-        """The file whose time tells when the question with these facts was last put to the network."""
+        """Name the file whose time tells when the question with these facts was last put to the network."""
         text = hide_credentials("\n".join(map(str, facts)))
         return self.folder / "agent-torch" / hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 

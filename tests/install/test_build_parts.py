@@ -9,8 +9,7 @@ from packaging.version import Version
 from agent_torch.facts.source_builds import Recipe, project_in_repository, recipes
 from agent_torch.inputs.formats import read_document
 from agent_torch.install import toolchain
-from agent_torch.install.capacity import jobs_for
-from agent_torch.install.toolchain import CompilerError, Toolchain
+from agent_torch.install.toolchain import CompilerError, Toolchain, jobs_for
 from agent_torch.model.requires import read_dependencies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named

@@ -48,6 +48,11 @@ def test_only_a_fully_pinned_file_dates_itself(env, text, day, helper):
     assert env.versions["helper"] == helper
 
 
+def test_a_pin_for_another_platform_does_not_date_the_list(env):
+    install(env, "lib==1.0\nhelper==1.0 ; sys_platform == 'win32'", "auto")
+    assert env.versions["helper"] == "1.0"
+
+
 @pytest.mark.slow
 def test_a_folder_is_no_pin(env, tmp_path):
     env.install(f"lib==1.0\n{source_project(tmp_path / 'mine')}\n")
