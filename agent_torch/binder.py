@@ -18,7 +18,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.versions import has_usual_suffix
 from agent_torch.model.wheel import Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.requirements.pip_text import demands_hashes, is_loose
+from agent_torch.requirements.pip_text import PipFormat
 
 if TYPE_CHECKING:
     from agent_torch.index.record_indexes import IndexAnswer, RecordIndex
@@ -47,11 +47,11 @@ class Binder:
 
     def for_pip(self, document: Document) -> Document:
         """Spell the bound lines so that pip, which cannot bind a name to an index, takes no namesake."""
-        is_hashed = demands_hashes(document)
         bound = [line for line in self._active(document) if line.index]
-        spelled = {line: self._spelled(line, document, is_hashed=is_hashed) for line in bound}
-        if not spelled:
+        if not bound:
             return document
+        pip = PipFormat(document)
+        spelled = {line: self._spelled(line, document, pip) for line in bound}
         named = {option.value.rstrip("/") for option in _sources(document)}
         indexes = dict.fromkeys(line.index for line in spelled.values() if line.index)
         options = [_option_for(url, document) for url in indexes if url.rstrip("/") not in named]
@@ -64,8 +64,8 @@ class Binder:
         names = [name for name in names if may_be_private(name, option.value)]
         if not names:
             return False
-        offers = self._index(option.value, is_flat=option.name == "--find-links").offers(names)
-        return any(map(_may_have, offers.values()))
+        answers = self._index(option.value, is_flat=option.name == "--find-links").offers(names)
+        return any(map(_may_have, answers.values()))
 
     def _with_first_indexes(self, document: Document) -> Document:
         """Take each listed package from the first index that has it, as uv and Poetry do."""
@@ -74,12 +74,12 @@ class Binder:
             free = [line for line in self._active(document) if _is_by_name(line) and not line.index]
             if is_pytorchs:
                 free = [line for line in free if may_be_private(line.name, url)]
-            offers = self._index(url).offers([_ON_EVERY_MIRROR, *map(_name, free)])
-            trouble = next((offer.trouble for offer in offers.values() if offer.trouble), "")
-            may_have_all = trouble or offers[_ON_EVERY_MIRROR].is_listed
+            answers = self._index(url).offers([_ON_EVERY_MIRROR, *map(_name, free)])
+            trouble = next((answer.trouble for answer in answers.values() if answer.trouble), "")
+            may_have_all = trouble or answers[_ON_EVERY_MIRROR].is_listed
             if may_have_all and not is_pytorchs:
                 return _in_the_place_of_pypi(document, url, trouble)
-            document = _bound(document, {line for line in free if _may_have(offers[_name(line)])}, url)
+            document = _bound(document, {line for line in free if _may_have(answers[_name(line)])}, url)
         return document
 
     def _with_own_builds(self, document: Document) -> Document:
@@ -102,28 +102,28 @@ class Binder:
         """Whether an index has the pinned build, or cannot be asked. Then no other build may stand in."""
         if not self._may_ask:
             return True
-        offer = self._index(url, is_flat=is_flat).offers([_name(line)])[_name(line)]
-        if offer.trouble:
+        answer = self._index(url, is_flat=is_flat).offers([_name(line)])[_name(line)]
+        if answer.trouble:
             return True
-        return any(wheel.version == line.pin for wheel in fitting(offer.wheels, self._worker))
+        return any(wheel.version == line.pin for wheel in fitting(answer.wheels, self._worker))
 
-    def _spelled(self, line: Line, document: Document, *, is_hashed: bool) -> Line:
+    def _spelled(self, line: Line, document: Document, pip: PipFormat) -> Line:
         """Name the file, unless the line as it is can mean no other."""
         if line.obstacle:
             return line
-        is_safe = not is_loose(line, document, is_hashed=is_hashed)
-        is_named = any(option.value == line.index for option in _sources(document))
+        is_safe = not pip.is_loose(line)
         # An index that gets an option of its own would supply other packages too, but for their hashes.
-        if is_safe and (is_hashed or is_named):
+        affects_no_other = pip.is_hashed or any(option.value == line.index for option in _sources(document))
+        if is_safe and affects_no_other:
             return line
         name, index = _name(line), self._index(line.index, is_flat=line.index in document.flat_indexes)
-        offer = index.offers([name])[name]
-        if wheel := self._best(line, offer.wheels):
+        answer = index.offers([name])[name]
+        if wheel := self._best(line, answer.wheels):
             url = index.address_of(wheel) + (f"#sha256={wheel.sha256}" if wheel.sha256 else "")
             return respelled(line, requirement_line(name, url=url, extras=line.extras, marker=line.marker))
         if is_safe:
             return line
-        lack = f"cannot be read ({offer.trouble})" if offer.trouble else "has no such wheel for this worker"
+        lack = f"cannot be read ({answer.trouble})" if answer.trouble else "has no such wheel for this worker"
         raise NoBuildError(
             f"{line.cited} must come from {line.index}, which {lack}; by its name, pip could take a namesake",
             "install the record with `agent-torch install`, or give that package the URL of its file",
@@ -169,8 +169,8 @@ def _pins_a_special_build(line: Line) -> bool:
     return line.pin is not None and not has_usual_suffix(line.pin)
 
 
-def _may_have(offer: IndexAnswer) -> bool:
-    return offer.is_listed or bool(offer.trouble)
+def _may_have(answer: IndexAnswer) -> bool:
+    return answer.is_listed or bool(answer.trouble)
 
 
 def _bound(document: Document, lines: set[Line], index: str) -> Document:

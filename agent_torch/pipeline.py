@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-from datetime import date
 from typing import Iterable, Mapping, Sequence
 
 import attrs
-from packaging.version import Version
 
 from agent_torch.binder import Binder
-from agent_torch.choice.choose import choose, likely_backends, likely_projects
-from agent_torch.index.catalog import Catalog, Lookup
+from agent_torch.choice.choose import choose, expect_pages
+from agent_torch.index.catalog import Catalog
+from agent_torch.index.finders import IndexFinder, LimitedInspector, PublisherFinder
 from agent_torch.inputs.locations import paths_elsewhere
 from agent_torch.inputs.requirements import active_lines, needs_torch, request_from
-from agent_torch.model.choice import Build, Choice, Request
-from agent_torch.model.contents import Contents, Kernels
+from agent_torch.model.choice import Choice, Request
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.entry import Action, Entry
 from agent_torch.model.errors import NoBuildError, not_for_this_worker, uninstallable
-from agent_torch.model.findings import Code, Dropped, Finding, Level, messages
+from agent_torch.model.findings import Dropped, Finding, Level, messages
 from agent_torch.model.line import Document, Record
 from agent_torch.model.requires import Dependency
 from agent_torch.model.settings import Settings
-from agent_torch.model.versions import Backend
-from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
+from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, storage_findings
-from agent_torch.projects.base import Query, RewriteContext
+from agent_torch.projects.base import Query
+from agent_torch.projects.rewriting import RewriteContext
 from agent_torch.requirements.mend import mend, mending_findings
-from agent_torch.requirements.pip_text import demands_hashes, findings_for_pip
+from agent_torch.requirements.pip_text import PipFormat, demands_hashes
 from agent_torch.requirements.recorded_hashes import with_recorded_hashes
 from agent_torch.requirements.substitutions import substitute
-
-MAX_WHEELS_READ = 6
 
 
 def rewrite(record: Record, worker: Worker, settings: Settings, catalog: Catalog | None = None) -> Plan:
@@ -40,11 +36,11 @@ def rewrite(record: Record, worker: Worker, settings: Settings, catalog: Catalog
 
     A ``catalog`` that is shared between rewrites fetches each page once.
     """
-    sources = Binder(worker, settings, may_ask=True)
-    document = sources.for_pip(sources.bound(record.for_worker(worker)))
+    binder = Binder(worker, settings, may_ask=True)
+    document = binder.for_pip(binder.bound(record.for_worker(worker)))
     plan = _plan(document, worker, settings, catalog or Catalog(settings))
-    plan = plan.with_findings(*findings_for_pip(plan.document, plan.entries))
-    if any(entry.original and entry.original.constraint for entry in plan.changes):
+    plan = plan.with_findings(*PipFormat(plan.document).findings(plan.entries))
+    if any(entry.original.constraint for entry in plan.changes if entry.original):
         plan = plan.with_findings(*storage_findings(settings.cache_dir, "constraints"))
     settings.enforce(plan.findings)
     return plan
@@ -112,42 +108,34 @@ def _plan(
     lines = document.flattened()
     active = active_lines(lines, worker)
     mends = mend(active, worker, given, document.amendments) if settings.mend else {}
-    active = list(filter(None, (mends[line].line if line in mends else line for line in active)))
-    request, findings = request_from(
-        active, settings, dependencies, hash_locked=demands_hashes(document), recorded=document.recorded
-    )
-    request = attrs.evolve(request, is_declared=document.is_declared)
+    mended = list(filter(None, (mends[line].line if line in mends else line for line in active)))
+    request, findings = request_from(mended, settings, dependencies, recorded=document.recorded)
+    request = attrs.evolve(request, hash_locked=demands_hashes(document), is_declared=document.is_declared)
     findings += document.findings
     if document.recorded_python.is_moved_by(worker.python):
         findings.append(document.recorded_python.moved_to(worker.python))
 
-    finder = CatalogFinder(catalog, worker, settings)
-    query = Query(
-        request=request,
-        worker=worker,
-        settings=settings,
-        finder=finder,
-        keep=keep or {},
-        neighbours=frozenset(neighbours),
-    )
-    is_pinned = request.torch.pin is not None
+    finders = _Finders(catalog, settings)
+    query = attrs.evolve(finders.query(request, worker), keep=keep or {}, neighbours=frozenset(neighbours))
     try:
-        choice = choose(query, from_pypi=from_pypi, advises=advises) if needs_torch(request) else None
-        choice = choice and with_recorded_hashes(query, choice)
-        entries = substitute(RewriteContext(query, choice, active), lines, mends)
+        choice = None
+        if needs_torch(request):
+            choice = with_recorded_hashes(query, choose(query, from_pypi=from_pypi, advises=advises))
+        entries = substitute(rewrite_context(query, choice, catalog), lines, mends)
         _refuse_obstacles(entries, worker)
         if document.is_declared:
             _refuse_drops(entries, choice, worker)
     except NoBuildError as refusal:
-        noted = _with_warnings(refusal, [*findings, *finder.findings(is_pinned=is_pinned)])
+        noted = _with_warnings(refusal, [*findings, *finders.findings(request)])
         noted.asked = (document, dependencies)
         raise noted from None
 
-    findings += finder.findings(is_pinned=is_pinned)
+    findings += finders.findings(request)
     findings += choice.findings if choice else ()
     findings += mending_findings(mends.values())
     findings += [entry.finding for entry in entries if entry.finding]
-    kept = [entry.line for entry in entries if entry.line and entry.applies and entry.action is Action.KEPT]
+    kept = (entry for entry in entries if entry.applies and entry.action is Action.KEPT)
+    findings += paths_elsewhere([entry.line for entry in kept if entry.line])
     plan = Plan(
         worker=worker,
         entries=tuple(entries),
@@ -156,37 +144,62 @@ def _plan(
         document=document,
         cache_dir=settings.cache_dir,
     )
-    return plan.with_findings(*findings, *paths_elsewhere(kept))
+    return plan.with_findings(*findings)
 
 
 def query_for(request: Request, worker: Worker, settings: Settings, catalog: Catalog) -> Query:
-    """A question to the choice that no list has asked, such as which releases run."""
-    query = Query(
-        request=request, worker=worker, settings=settings, finder=CatalogFinder(catalog, worker, settings)
-    )
-    query.finder.expect(likely_projects(query), likely_backends(query))
+    """Make a query for a question that no list has asked, such as which releases run."""
+    query = _Finders(catalog, settings).query(request, worker)
+    expect_pages(query)
     return query
 
 
-def _refuse_obstacles(entries: Sequence[Entry], worker: Worker) -> None:
-    lines = [entry.line for entry in entries if entry.line and entry.line.obstacle and not entry.candidate]
-    if lines:
-        raise uninstallable(
-            worker,
-            [f"{line.cited}: {line.obstacle}" for line in lines],
-            "lock the project for this kind of worker and Python too",
+def rewrite_context(query: Query, choice: Choice | None, catalog: Catalog) -> RewriteContext:
+    binder = Binder(query.worker, query.settings, may_ask=False)
+    return RewriteContext(
+        query, choice, authorized=catalog.authorized, holds_private_packages=binder.holds_private_packages
+    )
+
+
+class _Finders:
+    """The finders of one query, and what went wrong for them."""
+
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog, self._settings = catalog, settings
+        self._index = IndexFinder(catalog, settings)
+        self._publishers = PublisherFinder(catalog, settings)
+
+    def query(self, request: Request, worker: Worker) -> Query:
+        return Query(
+            request=request,
+            worker=worker,
+            settings=self._settings,
+            finder=self._index,
+            dependency_finder=self._catalog,
+            extension_finder=self._publishers,
+            inspector=LimitedInspector(self._catalog),
         )
+
+    def findings(self, request: Request) -> list[Finding]:
+        return [*self._publishers.findings(), *self._index.findings(is_pinned=request.torch.pin is not None)]
+
+
+def _refuse_obstacles(entries: Sequence[Entry], worker: Worker) -> None:
+    """Refuse where a lock file has nothing for this worker of a package that we do not choose."""
+    lines = [entry.line for entry in entries if entry.line and not entry.candidate]
+    if reasons := [f"{line.cited}: {line.obstacle}" for line in lines if line.obstacle]:
+        raise uninstallable(worker, reasons, "lock the project for this kind of worker and Python too")
 
 
 def _refuse_drops(entries: Sequence[Entry], choice: Choice | None, worker: Worker) -> None:
     """Refuse where a package that the project declares would be left out."""
     findings = [*(choice.findings if choice else ()), *(entry.finding for entry in entries)]
-    obstacles = {each.name: each.obstacle for each in findings if isinstance(each, Dropped)}
+    obstacles = {finding.name: finding.obstacle for finding in findings if isinstance(finding, Dropped)}
     lines = [entry.original for entry in entries if entry.original and entry.applies]
     if dropped := [line for line in lines if line.installs and line.name in obstacles]:
         raise uninstallable(
             worker,
-            [f"{line.cited}: {obstacles[line.name or '']}" for line in dropped],
+            [f"{line.cited}: {obstacles[line.dependency.name]}" for line in dropped],
             "use another kind of worker, or move what the project can do without into an extra",
         )
 
@@ -197,101 +210,3 @@ def _with_warnings(refusal: NoBuildError, findings: Sequence[Finding]) -> NoBuil
     noted = NoBuildError(hide_credentials(refusal.message + notes), *refusal.hints, rejected=refusal.rejected)
     noted.causes = refusal.causes
     return noted
-
-
-class CatalogFinder:
-    def __init__(self, catalog: Catalog, worker: Worker, settings: Settings) -> None:
-        self._catalog = catalog
-        self._projects: Sequence[str] = ("torch",)
-        self._backends: Sequence[Backend] = ()
-        self._consulted: dict[tuple[str, bool], Lookup] = {}
-        self._confirmed: dict[Wheel, bool] = {}
-        self._has_remote_links = any(link.startswith(("http:", "https:")) for link in settings.find_links)
-        self.table = catalog.table
-        self.requires = catalog.requires
-        self.authorized = catalog.authorized
-        self.in_folder = catalog.in_folder
-        self._settings = settings
-        self._read: set[Wheel] = set()
-        self._outages: dict[str, None] = {}
-        self.yanked = catalog.yanked
-        self.holds_private_packages = Binder(worker, settings, may_ask=False).holds_private_packages
-
-    @property
-    def complete_through(self) -> Version:
-        return self._catalog.facts.complete_through
-
-    def day_of(self, torch: Version) -> date:
-        return self._catalog.facts.day_of(torch)
-
-    def contents(self, wheel: Wheel) -> Contents:
-        is_free = wheel.is_local or self._catalog.facts.of(wheel)
-        if not (is_free or wheel in self._read):
-            if len(self._read) >= MAX_WHEELS_READ:
-                return Contents(trouble=f"one choice reads no more than {MAX_WHEELS_READ} wheels")
-            self._read.add(wheel)
-        return self._catalog.contents(wheel)
-
-    def kernels(self, torch: Installed) -> Kernels | None:
-        from agent_torch.environment.distributions import kernels_of
-
-        return kernels_of(torch)
-
-    def expect(self, projects: Sequence[str], backends: Sequence[Backend]) -> None:
-        self._projects, self._backends = projects, backends
-
-    def listing(self, project: str, nightly: bool = False) -> Listing:
-        if (project, nightly) not in self._consulted:
-            # torch always comes along: beside its page, a 403 means absent and not blocked.
-            projects = self._projects if project in self._projects else ("torch", project)
-            lookup = self._catalog.lookup(projects, backends=self._backends, nightly=nightly)
-            self._consulted[project, nightly] = lookup
-        return self._consulted[project, nightly].listings[project]
-
-    def listings(self, projects: Sequence[str], build: Build) -> Mapping[str, Listing]:
-        return self._catalog.listings_for(build, projects)
-
-    def local(self, project: str) -> Listing:
-        if self._has_remote_links:
-            # In the same round as the index, so that a dead network is waited for once.
-            self._catalog.lookup(self._projects, backends=self._backends)
-        return self._catalog.local(project)
-
-    def by_authors(self, project: str, page: str | None) -> Listing:
-        listing, outages = self._catalog.publishers.authors(project, page)
-        self._outages.update(dict.fromkeys(outages))
-        return listing
-
-    def by_others(self, project: str) -> Listing:
-        listing, outages = self._catalog.publishers.others(project)
-        self._outages.update(dict.fromkeys(outages))
-        return listing
-
-    def is_unmirrored(self, wheel: Wheel) -> bool:
-        # Only a mirror is asked: the publishers' own hosts answer with a redirect to another.
-        return (
-            bool(self._settings.extensions_url)
-            and wheel.origin is Origin.TABLE
-            and self._catalog.lacks(wheel)
-        )
-
-    def exists(self, wheel: Wheel) -> bool:
-        if wheel not in self._confirmed:
-            self._confirmed[wheel] = wheel in self._catalog.confirm([wheel])
-        return self._confirmed[wheel]
-
-    def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
-        # Where the page is depends on the index's layout, which only a look-up reveals.
-        self.listing(project, nightly)
-        return self._catalog.page_url(project, backend, nightly)
-
-    def findings(self, *, is_pinned: bool) -> list[Finding]:
-        warnings: list[str | None] = [*self._outages]
-        notes: list[Finding] = []
-        for (project, _), lookup in self._consulted.items():
-            warnings.append(lookup.warnings.get(project))
-            # A page that ends early is no concern for a pin.
-            if project == "torch" and not is_pinned:
-                warnings.append(lookup.range_warnings.get(project))
-            notes += lookup.notes
-        return [*(Code.INDEX_FALLBACK.warning(text) for text in warnings if text), *notes]

@@ -19,7 +19,7 @@ from agent_torch.model.findings import Code, Finding, Level, abridged, messages
 from agent_torch.model.line import Document, Line
 from agent_torch.model.wheel import Origin
 from agent_torch.model.worker import Worker
-from agent_torch.requirements.pip_text import entries_for_pip
+from agent_torch.requirements.pip_text import PipFormat
 from agent_torch.requirements.writer import write
 
 PLAN_FORMAT = 1
@@ -56,7 +56,8 @@ class Plan:
     @functools.cached_property
     def text(self) -> str:
         """The rewritten requirements."""
-        return write(self.document, entries_for_pip(self.document, self.entries), self._store_constraints)
+        entries = list(map(PipFormat(self.document).spelled, self.entries))
+        return write(self.document, entries, self._store_constraints)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -90,9 +91,12 @@ class Plan:
     @property
     def may_hide_torch(self) -> bool:
         """Whether no torch is known of, and yet a package or a file that was not read may bring one."""
+        if self.choice:
+            return False
         if self.document.hides_torch:
-            return self.choice is None
-        if self.choice or self.is_resolved or self.document.is_closed or self.request.hash_locked:
+            return True
+        lists_everything = self.document.is_closed or self.request.hash_locked
+        if lists_everything or self.is_resolved:
             return False
         return any(line.installs or line.values("--requirement") for line in self.lines)
 
@@ -101,11 +105,11 @@ class Plan:
 
     def outcome_json(self) -> dict[str, Any]:
         """The keys that tell what the worker gets, which ``matrix`` shows too."""
-        backend = self.build and self.build.backend
+        backend = self.choice.backend if self.choice else None
         return {
             "worker": self.worker.to_json(),
             "backend": str(backend) if backend else None,
-            "xla_device": self.choice and self.choice.xla_device,
+            "xla_device": self.choice.xla_device if self.choice else None,
             "packages": list(map(_candidate_json, self.candidates)),
             "warnings": list(self.warnings),
             "notes": list(self.notes),
@@ -149,15 +153,17 @@ def store_in_cache(cache_dir: str, kind: str, text: str, suffix: str) -> str:
 def storage_findings(cache_dir: str, kind: str) -> list[Finding]:
     """A note if ``store_in_cache`` has to take a temporary folder."""
     folder = _folder_for(cache_dir, kind)
-    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-    if os.path.isdir(nearest) and os.access(nearest, os.W_OK) and _has_room(nearest):
+    nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
+    if _is_writable(nearest):
         return []
     return [Code.CACHE_UNUSABLE.note(f"cannot write in {folder}; the {kind} file goes to a temporary folder")]
 
 
-def _has_room(folder: Path) -> bool:
+def _is_writable(folder: Path) -> bool:
     import shutil
 
+    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+        return False
     return shutil.disk_usage(folder).free > 0
 
 
@@ -181,9 +187,9 @@ def _change_json(entry: Entry) -> Mapping[str, Any]:
     return {
         "action": entry.action.value,
         "name": entry.name,
-        "location": before and before.location,
-        "before": before and hide_credentials(before.requirement),
-        "after": after and hide_credentials(after.requirement),
+        "location": before.location if before else None,
+        "before": hide_credentials(before.requirement) if before else None,
+        "after": hide_credentials(after.requirement) if after else None,
         "reason": entry.reason,
     }
 
@@ -193,34 +199,41 @@ def _rejection_json(rejection: Rejection) -> Mapping[str, Any]:
 
 
 def summary(plan: Plan) -> list[str]:
-    lines = [f"  {_described(candidate)}" for candidate in plan.candidates] or [
-        "nothing of the torch family is listed"
-    ]
-    picked = {candidate.name for candidate in plan.candidates}
-    others = [entry for entry in plan.changes if entry.name not in picked and entry.stage is not Step.SPARE]
-    others = [entry for entry in others if not entry.is_mended]
+    """Tell people what the worker gets, what else has changed, and the findings, warnings last."""
+    lines = [f"worker: {plan.worker}", *(f"  {_described(candidate)}" for candidate in plan.candidates)]
+    if not plan.candidates:
+        lines.append("nothing of the torch family is listed")
     if spares := [candidate.name for candidate in plan.spares]:
-        lines.append(
-            f"  not for this worker's GPUs, and left out by `install` and the agent: {abridged(spares, 2)}"
-        )
-    dropped = [entry.original for entry in others if entry.original and not entry.line]
-    if dropped:
+        names = abridged(spares, 2)
+        lines.append(f"  not for this worker's GPUs, and left out by `install` and the agent: {names}")
+    others = _other_changes(plan)
+    if dropped := [entry.original for entry in others if entry.original and not entry.line]:
         lines.append(f"  dropped {abridged([line.name or line.requirement for line in dropped])}")
     lines += [f"  {entry.line.requirement}: {entry.reason}" for entry in others if entry.line]
     lines += map(str, sorted(plan.findings, key=lambda finding: finding.level is Level.WARNING))
-    return [hide_credentials(line) for line in (f"worker: {plan.worker}", *lines)]
+    return list(map(hide_credentials, lines))
 
 
 def explanation(rejected: Iterable[Rejection]) -> list[str]:
+    """Tell people why each of the other builds has lost."""
     return [hide_credentials(f"not {rejection.name}: {rejection.reason}") for rejection in rejected]
 
 
+def _other_changes(plan: Plan) -> list[Entry]:
+    """The changes that neither the chosen packages nor a finding tell of."""
+    chosen = {candidate.name for candidate in plan.candidates}
+    changes = (entry for entry in plan.changes if entry.name not in chosen)
+    return [entry for entry in changes if entry.stage is not Step.SPARE and not entry.is_mended]
+
+
 def _described(candidate: Candidate) -> str:
-    details = [_SOURCES.get(candidate.source), candidate.page and f"from {candidate.page}"]
-    if candidate.source is Source.WHEEL and candidate.wheel:
-        if candidate.wheel.backend and not candidate.wheel.version.local:
-            details.append(str(candidate.wheel.backend))
-        details.append(_ORIGINS.get(candidate.wheel.origin))
+    details = [_SOURCES.get(candidate.source)]
+    if candidate.page:
+        details.append(f"from {candidate.page}")
+    if wheel := candidate.download:
+        if wheel.backend and not wheel.version.local:
+            details.append(str(wheel.backend))
+        details.append(_ORIGINS.get(wheel.origin))
     if candidate.added:
         details.append("added")
     return f"{candidate} ({', '.join(filter(None, details))})" if any(details) else str(candidate)

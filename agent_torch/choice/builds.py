@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Mapping, Sequence
 
 import attrs
@@ -18,64 +19,49 @@ from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.projects.base import Query
 
-
-def builds_of(query: Query, version: Version) -> Mapping[Build, Sequence[Wheel]]:
-    """Each build of a release, with its wheels for all platforms."""
-    found: dict[tuple[Backend | None, str], list[Wheel]] = {}
-    for wheel in query.wheels("torch", version):
-        found.setdefault((backend_of(wheel, version), wheel.flavour), []).append(wheel)
-    builds = {Build(version=version, backend=key[0], flavour=key[1]): found[key] for key in found}
-    return dict(sorted(builds.items(), key=lambda item: (item[0].backend or CPU, item[0].flavour)))
-
-
-def examine(query: Query, build: Build, wheels: Sequence[Wheel], *, lenient: bool) -> Build:
-    """Give a build its wheel for this worker, and its fit. Raises Unfit."""
-    _check_wanted(query, build)
-    wheel = best_fitting(wheels, query.worker)
-    if query.worker.os == "linux" and build.backend:
-        # A plain linux tag says nothing of the glibc that it needs.
-        require_system((2, 28) if series(build.version) >= FIRST.glibc_2_28 else (2, 5), query.worker)
-    build = attrs.evolve(build, wheel=wheel)
-    return attrs.evolve(build, fit=_fit(query, build, lenient=lenient))
+_SYSTEMS_WITH = {"rocm": ("linux",), "xpu": ("linux", "windows")}
 
 
 def running_builds(
     query: Query, version: Version, rejected: list[Rejection], *, lenient: bool = False
 ) -> list[Build]:
-    """The index's builds of a release that run on the worker, best first."""
+    """List the index's builds of a release that run on the worker, best first. The rest go to ``rejected``.
+
+    lenient: whether builds count that probably do not run.
+    """
     running = []
-    for build, wheels in builds_of(query, version).items():
+    for build, wheels in _builds_of(query, version).items():
         try:
-            running.append(examine(query, build, wheels, lenient=lenient))
+            running.append(_examined(query, build, wheels, lenient=lenient))
         except Unfit as unfit:
             rejected.append(Rejection.of(build, unfit))
     return sorted(running, key=lambda build: [rank for rank, _ in _ranks(query, build)], reverse=True)
 
 
 def running_releases(query: Query) -> list[Build]:
-    """The best build of each wanted release that may run here: the index's, or else PyPI's."""
+    """List the best build of each allowed release that may run here: the index's, or else PyPI's."""
     best, query = {}, attrs.evolve(query, reads_kernels=False)
     for version in filter(query.request.torch.allows, releases()):
         with contextlib.suppress(Unfit):
             best[version] = examine_on_pypi(query, pypi_build(query, version))
     for version in filter(query.request.torch.allows, query.versions("torch")):
-        if not version.is_prerelease or query.finder.local("torch").wheels(version):
-            for build in running_builds(query, version, [], lenient=True)[:1]:
-                best[version] = build
+        if version.is_prerelease and not query.finder.local("torch").wheels(version):
+            continue
+        if builds := running_builds(query, version, [], lenient=True):
+            best[version] = builds[0]
     return list(best.values())
 
 
 def published_builds(query: Query, version: Version, rejected: list[Rejection]) -> list[Build]:
-    """The builds of a release that would run on the worker, by the facts alone."""
-    release, worker, running = releases().get(version), query.worker, []
-    systems = {"cuda": (worker.os,), "rocm": ("linux",), "xpu": ("linux", "windows")}.get(query.kind, ())
-    if release is None or worker.os not in systems or (query.kind != "cuda" and worker.arch != "x86_64"):
+    """List the builds of a release that would run on the worker, by the facts alone."""
+    if version not in releases() or not _has_gpu_builds(query):
         return []
-    for backend in filter(None, map(backend_named, [*release.backends, "xpu"])):
+    running = []
+    for backend in filter(None, map(backend_named, [*releases()[version].backends, "xpu"])):
         build = Build(version=version, backend=backend)
         try:
-            _check_wanted(query, build)
-            require_fit(_tags_on_pypi(version, worker), worker)
+            _check_backend(query, backend)
+            require_fit(_tags_on_pypi(version, query.worker), query.worker)
             # Without a row of kernels, nothing says that there is such a build for this platform.
             if backend.kind == "xpu" or not _fit(query, build, lenient=False).guessed:
                 running.append(build)
@@ -97,7 +83,7 @@ def examine_on_pypi(query: Query, build: Build) -> Build:
         return build
     if build.backend is None:
         raise Unfit(Cause.ACCELERATOR, "its back end is not known")
-    _check_wanted(query, build)
+    _check_backend(query, build.backend)
     return attrs.evolve(build, fit=_fit(query, build, lenient=False))
 
 
@@ -109,37 +95,75 @@ def why_it_lost(query: Query, loser: Build, winner: Build) -> str | None:
     return None
 
 
-def is_recorded(query: Query, build: Build) -> bool:
-    return build.backend is not None and build.backend == query.request.recorded
+def _builds_of(query: Query, version: Version) -> Mapping[Build, Sequence[Wheel]]:
+    """Group a release's wheels, for all platforms, by their build."""
+    found: dict[tuple[Backend | None, str], list[Wheel]] = {}
+    for wheel in query.wheels("torch", version):
+        found.setdefault((backend_of(wheel, version), wheel.flavour), []).append(wheel)
+    return {
+        Build(version=version, backend=backend, flavour=flavour): found[backend, flavour]
+        for backend, flavour in sorted(found, key=lambda key: (key[0] or CPU, key[1]))
+    }
+
+
+def _examined(query: Query, build: Build, wheels: Sequence[Wheel], *, lenient: bool) -> Build:
+    """Give a build its wheel for this worker, and its fit. Raises Unfit."""
+    if build.backend:
+        _check_backend(query, build.backend)
+    build = attrs.evolve(build, wheel=best_fitting(wheels, query.worker))
+    if query.worker.os == "linux" and build.backend:
+        # A plain linux tag says nothing of the glibc that it needs.
+        require_system((2, 28) if series(build.version) >= FIRST.glibc_2_28 else (2, 5), query.worker)
+    return attrs.evolve(build, fit=_fit(query, build, lenient=lenient))
 
 
 def _ranks(query: Query, build: Build) -> list[tuple[tuple[int, ...], str]]:
     """All preference, strongest first: each rank (higher wins) with what can be said of its winner."""
-    toolkit = build.backend.toolkit if build.backend else ()
-    pypi = nearest_release(build.version).pypi_backend()
-    major_matters = query.kind == "cuda" and build.version.major >= 2
-    has_pypis_major = major_matters and pypi is not None and toolkit[:1] == pypi.toolkit[:1]
-    is_on_linux_x86 = (query.worker.os, query.worker.arch) == ("linux", "x86_64")
-    has_pypis_abi = has_cxx11_abi(build) == has_cxx11_abi(pypi_build(query, build.version))
-    is_pinned_file = build.wheel is not None and build.wheel.version == query.request.torch.pin
-    closeness = (tuple(-part for part in toolkit), "is closer to the driver")
+    fit = build.fit
+    has_pypis_major, has_pypis_abi = _likeness_to_pypis(query, build)
+    closeness = (tuple(-part for part in build.toolkit), "is closer to the driver")
     return [
         ((build.backend is None,), "comes from find_links"),
-        ((not build.fit.doubtful,), "is more likely to run"),
-        ((not build.fit.predates,), "has a toolkit that knows every GPU"),
-        ((is_recorded(query, build), is_pinned_file and _has_flavour_suffix(build)), "is the recorded build"),
+        ((not fit.doubtful,), "is more likely to run"),
+        ((not fit.predates,), "has a toolkit that knows every GPU"),
+        ((_has_recorded_backend(query, build), _is_pinned_flavour(query, build)), "is the recorded build"),
         ((not build.flavour,), "is an ordinary build"),
-        ((build.fit.assumption is None,), "is known to run"),
+        ((fit.assumption is None,), "is known to run"),
         ((not flaws_of(build.version, build.backend, query.worker),), "has no known flaw on this worker"),
         ((has_pypis_major,), "has PyPI's CUDA major"),
-        ((major_matters and is_on_linux_x86 and has_pypis_abi,), "has PyPI's C++ ABI"),
-        ((not build.fit.limited,), "is fully supported by the driver"),
-        closeness if build.fit.limited else (toolkit, "is newer"),
+        ((has_pypis_abi,), "has PyPI's C++ ABI"),
+        ((not fit.limited,), "is fully supported by the driver"),
+        closeness if fit.limited else (build.toolkit, "is newer"),
     ]
 
 
-def _has_flavour_suffix(build: Build) -> bool:
-    return bool(build.flavour and build.wheel and build.wheel.version.local)
+def _has_recorded_backend(query: Query, build: Build) -> bool:
+    return build.backend is not None and build.backend == query.request.recorded
+
+
+def _is_pinned_flavour(query: Query, build: Build) -> bool:
+    """Whether it is a special build that the pin names by its suffix, such as ``+cpu.cxx11.abi``."""
+    if not build.flavour or build.wheel is None:
+        return False
+    torch = query.request.torch
+    return torch.suffix is not None and build.wheel.version == torch.pin
+
+
+def _likeness_to_pypis(query: Query, build: Build) -> tuple[bool, bool]:
+    """Whether it has the CUDA major, and the C++ ABI, that other packages on PyPI are built against."""
+    if query.kind != "cuda" or build.version.major < 2:
+        return False, False
+    pypi = nearest_release(build.version).pypi_backend()
+    has_its_major = pypi is not None and build.toolkit[:1] == pypi.toolkit[:1]
+    has_its_abi = has_cxx11_abi(build) == has_cxx11_abi(pypi_build(query, build.version))
+    return has_its_major, has_its_abi and query.is_on_linux_x86
+
+
+def _has_gpu_builds(query: Query) -> bool:
+    """Whether PyTorch builds for this kind of GPU on the worker's platform."""
+    if query.kind == "cuda":
+        return True
+    return query.worker.arch == "x86_64" and query.worker.os in _SYSTEMS_WITH.get(query.kind, ())
 
 
 def _tags_on_pypi(version: Version, worker: Worker) -> list[Tag]:
@@ -152,20 +176,20 @@ def _tags_on_pypi(version: Version, worker: Worker) -> list[Tag]:
     return [Tag(python, abi, platform) for abi, python in pythons.items() for platform in release.platforms]
 
 
-def _check_wanted(query: Query, build: Build) -> None:
-    forced, ceiling = query.forced, query.settings.cuda_ceiling
-    if build.backend is None:
+def _check_backend(query: Query, backend: Backend) -> None:
+    """Raise Unfit for a back end that is not of the worker's kind, or that the settings forbid."""
+    if query.forced:
+        if backend != query.forced:
+            raise Unfit(Cause.ACCELERATOR, f"the back end is set to {query.forced}")
         return
-    if forced:
-        if build.backend != forced:
-            raise Unfit(Cause.ACCELERATOR, f"the back end is set to {forced}")
-        return
-    check_kind(build.backend, query.kind)
-    if ceiling and build.backend.kind == "cuda" and build.backend.toolkit > ceiling:
+    check_kind(backend, query.kind)
+    ceiling = query.settings.cuda_ceiling if backend.kind == "cuda" else None
+    if ceiling and backend.toolkit > ceiling:
         raise Unfit(Cause.SETTING, f"CLEARML_CUDA_VERSION allows no CUDA newer than {dotted(ceiling)}")
 
 
 def _fit(query: Query, build: Build, *, lenient: bool) -> Fit:
+    """Hold a build against the worker's driver and GPUs. Raises Unfit."""
     if build.backend is None:
         return _fit_of_self_built(query, build)
     if build.backend == CPU:
@@ -173,8 +197,9 @@ def _fit(query: Query, build: Build, *, lenient: bool) -> Fit:
     try:
         fit = _fit_by_facts_or_wheel(query, build, build.backend)
     except Unfit as unfit:
-        # No other release of another vendor's back end would run either, so there is nothing to wait for.
-        if not (query.forced and (lenient or build.backend.kind != query.worker.backend_kind)):
+        # Another release may run. Of another vendor's back end none would, so there is nothing to wait for.
+        may_wait = not lenient and build.kind == query.worker.backend_kind
+        if may_wait or not query.forced:
             raise
         return Fit(assumption=f"the back end is forced, but cannot run here: {unfit.reason}", doubtful=True)
     if fit.doubtful and not lenient:
@@ -183,17 +208,20 @@ def _fit(query: Query, build: Build, *, lenient: bool) -> Fit:
 
 
 def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
-    wheel = build.wheel if backend.kind != "xpu" else None
+    check = functools.partial(check_hardware, build.version, backend, query.worker)
+    wheel = build.wheel
+    if wheel is None or backend.kind == "xpu":
+        return check()
     # Whoever builds torch may give it a published build's name.
-    may_be_own = wheel and wheel.origin is Origin.FIND_LINKS and wheel.is_local
-    if wheel and may_be_own and (kernels := query.finder.contents(wheel).kernels_for(backend)):
-        return check_hardware(build.version, backend, query.worker, kernels)
-    fit = check_hardware(build.version, backend, query.worker)
-    if not (fit.guessed and query.reads_kernels and wheel):
+    may_be_own = wheel.origin is Origin.FIND_LINKS and wheel.is_local
+    if may_be_own and (kernels := query.inspector.contents(wheel).kernels_for(backend)):
+        return check(kernels)
+    fit = check()
+    if not fit.guessed or not query.reads_kernels:
         return fit
-    contents = query.finder.contents(wheel)
+    contents = query.inspector.contents(wheel)
     if kernels := contents.kernels_for(backend):
-        return check_hardware(build.version, backend, query.worker, kernels)
+        return check(kernels)
     unread = f"{fit.assumption}; the wheel cannot be read ({contents.trouble})"
     return attrs.evolve(fit, assumption=unread) if contents.trouble else fit
 
@@ -202,9 +230,8 @@ def _fit_of_self_built(query: Query, build: Build) -> Fit:
     """Its name tells nothing, so it runs unless its files say otherwise."""
     if query.kind == "cpu" or query.forced or build.wheel is None:
         return Fit()
-    backend, kernels, *_ = query.finder.contents(build.wheel)
-    if backend:
-        check_kind(backend, query.kind)
-    if backend and kernels:
-        return check_hardware(build.version, backend, query.worker, kernels, foreign=True)
-    return Fit()
+    backend, kernels, *_ = query.inspector.contents(build.wheel)
+    if backend is None:
+        return Fit()
+    check_kind(backend, query.kind)
+    return check_hardware(build.version, backend, query.worker, kernels, foreign=True) if kernels else Fit()

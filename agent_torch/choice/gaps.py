@@ -13,27 +13,34 @@ from agent_torch.facts.releases import releases
 from agent_torch.model.choice import Build, Cause, Rejection, Unfit
 from agent_torch.projects.base import Query
 
+_TAG_CAUSES = (Cause.PYTHON, Cause.PLATFORM)
+
 
 def gaps(query: Query, rejected: Sequence[Rejection]) -> list[Rejection]:
-    """What a whole source would have given a failed request: builds that run, or why they do not."""
-    # These got as far as the other packages, so the source has a torch that runs.
-    if any(each.build and each.cause in (Cause.COMPANION, Cause.XLA, Cause.MISSING) for each in rejected):
+    """Tell what a whole source would have given a failed request: builds that run, or why they do not."""
+    # Then the source has a torch that runs.
+    if any(rejection.would_run for rejection in rejected if rejection.build):
         return []
-    reason = f"{query.source} lacks its wheel for this worker"
-    found: list[Rejection] = []
+    unfit: list[Rejection] = []
+    missing: list[Build] = []
     for version in sorted(filter(query.request.torch.allows, releases()), reverse=True):
-        if builds := unlisted_builds(query, version, found):
-            found += (Rejection(version, build, Cause.MISSING, reason) for build in builds)
+        if missing := unlisted_builds(query, version, unfit):
             break
     # A verdict on a wheel that is there stands, unless it is about the tags of the few that are listed.
-    judged = {each.build for each in rejected if each.cause not in (Cause.PYTHON, Cause.PLATFORM)}
-    return [each for each in found if each.cause is Cause.MISSING or each.build not in judged]
+    judged = {rejection.build for rejection in rejected if rejection.cause not in _TAG_CAUSES}
+    reason = f"{query.lister} lacks its wheel for this worker"
+    return [
+        *(rejection for rejection in unfit if rejection.build not in judged),
+        *(Rejection(build.version, build, Cause.MISSING, reason) for build in missing),
+    ]
 
 
 def unlisted_builds(query: Query, version: Version, rejected: list[Rejection]) -> list[Build]:
-    """The builds of a release that would run, if the source has none that does."""
+    """List the builds of a release that would run, if the source has none that does."""
     query = attrs.evolve(query, reads_kernels=False, from_table=frozenset())
-    if query.nightly or not query.may_lack(version) or running_builds(query, version, []):
+    if query.nightly or not query.may_lack(version):
+        return []
+    if running_builds(query, version, []):
         return []
     try:
         check_release(query, version)

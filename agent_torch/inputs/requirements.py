@@ -34,14 +34,14 @@ from agent_torch.model.worker import Worker
 
 MISNAMED_TORCH = "pytorch"
 
-_WANTED = (*NEEDING_TORCH, *(name for row in PROJECTS for name in row.also_read))
+_REQUESTED = (*NEEDING_TORCH, *(name for row in PROJECTS for name in row.also_read))
 _LTS_RELEASE = Version("1.8.2")
 
 
 def active_lines(lines: Sequence[Line], worker: Worker) -> list[Line]:
     """The requirements and options that count on this worker. A malformed one of ours is an InputError."""
     for line in lines:
-        if project_of(line) not in _WANTED or "${" in line.code:
+        if project_of(line) not in _REQUESTED or "${" in line.code:
             continue
         if problem := _problem_in(line, worker):
             raise InputError(f"{line.location}: cannot read `{_shown(line)}`", problem)
@@ -62,7 +62,6 @@ def request_from(
     settings: Settings,
     dependencies: Sequence[Dependency] = (),
     *,
-    hash_locked: bool = False,
     recorded: Backend | None = None,
 ) -> tuple[Request, list[Finding]]:
     """Build the request, and warn of lines that could not be taken as written."""
@@ -72,7 +71,7 @@ def request_from(
     for line in lines:
         if lists_torch and line.name == MISNAMED_TORCH:
             continue
-        if (name := project_of(line)) in _WANTED:
+        if (name := project_of(line)) in _REQUESTED:
             found.setdefault(name, []).append(_requirement(line, name, settings, findings))
     for dependency in (*_undeclared_dependencies(lines, dependencies), *dependencies):
         if dependency.name in NEEDING_TORCH:
@@ -90,7 +89,6 @@ def request_from(
         dependencies=dependencies,
         recorded=_recorded_backend(requirements, lines, recorded),
         nightly=takes_prereleases and any(on_index(url, settings) for url in sources if "/nightly" in url),
-        hash_locked=hash_locked,
         lines=lines,
         prebuilt=_prebuilt(lines),
     )
@@ -104,9 +102,10 @@ def _recorded_backend(
     torch = requirements["torch"]
     if backend := torch.backend or backend_of_runtime_pins(lines) or stated:
         return backend
-    companions = [requirements[name] for name in FAMILY[1:] if name in requirements and not torch.required]
-    if companions and companions[0].backend:
-        return companions[0].backend
+    # Where torch itself is not listed, the first companion speaks for it.
+    speakers = [] if torch.required else [requirements[name] for name in FAMILY[1:] if name in requirements]
+    if speakers and speakers[0].backend:
+        return speakers[0].backend
     return backend_of_other_lines(lines)
 
 
@@ -135,7 +134,7 @@ def _undeclared_dependencies(
         if line is None or line.url:
             continue
         if row.held_torches(line.dependency.versions):
-            yield Dependency("torch", owner=f"{_shown(line)} ({line.location})")
+            yield Dependency("torch", owner=_cited(line))
 
 
 def _problem_in(line: Line, worker: Worker) -> str | None:
@@ -147,15 +146,12 @@ def _problem_in(line: Line, worker: Worker) -> str | None:
 
 
 def _requirement(line: Line, name: str, settings: Settings, findings: list[Finding]) -> Requirement:
-    requirement = Requirement(
-        name=name, asked=f"{_shown(line)} ({line.location})", required=not line.constraint
-    )
+    requirement = Requirement(name=name, asked=_cited(line), required=not line.constraint)
     if line.url is not None:
         return _at_source(requirement, line, line.url, settings, findings)
     if allowed := line.allowed:
-        return attrs.evolve(
-            _within(requirement, allowed), own=bool(line.index), on_own_index=bool(line.index)
-        )
+        is_bound = bool(line.index)
+        return attrs.evolve(_within(requirement, allowed), own=is_bound, on_own_index=is_bound)
     message = f"{requirement.asked} stays as it is: only pip expands its variable"
     findings.append(Code.LINE_UNCHECKED.warning(message))
     return attrs.evolve(requirement, own=True)
@@ -170,17 +166,15 @@ def _within(requirement: Requirement, allowed: Versions) -> Requirement:
 
 
 def _add_dependency(requirements: list[Requirement], dependency: Dependency) -> list[Finding]:
-    """Narrow the wants by what a package needs. In a conflict the earlier wins, as in legacy pip."""
+    """Narrow the requirements by a dependency. In a conflict the earlier wins, as in legacy pip."""
     bare = Requirement(name=dependency.name)
     # The installer has had its say on a version that the list itself fixes.
     if any(map(_is_fixed_by_a_line, requirements)):
         requirements.append(bare)
         return []
     if not overlap(dependency.versions, *(requirement.specifier for requirement in requirements)):
-        earlier = enumerated(
-            [requirement.asked for requirement in requirements if requirement.specifier]
-            or ["no version is both"]
-        )
+        limits = [requirement.asked for requirement in requirements if requirement.specifier]
+        earlier = enumerated(limits) if limits else "no version is both"
         requirements.append(bare)
         return [Code.CONFLICT.warning(f"{dependency}, but {earlier}")]
     requirement = attrs.evolve(bare, asked=str(dependency), owner=dependency.owner)
@@ -189,12 +183,15 @@ def _add_dependency(requirements: list[Requirement], dependency: Dependency) -> 
 
 
 def _is_fixed_by_a_line(requirement: Requirement) -> bool:
-    return requirement.own or (requirement.pin is not None and not requirement.owner)
+    if requirement.own:
+        return True
+    return requirement.pin is not None and not requirement.owner
 
 
 def _at_source(
     requirement: Requirement, line: Line, url: str, settings: Settings, findings: list[Finding]
 ) -> Requirement:
+    """Read a line that names a URL or a path. It is the user's own, unless we could choose that file too."""
     if line.is_checkout:
         return attrs.evolve(requirement, own=True)
     address = without_user_info(url).replace("\\", "/").partition("#")[0].partition("?")[0]
@@ -230,7 +227,7 @@ def _refuse_misnamed_wheel(requirement: Requirement, address: str) -> None:
 
 
 def _in_bucket(requirement: Requirement, wheel: Wheel) -> Requirement:
-    """The want for a file of an XLA bucket, which is the user's own where no listing of ours has it."""
+    """Read a file of an XLA bucket, which is the user's own where no listing of ours has it."""
     # We list neither the bucket that held torch_xla until 2.0 nor the folder of its last XRT build.
     is_unlisted = "/tpu-pytorch/" in wheel.url or wheel.version.local == "xrt"
     if requirement.name == XLA.name and is_unlisted:
@@ -241,24 +238,24 @@ def _in_bucket(requirement: Requirement, wheel: Wheel) -> Requirement:
     return attrs.evolve(requirement, own=True, wheel=attrs.evolve(wheel, origin=Origin.BUCKET))
 
 
-def _merged(requirements: Sequence[Requirement]) -> Requirement:
+def _merged(parts: Sequence[Requirement]) -> Requirement:
     """Join what several lines say of one project. A source of the user's own overrules the rest."""
-    required = any(requirement.required for requirement in requirements)
-    if own := next((requirement for requirement in requirements if requirement.own), None):
+    required = any(part.required for part in parts)
+    if own := next((part for part in parts if part.own), None):
         return attrs.evolve(own, required=required)
-    asked = " and ".join(
-        dict.fromkeys(requirement.asked for requirement in requirements if requirement.asked)
-    )[:1000]
-    pins = [requirement.pin for requirement in requirements if requirement.pin]
-    within = SpecifierSet(",".join({str(requirement.range) for requirement in requirements}))
+    asked = " and ".join(dict.fromkeys(part.asked for part in parts if part.asked))[:1000]
+    pins = [part.pin for part in parts if part.pin]
+    within = SpecifierSet(",".join({str(part.range) for part in parts}))
     pinned = set(map(public_version, pins))
     if len(pinned) > 1 or not all(within.contains(version, prereleases=True) for version in pinned):
-        raise NoBuildError(f"no {requirements[0].name} satisfies {asked}", "change or remove one of them")
+        raise NoBuildError(f"no {parts[0].name} satisfies {asked}", "change or remove one of them")
     pin = max(pins, key=lambda version: version.local is not None, default=None)
-    backend = next((requirement.backend for requirement in requirements if requirement.backend), None)
-    return attrs.evolve(
-        requirements[0], asked=asked, pin=pin, range=within, backend=backend, required=required
-    )
+    backend = next((part.backend for part in parts if part.backend), None)
+    return attrs.evolve(parts[0], asked=asked, pin=pin, range=within, backend=backend, required=required)
+
+
+def _cited(line: Line) -> str:
+    return f"{_shown(line)} ({line.location})"
 
 
 def _shown(line: Line) -> str:

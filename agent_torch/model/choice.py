@@ -46,7 +46,12 @@ class Requirement:
     @property
     def version(self) -> Version | None:
         """The pin without its suffix."""
-        return self.pin and public_version(self.pin)
+        return public_version(self.pin) if self.pin else None
+
+    @property
+    def suffix(self) -> str | None:
+        """What follows the ``+`` in the pin."""
+        return self.pin.local if self.pin else None
 
     @property
     def specifier(self) -> SpecifierSet:
@@ -57,12 +62,13 @@ class Requirement:
         return version == self.version if self.pin else self.range.contains(version, prereleases=True)
 
     def relaxed(self) -> Requirement:
+        """The requirement for any version, from any source."""
         return attrs.evolve(self, pin=None, range=SpecifierSet(), own=False, wheel=None, on_own_index=False)
 
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """The requirements of one file, for one worker.
+    """What a record asks for, read from those of its lines that apply on one worker. It is plain data.
 
     requirements: by name. torch is always there.
     projects: every project that the file installs.
@@ -90,29 +96,26 @@ class Request:
         return self.requirements["torch"]
 
     def required(self, name: str) -> Requirement | None:
+        """The requirement for a project, unless only constraints name it."""
         requirement = self.requirements.get(name)
         return requirement if requirement and requirement.required else None
 
+    def dependencies_on(self, name: str) -> list[Dependency]:
+        return [dependency for dependency in self.dependencies if dependency.name == name]
+
     def obstacle_to(self, name: str, versions: SpecifierSet) -> str | None:
-        """The line or the need that rules out all of these versions of a project."""
-        lines = [
-            line.requirement for line in self.lines if line.name == name and line.conflicts_with(versions)
-        ]
-        dependencies = [
-            dependency
-            for dependency in self.dependencies
-            if dependency.name == name and not overlap(dependency.versions, versions)
-        ]
-        return next((f"the list has {line}" for line in lines), None) or next(map(str, dependencies), None)
+        """Name the line or the dependency that rules out all of these versions of a project."""
+        for line in self.lines:
+            if line.name == name and line.conflicts_with(versions):
+                return f"the list has {line.requirement}"
+        for dependency in self.dependencies_on(name):
+            if not overlap(dependency.versions, versions):
+                return str(dependency)
+        return None
 
     def replacing(self, *requirements: Requirement) -> Request:
-        return attrs.evolve(
-            self,
-            requirements={
-                **self.requirements,
-                **{requirement.name: requirement for requirement in requirements},
-            },
-        )
+        by_name = {requirement.name: requirement for requirement in requirements}
+        return attrs.evolve(self, requirements={**self.requirements, **by_name})
 
 
 class Source(StrEnum):
@@ -132,6 +135,7 @@ class Source(StrEnum):
 
     @property
     def is_given(self) -> bool:
+        """Whether the user or the environment supplies it."""
         return self in (Source.OWN, Source.INSTALLED)
 
 
@@ -189,6 +193,11 @@ class Fit:
     guessed: bool = False
     predates: str | None = None
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the GPU is newer than the build."""
+        return self.compiles or bool(self.predates)
+
 
 @attrs.frozen(kw_only=True)
 class Build:
@@ -209,6 +218,19 @@ class Build:
     fit: Fit = attrs.field(factory=Fit, eq=False)
 
     @property
+    def kind(self) -> str | None:
+        """The kind of its back end: cpu, cuda, rocm or xpu."""
+        return self.backend.kind if self.backend else None
+
+    @property
+    def toolkit(self) -> tuple[int, ...]:
+        return self.backend.toolkit if self.backend else ()
+
+    @property
+    def cuda_major(self) -> int | None:
+        return self.toolkit[0] if self.kind == "cuda" else None
+
+    @property
     def name(self) -> str:
         if self.source is Source.PYPI:
             return f"PyPI's {self.backend or 'own'} build"
@@ -227,6 +249,11 @@ class Rejection(NamedTuple):
     @classmethod
     def of(cls, build: Build, unfit: Unfit) -> Rejection:
         return cls(build.version, build, unfit.cause, unfit.reason)
+
+    @property
+    def would_run(self) -> bool:
+        """Whether it suits the worker, and only a missing wheel or another package stands in its way."""
+        return self.cause in (Cause.MISSING, Cause.COMPANION, Cause.XLA)
 
     @property
     def name(self) -> str:
@@ -260,12 +287,28 @@ class Candidate:
     def of(cls, wheel: Wheel) -> Candidate:
         return cls(name=wheel.name, version=wheel.version, source=Source.WHEEL, wheel=wheel)
 
+    @classmethod
+    def installed(cls, package: Installed) -> Candidate:
+        return cls(name=package.name, version=package.version, source=Source.INSTALLED, kept=package)
+
+    @classmethod
+    def own(cls, requirement: Requirement) -> Candidate:
+        return cls(name=requirement.name, version=requirement.pin, source=Source.OWN, wheel=requirement.wheel)
+
+    @property
+    def download(self) -> Wheel | None:
+        """The wheel, if we have chosen it. The user's own is not ours to rename or to check."""
+        return self.wheel if self.source is Source.WHEEL else None
+
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name
 
 
 class Cap(NamedTuple):
-    """A range of another project that the choice needs and does not declare."""
+    """A limit on another project that an old release needs and does not declare, such as ``numpy<2``.
+
+    It is our advice, so it gives way to a line or a ``Dependency`` that contradicts it.
+    """
 
     name: str
     range: SpecifierSet
@@ -279,12 +322,12 @@ class Choice:
     candidates: torch first.
     spares: what an installer demands for them, and the worker does not need. Some may have no wheel.
     build: None where the user's own torch does not tell its version.
-    xla_device: tpu, cuda or cpu, if an XLA runtime is among the picks.
+    xla_device: tpu, cuda or cpu, if an XLA runtime is among the candidates.
     recorded: the back end that the requirements were recorded with; PyPI's own if they do not tell.
     as_pinned: whether torch was pinned, and that very version was chosen.
     penalty: the worst that it costs a package, which an older release might not. ``lacking`` names those.
     displaced: the listed projects outside the stack whose lines give way to another flavour, or to none.
-    moves: the versions that other lines must move to, since torch's release has moved.
+    has_moved: whether torch is another release than the lines allow, so that other pins may have to follow.
     """
 
     candidates: tuple[Candidate, ...]
@@ -295,7 +338,7 @@ class Choice:
     as_pinned: bool = False
     penalty: Penalty = Penalty.NONE
     caps: tuple[Cap, ...] = ()
-    moves: tuple[Dependency, ...] = ()
+    has_moved: bool = False
     lacking: tuple[str, ...] = ()
     displaced: frozenset[str] = frozenset()
     rejected: tuple[Rejection, ...] = ()
@@ -310,11 +353,15 @@ class Choice:
         return self.build.backend if self.build else None
 
     @property
+    def fit(self) -> Fit:
+        return self.build.fit if self.build else Fit()
+
+    @property
     def is_nightly(self) -> bool:
         return self.build is not None and self.build.version.is_devrelease
 
     def candidate(self, *names: str) -> Candidate | None:
-        """The first pick that has one of the names."""
+        """The first candidate that has one of the names."""
         return next((candidate for candidate in self.candidates if candidate.name in names), None)
 
     def with_findings(self, *findings: Finding) -> Choice:

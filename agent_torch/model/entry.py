@@ -22,7 +22,7 @@ class Step(enum.Enum):
     """An entry's part in an install."""
 
     LIST = enum.auto()  # It is resolved as it is written.
-    STACK = enum.auto()  # It follows torch's release, once that is settled.
+    STACK = enum.auto()  # It follows torch's release, once that is known.
     BUILD = enum.auto()  # From source, against the stack.
     OPTIONAL = enum.auto()  # It is left out if it cannot be resolved.
     SPARE = enum.auto()  # Only by an installer that is given the text. We leave it out.

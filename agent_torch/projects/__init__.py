@@ -15,7 +15,8 @@ from urllib.parse import unquote
 from agent_torch.facts.stack import PROJECTS, ProjectFacts
 from agent_torch.model.line import Line
 from agent_torch.model.settings import Settings
-from agent_torch.projects.base import Project, Query
+from agent_torch.projects.base import Query
+from agent_torch.projects.protocol import Project
 
 
 @functools.lru_cache(maxsize=None)
@@ -27,7 +28,7 @@ def project_named(name: str) -> Project:
 
 
 def involved(query: Query) -> list[Project]:
-    """The projects that have a say in a choice, in the order of their picks."""
+    """The projects that have a say in a choice, in the order of their candidates."""
     listed = _frameworks_among(query.request.projects)
     if query.request.prebuilt:
         listed = listed | {"compiled"}
@@ -35,39 +36,42 @@ def involved(query: Query) -> list[Project]:
     return [project_named(row.name) for row in rows]
 
 
-@functools.lru_cache(maxsize=16)
-def _frameworks_among(names: frozenset[str]) -> set[str]:
-    subjects = "".join(f"{name} \n" for name in names)
-    return {
-        row.name
-        for row in PROJECTS
-        if row.variants
-        if names.intersection(row.names) or (row.pattern and re.search(row.pattern, subjects, re.MULTILINE))
-    }
-
-
 def projects_for(line: Line, settings: Settings) -> Iterator[Project]:
     """The projects that name the line's package, or whose pattern the line matches."""
     subject = _subject(line)
     for row in PROJECTS:
-        concerns_it = line.name in row.names or (
-            row.pattern and re.search(row.pattern, subject, re.IGNORECASE)
-        )
+        concerns_it = line.name in row.names or _matches(row, subject, re.IGNORECASE)
         if concerns_it and _switch(row, settings) != "off":
             yield project_named(row.name)
+
+
+@functools.lru_cache(maxsize=16)
+def _frameworks_among(names: frozenset[str]) -> set[str]:
+    subjects = "".join(f"{name} \n" for name in names)
+    frameworks = (row for row in PROJECTS if row.variants)
+    return {
+        row.name
+        for row in frameworks
+        if names.intersection(row.names) or _matches(row, subjects, re.MULTILINE)
+    }
 
 
 def _is_involved(row: ProjectFacts, query: Query) -> bool:
     switch = _switch(row, query.settings)
     if switch != "auto":
         return switch == "on"
-    if query.kind in row.added_on or query.worker.accelerator in row.added_on:
+    if {query.kind, query.worker.accelerator}.intersection(row.added_on):
         return True
     return any(map(query.request.required, row.names))
 
 
 def _switch(row: ProjectFacts, settings: Settings) -> str:
+    """The setting that turns a project on or off; ``auto`` for one that has none."""
     return str(getattr(settings, row.switch)) if row.switch else "auto"
+
+
+def _matches(row: ProjectFacts, subject: str, flags: re.RegexFlag) -> bool:
+    return bool(re.search(row.pattern, subject, flags)) if row.pattern else False
 
 
 def _subject(line: Line) -> str:

@@ -12,8 +12,10 @@ from agent_torch.model.entry import Entry, keep
 from agent_torch.model.findings import Code
 from agent_torch.model.labels import Label
 from agent_torch.model.line import Line
-from agent_torch.model.versions import Backend, series
-from agent_torch.projects.base import Part, Project, Query, RewriteContext
+from agent_torch.model.versions import series
+from agent_torch.projects.base import Query
+from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.rewriting import RewriteContext
 
 
 class Compiled(Project):
@@ -26,16 +28,12 @@ class Compiled(Project):
         if build.source is Source.OWN or build.backend is None:
             return Part()
         for line, label in query.request.prebuilt.items():
-            if not _loads_beside(label, build.backend):
+            if not _loads_beside(label, build):
                 raise _built_for(line, label)
         return Part()
 
     def rewrite(self, context: RewriteContext, line: Line) -> Entry:
-        choice = context.choice
-        if choice is None or choice.torch.source is Source.OWN or not line.installs:
-            return keep(line)
-        has_moved = context.request.torch.pin is not None and not choice.as_pinned
-        if not has_moved and choice.backend == choice.recorded:
+        if not line.installs or not _differs_from_the_record(context):
             return keep(line)
         message = (
             f"{line.name} ({line.location}) is built for one torch or CUDA, and may not install or load "
@@ -47,11 +45,21 @@ class Compiled(Project):
 PROJECT = Compiled
 
 
-def _loads_beside(label: Label, backend: Backend) -> bool:
+def _differs_from_the_record(context: RewriteContext) -> bool:
+    """Whether we have chosen another back end than the recorded one, or another release than the pinned."""
+    choice = context.choice
+    if choice is None or choice.torch.source is Source.OWN:
+        return False
+    if choice.backend != choice.recorded:
+        return True
+    return context.request.torch.pin is not None and not choice.as_pinned
+
+
+def _loads_beside(label: Label, build: Build) -> bool:
     """A CPU build loads beside any torch, and a CUDA build beside any of its major version."""
     if label.kind == "cuda":
-        return backend.kind == "cuda" and backend.toolkit[:1] == label.toolkit[:1]
-    return label.kind in ("", "cpu", backend.kind)
+        return label.toolkit[:1] == (build.cuda_major,)
+    return label.kind in ("", "cpu", build.kind)
 
 
 def _built_for(line: Line, label: Label) -> Unfit:

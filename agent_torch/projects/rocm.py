@@ -18,88 +18,95 @@ from agent_torch.model.choice import Build, Candidate, Cause, Source, Unfit
 from agent_torch.model.requires import Dependency, declared, read_dependencies
 from agent_torch.model.versions import STAND_IN_SUFFIX, dotted
 from agent_torch.model.wheel import Listing, Wheel
-from agent_torch.projects.base import Part, Project, Query
+from agent_torch.projects.base import Query
+from agent_torch.projects.protocol import Part, Project
 
 _EXTRAS = ("device-all", "libraries")
 
 
 class RocmSdk(Project):
     def select(self, query: Query, build: Build) -> Part:
-        dependency = self._need_of(query, build)
+        dependency = self._dependency_of(query, build)
         if dependency is None:
             return Part()
-        meta = _required(query, dependency, query.finder.in_folder(build, [self.name])[self.name])
-        listed = [extra for line in query.request.lines if line.name == self.name for extra in line.extras]
-        parts = _parts_of(query, meta, [*dependency.extras, *listed])
+        finder = query.dependency_finder
+        sdk = _required(query, dependency, finder.in_folder(build, [self.name])[self.name])
+        extras = [extra for line in query.request.lines if line.name == self.name for extra in line.extras]
+        parts = _parts_of(query, sdk, [*dependency.extras, *extras])
         # Such as rocm-sdk-devel. Any that the index lacks is dropped.
-        asked = [name for name in sorted(query.request.projects) if name.startswith("rocm-sdk-")]
-        listings = query.finder.in_folder(build, list(dict.fromkeys([*parts, *asked])))
-        candidates, spares = [attrs.evolve(Candidate.of(meta), extras=dependency.extras)], []
-        for name, listing in listings.items():
-            part = parts.get(name, Dependency(name, SpecifierSet(f"=={meta.version}")))
+        listed = [name for name in sorted(query.request.projects) if name.startswith("rocm-sdk-")]
+        candidates, spares = [attrs.evolve(Candidate.of(sdk), extras=dependency.extras)], []
+        for name, listing in finder.in_folder(build, list(dict.fromkeys([*parts, *listed]))).items():
             if _is_spare(query, name):
-                wheel = _newest(query, part, listing, stand_ins=True)
-                version = wheel.version if wheel else meta.version
-                spares.append(Candidate(name=name, version=version, source=Source.WHEEL, wheel=wheel))
-            elif name in parts or (name in asked and _newest(query, part, listing)):
-                candidates.append(Candidate.of(_required(query, part, listing)))
-        return Part(tuple(candidates), spares=tuple(spare for spare in spares if spare.name in parts))
+                if name in parts:
+                    spares.append(_spare(query, parts[name], listing, sdk))
+            elif name in parts:
+                candidates.append(Candidate.of(_required(query, parts[name], listing)))
+            elif name in listed and (wheel := _newest(query, _part_of(sdk, name), listing)):
+                candidates.append(Candidate.of(wheel))
+        return Part(tuple(candidates), spares=tuple(spares))
 
-    def _need_of(self, query: Query, build: Build) -> Dependency | None:
-        if not (
-            build.source is Source.WHEEL and build.wheel and build.backend and comes_with_sdk(build.backend)
-        ):
+    def _dependency_of(self, query: Query, build: Build) -> Dependency | None:
+        """What a build from the index asks of the SDK, if anything."""
+        if build.source is not Source.WHEEL or build.wheel is None:
             return None
-        requires = query.finder.requires(build.wheel)
+        if build.backend is None or not comes_with_sdk(build.backend):
+            return None
+        requires = query.dependency_finder.requires(build.wheel)
         if requires is None:
-            return Dependency(self.name, SpecifierSet(f"=={dotted(build.backend.toolkit)}.*"), _EXTRAS)
+            return Dependency(self.name, SpecifierSet(f"=={dotted(build.toolkit)}.*"), _EXTRAS)
         return declared(self.name, requires)
 
 
 PROJECT = RocmSdk
 
 
-def _parts_of(query: Query, meta: Wheel, extras: Sequence[str]) -> dict[str, Dependency]:
-    """What the sdist depends on, by its own word or else by the facts; and this worker's kernels."""
-    dependencies = [
-        dependency
-        for dependency in read_dependencies(query.finder.requires(meta) or ())
-        if library_kind(dependency.name) == "rocm"
-    ]
-    parts = {
-        dependency.name: dependency
-        for dependency in dependencies
-        if dependency.applies_to(query.worker, extras)
-    }
+def _parts_of(query: Query, sdk: Wheel, extras: Sequence[str]) -> dict[str, Dependency]:
+    """List what the sdist depends on, by its own word or else by the facts; and this worker's kernels."""
+    dependencies = read_dependencies(query.dependency_finder.requires(sdk) or ())
+    dependencies = [part for part in dependencies if library_kind(part.name) == "rocm"]
+    parts = {part.name: part for part in dependencies if part.applies_to(query.worker, extras)}
     names = [] if dependencies else sdk_packages()
     if any(name.startswith(SDK_DEVICE) for name in (*parts, *names)):
-        names += [SDK_DEVICE + device for device in query.worker.devices]
-    return {**{name: Dependency(name, SpecifierSet(f"=={meta.version}")) for name in names}, **parts}
+        names += _own_kernels(query)
+    return {**{name: _part_of(sdk, name) for name in names}, **parts}
+
+
+def _part_of(sdk: Wheel, name: str) -> Dependency:
+    return Dependency(name, SpecifierSet(f"=={sdk.version}"))
+
+
+def _own_kernels(query: Query) -> list[str]:
+    return [SDK_DEVICE + device for device in query.worker.devices]
 
 
 def _is_spare(query: Query, name: str) -> bool:
-    """Where the worker's GPUs are not known, it needs them all."""
-    own = [SDK_DEVICE + device for device in query.worker.devices]
-    return (
-        name.startswith(SDK_DEVICE) and query.worker.accelerator == "rocm" and bool(own) and name not in own
-    )
+    """Whether a package has the kernels of another GPU. A worker whose GPUs are not known needs them all."""
+    if query.worker.accelerator != "rocm" or not query.worker.devices:
+        return False
+    return name.startswith(SDK_DEVICE) and name not in _own_kernels(query)
+
+
+def _spare(query: Query, part: Dependency, listing: Listing, sdk: Wheel) -> Candidate:
+    wheel = _newest(query, part, listing, stand_ins=True)
+    return Candidate(name=part.name, version=(wheel or sdk).version, source=Source.WHEEL, wheel=wheel)
 
 
 def _required(query: Query, dependency: Dependency, listing: Listing) -> Wheel:
     wheel = _newest(query, dependency, listing)
     if wheel is None:
-        raise Unfit(Cause.MISSING, f"it needs {dependency.requirement}, which {query.source} lacks")
+        raise Unfit(Cause.MISSING, f"it needs {dependency.requirement}, which {query.lister} lacks")
     return wheel
 
 
 def _newest(
     query: Query, dependency: Dependency, listing: Listing, *, stand_ins: bool = False
 ) -> Wheel | None:
-    """``stand_ins``: whether those count that a mirror has for the targets which its fleet lacks."""
+    """Find the newest wheel that fits. A mirror has ``stand_ins`` for the targets that its fleet lacks."""
     for version in filter(dependency.admits_release, listing.versions):
-        wheels = [
-            each for each in listing.wheels(version) if stand_ins or each.version.local != STAND_IN_SUFFIX
-        ]
-        if wheel := best_or_none(wheels, query.worker):
-            return wheel
+        wheels = listing.wheels(version)
+        if not stand_ins:
+            wheels = [wheel for wheel in wheels if wheel.version.local != STAND_IN_SUFFIX]
+        if best := best_or_none(wheels, query.worker):
+            return best
     return None

@@ -18,7 +18,13 @@ from agent_torch.model.line import SOURCE_OPTIONS, Line
 from agent_torch.model.requires import Dependency, declared
 from agent_torch.model.versions import parse_versions, release_of, series
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import Part, Project, Query, RewriteContext
+from agent_torch.projects.base import Query
+from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.rewriting import RewriteContext
+
+# The project of that name on PyPI, which is CUDA's; and a port of it, which no torch depends on.
+_ON_PYPI = "triton"
+_FOR_WINDOWS = "triton-windows"
 
 
 class Triton(Project):
@@ -27,47 +33,44 @@ class Triton(Project):
         return [name] if name else []
 
     def select(self, query: Query, build: Build) -> Part:
-        if not (build.backend and build.wheel):
+        if build.kind is None or build.wheel is None:
             return Part()
-        name = _flavour(build.backend.kind, build.version, query.worker.os)
+        name = _flavour(build.kind, build.version, query.worker.os)
         if name is None:
             return Part()
         if build.source is Source.OWN:
             return _beside_own(query, build.wheel)
-        release = None if build.version.is_devrelease else releases().get(release_of(build.version))
-        versions = SpecifierSet(release.tritons.get(build.backend.kind, "") if release else "")
-        if not versions and (requires := query.finder.requires(build.wheel)) is not None:
-            dependency = next(filter(None, (declared(flavour, requires) for flavour in TRITONS)), None)
-            if dependency is None:
-                return Part()
-            name, versions = dependency.name, dependency.versions
-        if versions and (wheel := _wheel(query, Dependency(name, versions))):
-            return Part((Candidate.of(wheel),))
-        page = query.finder.page_url(name, build.backend, query.nightly)
-        return Part((Candidate(name=name, version=_pin_in(versions), source=Source.PAGE, page=page),))
+        versions = _pinned_by(release_of(build.version), build.kind)
+        if versions and not build.version.is_devrelease:
+            return _from_the_index(query, build, Dependency(name, versions))
+        requires = query.dependency_finder.requires(build.wheel)
+        dependency = Dependency(name) if requires is None else _declared_in(requires)
+        return _from_the_index(query, build, dependency) if dependency else Part()
 
     def known_releases(self) -> Mapping[Version, SpecifierSet]:
-        pins = (_pin_in(SpecifierSet(release.tritons.get("cuda", ""))) for release in releases().values())
+        pins = (_pin_in(_pinned_by(torch, "cuda")) for torch in releases())
         return {pin: SpecifierSet() for pin in pins if pin}
 
     def rewrite(self, context: RewriteContext, line: Line) -> Entry:
-        if line.name == "triton-windows":
+        if line.name == _FOR_WINDOWS:
             is_usable = context.worker.os == "windows"
             return keep(line) if is_usable else drop(line, f"it has no wheel for {context.worker.os}")
         if context.torch_source is Source.OWN:
             return keep(line)
         if context.torch_source is Source.INSTALLED:
             return drop(line, f"{context.torch} is installed already, with its triton")
-        user = context.users.of(line.name or "")
+        user = context.users.of(line.dependency.name)
         if needed := _needed_instead(context, line):
             return drop(line, f"{context.torch} needs {needed}", context.torch_wins(line, user))
-        if line.values("--editable") or _is_authors_wheel(context, line):
+        if line.values("--editable") or _is_handpicked(context, line):
             return keep(line)
         if reason := _why_unavailable(context, line):
             return drop(line, reason)
-        if context.choice is None or user or not line.pin:
+        # A pin that nothing else needs was frozen along with the recorded torch.
+        came_with_torch = line.pin and not user
+        if context.choice is None or not came_with_torch:
             return keep(line)
-        if not _is_on_cuda(context):
+        if context.kind != "cuda":
             return drop(line, f"{context.torch} does not use it")
         if context.as_recorded and context.worker.arch == "x86_64":
             return keep(line)
@@ -78,9 +81,8 @@ PROJECT = Triton
 
 
 def _flavour(kind: str, torch: Version, os: str) -> str | None:
-    """The triton that such a build takes from the index, if it takes one."""
-    on_windows = os == "windows" and kind == "xpu" and series(torch) >= FIRST.triton_on_windows
-    if kind == "cpu" or series(torch) < FIRST.triton or not (os == "linux" or on_windows):
+    """Name the triton that such a build takes from the index, if it takes one."""
+    if not _has_triton(kind, torch, os):
         return None
     name = "triton" if series(torch) >= FIRST.short_triton_names else "pytorch-triton"
     if kind == "cuda":
@@ -88,29 +90,40 @@ def _flavour(kind: str, torch: Version, os: str) -> str | None:
     return f"{name}-{kind}"
 
 
-def _beside_own(query: Query, torch: Wheel) -> Part:
-    """Warn where the installer has nowhere to find the triton of a wheel that is the user's own."""
-    lines = query.request.lines
-    has_source = any(line.values(*SOURCE_OPTIONS) or (line.name in TRITONS and line.url) for line in lines)
-    requires = query.finder.requires(torch)
-    needs_none = requires is not None and not any(declared(name, requires) for name in TRITONS)
-    if has_source or needs_none or query.settings.extra_index_url:
-        return Part()
-    message = (
-        f"torch {torch.version} needs a triton of its own make, which PyPI lacks; list that wheel's URL too"
-    )
-    return Part().with_findings(Code.FOREIGN_BUILD.warning(message))
+def _has_triton(kind: str, torch: Version, os: str) -> bool:
+    if (os, kind) == ("windows", "xpu"):
+        return series(torch) >= FIRST.triton_on_windows
+    if os != "linux" or kind == "cpu":
+        return False
+    return series(torch) >= FIRST.triton
+
+
+def _pinned_by(torch: Version, kind: str) -> SpecifierSet:
+    """The versions that a release of torch takes; empty where the facts do not tell."""
+    release = releases().get(torch)
+    return SpecifierSet(release.tritons.get(kind, "") if release else "")
+
+
+def _declared_in(requires: Sequence[str]) -> Dependency | None:
+    return next(filter(None, (declared(flavour, requires) for flavour in TRITONS)), None)
+
+
+def _from_the_index(query: Query, build: Build, dependency: Dependency) -> Part:
+    """Name the wheel if we can find it, and else the page on which the installer will."""
+    name, versions = dependency.name, dependency.versions
+    if versions and (wheel := _wheel(query, dependency)):
+        return Part.of(wheel)
+    page = query.finder.page_url(name, build.backend, query.nightly)
+    return Part((Candidate(name=name, version=_pin_in(versions), source=Source.PAGE, page=page),))
 
 
 def _wheel(query: Query, dependency: Dependency) -> Wheel | None:
-    for attempt in (query, query.with_table(dependency.name)):
-        for version in filter(dependency.admits_release, attempt.versions(dependency.name)):
-            wheels = [
-                wheel
-                for wheel in attempt.wheels(dependency.name, version)
-                if dependency.admits(wheel.version)
-            ]
-            if (best := best_or_none(wheels, query.worker)) and attempt.exists(best):
+    name = dependency.name
+    for attempt in (query, query.with_table(name)):
+        for version in filter(dependency.admits_release, attempt.versions(name)):
+            wheels = [wheel for wheel in attempt.wheels(name, version) if dependency.admits(wheel.version)]
+            best = best_or_none(wheels, query.worker)
+            if best and attempt.exists(best):
                 return best
     return None
 
@@ -119,42 +132,57 @@ def _pin_in(versions: SpecifierSet) -> Version | None:
     return next(iter(parse_versions(str(versions)).pins), None)
 
 
-def _is_on_cuda(context: RewriteContext) -> bool:
-    if context.choice is None:
-        return context.query.kind == "cuda"
-    return context.backend is not None and context.backend.kind == "cuda"
+def _beside_own(query: Query, torch: Wheel) -> Part:
+    """Warn where the installer has nowhere to find the triton of a wheel that is the user's own."""
+    if query.settings.extra_index_url or any(map(_may_supply_triton, query.request.lines)):
+        return Part()
+    requires = query.dependency_finder.requires(torch)
+    if requires is not None and _declared_in(requires) is None:
+        return Part()
+    message = (
+        f"torch {torch.version} needs a triton of its own make, which PyPI lacks; list that wheel's URL too"
+    )
+    return Part().with_findings(Code.FOREIGN_BUILD.warning(message))
+
+
+def _may_supply_triton(line: Line) -> bool:
+    if line.values(*SOURCE_OPTIONS):
+        return True
+    return line.name in TRITONS and bool(line.url)
 
 
 def _needed_instead(context: RewriteContext, line: Line) -> str | None:
+    """Name the triton that the chosen torch needs, if the line is for another."""
     if flavour := context.candidate(*TRITONS):
         return str(flavour)
-    build = context.build
-    if not (build and _is_on_cuda(context)) or (context.worker.os, line.name) != ("linux", "triton"):
+    if context.build is None or (context.kind, context.worker.os, line.name) != ("cuda", "linux", _ON_PYPI):
         return None
-    release = releases().get(build.version)
-    needed = SpecifierSet(release.tritons.get("cuda", "") if release else "")
+    needed = _pinned_by(context.build.version, "cuda")
     return f"triton{needed}" if line.conflicts_with(needed) else None
+
+
+def _is_handpicked(context: RewriteContext, line: Line) -> bool:
+    """Whether the line names a wheel from elsewhere than the index, and one that this worker can use."""
+    if line.name != _ON_PYPI or line.url is None:
+        return False
+    if not line.url.startswith("http") or on_index(line.url, context.query.settings):
+        return False
+    if "-py3-none-any" in line.url:
+        return True
+    python = "-cp{}{}-".format(*context.worker.python_release)
+    return context.kind == "cuda" and python in line.url
 
 
 def _why_unavailable(context: RewriteContext, line: Line) -> str | None:
     if is_elsewhere(line):
         return "it is a path on another machine"
-    version, name = line.pin, line.name or ""
-    if line.url and not version:
+    if line.url and not line.pin:
         return None
-    if name == "triton" and not (version and version.local):
+    suffix = line.pin.local if line.pin else None
+    if line.name == _ON_PYPI and not suffix:
         return None if context.worker.os == "linux" else f"there is no such triton for {context.worker.os}"
     # Until torch is chosen, any flavour for this kind of worker may be the right one.
-    kind = name.rpartition("triton")[2].lstrip("-") or "cuda"
-    if context.choice is None and kind == context.query.kind:
+    kind = line.dependency.name.rpartition("triton")[2].lstrip("-") or "cuda"
+    if context.choice is None and kind == context.kind:
         return None
     return f"{context.torch} does not use this triton"
-
-
-def _is_authors_wheel(context: RewriteContext, line: Line) -> bool:
-    """Whether the line names a wheel that was chosen by hand, and that this worker can use."""
-    url = line.url or ""
-    if line.name != "triton" or not url.startswith("http") or on_index(url, context.query.settings):
-        return False
-    python = "-cp{}{}-".format(*context.worker.python_release)
-    return "-py3-none-any" in url or (_is_on_cuda(context) and python in url)

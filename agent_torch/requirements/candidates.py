@@ -18,7 +18,7 @@ from agent_torch.model.findings import Code, spelled
 from agent_torch.model.line import Line, Option, hash_options, option_line, requirement_line
 from agent_torch.model.versions import public_version
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import RewriteContext, Substitution
+from agent_torch.projects.rewriting import RewriteContext, Substitution
 
 _MISNAMED = "the project's name is torch; PyPI's `pytorch` only fails to install"
 
@@ -42,24 +42,24 @@ class CandidateLines(Substitution):
         if name not in self._candidates:
             return None
         candidate = self._candidates[name]
-        entry = (
-            self._rewrite_main(candidate, line) if line is self._main[name] else self._other(candidate, line)
-        )
+        if line is self._main[name]:
+            entry = self._rewrite_main(candidate, line)
+        else:
+            entry = self._rewrite_other(candidate, line)
         if line.name != name:
             entry = attrs.evolve(entry, finding=Code.LINE_MENDED.warning(f"{line.cited}: {_MISNAMED}"))
         return attrs.evolve(entry, candidate=candidate)
 
     def additions(self) -> Iterator[Entry]:
-        context = self.context
-        pages = {url for line in context.lines if line.is_options for url in line.values("--find-links")}
+        options = (line for line in self.context.lines if line.is_options)
+        pages = {url for line in options for url in line.values("--find-links")}
         for candidate in self._candidates.values():
-            if candidate.page and (page := context.query.finder.authorized(candidate.page)) not in pages:
-                line = option_line(Option("--find-links", page))
-                yield attrs.evolve(add(line, f"PyPI lacks {candidate.name}"), candidate=candidate)
+            if candidate.page and (page := self.context.authorized(candidate.page)) not in pages:
+                entry = add(option_line(Option("--find-links", page)), f"PyPI lacks {candidate.name}")
+                yield attrs.evolve(entry, candidate=candidate)
             if not candidate.source.is_given and self._needs_a_line(candidate):
-                yield attrs.evolve(
-                    add(self._line(candidate, ""), self._reason(candidate)), candidate=candidate
-                )
+                entry = add(self._line(candidate, ""), self._reason(candidate))
+                yield attrs.evolve(entry, candidate=candidate)
 
     def _needs_a_line(self, candidate: Candidate) -> bool:
         if self._main[candidate.name]:
@@ -67,7 +67,7 @@ class CandidateLines(Substitution):
         return candidate.version is not None or candidate.source is Source.BUILD
 
     def _main_line(self, candidate: Candidate) -> Line | None:
-        """The one line that installs a pick: the first with its right name, and with an own source."""
+        """Find the line that installs a candidate: the first with its right name, and with an own source."""
 
         def rank(line: Line) -> tuple[bool, bool]:
             return line.name == candidate.name, candidate.source is Source.OWN and bool(line.url)
@@ -89,6 +89,7 @@ class CandidateLines(Substitution):
         return replace(line, self._line(candidate, line.marker), self._reason(candidate))
 
     def _says_it_all(self, candidate: Candidate, line: Line) -> bool:
+        """Whether the line, as it is, installs just this candidate."""
         return _is_its_pin(candidate, line) and self._extras(candidate) == list(line.extras)
 
     def _installed(self, candidate: Candidate, line: Line) -> Entry:
@@ -102,12 +103,11 @@ class CandidateLines(Substitution):
         """Keep the line, unless it names a wheel, a page or a suffix, or a folder that is not here."""
         names_a_build = line.wheel or "+" in line.versions or line.values("--find-links")
         if names_a_build or is_elsewhere(line):
-            return replace(
-                line, self._line(candidate, line.marker), f"it is built against {self.context.torch}"
-            )
+            reason = f"it is built against {self.context.torch}"
+            return replace(line, self._line(candidate, line.marker), reason)
         return keep(line)
 
-    def _other(self, candidate: Candidate, line: Line) -> Entry:
+    def _rewrite_other(self, candidate: Candidate, line: Line) -> Entry:
         """Drop a second line or a constraint, which pip's legacy resolver does not take beside a URL."""
         if candidate.source is Source.INSTALLED:
             return drop(line, f"{candidate} is installed already")
@@ -118,23 +118,20 @@ class CandidateLines(Substitution):
         return drop(line, f"{candidate} is chosen on another line")
 
     def _extras(self, candidate: Candidate) -> list[str]:
+        """Collect the extras that the lines and other packages ask of it, but for those that would break."""
         extras = [extra for line in self._lines[candidate.name] if line.installs for extra in line.extras]
-        for dependency in self.context.request.dependencies:
-            if dependency.name == candidate.name:
-                extras += dependency.extras
+        for dependency in self.context.request.dependencies_on(candidate.name):
+            extras += dependency.extras
         if candidate.name in FAMILY and candidate.source.is_published:
             # Only the builds on AMD's own index have an extra for each GPU.
             extras = [extra for extra in extras if not extra.startswith("device-")]
-        return [
-            extra
-            for extra in dict.fromkeys([*extras, *candidate.extras])
-            if extra not in candidate.broken_extras
-        ]
+        extras += candidate.extras
+        return [extra for extra in dict.fromkeys(extras) if extra not in candidate.broken_extras]
 
     def _line(self, candidate: Candidate, marker: str) -> Line:
         url, versions = None, ""
-        if candidate.source is Source.WHEEL and candidate.wheel:
-            url = self.context.query.finder.authorized(candidate.wheel.hashed_url)
+        if candidate.download:
+            url = self.context.authorized(candidate.download.hashed_url)
         elif candidate.version:
             versions = f"=={candidate.version}"
         elif requirement := self.context.request.requirements.get(candidate.name):
@@ -148,9 +145,9 @@ class CandidateLines(Substitution):
         return ()
 
     def _reason(self, candidate: Candidate) -> str:
-        return (
-            "the build for this worker" if candidate.name == "torch" else f"it goes with {self.context.torch}"
-        )
+        if candidate.name == "torch":
+            return "the build for this worker"
+        return f"it goes with {self.context.torch}"
 
 
 class LockedCandidateLines(CandidateLines):
@@ -176,14 +173,11 @@ class LockedCandidateLines(CandidateLines):
         raise _no_hash(candidate)
 
     def _known_files(self, candidate: Candidate) -> list[Wheel]:
-        """The files that the pick may mean. A page may lack a hash that the table has."""
-        wheel = candidate.wheel if candidate.source is Source.WHEEL else None
+        """List the files that the candidate may mean. A page may lack a hash that the table has."""
+        wheel = candidate.download
         if wheel is None:
-            return (
-                fitting(known_wheels(candidate.name, candidate.version), self.context.worker)
-                if candidate.version
-                else []
-            )
+            on_pypi = known_wheels(candidate.name, candidate.version) if candidate.version else ()
+            return fitting(on_pypi, self.context.worker)
         if wheel.sha256:
             return [wheel]
         rows = self.context.query.finder.table(candidate.name).wheels(public_version(wheel.version))
@@ -192,7 +186,9 @@ class LockedCandidateLines(CandidateLines):
 
 def is_added_runtime(candidate: Candidate, request: Request) -> bool:
     """Whether it is an XLA runtime that we add. That comes in a pass of its own, and needs no hash."""
-    return candidate.added and candidate.name in XLA.names and XLA.name not in request.projects
+    if XLA.name in request.projects:
+        return False
+    return candidate.added and candidate.name in XLA.names
 
 
 def hashes_of(wheels: Sequence[Wheel]) -> list[Option]:
@@ -227,7 +223,7 @@ def _has_its_hashes(candidate: Candidate, line: Line) -> bool:
 def _is_its_pin(candidate: Candidate, line: Line) -> bool:
     if candidate.source is Source.WHEEL or line.url:
         return False
-    return line.name == candidate.name and line.pin == candidate.version
+    return (line.name, line.pin) == (candidate.name, candidate.version)
 
 
 def _no_hash(candidate: Candidate) -> NoBuildError:

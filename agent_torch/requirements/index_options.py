@@ -3,35 +3,35 @@
 from __future__ import annotations
 
 from agent_torch.compat.hardware import may_run
+from agent_torch.facts.stack import PROJECTS
 from agent_torch.inputs.locations import on_index, on_pytorch_host
 from agent_torch.model.choice import Source
 from agent_torch.model.entry import Entry, drop, replace
 from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, option_line
 from agent_torch.model.settings import DEFAULT_INDEX_URL
 from agent_torch.model.versions import Backend, backend_named
-from agent_torch.projects.base import RewriteContext, Substitution
+from agent_torch.projects.rewriting import RewriteContext, Substitution
 
 # The index has a build of each for every back end, and we do not choose it.
-_FOUND_BY_THE_INSTALLER = {"fbgemm-gpu-genai", "torch-tensorrt", "torchrl", "torchcomms", "executorch"}
+_FOUND_BY_THE_INSTALLER = {name for row in PROJECTS for name in row.on_the_index}
 
 
 class IndexOptions(Substitution):
-    """Drops such options, or points them at the right folder."""
+    """Drops such options, or points them at the right folder.
 
-    def __init__(self, context: RewriteContext) -> None:
+    serves_any_line: whether the index may have to supply any package, and not only those built for it.
+    """
+
+    def __init__(self, context: RewriteContext, *, serves_any_line: bool = False) -> None:
         super().__init__(context)
         candidates = context.choice.candidates if context.choice else ()
         self._pages = [candidate.page for candidate in candidates if candidate.page]
         # `--index-url` would shut PyPI out.
         self._needs_pypi = any(candidate.source in (Source.PYPI, Source.PAGE) for candidate in candidates)
-        # A lock may have the hashes of the index's copies of PyPI's files.
-        is_locked = context.request.hash_locked
-        self._needs_the_index = is_locked or bool(_FOUND_BY_THE_INSTALLER & context.request.projects)
-        # A lock without torch installs the same everywhere.
-        self._keeps_all = context.torch_source is Source.OWN or (is_locked and context.choice is None)
+        self._needs_the_index = serves_any_line or bool(_FOUND_BY_THE_INSTALLER & context.request.projects)
 
     def rewrite(self, line: Line) -> Entry | None:
-        if self._keeps_all or not line.is_options:
+        if not line.is_options or self.context.torch_source is Source.OWN:
             return None
         stale = [option for option in line.options if self._is_stale(option)]
         if not stale:
@@ -49,11 +49,12 @@ class IndexOptions(Substitution):
         """Whether an option must go. One that supplies a team's package stays, lest a namesake come."""
         if option.name not in SOURCE_OPTIONS or not self._misleads(option):
             return False
-        return not self.context.query.finder.holds_private_packages(option, self.context.lines)
+        return not self.context.holds_private_packages(option, self.context.lines)
 
     def _misleads(self, option: Option) -> bool:
+        """Whether it shuts PyPI out, goes past the mirror, or names another back end."""
         query, url = self.context.query, option.value
-        if not on_index(url, query.settings) or url in map(query.finder.authorized, self._pages):
+        if not on_index(url, query.settings) or url in map(self.context.authorized, self._pages):
             return False
         if option.name == "--index-url" and self._needs_pypi:
             return True
@@ -75,7 +76,8 @@ class IndexOptions(Substitution):
     def _repointed(self, option: Option) -> Option | None:
         """The option for the right folder, if another line needs the index. PyPI has the rest, and newer."""
         index, backend = self.context.query.settings.index_url[0], self._backend_for(option.value)
-        if option.name == "--find-links" or backend is None or "://" not in index:
+        is_an_index = option.name != "--find-links" and "://" in index
+        if backend is None or not is_an_index:
             return None
         is_only_unmirrored = self.context.choice is None and backend == _backend_in(option.value)
         if not (self._needs_the_index or is_only_unmirrored):

@@ -15,7 +15,7 @@ from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.line import Line
 from agent_torch.model.requires import Dependency, dependencies_from
 from agent_torch.model.versions import Backend, series
-from agent_torch.projects.base import RewriteContext, Substitution
+from agent_torch.projects.rewriting import RewriteContext, Substitution
 from agent_torch.requirements.locked import Closure
 
 # Packages with a life outside torch, and the first series whose builds depend on each.
@@ -40,8 +40,8 @@ class LibraryPins(Substitution):
         self._closure = closure
         self._source = context.torch_source
         self._series = series(context.build.version) if context.build else ()
-        self._kind = context.backend.kind if context.backend else None
-        self._toolkit = context.backend.toolkit if context.backend else ()
+        self._kind = context.kind
+        self._toolkit = context.build.toolkit if context.build else ()
 
     def rewrite(self, line: Line) -> Entry | None:
         context, name = self.context, line.name
@@ -52,13 +52,11 @@ class LibraryPins(Substitution):
             return self._without_torch(name, line, user)
         verdict = "brings its own runtime" if library_kind(name) == self._kind else "does not use it"
         reason = f"{context.torch} {verdict}"
-        # Only an index has ROCm's packages, and those that the build needs are picks.
+        # Only an index has ROCm's packages, and those that the build needs are among the candidates.
         if library_kind(name) == "rocm" and context.choice.torch.source.is_published:
             return drop(line, reason)
-        is_same_torch = context.as_recorded or self._source is Source.OWN
-        if is_same_torch and self._suits_the_build(name, line):
-            is_certain = self._closure is not None and not self._closure.inferred
-            if is_certain and self._conflicts(name, line):
+        if self._came_with_this_build(name, line):
+            if self._surely_conflicts(name, line):
                 return drop(line, reason, context.torch_wins(line, user or "the file's author"))
             return keep(line)
         if self._conflicts(name, line):
@@ -69,10 +67,20 @@ class LibraryPins(Substitution):
         """Drop a pin that no torch on this worker could use, whichever a package may bring."""
         if self._is_absent(name):
             return drop(line, f"it has no wheel for {self.context.worker.os}")
-        # A lock hides no torch, so it has the pin for a package that we do not know.
-        if user or self.context.request.hash_locked or library_kind(name) == self.context.query.kind:
+        # If no torch can come, the pin is there for a package that we do not know.
+        has_a_user = user or self.context.is_torchless
+        if has_a_user or library_kind(name) == self._kind:
             return keep(line)
         return drop(line, "it is for another kind of worker")
+
+    def _came_with_this_build(self, name: str, line: Line) -> bool:
+        is_same_torch = self.context.as_recorded or self._source is Source.OWN
+        return is_same_torch and self._suits_the_build(name, line)
+
+    def _surely_conflicts(self, name: str, line: Line) -> bool:
+        if self._closure is None or self._closure.inferred:
+            return False
+        return self._conflicts(name, line)
 
     @functools.cached_property
     def _users(self) -> Mapping[str, str]:
@@ -92,11 +100,8 @@ class LibraryPins(Substitution):
                 return []
             return [Dependency(child, owner=dependency.owner) for child in children[dependency.name]]
 
-        return {
-            dependency.name: dependency.owner
-            for dependency in reversed(dependencies_from(roots, further))
-            if dependency.owner
-        }
+        needed = reversed(dependencies_from(roots, further))
+        return {dependency.name: dependency.owner for dependency in needed if dependency.owner}
 
     def _is_torchs(self, name: str, line: Line) -> bool:
         """Whether the line pins a library that the recorded torch, or the chosen one, would bring."""
@@ -116,8 +121,8 @@ class LibraryPins(Substitution):
         return True
 
     def _is_absent(self, name: str) -> bool:
-        absent = _ABSENT.get(self.context.worker.os)
-        return bool(absent and absent.fullmatch(name))
+        system = self.context.worker.os
+        return system in _ABSENT and bool(_ABSENT[system].fullmatch(name))
 
     def _can_stay(self, name: str, line: Line) -> bool:
         if not self._is_torchs(name, line):

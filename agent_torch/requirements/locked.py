@@ -27,7 +27,7 @@ from agent_torch.model.requires import Dependency, read_dependencies
 from agent_torch.model.versions import NEWEST
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.projects.base import RewriteContext, Substitution
+from agent_torch.projects.rewriting import RewriteContext, Substitution
 from agent_torch.requirements.candidates import hashes_of, is_added_runtime
 
 _VENDORS = ("nvidia-", "cuda-", "intel-", "onemkl-", "rocm-")
@@ -83,11 +83,10 @@ class LockedDependencies(Substitution):
 
 
 class LockedLibraries(Substitution):
-    """Keeps the libraries of a file that was locked for this very build, whose needs we do not know."""
+    """Keeps the libraries of a file that was locked for this very build, where we do not know them."""
 
     def rewrite(self, line: Line) -> Entry | None:
-        source = self.context.torch_source
-        is_ours = source is not None and source.is_published
+        is_ours = self.context.torch_source in (Source.WHEEL, Source.PYPI)
         return keep(line) if is_ours and is_torchs_library(line.name) else None
 
 
@@ -105,7 +104,7 @@ def locked_closure_of(context: RewriteContext, choice: Choice) -> Closure | None
     build = choice.build
     if build is None or not build.source.is_published:
         return None
-    metadata = context.query.finder.requires(build.wheel) if build.wheel else None
+    metadata = context.query.dependency_finder.requires(build.wheel) if build.wheel else None
     requires = build_requires(build, context.worker) if metadata is None else RequiresDist(metadata)
     if requires:
         return _LockedWalk(context, choice, build, index_answers=metadata is not None).closure(requires)
@@ -115,7 +114,7 @@ def locked_closure_of(context: RewriteContext, choice: Choice) -> Closure | None
 
 
 class _Package(NamedTuple):
-    """What meets a need: its own needs, and the pin that a locked file must get for it."""
+    """What meets a dependency: its own dependencies, and the pin that a locked file must get for it."""
 
     dependencies: Sequence[Dependency]
     pin: Line | None = None
@@ -144,19 +143,11 @@ class _Walk:
         raise _unlockable(self._choice, f"the dependencies of {self._choice.torch} have no end")
 
     def _roots(self, requires: RequiresDist) -> list[Dependency]:
-        dependencies = self._applying(requires)
-        return [
-            dependency
-            for dependency in dependencies
-            if is_torchs_library(dependency.name) or dependency.name.startswith(_VENDORS)
-        ]
+        return [dependency for dependency in self._applying(requires) if _is_a_library(dependency.name)]
 
     def _packages(self, dependencies: Mapping[str, Dependency]) -> dict[str, _Package]:
-        return {
-            name: package
-            for name, dependency in dependencies.items()
-            if (package := self._package(dependency))
-        }
+        packages = {name: self._package(dependency) for name, dependency in dependencies.items()}
+        return {name: package for name, package in packages.items() if package}
 
     def _package(self, dependency: Dependency) -> _Package | None:
         for version in dependency.versions.filter(known_versions(dependency.name, self._worker)):
@@ -176,30 +167,28 @@ class _Walk:
         return dependencies
 
     def _applying(self, requires: RequiresDist, extras: Sequence[str] = ()) -> list[Dependency]:
-        return [
-            dependency
-            for dependency in read_dependencies(requires.lines)
-            if dependency.applies_to(self._worker, extras)
-        ]
+        dependencies = read_dependencies(requires.lines)
+        return [dependency for dependency in dependencies if dependency.applies_to(self._worker, extras)]
 
     def _merged(self, dependencies: Iterable[Dependency]) -> dict[str, Dependency]:
+        """Join the dependencies on each project, and leave out the projects that are chosen already."""
         merged: dict[str, Dependency] = {}
         for dependency in dependencies:
-            if not self._choice.candidate(dependency.name):
-                other = merged.get(dependency.name, dependency)
+            name = dependency.name
+            if not self._choice.candidate(name):
+                other = merged.get(name, dependency)
                 extras = tuple(sorted({*dependency.extras, *other.extras}))
-                merged[dependency.name] = Dependency(
-                    dependency.name, dependency.versions & other.versions, extras
-                )
+                merged[name] = Dependency(name, dependency.versions & other.versions, extras)
         return merged
 
 
 class _LockedWalk(_Walk):
-    """Meets each need with a line of the locked file, or else with a pin whose hashes are known."""
+    """Meets each dependency with a line of the locked file, or else with a pin whose hashes are known."""
 
     def __init__(self, context: RewriteContext, choice: Choice, build: Build, *, index_answers: bool) -> None:
         super().__init__(context, choice)
         self._build, self._index_answers = build, index_answers
+        self._authorized = context.authorized
         self._listed = {
             line.name: line.pin for line in context.lines if line.name and _is_usable(line, context.worker)
         }
@@ -215,7 +204,7 @@ class _LockedWalk(_Walk):
 
     def _packages(self, dependencies: Mapping[str, Dependency]) -> dict[str, _Package]:
         if asked := [name for name in sorted(dependencies) if self._needs_its_page(dependencies[name])]:
-            self._listings.update(self._query.finder.listings(asked, self._build))
+            self._listings.update(self._query.dependency_finder.listings_for(self._build, asked))
         return super()._packages(dependencies)
 
     def _package(self, dependency: Dependency) -> _Package | None:
@@ -237,9 +226,8 @@ class _LockedWalk(_Walk):
     def _pins(
         self, dependencies: Mapping[str, Dependency], packages: Mapping[str, _Package]
     ) -> dict[str, Line]:
-        if unmet := [
-            f"{name}{dependencies[name].versions}" for name in sorted(dependencies) if name not in packages
-        ]:
+        unmet = [f"{name}{dependencies[name].versions}" for name in sorted(dependencies.keys() - packages)]
+        if unmet:
             lack = f"none is known for what {self._choice.torch} needs on this worker: {', '.join(unmet)}"
             raise _unlockable(self._choice, lack)
         return {name: package.pin for name, package in sorted(packages.items()) if package.pin}
@@ -252,9 +240,9 @@ class _LockedWalk(_Walk):
         """Whether to fetch a project's page. Where metadata is lacking, only if the facts do not do."""
         if dependency.name in self._listings or self._is_listed(dependency):
             return False
-        return self._index_answers or not any(
-            map(dependency.admits, known_versions(dependency.name, self._worker))
-        )
+        if self._index_answers:
+            return True
+        return not any(map(dependency.admits, known_versions(dependency.name, self._worker)))
 
     def _pinned(
         self, dependency: Dependency, version: Version, on_its_page: Sequence[Wheel]
@@ -265,7 +253,7 @@ class _LockedWalk(_Walk):
         best = best_or_none(offered, worker)
         # The pins name their extras, since older pips take a project with extras for another, unpinned one.
         if best and self._needs_its_url(best):
-            url = self._query.finder.authorized(best.hashed_url)
+            url = self._authorized(best.hashed_url)
             pin = requirement_line(name, url=url, extras=dependency.extras, options=hashes_of([best]))
             return _Package(self._further(dependency, self._requires(name, version, best)), pin)
         wheels = offered + fitting(known_wheels(name, version), worker)
@@ -282,12 +270,17 @@ class _LockedWalk(_Walk):
         return wheel.origin is Origin.FIND_LINKS or on_index(wheel.url, self._query.settings)
 
     def _requires(self, name: str, version: Version, wheel: Wheel | None) -> RequiresDist:
-        metadata = self._query.finder.requires(wheel) if wheel else None
+        metadata = self._query.dependency_finder.requires(wheel) if wheel else None
         return package_requires(name, version) if metadata is None else RequiresDist(metadata)
 
 
+def _is_a_library(name: str) -> bool:
+    """Whether it is a vendor's runtime library, and so differs between the builds of a release."""
+    return is_torchs_library(name) or name.startswith(_VENDORS)
+
+
 def _is_locked_runtime(candidate: Candidate, request: Request) -> bool:
-    """Whether it is triton, libtpu or ROCm in the locked set. A companion's needs are alike in all builds."""
+    """Whether it is triton, libtpu or ROCm in the locked set. Companions need the same in all builds."""
     if not candidate.source.is_published or is_added_runtime(candidate, request):
         return False
     return candidate.name in (*TRITONS, *XLA.flavours) or candidate.name.startswith("rocm-sdk-")
@@ -299,7 +292,7 @@ def _is_usable(line: Line, worker: Worker) -> bool:
         return False
     if wheel := line.wheel:
         return fits(wheel, worker)
-    return not (line.pin and line.pin.local)
+    return line.pin is None or line.pin.local is None
 
 
 def _was_locked_for(request: Request, choice: Choice) -> bool:

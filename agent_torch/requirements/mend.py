@@ -108,6 +108,7 @@ def _shown(line: Line) -> str:
 def _mend_alone(
     line: Line, worker: Worker, listed: Collection[str], given: Mapping[str, Installed] | None
 ) -> Entry | None:
+    """Mend what is wrong with a line whatever the other lines pin."""
     name = line.name
     if not name:
         return drop(line, "it names no package") if NAMELESS.fullmatch(line.requirement) else None
@@ -167,8 +168,9 @@ def _is_the_same(present: Installed, url: str, pin: Version | None) -> bool:
     """Whether it came from that path, or is the image's own, which the agent would take too."""
     if pin not in (None, present.version):
         return False
-    is_from_there = present.url is not None and is_same_url(present.url, url.partition("#")[0])
-    return is_from_there or present.inherited
+    if present.inherited:
+        return True
+    return present.url is not None and is_same_url(present.url, url.partition("#")[0])
 
 
 def _respelled(line: Line, name: str, versions: str, reason: str) -> Entry:

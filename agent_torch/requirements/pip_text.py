@@ -24,86 +24,82 @@ def demands_hashes(document: Document) -> bool:
         return False
     if not document.is_closed:
         return True
-    return all(_can_get_a_hash(line) for line in lines if _lacks_a_hash(line) and line != document.project)
+    return all(_can_get_a_hash(line) for line in filter(_lacks_a_hash, lines) if line != document.project)
 
 
-def is_loose(line: Line, document: Document, *, is_hashed: bool) -> bool:
-    """Whether pip could take a public namesake for a line that is bound to an index."""
-    if not line.index:
-        return False
-    if is_hashed and line.hashes:
-        return False
-    # PyPI takes no version with a suffix.
-    if line.pin and line.pin.local:
-        return False
-    sources = {(option.name, option.value) for option in source_options(document.flattened())}
-    return sources != {("--index-url", line.index)}
+class PipFormat:
+    """How one document's entries are spelled for pip."""
 
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self.is_hashed = demands_hashes(document)
 
-def entries_for_pip(document: Document, entries: Sequence[Entry]) -> list[Entry]:
-    """Spell the entries as the text must have them."""
-    is_hashed = demands_hashes(document)
-    return [_for_pip(entry, document, is_hashed=is_hashed) for entry in entries]
+    def is_loose(self, line: Line) -> bool:
+        """Whether pip could take a public namesake for a line that is bound to an index."""
+        if not line.index:
+            return False
+        if self.is_hashed and line.hashes:
+            return False
+        # PyPI takes no version with a suffix.
+        if line.pin and line.pin.local:
+            return False
+        sources = {(option.name, option.value) for option in source_options(self._document.flattened())}
+        return sources != {("--index-url", line.index)}
 
-
-def findings_for_pip(document: Document, entries: Sequence[Entry]) -> Iterator[Finding]:
-    """Tell where the text does less than an install would."""
-    if demands_hashes(document):
-        yield from _lines_left_out(document, entries)
-    else:
-        yield from _hashes_left_out(document, entries)
-    overruled = sorted(document.overriding | document.omitted)
-    if overruled and not document.is_closed:
-        yield Code.LINE_UNCHECKED.warning(
-            f"{document.origin} overrules what packages ask of {abridged(overruled)}, "
-            "which pip's format cannot\nhint: `agent-torch install` does"
-        )
-    extra = [url for line in document.lines for url in line.values("--extra-index-url")]
-    if document.first_indexes and extra:
-        yield Code.LINE_UNCHECKED.warning(
-            f"for a package that {document.origin} does not list, pip may prefer PyPI to {abridged(extra)}\n"
-            "hint: give its lock file instead"
-        )
-
-
-def _lines_left_out(document: Document, entries: Sequence[Entry]) -> Iterator[Finding]:
-    if document.project:
-        yield Code.LINE_UNCHECKED.note(
-            f"pip takes no folder beside hashes, so the text lacks {document.project.name} itself\n"
-            f"hint: install it afterwards, with `pip install --no-deps {document.project.code}`"
-        )
-    added = [entry.line for entry in entries if entry.line and entry.action is Action.ADDED]
-    if runtime := [line.code for line in added if _lacks_a_hash(line)]:
-        yield Code.IDLE_ACCELERATOR.warning(
-            f"pip takes hashes for all lines or for none, so the text lacks {', '.join(runtime)}\n"
-            "hint: install that afterwards, or use `agent-torch install`, which does"
-        )
-
-
-def _hashes_left_out(document: Document, entries: Sequence[Entry]) -> Iterator[Finding]:
-    lines = [entry.line for entry in entries if entry.line and entry.line.installs]
-    if unchecked := [line.name or "" for line in lines if line.hashes and not line.url]:
-        unhashed = [line.name or line.code for line in document.lines if _lacks_a_hash(line)]
-        yield Code.LINE_UNCHECKED.warning(
-            f"{document.origin} has no hash for {abridged(unhashed)}, and pip takes hashes for all lines or "
-            f"for none, so the text has none for {abridged(unchecked)}\n"
-            "hint: `agent-torch install` checks each of them"
-        )
-
-
-def _for_pip(entry: Entry, document: Document, *, is_hashed: bool) -> Entry:
-    line, original = entry.line, entry.original
-    if line is None:
+    def spelled(self, entry: Entry) -> Entry:
+        """Spell an entry as the text must have it."""
+        line, original = entry.line, entry.original
+        if line is None:
+            return entry
+        if original is None:
+            return attrs.evolve(entry, line=None) if self.is_hashed and _lacks_a_hash(line) else entry
+        if self.is_hashed and line == self._document.project:
+            return drop(original, "pip takes no folder beside hashes, so install it afterwards")
+        if self.is_loose(line):
+            return drop(original, f"only {line.index} may supply it, which pip's format cannot say")
+        if line.hashes and not self.is_hashed:
+            return replace(original, _without_hash_options(line), entry.reason)
         return entry
-    if original is None:
-        return attrs.evolve(entry, line=None) if is_hashed and _lacks_a_hash(line) else entry
-    if is_hashed and line == document.project:
-        return drop(original, "pip takes no folder beside hashes, so install it afterwards")
-    if is_loose(line, document, is_hashed=is_hashed):
-        return drop(original, f"only {line.index} may supply it, which pip's format cannot say")
-    if line.hashes and not is_hashed:
-        return replace(original, _without_hash_options(line), entry.reason)
-    return entry
+
+    def findings(self, entries: Sequence[Entry]) -> Iterator[Finding]:
+        """Tell where the text does less than an install would."""
+        document = self._document
+        yield from self._lines_left_out(entries) if self.is_hashed else self._hashes_left_out(entries)
+        overruled = sorted(document.overriding | document.omitted)
+        if overruled and not document.is_closed:
+            yield Code.LINE_UNCHECKED.warning(
+                f"{document.origin} overrules what packages ask of {abridged(overruled)}, "
+                "which pip's format cannot\nhint: `agent-torch install` does"
+            )
+        extra = [url for line in document.lines for url in line.values("--extra-index-url")]
+        if document.first_indexes and extra:
+            yield Code.LINE_UNCHECKED.warning(
+                f"for a package that {document.origin} does not list, "
+                f"pip may prefer PyPI to {abridged(extra)}\nhint: give its lock file instead"
+            )
+
+    def _lines_left_out(self, entries: Sequence[Entry]) -> Iterator[Finding]:
+        if project := self._document.project:
+            yield Code.LINE_UNCHECKED.note(
+                f"pip takes no folder beside hashes, so the text lacks {project.name} itself\n"
+                f"hint: install it afterwards, with `pip install --no-deps {project.code}`"
+            )
+        added = filter(None, (entry.line for entry in entries if entry.action is Action.ADDED))
+        if runtime := [line.code for line in added if _lacks_a_hash(line)]:
+            yield Code.IDLE_ACCELERATOR.warning(
+                f"pip takes hashes for all lines or for none, so the text lacks {', '.join(runtime)}\n"
+                "hint: install that afterwards, or use `agent-torch install`, which does"
+            )
+
+    def _hashes_left_out(self, entries: Sequence[Entry]) -> Iterator[Finding]:
+        lines = [entry.line for entry in entries if entry.line and entry.line.installs]
+        if unchecked := [line.dependency.name for line in lines if line.hashes and not line.url]:
+            unhashed = [line.name or line.code for line in self._document.lines if _lacks_a_hash(line)]
+            yield Code.LINE_UNCHECKED.warning(
+                f"{self._document.origin} has no hash for {abridged(unhashed)}, and pip takes hashes for all "
+                f"lines or for none, so the text has none for {abridged(unchecked)}\n"
+                "hint: `agent-torch install` checks each of them"
+            )
 
 
 def _lacks_a_hash(line: Line) -> bool:
@@ -111,7 +107,9 @@ def _lacks_a_hash(line: Line) -> bool:
 
 
 def _can_get_a_hash(line: Line) -> bool:
-    return not line.url and in_stack(line.name) and line.name not in EXTENSIONS
+    if line.url or line.name in EXTENSIONS:
+        return False
+    return in_stack(line.name)
 
 
 def _without_hash_options(line: Line) -> Line:
@@ -120,4 +118,4 @@ def _without_hash_options(line: Line) -> Line:
         return line.without_hashes()
     separator = "&" if "#" in line.url else "#"
     url = f"{line.url}{separator}{line.hashes[0].value.replace(':', '=')}"
-    return requirement_line(line.name or "", url=url, extras=line.extras, marker=line.marker)
+    return requirement_line(line.dependency.name, url=url, extras=line.extras, marker=line.marker)

@@ -7,7 +7,7 @@ from typing import Sequence
 
 import attrs
 
-from agent_torch.model.choice import Candidate, Choice, Source
+from agent_torch.model.choice import Candidate, Choice
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.line import Line
 from agent_torch.model.versions import public_version
@@ -17,14 +17,13 @@ from agent_torch.projects.base import Query
 
 def with_recorded_hashes(query: Query, choice: Choice) -> Choice:
     """Hold each chosen file to the record's hash. Raises NoBuildError if its index now has other bytes."""
-    return attrs.evolve(
-        choice, candidates=tuple(_checked(query, candidate) for candidate in choice.candidates)
-    )
+    candidates = tuple(_checked(query, candidate) for candidate in choice.candidates)
+    return attrs.evolve(choice, candidates=candidates)
 
 
 def _checked(query: Query, candidate: Candidate) -> Candidate:
-    wheel = candidate.wheel
-    if wheel is None or candidate.source is not Source.WHEEL:
+    wheel = candidate.download
+    if wheel is None:
         return candidate
     for line in query.request.lines:
         digests = _recorded_for(query, line, wheel) if line.name == candidate.name else ()
@@ -44,15 +43,17 @@ def _checked(query: Query, candidate: Candidate) -> Candidate:
 
 
 def _recorded_for(query: Query, line: Line, wheel: Wheel) -> Sequence[str]:
-    """The digests that a line allows for this file; none if the line is about other files."""
+    """List the digests that a line allows for this file; none if the line is about other files."""
     if line.file:
         is_same = _is_same_file(wheel_at(line.file.place), wheel)
         return [line.file.sha256] if is_same and line.file.sha256 else []
     digests = [found.lower() for found in re.findall(r"sha256[:=]([0-9a-fA-F]{64})", line.code)]
+    if not digests:
+        return []
     if line.url:
         return list(dict.fromkeys(digests)) if _is_same_file(line.wheel, wheel) else []
-    pins_this_build = wheel.version.local and line.pin == wheel.version
-    if not (digests and pins_this_build):
+    # Only a suffix makes a pin mean this very build.
+    if line.pin != wheel.version or not wheel.version.local:
         return []
     # A pin has the hashes of the platforms that it was locked for, which need not include this one.
     others = query.wheels(wheel.name, public_version(wheel.version))

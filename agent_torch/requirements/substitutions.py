@@ -15,7 +15,8 @@ from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.versions import lies_within, overlap
 from agent_torch.projects import projects_for
-from agent_torch.projects.base import RewriteContext, Substitution
+from agent_torch.projects.moves import moves_for
+from agent_torch.projects.rewriting import RewriteContext, Substitution
 from agent_torch.requirements.candidates import CandidateLines, LockedCandidateLines
 from agent_torch.requirements.index_options import IndexOptions
 from agent_torch.requirements.library_pins import LibraryPins
@@ -40,24 +41,35 @@ def substitute(context: RewriteContext, lines: Sequence[Line], mends: Mapping[Li
     # Nothing can follow the release of a torch that does not tell its version.
     if context.choice and context.build is None:
         return entries
-    return [attrs.evolve(entry, stage=_stage(entry, context.choice)) for entry in entries]
+    return [attrs.evolve(entry, stage=_step(entry, context.choice)) for entry in entries]
 
 
 def _substitutions(context: RewriteContext) -> list[Substitution]:
+    """Decide which rules hold for this list, and in which order."""
     choice = context.choice
+    if context.is_torchless:
+        # It installs the same everywhere, so its indexes stay.
+        return [LibraryPins(context, None)]
     if choice is None:
         return [LibraryPins(context, None), IndexOptions(context)]
     if context.request.hash_locked:
         closure = locked_closure_of(context, choice)
-        dependencies = LockedDependencies(context, closure) if closure else LockedLibraries(context)
-        first: list[Substitution] = [LockedCandidateLines(context, choice), dependencies]
-        caps = CapWarnings(context, choice)
-    else:
-        has_libraries = any(library_kind(line.name) for line in context.lines)
-        closure = closure_of(context, choice) if has_libraries else None
-        first = [CandidateLines(context, choice), MovedPins(context, choice)]
-        caps = Caps(context, choice)
-    return [*first, LibraryPins(context, closure), IndexOptions(context), caps]
+        return [
+            LockedCandidateLines(context, choice),
+            LockedDependencies(context, closure) if closure else LockedLibraries(context),
+            LibraryPins(context, closure),
+            # The hashes may be those of the index's copies of PyPI's files.
+            IndexOptions(context, serves_any_line=True),
+            CapWarnings(context, choice),
+        ]
+    has_libraries = any(library_kind(line.name) for line in context.lines)
+    return [
+        CandidateLines(context, choice),
+        MovedPins(context, choice),
+        LibraryPins(context, closure_of(context, choice) if has_libraries else None),
+        IndexOptions(context),
+        Caps(context, choice),
+    ]
 
 
 def _after_mending(context: RewriteContext, substitutions: Sequence[Substitution], mend: Entry) -> Entry:
@@ -83,7 +95,7 @@ def _entry(context: RewriteContext, substitutions: Sequence[Substitution], line:
     return keep(line)
 
 
-def _stage(entry: Entry, choice: Choice | None) -> Step:
+def _step(entry: Entry, choice: Choice | None) -> Step:
     """Tell when an entry is installed."""
     line, candidate = entry.line or entry.original, entry.candidate
     if line is None or not entry.applies:
@@ -107,8 +119,7 @@ def _lacks_a_version(line: Line | None) -> bool:
     """Whether only building the line's package, or expanding its variable, would tell its version."""
     if line is None or not line.installs:
         return False
-    is_source = line.url is not None and line.wheel is None
-    return is_source or "${" in line.versions
+    return line.wheel is None if line.url else "${" in line.versions
 
 
 class MovedPins(Substitution):
@@ -116,7 +127,8 @@ class MovedPins(Substitution):
 
     def __init__(self, context: RewriteContext, choice: Choice) -> None:
         super().__init__(context)
-        self._moves = {dependency.name: dependency for dependency in choice.moves}
+        moves = moves_for(context.query, choice) if choice.has_moved else ()
+        self._moves = {move.name: move for move in moves}
 
     def rewrite(self, line: Line) -> Entry | None:
         if line.name not in self._moves or line.url:
@@ -180,7 +192,7 @@ class Caps(CapWarnings):
 
     def _rival(self, cap: Cap) -> Finding | None:
         """The warning for a cap that gives way, because a package needs what it rules out."""
-        for dependency in self.context.request.dependencies:
-            if dependency.name == cap.name and not overlap(dependency.versions, cap.range):
+        for dependency in self.context.request.dependencies_on(cap.name):
+            if not overlap(dependency.versions, cap.range):
                 return Code.CONFLICT.warning(f"{cap.reason}, but {dependency}")
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Callable, Iterator, Mapping, Sequence
 
 from agent_torch.inputs.locations import with_absolute_options
@@ -20,11 +21,8 @@ def write(document: Document, entries: Sequence[Entry], store: SaveText) -> str:
     """
     changes = {entry.original: entry for entry in entries if entry.action is not Action.KEPT}
     lines = list(_Writer(changes, store).lines(document, moved=False))
-    added = [
-        f"{entry.line.code}  {entry.line.comment}".rstrip()
-        for entry in entries
-        if entry.line and entry.action is Action.ADDED
-    ]
+    additions = filter(None, (entry.line for entry in entries if entry.action is Action.ADDED))
+    added = [f"{line.code}  {line.comment}".rstrip() for line in additions]
     if added and _ends_open(lines):
         lines.append("")
     return "".join(f"{line}\n" for line in (*lines, *added))
@@ -43,15 +41,18 @@ class _Writer:
             included = document.includes.get(line)
             if included and self._is_changed(included):
                 yield from self._changed_include(line, included)
-            elif moved and included and included.path:
-                yield f"{_include_option(line)} {included.path.as_uri()}"
-            elif entry := self._changes.get(line):
-                yield _changed(line, entry)
             else:
-                anchored = with_absolute_options(line) if moved else line
-                yield anchored.text or anchored.code
+                yield self._text(line, included.path if included else None, moved=moved)
         if moved and _ends_open([line.text for line in document.lines]):
             yield ""
+
+    def _text(self, line: Line, included: Path | None, *, moved: bool) -> str:
+        if moved and included:
+            return f"{_include_option(line)} {included.as_uri()}"
+        if entry := self._changes.get(line):
+            return _changed(line, entry)
+        anchored = with_absolute_options(line) if moved else line
+        return anchored.text or anchored.code
 
     def _changed_include(self, line: Line, included: Document) -> Iterator[str]:
         if included in self._written:

@@ -8,10 +8,10 @@ from packaging.version import Version
 from agent_torch.facts import read_facts
 from agent_torch.facts.dependencies import known_wheels
 from agent_torch.facts.releases import releases
-from agent_torch.model.choice import Build, Candidate, Choice, Request, Source
+from agent_torch.model.choice import Build, Candidate, Choice, Request, Requirement, Source
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.versions import backend_named
-from agent_torch.projects.base import Query, RewriteContext
+from agent_torch.pipeline import query_for, rewrite_context
 from agent_torch.requirements.locked import locked_closure_of
 from tests.requirements.helpers import (
     CATALOG,
@@ -201,11 +201,10 @@ def known_builds():
 @pytest.mark.parametrize("name", known_builds())
 def test_the_facts_complete_a_lock_for_every_build_that_they_list(name):
     version, on = Version(name), worker("a100")
-    query = Query(
-        request=Request(requirements={}, hash_locked=True), worker=on, settings=OFFLINE, finder=CATALOG
-    )
+    request = Request(requirements={"torch": Requirement(name="torch")}, hash_locked=True)
+    query = query_for(request, on, OFFLINE, CATALOG)
     build = Build(version=Version(version.public), backend=backend_named(version.local))
     choice = Choice(candidates=(Candidate(name="torch", version=version, source=Source.WHEEL),), build=build)
-    closure = locked_closure_of(RewriteContext(query, choice, []), choice)
+    closure = locked_closure_of(rewrite_context(query, choice, CATALOG), choice)
     assert closure.pins.keys() == closure.ranges.keys() > {"sympy", "mpmath"}
     assert all(line.hashes and known_wheels(line.name, line.pin) for line in closure.pins.values())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -15,10 +15,13 @@ from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
 from agent_torch.model.versions import dotted, has_usual_suffix, public_version, release_of, series
-from agent_torch.projects.base import Part, Project, Query, RewriteContext
+from agent_torch.projects.base import Query
+from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.rewriting import RewriteContext
 from agent_torch.projects.xla.variables import CUDA_PLUGIN, device_for
 from agent_torch.projects.xla.wheels import (
     NEW_ABI_SUFFIX,
+    SUCCESSOR,
     cuda_plugin,
     libtpu_for,
     published_runtime,
@@ -35,11 +38,8 @@ _TPU_EXTRAS = frozenset({"tpu", "tpuvm"})
 
 class XlaRuntime(Project):
     def pages(self, query: Query) -> Sequence[str]:
-        on_cuda = query.kind == _device(query) == "cuda"
-        return [self.name, CUDA_PLUGIN] if on_cuda and query.request.required(self.name) else []
-
-    def is_vendors(self, query: Query, requirement: Requirement) -> bool:
-        return not query.request.projects.isdisjoint({"torch-neuronx", "libneuronxla"})
+        is_on_cuda = query.kind == _device(query) == "cuda"
+        return [self.name, CUDA_PLUGIN] if is_on_cuda and query.request.required(self.name) else []
 
     def published(self, query: Query, requirement: Requirement, pin: Version) -> Requirement:
         if _is_published(query, pin):
@@ -57,13 +57,15 @@ class XlaRuntime(Project):
         if requirement.version and not self.can_stay(requirement, torch):
             needed = dotted(series(requirement.version))
             raise Unfit(Cause.XLA, f"torch_xla {requirement.version} links only against torch {needed}")
-        if not (requirement.own or query.installed(requirement) or self_built(query, torch, requirement)):
+        if requirement.own or query.installed(requirement):
+            return
+        if self_built(query, torch, requirement) is None:
             published_versions(torch, requirement)
 
     def select(self, query: Query, build: Build) -> Part:
         try:
             self.check_release(query, build.version)
-            part = self._runtime_if_wanted(query, build)
+            part = _runtime_if_needed(query, build)
         except Unfit as unfit:
             if build.source is not Source.OWN:
                 raise
@@ -88,52 +90,12 @@ class XlaRuntime(Project):
 
         return provide_libpython(interpreter) if self.name in distributions(interpreter) else None
 
-    def _runtime_if_wanted(self, query: Query, build: Build) -> Part:
-        request = query.request
-        is_on_a_tpu = query.worker.accelerator == "tpu"
-        if request.required(self.name):
-            return _runtime(query, build).with_findings(*_tensorflow_warnings(query))
-        if is_on_a_tpu and request.required("torch-tpu"):
-            return successor_for(query, build.version)
-        if query.settings.xla == "on":
-            return _runtime(query, build).with_findings(*_tensorflow_warnings(query))
-        if not is_on_a_tpu:
-            return Part()
-        present = [
-            *sorted(request.projects),
-            *(dependency.name for dependency in request.dependencies),
-            *sorted(query.neighbours),
-        ]
-        if rival := other_xla_user(present):
-            return Part().with_findings(_left_to(rival, present, request.lines))
-        return _optional_runtime(query, build)
-
 
 PROJECT = XlaRuntime
 
 
 def _device(query: Query) -> str:
     return device_for(query.settings, query.worker, has_cuda=query.kind == "cuda")
-
-
-def _left_to(rival: str, present: Sequence[str], lines: Sequence[Line]) -> Finding:
-    """Say why no runtime is added. That is a warning unless the other framework drives the TPU."""
-    has_libtpu = any(name in XLA.flavours or name.endswith("-tpu") for name in present)
-    if has_libtpu or any("tpu" in line.extras for line in lines):
-        return Code.RUNTIME_SKIPPED.note(f"{rival} has its own XLA runtime here, so none is added for torch")
-    return Code.IDLE_ACCELERATOR.warning(
-        f"torch gets no TPU runtime and will use the CPU: {rival} has an XLA runtime of its own\n"
-        "hint: list torch_xla, or set xla: on, to give torch the TPU all the same"
-    )
-
-
-def _tensorflow_warnings(query: Query) -> Iterator[Finding]:
-    # pytorch/xla issues 6565 and 6990.
-    if _device(query) == "tpu" and "tensorflow" in query.request.projects:
-        yield Code.CONFLICT.warning(
-            "tensorflow loads the libtpu of torch_xla, and then aborts the process\n"
-            "hint: list tensorflow-cpu in its place"
-        )
 
 
 def _is_published(query: Query, pin: Version) -> bool:
@@ -147,41 +109,89 @@ def _is_published(query: Query, pin: Version) -> bool:
     return has_its_torch and bool(query.finder.listing(XLA.name).wheels(version))
 
 
+def _runtime_if_needed(query: Query, build: Build) -> Part:
+    """Choose the runtime that a line or the settings ask for, or else one for a TPU that would be idle."""
+    request, is_on_a_tpu = query.request, query.worker.accelerator == "tpu"
+    if request.required(XLA.name):
+        return _asked_runtime(query, build)
+    if is_on_a_tpu and request.required(SUCCESSOR):
+        return successor_for(query, build.version)
+    if query.settings.xla == "on":
+        return _asked_runtime(query, build)
+    if not is_on_a_tpu:
+        return Part()
+    needed = [dependency.name for dependency in request.dependencies]
+    present = [*sorted(request.projects), *needed, *sorted(query.neighbours)]
+    if rival := other_xla_user(present):
+        return Part().with_findings(_left_to(rival, present, request.lines))
+    return _optional_runtime(query, build)
+
+
+def _left_to(rival: str, present: Sequence[str], lines: Sequence[Line]) -> Finding:
+    """Say why no runtime is added. That is a warning unless the other framework drives the TPU."""
+    has_libtpu = any(name in XLA.flavours or name.endswith("-tpu") for name in present)
+    if has_libtpu or any("tpu" in line.extras for line in lines):
+        return Code.RUNTIME_SKIPPED.note(f"{rival} has its own XLA runtime here, so none is added for torch")
+    return Code.IDLE_ACCELERATOR.warning(
+        f"torch gets no TPU runtime and will use the CPU: {rival} has an XLA runtime of its own\n"
+        "hint: list torch_xla, or set xla: on, to give torch the TPU all the same"
+    )
+
+
+def _asked_runtime(query: Query, build: Build) -> Part:
+    """Choose the runtime, and warn of the listed packages that cannot share a TPU with it."""
+    part = _runtime(query, build)
+    if _device(query) != "tpu":
+        return part
+    for name in sorted(query.request.projects.intersection(XLA.clashes)):
+        message = (
+            f"{name} loads the libtpu of torch_xla, and then aborts the process\n"
+            f"hint: list {XLA.clashes[name]} in its place"
+        )
+        part = part.with_findings(Code.CONFLICT.warning(message))
+    return part
+
+
 def _optional_runtime(query: Query, build: Build) -> Part:
-    """The runtime for a TPU that nobody asked for, which rules no build out."""
+    """Choose the runtime for a TPU that nobody asked for, which rules no build out."""
     try:
         part = _runtime(query, build)
     except Unfit as unfit:
         message = f"torch {build.version} gets no TPU runtime and will use the CPU: {unfit.reason}"
         return Part(findings=(Code.IDLE_ACCELERATOR.warning(message),), penalty=Penalty.IDLE)
+    listed = query.request.projects
     candidates = (
-        attrs.evolve(candidate, optional=candidate.name not in query.request.projects)
-        for candidate in part.candidates
+        attrs.evolve(candidate, optional=candidate.name not in listed) for candidate in part.candidates
     )
     return attrs.evolve(part, candidates=tuple(candidates))
 
 
 def _runtime(query: Query, build: Build) -> Part:
-    requirement = query.request.requirements.get(XLA.name) or Requirement(name=XLA.name, required=False)
-    device, torch = _device(query), build.version
-    present = query.installed(requirement) if build.source is Source.INSTALLED else None
-    if present and series(present.version) == series(torch):
+    """Choose torch_xla, and what it needs. Raises Unfit."""
+    requirement = query.request.requirements.get(XLA.name, Requirement(name=XLA.name, required=False))
+    present = query.installed_beside(build, requirement)
+    if present and series(present.version) == series(build.version):
         return Part.kept(present)
-    if requirement.own:
-        (candidate,) = Part.left_alone(requirement).candidates
-    elif wheel := self_built(query, torch, requirement):
-        candidate = Candidate.of(wheel)
-    elif device == "tpu" and not requirement.required and series(torch) > series(max(xla_releases())):
-        raise Unfit(Cause.XLA, f"no torch_xla is that new, and {_about_the_successor(query, torch)}")
-    else:
-        candidate = published_runtime(query, build, requirement, device)
-    runtime = _with_its_needs(query, candidate, device)
-    if requirement.pin and requirement.pin.local == NEW_ABI_SUFFIX and candidate.source is Source.PYPI:
+    candidate = _torch_xla(query, build, requirement)
+    runtime = _with_dependencies(query, candidate)
+    if requirement.suffix == NEW_ABI_SUFFIX and candidate.source is Source.PYPI:
         message = (
             f"{requirement.asked} needs a torch with the C++11 ABI; using PyPI's build, which has the old one"
         )
-        return attrs.evolve(runtime.with_findings(Code.VERSION_MOVED.warning(message)), fell_back=True)
+        return runtime.with_findings(Code.VERSION_MOVED.warning(message)).as_fallback()
     return runtime
+
+
+def _torch_xla(query: Query, build: Build, requirement: Requirement) -> Candidate:
+    device, torch = _device(query), build.version
+    if requirement.own:
+        return Candidate.own(requirement)
+    if wheel := self_built(query, torch, requirement):
+        return Candidate.of(wheel)
+    is_added_for_a_tpu = device == "tpu" and not requirement.required
+    if is_added_for_a_tpu and series(torch) > series(max(xla_releases())):
+        raise Unfit(Cause.XLA, f"no torch_xla is that new, and {_about_the_successor(query, torch)}")
+    return published_runtime(query, build, requirement, device)
 
 
 def _about_the_successor(query: Query, torch: Version) -> str:
@@ -190,47 +200,53 @@ def _about_the_successor(query: Query, torch: Version) -> str:
         successor_for(query, torch)
     except Unfit as unfit:
         return f"its successor does not serve either: {unfit.reason}"
-    return "its successor, torch-tpu, is a beta that is installed only if you list it"
+    return f"its successor, {SUCCESSOR}, is a beta that is installed only if you list it"
 
 
-def _with_its_needs(query: Query, candidate: Candidate, device: str) -> Part:
+def _with_dependencies(query: Query, torch_xla: Candidate) -> Part:
     """Add what the device needs beside torch_xla, and what the release fails to declare."""
-    without_extras = attrs.evolve(candidate, broken_extras=_TPU_EXTRAS)
-    if (
-        candidate.version is None
-        or candidate.version.is_prerelease
-        or release_of(candidate.version) not in xla_releases()
-    ):
+    device, version = _device(query), _known_release(torch_xla)
+    without_extras = attrs.evolve(torch_xla, broken_extras=_TPU_EXTRAS)
+    if version is None:
         # Only its own metadata knows its libtpu.
-        return Part((candidate if device == "tpu" else without_extras,))
-    version = release_of(candidate.version)
-    release = xla_release(version)
-    dependencies = Part()
+        return Part((torch_xla if device == "tpu" else without_extras,))
+    release, support = xla_release(version), Part()
     if device == "tpu":
-        dependencies = libtpu_for(query, version)
+        support = libtpu_for(query, version)
     elif device == "cuda":
-        dependencies = _for_cuda(query, candidate, version)
-    has_its_pin = any(f"{each.name}=={each.version}" == release.libtpu for each in dependencies.candidates)
-    bridge = candidate if release.extra_resolves and has_its_pin else without_extras
+        support = _for_cuda(query, torch_xla, version)
+    pins = [f"{candidate.name}=={candidate.version}" for candidate in support.candidates]
+    keeps_its_extras = release.extra_resolves and release.libtpu in pins
     caps = tuple(Cap(name, SpecifierSet(), f"torch_xla {version} imports it") for name in release.undeclared)
-    return Part((bridge, *dependencies.candidates), dependencies.findings, caps)
+    candidates = (torch_xla if keeps_its_extras else without_extras, *support.candidates)
+    return Part(candidates, support.findings, caps)
 
 
-def _for_cuda(query: Query, candidate: Candidate, version: Version) -> Part:
-    plugin = (
-        cuda_plugin(query, candidate.wheel) if candidate.source is Source.WHEEL and candidate.wheel else None
-    )
-    part = Part((Candidate.of(plugin),) if plugin else ())
+def _known_release(torch_xla: Candidate) -> Version | None:
+    """The release that it is, if the facts describe it."""
+    if torch_xla.version is None or torch_xla.version.is_prerelease:
+        return None
+    release = release_of(torch_xla.version)
+    return release if release in xla_releases() else None
+
+
+def _for_cuda(query: Query, torch_xla: Candidate, version: Version) -> Part:
+    plugin = cuda_plugin(query, torch_xla.download) if torch_xla.download else None
+    part = Part.of(plugin) if plugin else Part()
     if limit := xla_release(version).cuda_limit:
         return part.with_findings(Code.LIMITED_SUPPORT.warning(f"torch_xla {version} {limit}"))
     return part
 
 
+def _chosen_device(context: RewriteContext) -> str | None:
+    return context.choice.xla_device if context.choice else None
+
+
 def _cuda_plugin_entry(context: RewriteContext, line: Line) -> Entry:
     runtime = context.candidate(XLA.name)
-    if not (context.choice and runtime):
+    if runtime is None:
         return keep(line)
-    if context.choice.xla_device == "cuda" and runtime.source.is_given:
+    if _chosen_device(context) == "cuda" and runtime.source.is_given:
         return keep(line)
     return drop(line, f"{runtime} has no CUDA plugin for this worker")
 
@@ -238,10 +254,10 @@ def _cuda_plugin_entry(context: RewriteContext, line: Line) -> Entry:
 def _libtpu_entry(context: RewriteContext, line: Line) -> Entry:
     if libtpu := context.candidate(*XLA.flavours):
         return drop(line, f"{libtpu} takes its place")
-    device = context.choice and context.choice.xla_device
-    if (device or context.worker.accelerator) == "tpu" or other_xla_user(context.request.projects):
+    device = _chosen_device(context) or context.worker.accelerator
+    if device == "tpu" or other_xla_user(context.request.projects):
         return keep(line)
-    # A lock without torch lists it for a package that we do not know.
-    if context.choice is None and context.request.hash_locked:
+    # Then it is listed for a package that we do not know.
+    if context.is_torchless:
         return keep(line)
     return drop(line, "nothing drives a TPU on this worker")

@@ -38,23 +38,30 @@ def variables_for(
     installed: Mapping[str, Installed], worker: Worker, settings: Settings, environ: Mapping[str, str]
 ) -> dict[str, str]:
     """What to add to ``environ`` for a task in this environment; never a name that it has already."""
-    xla = installed.get(XLA.name)
-    if not xla or settings.xla == "off" or other_xla_user(claimants(installed)):
+    if XLA.name not in installed or settings.xla == "off":
+        return {}
+    if other_xla_user(claimants(installed)):
         return {}
     device = device_for(settings, worker, has_cuda=worker.accelerator == "cuda" and _may_have_cuda(installed))
-    release = series(xla.version)
-    if release < (2, 0) or xla.version.local == "xrt":
-        variables = dict(_XRT[device])
-    else:
-        variables = {"PJRT_DEVICE": "GPU" if device == "cuda" and release < (2, 2) else device.upper()}
-    if any(name in environ and environ[name] != variables.get(name) for name in _DEVICE_SELECTORS):
+    variables = _selectors(installed[XLA.name], device)
+    if any(environ[name] != variables.get(name) for name in _DEVICE_SELECTORS if name in environ):
         # The user has chosen another device, and the rest of ours would contradict it.
         return {}
     if device == "cuda":
-        variables["GPU_NUM_DEVICES"] = str(len(worker.devices) or 1)
+        variables["GPU_NUM_DEVICES"] = str(max(len(worker.devices), 1))
         if CUDA_PLUGIN in installed:
             variables["XLA_REGISTER_INSTALLED_PLUGINS"] = "1"
     return {name: value for name, value in variables.items() if name not in environ}
+
+
+def _selectors(xla: Installed, device: str) -> dict[str, str]:
+    """The variables by which this torch_xla is told its device."""
+    release = series(xla.version)
+    if release < (2, 0) or xla.version.local == "xrt":
+        return dict(_XRT[device])
+    if device == "cuda" and release < (2, 2):
+        return {"PJRT_DEVICE": "GPU"}
+    return {"PJRT_DEVICE": device.upper()}
 
 
 def claimants(installed: Mapping[str, Installed]) -> list[str]:

@@ -2,39 +2,47 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Iterable, Sequence
 
-import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.compat.tags import best_fitting, best_or_none, fits, require_system
+from agent_torch.compat.tags import best_fitting, best_or_none, fitting, require_system
 from agent_torch.facts.releases import first_to_know, has_cxx11_abi, torch_tpu, xla_release, xla_releases
 from agent_torch.facts.stack import XLA
 from agent_torch.model.choice import Build, Candidate, Cause, Requirement, Source, Unfit
 from agent_torch.model.findings import Code, enumerated, spelled
 from agent_torch.model.versions import dotted, numbers, public_version, release_of, series
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import Part, Query
+from agent_torch.projects.base import Query
+from agent_torch.projects.protocol import Part
 from agent_torch.projects.xla.variables import CUDA_PLUGIN
 
 # Marks the bucket's builds with the C++11 ABI, of releases that PyPI has with the old one.
 NEW_ABI_SUFFIX = "cxx11"
+SUCCESSOR = "torch-tpu"
 _TPU_FOLDER = "tpuvm"
 
 
 def self_built(query: Query, torch: Version, requirement: Requirement) -> Wheel | None:
+    """Find the newest wheel in ``find_links`` that links against this torch."""
     local = query.finder.local(requirement.name)
-    versions = (each for each in local.versions if requirement.allows(each) and series(each) == series(torch))
-    return next(filter(None, (best_or_none(local.wheels(each), query.worker) for each in versions)), None)
+    for version in _linking(torch, requirement, local.versions):
+        if wheel := best_or_none(local.wheels(version), query.worker):
+            return wheel
+    return None
+
+
+def _linking(torch: Version, requirement: Requirement, versions: Iterable[Version]) -> list[Version]:
+    return [version for version in filter(requirement.allows, versions) if series(version) == series(torch)]
 
 
 def published_versions(torch: Version, requirement: Requirement) -> list[Version]:
-    """Those that are wanted and link against this torch, newest first. Raises Unfit if there is none."""
+    """List the allowed releases that link against this torch, newest first. Raises Unfit if there is none."""
     if requirement.version and requirement.version.is_prerelease:
         return [requirement.version]
     known = xla_releases()
-    if versions := [each for each in known if series(each) == series(torch) and requirement.allows(each)]:
+    if versions := _linking(torch, requirement, known):
         return sorted(versions, reverse=True)
     if requirement.version:
         missing = f"there is no torch_xla {requirement.version}"
@@ -44,8 +52,8 @@ def published_versions(torch: Version, requirement: Requirement) -> list[Version
 
 
 def published_runtime(query: Query, build: Build, requirement: Requirement, device: str) -> Candidate:
-    """Choose the newest wanted release that runs. Raises Unfit with the newest one's reason."""
-    if (query.worker.os, query.worker.arch) != ("linux", "x86_64"):
+    """Choose the newest allowed release that runs. Raises Unfit with the newest one's reason."""
+    if not query.is_on_linux_x86:
         raise Unfit(Cause.XLA, "torch_xla is built only for linux x86_64")
     failures = []
     for version in published_versions(build.version, requirement):
@@ -59,17 +67,21 @@ def published_runtime(query: Query, build: Build, requirement: Requirement, devi
 
 def cuda_plugin(query: Query, runtime: Wheel) -> Wheel | None:
     """Find the plugin for a CUDA runtime. It was built for one toolkit, and serves that whole major."""
-    wheels = _in_bucket(query, CUDA_PLUGIN, public_version(runtime.version))
-    major = runtime.backend.toolkit[:1] if runtime.backend else None
-    return best_or_none(
-        [each for each in wheels if each.backend and each.backend.toolkit[:1] == major], query.worker
+    if runtime.backend is None:
+        return None
+    wheels, major = (
+        _in_bucket(query, CUDA_PLUGIN, public_version(runtime.version)),
+        runtime.backend.toolkit[:1],
     )
+    wheels = [wheel for wheel in wheels if wheel.backend and wheel.backend.toolkit[:1] == major]
+    return best_or_none(wheels, query.worker)
 
 
 def _check_worker(query: Query, version: Version, device: str) -> None:
     release, name = xla_release(version), f"torch_xla {version}"
     for chip in query.worker.devices if device == "tpu" else ():
-        if (first := first_to_know(chip)) and series(version) < numbers(first):
+        first = first_to_know(chip)
+        if first and series(version) < numbers(first):
             raise Unfit(Cause.XLA, f"{name} does not know the {chip} TPU; {first} is the first that does")
     if device == "cuda" and not release.cuda:
         raise Unfit(Cause.XLA, f"{name} has no CUDA build; {_cuda_releases(query)}")
@@ -93,19 +105,18 @@ def _file_of(query: Query, build: Build, version: Version, suffix: str | None, d
     pythons, python = xla_release(version).pypi, query.worker.python_name
     if device == "cuda":
         return Candidate.of(_cuda_wheel(query, build, version, suffix))
-    if suffix or version.is_prerelease or not pythons:
+    is_on_pypi = pythons and not version.is_prerelease
+    if suffix or not is_on_pypi:
         return Candidate.of(_tpu_wheel(query, version, suffix))
     if python not in pythons:
         only = f"only for {enumerated(pythons)}"
         raise Unfit(Cause.XLA, f"torch_xla {version} has no wheel for Python {python}, {only}")
-    return Candidate(name="torch-xla", version=version, source=Source.PYPI)
+    return Candidate(name=XLA.name, version=version, source=Source.PYPI)
 
 
 def _tpu_wheel(query: Query, version: Version, suffix: str | None) -> Wheel:
     """Find the bucket's TPU build, which computes on the CPU as well."""
-    wheels = [
-        wheel for wheel in _in_bucket(query, "torch-xla", version, suffix) if wheel.folder == _TPU_FOLDER
-    ]
+    wheels = [wheel for wheel in _in_bucket(query, XLA.name, version, suffix) if wheel.folder == _TPU_FOLDER]
     if wheel := best_or_none(wheels, query.worker):
         return wheel
     if suffix:
@@ -117,7 +128,7 @@ def _tpu_wheel(query: Query, version: Version, suffix: str | None) -> Wheel:
 
 def _cuda_wheel(query: Query, build: Build, version: Version, suffix: str | None) -> Wheel:
     name, pythons, python = f"torch_xla {version}", xla_release(version).cuda, query.worker.python_name
-    wheels = [each for each in _in_bucket(query, "torch-xla", version, suffix) if fits(each, query.worker)]
+    wheels = fitting(_in_bucket(query, XLA.name, version, suffix), query.worker)
     backends = sorted({wheel.backend for wheel in wheels if wheel.backend})
     if build.backend in backends:
         return best_fitting([wheel for wheel in wheels if wheel.backend == build.backend], query.worker)
@@ -140,18 +151,15 @@ def _cuda_releases(query: Query) -> str:
 
 
 def _in_bucket(query: Query, name: str, version: Version, suffix: str | None = None) -> Sequence[Wheel]:
-    return [each for each in query.finder.listing(name).wheels(version) if each.version.local == suffix]
+    return [wheel for wheel in query.finder.listing(name).wheels(version) if wheel.version.local == suffix]
 
 
 def libtpu_for(query: Query, xla: Version) -> Part:
     """Choose the exact libtpu of a torch_xla release: another one may abort the process."""
     release, listed = xla_release(xla), _listed_libtpus(query)
     by_python = release.libtpu_by_python
-    recorded = [
-        pin
-        for requirement in listed
-        if (pin := f"{requirement.name}=={requirement.version}") in by_python.values()
-    ]
+    pins = (f"{requirement.name}=={requirement.version}" for requirement in listed)
+    recorded = [pin for pin in pins if pin in by_python.values()]
     needed = recorded[0] if recorded else by_python.get(dotted(query.worker.python_release), release.libtpu)
     name, _, number = needed.partition("==")
     version = Version(number)
@@ -159,60 +167,65 @@ def libtpu_for(query: Query, xla: Version) -> Part:
         require_system(numbers(release.libtpu_glibc), query.worker, f"{name} {version}")
     findings = []
     for requirement in listed:
-        if not requirement.allows(version) or (requirement.pin and requirement.name != name):
+        pins_another_flavour = requirement.pin and requirement.name != name
+        if pins_another_flavour or not requirement.allows(version):
             message = f"{requirement.asked} does not go with torch_xla {xla}, which needs {needed}"
             findings.append(Code.VERSION_MOVED.warning(message))
     for chip in dict.fromkeys(query.worker.devices):
         if not first_to_know(chip):
             message = f"the {chip} TPU is unknown; assuming that torch_xla {xla} drives it"
             findings.append(Code.ASSUMED_SUPPORT.warning(message))
-    return Part((_pick(query, name, version),), tuple(findings))
+    return Part((_libtpu(query, name, version),), tuple(findings))
 
 
 def successor_for(query: Query, torch: Version) -> Part:
     """Choose torch-tpu. Raises Unfit outside the ranges that it declares."""
-    known, worker = torch_tpu(), query.worker
-    version, requirement = Version(known.version), query.request.required("torch-tpu")
+    known, requirement = torch_tpu(), query.request.required(SUCCESSOR)
+    version, libtpus = Version(known.version), SpecifierSet(known.libtpu_range)
     if requirement and not requirement.allows(version):
-        # A release that the facts do not know declares its own needs.
+        # A release that the facts do not know declares its own dependencies.
         return Part()
-    name = f"torch-tpu {version}"
-    takes, pythons, libtpus = map(SpecifierSet, (known.torch, known.python, known.libtpu_range))
+    _check_successor(query, torch)
+    part = Part.pinned(SUCCESSOR, version)
+    stale = [libtpu for libtpu in _listed_libtpus(query) if libtpu.version and libtpu.version not in libtpus]
+    if not stale:
+        return part
+    messages = (f"{libtpu.asked} is too old for {SUCCESSOR}, which needs libtpu{libtpus}" for libtpu in stale)
+    candidates = (*part.candidates, _libtpu(query, "libtpu", Version(known.libtpu)))
+    return Part(candidates, tuple(map(Code.VERSION_MOVED.warning, messages)))
+
+
+def _check_successor(query: Query, torch: Version) -> None:
+    known, worker = torch_tpu(), query.worker
+    name, takes, pythons = (
+        f"{SUCCESSOR} {known.version}",
+        SpecifierSet(known.torch),
+        SpecifierSet(known.python),
+    )
     if release_of(torch) not in takes:
         raise Unfit(Cause.XLA, f"{name} needs {spelled('torch', takes)}")
-    if (worker.os, worker.arch) != ("linux", "x86_64") or worker.python_version not in pythons:
+    if not query.is_on_linux_x86 or worker.python_version not in pythons:
         raise Unfit(Cause.XLA, f"{name} needs linux x86_64 and {spelled('Python', pythons)}")
     require_system(numbers(known.glibc), worker, "its libtpu")
     # A chip that no runtime is known for is a newer one.
-    if older := [chip for chip in worker.devices if first_to_know(chip) and chip not in known.chips]:
-        raise Unfit(Cause.XLA, f"{name} does not drive the {older[0]} TPU, only {enumerated(known.chips)}")
+    for chip in filter(first_to_know, worker.devices):
+        if chip not in known.chips:
+            raise Unfit(Cause.XLA, f"{name} does not drive the {chip} TPU, only {enumerated(known.chips)}")
     if obstacle := query.request.obstacle_to("numpy", SpecifierSet(known.numpy)):
         raise Unfit(Cause.XLA, f"{name} needs numpy{known.numpy}, and {obstacle}")
-    part = Part.pinned("torch-tpu", version)
-    stale = [each for each in _listed_libtpus(query) if each.version and each.version not in libtpus]
-    for each in stale:
-        message = f"{each.asked} is too old for torch-tpu, which needs libtpu{libtpus}"
-        part = part.with_findings(Code.VERSION_MOVED.warning(message))
-    libtpu = [_pick(query, "libtpu", Version(known.libtpu))] if stale else []
-    return attrs.evolve(part, candidates=(*part.candidates, *libtpu))
 
 
 def _listed_libtpus(query: Query) -> list[Requirement]:
-    """The wants for libtpu, without the empty libtpu-nightly by which torch_xla 2.6 removes the real one."""
+    """The requirements for libtpu, but for the empty one by which torch_xla 2.6 removes libtpu-nightly."""
     listed = filter(None, map(query.request.required, XLA.flavours))
-    return [
-        requirement
-        for requirement in listed
-        if not (requirement.pin and requirement.pin.local == "nightly.cleanup")
-    ]
+    return [requirement for requirement in listed if requirement.suffix != "nightly.cleanup"]
 
 
-def _pick(query: Query, name: str, version: Version) -> Candidate:
+def _libtpu(query: Query, name: str, version: Version) -> Candidate:
     if name == "libtpu":
         return Candidate(name=name, version=version, source=Source.PYPI)
     # PyPI has only a stub of libtpu-nightly.
     if wheel := best_or_none(query.finder.listing(name).wheels(version), query.worker):
         return Candidate.of(wheel)
-    return Candidate(
-        name=name, version=version, source=Source.PAGE, page=query.finder.page_url(name, None, False)
-    )
+    page = query.finder.page_url(name, None, nightly=False)
+    return Candidate(name=name, version=version, source=Source.PAGE, page=page)
