@@ -20,7 +20,7 @@ from typing import NamedTuple, Optional
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from agent_torch.fleet import scan
-from tests.support.agent_queue import NEW_TORCH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, kind_of
+from tests.support.agent_queue import NEW_TORCH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, profile_like
 from tests.support.agent_server import ApiServer
 
 OWN_KIND, OTHER_KINDS = "rtx5090", ("t4", "l4", "a100", "h100")
@@ -51,7 +51,7 @@ class Fleet:
 
     def router(self):
         """A router that knows nothing yet. Every worker reports first, so that none is too old to count."""
-        kinds = itertools.cycle(map(kind_of, OTHER_KINDS))
+        kinds = itertools.cycle(map(profile_like, OTHER_KINDS))
         for number in range(self._workers - 1):
             self.queue.join(f"worker{number}", next(kinds))
         return self.queue.router(OWN_KIND)
@@ -107,7 +107,7 @@ def cpu_seconds(fleet):
         if fleet.poll(router).task:
             raise SystemExit("the router has taken a task that it cannot run")
         seconds.append(time.thread_time() - begun)
-        router.become(router.kind)
+        router.become(router.profile)
     return seconds
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import textwrap
 from pathlib import Path
@@ -13,9 +14,9 @@ from agent_torch.cli.output import emit, report
 from agent_torch.cli.subjects import FILE_HELP, Subject, add_task_options, read_requirements
 from agent_torch.downloads.progress import size_text
 from agent_torch.fleet.members import Fleet
-from agent_torch.fleet.mirror import MirrorReport, NeededWheel, Replay, estimate, mirror
+from agent_torch.fleet.mirror import Case, MirrorReport, NeededWheel, cases_of, estimate, mirror
 from agent_torch.fleet.mirror_folder import EXTENSION_HOSTS, INDEX, STORAGE
-from agent_torch.fleet.replays import with_python
+from agent_torch.fleet.replays import document_of
 from agent_torch.inputs.requirements import active_lines
 from agent_torch.model.errors import InputError
 from agent_torch.model.settings import Settings
@@ -39,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
     if not (args.files or subject.has_tasks):
         raise InputError("there is nothing to mirror", "name files, --task, --project or --queue")
     settings, fleet = subject.settings, subject.fleet()
-    replays = [_of_file(file, fleet) for file in dict.fromkeys(args.files)]
-    replays += _of_tasks(subject, fleet)
+    cases = [case for file in dict.fromkeys(args.files) for case in cases_of(read_requirements(file), fleet)]
+    cases += _of_tasks(subject, fleet)
     root = Path(os.path.abspath(os.path.expanduser(args.dest)))
     is_a_file = os.path.exists(root) and not os.path.isdir(root)
     if not args.dest or "://" in args.dest or is_a_file:
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
             "a mirror cannot be filled offline", "drop --offline, or set AGENT_TORCH_OFFLINE=false"
         )
     _name_a_configured_origin(settings, args.config)
-    outcome = estimate(replays, settings, root) if args.dry_run else mirror(replays, settings, root, report)
+    outcome = estimate(cases, settings, root) if args.dry_run else mirror(cases, settings, root, report)
     emit("".join(f"{line}\n" for line in _lines(outcome, root, args.dry_run)))
     for warning in outcome.warnings:
         report(warning)
@@ -67,24 +68,20 @@ def _name_a_configured_origin(settings: Settings, config: str | None) -> None:
         report("hint: if that is this mirror, give its origin with --index-url")
 
 
-def _of_file(file: str, fleet: Fleet) -> Replay:
-    record = read_requirements(file)
-    return record, fleet.with_kinds(lambda kind: with_python(kind, record.recorded_python))
-
-
-def _of_tasks(subject: Subject, fleet: Fleet) -> Iterator[Replay]:
-    """One for each group of alike tasks. One bad list among many stops nothing."""
+def _of_tasks(subject: Subject, fleet: Fleet) -> Iterator[Case]:
+    """The cases of each group of alike tasks. One bad list among many stops nothing."""
     for task in {task.demands: task for task in subject.tasks()}.values():
         try:
-            document, met = subject.deployment.replay(task, fleet)
-            for kind in met.kinds:
-                active_lines(document.flattened(), kind.worker)
+            document = document_of(task.demands, f"task {task.id}")
+            cases = cases_of(document, fleet, functools.partial(subject.deployment.replay, task))
+            for case in cases:
+                active_lines(document.flattened(), case.replay.worker)
         except InputError as error:
             report(f"warning: task {task.id} is passed over: {error.message}")
             continue
         if task.demands.in_repository:
             report(f"warning: task {task.id} has its requirements in its repository; name that file too")
-        yield document, met
+        yield from cases
 
 
 def _lines(outcome: MirrorReport, root: Path, dry_run: bool) -> Iterator[str]:

@@ -83,7 +83,8 @@ class Subject:
         """The one list, and the worker and the settings as a task changes them."""
         if not self.has_tasks:
             return read_requirements(self._args.file, skip_steering=skip_steering), worker, self.settings
-        from agent_torch.fleet.members import Fleet, WorkerProfile
+        from agent_torch.fleet.profiles import WorkerProfile
+        from agent_torch.fleet.replays import document_of
 
         (task,) = self.tasks()
         if not (task.demands.pip or task.demands.conda):
@@ -93,13 +94,13 @@ class Subject:
             )
         own = frozenset([("cuda_ceiling", self.settings.cuda_ceiling)])
         pythons = Pythons() if has_its_python else None
-        document, fleet = self.deployment.replay(task, Fleet({"": WorkerProfile(worker, own, pythons)}))
-        (kind,) = fleet.kinds
-        for remark in kind.remarks:
+        document = document_of(task.demands, f"task {task.id}")
+        replay = self.deployment.replay(task, WorkerProfile(worker, own, pythons))
+        for remark in replay.remarks:
             report(f"note: {remark}")
-        for finding in kind.findings:
+        for finding in replay.findings:
             report(finding)
-        return document, kind.worker, kind.settings(self.settings)
+        return document, replay.worker, replay.settings(self.settings)
 
 
 def _counted(tasks: Iterable[ServerTask], which: str) -> list[ServerTask]:

@@ -54,7 +54,8 @@ def _outcome_json(answer: Matrix | InputError) -> Mapping[str, Any]:
             "causes": [],
             "error": answer.to_json(),
         }
-    refusals = (each for each in answer.answers.values() if isinstance(each, AgentTorchError))
+    outcomes = [prediction.answer for prediction in answer.predictions.values()]
+    refusals = [outcome for outcome in outcomes if isinstance(outcome, AgentTorchError)]
     return {
         "verdict": answer.verdict,
         "workers": answer.workers,

@@ -7,13 +7,12 @@ from typing import Mapping
 
 import attrs
 
-from agent_torch.fleet.live import live_fleet
 from agent_torch.fleet.matrix import Matrix, build_matrix
-from agent_torch.fleet.members import Fleet, WorkerProfile, is_live, load_fleet
-from agent_torch.fleet.replays import document_of, fleet_for
+from agent_torch.fleet.members import Fleet, is_live, live_fleet, load_fleet
+from agent_torch.fleet.profiles import WorkerProfile
+from agent_torch.fleet.replays import Replay, document_of, replay_of
 from agent_torch.index.catalog import Catalog
 from agent_torch.model.errors import InputError
-from agent_torch.model.line import Document
 from agent_torch.server.client import log_in, value_at
 from agent_torch.server.lineage import Dates
 from agent_torch.server.queues import Queues
@@ -42,7 +41,10 @@ class Deployment:
     def fleet(self, name: str) -> Fleet:
         """The fleet, as it would be if its workers had the flags for settings."""
         fleet = self.actual_fleet(name)
-        return fleet.with_kinds(self._under_the_flags) if is_live(name) else fleet
+        if not is_live(name):
+            return fleet
+        workers = {worker: self._under_the_flags(profile) for worker, profile in fleet.workers.items()}
+        return attrs.evolve(fleet, workers=workers)
 
     def actual_fleet(self, name: str) -> Fleet:
         """The fleet, with the settings that its workers have published."""
@@ -67,16 +69,18 @@ class Deployment:
     def dated(self, task: ServerTask) -> ServerTask:
         return dated(task, self._dates)
 
-    def replay(self, task: ServerTask, fleet: Fleet) -> tuple[Document, Fleet]:
-        """The task's list, and the fleet as that task would meet it."""
-        return document_of(task.demands, f"task {task.id}"), self._fleet_for(task, fleet)
+    def replay(self, task: ServerTask, profile: WorkerProfile) -> Replay:
+        """Set a worker up for a task, as of the day of the task's list."""
+        takes_settings = is_on(value_at(self._config, "agent.enable_task_env"))
+        return replay_of(self.dated(task).demands, profile, task_settings=takes_settings)
 
     def matrix(self, task: ServerTask, fleet: Fleet, *, check: bool) -> Matrix:
         """Plan a task for the fleet. The hints say how to change the task, as no flag reaches a worker."""
         settings = attrs.evolve(self.settings, for_web_ui=True)
         # Only conda installs a conda list, and then the verdict is unknown.
         document = document_of(attrs.evolve(task.demands, conda=""), f"task {task.id}")
-        return build_matrix(document, self._fleet_for(task, fleet), settings, self._catalog, check=check)
+        set_up = functools.partial(self.replay, task)
+        return build_matrix(document, fleet, settings, self._catalog, check=check, set_up=set_up)
 
     @functools.cached_property
     def _catalog(self) -> Catalog:
@@ -86,10 +90,6 @@ class Deployment:
     def _dates(self) -> Dates:
         return Dates(self.tasks.client)
 
-    def _fleet_for(self, task: ServerTask, fleet: Fleet) -> Fleet:
-        takes_settings = is_on(value_at(self._config, "agent.enable_task_env"))
-        return fleet_for(fleet, self.dated(task).demands, task_settings=takes_settings)
-
-    def _under_the_flags(self, kind: WorkerProfile) -> WorkerProfile:
-        own = frozenset((key, value) for key, value in kind.own_settings if key not in self._flagged)
-        return attrs.evolve(kind, own_settings=own)
+    def _under_the_flags(self, profile: WorkerProfile) -> WorkerProfile:
+        own = frozenset((key, value) for key, value in profile.own_settings if key not in self._flagged)
+        return attrs.evolve(profile, own_settings=own)

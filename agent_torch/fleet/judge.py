@@ -12,10 +12,10 @@ import attrs
 from packaging.utils import canonicalize_name
 
 from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS, in_stack, other_xla_user
-from agent_torch.fleet.matrix import answer_for
-from agent_torch.fleet.members import WorkerProfile
-from agent_torch.fleet.replays import document_of, kind_for
-from agent_torch.fleet.verdicts import Answer, Judgement, judgement_on, unknown
+from agent_torch.fleet.predictions import Answer, Prediction, answer_for
+from agent_torch.fleet.profiles import WorkerProfile
+from agent_torch.fleet.replays import document_of, replay_of
+from agent_torch.fleet.verdicts import Judgement, unknown
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.freezes import may_use_torchs_libraries
 from agent_torch.inputs.requirements import MISNAMED_TORCH
@@ -59,26 +59,28 @@ class Judge:
         )
         self._renew_catalog()
 
-    def judgement(self, demands: Demands, kind: WorkerProfile) -> Judgement:
-        if not _heeds_every_line(kind, demands):
+    def judgement(self, demands: Demands, profile: WorkerProfile) -> Judgement:
+        if not _heeds_every_line(profile, demands):
             demands = attrs.evolve(demands, pip=deciding_lines(demands.pip))
-        known = self._known.pop((demands, kind), None)
+        known = self._known.pop((demands, profile), None)
         if known is None or known.expires < time.monotonic():
-            known = self._judge(demands, kind)
-        self._known[demands, kind] = known
+            known = self._judge(demands, profile)
+        self._known[demands, profile] = known
         if len(self._known) > _MAX_JUDGEMENTS:
             self._known.popitem(last=False)
         return known.judgement
 
-    def _judge(self, demands: Demands, kind: WorkerProfile) -> _Known:
+    def _judge(self, demands: Demands, profile: WorkerProfile) -> _Known:
         now = time.monotonic()
         if now > self._catalog_expires:
             self._renew_catalog()
         try:
-            kind = kind_for(kind, demands)
-            if kind.blindness:
-                return _Known(judgement_on(kind, Plan(worker=kind.worker)), now + _RELEASE_SECONDS)
-            answer = answer_for(_document_of(demands), kind, self._settings, self._catalog, advises=False)
+            replay = replay_of(demands, profile)
+            if replay.blindness:
+                return _Known(
+                    Prediction(replay, Plan(worker=replay.worker)).judgement, now + _RELEASE_SECONDS
+                )
+            answer = answer_for(_document_of(demands), replay, self._settings, self._catalog, advises=False)
         except AgentTorchError as error:
             # This is no worker's fault, and the first that takes the task says why.
             return _Known(unknown(error.message), now + INDEX_SECONDS)
@@ -86,7 +88,7 @@ class Judge:
             self._report(f"warning: cannot tell where a task runs: {unexpected(error)}")
             return _Known(unknown("agent-torch has failed to judge it"), now + _RELEASE_SECONDS)
         lifetime = INDEX_SECONDS if _rests_on_a_gap(answer) else _RELEASE_SECONDS
-        return _Known(judgement_on(kind, answer), now + lifetime)
+        return _Known(Prediction(replay, answer).judgement, now + lifetime)
 
     def _renew_catalog(self) -> None:
         self._catalog = Catalog(self._settings)
@@ -122,10 +124,10 @@ def _is_known(spelled: str) -> bool:
     return has_project or name.endswith("-tpu") or bool(other_xla_user([name]))
 
 
-def _heeds_every_line(kind: WorkerProfile, demands: Demands) -> bool:
+def _heeds_every_line(profile: WorkerProfile, demands: Demands) -> bool:
     """Whether a mere warning may be a refusal."""
-    own = dict(kind.own_settings)
-    return any([own.get("strict"), own.get("fail_on"), demands.variables])
+    own = dict(profile.own_settings)
+    return bool(own.get("strict") or own.get("fail_on") or demands.variables)
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,13 +1,15 @@
-"""What builds have found out about a task that its record does not tell. It travels in runtime properties."""
+"""What workers have found out about a task by trying it. It travels in runtime properties."""
 
 from __future__ import annotations
 
 import hashlib
+import time
 from typing import Any, Mapping
 
 import attrs
 
 from agent_torch.fleet.verdicts import REFUSED, Judgement, Verdict
+from agent_torch.server.tasks import Demands, Script, ServerTask
 
 # The status reason of a task that we have put back. Its marks hold only while it has that reason: to
 # correct a task, its owner must dequeue it.
@@ -20,6 +22,11 @@ _RANKS = "agent_torch_ranks"
 _WAITING_SINCE = "agent_torch_waiting_since"
 _WORKER_PREFIX = "worker-"
 _FLAWS = ("is_degraded", "lacks_gpu")
+
+# For how long a sweep's marks hold.
+COMMIT_SECONDS = 24 * 3600
+# A branch may move, and an index may gain a package.
+BRANCH_SECONDS = 600
 
 
 @attrs.frozen(kw_only=True)
@@ -44,14 +51,14 @@ class Marks:
         words = [rank.split(":") for rank in ranks.split()]
         return cls(
             refused_by=frozenset(refused_by.split()),
-            flaws={kind: frozenset(flaws).intersection(_FLAWS) for kind, *flaws in words},
+            flaws={profile: frozenset(flaws).intersection(_FLAWS) for profile, *flaws in words},
             hand_backs=int(count) if count.isdecimal() else 0,
             waiting_since=since,
         )
 
     @property
     def properties(self) -> dict[str, str | None]:
-        ranks = [":".join([kind, *sorted(flaws)]) for kind, flaws in sorted(self.flaws.items())]
+        ranks = [":".join([profile, *sorted(flaws)]) for profile, flaws in sorted(self.flaws.items())]
         return {
             _REFUSED_BY: " ".join(sorted(self.refused_by)) or None,
             _RANKS: " ".join(ranks) or None,
@@ -63,25 +70,25 @@ class Marks:
     def marked(self) -> frozenset[str]:
         return self.refused_by.union(self.flaws)
 
-    def with_mark(self, kind_id: str, found: Judgement) -> Marks:
+    def with_mark(self, profile_id: str, found: Judgement) -> Marks:
         """Add what has been found of a kind. Nothing that speaks against it is lost."""
         if found.rank.is_refused:
-            return attrs.evolve(self, refused_by=self.refused_by | {kind_id})
-        flaws = flaws_of(found) | self.flaws.get(kind_id, frozenset())
-        return attrs.evolve(self, flaws={**self.flaws, kind_id: flaws})
+            return attrs.evolve(self, refused_by=self.refused_by | {profile_id})
+        flaws = flaws_of(found) | self.flaws.get(profile_id, frozenset())
+        return attrs.evolve(self, flaws={**self.flaws, profile_id: flaws})
 
-    def of_kinds(self) -> Marks:
+    def of_profiles(self) -> Marks:
         """Only what holds for any task like this one."""
-        kinds = frozenset(mark for mark in self.refused_by if not mark.startswith(_WORKER_PREFIX))
-        return Marks(refused_by=kinds, flaws=self.flaws)
+        profiles = frozenset(mark for mark in self.refused_by if not mark.startswith(_WORKER_PREFIX))
+        return Marks(refused_by=profiles, flaws=self.flaws)
 
-    def corrected(self, kind_id: str, guess: Judgement) -> Judgement:
+    def corrected(self, profile_id: str, guess: Judgement) -> Judgement:
         """A kind's judgement, with what is known of it in the place of what was guessed."""
-        if guess.rank.is_refused or kind_id not in self.marked:
+        if guess.rank.is_refused or profile_id not in self.marked:
             return guess
-        if kind_id in self.refused_by:
+        if profile_id in self.refused_by:
             return REFUSED
-        rank = guess.rank._replace(**{flaw: flaw in self.flaws[kind_id] for flaw in _FLAWS})
+        rank = guess.rank._replace(**{flaw: flaw in self.flaws[profile_id] for flaw in _FLAWS})
         verdict = Verdict.DEGRADED if rank.is_degraded else Verdict.RUNS
         return Judgement(verdict, ("a build has shown so",), rank)
 
@@ -93,3 +100,23 @@ def flaws_of(judgement: Judgement) -> frozenset[str]:
 def mark_of(worker_id: str) -> str:
     """Stands for one worker among the IDs of kinds. A worker's own ID may have spaces."""
     return _WORKER_PREFIX + hashlib.sha256(worker_id.encode(errors="replace")).hexdigest()[:10]
+
+
+class Sweeps:
+    """Remembers marks by repository, commit and demands, so that a sweep's trials are not each cloned."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Script, Demands], tuple[Marks, float]] = {}
+
+    def marks_for(self, task: ServerTask) -> Marks:
+        marks, expiry = self._known.get((task.source, task.demands), (Marks(), 0))
+        return marks if time.monotonic() < expiry else Marks()
+
+    def learn(self, task: ServerTask, marks: Marks) -> None:
+        now = time.monotonic()
+        self._known = {key: known for key, known in self._known.items() if now < known[1]}
+        lifetime = COMMIT_SECONDS if task.source.commit else BRANCH_SECONDS
+        self._known[task.source, task.demands] = marks.of_profiles(), now + lifetime
+
+    def forget(self, task: ServerTask) -> None:
+        self._known.pop((task.source, task.demands), None)

@@ -1,30 +1,48 @@
-"""What each worker of a fleet would make of a record."""
+"""What each worker of a fleet would make of a record, and the newest torch that runs on them all."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterable, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
-from agent_torch import pipeline
-from agent_torch.fleet.common_torch import CommonTorch, newest_on_all
-from agent_torch.fleet.images import holds_for_any_python, images_on, is_about_the_host
-from agent_torch.fleet.members import Fleet, WorkerProfile
-from agent_torch.fleet.nearest_python import WHY, with_nearest_python
-from agent_torch.fleet.replays import with_python
-from agent_torch.fleet.verdicts import UNKNOWN, Answer, Judgement, Verdict, judgement_on, takers, worst
+from agent_torch.choice.choose import choose
+from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS
+from agent_torch.fleet.members import Fleet
+from agent_torch.fleet.predictions import Prediction, images_on, predict_all
+from agent_torch.fleet.profiles import WorkerProfile
+from agent_torch.fleet.replays import Replay
+from agent_torch.fleet.verdicts import UNKNOWN, Judgement, Verdict, takers, worst
 from agent_torch.index.catalog import Catalog
-from agent_torch.model.errors import AgentTorchError, CheckError, DriverError, NoBuildError
-from agent_torch.model.findings import Code, Finding
-from agent_torch.model.line import Record
-from agent_torch.model.python_choice import ANY_PYTHON, RecordedPython
+from agent_torch.inputs.requirements import active_lines
+from agent_torch.model.choice import Choice, Request, Requirement
+from agent_torch.model.errors import NoBuildError
+from agent_torch.model.findings import Level, messages, spelled
+from agent_torch.model.line import Record, requirement_line
 from agent_torch.model.settings import Settings
-from agent_torch.model.worker import Worker
+from agent_torch.model.versions import release_of
+from agent_torch.pipeline import query_for
 from agent_torch.plan import Plan
+from agent_torch.projects.base import Query
 
 MATRIX_FORMAT = 1
-_CHECK_SECONDS = 30
+# Each release of these pins one release of torch.
+_HOLDERS = {row.name: row for row in PROJECTS if row.holds}
+
+
+@attrs.frozen
+class CommonTorch:
+    """A torch that runs on every worker. ``pins`` has it first, then the packages that go with it."""
+
+    version: Version
+    pins: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def to_json(self) -> Mapping[str, Any]:
+        return {"torch": str(self.version), "pins": list(self.pins), "warnings": list(self.warnings)}
 
 
 @attrs.frozen(repr=False, slots=False)
@@ -32,7 +50,7 @@ class Matrix:
     """A fleet's answers to one list. ``verdict``, ``workers``, ``queues`` and ``to_json`` are public."""
 
     fleet: Fleet
-    answers: Mapping[WorkerProfile, Answer]
+    predictions: Mapping[WorkerProfile, Prediction]
     find_newest: Callable[[], CommonTorch | None]
 
     @functools.cached_property
@@ -40,18 +58,14 @@ class Matrix:
         """The newest torch that runs on all. It is found on demand, as that takes longer than the answers."""
         return self.find_newest()
 
-    @functools.cached_property
-    def judgements(self) -> dict[WorkerProfile, Judgement]:
-        return {kind: judgement_on(kind, answer) for kind, answer in self.answers.items()}
-
     @property
     def verdict(self) -> Verdict:
         """The worst on any worker."""
-        return worst(judgement.verdict for judgement in self.judgements.values())
+        return worst(prediction.verdict for prediction in self.predictions.values())
 
     @property
     def workers(self) -> dict[str, Verdict]:
-        return {name: self.judgements[kind].verdict for name, kind in self.fleet.workers.items()}
+        return {name: self.prediction_on(name).verdict for name in self.fleet.workers}
 
     @property
     def queues(self) -> dict[str, Verdict]:
@@ -62,11 +76,14 @@ class Matrix:
     def runs_everywhere(self) -> bool:
         return self.verdict is not Verdict.REFUSED
 
+    def prediction_on(self, worker: str) -> Prediction:
+        return self.predictions[self.fleet.workers[worker]]
+
     def runs_on(self, worker: str) -> bool:
-        return self.judgements[self.fleet.workers[worker]].verdict is not Verdict.REFUSED
+        return self.prediction_on(worker).verdict is not Verdict.REFUSED
 
     def takers_in(self, queue: str) -> list[Judgement]:
-        judgements = {kind: self.judgements[kind] for kind in self._kinds_in(queue)}
+        judgements = {profile: self.predictions[profile].judgement for profile in self._profiles_in(queue)}
         return takers(judgements, has_strangers=queue in self.fleet.undescribed)
 
     def judgement_in(self, queue: str) -> Judgement:
@@ -84,28 +101,24 @@ class Matrix:
 
     def is_live(self, queue: str) -> bool:
         """Whether the task would not have to wait there for a worker to be started."""
-        return not any(kind.is_remembered for kind in self._kinds_in(queue))
+        return not any(profile.is_remembered for profile in self._profiles_in(queue))
 
     def to_json(self) -> Mapping[str, Any]:
-        by_kind = {
-            kind: _answer_json(kind, answer, self.judgements[kind]) for kind, answer in self.answers.items()
-        }
-        newest = self.newest
+        by_profile = {profile: prediction.to_json() for profile, prediction in self.predictions.items()}
         return {
             "format": MATRIX_FORMAT,
             "runs": self.runs_everywhere,
             "verdict": self.verdict.value,
-            "workers": {name: by_kind[kind] for name, kind in self.fleet.workers.items()},
+            "workers": {name: by_profile[profile] for name, profile in self.fleet.workers.items()},
             "queues": {name: self._queue_json(name) for name in self.fleet.queues},
-            "newest": newest
-            and {"torch": str(newest.version), "pins": list(newest.pins), "warnings": list(newest.warnings)},
+            "newest": self.newest.to_json() if self.newest else None,
         }
 
     def __repr__(self) -> str:
         places = self.queues or self.workers
         return f"<Matrix {', '.join(f'{name}: {verdict}' for name, verdict in places.items())}>"
 
-    def _kinds_in(self, queue: str) -> list[WorkerProfile]:
+    def _profiles_in(self, queue: str) -> list[WorkerProfile]:
         return [self.fleet.workers[name] for name in self.fleet.queues[queue]]
 
     def _queue_json(self, queue: str) -> Mapping[str, Any]:
@@ -125,102 +138,104 @@ def _order(judgement: Judgement) -> tuple[object, ...]:
 
 
 def build_matrix(
-    record: Record, fleet: Fleet, settings: Settings, catalog: Catalog | None = None, *, check: bool = False
+    record: Record,
+    fleet: Fleet,
+    settings: Settings,
+    catalog: Catalog | None = None,
+    *,
+    check: bool = False,
+    set_up: Callable[[WorkerProfile], Replay] = Replay,
 ) -> Matrix:
-    """Plan the list for each kind of worker once, and fetch each page once."""
+    """Plan the list for each kind of worker once. ``set_up`` adds what a task brings beside its list."""
     catalog = catalog or Catalog(settings)
-    fleet = fleet.with_kinds(lambda kind: with_python(kind, record.recorded_python))
-    answers = {kind: answer_for(record, kind, settings, catalog) for kind in fleet.kinds}
-    if check and not settings.offline:
-        answers.update(_checked(answers, settings, catalog))
-    fleet = _without_needless_memories(fleet, answers)
-    answers = {kind: answers[kind] for kind in fleet.kinds}
-    return Matrix(fleet, answers, functools.partial(newest_on_all, answers, record, settings, catalog))
+    replays = {profile: set_up(profile) for profile in fleet.profiles}
+    predictions = predict_all(record, replays, settings, catalog, check=check)
+    fleet = fleet.without(_needless_memories(fleet, predictions))
+    predictions = {profile: predictions[profile] for profile in fleet.profiles}
+    find_newest = functools.partial(_newest_on_all, predictions.values(), record, settings, catalog)
+    return Matrix(fleet, predictions, find_newest)
 
 
-def _without_needless_memories(fleet: Fleet, answers: Mapping[WorkerProfile, Answer]) -> Fleet:
-    """In a queue with live workers, a task waits for a remembered kind only if they all refuse it."""
-    judgements = {kind: judgement_on(kind, answer) for kind, answer in answers.items()}
+def _needless_memories(fleet: Fleet, predictions: Mapping[WorkerProfile, Prediction]) -> set[str]:
+    """Name the remembered workers that no task would wait for. It does only if all live ones refuse it."""
     needless: set[str] = set()
     for queue, names in fleet.queues.items():
-        judged = {name: judgements[fleet.workers[name]] for name in names}
+        judged = {name: predictions[fleet.workers[name]].judgement for name in names}
         remembered = {name for name in names if fleet.workers[name].is_remembered}
         live = [judged[name] for name in names if name not in remembered]
         if queue in fleet.undescribed or not all(judgement.rank.is_refused for judgement in live):
             needless |= remembered
         elif live:
             needless |= {name for name in remembered if judged[name].is_blind or judged[name].rank.is_refused}
-    return fleet.without(needless)
+    return needless
 
 
-def answer_for(
-    record: Record, kind: WorkerProfile, settings: Settings, catalog: Catalog, *, advises: bool = True
-) -> Answer:
-    """Plan the list for one kind of worker. Raises InputError: an unreadable line is no worker's fault.
+def _newest_on_all(
+    predictions: Iterable[Prediction], record: Record, settings: Settings, catalog: Catalog
+) -> CommonTorch | None:
+    """With the file's pins lifted, bring a ceiling down to the oldest worker's newest until all agree.
 
-    advises: whether a refusal names the releases that would run, which takes most of its time.
+    A release that runs with a warning, such as one that leaves a TPU idle, loses to an older one without.
     """
-    if shortfall := kind.shortfall:
-        return shortfall
-    own = kind.settings(settings)
+    queries = []
+    for prediction in predictions:
+        if request := _without_pins(record, prediction):
+            replay = prediction.replay
+            releases_only = attrs.evolve(replay.settings(settings), nearest=False, nightly=False)
+            worker = images_on(replay.worker)[0] if replay.profile.uses_images else replay.worker
+            queries.append(query_for(request, worker, releases_only, catalog))
 
-    def predict(worker: Worker, *findings: Finding) -> Answer:
+    found: list[tuple[int, CommonTorch]] = []
+    ceiling = ""
+    while queries:
+        torch = Requirement(name="torch", range=SpecifierSet(ceiling))
         try:
-            plan = pipeline.predict(record, worker, own, catalog, advises=advises)
-            own.enforce(findings)
-        except (NoBuildError, CheckError) as refusal:
-            return refusal
-        return _on(kind, plan.with_findings(*findings))
-
-    if not kind.uses_images:
-        worker = with_nearest_python(record, kind.worker, kind.pythons or ANY_PYTHON, own, catalog)
-        if worker == kind.worker:
-            return predict(worker, *kind.findings)
-        return predict(worker, RecordedPython(kind.worker.python_name).moved_to(worker.python, WHY))
-    refusals: list[AgentTorchError] = []
-    for image in images_on(kind.worker):
-        answer = predict(image)
-        if isinstance(answer, Plan) or holds_for_any_python(answer):
-            return answer
-        refusals.append(answer)
-    return next(filter(is_about_the_host, refusals), refusals[0])
+            choices = [choose(query.wanting(torch)) for query in queries]
+        except NoBuildError:
+            break
+        versions = {choice.build.version for choice in choices if choice.build}
+        if len(versions) > 1:
+            ceiling = f"<={min(versions)}"
+            continue
+        warned = sum(bool(messages(choice.findings, Level.WARNING)) for choice in choices)
+        found.append((warned, _common(min(versions), queries, choices)))
+        if not warned:
+            break
+        ceiling = f"<{min(versions)}"
+    return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def _on(kind: WorkerProfile, plan: Plan) -> Answer:
-    return DriverError(kind.broken, "mend that worker's driver") if kind.broken and plan.choice else plan
-
-
-def _checked(
-    answers: Mapping[WorkerProfile, Answer], settings: Settings, catalog: Catalog
-) -> dict[WorkerProfile, Answer]:
-    """Lock each plan. One that cannot be locked in time stays as it is, with a doubt."""
-    from agent_torch.environment.uv import UvError
-    from agent_torch.lock.check import Check
-
-    checked: dict[WorkerProfile, Answer] = {}
-    plans = {
-        kind: answer for kind, answer in answers.items() if isinstance(answer, Plan) and not kind.blindness
-    }
-    with Check(catalog, _CHECK_SECONDS) as check:
-        for kind, plan in plans.items():
-            try:
-                checked[kind] = _on(kind, check.lock(plan, kind.settings(settings)).plan)
-            except (NoBuildError, CheckError) as refusal:
-                checked[kind] = refusal
-            except UvError as fault:
-                doubt = Code.LINE_UNCHECKED.warning(f"the list could not be checked: {fault.message}")
-                checked[kind] = plan.with_findings(doubt)
-    return checked
-
-
-def _answer_json(kind: WorkerProfile, answer: Answer, judgement: Judgement) -> Mapping[str, Any]:
-    """A plan or a refusal, with the same keys for both."""
-    judged = {"verdict": judgement.verdict.value, "remarks": kind.remarks}
+def _without_pins(record: Record, prediction: Prediction) -> Request | None:
+    """The request for any version of the list's packages. None if they need no torch on this worker."""
+    worker, answer = prediction.replay.worker, prediction.answer
+    lines = active_lines(record.for_worker(worker).flattened(), worker)
+    names = frozenset(line.name for line in lines if line.name and line.installs)
     if isinstance(answer, Plan):
-        return {"runs": True, **judged, **answer.outcome_json(), "error": None}
-    return {
-        "runs": False,
-        **judged,
-        **Plan(worker=kind.worker).outcome_json(),
-        "error": answer.to_json(),
-    }
+        names |= {dependency.name for dependency in answer.request.dependencies}
+    companions, holders = names.intersection(NEEDING_TORCH), sorted(names.intersection(_HOLDERS))
+    if not (companions or prediction.is_about_torch):
+        return None
+    return Request(
+        requirements={name: Requirement(name=name, asked=name) for name in {"torch", *companions}},
+        projects=names,
+        lines=list(map(requirement_line, holders)),
+    )
+
+
+def _common(version: Version, queries: Sequence[Query], choices: Sequence[Choice]) -> CommonTorch:
+    versions: dict[str, set[str]] = {"torch": {version.public}}
+    for candidate in (candidate for choice in choices for candidate in choice.candidates):
+        if candidate.version and not candidate.added and candidate.name in NEEDING_TORCH:
+            versions.setdefault(candidate.name, set()).add(candidate.version.public)
+    pins = [f"{name}=={min(found)}" if len(found) == 1 else name for name, found in versions.items()]
+    findings = dict.fromkeys(finding for choice in choices for finding in choice.findings)
+    return CommonTorch(version, (*pins, *_holders_of(version, queries)), messages(findings, Level.WARNING))
+
+
+def _holders_of(torch: Version, queries: Sequence[Query]) -> Iterator[str]:
+    """For each listed package that pins torch, its releases that pin this one."""
+    for name, facts in _HOLDERS.items():
+        if any(name in query.request.projects for query in queries):
+            held = facts.held_torches(SpecifierSet())
+            ranges = [releases for releases in held if release_of(torch) in held[releases]]
+            yield from (spelled(name, releases) for releases in ranges[-1:])

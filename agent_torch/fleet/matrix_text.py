@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import re
 import textwrap
 from typing import Iterator, Sequence
 
 from agent_torch.fleet.matrix import Matrix
-from agent_torch.fleet.members import WorkerProfile
-from agent_torch.fleet.verdicts import Answer, Verdict, is_about_torch, verdict_on
+from agent_torch.fleet.predictions import Prediction
+from agent_torch.fleet.verdicts import Verdict
 from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Level, abridged
@@ -22,6 +23,7 @@ _QUEUE_HEADINGS = {
     Verdict.UNKNOWN: "Queues that may",
 }
 _NAMES_SHOWN = 3
+_MACHINE = re.compile(r"\A(.* on this worker) \(.*\)$", re.MULTILINE)
 _SOURCES = {Source.PYPI: " (PyPI)", Source.OWN: " (yours)", Source.BUILD: " (source)"}
 
 
@@ -29,15 +31,18 @@ def matrix_text(matrix: Matrix) -> str:
     """A row for each worker. What is too long for a row becomes a numbered note, which workers share."""
     notes: dict[str, int] = {}
     cells = {}
-    for kind, answer in matrix.answers.items():
-        marks = "".join(
-            f" [{notes.setdefault(note, len(notes) + 1)}]" for note in (*kind.remarks, *_notes(answer))
+    for profile, prediction in matrix.predictions.items():
+        numbers = [notes.setdefault(note, len(notes) + 1) for note in _notes(prediction)]
+        build, packages = _outcome(prediction)
+        packages += "".join(f" [{number}]" for number in numbers)
+        cells[profile] = (
+            _machine(profile.worker),
+            _python(prediction),
+            prediction.verdict.value,
+            build,
+            packages,
         )
-        build, packages = _outcome(kind, answer)
-        worker = answer.worker if isinstance(answer, Plan) else kind.worker
-        python = "image" if kind.uses_images else worker.python + "t" * worker.free_threaded
-        cells[kind] = (_machine(kind.worker), python, verdict_on(kind, answer).value, build, packages + marks)
-    rows = [_HEADINGS, *((name, *cells[kind]) for name, kind in matrix.fleet.workers.items())]
+    rows = [_HEADINGS, *((name, *cells[profile]) for name, profile in matrix.fleet.workers.items())]
     paragraphs = [
         aligned(rows),
         "\n".join(f"[{number}] {textwrap.indent(note, '    ').lstrip()}" for note, number in notes.items()),
@@ -52,33 +57,46 @@ def _machine(worker: Worker) -> str:
     hardware = [worker.accelerator, "+".join(devices)]
     if worker.accelerator == "cuda" and devices:
         hardware = [
-            " + ".join(worker.device_names.get(each, f"compute capability {each}") for each in devices)
+            " + ".join(worker.device_names.get(device, f"compute capability {device}") for device in devices)
         ]
     text = " ".join([*unusual, *hardware]).rstrip()
     return f"{text}, driver {worker.driver.partition('.')[0]}" if worker.driver else text
 
 
-def _outcome(kind: WorkerProfile, answer: Answer) -> tuple[str, str]:
+def _python(prediction: Prediction) -> str:
+    if prediction.replay.profile.uses_images:
+        return "image"
+    worker = prediction.answer.worker if isinstance(prediction.answer, Plan) else prediction.replay.worker
+    return f"{worker.python}t" if worker.free_threaded else worker.python
+
+
+def _outcome(prediction: Prediction) -> tuple[str, str]:
+    answer, is_unknown = prediction.answer, prediction.verdict is Verdict.UNKNOWN
     if isinstance(answer, AgentTorchError):
-        if verdict_on(kind, answer) is Verdict.UNKNOWN:
+        if is_unknown:
             return "-", "not as listed"
         return "-", f"CANNOT RUN: {', '.join(answer.causes[:_NAMES_SHOWN])}".rstrip(": ")
     if answer.choice is None:
-        is_unknown = verdict_on(kind, answer) is Verdict.UNKNOWN
         return "-", "torch may be hidden" if is_unknown else "nothing of the torch family"
     return str(answer.choice.backend or "own"), ", ".join(map(_package, answer.choice.candidates))
 
 
 def _package(candidate: Candidate) -> str:
-    return (
-        f"{candidate.name} {candidate.version.public}" if candidate.version else candidate.name
-    ) + _SOURCES.get(candidate.source, "")
+    name = f"{candidate.name} {candidate.version.public}" if candidate.version else candidate.name
+    return name + _SOURCES.get(candidate.source, "")
 
 
-def _notes(answer: Answer) -> list[str]:
+def _notes(prediction: Prediction) -> list[str]:
+    remarks, answer = prediction.replay.remarks, prediction.answer
     if isinstance(answer, AgentTorchError):
-        return [str(answer)]
-    return list(map(str, sorted(answer.findings, key=lambda finding: finding.level is Level.NOTE)))
+        return [*remarks, without_machine(str(answer))]
+    warnings_first = sorted(answer.findings, key=lambda finding: finding.level is Level.NOTE)
+    return [*remarks, *map(str, warnings_first)]
+
+
+def without_machine(refusal: str) -> str:
+    """Take the worker's description out of a refusal's first line, so that workers can share the text."""
+    return _MACHINE.sub(r"\1", refusal)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
@@ -93,7 +111,8 @@ def _conclusion(matrix: Matrix) -> Iterator[str]:
     doubts = [f"{counts[Verdict.DEGRADED]} of them degraded"] * bool(counts[Verdict.DEGRADED])
     doubts += [f"{counts[Verdict.UNKNOWN]} unknown"] * bool(counts[Verdict.UNKNOWN])
     yield "; ".join([f"Workers that can run it: {able} of {len(workers)}", *doubts])
-    if any(isinstance(answer, Plan) and answer.may_hide_torch for answer in matrix.answers.values()):
+    answers = [prediction.answer for prediction in matrix.predictions.values()]
+    if any(answer.may_hide_torch for answer in answers if isinstance(answer, Plan)):
         yield "  hint: a package may need torch; list torch, or pass --check"
     failing = {
         queue: [name for name in members if not matrix.runs_on(name)]
@@ -117,5 +136,5 @@ def _conclusion(matrix: Matrix) -> Iterator[str]:
     if matrix.newest:
         yield f"Newest torch that runs on all: {' '.join(matrix.newest.pins)}"
         yield from (f"  warning: {warning}" for warning in matrix.newest.warnings)
-    elif any(map(is_about_torch, matrix.answers.values())):
+    elif any(prediction.is_about_torch for prediction in matrix.predictions.values()):
         yield "No torch on the index runs on all of them"

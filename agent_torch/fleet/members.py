@@ -1,27 +1,28 @@
-"""The fleet file: which workers there are, and which queues they serve. docs/workers.md has the format."""
+"""Which workers there are and which queues they serve, by the server or a fleet file (docs/workers.md)."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import difflib
 import json
 import os
 import re
-from datetime import date
 from pathlib import Path
-from typing import Any, Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Collection, Mapping, Sequence
 
 import attrs
 
-from agent_torch.model.errors import InputError, NoBuildError
+from agent_torch.fleet.profiles import WorkerProfile, id_of, kind_tagged, kinds_remembered
+from agent_torch.model.errors import InputError
 from agent_torch.model.files import MAX_FILE_BYTES, read_text
-from agent_torch.model.findings import Finding, StrEnum
-from agent_torch.model.gpu_needs import GpuNeeds
 from agent_torch.model.python_choice import Pythons
-from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.settings import values
 from agent_torch.worker.description import load_worker, worker_from
+
+if TYPE_CHECKING:
+    from agent_torch.server.queues import Queues
 
 FLEET_FORMAT = 1
 SERVER = "server"
@@ -33,106 +34,6 @@ _ENTRY_KEYS = ("like", "pythons", *OWN_SETTINGS, *attrs.fields_dict(Worker))
 # A field that was detected along with another does not outlive it.
 _FOLLOWS = {"driver_cuda": "driver", "free_threaded": "python"}
 _EXAMPLE = 'write, for example: workers { small: t4, big { like: h100, python: "3.12" }, lab: "lab.json" }'
-
-
-class PackageManager(StrEnum):
-    """What builds a task's environment on a worker."""
-
-    PIP = "pip"
-    UV = "uv"
-    POETRY = "poetry"
-    CONDA = "conda"
-    SCRIPT = "script"
-    NONE = "none"
-
-
-_WITHOUT_THE_LIST = {
-    PackageManager.SCRIPT: "this worker's custom_build_script installs what it likes",
-    PackageManager.NONE: "this worker installs nothing (CLEARML_AGENT_SKIP_PYTHON_ENV_INSTALL)",
-}
-
-
-@attrs.frozen(cache_hash=True)
-class WorkerProfile:
-    """All that decides a worker's answer, so that workers of one kind are resolved once.
-
-    pythons: those that a task may ask for; None where they are not known, or any can be had.
-    takes_task_settings: whether a task's Environment parameters count; None where the file does not tell.
-    uses_images: whether it runs each task in an image; None likewise.
-    leaves_tasks: whether its daemon leaves a task that it cannot run to another worker.
-    ranks_tasks: whether it then also leaves one that another runs better. Earlier releases do not.
-    gpus_by_queue: with dynamic GPUs, how many a task gets in each queue, by the queue's ID.
-    broken: what is wrong with its driver.
-    is_remembered: whether no such worker is live, and only its queue's metadata tells of it.
-
-    The other fields come from one task:
-    needs: what it needs of the GPUs.
-    day: that of its list, for a worker whose ``as_of`` is ``auto``.
-    image: its own, if this worker uses it.
-    findings: how it would differ from its record here, whatever its list.
-    doubt: why the answer to its list may not hold; ``note`` is anything else that has shaped the answer.
-    """
-
-    worker: Worker
-    own_settings: frozenset[tuple[str, Any]] = frozenset()
-    pythons: Pythons | None = None
-    takes_task_settings: bool | None = None
-    uses_images: bool | None = None
-    installer: PackageManager = PackageManager.PIP
-    leaves_tasks: bool = False
-    ranks_tasks: bool = False
-    gpus_by_queue: frozenset[tuple[str, int]] = frozenset()
-    broken: str = ""
-    is_remembered: bool = False
-    needs: GpuNeeds = attrs.field(factory=GpuNeeds)
-    day: date | None = None
-    day_origin: str = attrs.field(default="", eq=False)
-    image: str = ""
-    findings: tuple[Finding, ...] = ()
-    doubt: str = ""
-    note: str = ""
-
-    @property
-    def remarks(self) -> list[str]:
-        absence = "no such worker is live; its queue remembers it" if self.is_remembered else ""
-        remarks = [self.blindness, self.needs_doubt, self.image_doubt, absence, self.note]
-        return list(filter(None, remarks))
-
-    @property
-    def blindness(self) -> str:
-        """Why the answer to a list tells nothing of this worker. Empty if it does."""
-        return _WITHOUT_THE_LIST.get(self.installer, self.doubt)
-
-    @property
-    def needs_doubt(self) -> str:
-        return "" if self.shortfall else self.needs.doubt_on(self.worker)
-
-    @property
-    def image_doubt(self) -> str:
-        if not self.uses_images:
-            return ""
-        image = f"the image {self.image}" if self.image else "this worker's default image"
-        return f"{image} is not seen from here, and has its own Python, and maybe its own torch"
-
-    @property
-    def shortfall(self) -> NoBuildError | None:
-        """The refusal, if its GPUs are known not to meet the task's needs."""
-        return self.needs.refusal_on(self.worker)
-
-    def serving(self, queue_id: str) -> WorkerProfile:
-        """The kind as a task of that queue meets it: with dynamic GPUs, it gets only the queue's share."""
-        count = dict(self.gpus_by_queue).get(queue_id)
-        if count is None:
-            return self
-        return attrs.evolve(self, worker=attrs.evolve(self.worker, devices=self.worker.devices[:count]))
-
-    def settings(self, shared: Settings) -> Settings:
-        # The CUDA ceiling comes from this machine's variables, and says nothing of another.
-        own: dict[str, Any] = {"cuda_ceiling": None, **dict(self.own_settings)}
-        settings = attrs.evolve(shared, worker=None, **own)
-        return (
-            settings.dated(self.day, self.day_origin) if self.day and settings.as_of == "auto" else settings
-        )
 
 
 @attrs.frozen
@@ -147,19 +48,15 @@ class Fleet:
     undescribed: Mapping[str, Sequence[str]] = attrs.field(factory=dict)
 
     @property
-    def kinds(self) -> Mapping[WorkerProfile, tuple[str, ...]]:
+    def profiles(self) -> Mapping[WorkerProfile, tuple[str, ...]]:
         """The names of the workers of each kind."""
         names: dict[WorkerProfile, list[str]] = {}
-        for name, kind in self.workers.items():
-            names.setdefault(kind, []).append(name)
-        return {kind: tuple(each) for kind, each in names.items()}
-
-    def with_kinds(self, change: Callable[[WorkerProfile], WorkerProfile]) -> Fleet:
-        kinds = {kind: change(kind) for kind in self.kinds}
-        return attrs.evolve(self, workers={name: kinds[kind] for name, kind in self.workers.items()})
+        for name, profile in self.workers.items():
+            names.setdefault(profile, []).append(name)
+        return {profile: tuple(alike) for profile, alike in names.items()}
 
     def without(self, names: Collection[str]) -> Fleet:
-        workers = {name: kind for name, kind in self.workers.items() if name not in names}
+        workers = {name: profile for name, profile in self.workers.items() if name not in names}
         queues = {
             queue: tuple(filter(workers.__contains__, members)) for queue, members in self.queues.items()
         }
@@ -169,6 +66,34 @@ class Fleet:
 def is_live(fleet: str) -> bool:
     """Whether a fleet's name means the server's workers. A file of that name comes first."""
     return fleet == SERVER and not os.path.isfile(fleet)
+
+
+def live_fleet(queues: Queues) -> Fleet:
+    """Read the live workers, and what their queues remember of those that have gone."""
+    live = queues.live_workers()
+    workers: dict[str, WorkerProfile] = {}
+    members: dict[str, list[str]] = collections.defaultdict(list)
+    undescribed: dict[str, list[str]] = collections.defaultdict(list)
+    by_id = {queue.id: queue for queue in sorted(queues.all(), key=lambda queue: queue.name)}
+    for worker in sorted(live, key=lambda worker: worker.id):
+        profile = kind_tagged(worker.tags)
+        for queue in filter(None, map(by_id.get, worker.queues)):
+            if profile is None:
+                undescribed[queue.name].append(worker.id)
+                continue
+            name = f"{worker.id}/{queue.name}" if profile.gpus_by_queue else worker.id
+            workers[name] = profile.serving(queue.id)
+            members[queue.name].append(name)
+
+    for queue in by_id.values():
+        present = {id_of(workers[name]) for name in members.get(queue.name, ())}
+        for profile in kinds_remembered(queue.metadata):
+            if id_of(profile.serving(queue.id)) not in present:
+                name = f"{queue.name}/{id_of(profile)}"
+                workers[name] = attrs.evolve(profile.serving(queue.id), is_remembered=True)
+                members[queue.name].append(name)
+    names = [queue.name for queue in by_id.values() if queue.name in members or queue.name in undescribed]
+    return Fleet(workers, {name: tuple(members[name]) for name in names}, dict(undescribed))
 
 
 def load_fleet(file: str) -> Fleet:
@@ -233,7 +158,7 @@ def _sections(document: Mapping[str, Any], path: Path) -> Mapping[str, Mapping[s
 
 
 class _Reader:
-    """Turns entries into kinds. An entry that many workers repeat is checked once."""
+    """Turns entries into profiles. An entry that many workers repeat is checked once."""
 
     def __init__(self, path: Path, entries: Mapping[str, Any]) -> None:
         self._path = path
@@ -247,9 +172,9 @@ class _Reader:
                 f"{self._path}: {' is like '.join([*self._chain, name])}", "describe one of them"
             )
         self._chain.append(name)
-        kind = self._kind(self._entries[name], self._place("worker", name))
+        profile = self._profile(self._entries[name], self._place("worker", name))
         self._chain.pop()
-        return kind
+        return profile
 
     def queue(self, name: str, entry: Any, workers: dict[str, WorkerProfile]) -> tuple[str, ...]:
         """The names of a queue's workers. Those that only the queue describes are added to ``workers``."""
@@ -263,8 +188,8 @@ class _Reader:
                 members.append(item)
                 continue
             member = name if len(items) == 1 else f"{name}/{item if isinstance(item, str) else number}"
-            kind = self._kind(item, where)
-            if workers.setdefault(member, kind) != kind:
+            profile = self._profile(item, where)
+            if workers.setdefault(member, profile) != profile:
                 raise InputError(
                     f"{where} describes a worker, and another has its name", "rename one of them"
                 )
@@ -276,7 +201,7 @@ class _Reader:
             raise InputError(f"{self._path}: the name {name!a} has control characters")
         return f"{self._path}: {noun} {name}"
 
-    def _kind(self, entry: Any, where: str) -> WorkerProfile:
+    def _profile(self, entry: Any, where: str) -> WorkerProfile:
         fields = {"like": entry} if isinstance(entry, str) else entry
         if not isinstance(fields, Mapping) or not fields:
             raise InputError(f"{where} needs a name, a file or a block of fields", _EXAMPLE)

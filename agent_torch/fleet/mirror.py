@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Iterator, Mapping, Sequence, Tuple
+from typing import Callable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -11,8 +11,7 @@ from agent_torch.compat.tags import best_or_none
 from agent_torch.downloads.download import Downloader, for_each
 from agent_torch.downloads.progress import Progress
 from agent_torch.facts.stack import EXTENSIONS
-from agent_torch.fleet.matrix import answer_for
-from agent_torch.fleet.members import Fleet, WorkerProfile
+from agent_torch.fleet.members import Fleet
 from agent_torch.fleet.mirror_folder import (
     EXTENSION_HOSTS,
     INDEX,
@@ -23,6 +22,9 @@ from agent_torch.fleet.mirror_folder import (
     path_for,
     writing,
 )
+from agent_torch.fleet.predictions import answer_for
+from agent_torch.fleet.profiles import WorkerProfile
+from agent_torch.fleet.replays import Replay
 from agent_torch.index.catalog import Catalog
 from agent_torch.index.layouts import quoted_address
 from agent_torch.model.choice import Build, Candidate, Source
@@ -36,8 +38,6 @@ from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
 
-# A list, and the fleet as it would meet that list.
-Replay = Tuple[Record, Fleet]
 _FROM_PYPI = (Source.PYPI, Source.BUILD)
 
 
@@ -69,64 +69,78 @@ class MirrorReport:
 
 
 @attrs.frozen
-class _Case:
+class Case:
     """One file on one kind of worker. ``label`` names both."""
 
     record: Record
-    kind: WorkerProfile
+    replay: Replay
     label: str
 
 
-def mirror(replays: Sequence[Replay], settings: Settings, root: Path, report: Report) -> MirrorReport:
+def cases_of(record: Record, fleet: Fleet, set_up: Callable[[WorkerProfile], Replay] = Replay) -> list[Case]:
+    """Make a case for each kind of worker. ``set_up`` adds what a task brings beside its list."""
+    return [
+        Case(
+            record,
+            set_up(profile).with_python(record.recorded_python),
+            f"{record.origin} on {abridged(names, 3)}",
+        )
+        for profile, names in fleet.profiles.items()
+    ]
+
+
+def mirror(cases: Sequence[Case], settings: Settings, root: Path, report: Report) -> MirrorReport:
     """Raises InstallError, and then no page has changed."""
     progress = Progress(report)
     try:
         with writing(root, report) as folder:
-            needs = _Needs(replays, settings, folder)
-            return _fill(folder, needs, settings, Downloader(settings, progress))
+            selection = _Selection(cases, settings, folder)
+            return _fill(folder, selection, settings, Downloader(settings, progress))
     except OSError as error:
         raise _disk_failure(root, error) from None
     finally:
         progress.finish()
 
 
-def estimate(replays: Sequence[Replay], settings: Settings, root: Path) -> MirrorReport:
+def estimate(cases: Sequence[Case], settings: Settings, root: Path) -> MirrorReport:
     """What ``mirror`` would do. Nothing is written to ``root``."""
     downloader = Downloader(settings, Progress(lambda message: None))
 
     def measure(path: str) -> NeededWheel:
-        if found := folder.find(path, needs.wheels[path]):
+        if found := folder.find(path, selection.wheels[path]):
             return NeededWheel(path, found.size, present=True)
-        size = None if settings.offline else downloader.look_at(needs.wheels[path])[0]
+        size = None if settings.offline else downloader.look_at(selection.wheels[path])[0]
         return NeededWheel(path, size, present=False)
 
     try:
         folder = MirrorFolder(root)
-        needs = _Needs(replays, settings, folder)
-        return needs.outcome(list(for_each(sorted(needs.wheels), measure).values()))
+        selection = _Selection(cases, settings, folder)
+        return selection.outcome(list(for_each(sorted(selection.wheels), measure).values()))
     except OSError as error:
         raise _disk_failure(root, error) from None
 
 
-def _fill(folder: MirrorFolder, needs: _Needs, settings: Settings, downloader: Downloader) -> MirrorReport:
+def _fill(
+    folder: MirrorFolder, selection: _Selection, settings: Settings, downloader: Downloader
+) -> MirrorReport:
     def add(path: str) -> tuple[Mirrored, bool]:
-        wheel = needs.wheels[path]
+        wheel = selection.wheels[path]
         found = folder.find(path, wheel)
         return folder.with_metadata(found or folder.download(path, wheel, downloader)), bool(found)
 
     stored: dict[str, tuple[Mirrored, bool]] = {}
     # A torch's own metadata may be the first to tell which triton it needs, so guesses wait for it.
-    while missing := [path for path in needs.wheels if path not in stored]:
-        certain = [path for path in missing if path in needs.certain]
+    while missing := [path for path in selection.wheels if path not in stored]:
+        certain = [path for path in missing if path in selection.certain]
         stored.update(for_each(certain or missing, add))
-        needs.choose()
-    needed = {path: stored[path] for path in sorted(needs.wheels)}
-    spares = {folder.stand_in(spare) for plan in needs.plans.values() for spare in plan.spares}
+        selection.choose()
+    needed = {path: stored[path] for path in sorted(selection.wheels)}
+    spares = {folder.stand_in(spare) for plan in selection.plans.values() for spare in plan.spares}
     folder.publish({wheel.path: wheel for wheel in (*spares, *(wheel for wheel, _ in needed.values()))})
-    outcome = needs.outcome(
+    outcome = selection.outcome(
         [NeededWheel(path, wheel.size, present) for path, (wheel, present) in needed.items()]
     )
-    return _rehearsed(outcome, needs.plans, settings, folder.root)
+    return _rehearsed(outcome, selection.plans, settings, folder.root)
 
 
 class _InformedCatalog(Catalog):
@@ -152,29 +166,25 @@ class _InformedCatalog(Catalog):
         return parse_requires(metadata) if metadata else super().requires(wheel)
 
 
-class _Needs:
+class _Selection:
     """The plan of each case that runs, and the wheels of those plans by their path in the mirror.
 
     ``certain`` has the paths that a plan names by URL. The others are what an installer would find on a page.
     """
 
-    def __init__(self, replays: Sequence[Replay], settings: Settings, folder: MirrorFolder) -> None:
-        self._cases = [
-            _Case(file, kind, f"{file.origin} on {abridged(names, 3)}")
-            for file, fleet in replays
-            for kind, names in fleet.kinds.items()
-        ]
+    def __init__(self, cases: Sequence[Case], settings: Settings, folder: MirrorFolder) -> None:
+        self._cases = cases
         self._settings = settings
         self._catalog = _InformedCatalog(settings, folder)
         self.choose()
 
     def choose(self) -> None:
-        self.plans: dict[_Case, Plan] = {}
+        self.plans: dict[Case, Plan] = {}
         self.wheels: dict[str, Wheel] = {}
         self.certain: set[str] = set()
         self._problems: list[str] = []
         for case in self._cases:
-            answer = answer_for(case.record, case.kind, self._settings, self._catalog)
+            answer = answer_for(case.record, case.replay, self._settings, self._catalog)
             if isinstance(answer, AgentTorchError):
                 self._problems.append(f"{case.label}: {answer}")
                 continue
@@ -213,11 +223,11 @@ class _Needs:
             )
             yield Code.LINE_UNCHECKED.note(message)
 
-    def _gather(self, case: _Case, candidates: Sequence[Candidate], build: Build) -> None:
+    def _gather(self, case: Case, candidates: Sequence[Candidate], build: Build) -> None:
         for candidate in candidates:
             if self._is_elsewhere(candidate) or candidate.source in _FROM_PYPI:
                 continue
-            wheel = candidate.wheel or self._from_its_page(candidate, build, case.kind.worker)
+            wheel = candidate.wheel or self._from_its_page(candidate, build, case.replay.worker)
             if not wheel:
                 self._problems.append(f"{case.label}: {candidate.page} has no {candidate} for this worker")
                 continue
@@ -238,7 +248,9 @@ class _Needs:
         listing = self._catalog.listings_for(build, [candidate.name])[candidate.name]
         for version in [public_version(candidate.version)] if candidate.version else listing.versions:
             wheels = [
-                each for each in listing.wheels(version) if candidate.version in (None, version, each.version)
+                wheel
+                for wheel in listing.wheels(version)
+                if candidate.version in (None, version, wheel.version)
             ]
             if wheel := best_or_none(wheels, worker):
                 return wheel
@@ -247,10 +259,9 @@ class _Needs:
     def _dependencies(self, candidate: Candidate, plan: Plan) -> set[str]:
         if candidate.wheel is None or self._is_elsewhere(candidate):
             return set()
-        needs = read_dependencies(self._catalog.requires(candidate.wheel) or ())
-        return {need.name for need in needs if need.applies_to(plan.worker)} - {
-            each.name for each in plan.candidates
-        }
+        dependencies = read_dependencies(self._catalog.requires(candidate.wheel) or ())
+        names = {dependency.name for dependency in dependencies if dependency.applies_to(plan.worker)}
+        return names - {chosen.name for chosen in plan.candidates}
 
 
 def _warnings(plan: Plan) -> list[Finding]:
@@ -268,7 +279,7 @@ def _is_own(candidate: Candidate) -> bool:
 
 
 def _rehearsed(
-    outcome: MirrorReport, plans: Mapping[_Case, Plan], settings: Settings, root: Path
+    outcome: MirrorReport, plans: Mapping[Case, Plan], settings: Settings, root: Path
 ) -> MirrorReport:
     """With what a worker that has only the mirror would get, where the origin gave it something else."""
     top = root.absolute()
@@ -281,15 +292,15 @@ def _rehearsed(
     catalog = Catalog(settings)
     problems, warnings = list(outcome.problems), list(outcome.warnings)
     for case, plan in plans.items():
-        answer = answer_for(case.record, case.kind, settings, catalog)
+        answer = answer_for(case.record, case.replay, settings, catalog)
         where = f"{case.label}, with the mirror"
         if isinstance(answer, AgentTorchError):
             problems.append(f"{where}: {answer}")
         elif _builds(answer) != _builds(plan):
             problems.append(f"{where}: {_builds(answer)}, where the origin gives {_builds(plan)}")
         else:
-            new = [each for each in _warnings(answer) if each not in plan.findings]
-            warnings += [each.code.warning(f"{where}: {each.message}") for each in new]
+            new = [warning for warning in _warnings(answer) if warning not in plan.findings]
+            warnings += [warning.code.warning(f"{where}: {warning.message}") for warning in new]
     return attrs.evolve(outcome, problems=problems, warnings=warnings)
 
 

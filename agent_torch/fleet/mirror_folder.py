@@ -144,7 +144,7 @@ def _publishers_pages(wheel: Mirrored) -> set[str]:
         return set()
     torches = [
         Version(f"{dotted(label.torch)}.0"),
-        *(each for each in releases() if series(each) == label.torch),
+        *(release for release in releases() if series(release) == label.torch),
     ]
     return {page for torch in torches if (page := row.page_of(torch, label.cuda or CPU))}
 
@@ -157,7 +157,7 @@ def _indexes_with(wheel: Mirrored, folders: Iterable[str]) -> list[str]:
         return [channel, own]
     return [
         channel,
-        *sorted(each for each in folders if posixpath.dirname(each) == channel and each != _NIGHTLY),
+        *sorted(name for name in folders if posixpath.dirname(name) == channel and name != _NIGHTLY),
     ]
 
 

@@ -8,6 +8,7 @@ import attrs
 
 from agent_torch.fleet.deployment import Deployment
 from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix
+from agent_torch.fleet.matrix_text import without_machine
 from agent_torch.fleet.members import Fleet
 from agent_torch.fleet.verdicts import UNKNOWN, Verdict
 from agent_torch.model.errors import AgentTorchError, InputError, NoBuildError
@@ -106,7 +107,7 @@ def _names(queues: str | Sequence[str]) -> list[str]:
 def _serving(fleet: Fleet, queues: Sequence[str]) -> Fleet:
     members = {name: fleet.queues.get(name, ()) for name in queues}
     return Fleet(
-        {worker: fleet.workers[worker] for each in members.values() for worker in each},
+        {worker: fleet.workers[worker] for names in members.values() for worker in names},
         members,
         {name: fleet.undescribed[name] for name in queues if name in fleet.undescribed},
     )
@@ -125,7 +126,12 @@ def _suggestions(matrix: Matrix) -> list[str]:
 
 def _no_queue(task: str, matrix: Matrix, elsewhere: Matrix) -> NoBuildError:
     refusals = {queue: _refusal_in(matrix, queue) for queue in matrix.fleet.queues}
-    reasons = [f"{queue}: {refusal.message}".replace("\n", "\n  ") for queue, refusal in refusals.items()]
+    queues_by_reason: dict[str, list[str]] = {}
+    for queue, refusal in refusals.items():
+        queues_by_reason.setdefault(without_machine(refusal.message), []).append(queue)
+    reasons = [
+        f"{', '.join(queues)}: {reason}".replace("\n", "\n  ") for reason, queues in queues_by_reason.items()
+    ]
     hints = dict.fromkeys(hint for refusal in refusals.values() for hint in refusal.hints)
     message = "\n  ".join(
         [f"task {task} is not enqueued, as each queue has a worker that refuses it", *reasons]
@@ -137,5 +143,5 @@ def _no_queue(task: str, matrix: Matrix, elsewhere: Matrix) -> NoBuildError:
 
 def _refusal_in(matrix: Matrix, queue: str) -> AgentTorchError:
     refusing = (name for name in matrix.fleet.queues[queue] if not matrix.runs_on(name))
-    answers = (matrix.answers[matrix.fleet.workers[name]] for name in refusing)
+    answers = (matrix.prediction_on(name).answer for name in refusing)
     return next(answer for answer in answers if isinstance(answer, AgentTorchError))

@@ -1,4 +1,4 @@
-"""What a daemon publishes of itself: in a tag while it lives, and in its queues' metadata for after."""
+"""A worker's profile, and how its daemon publishes it: in a tag, and in its queues' metadata."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ import functools
 import hashlib
 import json
 import re
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 import attrs
 
-from agent_torch.fleet.members import PackageManager, WorkerProfile
 from agent_torch.model.errors import InputError
-from agent_torch.model.findings import Code
+from agent_torch.model.findings import Code, StrEnum
 from agent_torch.model.python_choice import Pythons, release_of_python
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
+from agent_torch.model.worker import Worker
 from agent_torch.settings import values
 from agent_torch.worker.description import worker_from
 
@@ -35,6 +35,58 @@ _READERS = {
 # The first release cannot read a profile whose `fail_on` has one of these, so they have their own key.
 _LATER_CODES = (Code.DATE_MOVED, Code.IMPORT_FAILED, Code.PLUGIN_ABSENT, Code.PYTHON_MOVED)
 _SWITCHES = ("takes_task_settings", "uses_images", "leaves_tasks", "ranks_tasks")
+# A kind that has not served a queue for a week no longer counts, and after a month it is deleted.
+_REMEMBERED_DAYS, _RETIRED_DAYS = 7, 30
+
+
+class PackageManager(StrEnum):
+    """What builds a task's environment on a worker."""
+
+    PIP = "pip"
+    UV = "uv"
+    POETRY = "poetry"
+    CONDA = "conda"
+    SCRIPT = "script"
+    NONE = "none"
+
+
+@attrs.frozen(cache_hash=True)
+class WorkerProfile:
+    """All of a worker that decides its answer to a task. Workers with equal profiles are of one kind.
+
+    pythons: those that a task may ask for; None where they are not known, or any can be had.
+    takes_task_settings: whether a task's Environment parameters count; None where the file does not tell.
+    uses_images: whether it runs each task in an image; None likewise.
+    leaves_tasks: whether its daemon leaves a task that it cannot run to another worker.
+    ranks_tasks: whether it then also leaves one that another runs better. Earlier releases do not.
+    gpus_by_queue: with dynamic GPUs, how many a task gets in each queue, by the queue's ID.
+    broken: what is wrong with its driver.
+    is_remembered: whether no such worker is live, and only its queue's metadata tells of it.
+    """
+
+    worker: Worker
+    own_settings: frozenset[tuple[str, Any]] = frozenset()
+    pythons: Pythons | None = None
+    takes_task_settings: bool | None = None
+    uses_images: bool | None = None
+    installer: PackageManager = PackageManager.PIP
+    leaves_tasks: bool = False
+    ranks_tasks: bool = False
+    gpus_by_queue: frozenset[tuple[str, int]] = frozenset()
+    broken: str = ""
+    is_remembered: bool = False
+
+    def serving(self, queue_id: str) -> WorkerProfile:
+        """The profile as a task of that queue meets it: with dynamic GPUs, it gets only the queue's share."""
+        count = dict(self.gpus_by_queue).get(queue_id)
+        if count is None:
+            return self
+        return attrs.evolve(self, worker=attrs.evolve(self.worker, devices=self.worker.devices[:count]))
+
+    def settings(self, shared: Settings) -> Settings:
+        # The CUDA ceiling comes from this machine's variables, and says nothing of another.
+        own: dict[str, Any] = {"cuda_ceiling": None, **dict(self.own_settings)}
+        return attrs.evolve(shared, worker=None, **own)
 
 
 def own_settings(settings: Settings) -> frozenset[tuple[str, Any]]:
@@ -42,33 +94,37 @@ def own_settings(settings: Settings) -> frozenset[tuple[str, Any]]:
     return frozenset((key, getattr(settings, key)) for key in _READERS)
 
 
-def profile_of(kind: WorkerProfile) -> str:
+def tag_of(profile: WorkerProfile) -> str:
+    return TAG_PREFIX + profile_text(profile)
+
+
+def profile_text(profile: WorkerProfile) -> str:
     defaults = Settings()
-    worker = attrs.evolve(kind.worker, sources={}).to_json()
-    own = dict(kind.own_settings)
+    worker = attrs.evolve(profile.worker, sources={}).to_json()
+    own = dict(profile.own_settings)
     later_codes = [code for code in _LATER_CODES if code in own.get("fail_on", ())]
     own["fail_on"] = tuple(code for code in own.get("fail_on", ()) if code not in _LATER_CODES)
     changed = {key: _spelled(value) for key, value in own.items() if value != getattr(defaults, key)}
-    profile = {
+    fields = {
         "worker": worker,
         "settings": changed,
         "also_fails_on": later_codes,
-        **_python_keys(kind),
-        "installer": "" if kind.installer is PackageManager.PIP else kind.installer,
-        "gpus_by_queue": dict(kind.gpus_by_queue),
-        "broken": kind.broken,
-        **{key: getattr(kind, key) for key in _SWITCHES},
+        **_python_keys(profile),
+        "installer": "" if profile.installer is PackageManager.PIP else profile.installer,
+        "gpus_by_queue": dict(profile.gpus_by_queue),
+        "broken": profile.broken,
+        **{key: getattr(profile, key) for key in _SWITCHES},
     }
     return json.dumps(
-        {key: value for key, value in profile.items() if value}, sort_keys=True, separators=(",", ":")
+        {key: value for key, value in fields.items() if value}, sort_keys=True, separators=(",", ":")
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def kind_in(profile: str) -> WorkerProfile | None:
-    """Read a profile. None for one that this release cannot read."""
+def read_profile(text: str) -> WorkerProfile | None:
+    """None for a profile that this release cannot read."""
     try:
-        fields = json.loads(profile)
+        fields = json.loads(text)
         changed: dict[str, Any] = {
             key: _READERS[key](value) for key, value in fields.get("settings", {}).items() if key in _READERS
         }
@@ -93,46 +149,63 @@ def kind_in(profile: str) -> WorkerProfile | None:
 
 
 def kind_tagged(tags: Iterable[str]) -> WorkerProfile | None:
-    return next((kind_in(tag[len(TAG_PREFIX) :]) for tag in tags if tag.startswith(TAG_PREFIX)), None)
+    """Read the profile among a worker's tags, if there is one."""
+    for tag in tags:
+        if tag.startswith(TAG_PREFIX):
+            return read_profile(tag[len(TAG_PREFIX) :])
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
-def id_of(kind: WorkerProfile) -> str:
+def id_of(profile: WorkerProfile) -> str:
     """A short name that alike workers share. It stays when one fetches a Python."""
-    alike = attrs.evolve(kind, worker=attrs.evolve(kind.worker, device_names={}))
-    if kind.pythons:
-        fallback = kind.pythons.fallback and release_of_python(kind.pythons.fallback)
-        alike = attrs.evolve(alike, pythons=Pythons(installed=_releases_of(kind), fallback=fallback))
-    return hashlib.sha256(profile_of(alike).encode()).hexdigest()[:10]
+    alike = attrs.evolve(profile, worker=attrs.evolve(profile.worker, device_names={}))
+    if profile.pythons:
+        fallback = profile.pythons.fallback and release_of_python(profile.pythons.fallback)
+        alike = attrs.evolve(alike, pythons=Pythons(installed=_releases_of(profile), fallback=fallback))
+    return hashlib.sha256(profile_text(alike).encode()).hexdigest()[:10]
 
 
-def remembered(kind: WorkerProfile, today: datetime.date) -> str:
+def remembered(profile: WorkerProfile, today: datetime.date) -> str:
     """The value for a queue's metadata."""
-    return f"{today} {TAG_PREFIX}{profile_of(kind)}"
+    return f"{today} {tag_of(profile)}"
 
 
 def kinds_remembered(metadata: Mapping[str, str]) -> list[WorkerProfile]:
     """The kinds that served a queue last. One that was seen a week before those has been retired."""
     seen = {}
-    for value in (value for key, value in metadata.items() if key.startswith(METADATA_PREFIX)):
+    for _, day, tag in _memories(metadata):
+        profile = kind_tagged([tag])
+        if profile and not profile.broken:
+            seen[profile] = day
+    return [profile for profile in seen if (max(seen.values()) - seen[profile]).days < _REMEMBERED_DAYS]
+
+
+def retired_keys(metadata: Mapping[str, str], today: datetime.date) -> list[str]:
+    """List the keys of the kinds that have not served a queue for long."""
+    return [key for key, day, _ in _memories(metadata) if (today - day).days > _RETIRED_DAYS]
+
+
+def _memories(metadata: Mapping[str, str]) -> Iterator[tuple[str, datetime.date, str]]:
+    """Yield the key, the day and the tag of each of our items."""
+    for key, value in metadata.items():
         day, _, tag = value.partition(" ")
-        with contextlib.suppress(ValueError):
-            if (kind := kind_tagged([tag])) and not kind.broken:
-                seen[kind] = datetime.date.fromisoformat(day)
-    return [kind for kind in seen if (max(seen.values()) - seen[kind]).days < 7]
+        if key.startswith(METADATA_PREFIX) and tag.startswith(TAG_PREFIX):
+            with contextlib.suppress(ValueError):
+                yield key, datetime.date.fromisoformat(day), tag
 
 
-def _releases_of(kind: WorkerProfile) -> tuple[str, ...]:
-    offered = kind.pythons.offered(kind.worker.python) if kind.pythons else ()
+def _releases_of(profile: WorkerProfile) -> tuple[str, ...]:
+    offered = profile.pythons.offered(profile.worker.python) if profile.pythons else ()
     return tuple(sorted(set(map(release_of_python, offered))))
 
 
-def _python_keys(kind: WorkerProfile) -> dict[str, object]:
+def _python_keys(profile: WorkerProfile) -> dict[str, object]:
     """``pythons`` is all that earlier releases read, and ``python_supply`` has the rest."""
-    releases = _releases_of(kind)
-    if kind.pythons is None or kind.pythons == Pythons(installed=releases):
+    releases = _releases_of(profile)
+    if profile.pythons is None or profile.pythons == Pythons(installed=releases):
         return {"pythons": releases}
-    return {"pythons": releases, "python_supply": attrs.asdict(kind.pythons)}
+    return {"pythons": releases, "python_supply": attrs.asdict(profile.pythons)}
 
 
 def _pythons_in(fields: Mapping[str, Any]) -> Pythons | None:

@@ -9,8 +9,7 @@ from typing import Callable, Iterable, Iterator, Mapping
 import attrs
 
 from agent_torch.fleet.marks import Marks, mark_of
-from agent_torch.fleet.members import WorkerProfile
-from agent_torch.fleet.profiles import id_of, kind_tagged, kinds_remembered
+from agent_torch.fleet.profiles import WorkerProfile, id_of, kind_tagged, kinds_remembered
 from agent_torch.fleet.verdicts import UNKNOWN, Judgement
 from agent_torch.server.queues import LISTED_SECONDS, LIVE_SECONDS, LiveWorker, Queues
 
@@ -27,7 +26,7 @@ _WORKERS_A_SECOND = 20
 # After an outage an agent may wait for two minutes before it reports again.
 RECOVERY_SECONDS = 150
 
-JudgeKind = Callable[[WorkerProfile], Judgement]
+JudgeProfile = Callable[[WorkerProfile], Judgement]
 
 
 def leaving_tag(task_id: str, own: Judgement) -> str:
@@ -57,25 +56,28 @@ class Rivals:
         own: WorkerProfile,
         silent: frozenset[str],
     ) -> Rivals:
-        by_profile: dict[WorkerProfile | None, list[LiveWorker]] = {}
+        live: dict[WorkerProfile | None, list[LiveWorker]] = {}
         for worker in workers:
             if queue in worker.queues:
-                by_profile.setdefault(kind_tagged(worker.tags), []).append(worker)
-        present = {id_of(kind) for kind in (own, *by_profile) if kind}
-        absent = (kind for kind in kinds_remembered(metadata) if id_of(kind) not in present)
+                live.setdefault(kind_tagged(worker.tags), []).append(worker)
+        present = {id_of(profile) for profile in (own, *live) if profile}
+        absent = (profile for profile in kinds_remembered(metadata) if id_of(profile) not in present)
         return cls(
-            {kind and kind.serving(queue): members for kind, members in by_profile.items()},
-            frozenset(kind.serving(queue) for kind in absent),
+            {profile.serving(queue) if profile else None: alike for profile, alike in live.items()},
+            frozenset(profile.serving(queue) for profile in absent),
             silent,
         )
 
     @functools.cached_property
-    def kinds(self) -> object:
+    def make_up(self) -> object:
         """Compares equal for as long as the same kinds of worker are there."""
-        live = {kind: self.silent.issuperset(worker.id for worker in self.live[kind]) for kind in self.live}
+        live = {
+            profile: self.silent.issuperset(worker.id for worker in self.live[profile])
+            for profile in self.live
+        }
         return live, self.absent
 
-    def awaited(self, task_id: str, marks: Marks, own: Judgement, judge: JudgeKind) -> str:
+    def awaited(self, task_id: str, marks: Marks, own: Judgement, judge: JudgeProfile) -> str:
         """Describe the best worker that would run a task better than one with ``own``. Empty if none."""
         better = list(self._better_live(task_id, marks, own, judge))
         if better:
@@ -83,21 +85,21 @@ class Rivals:
         if not own.rank.is_refused:
             return ""
         # None of these may ever come to try, so after a build only what that has found counts.
-        known = [kind for kind in self.absent if not marks.marked or id_of(kind) in marks.marked]
-        able = [(kind, judge(kind)) for kind in known]
-        able = [(kind, theirs) for kind, theirs in able if theirs.beats(own) and not theirs.is_blind]
+        known = [profile for profile in self.absent if not marks.marked or id_of(profile) in marks.marked]
+        able = [(profile, judge(profile)) for profile in known]
+        able = [(profile, theirs) for profile, theirs in able if theirs.beats(own) and not theirs.is_blind]
         return f"{_best_of(able)}, which this queue has had but has not now" if able else ""
 
     def _better_live(
-        self, task_id: str, marks: Marks, own: Judgement, judge: JudgeKind
+        self, task_id: str, marks: Marks, own: Judgement, judge: JudgeProfile
     ) -> Iterator[tuple[WorkerProfile | None, Judgement]]:
-        for kind, workers in self.live.items():
-            theirs = judge(kind) if kind else UNKNOWN
+        for profile, workers in self.live.items():
+            theirs = judge(profile) if profile else UNKNOWN
             if not theirs.beats(own):
                 continue
             heard = (worker for worker in workers if own.rank.is_refused or worker.id not in self.silent)
             if any(_would_take(worker, task_id, marks, own) for worker in heard):
-                yield kind, theirs
+                yield profile, theirs
 
 
 class Roster:
@@ -163,9 +165,9 @@ def _has_left(worker: LiveWorker, prefix: str, task_id: str) -> bool:
 
 def _best_of(candidates: Iterable[tuple[WorkerProfile | None, Judgement]]) -> str:
     """Every worker that leaves a task should name the same kind."""
-    _, description = min((theirs.rank, _described(kind)) for kind, theirs in candidates)
+    _, description = min((theirs.rank, _described(profile)) for profile, theirs in candidates)
     return description
 
 
-def _described(kind: WorkerProfile | None) -> str:
-    return f"a worker with {kind.worker}" if kind else "a worker without agent-torch"
+def _described(profile: WorkerProfile | None) -> str:
+    return f"a worker with {profile.worker}" if profile else "a worker without agent-torch"

@@ -13,12 +13,10 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import attrs
 
 from agent_torch.fleet.judge import Judge
-from agent_torch.fleet.marks import HANDED_BACK, Marks, flaws_of, mark_of
-from agent_torch.fleet.members import WorkerProfile
-from agent_torch.fleet.profiles import id_of
+from agent_torch.fleet.marks import HANDED_BACK, Marks, Sweeps, flaws_of, mark_of
+from agent_torch.fleet.profiles import WorkerProfile, id_of
 from agent_torch.fleet.rivals import Roster, leaving_tag
 from agent_torch.fleet.scan import NEVER, Scan
-from agent_torch.fleet.sweeps import Sweeps
 from agent_torch.fleet.transit import Transit
 from agent_torch.fleet.verdicts import REFUSED, Judgement, Rank
 from agent_torch.model.credentials import excerpt
@@ -92,7 +90,7 @@ class Router:
         self,
         tasks: Tasks,
         worker_id: str,
-        kind: WorkerProfile,
+        profile: WorkerProfile,
         settings: Settings,
         report: Report,
         *,
@@ -107,7 +105,7 @@ class Router:
         self._judge = Judge(settings, report)
         self._sweeps = Sweeps()
         self._taken: _Queued | None = None
-        self.become(kind)
+        self.become(profile)
 
     @property
     def leaving_tags(self) -> list[str]:
@@ -117,9 +115,9 @@ class Router:
         )
         return [leaving_tag(left.entry.task, left.wait.own) for left in overdue]
 
-    def become(self, kind: WorkerProfile) -> None:
+    def become(self, profile: WorkerProfile) -> None:
         """Judge afresh, as this kind of worker."""
-        self.kind = kind
+        self.profile = profile
         # For each queue, the task that this worker has left at its head.
         self._left: dict[str, _Left] = {}
         self._scans: dict[str, Scan] = {}
@@ -165,8 +163,8 @@ class Router:
         if taken is None or taken.task.id != task.id or marks.hand_backs >= MAX_HAND_BACKS:
             return ""
         if not is_deferred:
-            is_one_machine = is_local and not self.kind.broken
-            mark = mark_of(self._worker_id) if is_one_machine else id_of(self.kind.serving(taken.queue))
+            is_one_machine = is_local and not self.profile.broken
+            mark = mark_of(self._worker_id) if is_one_machine else id_of(self.profile.serving(taken.queue))
             marks = marks.with_mark(mark, REFUSED)
         self._sweeps.learn(taken.task, marks)
 
@@ -186,7 +184,7 @@ class Router:
     def _place_for(self, taken: _Queued, marks: Marks) -> tuple[str, str]:
         """The queue for a task that is handed back, and what it would wait for there."""
         name = self._settings.on_refusal.partition("queue:")[2]
-        if self.kind.leaves_tasks:
+        if self.profile.leaves_tasks:
             self.roster.begin_poll()
             return taken.queue, self._awaited(taken, marks, self._own_judgement(taken, marks), fresh=True)
         # Once is enough: that queue's workers may send their own refusals here.
@@ -220,7 +218,7 @@ class Router:
 
     def _wait_of(self, queued: _Queued, scan: Scan) -> _Wait | None:
         """None for a task that this worker should take, if only to refuse it."""
-        if not self.kind.leaves_tasks:
+        if not self.profile.leaves_tasks:
             return None
         marks = self._all_marks(queued)
         own = self._own_judgement(queued, marks)
@@ -230,24 +228,24 @@ class Router:
             return None
         # No task is failed or degraded on old news.
         awaited = self._awaited(queued, marks, own) or self._awaited(queued, marks, own, fresh=True)
-        rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.kind)
+        rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.profile)
         may_be_late = rivals.absent if self.roster.is_new else frozenset()
-        scan.assume((rivals.kinds, self.roster.may_be_incomplete, may_be_late))
+        scan.assume((rivals.make_up, self.roster.may_be_incomplete, may_be_late))
         return _Wait(awaited, own) if awaited else None
 
     def _awaited(self, queued: _Queued, marks: Marks, own: Judgement, *, fresh: bool = False) -> str:
-        rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.kind, fresh=fresh)
+        rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.profile, fresh=fresh)
         judge = functools.partial(self._judgement, queued, marks)
         if awaited := rivals.awaited(queued.task.id, marks, own, judge):
             return awaited
         # A driver may be mended, and its queue must not be emptied meanwhile.
-        if self.kind.broken and own.rank.is_refused:
+        if self.profile.broken and own.rank.is_refused:
             return "a worker whose driver works"
         if self.roster.may_be_incomplete:
             return _REPORTS
         # After a long outage the server lists no worker until it has reported again.
         may_fail_too_early = own.rank.is_refused and self.roster.is_new
-        if may_fail_too_early and any(judge(kind).beats(own) for kind in rivals.absent):
+        if may_fail_too_early and any(judge(profile).beats(own) for profile in rivals.absent):
             return _REPORTS
         return ""
 
@@ -264,11 +262,11 @@ class Router:
     def _own_judgement(self, queued: _Queued, marks: Marks) -> Judgement:
         if mark_of(self._worker_id) in marks.refused_by:
             return REFUSED
-        return self._judgement(queued, marks, self.kind.serving(queued.queue))
+        return self._judgement(queued, marks, self.profile.serving(queued.queue))
 
-    def _judgement(self, queued: _Queued, marks: Marks, kind: WorkerProfile) -> Judgement:
-        guess = self._judge.judgement(queued.task.demands, kind)
-        return marks.corrected(id_of(kind), guess)
+    def _judgement(self, queued: _Queued, marks: Marks, profile: WorkerProfile) -> Judgement:
+        guess = self._judge.judgement(queued.task.demands, profile)
+        return marks.corrected(id_of(profile), guess)
 
     def _patience(self, queued: _Queued) -> float:
         """For how many more seconds a task that could run here waits for a better worker."""
@@ -295,13 +293,15 @@ class Router:
 
     def _news_for_the_build(self, taken: _Queued) -> dict[str, str | None]:
         """The runtime properties that tell a task's process who waits for its outcome, and what is known."""
-        marks, kind_id = taken.marks, id_of(self.kind.serving(taken.queue))
-        own = self._own_judgement(taken, self._all_marks(taken)) if self.kind.leaves_tasks else REFUSED
+        marks, profile_id = taken.marks, id_of(self.profile.serving(taken.queue))
+        own = self._own_judgement(taken, self._all_marks(taken)) if self.profile.leaves_tasks else REFUSED
         if flaws_of(own):
             # The poll has weighed these already.
-            marks = marks.with_mark(kind_id, own)
-        may_wait = self.kind.leaves_tasks and marks.hand_backs < MAX_HAND_BACKS and self._patience(taken) > 0
-        return {**NO_BUILD, **marks.properties, TAKEN_BY: kind_id, MAY_WAIT: "true" if may_wait else None}
+            marks = marks.with_mark(profile_id, own)
+        may_wait = (
+            self.profile.leaves_tasks and marks.hand_backs < MAX_HAND_BACKS and self._patience(taken) > 0
+        )
+        return {**NO_BUILD, **marks.properties, TAKEN_BY: profile_id, MAY_WAIT: "true" if may_wait else None}
 
     def _drop(self, duplicate: _Queued, scan: Scan) -> None:
         """Remove an entry that has outlasted a poll. Mostly another worker has just taken it."""
@@ -315,10 +315,12 @@ class Router:
         if wait is None:
             self._left.pop(head.queue, None)
             return False
-        is_same = last is not None and last.entry == head.entry
-        self._left[head.queue] = _Left(head.entry, wait, last.since if last and is_same else time.monotonic())
-        if last and is_same and last.wait.awaited == wait.awaited:
-            return False
+        if last and last.entry == head.entry:
+            self._left[head.queue] = last._replace(wait=wait)
+            if last.wait.awaited == wait.awaited:
+                return False
+        else:
+            self._left[head.queue] = _Left(head.entry, wait, time.monotonic())
         self._report(f"leaving task {head.task.id} in its queue, where it waits for {wait.awaited}")
         return True
 

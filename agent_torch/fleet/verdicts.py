@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping, NamedTuple, Sequence, Union
+from typing import Iterable, Mapping, NamedTuple
 
 import attrs
 
-from agent_torch.fleet.images import is_about_the_host
-from agent_torch.fleet.members import WorkerProfile
-from agent_torch.model.errors import AgentTorchError, NoBuildError
+from agent_torch.fleet.profiles import WorkerProfile
 from agent_torch.model.findings import Code, Finding, Level, StrEnum
-from agent_torch.model.gpu_needs import has_gpu
-from agent_torch.plan import Plan
-
-Answer = Union[Plan, AgentTorchError]
 
 _DEGRADING = (Code.IDLE_ACCELERATOR, Code.PACKAGE_DROPPED, Code.VERSION_MOVED, Code.PYTHON_MOVED)
 
@@ -74,36 +68,11 @@ UNKNOWN = unknown("it has not said what it is")
 REFUSED = refused("it has handed the task back")
 
 
-def judgement_on(kind: WorkerProfile, answer: Answer) -> Judgement:
-    """Judge the answer of a kind, which ``replays.kind_for`` has fitted to the task if there is one."""
-    if shortfall := kind.shortfall:
-        return refused(shortfall.message)
-    rank = Rank(may_fall_short=bool(kind.needs_doubt))
-    if kind.blindness:
-        return Judgement(Verdict.UNKNOWN, _given(kind.blindness, kind.needs_doubt), rank, is_blind=True)
-    if isinstance(answer, AgentTorchError):
-        if kind.uses_images and not is_about_the_host(answer):
-            return Judgement(Verdict.UNKNOWN, _given(kind.image_doubt, kind.needs_doubt), rank, is_blind=True)
-        return refused(answer.message)
-
-    doubts = _given(kind.needs_doubt, kind.image_doubt, *_doubts(answer))
-    losses = tuple(finding.message for finding in answer.findings if degrades(finding))
-    lacks_gpu = _names_gpu_build(answer) and not has_gpu(kind.worker)
-    rank = rank._replace(is_degraded=bool(losses), lacks_gpu=lacks_gpu)
-    if doubts:
-        return Judgement(Verdict.UNKNOWN, (*doubts, *losses), rank)
-    return Judgement(Verdict.DEGRADED if losses else Verdict.RUNS, losses, rank)
-
-
 def degrades(finding: Finding) -> bool:
     """Whether a finding makes a run degraded. ``date-moved`` does as a warning, which is about torch."""
     if finding.code is Code.DATE_MOVED:
         return finding.level is Level.WARNING
     return finding.code in _DEGRADING
-
-
-def verdict_on(kind: WorkerProfile, answer: Answer) -> Verdict:
-    return judgement_on(kind, answer).verdict
 
 
 def takers(judgements: Mapping[WorkerProfile, Judgement], *, has_strangers: bool) -> list[Judgement]:
@@ -114,41 +83,15 @@ def takers(judgements: Mapping[WorkerProfile, Judgement], *, has_strangers: bool
     strangers = [UNKNOWN] if has_strangers else []
     rivals = [*judgements.values(), *strangers]
 
-    def leaves(kind: WorkerProfile, own: Judgement) -> bool:
-        if not kind.leaves_tasks:
+    def leaves(profile: WorkerProfile, own: Judgement) -> bool:
+        if not profile.leaves_tasks:
             return False
-        if not kind.ranks_tasks and own.verdict is not Verdict.REFUSED:
+        if not profile.ranks_tasks and own.verdict is not Verdict.REFUSED:
             return False
         return any(rival.beats(own) for rival in rivals)
 
-    return [*(own for kind, own in judgements.items() if not leaves(kind, own)), *strangers]
-
-
-def is_about_torch(answer: Answer) -> bool:
-    """Whether a build of torch was chosen, or ruled out."""
-    if isinstance(answer, Plan):
-        return answer.choice is not None
-    return isinstance(answer, NoBuildError) and bool(answer.rejected)
+    return [*(own for profile, own in judgements.items() if not leaves(profile, own)), *strangers]
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=list(Verdict).index, default=Verdict.UNKNOWN)
-
-
-def _given(*reasons: str) -> tuple[str, ...]:
-    return tuple(filter(None, reasons))
-
-
-def _names_gpu_build(plan: Plan) -> bool:
-    recorded = plan.request.recorded
-    return recorded is not None and recorded.kind != "cpu"
-
-
-def _doubts(plan: Plan) -> Sequence[str]:
-    warnings = (finding for finding in plan.findings if finding.level is Level.WARNING)
-    doubts = [finding.message for finding in warnings if finding.code is Code.LINE_UNCHECKED]
-    if plan.may_hide_torch:
-        doubts.append("the list does not name torch, and one of its packages may need it")
-    if plan.choice and plan.choice.backend is None:
-        doubts.append("the list has a torch of its own, which does not tell its back end")
-    return doubts

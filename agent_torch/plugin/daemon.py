@@ -1,33 +1,50 @@
-"""The daemon's side: it says what it is, picks its tasks, and passes on those that its builds refuse."""
+"""The daemon's side: it says what it is, takes its tasks, and passes on or fails those that were refused."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
 import time
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 import attrs
 
-from agent_torch.fleet.members import WorkerProfile
-from agent_torch.fleet.profiles import METADATA_PREFIX, TAG_PREFIX, id_of, profile_of, remembered
+from agent_torch.fleet.profiles import (
+    METADATA_PREFIX,
+    TAG_PREFIX,
+    WorkerProfile,
+    id_of,
+    remembered,
+    retired_keys,
+    tag_of,
+)
 from agent_torch.fleet.rivals import LEAVING_PREFIXES
 from agent_torch.fleet.routing import Router
+from agent_torch.fleet.transit import Transit
 from agent_torch.model.errors import InstallError
 from agent_torch.model.settings import Settings
-from agent_torch.plugin.log import described, optional, say
-from agent_torch.plugin.outcome import tasks_of
-from agent_torch.server.client import OLDEST_API, OLDEST_SERVER, ServerBusy
+from agent_torch.plugin.log import described, optional, prefixed, say
+from agent_torch.plugin.outcome import BRIEF_PATIENCE, tasks_of
+from agent_torch.server.client import AGENTS_PATIENCE, OLDEST_API, OLDEST_SERVER, ServerBusy
 from agent_torch.server.queues import RESTS_PREFIX, Queues
-from agent_torch.server.runtime import DEFERRED, FINDINGS, MACHINE, REFUSAL
+from agent_torch.server.runtime import (
+    DEFERRED,
+    FINDINGS,
+    MACHINE,
+    NO_BUILD,
+    OTHER_QUEUES,
+    REFUSAL,
+    REFUSED_TAG,
+    TAKEN_BY,
+    set_runtime,
+    set_tags,
+)
 from agent_torch.server.tasks import ServerTask
 
 # A worker's Pythons change, and a broken driver may be mended.
 _DETECTION_SECONDS, _BROKEN_SECONDS = 600, 60
 _REMINDER_SECONDS = 300
 _RESCUE_SECONDS = 60
-# A kind that has not served a queue for so long leaves its metadata.
-_RETIRED_DAYS = 30
 # The others take a worker for dead after two minutes without a report.
 _REPORT_SECONDS = 60
 # The agent repeats a report until it arrives, so one that takes this long has met an outage.
@@ -39,7 +56,7 @@ _PATIENCE_SECONDS = 120
 class Daemon:
     """One daemon.
 
-    describe: detects its kind, given ``gpus_by_queue``.
+    describe: detects its profile, given ``gpus_by_queue``.
     runs_tasks: false for the Kubernetes glue, which passes its tasks on.
     resting: the queues from which it takes nothing for now, as in its downtime.
     """
@@ -56,7 +73,7 @@ class Daemon:
         self._agent, self._describe, self._runs_tasks = agent, describe, runs_tasks
         self._routes = settings.mode == "apply" and _is_supported(agent)
         self._gpus_by_queue: Mapping[str, int] = {}
-        self.kind = self._detect()
+        self.profile = self._detect()
         self._router: Router | None = None
         self.resting: frozenset[str] = frozenset()
         self._remembered: dict[str, tuple[WorkerProfile, datetime.date]] = {}
@@ -76,7 +93,7 @@ class Daemon:
         theirs = [tag for tag in last if not tag.startswith((TAG_PREFIX, RESTS_PREFIX, *LEAVING_PREFIXES))]
         leaving = self._router.leaving_tags if self._router else []
         resting = [RESTS_PREFIX + queue for queue in sorted(self.resting)]
-        return [*theirs, TAG_PREFIX + profile_of(self.kind), *leaving, *resting]
+        return [*theirs, tag_of(self.profile), *leaving, *resting]
 
     def report(self, send: Callable[[], Any]) -> Any:
         """Send a status report. If that is held up, so are the other workers', and they seem dead."""
@@ -106,8 +123,8 @@ class Daemon:
         if MACHINE in causes:
             # This may be the first sign of a driver that has stopped working. Nothing else counts
             # before the next poll: with dynamic GPUs, we now see only the task's.
-            kind = self._detect_safely()
-            self._become(kind if kind.broken else self.kind)
+            profile = self._detect_safely()
+            self._become(profile if profile.broken else self.profile)
         self._detection_at = time.monotonic()
         self._watch_for_outage()
         return self._routing().hand_back(
@@ -133,11 +150,16 @@ class Daemon:
         return answer
 
     def _routing(self) -> Router:
-        # The agent settles its worker's ID only after it has started.
+        # The agent knows its worker's ID only after it has started.
         if self._router is None:
             agent = self._agent
             self._router = Router(
-                tasks_of(agent), agent.worker_id, self.kind, self.settings, say, runs_tasks=self._runs_tasks
+                tasks_of(agent),
+                agent.worker_id,
+                self.profile,
+                self.settings,
+                say,
+                runs_tasks=self._runs_tasks,
             )
         return self._router
 
@@ -156,7 +178,8 @@ class Daemon:
 
     def _remember_in(self, queue: str) -> None:
         """Tell the queue what serves it, once a day."""
-        news = (self.kind, datetime.date.today())
+        today = datetime.date.today()
+        news = (self.profile, today)
         if self._remembered.get(queue) == news or time.monotonic() < self._reminder_at.get(queue, 0):
             return
         self._reminder_at[queue] = time.monotonic() + _REMINDER_SECONDS
@@ -164,31 +187,32 @@ class Daemon:
             # Until its first report, which the agent would put off, it seems to lack the plugin.
             self._agent.monitor.send_report()
             queues = Queues(tasks_of(self._agent).client)
-            if not self.kind.broken:
-                queues.set_metadata(queue, METADATA_PREFIX + id_of(self.kind), remembered(*news))
-            if retired := list(_retired(queues.listing(queue, 1).metadata)):
+            if not self.profile.broken:
+                queues.set_metadata(queue, METADATA_PREFIX + id_of(self.profile), remembered(*news))
+            if retired := retired_keys(queues.listing(queue, 1).metadata, today):
                 queues.delete_metadata(queue, retired)
             self._remembered[queue] = news
             del self._reminder_at[queue]
 
-    def _become(self, kind: WorkerProfile) -> None:
-        if kind != self.kind:
-            if (kind.broken, kind.worker) != (self.kind.broken, self.kind.worker):
-                say(f"this worker is now: {kind.broken or kind.worker}")
-            self.kind = kind
-            if self._router:
-                self._router.become(kind)
+    def _become(self, profile: WorkerProfile) -> None:
+        if profile == self.profile:
+            return
+        if (profile.broken, profile.worker) != (self.profile.broken, self.profile.worker):
+            say(f"this worker is now: {profile.broken or profile.worker}")
+        self.profile = profile
+        if self._router:
+            self._router.become(profile)
 
     def _detect_safely(self) -> WorkerProfile:
         self._detection_at = time.monotonic() + _BROKEN_SECONDS
         with optional("detect this worker"):
             return self._detect()
-        return self.kind
+        return self.profile
 
     def _detect(self) -> WorkerProfile:
-        kind = self._describe(gpus_by_queue=self._gpus_by_queue)
-        self._detection_at = time.monotonic() + (_BROKEN_SECONDS if kind.broken else _DETECTION_SECONDS)
-        return kind if self._routes else attrs.evolve(kind, leaves_tasks=False)
+        profile = self._describe(gpus_by_queue=self._gpus_by_queue)
+        self._detection_at = time.monotonic() + (_BROKEN_SECONDS if profile.broken else _DETECTION_SECONDS)
+        return profile if self._routes else attrs.evolve(profile, leaves_tasks=False)
 
 
 def _is_supported(agent: Any) -> bool:
@@ -198,10 +222,49 @@ def _is_supported(agent: Any) -> bool:
     return is_supported
 
 
-def _retired(metadata: Mapping[str, str]) -> Iterator[str]:
-    """The keys of the kinds that have not served a queue for long. Each value starts with its date."""
-    oldest = str(datetime.date.today() - datetime.timedelta(days=_RETIRED_DAYS))
-    for key, value in metadata.items():
-        day, _, tag = value.partition(" ")
-        if key.startswith(METADATA_PREFIX) and tag.startswith(TAG_PREFIX) and day < oldest:
-            yield key
+def conclude(agent: Any, task_id: str, session: Any, daemon: Daemon | None) -> bool:
+    """Pass on or fail a task whose process has ended. False if we have not refused it, or cannot tell."""
+    is_routed = daemon is not None and daemon.has_routed(task_id)
+    tasks = tasks_of(agent, session, patience=AGENTS_PATIENCE if is_routed else BRIEF_PATIENCE)
+    task = None
+    with optional("read why the task has ended"):
+        task = tasks.named(task_id)
+    if task is None:
+        return False
+    if REFUSAL not in task.runtime:
+        with optional("tidy the task's properties"):
+            set_runtime(tasks.client, task, NO_BUILD)
+        return False
+    # Its owner may have aborted or reset it, which the agent notices only every few seconds.
+    if task.state.status != "in_progress" or "stopping" in task.state.message:
+        return False
+    if daemon is None and TAKEN_BY in task.runtime:
+        # With dynamic GPUs and in services mode, this agent runs between the daemon and the task.
+        return True
+
+    awaited = ""
+    with optional("hand the task to another worker"):
+        awaited = daemon.hand_back(task) if daemon else ""
+    if awaited:
+        _log(agent, task_id, session, f"{agent.worker_id} has put the task back, and it waits for {awaited}")
+        return True
+
+    cause = str(task.runtime[REFUSAL])
+    if queues := task.runtime.get(OTHER_QUEUES):
+        hint = f"hint: reset the task, and enqueue it where a worker can run it: {queues}"
+        _log(agent, task_id, session, hint)
+        cause = f"{cause}\n{hint}"
+    # Before it fails, as a pipeline may then enqueue it again at once.
+    with optional("tag the task"):
+        client = attrs.evolve(tasks.client, patience=BRIEF_PATIENCE)
+        set_runtime(client, task, NO_BUILD)
+        set_tags(client, task, [REFUSED_TAG])
+    with optional("record the refusal in the task"):
+        Transit(tasks.client, say).fail(task, cause)
+        return True
+    return False
+
+
+def _log(agent: Any, task_id: str, session: Any, news: str) -> None:
+    with optional("write to the task's log"):
+        agent.send_logs(task_id, [f"{prefixed(news)}\n"], session=session)

@@ -70,7 +70,7 @@ def end_task(state: State, call: Call) -> Any:
     has_failed = call["exit_code"] == _FAILED or bool(state.daemon and agent._services_mode)
     if not has_failed or state.is_daemon_off:
         return call.proceed()
-    from agent_torch.plugin.endings import conclude
+    from agent_torch.plugin.daemon import conclude
     from agent_torch.plugin.outcome import is_follower
 
     if is_follower(agent) or not conclude(agent, call["task_id"], call["session"], state.daemon):

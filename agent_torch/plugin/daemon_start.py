@@ -14,7 +14,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.plugin.daemon import Daemon
 from agent_torch.plugin.log import optional, prefixed, say
 from agent_torch.plugin.outcome import tasks_of
-from agent_torch.plugin.profile import Undescribed, is_glue, own_kind
+from agent_torch.plugin.profile import Undescribed, is_glue, own_profile
 from agent_torch.server.queues import Queues
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 from agent_torch.settings.layers import check_variables
@@ -31,7 +31,7 @@ def start(agent: Any, *, in_containers: bool) -> Daemon | None:
             return None
         check_variables(os.environ)
         settings = load_settings(agent_config=config)
-        describe = functools.partial(own_kind, agent, settings, in_containers=in_containers)
+        describe = functools.partial(own_profile, agent, settings, in_containers=in_containers)
         daemon = Daemon(agent, settings, describe, runs_tasks=not is_glue(agent))
         _check_refusal_queue(agent, daemon.settings)
     except Undescribed:
@@ -44,7 +44,7 @@ def start(agent: Any, *, in_containers: bool) -> Daemon | None:
     except Exception as error:  # noqa: BLE001 (a bug of ours must not keep the daemon from working)
         say(f"warning: this daemon takes tasks as the stock agent does: {unexpected(error)}")
         return None
-    machine = daemon.kind.broken or daemon.kind.worker
+    machine = daemon.profile.broken or daemon.profile.worker
     say(f"{__version__} is active, in mode {daemon.settings.mode}; worker: {machine}")
     return daemon
 

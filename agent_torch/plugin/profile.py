@@ -8,8 +8,7 @@ from typing import Any, Mapping
 import attrs
 
 from agent_torch.environment.site import interpreter_at
-from agent_torch.fleet.members import PackageManager, WorkerProfile
-from agent_torch.fleet.profiles import own_settings
+from agent_torch.fleet.profiles import PackageManager, WorkerProfile, own_settings
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import DriverError
 from agent_torch.model.python_choice import ANY_PYTHON
@@ -29,7 +28,7 @@ class Undescribed(Exception):
     """The daemon cannot tell what its tasks would get, so it must publish nothing. The text says why."""
 
 
-def own_kind(
+def own_profile(
     agent: Any, settings: Settings, *, in_containers: bool, gpus_by_queue: Mapping[str, int] | None = None
 ) -> WorkerProfile:
     """Detect what the daemon of this agent gives a task. Raises Undescribed."""
@@ -42,7 +41,7 @@ def own_kind(
     machine, broken = _machine(agent, settings)
     if in_containers and not broken and _may_hide_gpus(agent, settings, machine):
         raise Undescribed(f"the daemon runs in a container, where it sees no GPU of the host's; {_DESCRIBE}")
-    kind = WorkerProfile(
+    profile = WorkerProfile(
         worker=machine,
         own_settings=own_settings(settings),
         takes_task_settings=bool(_config(agent, "enable_task_env")),
@@ -53,7 +52,7 @@ def own_kind(
         gpus_by_queue=frozenset((gpus_by_queue or {}).items()),
         broken=broken,
     )
-    return kind if uses_images else _with_pythons(kind, Supply(agent, settings))
+    return profile if uses_images else _with_pythons(profile, Supply(agent, settings))
 
 
 def is_glue(agent: Any) -> bool:
@@ -84,10 +83,10 @@ def _may_hide_gpus(agent: Any, settings: Settings, machine: Worker) -> bool:
     return has_sibling_containers or is_in_a_pod or any(map(os.path.exists, _CONTAINER_FILES))
 
 
-def _with_pythons(kind: WorkerProfile, supply: Supply) -> WorkerProfile:
+def _with_pythons(profile: WorkerProfile, supply: Supply) -> WorkerProfile:
     default, pythons = interpreter_at(supply.default), supply.pythons()
-    worker = attrs.evolve(kind.worker, python=default.version, free_threaded=default.free_threaded)
-    return attrs.evolve(kind, worker=worker, pythons=None if pythons == ANY_PYTHON else pythons)
+    worker = attrs.evolve(profile.worker, python=default.version, free_threaded=default.free_threaded)
+    return attrs.evolve(profile, worker=worker, pythons=None if pythons == ANY_PYTHON else pythons)
 
 
 def _installer(agent: Any) -> PackageManager:

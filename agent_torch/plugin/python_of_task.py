@@ -59,7 +59,7 @@ class TaskPython:
         return None if interpreter == shutil.which(f"python{recorded.release}") else interpreter
 
     def _for_nearest_torch(self) -> RecordedPython:
-        from agent_torch.fleet.nearest_python import WHY, with_nearest_python
+        from agent_torch.fleet.predictions import WHY, with_nearest_python
         from agent_torch.index.catalog import Catalog
 
         task, pythons = self._task, self._supply.pythons()

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
+
+import attrs
 
 from agent_torch import __version__
-from agent_torch.fleet.live import live_fleet
 from agent_torch.fleet.marks import Marks, flaws_of
-from agent_torch.fleet.members import WorkerProfile
-from agent_torch.fleet.profiles import id_of, kind_tagged
-from agent_torch.fleet.replays import document_of
-from agent_torch.fleet.survey import Survey, able_queues
-from agent_torch.fleet.verdicts import Judgement, degrades, judgement_on
+from agent_torch.fleet.members import Fleet, live_fleet
+from agent_torch.fleet.predictions import Prediction, predict_all
+from agent_torch.fleet.profiles import PackageManager, WorkerProfile, id_of, kind_tagged
+from agent_torch.fleet.replays import Replay, document_of, replay_of
+from agent_torch.fleet.verdicts import Judgement, Verdict, degrades
+from agent_torch.index.catalog import Catalog
+from agent_torch.install.checks import unfit_torch
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError, StrictError
 from agent_torch.model.findings import abridged
 from agent_torch.model.line import Document
+from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.plan import Plan
 from agent_torch.plugin.log import optional
@@ -34,7 +38,7 @@ from agent_torch.server.runtime import (
     TAKEN_BY,
     set_runtime,
 )
-from agent_torch.server.tasks import ServerTask, Tasks, dated
+from agent_torch.server.tasks import Demands, ServerTask, Tasks, dated
 
 _MAX_MESSAGE = 2000
 
@@ -44,6 +48,56 @@ class Deferral(CheckError):
 
     causes = (DEFERRED,)
     marks = Marks()
+
+
+@attrs.frozen
+class _Survey:
+    """Asks what other workers would make of a task.
+
+    document: the list that the task really has.
+    torch: one that it gets from its image, or from an interpreter in which the agent installs nothing.
+    """
+
+    demands: Demands
+    document: Document
+    settings: Settings
+    torch: Installed | None = None
+
+    def judgements(self, profiles: Iterable[WorkerProfile], *, check: bool) -> dict[WorkerProfile, Judgement]:
+        """Judge the kinds of which something can be told. With ``check`` the whole list is resolved."""
+        demands = attrs.evolve(self.demands, in_repository=False)
+        replays = {profile: replay_of(demands, profile) for profile in profiles}
+        fitted = {profile: self._with_given_torch(replay) for profile, replay in replays.items()}
+        predictions = predict_all(self.document, fitted, self.settings, Catalog(self.settings), check=check)
+        judgements = {profile: self._judge(prediction) for profile, prediction in predictions.items()}
+        return {
+            profile: judgements[profile]
+            for profile in replays
+            if _is_telling(judgements[profile], replays[profile])
+        }
+
+    def _with_given_torch(self, replay: Replay) -> Replay:
+        if self.torch is None and not replay.profile.uses_images:
+            return replay
+        return attrs.evolve(replay.with_findings(*unfit_torch(self.torch, replay.worker)), doubt="")
+
+    def _judge(self, prediction: Prediction) -> Judgement:
+        replay = prediction.replay
+        if self.torch is None or replay.profile.installer is not PackageManager.NONE:
+            return prediction.judgement
+        # No list counts there, so the torch decides. If that worker has another, it finds that out itself.
+        as_it_is = Plan(worker=replay.worker).with_findings(*replay.findings)
+        return Prediction(replay.with_profile(installer=PackageManager.PIP), as_it_is).judgement
+
+
+def _is_telling(judgement: Judgement, replay: Replay) -> bool:
+    if judgement.is_blind:
+        return False
+    if judgement.rank.is_refused:
+        # An image may have what no index has.
+        return not replay.doubt
+    # A kind without a live worker cannot try, and a task may wait for it for days.
+    return not (replay.profile.is_remembered and judgement.verdict is Verdict.UNKNOWN)
 
 
 def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Installed | None = None) -> None:
@@ -57,11 +111,8 @@ def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Ins
     if MAY_WAIT not in runtime or is_follower(task.agent) or not (plan or findings):
         return
     answer = (plan or Plan(worker=task.machine)).with_findings(*findings)
-    own, own_id, marks = (
-        judgement_on(WorkerProfile(answer.worker), answer),
-        runtime[TAKEN_BY],
-        Marks.read(runtime),
-    )
+    own = Prediction(Replay(WorkerProfile(answer.worker)), answer).judgement
+    own_id, marks = runtime[TAKEN_BY], Marks.read(runtime)
     if flaws_of(own) <= marks.flaws.get(own_id, frozenset()):
         return
 
@@ -70,18 +121,22 @@ def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Ins
         tasks = _tasks_for(task)
         record = _dated_record(tasks, task)
         document = plan.document if plan else document_of(record.demands, "the task")
-        survey = Survey(record.demands, document, task.settings, torch)
+        survey = _Survey(record.demands, document, task.settings, torch)
         deferral = _deferral(survey, _rivals(tasks, record, own_id), own, marks.with_mark(own_id, own))
     if deferral:
         raise deferral
 
 
-def _deferral(survey: Survey, rivals: list[WorkerProfile], own: Judgement, marks: Marks) -> Deferral | None:
+def _deferral(survey: _Survey, rivals: list[WorkerProfile], own: Judgement, marks: Marks) -> Deferral | None:
     # Resolving takes seconds, so it is done only for those that the plan favours.
     for check in (False, True):
         judgements = survey.judgements(rivals, check=check)
         marks = _marked(marks, judgements)
-        rivals = [kind for kind in judgements if marks.corrected(id_of(kind), judgements[kind]).beats(own)]
+        rivals = [
+            profile
+            for profile in judgements
+            if marks.corrected(id_of(profile), judgements[profile]).beats(own)
+        ]
         if not rivals:
             return None
     loss = own.reasons[0].partition("\n")[0] if own.reasons else "this worker has no GPU"
@@ -94,13 +149,13 @@ def _rivals(tasks: Tasks, record: ServerTask, own_id: str) -> list[WorkerProfile
     """The other kinds that have a live worker in the task's queue."""
     queue = record.state.queue
     workers = [worker for worker in Queues(tasks.client).live_workers() if queue in worker.queues]
-    kinds = {kind.serving(queue) for worker in workers if (kind := kind_tagged(worker.tags))}
-    return [kind for kind in kinds if id_of(kind) != own_id]
+    profiles = {profile.serving(queue) for worker in workers if (profile := kind_tagged(worker.tags))}
+    return [profile for profile in profiles if id_of(profile) != own_id]
 
 
 def _marked(marks: Marks, judgements: Mapping[WorkerProfile, Judgement]) -> Marks:
-    for kind, judgement in judgements.items():
-        marks = marks.with_mark(id_of(kind), judgement)
+    for profile, judgement in judgements.items():
+        marks = marks.with_mark(id_of(profile), judgement)
     return marks
 
 
@@ -139,13 +194,35 @@ def _alternatives(tasks: Tasks, task: Task, document: Document) -> dict[str, str
     """Mark the kinds that would refuse the task too, so that they need not try, and name other queues."""
     record, fleet = _dated_record(tasks, task), live_fleet(Queues(tasks.client))
     own_id = str(record.runtime.get(TAKEN_BY))
-    others = [kind for kind in fleet.kinds if id_of(kind) != own_id]
-    judgements = Survey(record.demands, document, task.settings).judgements(others, check=True)
+    others = [profile for profile in fleet.profiles if id_of(profile) != own_id]
+    judgements = _Survey(record.demands, document, task.settings).judgements(others, check=True)
     marks = _marked(Marks.read(record.runtime), judgements)
     return {
         **marks.properties,
-        OTHER_QUEUES: abridged(able_queues(fleet, judgements, marks.refused_by), 10) or None,
+        OTHER_QUEUES: abridged(_able_queues(fleet, judgements, marks.refused_by), 10) or None,
     }
+
+
+def _able_queues(
+    fleet: Fleet, judgements: Mapping[WorkerProfile, Judgement], refused_by: frozenset[str]
+) -> list[str]:
+    """Name the queues whose live workers would run a task, the best first. CPUs are the last resort."""
+    ranked = []
+    for queue, names in fleet.queues.items():
+        for profile in (fleet.workers[name] for name in names):
+            if profile.is_remembered or profile not in judgements:
+                continue
+            rank = judgements[profile].rank
+            if not rank.is_refused and id_of(profile) not in refused_by:
+                ranked.append((profile.worker.accelerator == "cpu", rank, queue))
+    ranked.sort()
+    has_only_cpus = all(is_cpu for is_cpu, _, _ in ranked)
+    remark = " (on a CPU)" if has_only_cpus else ""
+    queues: dict[str, str] = {}
+    for is_cpu, rank, queue in ranked:
+        if is_cpu == has_only_cpus:
+            queues.setdefault(queue, queue + (" (degraded)" if rank.is_degraded else remark))
+    return list(queues.values())
 
 
 def _dated_record(tasks: Tasks, task: Task) -> ServerTask:

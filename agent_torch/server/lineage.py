@@ -51,7 +51,7 @@ class Dates:
                 bearers += [other for other in self._children_of(parent) if _has_list_of(bearers[-1], other)]
                 break
             bearers += same
-        dated = [(day, bearer) for bearer in bearers if (day := _created(bearer))]
+        dated = [(day, bearer) for bearer in bearers if (day := created_on(bearer))]
         if not dated:
             return None
         day, first = min(dated, key=lambda pair: pair[0])
@@ -80,7 +80,7 @@ def _parent_of(row: Row) -> str:
     return str(value_at(row, "parent.id") or row.get("parent") or "")
 
 
-def _created(row: Row) -> date | None:
+def created_on(row: Row) -> date | None:
     # The server's times are in UTC.
     with contextlib.suppress(ValueError):
         return date.fromisoformat(str(row.get("created"))[:10])

@@ -13,7 +13,7 @@ from agent_torch.model.errors import InputError
 from agent_torch.model.gpu_needs import is_ours
 from agent_torch.model.python_choice import RecordedPython
 from agent_torch.server.client import Client, exactly, rows_at, value_at
-from agent_torch.server.lineage import DATE_FIELDS, Dates
+from agent_torch.server.lineage import DATE_FIELDS, Dates, created_on
 from agent_torch.settings.layers import VARIABLE_PREFIX
 
 PAGE_SIZE = 200
@@ -186,7 +186,7 @@ class Tasks:
             pip = conda = None
         pip, conda = _text(pip), _text(conda)
 
-        created = Dates(self.client).of_row({"created": row.get("created")})
+        has_open_torch = bool(pip) and not _TORCH_PIN.search(pip)
         has_repository = bool(value_at(row, "script.repository"))
         return Demands(
             pip=pip,
@@ -197,7 +197,7 @@ class Tasks:
             properties=_parameters(row, "properties", is_ours),
             has_repository=has_repository,
             in_repository=has_repository and not (pip or conda),
-            day=created.day if created and pip and not _TORCH_PIN.search(pip) else None,
+            day=created_on(row) if has_open_torch else None,
         )
 
 

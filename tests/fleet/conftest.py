@@ -4,8 +4,7 @@ import attrs
 import pytest
 
 from agent_torch.cli.main import main
-from agent_torch.fleet.members import WorkerProfile
-from agent_torch.fleet.profiles import TAG_PREFIX, own_settings, profile_of
+from agent_torch.fleet.profiles import WorkerProfile, own_settings, tag_of
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
@@ -72,7 +71,7 @@ class Site(ApiServer):
 
     def add_worker(self, name, like, *queues, **traits):
         """Register a worker as its daemon would. ``like`` is None for one without the plugin."""
-        tags = [TAG_PREFIX + profile_of(published(like, **traits))] if like else []
+        tags = [tag_of(published(like, **traits))] if like else []
         self.call("workers.register", worker=name, queues=list(map(self.queue_id, queues)), tags=tags)
 
 

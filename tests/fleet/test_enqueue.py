@@ -58,6 +58,13 @@ def test_a_task_that_all_refuse_stays_a_draft(site, cli):
     assert "large: nothing" in result.err and "torch==2.7.1" in result.err and "--nearest" not in result.err
 
 
+def test_queues_that_refuse_for_one_reason_are_named_together(site, cli):
+    site.add_worker("rtx-2", "rtx5090", "spare")
+    result = cli("enqueue", site.add_task(OLD).id, "--queue", "large,spare")
+    assert "large, spare: nothing" in result.err
+    assert result.err.count("asked for") == result.err.count("the nearest that runs") == 1
+
+
 def test_the_hint_of_a_refusal_names_the_best_live_queues_and_works(site, cli):
     site.add_worker("cpu-1", "cpu", "a-cpu")
     item = {"key": f"{METADATA_PREFIX}1", "type": "str", "value": remembered(published("l4"), date.today())}

@@ -9,17 +9,17 @@ import pytest
 
 from agent_torch.fleet import judge as judging
 from agent_torch.fleet.judge import INDEX_SECONDS, Judge, deciding_lines
-from agent_torch.fleet.matrix import answer_for
-from agent_torch.fleet.members import PackageManager
-from agent_torch.fleet.replays import document_of, kind_for
-from agent_torch.fleet.verdicts import Judgement, Rank, Verdict, judgement_on
+from agent_torch.fleet.predictions import Prediction, answer_for
+from agent_torch.fleet.profiles import PackageManager
+from agent_torch.fleet.replays import document_of, replay_of
+from agent_torch.fleet.verdicts import Judgement, Rank, Verdict
 from agent_torch.index.catalog import Catalog
 from agent_torch.model.findings import Code
 from agent_torch.model.gpu_needs import GPUS, MEMORY
 from agent_torch.model.python_choice import Pythons, RecordedPython
 from agent_torch.model.settings import Settings
 from agent_torch.server.tasks import Demands
-from tests.support.agent_queue import Clock, kind_of
+from tests.support.agent_queue import Clock, profile_like
 
 BYSTANDERS = "clearml==1.16.4\nPyYAML == 6.0.2\n\n# Detailed import analysis\nsympy==1.12\n"
 
@@ -29,15 +29,15 @@ def changed(kind, **fields):
 
 
 KINDS = {
-    **{name: kind_of(name) for name in ("cpu", "t4", "h100", "rtx5090", "mi300x")},
-    "only 3.11": kind_of("t4", pythons=Pythons()),
-    "falls to 3.9": kind_of("t4", pythons=Pythons(installed=("3.9.2",), fallback="3.9.2")),
-    "fetches": kind_of("t4", pythons=Pythons(fetchable=("3.12",))),
-    "some memory": changed(kind_of("h100"), memory_gb=None),
-    "old host": changed(kind_of("t4", uses_images=True), glibc="2.17", python="3.8"),
-    "docker h100": kind_of("h100", uses_images=True),
-    "docker 5090": kind_of("rtx5090", uses_images=True),
-    **{str(installer): kind_of("rtx5090", installer=installer) for installer in PackageManager},
+    **{name: profile_like(name) for name in ("cpu", "t4", "h100", "rtx5090", "mi300x")},
+    "only 3.11": profile_like("t4", pythons=Pythons()),
+    "falls to 3.9": profile_like("t4", pythons=Pythons(installed=("3.9.2",), fallback="3.9.2")),
+    "fetches": profile_like("t4", pythons=Pythons(fetchable=("3.12",))),
+    "some memory": changed(profile_like("h100"), memory_gb=None),
+    "old host": changed(profile_like("t4", uses_images=True), glibc="2.17", python="3.8"),
+    "docker h100": profile_like("h100", uses_images=True),
+    "docker 5090": profile_like("rtx5090", uses_images=True),
+    **{str(installer): profile_like("rtx5090", installer=installer) for installer in PackageManager},
 }
 
 
@@ -128,17 +128,16 @@ def test_no_workers_can_wait_for_each_other_in_a_circle():
 def test_a_list_that_is_cut_down_gets_the_judgement_of_the_whole(judge, settings, lines):
     demands, catalog = Demands(pip=BYSTANDERS + lines), Catalog(settings)
     assert "clearml" not in deciding_lines(demands.pip)
-    for kind in (KINDS["cpu"], KINDS["t4"], KINDS["mi300x"], kind_of("tpu-v5e")):
-        met = kind_for(kind, demands)
-        whole = judgement_on(
-            met, answer_for(document_of(demands, "task"), met, settings, catalog, advises=False)
-        )
+    for kind in (KINDS["cpu"], KINDS["t4"], KINDS["mi300x"], profile_like("tpu-v5e")):
+        replay = replay_of(demands, kind)
+        answer = answer_for(document_of(demands, "task"), replay, settings, catalog, advises=False)
+        whole = Prediction(replay, answer).judgement
         cut = judge.judgement(demands, kind)
         assert (cut.verdict, cut.rank, len(cut.reasons)) == (whole.verdict, whole.rank, len(whole.reasons))
 
 
 def test_where_a_warning_is_a_refusal_every_line_counts(judge):
-    kind = kind_of("t4", Settings(fail_on=(Code.LINE_MENDED,)))
+    kind = profile_like("t4", Settings(fail_on=(Code.LINE_MENDED,)))
     assert judge.judgement(Demands(pip="torch==2.8.0\nmine==1\nmine==2"), kind).verdict is Verdict.REFUSED
 
 

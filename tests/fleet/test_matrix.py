@@ -46,6 +46,13 @@ def test_the_table_gives_each_workers_build_or_why_it_has_none(matrix):
     assert (result.status, result.err) == (1, "")
 
 
+def test_workers_that_refuse_for_one_reason_share_a_note(matrix):
+    fleet = f'workers {{ old: {OLD_DRIVER}, older {{ like: old, glibc: "2.31" }} }}'
+    table, note, _ = matrix(fleet=fleet).out.split("\n\n")
+    assert table.count("CANNOT RUN: driver [1]") == 2
+    assert note.startswith("[1] nothing that the requirements allow runs on this worker\n")
+
+
 def test_the_newest_on_all_does_run_on_all(matrix):
     pins = matrix("--json").json["newest"]["pins"]
     result = matrix("--strict", requirements="\n".join(pins))
@@ -154,7 +161,8 @@ def test_names_need_no_fleet_file_and_gpus_are_shown_by_name(cli):
 
 def test_a_queue_that_describes_its_worker_is_named_once(matrix):
     out = matrix(fleet="queues { rtx-q: rtx5090 }", requirements="torch==2.6.0").out
-    assert "Queues that cannot: rtx-q\n" in out and "RTX 5090 with compute capability 12.0" in out
+    assert "Queues that cannot: rtx-q\n" in out and "no kernels for compute capability 12.0" in out
+    assert out.count("RTX 5090") == 1
 
 
 def test_a_python_refusal_names_the_python_that_would_do(matrix):

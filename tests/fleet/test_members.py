@@ -40,7 +40,7 @@ def test_a_description_is_found_beside_the_fleet_file_or_pasted_into_it(fleet, t
     detected = json.dumps(attrs.evolve(T4, sources={"driver": "nvidia-smi"}).to_json())
     (tmp_path / "lab.json").write_text(detected)
     loaded = fleet(f'workers {{ a: lab.json, b: {detected}, "c.example.com": t4 }}')
-    assert list(loaded.kinds.values()) == [("a", "b", "c.example.com")]
+    assert list(loaded.profiles.values()) == [("a", "b", "c.example.com")]
 
 
 def test_substitutions_and_includes_work(fleet, tmp_path):
@@ -82,7 +82,7 @@ def test_a_queue_may_describe_several_workers(fleet):
 def test_own_settings_make_another_kind_and_beat_the_shared_ones(fleet):
     loaded = fleet("workers { a: t4, b { like: t4, backend: cpu, xla: on }, c { like: b, xla: off } }")
     shared = Settings(backend=backend_named("cu118"), nearest=True, cuda_ceiling=(11, 0), worker="mac")
-    a, b, c = (kind.settings(shared) for kind in loaded.kinds)
+    a, b, c = (kind.settings(shared) for kind in loaded.profiles)
     assert a == Settings(backend=backend_named("cu118"), nearest=True)
     assert b == Settings(backend=backend_named("cpu"), nearest=True, xla="on")
     assert c == attrs.evolve(b, xla="off")

@@ -3,7 +3,7 @@
 import attrs
 import pytest
 
-from agent_torch.fleet.nearest_python import with_nearest_python
+from agent_torch.fleet.predictions import with_nearest_python
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.formats import read_record
 from agent_torch.model.python_choice import Pythons

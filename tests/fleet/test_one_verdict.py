@@ -4,11 +4,11 @@ import attrs
 import pytest
 
 import agent_torch
-from agent_torch.fleet.members import PackageManager
+from agent_torch.fleet.profiles import PackageManager
 from agent_torch.fleet.verdicts import worst
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
-from tests.support.agent_queue import FLASH, OLD_TORCH, SharedQueue, kind_of
+from tests.support.agent_queue import FLASH, OLD_TORCH, SharedQueue, profile_like
 
 
 def needing(**needs):
@@ -18,15 +18,15 @@ def needing(**needs):
 
 
 def kinds_in(queue):
-    h100 = kind_of("h100")
+    h100 = profile_like("h100")
     pair = attrs.evolve(h100.worker, devices=h100.worker.devices * 2)
     return {
-        **{name: kind_of(name) for name in ("cpu", "t4", "h100", "rtx5090")},
-        "only-3.11": kind_of("t4", pythons=Pythons()),
-        "failing-5090": kind_of("rtx5090", Settings(on_refusal="fail")),
-        "docker-5090": kind_of("rtx5090", uses_images=True),
-        "docker-t4": kind_of("t4", uses_images=True),
-        "skipping": kind_of("rtx5090", installer=PackageManager.NONE),
+        **{name: profile_like(name) for name in ("cpu", "t4", "h100", "rtx5090")},
+        "only-3.11": profile_like("t4", pythons=Pythons()),
+        "failing-5090": profile_like("rtx5090", Settings(on_refusal="fail")),
+        "docker-5090": profile_like("rtx5090", uses_images=True),
+        "docker-t4": profile_like("t4", uses_images=True),
+        "skipping": profile_like("rtx5090", installer=PackageManager.NONE),
         "unmeasured": attrs.evolve(h100, worker=attrs.evolve(h100.worker, memory_gb=None)),
         "pair": attrs.evolve(h100, worker=pair),
         "shared-pair": attrs.evolve(h100, worker=pair, gpus_by_queue=frozenset([(queue.id, 1)])),
@@ -94,7 +94,7 @@ def test_a_task_is_routed_as_of_the_day_that_matrix_gives_it(site, queue, predic
 
 def test_a_task_is_enqueued_where_it_waits_for_a_kind_that_the_queue_remembers(site, queue, cli, predict):
     router = queue.router("rtx5090")
-    queue.remember(kind_of("t4"))
+    queue.remember(profile_like("t4"))
     task = site.add_task(OLD_TORCH)
     result = cli("enqueue", task.id, "--queue", queue.name, "--offline")
     assert result.status == 0 and "verdict: runs\n  it waits for a kind of worker" in result.err
@@ -103,6 +103,6 @@ def test_a_task_is_enqueued_where_it_waits_for_a_kind_that_the_queue_remembers(s
 
 
 def test_a_daemon_of_the_first_release_takes_what_it_runs_degraded(queue, predict):
-    queue.join("h100", kind_of("h100"))
-    queue.join("t4", kind_of("t4", ranks_tasks=False))
+    queue.join("h100", profile_like("h100"))
+    queue.join("t4", profile_like("t4", ranks_tasks=False))
     assert predict(queue.add(FLASH))[0] == "degraded"

@@ -6,43 +6,49 @@ import json
 import attrs
 import pytest
 
-from agent_torch.fleet.members import PackageManager
 from agent_torch.fleet.profiles import (
     METADATA_PREFIX,
-    TAG_PREFIX,
+    PackageManager,
     id_of,
-    kind_in,
     kind_tagged,
     kinds_remembered,
-    profile_of,
+    profile_text,
+    read_profile,
     remembered,
+    tag_of,
 )
 from agent_torch.model.findings import Code
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import CPU, backend_named
-from tests.support.agent_queue import kind_of
+from tests.support.agent_queue import profile_like
 
 KINDS = {
-    **{name: kind_of(name) for name in ("cpu", "t4", "rtx5090", "gh200", "mi300x")},
-    "switches": kind_of("t4", takes_task_settings=True, uses_images=True, leaves_tasks=False),
-    "pythons": kind_of("t4", pythons=Pythons(installed=("3.8", "3.13"))),
-    "supply": kind_of("t4", pythons=Pythons(installed=("3.9.2",), fetchable=("3.12",), fallback="3.9.2")),
-    "one python": kind_of("t4", pythons=Pythons()),
-    "installer": kind_of("t4", installer=PackageManager.UV),
-    "dynamic": kind_of("t4", gpus_by_queue=frozenset([("a", 1), ("b", 2)])),
-    "broken": kind_of("cpu", broken="the driver does not work"),
-    "lenient": kind_of("t4", Settings(nearest=True, nightly=True, mend=False, xla="on", xla_device="cpu")),
-    "strict": kind_of("t4", Settings(strict=True, fail_on=(Code.IDLE_ACCELERATOR, Code.VERSION_MOVED))),
-    "later code": kind_of("t4", Settings(fail_on=(Code.CONFLICT, Code.PYTHON_MOVED), as_of="2025-03-01")),
-    "ceiling": kind_of("t4", Settings(cuda_ceiling=(11, 8), backend=backend_named("cu118"))),
-    "no cuda": kind_of("cpu", Settings(cuda_ceiling=(0, 0), backend=CPU)),
+    **{name: profile_like(name) for name in ("cpu", "t4", "rtx5090", "gh200", "mi300x")},
+    "switches": profile_like("t4", takes_task_settings=True, uses_images=True, leaves_tasks=False),
+    "pythons": profile_like("t4", pythons=Pythons(installed=("3.8", "3.13"))),
+    "supply": profile_like(
+        "t4", pythons=Pythons(installed=("3.9.2",), fetchable=("3.12",), fallback="3.9.2")
+    ),
+    "one python": profile_like("t4", pythons=Pythons()),
+    "installer": profile_like("t4", installer=PackageManager.UV),
+    "dynamic": profile_like("t4", gpus_by_queue=frozenset([("a", 1), ("b", 2)])),
+    "broken": profile_like("cpu", broken="the driver does not work"),
+    "lenient": profile_like(
+        "t4", Settings(nearest=True, nightly=True, mend=False, xla="on", xla_device="cpu")
+    ),
+    "strict": profile_like("t4", Settings(strict=True, fail_on=(Code.IDLE_ACCELERATOR, Code.VERSION_MOVED))),
+    "later code": profile_like(
+        "t4", Settings(fail_on=(Code.CONFLICT, Code.PYTHON_MOVED), as_of="2025-03-01")
+    ),
+    "ceiling": profile_like("t4", Settings(cuda_ceiling=(11, 8), backend=backend_named("cu118"))),
+    "no cuda": profile_like("cpu", Settings(cuda_ceiling=(0, 0), backend=CPU)),
 }
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_profile_reads_back_as_the_same_kind_with_the_same_id(name):
-    read = kind_tagged(["gpu", TAG_PREFIX + profile_of(KINDS[name])])
+    read = kind_tagged(["gpu", tag_of(KINDS[name])])
     assert read == KINDS[name]
     assert id_of(read) == id_of(KINDS[name])
 
@@ -54,7 +60,7 @@ def test_kinds_that_differ_have_different_ids():
 def test_a_worker_keeps_its_id_when_it_fetches_a_python():
     before = Pythons(installed=("3.11.7",), fetchable=("3.12", "3.13"), fallback="3.11.7")
     after = attrs.evolve(before, installed=("3.11.7", "3.12.4"))
-    assert id_of(kind_of("t4", pythons=before)) == id_of(kind_of("t4", pythons=after))
+    assert id_of(profile_like("t4", pythons=before)) == id_of(profile_like("t4", pythons=after))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +72,7 @@ def test_a_worker_keeps_its_id_when_it_fetches_a_python():
     ],
 )
 def test_the_keys_that_the_first_release_reads_keep_their_meaning(name, key, value):
-    assert json.loads(profile_of(KINDS[name]))[key] == value
+    assert json.loads(profile_text(KINDS[name]))[key] == value
 
 
 def test_no_address_or_path_is_published():
@@ -80,9 +86,9 @@ def test_no_address_or_path_is_published():
         extensions_url=url,
         **dict.fromkeys(("worker", "table", "cache_dir"), "/home/secret"),
     )
-    kind = kind_of("t4", settings)
+    kind = profile_like("t4", settings)
     kind = attrs.evolve(kind, worker=attrs.evolve(kind.worker, sources={"driver": "/home/secret"}))
-    assert profile_of(kind) == profile_of(kind_of("t4"))
+    assert profile_text(kind) == profile_text(profile_like("t4"))
 
 
 @pytest.mark.parametrize(
@@ -94,17 +100,17 @@ def test_no_address_or_path_is_published():
         "{}",
         '{"worker": 1}',
         '{"worker": {"os": "plan9"}}',
-        pytest.param(profile_of(KINDS["supply"]).replace("3.9.2", "new"), id="python"),
+        pytest.param(profile_text(KINDS["supply"]).replace("3.9.2", "new"), id="python"),
         pytest.param("[" * 5000, id="deep"),
     ],
 )
 def test_a_profile_that_cannot_be_read_is_no_kind(profile):
-    assert kind_in(profile) is None
+    assert read_profile(profile) is None
 
 
 def test_keys_of_a_later_release_are_passed_over():
-    profile = profile_of(KINDS["t4"]).replace("{", '{"novel":1,"settings":{"novel":2},', 1)
-    assert kind_in(profile) == KINDS["t4"]
+    profile = profile_text(KINDS["t4"]).replace("{", '{"novel":1,"settings":{"novel":2},', 1)
+    assert read_profile(profile) == KINDS["t4"]
 
 
 def test_a_queue_forgets_a_kind_that_was_last_seen_a_week_before_the_others():

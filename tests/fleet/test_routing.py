@@ -3,7 +3,7 @@
 import attrs
 import pytest
 
-from agent_torch.fleet import rivals, routing, scan, sweeps, transit
+from agent_torch.fleet import marks, rivals, routing, scan, transit
 from agent_torch.model.errors import InstallError
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
@@ -11,10 +11,18 @@ from agent_torch.server import queues
 from agent_torch.server.queues import Queues
 from agent_torch.server.tasks import Tasks
 from tests.support import agent_backend
-from tests.support.agent_queue import FLASH, NEW_TORCH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, kind_of
+from tests.support.agent_queue import (
+    FLASH,
+    NEW_TORCH,
+    OLD_TORCH,
+    TIMED_MODULES,
+    Clock,
+    SharedQueue,
+    profile_like,
+)
 from tests.support.agent_server import ApiServer, RealServer
 
-BROKEN = kind_of("cpu", broken="the NVIDIA driver does not work")
+BROKEN = profile_like("cpu", broken="the NVIDIA driver does not work")
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +47,7 @@ def queue(server):
 @pytest.fixture
 def rtx(queue):
     """An RTX 5090 beside a busy T4."""
-    queue.join("t4", kind_of("t4"))
+    queue.join("t4", profile_like("t4"))
     return queue.router("rtx5090")
 
 
@@ -69,14 +77,14 @@ class TestTaking:
         assert [queue.poll(rtx) for _ in range(3)] == [tasks[1].id, tasks[3].id, None]
         assert queue.holds(tasks[0], tasks[2])
 
-    @pytest.mark.parametrize("other", [kind_of("rtx5090"), BROKEN], ids=["alike", "broken"])
+    @pytest.mark.parametrize("other", [profile_like("rtx5090"), BROKEN], ids=["alike", "broken"])
     def test_a_task_that_no_other_can_run_is_taken_to_be_refused(self, queue, other):
         queue.join("other", other)
         task = queue.add()
         assert queue.poll(queue.router("rtx5090")) == task.id
 
     def test_a_worker_of_another_queue_does_not_count(self, server, queue):
-        SharedQueue(server).join("t4", kind_of("t4"))
+        SharedQueue(server).join("t4", profile_like("t4"))
         task = queue.add()
         assert queue.poll(queue.router("rtx5090")) == task.id
 
@@ -87,18 +95,18 @@ class TestTaking:
         assert queue.poll(queue.router("rtx5090")) is None
 
     def test_another_workers_settings_count(self, queue):
-        queue.join("lenient", kind_of("rtx5090", Settings(nearest=True)))
+        queue.join("lenient", profile_like("rtx5090", Settings(nearest=True)))
         queue.add()
         assert queue.poll(queue.router("rtx5090")) is None
 
     def test_the_tasks_own_settings_count_where_the_worker_allows_them(self, queue):
         closed, task = queue.router("rtx5090"), queue.add(environ={"AGENT_TORCH_NEAREST": "true"})
-        allowing = queue.router("open", kind_of("rtx5090", takes_task_settings=True))
+        allowing = queue.router("open", profile_like("rtx5090", takes_task_settings=True))
         assert [queue.poll(closed), queue.poll(allowing)] == [None, task.id]
 
     def test_a_task_is_left_to_a_worker_that_has_its_python(self, queue):
-        old = queue.router("old", kind_of("t4", pythons=Pythons(installed=("3.8", "3.11"))))
-        new = queue.router("new", kind_of("t4", pythons=Pythons(installed=("3.11",))))
+        old = queue.router("old", profile_like("t4", pythons=Pythons(installed=("3.8", "3.11"))))
+        new = queue.router("new", profile_like("t4", pythons=Pythons(installed=("3.11",))))
         task = queue.add("torch==1.12.1", binary="python3.8")
         assert [queue.poll(new), queue.poll(old)] == [None, task.id]
 
@@ -115,7 +123,7 @@ class TestTaking:
         if server.real:
             pytest.skip("the server's clock is its own")
         monkeypatch.setattr(agent_backend, "time", clock)
-        queue.join("t4", kind_of("t4"))
+        queue.join("t4", profile_like("t4"))
         clock.sleep(queues.LIVE_SECONDS + 2)
         rtx, refused, degraded = queue.router("rtx5090"), queue.add(), queue.add(f"{OLD_TORCH}+cpu")
         assert [queue.poll(rtx), queue.poll(rtx)] == [degraded.id, None]
@@ -125,25 +133,25 @@ class TestTaking:
     def test_no_task_is_taken_to_be_refused_just_after_a_worker_has_come(self, queue):
         rtx, first = queue.router("rtx5090"), queue.add()
         assert queue.poll(rtx) == first.id
-        queue.join("t4", kind_of("t4"))
+        queue.join("t4", profile_like("t4"))
         queue.add()
         assert queue.poll(rtx) is None
 
     @pytest.mark.parametrize(("name", "requirements"), [("rtx5090", OLD_TORCH), ("t4", FLASH)])
     def test_two_workers_do_not_leave_a_task_to_each_other_for_ever(self, queue, clock, name, requirements):
         """Their mirrors may differ, so that each is wrong about the other."""
-        queue.join("h100", kind_of("h100"))
+        queue.join("h100", profile_like("h100"))
         router, task = queue.router(name), queue.add(requirements)
         assert (queue.poll(router), router.leaving_tags) == (None, [])
         clock.sleep(routing.GRACE_SECONDS + 1)
         (tag,) = router.leaving_tags
         assert task.id not in tag, "the server would keep a key for each task"
-        queue.join("h100", kind_of("h100"), [tag])
+        queue.join("h100", profile_like("h100"), [tag])
         assert (queue.poll(router), router.leaving_tags) == (task.id, [])
 
     def test_an_earlier_releases_word_that_it_leaves_a_task_counts(self, queue, rtx):
         task = queue.add()
-        queue.join("t4", kind_of("t4"), [f"agent-torch-leaves:{task.id}"])
+        queue.join("t4", profile_like("t4"), [f"agent-torch-leaves:{task.id}"])
         assert queue.poll(rtx) == task.id
 
     def test_a_list_that_cannot_be_read_is_taken_by_the_first_worker(self, queue, rtx):
@@ -154,7 +162,7 @@ class TestTaking:
         first, second = queue.add(NEW_TORCH), queue.add("six")
         broken = queue.router("broken", BROKEN)
         assert [queue.poll(broken), queue.poll(broken)] == [second.id, None]
-        broken.become(kind_of("t4"))
+        broken.become(profile_like("t4"))
         assert queue.poll(broken) == first.id
 
     @pytest.mark.parametrize(("step", "ahead"), [("pop", 0), ("take", 1)])
@@ -185,7 +193,7 @@ class TestTaking:
 def test_the_kubernetes_glue_gets_its_task_as_it_was_queued(queue):
     """It passes the task on, and nobody would hand it back."""
     glue = routing.Router(
-        Tasks(queue.server.client()), "glue", kind_of("t4"), queue.settings, print, runs_tasks=False
+        Tasks(queue.server.client()), "glue", profile_like("t4"), queue.settings, print, runs_tasks=False
     )
     task = queue.add()
     assert (queue.poll(glue), task.status, task.runtime or {}) == (task.id, "queued", {})
@@ -207,7 +215,7 @@ class TestRanking:
         router, best = queue.router(lesser), queue.router(better)
         first, second = queue.add(requirements), queue.add(requirements)
         assert [queue.poll(router), queue.poll(best)] == [None, first.id]
-        queue.remember(best.kind)
+        queue.remember(best.profile)
         queue.leave(better)
         clock.sleep(rivals.WORKERS_SECONDS)
         assert queue.poll(router) == second.id
@@ -218,7 +226,7 @@ class TestRanking:
         assert queue.poll(queue.router("t4")) == task.id
 
     def test_after_degrade_after_a_lesser_worker_takes_what_it_can_run(self, queue, clock):
-        queue.join("h100", kind_of("h100"))
+        queue.join("h100", profile_like("h100"))
         router = queue.router("t4", degrade_after=5)
         refused, degraded = queue.add(NEW_TORCH, hyperparams=needing(capability="9.0")), queue.add(FLASH)
         clock.sleep(4 * 60)
@@ -229,18 +237,18 @@ class TestRanking:
         assert "agent_torch_may_wait" not in degraded.runtime
 
     def test_each_waiting_task_says_for_which_worker_and_why_in_one_request(self, server, queue):
-        queue.join("h100", kind_of("h100"))
+        queue.join("h100", profile_like("h100"))
         t4, tasks = queue.router("t4"), [queue.add(FLASH) for _ in range(3)]
         assert requests_of(server, lambda: queue.poll(t4)).count("tasks.update_batch") == 1
         for task in tasks:
-            assert task.status_message.startswith(f"waits for a worker with {kind_of('h100').worker}; ")
+            assert task.status_message.startswith(f"waits for a worker with {profile_like('h100').worker}; ")
             assert f"on {queue.named('t4')}: flash-attn==2.8.3" in task.status_message
         assert queue.holds(*tasks)
-        for router in (t4, queue.router("twin", kind_of("t4"))):
+        for router in (t4, queue.router("twin", profile_like("t4"))):
             assert "tasks.update_batch" not in requests_of(server, lambda router=router: queue.poll(router))
 
     def test_tasks_that_were_passed_over_are_looked_at_again_when_the_fleet_changes(self, queue, rtx, clock):
-        queue.join("h100", kind_of("h100"))
+        queue.join("h100", profile_like("h100"))
         t4, head, behind = queue.router("t4"), queue.add(FLASH), queue.add(FLASH)
         assert queue.poll(t4) is None
         for name in ("h100", "rtx5090"):
@@ -252,20 +260,20 @@ class TestRanking:
 
 class TestElasticFleets:
     def test_a_task_waits_for_a_kind_that_its_queue_remembers(self, queue):
-        queue.remember(kind_of("t4"))
+        queue.remember(profile_like("t4"))
         rtx, task = queue.router("rtx5090"), queue.add()
         assert queue.poll(rtx) is None
         assert "which this queue has had but has not now" in task.status_message
         assert queue.poll(queue.router("t4")) == task.id
 
     def test_it_does_not_wait_for_one_that_is_not_known_to_run_it(self, queue, clock):
-        queue.remember(kind_of("t4"))
+        queue.remember(profile_like("t4"))
         rtx, task = queue.router("rtx5090"), queue.add_hidden()
         clock.sleep(rivals.RECOVERY_SECONDS)
         assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, False)
 
     def test_a_daemon_that_has_just_started_gives_that_one_the_time_to_report(self, queue, clock):
-        queue.remember(kind_of("t4"))
+        queue.remember(profile_like("t4"))
         rtx, task = queue.router("rtx5090"), queue.add_hidden()
         assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, True)
         assert queue.poll(rtx) is None
@@ -273,9 +281,9 @@ class TestElasticFleets:
         assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, False)
 
     def test_with_dynamic_gpus_a_worker_counts_with_the_queues_share(self, queue):
-        large = attrs.evolve(kind_of("h100").worker, devices=("9.0",) * 8)
-        queue.join("whole", attrs.evolve(kind_of("h100"), worker=large))
-        shared = attrs.evolve(kind_of("h100"), worker=large, gpus_by_queue=frozenset({(queue.id, 2)}))
+        large = attrs.evolve(profile_like("h100").worker, devices=("9.0",) * 8)
+        queue.join("whole", attrs.evolve(profile_like("h100"), worker=large))
+        shared = attrs.evolve(profile_like("h100"), worker=large, gpus_by_queue=frozenset({(queue.id, 2)}))
         router = queue.router("shared", shared)
         tasks = [queue.add(NEW_TORCH, hyperparams=needing(gpus=count)) for count in "42"]
         assert [queue.poll(router), queue.poll(router)] == [tasks[1].id, None]
@@ -294,7 +302,7 @@ class TestRequests:
         monkeypatch.setattr(scan, "PAGE_SIZE", 4)
         monkeypatch.setattr(scan, "FIRST_PAGE_SIZE", 4)
         for number in range(10):
-            queue.join(f"worker{number}", kind_of("t4"))
+            queue.join(f"worker{number}", profile_like("t4"))
             queue.add(f"{OLD_TORCH}\nsix==1.{number}")
         last, taken = queue.add(NEW_TORCH), []
         for _ in range(4):
@@ -327,16 +335,16 @@ class TestHandingBack:
             assert queue.refuse(rtx, trial)
             assert queue.holds(*trials, last)
         assert queue.poll(rtx) is None
-        assert queue.poll(queue.router("twin", kind_of("rtx5090"))) is None
+        assert queue.poll(queue.router("twin", profile_like("rtx5090"))) is None
         assert queue.poll(queue.router("t4")) == trials[0].id
 
     @pytest.mark.parametrize(
-        ("commit", "seconds"), [("a" * 40, sweeps.COMMIT_SECONDS), ("", sweeps.BRANCH_SECONDS)]
+        ("commit", "seconds"), [("a" * 40, marks.COMMIT_SECONDS), ("", marks.BRANCH_SECONDS)]
     )
     def test_one_trial_answers_for_its_sweep(self, queue, rtx, clock, commit, seconds):
         trials = [queue.add_hidden("sweep", version_num=commit) for _ in range(3)]
         assert (queue.poll(rtx), queue.refuse(rtx, trials[0])) == (trials[0].id, True)
-        assert [queue.poll(rtx), queue.poll(queue.router("twin", kind_of("rtx5090")))] == [None, None]
+        assert [queue.poll(rtx), queue.poll(queue.router("twin", profile_like("rtx5090")))] == [None, None]
         other = queue.add_hidden("sweep", version_num="b" * 40)
         assert queue.poll(rtx) == other.id
         assert queue.poll(queue.router("t4")) == trials[0].id
@@ -365,7 +373,7 @@ class TestHandingBack:
         assert task.field("script")["entry_point"] == "main.py"
 
     def test_a_hand_back_does_not_restart_the_time_of_degrade_after(self, queue, clock):
-        queue.join("h100", kind_of("h100"))
+        queue.join("h100", profile_like("h100"))
         rtx, task = queue.router("rtx5090"), queue.add(FLASH)
         (entry,) = Queues(queue.server.client()).entries(queue.id)
         assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, True)
@@ -385,7 +393,7 @@ class TestHandingBack:
         assert task.status == "in_progress"
 
     def test_a_fault_of_one_machine_leaves_the_task_to_its_twin(self, queue):
-        sick, twin = queue.router("sick", kind_of("t4")), queue.router("twin", kind_of("t4"))
+        sick, twin = queue.router("sick", profile_like("t4")), queue.router("twin", profile_like("t4"))
         task = queue.add()
         assert (queue.poll(sick), queue.refuse(sick, task, is_local=True)) == (task.id, True)
         assert queue.poll(sick) is None
@@ -395,13 +403,13 @@ class TestHandingBack:
         queue.join("stock")
         task, outcomes = queue.add("six"), []
         for number in range(routing.MAX_HAND_BACKS + 1):
-            router = queue.router(f"new{number}", kind_of("t4"))
+            router = queue.router(f"new{number}", profile_like("t4"))
             assert queue.poll(router) == task.id
             outcomes.append(queue.refuse(router, task, is_local=True))
         assert outcomes == [True] * routing.MAX_HAND_BACKS + [False]
 
     def test_on_refusal_fail_hands_nothing_back(self, queue):
-        queue.join("t4", kind_of("t4"))
+        queue.join("t4", profile_like("t4"))
         rtx, task = queue.router("rtx5090", on_refusal="fail"), queue.add_hidden()
         assert (queue.poll(rtx), queue.refuse(rtx, task)) == (task.id, False)
 
@@ -422,7 +430,7 @@ class TestHandingBack:
         router.become(BROKEN)
         assert queue.refuse(router, task, is_local=True)
         assert queue.poll(router) is None
-        router.become(kind_of("t4"))
+        router.become(profile_like("t4"))
         assert queue.poll(router) == task.id
 
 

@@ -5,8 +5,7 @@ import datetime
 import pytest
 
 import agent_torch
-from agent_torch.fleet.members import PackageManager
-from agent_torch.fleet.profiles import METADATA_PREFIX, remembered
+from agent_torch.fleet.profiles import METADATA_PREFIX, PackageManager, remembered
 from tests.fleet.conftest import published
 
 # It has no kernels for an RTX 5090.

@@ -9,7 +9,7 @@ import pytest
 from pyhocon import ConfigFactory
 
 from agent_torch.fleet import rivals
-from agent_torch.fleet.live import live_fleet
+from agent_torch.fleet.members import live_fleet
 from agent_torch.fleet.profiles import kind_tagged, remembered
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.errors import DriverError, NoBuildError
@@ -18,12 +18,12 @@ from agent_torch.model.settings import Settings
 from agent_torch.pipeline import predict
 from agent_torch.plugin import daemon as daemon_module
 from agent_torch.plugin import daemon_start
-from agent_torch.plugin.endings import conclude
+from agent_torch.plugin.daemon import conclude
 from agent_torch.plugin.outcome import publish_build
 from agent_torch.plugin.refusals import Deferral, leave_to_a_better_worker, record_refusal
 from agent_torch.server import client
 from agent_torch.server.queues import Queues
-from tests.support.agent_queue import FLASH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, kind_of
+from tests.support.agent_queue import FLASH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, profile_like
 from tests.support.agent_server import ApiServer, RealServer
 
 # What differs while the driver is broken.
@@ -60,7 +60,7 @@ class Worker:
         """What the task's process knows."""
         assert self.poll()["entry"]["task"] == task.id
         record, daemon = SimpleNamespace(runtime=task.runtime), self.daemon
-        known = {"settings": daemon.settings, "machine": daemon.kind.worker, "findings": [], "asked": []}
+        known = {"settings": daemon.settings, "machine": daemon.profile.worker, "findings": [], "asked": []}
         return SimpleNamespace(agent=self, id=task.id, record=record, **known)
 
     def take_and_refuse(self, task, refusal=None):
@@ -86,7 +86,9 @@ class Worker:
 def described(monkeypatch):
     """Detection needs a real agent."""
     monkeypatch.setattr(
-        daemon_start, "own_kind", lambda _, settings, **__: kind_of(settings.worker, settings, **DRIVER)
+        daemon_start,
+        "own_profile",
+        lambda _, settings, **__: profile_like(settings.worker, settings, **DRIVER),
     )
 
 
@@ -106,7 +108,7 @@ def queue(tmp_path):
 
 @pytest.fixture
 def rtx(queue):
-    queue.join("t4", kind_of("t4"))
+    queue.join("t4", profile_like("t4"))
     return Worker(queue, "rtx5090")
 
 
@@ -118,7 +120,7 @@ def break_the_driver(monkeypatch):
 def test_the_operators_tags_stay_and_ours_are_renewed(rtx):
     tags = rtx.daemon.tags(["agent-torch-canary", "agent-torch-leaves:old", *rtx.daemon.tags([])])
     assert len(tags) == 2
-    assert (tags[0], kind_tagged(tags)) == ("agent-torch-canary", rtx.daemon.kind)
+    assert (tags[0], kind_tagged(tags)) == ("agent-torch-canary", rtx.daemon.profile)
 
 
 def test_a_queue_that_could_not_be_told_of_its_worker_is_told_later(queue, clock):
@@ -133,12 +135,15 @@ def test_a_queue_that_could_not_be_told_of_its_worker_is_told_later(queue, clock
     queue.leave("t4")
     fleet = live_fleet(Queues(queue.server.client()))
     (remembered,) = fleet.queues[queue.name]
-    assert attrs.evolve(fleet.workers[remembered], is_remembered=False) == worker.daemon.kind
+    assert attrs.evolve(fleet.workers[remembered], is_remembered=False) == worker.daemon.profile
 
 
 def test_a_queue_forgets_the_kinds_that_have_long_gone_and_nothing_else(queue):
     queues, day = Queues(queue.server.client()), datetime.date.today() - datetime.timedelta(days=40)
-    for key, value in {"agent_torch_old": remembered(kind_of("v100"), day), "owner": "2001 a team"}.items():
+    for key, value in {
+        "agent_torch_old": remembered(profile_like("v100"), day),
+        "owner": "2001 a team",
+    }.items():
         queues.set_metadata(queue.id, key, value)
     Worker(queue, "t4").poll()
     metadata = queues.named(queue.name).metadata
@@ -151,7 +156,7 @@ def test_in_report_mode_a_daemon_polls_as_the_agent_does(queue):
 
 def test_on_too_old_a_server_a_daemon_says_so_and_promises_nothing(queue, capsys):
     worker = Worker(queue, "rtx5090", api_version="2.26")
-    assert (worker.poll(), worker.daemon.kind.leaves_tasks) == (STOCK, False)
+    assert (worker.poll(), worker.daemon.profile.leaves_tasks) == (STOCK, False)
     assert "routing needs ClearML Server 1.13 or later" in capsys.readouterr().out
 
 
@@ -240,7 +245,7 @@ def test_a_driver_that_breaks_under_a_daemon_costs_no_task(queue, monkeypatch):
 
 def test_a_driver_that_fails_only_in_the_task_rules_out_no_twin(queue):
     worker, task = Worker(queue, "t4"), queue.add("torch")
-    queue.join("twin", worker.daemon.kind)
+    queue.join("twin", worker.daemon.profile)
     worker.take_and_refuse(task, DriverError("the driver does not work"))
     assert worker.conclude(task)
     assert queue.holds(task)
@@ -283,14 +288,14 @@ class TestOnceTheListIsKnown:
         h100.monitor.send_report()
         assert not t4.build(task, FLASH)
         assert queue.holds(task)
-        assert task.status_message.startswith(f"waits for a worker with {h100.daemon.kind.worker}; ")
+        assert task.status_message.startswith(f"waits for a worker with {h100.daemon.profile.worker}; ")
         assert "flash-attn" in task.status_message
         assert "reset" not in task.status_message + task.log
         assert t4.poll() == {}
         assert h100.build(task, FLASH)
 
     def test_if_that_worker_goes_it_runs_degraded(self, queue, clock):
-        queue.join("h100", kind_of("h100"))
+        queue.join("h100", profile_like("h100"))
         t4, task = Worker(queue, "t4"), queue.add_hidden()
         assert not t4.build(task, FLASH)
         queue.leave("h100")
@@ -299,16 +304,16 @@ class TestOnceTheListIsKnown:
 
     @pytest.mark.parametrize("other", ["v100", "t4"])
     def test_it_runs_at_once_where_no_worker_is_better(self, queue, other):
-        queue.join("other", kind_of(other))
-        queue.remember(kind_of("h100"))
+        queue.join("other", profile_like(other))
+        queue.remember(profile_like("h100"))
         assert Worker(queue, "t4").build(queue.add_hidden(), FLASH)
 
     def test_with_on_refusal_fail_it_waits_for_nobody(self, queue):
-        queue.join("h100", kind_of("h100"))
+        queue.join("h100", profile_like("h100"))
         assert Worker(queue, "t4", on_refusal="fail").build(queue.add_hidden(), FLASH)
 
     def test_a_finding_without_a_list_counts(self, queue):
-        queue.join("h100", kind_of("h100"))
+        queue.join("h100", profile_like("h100"))
         process = Worker(queue, "t4").take(queue.add_hidden())
         leave_to_a_better_worker(process)
         process.findings.append(Code.PYTHON_MOVED.warning("it runs on 3.11"))
@@ -316,14 +321,14 @@ class TestOnceTheListIsKnown:
             leave_to_a_better_worker(process)
 
     def test_what_no_worker_can_run_fails_at_once(self, queue):
-        queue.join("h100", kind_of("h100"))
-        queue.remember(kind_of("a100"))
+        queue.join("h100", profile_like("h100"))
+        queue.remember(profile_like("a100"))
         task = queue.add_hidden()
         assert not Worker(queue, "t4").build(task, "torch==0.4.1")
         assert task.status == "failed"
 
     def test_a_task_waits_for_a_remembered_kind_that_is_found_to_run_it(self, queue):
-        queue.remember(kind_of("t4"))
+        queue.remember(profile_like("t4"))
         rtx, task = Worker(queue, "rtx5090"), queue.add_hidden()
         assert not rtx.build(task, OLD_TORCH)
         assert rtx.poll() == {}
@@ -333,7 +338,7 @@ class TestOnceTheListIsKnown:
     def test_a_refused_project_is_not_told_to_edit_a_list_that_it_overrules(self, is_declared):
         document = attrs.evolve(read_requirements_txt(OLD_TORCH, "a file"), is_declared=is_declared)
         with pytest.raises(NoBuildError) as refusal:
-            predict(document, kind_of("rtx5090").worker, Settings(offline=True, for_web_ui=True))
+            predict(document, profile_like("rtx5090").worker, Settings(offline=True, for_web_ui=True))
         assert ("Installed Packages" in str(refusal.value)) != is_declared
         assert ("renew any lock" in str(refusal.value)) == is_declared
 
@@ -342,9 +347,9 @@ class TestOnceTheListIsKnown:
         for like in ("cpu", "v100", "h100", "a100", "b200"):
             other = SharedQueue(queue.server)
             names[like] = other.name
-            other.remember(kind_of(like))
+            other.remember(profile_like(like))
             if like != "a100":
-                other.join(like, kind_of(like))
+                other.join(like, profile_like(like))
         task = queue.add_hidden()
         assert not Worker(queue, "rtx5090").build(task, f"{OLD_TORCH}\nflash-attn==2.7.4.post1")
         hint = f"enqueue it where a worker can run it: {names['h100']}, {names['v100']} (degraded)"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from agent_torch.fleet.profiles import kind_in
+from agent_torch.fleet.profiles import read_profile
 from tests.plugin.conftest import EACH_AGENT, said
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,7 @@ import attrs
 from clearml_agent.commands.worker import Worker
 from clearml_agent.glue.k8s import K8sIntegration
 
-from agent_torch.fleet.profiles import profile_of
+from agent_torch.fleet.profiles import profile_text
 from agent_torch.plugin import profile
 from agent_torch.settings import load_settings
 from agent_torch.worker import worker_for
@@ -36,7 +36,7 @@ cpu = worker_for(settings, cpu_only=True)
 def published(agent=agent, settings=settings, in_containers=False, **environ):
     with mock.patch.dict(os.environ, environ):
         try:
-            return profile_of(profile.own_kind(agent, settings, in_containers=in_containers))
+            return profile_text(profile.own_profile(agent, settings, in_containers=in_containers))
         except profile.Undescribed as reason:
             return str(reason)
 
@@ -66,17 +66,17 @@ def test_a_daemon_tells_only_what_it_knows(cluster, version):
     output = subprocess.check_output(command, env=daemon.environ, cwd=daemon.home, text=True)
     seen = json.loads(output.splitlines()[-1])
 
-    plain, this_python = kind_in(seen["plain"]), "{}.{}.{}".format(*sys.version_info)
+    plain, this_python = read_profile(seen["plain"]), "{}.{}.{}".format(*sys.version_info)
     assert (plain.worker.python, plain.pythons.fallback) == (this_python, this_python)
     assert (plain.installer, plain.worker.memory_gb, plain.uses_images) == ("pip", 16, False)
     installers = ["none", "script", "uv", "poetry"]
-    assert [kind_in(seen[name]).installer for name in installers] == installers
+    assert [read_profile(seen[name]).installer for name in installers] == installers
 
-    nodes = kind_in(seen["described glue"])
+    nodes = read_profile(seen["described glue"])
     assert (nodes.worker.devices, nodes.uses_images, nodes.pythons) == (("7.5",), True, None)
     assert "does not see its nodes" in seen["glue"]
     assert "sees no GPU of the host's" in seen["sibling"]
-    assert kind_in(seen["cpu sibling"]).worker.accelerator == "cpu"
+    assert read_profile(seen["cpu sibling"]).worker.accelerator == "cpu"
 
 
 def test_a_task_that_needs_more_is_refused_before_anything_is_built(cluster):

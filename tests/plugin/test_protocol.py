@@ -17,12 +17,12 @@ from agent_torch.fleet.judge import Judge
 from agent_torch.model.errors import InstallError, NoBuildError
 from agent_torch.model.settings import Settings
 from agent_torch.plugin import daemon as daemon_module
-from agent_torch.plugin.endings import conclude
+from agent_torch.plugin.daemon import conclude
 from agent_torch.plugin.refusals import record_refusal
 from agent_torch.server.client import Client
 from tests.support import agent_backend
 from tests.support.agent_backend import ApiError, Backend
-from tests.support.agent_queue import FLASH, NEW_TORCH, OLD_TORCH, TIMED_MODULES, kind_of
+from tests.support.agent_queue import FLASH, NEW_TORCH, OLD_TORCH, TIMED_MODULES, profile_like
 from tests.support.simulation import Network, Scheduler
 
 SETTINGS = Settings(offline=True)
@@ -57,7 +57,7 @@ class Agent:
     def _work(self):
         world = self._world
         if self.like != "stock":
-            self.daemon = daemon_module.Daemon(self, SETTINGS, lambda **_: kind_of(self.like))
+            self.daemon = daemon_module.Daemon(self, SETTINGS, lambda **_: profile_like(self.like))
         self._report()
         world.scheduler.start(self, self._monitor)
         while True:

@@ -5,13 +5,17 @@ CLEARML_API_HOST, CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY name, where 
 """
 
 import re
+import subprocess
+import sys
 import time
 import uuid
+import zipfile
+from io import BytesIO
 
 import pytest
 
 from agent_torch import __version__
-from agent_torch.fleet.live import live_fleet
+from agent_torch.fleet.members import live_fleet
 from agent_torch.server.queues import Queues
 from tests.plugin.conftest import EACH_AGENT, said
 from tests.support.agent import Cluster, agent_environment, default_pip
@@ -19,6 +23,7 @@ from tests.support.agent_queue import FLASH, NEW_TORCH, OLD_TORCH
 from tests.support.agent_server import PLUGIN, RealServer
 from tests.support.pythons import OTHER_RELEASE, install_in, path_without
 from tests.support.releases import THIS_PYTHON, publish_releases, torch_downloads
+from tests.support.tools import find_python
 
 pytestmark = pytest.mark.slow
 
@@ -372,6 +377,31 @@ def test_a_line_with_a_wheel_for_one_python_goes_to_the_worker_that_has_that(sit
     site.cluster.index.add(f"/simple/compiled-1.0-{tag}-{tag}-manylinux_2_17_x86_64.whl")
     task, _ = run_beside(site, *pythons, "compiled==1.0", binary=f"python{OTHER_RELEASE}")
     assert task.installed["compiled"] == "1.0"
+
+
+@pytest.mark.release
+def test_such_a_line_is_handed_back_where_the_task_names_no_python(site):
+    site.cluster.publish_pip(default_pip(OTHER_RELEASE))
+    tag = f"cp{OTHER_RELEASE.replace('.', '')}"
+    site.cluster.index.add(f"/simple/compiled-1.0-{tag}-{tag}-manylinux_2_17_x86_64.whl")
+    lesser = site.daemon("without", worker="cpu")
+    better = site.daemon("with", worker="cpu", python_binary=find_python(OTHER_RELEASE))
+    task, message = run_beside(site, lesser, better, "compiled==1.0")
+    assert "compiled" in message
+    assert (site.takers(task), task.installed["compiled"]) == (["without", "with"], "1.0")
+
+
+@pytest.mark.release
+def test_a_torch_that_is_given_goes_to_the_worker_for_which_it_has_kernels(site, tmp_path):
+    image, index = tmp_path / "image", site.cluster.index
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", image], check=True)
+    wheel = index.files[f"/whl/cu124/torch-2.6.0+cu124-{THIS_PYTHON}-{THIS_PYTHON}-linux_x86_64.whl"]
+    zipfile.ZipFile(BytesIO(wheel)).extractall(next(image.glob("lib/*/site-packages")))
+    environ = {**NO_BUILD, "CLEARML_AGENT_SKIP_PIP_VENV_INSTALL": str(image / "bin" / "python")}
+    daemons = [site.daemon(name, environ=environ) for name in ("rtx5090", "t4")]
+    task, message = run_beside(site, *daemons, "plain")
+    assert "torch 2.6.0+cu124 does not fit" in message
+    assert site.takers(task) == ["rtx5090", "t4"]
 
 
 @pytest.mark.release

@@ -6,15 +6,14 @@ import uuid
 
 import attrs
 
-from agent_torch.fleet import judge, rivals, routing, scan, sweeps, transit
-from agent_torch.fleet.members import WorkerProfile
+from agent_torch.fleet import judge, marks, rivals, routing, scan, transit
 from agent_torch.fleet.profiles import (
     METADATA_PREFIX,
-    TAG_PREFIX,
+    WorkerProfile,
     id_of,
     own_settings,
-    profile_of,
     remembered,
+    tag_of,
 )
 from agent_torch.fleet.routing import Router
 from agent_torch.model.settings import Settings
@@ -27,7 +26,7 @@ from agent_torch.worker.description import load_worker
 OLD_TORCH, NEW_TORCH = "torch==2.6.0", "torch==2.8.0"
 # A T4 drops the second line, and an H100 does not.
 FLASH = "torch==2.8.0\nflash-attn==2.8.3"
-TIMED_MODULES = (client, judge, rivals, routing, scan, sweeps, transit)
+TIMED_MODULES = (client, judge, rivals, routing, scan, marks, transit)
 
 
 class Clock:
@@ -46,7 +45,7 @@ class Clock:
         self.now += seconds
 
 
-def kind_of(name, settings=None, **fields):
+def profile_like(name, settings=None, **fields):
     settings = settings or Settings()
     switches = {"takes_task_settings": False, "uses_images": False, "leaves_tasks": settings.leaves_tasks}
     switches["ranks_tasks"] = True
@@ -71,7 +70,7 @@ class SharedQueue:
 
     def join(self, name, kind=None, tags=()):
         """Report as a live worker. Without a kind, it is one that lacks the plugin."""
-        tags = [*tags, *([TAG_PREFIX + profile_of(kind)] if kind else [])]
+        tags = [*tags, *([tag_of(kind)] if kind else [])]
         self.server.call(
             "workers.status_report", worker=self.named(name), queues=[self.id], tags=tags, timestamp=1
         )
@@ -87,7 +86,7 @@ class SharedQueue:
     def router(self, name, kind=None, **settings):
         """The router of a worker that joins. By default its name tells its kind."""
         settings = attrs.evolve(self.settings, **settings)
-        kind = kind or kind_of(name, settings)
+        kind = kind or profile_like(name, settings)
         self.join(name, kind)
         return Router(Tasks(self.server.client()), self.named(name), kind, settings, self.news.append)
 

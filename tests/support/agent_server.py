@@ -215,7 +215,9 @@ class _Handler(QuietHandler):
         else:
             request = json.loads(body or "{}") or {}
         user_agent = self.headers.get("User-Agent", "")
-        fault = next((each for each in list(self.server.faults) if each.strikes(endpoint, user_agent)), None)
+        fault = next(
+            (fault for fault in list(self.server.faults) if fault.strikes(endpoint, user_agent)), None
+        )
         if fault is None or fault.late:
             status, value = self._forward(body) if self.server.real else self._answer(endpoint, request)
             self.server.observe(endpoint, request, value.get("data") or {})
