@@ -51,6 +51,30 @@ def host_mount() -> str | None:
     return mount
 
 
+def has_build_script(agent: Any) -> bool:
+    from clearml_agent.definitions import ENV_CUSTOM_BUILD_SCRIPT
+
+    return bool(agent_key(agent, "custom_build_script") or ENV_CUSTOM_BUILD_SCRIPT.get())
+
+
+def installs_nothing() -> bool:
+    from clearml_agent.definitions import ENV_AGENT_SKIP_PYTHON_ENV_INSTALL
+
+    return bool(ENV_AGENT_SKIP_PYTHON_ENV_INSTALL.get())
+
+
+def report_at_least_every(agent: Any, seconds: int) -> None:
+    agent._machine_update_interval = min(agent._machine_update_interval, seconds)
+
+
+def follow_tasks_until_they_start(agent: Any) -> None:
+    """With dynamic GPUs and in services mode, a daemon turns away from a task at one line of its log.
+
+    The agent's own line comes before the last step that can refuse the task.
+    """
+    agent._task_logging_pass_control_message = "Starting Task Execution:"
+
+
 def task_environment(agent: Any, record: Any) -> Mapping[str, str]:
     """Return a task's Environment parameters, if the operator allows them."""
     return agent._get_task_os_env(config_of(agent), record) or {}

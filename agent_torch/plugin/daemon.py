@@ -23,6 +23,7 @@ from agent_torch.fleet.routing import Router
 from agent_torch.fleet.transit import Transit
 from agent_torch.model.errors import InstallError
 from agent_torch.model.settings import Settings
+from agent_torch.plugin.adapter import follow_tasks_until_they_start, report_at_least_every
 from agent_torch.plugin.log import described, optional, prefixed, say
 from agent_torch.plugin.outcome import BRIEF_PATIENCE, tasks_of
 from agent_torch.server.client import AGENTS_PATIENCE, OLDEST_API, OLDEST_SERVER, ServerBusy
@@ -83,10 +84,8 @@ class Daemon:
         self._has_reached_server = False
         self._failing_since: float | None = None
 
-        agent._machine_update_interval = min(agent._machine_update_interval, _REPORT_SECONDS)
-        # With dynamic GPUs and in services mode, the daemon turns away from a task once it has printed
-        # this. The agent's own line comes before the last step that can refuse the task.
-        agent._task_logging_pass_control_message = "Starting Task Execution:"
+        report_at_least_every(agent, _REPORT_SECONDS)
+        follow_tasks_until_they_start(agent)
 
     def tags(self, last: Iterable[str]) -> list[str]:
         """Those of the last status report, with ours renewed. The agent asks from a thread of its own."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from agent_torch.plugin.hooks import WORKER, Call, Group, Point, State
+from agent_torch.plugin.hooks import WORKER, Call, Group, Point, State, attributes
 from agent_torch.plugin.log import say
 
+_MONITOR = "helper.resource_monitor.ResourceMonitor"
 # The status of an agent's process whose build has failed.
 _FAILED = 1
 
@@ -84,14 +85,21 @@ ROUTING = Group(
     (
         Point(WORKER, "daemon", ("self", "docker", "kwargs"), start_daemon),
         Point(WORKER, "_parse_dynamic_gpus", (), allot_gpus),
-        Point("helper.resource_monitor.ResourceMonitor", "send_report", ("self",), send_report),
+        Point(_MONITOR, "send_report", ("self",), send_report),
         Point(WORKER, "get_worker_properties", ("self",), note_activity),
         Point("commands.worker", "get_next_task", ("queue", "get_task_info"), next_task),
         Point(
             WORKER, "handle_task_process_termination", ("self", "task_id", "exit_code", "session"), end_task
         ),
         Point(WORKER, "should_be_currently_active", ("current_queue", "runtime_properties")),
-        Point(WORKER, "_machine_update_interval"),
-        Point(WORKER, "_task_logging_pass_control_message"),
+        Point(WORKER, "send_logs", ("session",)),
+        Point(_MONITOR, "_worker_tags"),
+        *attributes(
+            WORKER, "_machine_update_interval", "_task_logging_pass_control_message", "_services_mode"
+        ),
+        *attributes(WORKER, "monitor", "worker_id", "poetry", "uv", "is_conda"),
+        Point(WORKER, "_get_node_rank"),
+        *attributes("definitions", "ENV_CUSTOM_BUILD_SCRIPT", "ENV_AGENT_SKIP_PYTHON_ENV_INSTALL"),
+        Point("definitions", "ENV_DOCKER_HOST_MOUNT"),
     ),
 )

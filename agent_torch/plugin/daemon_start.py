@@ -11,10 +11,11 @@ from agent_torch import __version__
 from agent_torch.model.errors import AgentTorchError, InputError, unexpected
 from agent_torch.model.findings import abridged
 from agent_torch.model.settings import Settings
+from agent_torch.plugin.adapter import config_of, is_glue
 from agent_torch.plugin.daemon import Daemon
 from agent_torch.plugin.log import optional, prefixed, say
 from agent_torch.plugin.outcome import tasks_of
-from agent_torch.plugin.profile import Undescribed, is_glue, own_profile
+from agent_torch.plugin.profile import Undescribed, own_profile
 from agent_torch.server.queues import Queues
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 from agent_torch.settings.layers import check_variables
@@ -25,7 +26,7 @@ def start(agent: Any, *, in_containers: bool) -> Daemon | None:
 
     Raises Undescribed.
     """
-    config = agent._session.config
+    config = config_of(agent)
     try:
         if not is_enabled(config, os.environ):
             return None

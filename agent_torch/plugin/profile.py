@@ -14,6 +14,7 @@ from agent_torch.model.errors import DriverError
 from agent_torch.model.python_choice import ANY_PYTHON
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
+from agent_torch.plugin.adapter import agent_key, has_build_script, host_mount, installs_nothing, is_glue
 from agent_torch.plugin.containers import why_absent
 from agent_torch.plugin.python_supply import Supply
 from agent_torch.plugin.task import machine_for
@@ -44,7 +45,7 @@ def own_profile(
     profile = WorkerProfile(
         worker=machine,
         own_settings=own_settings(settings),
-        takes_task_settings=bool(_config(agent, "enable_task_env")),
+        takes_task_settings=bool(agent_key(agent, "enable_task_env")),
         uses_images=uses_images,
         installer=_installer(agent),
         leaves_tasks=settings.leaves_tasks or (bool(broken) and settings.mode == "apply"),
@@ -53,11 +54,6 @@ def own_profile(
         broken=broken,
     )
     return profile if uses_images else _with_pythons(profile, Supply(agent, settings))
-
-
-def is_glue(agent: Any) -> bool:
-    """Whether it is the Kubernetes glue."""
-    return any(base.__name__ == "K8sIntegration" for base in type(agent).__mro__)
 
 
 def _machine(agent: Any, settings: Settings) -> tuple[Worker, str]:
@@ -73,12 +69,10 @@ def _machine(agent: Any, settings: Settings) -> tuple[Worker, str]:
 
 def _may_hide_gpus(agent: Any, settings: Settings, machine: Worker) -> bool:
     """Whether the daemon finds no GPU only because it is in a container itself."""
-    from clearml_agent import definitions
-
-    wants_none = _config(agent, "cpu_only") or os.environ.get("CUDA_VISIBLE_DEVICES") == "none"
+    wants_none = agent_key(agent, "cpu_only") or os.environ.get("CUDA_VISIBLE_DEVICES") == "none"
     if settings.worker or wants_none or machine.accelerator != "cpu":
         return False
-    has_sibling_containers = bool(definitions.ENV_DOCKER_HOST_MOUNT.get())
+    has_sibling_containers = bool(host_mount())
     is_in_a_pod = "KUBERNETES_SERVICE_HOST" in os.environ
     return has_sibling_containers or is_in_a_pod or any(map(os.path.exists, _CONTAINER_FILES))
 
@@ -90,18 +84,12 @@ def _with_pythons(profile: WorkerProfile, supply: Supply) -> WorkerProfile:
 
 
 def _installer(agent: Any) -> PackageManager:
-    from clearml_agent import definitions
-
-    if _config(agent, "custom_build_script") or definitions.ENV_CUSTOM_BUILD_SCRIPT.get():
+    if has_build_script(agent):
         return PackageManager.SCRIPT
-    if definitions.ENV_AGENT_SKIP_PYTHON_ENV_INSTALL.get():
+    if installs_nothing():
         return PackageManager.NONE
     if agent.poetry.enabled:
         return PackageManager.POETRY
     if agent.uv.enabled:
         return PackageManager.UV
     return PackageManager.CONDA if agent.is_conda else PackageManager.PIP
-
-
-def _config(agent: Any, key: str) -> Any:
-    return agent._session.config.get(f"agent.{key}", None)
