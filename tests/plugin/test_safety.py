@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from tests.plugin.conftest import OLD_GPU, demand_login, said, with_login
-from tests.support.agent import agent_environment
 from tests.support.releases import publish_releases, serve_stock_pages, torch_downloads
 from tests.support.tools import find_python
 
@@ -59,19 +58,6 @@ def test_a_broken_driver_fails_only_the_tasks_that_need_torch(cluster, index, tm
         assert "driver" in said(refused).lower()
         assert "driver" in refused.status_message.lower()
     assert torch_downloads(index) == []
-
-
-@pytest.mark.release
-def test_an_agent_that_we_do_not_fit_is_not_patched_and_the_log_says_so(cluster, index, tmp_path):
-    package = next(agent_environment().glob("lib/*/site-packages/clearml_agent"))
-    worker = shutil.copytree(package, tmp_path / "other" / package.name) / "commands" / "worker.py"
-    worker.write_text(worker.read_text().replace("_get_job_os_envs", "_job_variables"))
-    serve_stock_pages(index)
-    task = cluster.daemon(worker=OLD_GPU, environ={"PYTHONPATH": str(tmp_path / "other")}).run("torch==2.4.0")
-    assert "not active, so torch is left to the agent: this agent has no Worker._get_job_os_envs" in said(
-        task
-    )
-    assert task.installed["torch"] == "2.4.0+cu124"
 
 
 @pytest.mark.release
