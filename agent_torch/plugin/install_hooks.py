@@ -74,6 +74,18 @@ def load_into_conda(state: State, call: Call) -> Any:
     )
 
 
+def load_globally(state: State, call: Call) -> Any:
+    """Install the list of ``build --docker``, which the agent hands to the system's pip as it is."""
+    task, installation = state.task, state.installation
+    if not (task and installation) or call["self"] is not task.agent.global_package_api:
+        return call.proceed()
+    rewriter = task.agent.package_api.requirements_manager
+    rest = installation.replace(rewriter, call["requirements"].get("pip") or "", lambda text: text)
+    # That pip has no step for post packages, which would reset this.
+    installation.has_installed = False
+    return call.proceed(requirements={"pip": rest})
+
+
 def replace(state: State, call: Call) -> Any:
     """Install a list in the place of the agent's rewrite of it."""
     installation = state.installation
@@ -145,17 +157,19 @@ INSTALL = Group(
         Point(WORKER, "get_execution_info", ("self", "current_task"), begin_task),
         Point(WORKER, "install_requirements_for_package_api", ("cwd", "execution", "repo_info"), install),
         Point(_CONDA, "load_requirements", ("self", "requirements"), load_into_conda),
+        Point(_PIP, "load_requirements", ("self", "requirements"), load_globally),
         Point(_REQUIREMENTS, "replace", ("self", "requirements"), replace),
         Point(_PIP, "install_from_file", ("self",), install_file),
         Point(_REQUIREMENTS, "post_install", ("self", "package_manager"), post_install),
         Point(_REQUIREMENTS, "replace_back", (), replace_back),
         Point(WORKER, "_get_job_os_envs", (), task_variables),
         Point(WORKER, "_get_task_os_env", ("config", "current_task")),
-        *attributes(WORKER, "_session", "package_api"),
+        *attributes(WORKER, "_session", "package_api", "global_package_api"),
         *attributes("session.Session", "config", "host", "api_version", "add_auth_headers"),
         *attributes(PACKAGE_MANAGER, "_selected_manager", "cwd", "temp_file", "load_requirements"),
         *attributes(PACKAGE_MANAGER, "add_extra_install_flags", "remove_extra_install_flags"),
         *attributes(_PIP, "bin", "session", "install_flags"),
+        Point("helper.package.pip_api.venv.VirtualenvPip", "requirements_manager"),
         *attributes(_CONDA, "pip", "env_read_only"),
         *attributes(_UV, "lock_config", "is_installed", since=2),
         *attributes(UV_CONFIG, "get_venv_binary", "set_venv_binary", since=2),

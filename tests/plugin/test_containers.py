@@ -178,7 +178,9 @@ def pod_wheels(distributions):
     (wheel,) = distributions.glob("*.whl")
 
     def download(folder):
-        command = [tools.find_python("3.8"), "-m", "pip", "wheel", "--quiet", "--wheel-dir", folder, wheel]
+        # pyhocon has only an sdist, and that Python may lack the package wheel.
+        options = ["--quiet", "--use-pep517", "--wheel-dir", folder]
+        command = [tools.find_python("3.8"), "-m", "pip", "wheel", *options, wheel]
         subprocess.run(command, env=tools.REGISTRY_ENVIRON, check=True)
         (folder / wheel.name).unlink()
 
