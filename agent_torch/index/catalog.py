@@ -36,6 +36,9 @@ if TYPE_CHECKING:
 
 _REFRESH = "refresh it with `agent-torch table build`"
 
+# What each repository has, in their order.
+_Survey = Mapping[Repository, Holdings]
+
 
 class Lookup(NamedTuple):
     """``listings`` has every project that was asked for.
@@ -102,7 +105,7 @@ class Catalog:
         nightly: bool = False,
         folder: str | None = None,
     ) -> Lookup:
-        """``backends`` are the folders worth trying where a mirror has no root pages."""
+        """List the wheels. ``backends`` are the folders worth trying where a mirror has no root pages."""
         question = (tuple(dict.fromkeys(projects)), tuple(backends), nightly, folder)
         with self._lock:
             if question not in self._lookups:
@@ -140,7 +143,7 @@ class Catalog:
         return self._table_listings[project, indexes]
 
     def confirm(self, wheels: Iterable[Wheel]) -> frozenset[Wheel]:
-        """Those that a HEAD request finds. Where there is nobody to ask, the table is the last word."""
+        """Keep those that a HEAD request finds. Where there is nobody to ask, the table is the last word."""
         wheels = frozenset(wheel for wheel in wheels if wheel.url not in self._yanked)
         with self._lock:
             doubtful = list(filter(self._can_ask_for, wheels))
@@ -216,22 +219,21 @@ class Catalog:
     ) -> Lookup:
         links = self._repositories.find_links(projects)
         wait_for_extra = self._ask_extra_soon([] if nightly else projects)
-        surveyed = self._survey([*links, *self._repositories.main(projects, backends, nightly, folder)])
-        main = surveyed[len(links) :]
+        main = self._repositories.main(projects, backends, nightly, folder)
+        survey = self._survey([*links, *main])
         failed = {
-            project for repository, holdings in main if repository.index for project in holdings.failures
+            project for repository in main if repository.index for project in survey[repository].failures
         }
-        unlisted = sorted(failed.difference(*(holdings.pages for _, holdings in main)))
+        unlisted = sorted(failed.difference(*(survey[repository].pages for repository in main)))
         wait_for_extra(bool(unlisted))
-        extra = [] if nightly else self._survey(self._repositories.extra(unlisted))
+        extra = {} if nightly else self._survey(self._repositories.extra(unlisted))
 
         answers = {project: _Answer(project, nightly and project not in IN_STORAGE) for project in projects}
         for project, answer in answers.items():
-            self._add_find_links(answer, surveyed[: len(links)])
-            asked = [
-                (repository, holdings) for repository, holdings in main if project in repository.projects
-            ]
-            self._add_pages(answer, asked + [pair for pair in extra if project in pair[1].pages])
+            self._add_find_links(answer, {link: survey[link] for link in links})
+            asked = {repository: survey[repository] for repository in main if project in repository.projects}
+            having = {repository: found for repository, found in extra.items() if project in found.pages}
+            self._add_pages(answer, {**asked, **having})
         notes = [Code.CACHE_UNUSABLE.note(self._cache.trouble)] if self._cache.trouble else []
         is_offline_table = self._settings.offline and any(answer.from_table for answer in answers.values())
         if is_offline_table and self._table.is_old:
@@ -262,60 +264,55 @@ class Catalog:
 
         return finish
 
-    def _survey(
-        self, repositories: Sequence[Repository], late_by: float = 0
-    ) -> list[tuple[Repository, Holdings]]:
-        def surveyed(repository: Repository) -> tuple[Repository, Holdings]:
-            deadline = Deadline(self._settings.timeout - late_by)
-            get = functools.partial(self._pages.current, deadline=deadline)
+    def _survey(self, repositories: Sequence[Repository], late_by: float = 0) -> _Survey:
+        read = functools.partial(self._holdings_of, seconds=self._settings.timeout - late_by)
+        return dict(zip(repositories, in_parallel(read, repositories, MAX_PARALLEL)))
+
+    def _holdings_of(self, repository: Repository, seconds: float) -> Holdings:
+        """Find a repository's pages, and note their signed links and yanked wheels."""
+        deadline = Deadline(seconds)
+        get = functools.partial(self._pages.current, deadline=deadline)
+        holdings = repository.survey(get)
+        witness = holdings.witness
+        if witness and not self._pages.remember_missing(holdings.missing, witness, deadline):
             holdings = repository.survey(get)
-            if holdings.witness and not self._pages.remember_missing(
-                holdings.missing, holdings.witness, deadline
-            ):
-                holdings = repository.survey(get)
-            for found in (found for pages in holdings.pages.values() for found in pages):
-                signatures = found.page.signatures
-                self._signatures.update(zip(map(repository.locate, signatures), signatures.values()))
-                rows = Rows({}, repository.locate, Origin.INDEX, signatures)
-                yanked = (wheel for row in found.page.yanked for wheel in wheels_in(rows, row))
-                self._yanked.update({wheel.url: wheel for wheel in yanked})
-            return repository, holdings
+        for found in holdings.all_pages:
+            signatures = found.page.signatures
+            self._signatures.update(zip(map(repository.locate, signatures), signatures.values()))
+            rows = Rows({}, repository.locate, Origin.INDEX, signatures)
+            yanked = (wheel for row in found.page.yanked for wheel in wheels_in(rows, row))
+            self._yanked.update({wheel.url: wheel for wheel in yanked})
+        return holdings
 
-        return in_parallel(surveyed, repositories, MAX_PARALLEL)
-
-    def _add_find_links(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Holdings]]) -> None:
-        for repository, holdings in surveyed:
+    def _add_find_links(self, answer: _Answer, survey: _Survey) -> None:
+        for repository, holdings in survey.items():
             if failure := holdings.failures.get(answer.project):
                 holdings = repository.survey(self._pages.last_known)
-                answer.warn(
-                    repository, failure, "going on without it" if holdings.failures else "using the cache"
-                )
+                instead = "going on without it" if holdings.failures else "using the cache"
+                answer.warn(repository, failure, instead)
             answer.add(repository, holdings, Origin.FIND_LINKS)
 
-    def _add_pages(self, answer: _Answer, surveyed: Sequence[tuple[Repository, Holdings]]) -> None:
-        """What servers list now comes first. A failed one needs a fallback unless another stands in."""
+    def _add_pages(self, answer: _Answer, survey: _Survey) -> None:
+        """Add what servers list now, and then a fallback for each failed one that no other stands in for."""
         project = answer.project
-        listing = [(repository, holdings) for repository, holdings in surveyed if project in holdings.pages]
-        failing = [
-            (repository, holdings) for repository, holdings in surveyed if project in holdings.failures
-        ]
-        self._listed_on[project, answer.nightly] = [
-            page for _, holdings in listing for page in holdings.pages[project]
-        ]
-        for repository, holdings in listing:
-            answer.add(repository, holdings)
-        if listing and all(_is_frozen(holdings) for _, holdings in listing):
+        listing = [repository for repository in survey if project in survey[repository].pages]
+        failing = [repository for repository in survey if project in survey[repository].failures]
+        pages = [found for repository in listing for found in survey[repository].pages[project]]
+        self._listed_on[project, answer.nightly] = pages
+        for repository in listing:
+            answer.add(repository, survey[repository])
+        if listing and all(_is_frozen(survey[repository]) for repository in listing):
             answer.range_warning = (
-                f"{listing[0][0].name} has only a flat page that ends before torch "
+                f"{listing[0].name} has only a flat page that ends before torch "
                 f"{dotted(FIRST.missing_from_flat_pages)}, so newer releases may be missing"
             )
-        for repository, holdings in failing:
-            failure = holdings.failures[project]
+        for repository in failing:
+            failure = survey[repository].failures[project]
             self._failed_indexes.add(repository.index)
-            lacks_only_torch = holdings.barren and failure.is_absent
-            if lacks_only_torch and len(failing) < len(surveyed):
+            lacks_only_torch = survey[repository].barren and failure.is_absent
+            if lacks_only_torch and len(failing) < len(survey):
                 continue
-            stand_in = next((other for other, _ in listing if other.stands_in_for(repository)), None)
+            stand_in = next((other for other in listing if other.stands_in_for(repository)), None)
             instead = f"using {stand_in.name}" if stand_in else self._fall_back(answer, repository)
             answer.warn(repository, failure, instead)
 
@@ -326,7 +323,7 @@ class Catalog:
         holdings = repository.survey(self._pages.last_known)
         if answer.project not in holdings.failures and holdings.pages:
             answer.add(repository, holdings, Origin.CACHE)
-            stored_at = min(found.stored_at for pages in holdings.pages.values() for found in pages)
+            stored_at = min(found.stored_at for found in holdings.all_pages)
             return f"using the expired cache of {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(stored_at))}"
         if answer.nightly:
             return "no nightly build is known"
@@ -350,6 +347,9 @@ class Catalog:
 
 def _is_frozen(holdings: Holdings) -> bool:
     """Whether it is a flat page that PyTorch no longer updates, and that no operator has kept up either."""
-    pages = [found.page for pages in holdings.pages.values() for found in pages if holdings.frozen]
-    releases = [Version(release) for page in pages for release in page.projects.get("torch", ())]
-    return holdings.frozen and all(series(release) < FIRST.missing_from_flat_pages for release in releases)
+    if not holdings.frozen:
+        return False
+    releases = (
+        Version(release) for found in holdings.all_pages for release in found.page.projects.get("torch", ())
+    )
+    return all(series(release) < FIRST.missing_from_flat_pages for release in releases)

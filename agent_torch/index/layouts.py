@@ -114,6 +114,10 @@ class Holdings:
     barren: bool = False
     frozen: bool = False
 
+    @property
+    def all_pages(self) -> list[Found]:
+        return [found for pages in self.pages.values() for found in pages]
+
 
 def survey_index(
     index: Index, projects: Sequence[str], backends: Sequence[Backend], get: GetPages
@@ -123,9 +127,8 @@ def survey_index(
     for layout in _index_layouts(index, projects, [str(backend) for backend in backends], search):
         if holdings := search.attempt(layout):
             if "torch" in projects and "torch" not in {*holdings.pages, *holdings.failures}:
-                return Holdings(
-                    holdings.pages, {**holdings.failures, "torch": search.first_failure}, barren=True
-                )
+                failures = {**holdings.failures, "torch": search.first_failure}
+                return Holdings(holdings.pages, failures, barren=True)
             frozen = any(url.endswith(("_stable.html", "_nightly.html")) for url in layout[projects[0]])
             return attrs.evolve(holdings, frozen=frozen)
     home = search.seen.get(f"{index.url}/")

@@ -29,7 +29,7 @@ from agent_torch.model.wheel import wheel_at
 IN_STORAGE = (*XLA_PROJECTS, *LIBTPU)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Repository:
     """``survey`` finds its pages for ``projects``; ``locate`` makes a link a working URL, or drops it."""
 

@@ -160,14 +160,14 @@ def _listed(settings: Settings, report: Callable[[str], None]) -> Iterator[_List
         return functools.partial(reader.current, deadline=Deadline(settings.timeout))
 
     for repository in repositories.main(_PROJECTS, _backends(repositories, get_pages()), nightly=False):
-        survey = repository.survey(get_pages())
-        for failure in list(survey.failures.values())[:1]:
+        holdings = repository.survey(get_pages())
+        for failure in list(holdings.failures.values())[:1]:
             problem = f"cannot read {repository.name} ({failure.reason})"
             if repository.index:
                 raise InstallError(problem, "check --index-url; the table is unchanged")
             report(f"warning: {problem}; the rows of {' and '.join(repository.projects)} stay as they are")
         base = f"{repository.index.root if repository.index else repositories.storage}/"
-        for project, pages in survey.pages.items():
+        for project, pages in holdings.pages.items():
             yield from _rows(_stable_wheels(project, repository, pages), base)
 
 
@@ -175,9 +175,10 @@ def _stable_wheels(project: str, repository: Repository, pages: Sequence[Found])
     listing = MergedListing(
         [Rows(found.page.projects[project], repository.locate, Origin.INDEX) for found in pages]
     )
+    # Old torch_xla releases pin one libtpu-nightly each, and it has only development versions.
+    has_only_nightlies = project.endswith("-nightly")
     for version in listing.versions:
-        # Old torch_xla releases pin one libtpu-nightly each, and it has only development versions.
-        if not version.is_prerelease or project == "libtpu-nightly":
+        if not version.is_prerelease or has_only_nightlies:
             yield from listing.wheels(version)
 
 
