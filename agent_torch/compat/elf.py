@@ -177,9 +177,9 @@ class _File:
         sections = self._sections()
         if self._names_index >= len(sections):
             return None
-        names, wanted = self._bytes(*sections[self._names_index][2:]), f"{name}\0".encode()
+        names, terminated = self._bytes(*sections[self._names_index][2:]), f"{name}\0".encode()
         for name_at, kind, offset, size in sections:
-            if not names.startswith(wanted, name_at):
+            if not names.startswith(terminated, name_at):
                 continue
             if kind == _SHT_NOBITS:
                 return range(0)
@@ -192,10 +192,10 @@ class _File:
         """Where in the file the table of a dynamic entry lies."""
         if tag not in self._dynamic:
             return None
-        wanted = self._dynamic[tag][0]
+        target = self._dynamic[tag][0]
         for offset, address, size in self._loaded:
-            if address <= wanted < address + size:
-                return int(offset + wanted - address)
+            if address <= target < address + size:
+                return int(offset + target - address)
         raise ElfError("it is damaged: a table lies outside its segments")
 
     def strings(self, tag: int) -> tuple[str, ...]:

@@ -119,7 +119,7 @@ def _device_count(kind: str, count: int, environment: Examined) -> Result:
         return Result("devices", "failed", seen, fix)
     if count >= present:
         return Result("devices", "ok", seen)
-    if kind == "xla" and hardware == "cuda" and environment.packages["torch-xla"].version.release < (2, 3):
+    if (kind, hardware) == ("xla", "cuda") and environment.packages["torch-xla"].version.release < (2, 3):
         fix = "before 2.3 torch_xla shows one GPU to a process: start one for each GPU, or upgrade"
     return Result("devices", "warning", f"{seen}, and the worker has {present}", fix)
 
@@ -207,7 +207,8 @@ def _through_xla(environment: Examined, limit: float) -> Result:
     environ = {**environment.environ, **({"CPU_NUM_DEVICES": "1"} if environment.xla_device == "cpu" else {})}
     outcome = run(_command(environment, "all-reduce-xla"), environ, limit)
     sums = _sums(outcome)
-    if not sums or outcome.status is None or "error" in outcome.answers:
+    has_finished = outcome.status is not None and "error" not in outcome.answers
+    if not (sums and has_finished):
         return _failure("collectives", "the xla all-reduce", outcome, environment, "all-reduce-xla")
     size = max(len(sums), outcome.answers["replicas"])
     return _verdict(

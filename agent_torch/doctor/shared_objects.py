@@ -130,9 +130,10 @@ def _linking_torch(files: Iterable[Path], package: Installed) -> list[Path]:
             # Others are linker scripts, placeholders, or for another system.
             if is_elf(file):
                 damaged.append(file)
-    if damaged and (linked or declared("torch", package.requires)):
-        return [*linked, *damaged]
-    return linked
+    if not damaged:
+        return linked
+    uses_torch = linked or declared("torch", package.requires)
+    return [*linked, *damaged] if uses_torch else []
 
 
 def _by_name(files: Iterable[Path]) -> dict[str, Path]:

@@ -54,7 +54,6 @@ class FirstSeries(NamedTuple):
     triton: tuple[int, ...]
     libraries_on_the_index: tuple[int, ...]
     missing_from_flat_pages: tuple[int, ...]
-    manylinux_2_28_on_pypi: tuple[int, ...]
     glibc_2_28: tuple[int, ...]
     cxx11_abi: tuple[int, ...]
     triton_on_arm: tuple[int, ...]

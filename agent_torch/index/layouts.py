@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import attrs
 
-from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, listing_urls
+from agent_torch.index.bucket import XLA_BUCKET, listing_urls
 from agent_torch.index.page_reader import NO_WHEEL, Found, GetPages, PageOutcome
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS
 from agent_torch.model.versions import Backend, backend_named
@@ -148,15 +148,11 @@ def survey_xla_bucket(
     )
 
 
-def survey_libtpu(storage: str, projects: Sequence[str], get: GetPages) -> Holdings:
+def survey_flat_pages(
+    urls: Sequence[str], projects: Sequence[str], get: GetPages, *, any_page: bool = False
+) -> Holdings:
     search = _Search(projects, get)
-    pages = [f"{storage}/{page}" for page in LIBTPU_PAGES]
-    return search.attempt(dict.fromkeys(projects, pages)) or search.give_up()
-
-
-def survey_find_links(url: str, projects: Sequence[str], get: GetPages) -> Holdings:
-    search = _Search(projects, get)
-    return search.attempt(dict.fromkeys(projects, (url,)), any_page=True) or search.give_up()
+    return search.attempt(dict.fromkeys(projects, urls), any_page=any_page) or search.give_up()
 
 
 def survey_extra_index(index: Index, projects: Sequence[str], get: GetPages) -> Holdings:

@@ -34,7 +34,7 @@ class Publishers:
         self, settings: Settings, pages: PageReader, own_table: Callable[[str], Mapping[str, str]]
     ) -> None:
         self._settings, self._pages, self._own_table = settings, pages, own_table
-        self._root = settings.extensions_url and quoted_address(settings.extensions_url)
+        self._root = quoted_address(settings.extensions_url) if settings.extensions_url else ""
 
     def authors(self, project: str, page: str | None) -> Published:
         """What the publisher's page lists; without an answer from it, the cache's copy or the tables."""
@@ -57,9 +57,9 @@ class Publishers:
 
     def located(self, url: str) -> str:
         """A publisher's address, below ``extensions_url`` if that is set."""
-        if not self._root or url.startswith(f"{self._root}/") or not url.startswith(_HTTPS):
+        if not self._root or url.startswith(f"{self._root}/"):
             return url
-        return f"{self._root}/{url[len(_HTTPS) :]}"
+        return f"{self._root}/{url[len(_HTTPS) :]}" if url.startswith(_HTTPS) else url
 
     def _read(self, project: str, url: str, instead: str) -> tuple[Rows | None, tuple[str, ...]]:
         outcome, outages = self._pages.current([url], Deadline(self._settings.timeout))[url], []

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
+from functools import partial
 from typing import Callable, Sequence
 
 import attrs
 
-from agent_torch.index.bucket import LIBTPU, XLA_BUCKET, XLA_PROJECTS
+from agent_torch.index.bucket import LIBTPU, LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.index.layouts import (
     Holdings,
     Index,
@@ -15,9 +15,8 @@ from agent_torch.index.layouts import (
     quoted_address,
     rebased_on_storage,
     survey_extra_index,
-    survey_find_links,
+    survey_flat_pages,
     survey_index,
-    survey_libtpu,
     survey_xla_bucket,
 )
 from agent_torch.index.page_reader import GetPages
@@ -40,8 +39,10 @@ class Repository:
     index: Index | None = None
 
     def stands_in_for(self, other: Repository) -> bool:
-        """An index of one back end does not: without the other, an accelerator could be lost."""
-        return not (self.index and other.index) or self.index.covers(other.index.folder)
+        """Whether it can replace one that failed. An index of one back end could lose an accelerator."""
+        if self.index is None or other.index is None:
+            return True
+        return self.index.covers(other.index.folder)
 
 
 class Repositories:
@@ -61,16 +62,14 @@ class Repositories:
         indexes = dict.fromkeys(
             (index.nightly() if nightly else index).within(folder) for index in self.indexes
         )
-        storage, partial = self.storage, functools.partial
+        storage = self.storage
         locate = partial(rebased_on_storage, storage=storage)
+        of_bucket = partial(survey_xla_bucket, storage, xla, backends)
+        of_libtpu = partial(survey_flat_pages, [f"{storage}/{page}" for page in LIBTPU_PAGES], libtpu)
         repositories = [
             *(_index_repository(index, indexed, backends) for index in indexes),
-            Repository(
-                f"{storage}/{XLA_BUCKET}", xla, partial(survey_xla_bucket, storage, xla, backends), locate
-            ),
-            Repository(
-                f"libtpu's pages at {storage}", libtpu, partial(survey_libtpu, storage, libtpu), locate
-            ),
+            Repository(f"{storage}/{XLA_BUCKET}", xla, of_bucket, locate),
+            Repository(f"libtpu's pages at {storage}", libtpu, of_libtpu, locate),
         ]
         return [repository for repository in repositories if repository.projects]
 
@@ -81,7 +80,7 @@ class Repositories:
 
         urls = dict.fromkeys(quoted_address(link) + "/" * link.endswith("/") for link in self._find_links)
         return [
-            Repository(url, projects, functools.partial(survey_find_links, url, projects), locate)
+            Repository(url, projects, partial(survey_flat_pages, [url], projects, any_page=True), locate)
             for url in urls
         ]
 
@@ -93,9 +92,7 @@ class Repositories:
                 wheel = wheel_at(index.rebased(link))
                 return wheel.url if wheel and wheel.backend else None
 
-            return Repository(
-                index.url, projects, functools.partial(survey_extra_index, index, projects), locate
-            )
+            return Repository(index.url, projects, partial(survey_extra_index, index, projects), locate)
 
         return [repository(index) for index in dict.fromkeys(map(index_at, self._extra)) if projects]
 
@@ -110,5 +107,5 @@ class Repositories:
 
 
 def _index_repository(index: Index, projects: Sequence[str], backends: Sequence[Backend]) -> Repository:
-    survey = functools.partial(survey_index, index, projects, backends)
+    survey = partial(survey_index, index, projects, backends)
     return Repository(index.url, projects, survey, index.rebased, index)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Sequence
 from agent_torch.model.contents import Contents, contents_from
 from agent_torch.model.files import local_path
 from agent_torch.model.requires import metadata_in, parse_requires, sdist_metadata
-from agent_torch.model.wheel import Wheel
+from agent_torch.model.wheel import SDIST_SUFFIX, Wheel
 from agent_torch.net.network import Network
 from agent_torch.net.outcomes import OFFLINE, Deadline, Failure, FailureKind, FetchError
 from agent_torch.net.page_cache import CacheEntry, PageCache
@@ -95,9 +95,9 @@ class WheelProbes:
         if not (wheel.has_metadata or wheel.is_sdist):
             return cached
         path, mark, query = (wheel.url + wheel.signature).partition("?")
-        suffix, read = ("", _sdist_metadata) if wheel.is_sdist else (".metadata", _metadata)
+        suffix = "" if wheel.is_sdist else ".metadata"
         url = f"{path}{suffix}{mark}{query}"
-        outcome = self._network.fetch([url], read, Deadline(self._timeout), files=True)[url]
+        outcome = self._network.fetch([url], _read_requires, Deadline(self._timeout), files=True)[url]
         if not isinstance(outcome, Failure):
             # Only a hash ties the answer to the file: nightlies are overwritten.
             self._cache.store(key, CacheEntry(outcome, _FOR_EVER if wheel.sha256 else _BRIEFLY))
@@ -114,16 +114,11 @@ def _head(client: LookupClient, url: str) -> bool:
     return True
 
 
-def _metadata(client: LookupClient, url: str) -> tuple[str, ...]:
-    return _requires_in(client.request(url).body)
-
-
-def _sdist_metadata(client: LookupClient, url: str) -> tuple[str, ...]:
-    return _requires_in(sdist_metadata(io.BytesIO(client.request(url).body or b"")))
-
-
-def _requires_in(metadata: bytes | None) -> tuple[str, ...]:
-    requires = parse_requires(metadata)
+def _read_requires(client: LookupClient, url: str) -> tuple[str, ...]:
+    """Read an sdist, or a wheel's PEP 658 file."""
+    body = client.request(url).body or b""
+    is_sdist = url.partition("?")[0].endswith(SDIST_SUFFIX)
+    requires = parse_requires(sdist_metadata(io.BytesIO(body)) if is_sdist else body)
     if requires is None:
         raise FetchError(FailureKind.FAULT, "the reply is not a package's metadata")
     return requires

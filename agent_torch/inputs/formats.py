@@ -159,7 +159,8 @@ def _read_toml(text: str, origin: str, folder: Path | None, selection: Selection
         return PyLock(table, folder, selection)
     if "content-hash" in table.table("metadata"):
         return PoetryLock(table, folder, selection)
-    if "project" in table or "dependency-groups" in table or "poetry" in table.table("tool"):
+    is_standard_project = "project" in table or "dependency-groups" in table
+    if is_standard_project or "poetry" in table.table("tool"):
         return PyProject(table, folder, selection)
     if "version" in table and "requires-python" in table:
         return UvLock(table, folder, selection)

@@ -115,8 +115,8 @@ def with_absolute_source(line: Line) -> Line:
 
 def paths_elsewhere(lines: Iterable[Line]) -> list[Finding]:
     """A note on the frozen paths that the installer will miss. They may be private packages."""
-    frozen = {line.name: line for line in lines if line.name and line.url and local_path(line.url)}
-    names = [name for name, line in frozen.items() if is_elsewhere(line)]
+    frozen = {line.name: line for line in lines if line.url and local_path(line.url)}
+    names = [name for name, line in frozen.items() if name and is_elsewhere(line)]
     message = f"these lines name paths that this machine lacks: {abridged(names)}"
     return [Code.LINE_UNCHECKED.note(message)] if names else []
 

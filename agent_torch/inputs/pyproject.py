@@ -78,11 +78,12 @@ class PyProject:
         included = self._dynamic()
         left_out = list(self._left_out([*lines, *included.flattened()]))
         own, includes = [*self._indexes.option_lines(), *_merged(lines)], dict(included.includes)
-        own = list(map(self._located, own))
+        own = [located(line, self.origin) for line in own]
         if constraints := self._applying(self._constraints({line.name for line in lines}), worker):
-            option = self._located(option_line(Option("--constraint", self.origin)))
+            option = located(option_line(Option("--constraint", self.origin)), self.origin)
             own.append(option)
-            includes[option] = Document(lines=tuple(map(self._located, constraints)), origin=self.origin)
+            limits = tuple(located(line, self.origin) for line in constraints)
+            includes[option] = Document(lines=limits, origin=self.origin)
         overrides = self._of_uv("override-dependencies")
         overriding = {line.name or "" for line in self._applying(overrides, worker)}
         # An override for other platforms alone leaves nothing for this one.
@@ -112,7 +113,8 @@ class PyProject:
 
     def _is_used(self, limit: Line) -> bool:
         """Whether a limit tells that some package needs its project: it is torch's, or has a source."""
-        return limit.name in FAMILY or bool(self._uv_specs(limit.name or "")[0])
+        specs, _ = self._uv_specs(limit.name or "")
+        return limit.name in FAMILY or bool(specs)
 
     def _constraints(self, listed: set[str | None]) -> Iterator[Line]:
         """uv's limits on the packages that the project does not list itself."""
@@ -138,9 +140,6 @@ class PyProject:
     def _applying(self, lines: Iterable[Line], worker: Worker) -> list[Line]:
         here = (line for line in lines if applies(line.marker, worker) is not False)
         return [attrs.evolve(line, marker="") if line.values("--editable") else line for line in here]
-
-    def _located(self, line: Line) -> Line:
-        return located(line, self.origin)
 
     def _standard(self) -> Iterator[Line]:
         """The lines of the chosen lists. ``via`` has the extra or group, since a source may be for one."""

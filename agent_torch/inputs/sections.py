@@ -104,7 +104,7 @@ def toml_values(text: str, origin: str) -> Mapping[str, Any]:
     except RecursionError:
         raise _too_deep(origin) from None
     except ValueError as error:
-        raise InputError(f"{origin} is not valid TOML: {str(error)[:200]}", "correct that place") from None
+        raise _invalid(origin, "TOML", str(error)) from None
 
 
 def parse_yaml(text: str, origin: str) -> Section:
@@ -125,8 +125,8 @@ def parse_yaml(text: str, origin: str) -> Section:
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{origin}:{mark.line + 1}" if mark else origin
-        problem = str(getattr(error, "problem", None) or error).partition("\n")[0][:200]
-        raise InputError(f"{place} is not valid YAML: {problem}", "correct that place") from None
+        problem = str(getattr(error, "problem", None) or error).partition("\n")[0]
+        raise _invalid(place, "YAML", problem) from None
     return Section(values if isinstance(values, dict) else {}, origin)
 
 
@@ -166,7 +166,7 @@ def parse_json(text: str, origin: str, *, list_as: str) -> Section:
     except RecursionError:
         raise _too_deep(origin) from None
     except ValueError as error:
-        raise InputError(f"{origin} is not valid JSON: {str(error)[:200]}", "correct that place") from None
+        raise _invalid(origin, "JSON", str(error)) from None
     return Section(values if isinstance(values, dict) else {list_as: values}, origin)
 
 
@@ -180,3 +180,7 @@ def project_beside(folder: Path | None) -> Section:
 
 def _too_deep(origin: str) -> InputError:
     return InputError(f"{origin} is nested too deeply to be read", "is it the right file?")
+
+
+def _invalid(place: str, language: str, problem: str) -> InputError:
+    return InputError(f"{place} is not valid {language}: {problem[:200]}", "correct that place")

@@ -42,8 +42,8 @@ def decode(data: bytes, name: str) -> str:
         raise InputError(
             f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MB", "is it the right file?"
         )
-    # The sample is one character, because a list of packages is no prose: statistics would misjudge it.
     encodings = [json.detect_encoding(data).replace("-sig", ""), *_CODE_PAGES]
+    # With a sample of one character, the first that fits wins. Statistics of prose would misjudge a list.
     reading = from_bytes(
         data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
     ).best()

@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 import attrs
 from packaging.tags import Tag
-from packaging.utils import BuildTag, InvalidWheelFilename, parse_wheel_filename
-from packaging.version import InvalidVersion, Version
+from packaging.utils import BuildTag, parse_wheel_filename
+from packaging.version import Version
 
 from agent_torch.model.credentials import without_user_info
 from agent_torch.model.findings import StrEnum
@@ -101,7 +101,7 @@ def wheel_at(
         if len(filename) > _MAX_FILENAME:
             return None
         name, version, build, tags = parse_wheel_filename(filename)
-    except (InvalidWheelFilename, InvalidVersion, ValueError):
+    except ValueError:
         return None
     return Wheel(
         url=url,

@@ -55,22 +55,16 @@ def without_accelerator(interpreter: Interpreter) -> Worker:
             f"on {interpreter.platform} {interpreter.machine}",
             "use a 64-bit CPython on Linux, Windows or macOS (x86_64 or aarch64), or pass --worker",
         )
-    fields = {
-        "os": system,
-        "arch": arch,
-        "python": interpreter.version,
-        "glibc": spellings.GLIBC.usual(interpreter.glibc or ""),
-        "macos": spellings.MACOS.usual(interpreter.macos or ""),
-    }
-    return Worker(
+    worker = Worker(
         os=system,
         arch=arch,
         python=interpreter.version,
         free_threaded=interpreter.free_threaded,
-        glibc=fields["glibc"],
-        macos=fields["macos"],
-        sources={name: interpreter.executable for name, value in fields.items() if value},
+        glibc=spellings.GLIBC.usual(interpreter.glibc or ""),
+        macos=spellings.MACOS.usual(interpreter.macos or ""),
     )
+    told = [name for name in ("os", "arch", "python", "glibc", "macos") if getattr(worker, name)]
+    return attrs.evolve(worker, sources=dict.fromkeys(told, interpreter.executable))
 
 
 def find_accelerator(host: Host) -> Accelerator | Absent:

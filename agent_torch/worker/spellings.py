@@ -7,6 +7,8 @@ from typing import Mapping
 
 import attrs
 
+from agent_torch.model.findings import enumerated
+
 
 @attrs.frozen
 class Spelling:
@@ -32,9 +34,8 @@ class Spelling:
 
 
 def _one_of(**patterns: str) -> Spelling:
-    *others, last = patterns
     forms = {pattern: word for word, pattern in patterns.items()}
-    return Spelling(f"{', '.join(others)} or {last}", forms, words=tuple(patterns), survives_as_number=True)
+    return Spelling(enumerated(patterns, "or"), forms, words=tuple(patterns), survives_as_number=True)
 
 
 SYSTEM = _one_of(linux="linux2?", windows="win(dows|32|64)?", macos="mac(os)?x?|osx|darwin")

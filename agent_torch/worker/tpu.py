@@ -18,7 +18,8 @@ def probe(host: Host) -> Accelerator | Absent:
     chips = list(by_chip.values())
     if not chips:
         return Absent()
-    if host.is_confined() and not (host.names_in("dev", r"accel\d+") or host.names_in("dev/vfio", r"\d+")):
+    device_files = host.names_in("dev", r"accel\d+") + host.names_in("dev/vfio", r"\d+")
+    if not device_files and host.is_confined():
         return Absent("this container was given none of the host's TPUs")
     if mask := host.environ.get(_MASK):
         chips = [chips[position] for position in visible_positions(mask, chips)]
