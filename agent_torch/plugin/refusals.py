@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping
+from typing import Iterable, Mapping
 
 import attrs
 
@@ -107,12 +107,11 @@ def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Ins
     torch: the one that it gets from its image.
     """
     findings = list(filter(degrades, task.findings))
-    runtime = _runtime_at_start(task)
-    if MAY_WAIT not in runtime or is_follower(task.agent) or not (plan or findings):
+    if MAY_WAIT not in task.runtime or is_follower(task.agent) or not (plan or findings):
         return
     answer = (plan or Plan(worker=task.machine)).with_findings(*findings)
     own = Prediction(Replay(WorkerProfile(answer.worker)), answer).judgement
-    own_id, marks = runtime[TAKEN_BY], Marks.read(runtime)
+    own_id, marks = task.runtime[TAKEN_BY], Marks.read(task.runtime)
     if flaws_of(own) <= marks.flaws.get(own_id, frozenset()):
         return
 
@@ -229,12 +228,6 @@ def _dated_record(tasks: Tasks, task: Task) -> ServerTask:
     return dated(tasks.named(task.id), Dates(tasks.client))
 
 
-def _runtime_at_start(task: Task) -> Mapping[str, Any]:
-    return getattr(task.record, "runtime", None) or {}
-
-
 def _tasks_for(task: Task) -> Tasks:
     """Without the process's word, the daemon would fail a task that another worker can run."""
-    return tasks_of(
-        task.agent, patience=AGENTS_PATIENCE if TAKEN_BY in _runtime_at_start(task) else BRIEF_PATIENCE
-    )
+    return tasks_of(task.agent, patience=AGENTS_PATIENCE if TAKEN_BY in task.runtime else BRIEF_PATIENCE)

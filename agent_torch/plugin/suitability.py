@@ -12,11 +12,12 @@ from agent_torch.plugin.task import Task
 
 
 def require_its_needs(task: Task) -> None:
-    """Refuse a task whose user properties ask for more than this worker has."""
+    """Read a task's properties, and refuse it if they ask for more than this worker has."""
     properties: frozenset[tuple[str, str]] = frozenset()
-    # The agent's own record of a task has no user properties.
+    # The agent's own record of a task has neither user nor runtime properties.
     with optional("read what the task needs"):
-        properties = tasks_of(task.agent).named(task.id).demands.properties
+        record = tasks_of(task.agent).named(task.id)
+        properties, task.runtime = record.demands.properties, record.runtime
     if not properties:
         return
     with explained():

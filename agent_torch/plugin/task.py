@@ -84,6 +84,7 @@ class Task:
     given_torch: the torch of its image or shared interpreter, if it runs on that one.
     is_left_alone: whether a lock file or its own conda packages decide what it gets.
     project_python: the interpreter of the environment that a lock file made, if one did.
+    runtime: its runtime properties when it began, in which a daemon says that it has routed it.
     freeze: what it records, once the agent has taken that.
     """
 
@@ -103,6 +104,7 @@ class Task:
         self.given_torch: Installed | None = None
         self.project_python: str | None = None
         self.record = record
+        self.runtime: Mapping[str, Any] = {}
         self.freeze: Mapping[str, Any] = {}
 
     def config(self, key: str) -> Any:

@@ -1,20 +1,24 @@
 """The daemon's decisions, with a stand-in for the agent around them."""
 
+import contextlib
 import datetime
 import json
 from types import SimpleNamespace
 
 import attrs
 import pytest
+from packaging.version import Version
 from pyhocon import ConfigFactory
 
 from agent_torch.fleet import rivals
 from agent_torch.fleet.members import live_fleet
-from agent_torch.fleet.profiles import kind_tagged, remembered
+from agent_torch.fleet.profiles import PackageManager, kind_tagged, remembered
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.errors import DriverError, NoBuildError
 from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import backend_named
+from agent_torch.model.wheel import Installed
 from agent_torch.pipeline import predict
 from agent_torch.plugin import daemon as daemon_module
 from agent_torch.plugin import daemon_start
@@ -59,9 +63,9 @@ class Worker:
     def take(self, task):
         """What the task's process knows."""
         assert self.poll()["entry"]["task"] == task.id
-        record, daemon = SimpleNamespace(runtime=task.runtime), self.daemon
+        daemon = self.daemon
         known = {"settings": daemon.settings, "machine": daemon.profile.worker, "findings": [], "asked": []}
-        return SimpleNamespace(agent=self, id=task.id, record=record, **known)
+        return SimpleNamespace(agent=self, id=task.id, runtime=task.runtime, **known)
 
     def take_and_refuse(self, task, refusal=None):
         record_refusal(self.take(task), refusal or NoBuildError("no build"))
@@ -319,6 +323,15 @@ class TestOnceTheListIsKnown:
         process.findings.append(Code.PYTHON_MOVED.warning("it runs on 3.11"))
         with pytest.raises(Deferral, match="it runs on 3"):
             leave_to_a_better_worker(process)
+
+    @pytest.mark.parametrize(("other", "is_better"), [("t4", True), ("b200", False)])
+    def test_a_worker_that_installs_nothing_is_judged_by_the_given_torch(self, queue, other, is_better):
+        queue.join("other", profile_like(other, installer=PackageManager.NONE))
+        process = Worker(queue, "rtx5090").take(queue.add("plain"))
+        process.findings.append(Code.IDLE_ACCELERATOR.warning("it has no kernels"))
+        torch = Installed(name="torch", version=Version("2.6.0+cu124"), backend=backend_named("cu124"))
+        with pytest.raises(Deferral) if is_better else contextlib.nullcontext():
+            leave_to_a_better_worker(process, torch=torch)
 
     def test_what_no_worker_can_run_fails_at_once(self, queue):
         queue.join("h100", profile_like("h100"))

@@ -78,7 +78,7 @@ class Agent:
     def _run(self, task):
         world = self._world
         self._call("tasks.started", task=task, force=True, status_message="pulled by agent")
-        record = SimpleNamespace(**self._call("tasks.get_by_id", task=task)["task"])
+        runtime = self._call("tasks.get_by_id", task=task)["task"]["runtime"]
         world.scheduler.sleep(5)
         pip, best = world.tasks[task]
         if self.like in best or self.like == "stock" or pip == FLASH:
@@ -86,7 +86,7 @@ class Agent:
             world.scheduler.sleep(world.draws.uniform(1, 90))
             self._call("tasks.completed", task=task)
             return
-        process = SimpleNamespace(agent=self, id=task, record=record, settings=SETTINGS, asked=[])
+        process = SimpleNamespace(agent=self, id=task, runtime=runtime, settings=SETTINGS, asked=[])
         record_refusal(process, NoBuildError("no build"))
         assert conclude(self, task, None, self.daemon), "a refusal was left to the agent"
 
