@@ -221,7 +221,7 @@ class SourceBuilder:
         except CompilerError as error:
             if is_known and not recipe.gpu_code_is_optional:
                 raise
-            folder = folder_at(package.line.url or "")
+            folder = folder_at(package.line.url)
             has_gpu_code = is_known or (folder and "CUDAExtension" in text_if_any(folder / "setup.py"))
             return error if has_gpu_code else {}
 

@@ -200,8 +200,10 @@ class _Verdict:
             url for other in self._plan.lines if other.is_options for url in other.values(*SOURCE_OPTIONS)
         ]
         others = [url for url in named if not self._is_asked(url)]
-        has_suffix = bool(line.pin and line.pin.local)
-        return any(has_suffix or not on_index(url, self._settings) for url in others)
+        # PyTorch's index counts only for a build with a suffix.
+        if line.pin and line.pin.local:
+            return bool(others)
+        return not all(on_index(url, self._settings) for url in others)
 
 
 def steered(listed: Plan, locked: Plan) -> Plan:

@@ -181,6 +181,7 @@ class DatedResolver:
         return upload if upload and upload.day > day else None
 
     def _dated(self, problem: Problem, flags: Sequence[str], pins: list[Pin]) -> list[Pin]:
+        """Turn an answer of today into one of the day, with what that day took for granted."""
         # What is taken for granted decides no verdict.
         installs = not {"--no-build", "--no-deps"} & {*flags, *self._resolver.indexes.switches}
         grants_by_pins = installs and self._planner.settings.as_of != "now"
@@ -211,6 +212,7 @@ class DatedResolver:
             planner.set_day(max([planner.settings.day or date.min, *days]), "the newest pin's upload")
 
     def _as_of(self, day: date, problem: Problem, flags: Sequence[str], pins: list[Pin]) -> list[Pin]:
+        """Hold back each late project, until the answer has no new one."""
         self._learn_late(day, problem, pins)
         # An older release may need projects that today's does not.
         while self._held(problem):
@@ -250,6 +252,7 @@ class DatedResolver:
         return has_news
 
     def _held(self, problem: Problem) -> set[str]:
+        """Name the late projects that the problem leaves open."""
         return self._late.keys() - _fixed(problem)
 
     def _earliest(self, day: date, problem: Problem, flags: Sequence[str]) -> list[Pin]:
@@ -276,6 +279,7 @@ class DatedResolver:
         return answer
 
     def _first_day_that_works(self, failing: date, problem: Problem, flags: Sequence[str]) -> date:
+        """Bisect between a day that fails and the newest upload, which holds nothing back."""
         working = max(upload.day for upload in self._late.values())
         while (working - failing).days > 1:
             middle = failing + (working - failing) // 2
@@ -289,19 +293,17 @@ class DatedResolver:
         self, problem: Problem, flags: Sequence[str], day: date, move: Move | None = None
     ) -> list[Pin] | UvError:
         """Resolve with the cut-offs of a day, or return why that fails."""
-        granted, cutoffs = {line.name for line in self._planner.granted}, []
-        bars: list[Line] = []
+        cutoffs, bars = [], []
         for name in sorted(self._held(problem)):
-            until = move.day if move and name in move.names else day
-            if name in granted:
-                until = max(until, python_supported(self._planner.worker))
+            until, late = self._last_day_for(name, day, move), self._late[name]
             bars += [bar for bar, uploaded in self._copies.items() if bar.name == name and uploaded > until]
             # A project's cut-off replaces the installer's own, so it must not be the later one.
-            if until < self._late[name].day:
-                cutoffs.append(f"--exclude-newer-package={name}={end_of(until)}")
-                # Today's release needs no compiler, and that must stay so.
-                if self._late[name].is_compiled and "--no-build" not in flags:
-                    cutoffs.append(f"--only-binary={name}")
+            if until >= late.day:
+                continue
+            cutoffs.append(f"--exclude-newer-package={name}={end_of(until)}")
+            # Today's release needs no compiler, and that must stay so.
+            if late.is_compiled and "--no-build" not in flags:
+                cutoffs.append(f"--only-binary={name}")
         try:
             return self._resolver.resolve(problem._replace(lines=(*problem.lines, *bars)), *flags, *cutoffs)
         except NoSolution as failure:
@@ -311,6 +313,14 @@ class DatedResolver:
             if failure.needs_torch:
                 raise
             return failure
+
+    def _last_day_for(self, name: str, day: date, move: Move | None) -> date:
+        """Tell how new a project may be. What is taken for granted must run on the worker's Python."""
+        if move and name in move.names:
+            day = move.day
+        if any(line.name == name for line in self._planner.granted):
+            return max(day, python_supported(self._planner.worker))
+        return day
 
 
 def _fixed(problem: Problem) -> set[str | None]:

@@ -216,7 +216,7 @@ class Locker:
         """Whether it is an editable checkout, which only pip can leave in place."""
         if not self._installer.can_take_over or package.is_late:
             return False
-        return bool(package.line.values("--editable")) and not folder_at(package.line.url or "")
+        return bool(package.line.values("--editable")) and not folder_at(package.line.url)
 
     def _left_to_the_installer(self, plan: Plan) -> Lock:
         """Lock the chosen wheels alone. The installer adds what they need, and the whole list."""

@@ -111,7 +111,7 @@ def _package_in(row: Row, pin: Line, plan: Plan) -> Package:
     """Choose among a release's files: the best wheel that the record's hashes allow, or else its sdist."""
     allowed = {digest.lower().partition(":")[2] for digest in pin.values("--hash")}
     files = [file for file in files_of(row) if sha256_of(file) in allowed] or files_of(row)
-    wheels = [wheel_of(Line(url=f"{_url_of(file)}#sha256={sha256_of(file)}")) for file in files]
+    wheels = [wheel_of(f"{_url_of(file)}#sha256={sha256_of(file)}") for file in files]
     wheel = best_or_none([wheel for wheel in wheels if wheel], plan.worker)
     package = Package(name=pin.name or "", version=pin.pin, line=pin, wheel=wheel)
     if wheel:

@@ -148,11 +148,11 @@ class Resolver:
     def of_main_index(self) -> Resolver | None:
         """Make a resolver without the extra sources, if there are any and all are asked for each name."""
         indexes = self.indexes
-        asks_all = "--index-strategy=unsafe-best-match" in indexes.switches or not indexes.extra
-        has_others = bool(indexes.extra or indexes.find_links)
-        if not (asks_all and has_others) or "--no-index" in indexes.switches:
+        if "--no-index" in indexes.switches:
             return None
-        return self._with(attrs.evolve(indexes, extra=(), find_links=()))
+        asks_all = "--index-strategy=unsafe-best-match" in indexes.switches
+        has_rivals = asks_all if indexes.extra else bool(indexes.find_links)
+        return self._with(attrs.evolve(indexes, extra=(), find_links=())) if has_rivals else None
 
     def _with(self, indexes: Indexes) -> Resolver:
         other = copy.copy(self)
@@ -183,11 +183,10 @@ class Resolver:
             raise NoSolution(fault.message) from None
 
     def _from_cache_or_network(self, problem: Problem, flags: Sequence[str]) -> str:
-        if self.prefers_cache and not self._outage:
-            answer = self._from_cache(problem, flags)
+        if not self._outage:
+            answer = self._from_cache(problem, flags) if self.prefers_cache else None
             if answer is not None:
                 return answer
-        if not self._outage:
             try:
                 return self._from_network(problem, flags)
             except (NoSolution, BuildFailure):

@@ -69,12 +69,13 @@ class MetadataProvider:
     def provide(self, line: Line, candidate: Candidate | None = None) -> Provided:
         """Describe the package of a line with a URL or a path."""
         line = self._anchored(line)
+        assert line.url
         if candidate and candidate.source is Source.WHEEL and candidate.wheel:
             return self._of_wheel(line, candidate.wheel, candidate)
-        if wheel := wheel_of(line):
+        if wheel := wheel_of(line.url, line.values("--hash")):
             return self._of_wheel(line, wheel, candidate)
         if line not in self._located:
-            self._located[line] = self._locate(line)
+            self._located[line] = self._locate(line, line.url)
         package = self.with_source_build(self._located[line])
         known = self._known.get(_key(package))
         if known:
@@ -171,13 +172,12 @@ class MetadataProvider:
             url = absolute.as_uri() + mark + fragment
         return self.respelled(attrs.evolve(line, url=url))
 
-    def _locate(self, line: Line) -> Package:
+    def _locate(self, line: Line, url: str) -> Package:
         """Learn the name of a folder, a checkout or an archive, and what tells it from any other."""
-        url = line.url or ""
         name = line.name or project_in_repository(url)
         # A known package is built against torch, and its setup.py may take minutes to say so.
         if name in recipes():
-            return self._late_package(line, needs_torch=True)
+            return self._late_package(line, url, needs_torch=True)
         try:
             (found,) = self.resolver.locate(
                 [Line(code=f"{name} @ {url}" if name else url)], *self._cache_flags(url)
@@ -185,11 +185,11 @@ class MetadataProvider:
         except UvTimeout:
             raise
         except BuildFailure as failure:
-            return self._late_package(line, needs_torch=failure.needs_torch)
+            return self._late_package(line, url, needs_torch=failure.needs_torch)
         except UvError:
             # The task's installer may get it, and we learn the rest from that.
-            return _package_at(line, guessed_name(line), "", is_assumed=True)
-        package = _package_at(line, found["name"], _source_in(found))
+            return _package_at(line, url, guessed_name(line), "", is_assumed=True)
+        package = _package_at(line, url, found["name"], _source_in(found))
         return attrs.evolve(package, version=Version(found["version"]) if "version" in found else None)
 
     def _cache_flags(self, url: str) -> list[str]:
@@ -198,8 +198,8 @@ class MetadataProvider:
             return ["--refresh"]
         return ["--no-cache"] if has_secrets(without_user_info(url)) else []
 
-    def _late_package(self, line: Line, *, needs_torch: bool) -> Package:
-        package = _package_at(line, guessed_name(line), self._source_of(line.url or ""), is_assumed=True)
+    def _late_package(self, line: Line, url: str, *, needs_torch: bool) -> Package:
+        package = _package_at(line, url, guessed_name(line), self._source_of(url), is_assumed=True)
         self.learn_late(package, needs_torch=needs_torch)
         return package
 
@@ -218,23 +218,25 @@ class MetadataProvider:
         return received.hexdigest()
 
 
-def folder_at(url: str) -> Path | None:
+def folder_at(url: str | None) -> Path | None:
     """Find the folder on this machine that a URL names, if it does."""
-    path = path_at(url.partition("#")[0]) if url else None
+    if not url:
+        return None
+    path = path_at(url.partition("#")[0])
     if path is None or not path.is_dir():
         return None
     subdirectory = re.search(r"[#&]subdirectory=([^&]*)", url)
     return path / unquote(subdirectory[1]) if subdirectory else path
 
 
-def wheel_of(line: Line) -> Wheel | None:
-    """Describe the wheel that a line names, with its hash if the line or a local file tells it."""
-    address, _, fragment = without_user_info(line.url or "").partition("#")
+def wheel_of(url: str, hashes: Sequence[str] = ()) -> Wheel | None:
+    """Describe the wheel at a URL, with its hash if that, its line's ``hashes`` or a local file tells it."""
+    address, _, fragment = without_user_info(url).partition("#")
     url = without_secrets(address)
     wheel = wheel_at(url)
     if wheel is None:
         return None
-    stated = re.findall(r"sha256[=:]([0-9a-fA-F]{64})", f"{fragment} {' '.join(line.values('--hash'))}")
+    stated = re.findall(r"sha256[=:]([0-9a-fA-F]{64})", f"{fragment} {' '.join(hashes)}")
     path, sha256 = path_at(url), None
     if len(set(stated)) == 1 or (stated and stated[0] in fragment):
         sha256 = stated[0].lower()
@@ -250,9 +252,8 @@ def _key(package: Package) -> str:
     return package.line.url or f"{package.name}=={package.version}"
 
 
-def _package_at(line: Line, name: str, source: str, *, is_assumed: bool = False) -> Package:
+def _package_at(line: Line, url: str, name: str, source: str, *, is_assumed: bool = False) -> Package:
     """Describe a source package, with a line that holds it to the commit or the hash that was seen."""
-    url = line.url or ""
     checkout = _GIT.fullmatch(url)
     if checkout and source:
         url = f"git+{checkout['repository']}@{source}{checkout['fragment'] or ''}"
