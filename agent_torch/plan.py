@@ -19,8 +19,7 @@ from agent_torch.model.findings import Code, Finding, Level, abridged, messages
 from agent_torch.model.line import Document, Line
 from agent_torch.model.wheel import Origin
 from agent_torch.model.worker import Worker
-from agent_torch.requirements.pip_text import PipFormat
-from agent_torch.requirements.writer import write
+from agent_torch.requirements.pip_text import write
 
 PLAN_FORMAT = 1
 
@@ -56,8 +55,7 @@ class Plan:
     @functools.cached_property
     def text(self) -> str:
         """The rewritten requirements."""
-        entries = list(map(PipFormat(self.document).spelled, self.entries))
-        return write(self.document, entries, self._store_constraints)
+        return write(self.document, self.entries, self._store_constraints)
 
     @property
     def warnings(self) -> tuple[str, ...]:

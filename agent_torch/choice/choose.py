@@ -7,9 +7,8 @@ from typing import Callable, Sequence
 import attrs
 from packaging.version import Version
 
-from agent_torch.choice.gaps import gaps
 from agent_torch.choice.normalize import normalize
-from agent_torch.choice.refusal import nearest_choices, pins, reasons_for, refusal
+from agent_torch.choice.refusal import gaps, nearest_choices, pins, reasons_for, refusal
 from agent_torch.choice.search import installed_torch, on_pypi, own_torch, search
 from agent_torch.compat.hardware import may_run
 from agent_torch.facts.releases import Release, releases
@@ -264,8 +263,8 @@ def _has_moved(torch: Requirement, choice: Choice) -> bool:
 
 def _date_findings(query: Query, choice: Choice) -> list[Finding]:
     """Warn of an open torch that is later than the record's day, unless the list asks for a later one."""
-    torch, build = query.request.torch, choice.build
-    if build is None or not build.source.is_published or choice.is_nightly:
+    torch, build = query.request.torch, choice.published_build
+    if build is None or choice.is_nightly:
         return []
     is_pinned = any(requirement.pin for requirement in (torch, *query.family_beside_torch))
     if is_pinned or not query.is_later(build.version):

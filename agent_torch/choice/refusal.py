@@ -8,11 +8,12 @@ from typing import Iterable, Iterator, Sequence
 import attrs
 from packaging.version import InvalidVersion, Version
 
-from agent_torch.choice.search import best_of, on_pypi
+from agent_torch.choice.builds import published_builds, running_builds
+from agent_torch.choice.search import best_of, check_release, on_pypi
 from agent_torch.compat.cuda import has_embedded_gpu
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, COMPANIONS
-from agent_torch.model.choice import Cause, Choice, Rejection, Requirement, Source
+from agent_torch.model.choice import Build, Cause, Choice, Rejection, Requirement, Source, Unfit
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import enumerated, spelled
 from agent_torch.model.versions import distance
@@ -35,6 +36,42 @@ _FILL_THE_MIRROR = "if the index is a mirror, add the missing files, as `agent-t
 # A build that lost for one of these could not even be installed.
 _EARLY_CAUSES = {Cause.ACCELERATOR, Cause.PLATFORM, Cause.PYTHON, Cause.GLIBC, Cause.MACOS}
 _GPU_CAUSES = {Cause.DRIVER, Cause.KERNELS, Cause.ACCELERATOR, Cause.PLATFORM, Cause.SETTING, Cause.UNKNOWN}
+_TAG_CAUSES = {Cause.PYTHON, Cause.PLATFORM}
+
+
+def gaps(query: Query, rejected: Sequence[Rejection]) -> list[Rejection]:
+    """Find the builds that the static table or a mirror lacks, and tell whether each would have run."""
+    # Then the source has a torch that runs.
+    if any(rejection.would_run for rejection in rejected if rejection.build):
+        return []
+    unfit: list[Rejection] = []
+    missing: list[Build] = []
+    for version in sorted(filter(query.request.torch.allows, releases()), reverse=True):
+        if missing := unlisted_builds(query, version, unfit):
+            break
+    # A verdict on a wheel that is there stands, unless it is about the tags of the few that are listed.
+    judged = {rejection.build for rejection in rejected if rejection.cause not in _TAG_CAUSES}
+    reason = f"{query.lister} lacks its wheel for this worker"
+    return [
+        *(rejection for rejection in unfit if rejection.build not in judged),
+        *(Rejection(build.version, build, Cause.MISSING, reason) for build in missing),
+    ]
+
+
+def unlisted_builds(query: Query, version: Version, rejected: list[Rejection]) -> list[Build]:
+    """List the builds of a release that would run, if the source has none that does."""
+    query = attrs.evolve(query, reads_kernels=False, from_table=frozenset())
+    if query.nightly or not query.may_lack(version):
+        return []
+    if running_builds(query, version, []):
+        return []
+    try:
+        check_release(query, version)
+    except Unfit:
+        return []
+    if version > query.finder.complete_through:
+        return published_builds(query, version, rejected)
+    return running_builds(query.with_table("torch"), version, [])
 
 
 def nearest_choices(query: Query, rejected: Sequence[Rejection]) -> list[Choice]:
@@ -92,9 +129,9 @@ def _on_index_or_pypi(query: Query, version: Version, *, native: bool) -> Choice
     if not query.may_be_unlisted(version) or query.is_on_a_page("torch", version):
         return None
     choice = on_pypi(query, version, rejected)
-    if choice is None or (native and choice.fit.compiles):
+    if choice is None:
         return None
-    return choice
+    return None if native and choice.fit.compiles else choice
 
 
 def _moved_to(query: Query, version: Version) -> Iterator[Query]:

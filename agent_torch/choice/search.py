@@ -137,7 +137,8 @@ def _allowed_versions(query: Query) -> Iterator[Version]:
     takes_prereleases = torch.pin or query.nightly
     listed = filter(torch.allows, query.versions("torch"))
     for version in listed if query.nightly else query.by_preference(listed):
-        if not version.is_prerelease or (takes_prereleases and version not in self_built):
+        may_be_a_prerelease = takes_prereleases and version not in self_built
+        if may_be_a_prerelease or not version.is_prerelease:
             yield version
 
 

@@ -6,8 +6,7 @@ from typing import Iterator, Sequence
 
 import attrs
 
-from agent_torch.choice.gaps import unlisted_builds
-from agent_torch.choice.refusal import nearest_choices, pins, target_release
+from agent_torch.choice.refusal import nearest_choices, pins, target_release, unlisted_builds
 from agent_torch.choice.search import search
 from agent_torch.facts.releases import releases
 from agent_torch.model.choice import Build, Cause, Choice, Rejection, Requirement

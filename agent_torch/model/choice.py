@@ -353,6 +353,11 @@ class Choice:
         return self.build.backend if self.build else None
 
     @property
+    def published_build(self) -> Build | None:
+        """The build, if we have chosen its file, so that the facts describe it."""
+        return self.build if self.torch.source.is_published else None
+
+    @property
     def fit(self) -> Fit:
         return self.build.fit if self.build else Fit()
 

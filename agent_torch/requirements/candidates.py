@@ -100,9 +100,8 @@ class CandidateLines(Substitution):
         return replace(line, pin, f"{candidate} is installed already, but its extras may not be")
 
     def _built(self, candidate: Candidate, line: Line) -> Entry:
-        """Keep the line, unless it names a wheel, a page or a suffix, or a folder that is not here."""
-        names_a_build = line.wheel or "+" in line.versions or line.values("--find-links")
-        if names_a_build or is_elsewhere(line):
+        """Keep the line, unless it names a prebuilt wheel, or a folder that is not here."""
+        if _names_a_build(line) or is_elsewhere(line):
             reason = f"it is built against {self.context.torch}"
             return replace(line, self._line(candidate, line.marker), reason)
         return keep(line)
@@ -206,6 +205,13 @@ def _own(candidate: Candidate, line: Line) -> Entry:
         candidate.name, url=line.url, extras=extras, marker=line.marker, options=line.hashes
     )
     return replace(line, new, "its tpu extra does not suit this worker")
+
+
+def _names_a_build(line: Line) -> bool:
+    """Whether it asks for a prebuilt wheel: by its address, its suffix or its page."""
+    if line.wheel or "+" in line.versions:
+        return True
+    return bool(line.values("--find-links"))
 
 
 def _has_its_hashes(candidate: Candidate, line: Line) -> bool:

@@ -108,6 +108,7 @@ class LibraryPins(Substitution):
         context = self.context
         if library_kind(name) is None or line.values("--editable"):
             return False
+        # Nothing tells what the user's own torch brings.
         if context.backend is None and self._source is Source.OWN:
             return False
         # Without a version it was asked for, not frozen.

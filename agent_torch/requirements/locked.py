@@ -60,7 +60,7 @@ class LockedDependencies(Substitution):
         self._doubt = Code.ASSUMED_SUPPORT.warning(doubt) if closure.inferred else None
 
     def rewrite(self, line: Line) -> Entry | None:
-        context, name = self.context, line.name or ""
+        context, name = self.context, line.dependency.name
         new = self._closure.pins.get(name)
         if new is None:
             return keep(line) if name in self._closure.ranges else None
@@ -92,8 +92,8 @@ class LockedLibraries(Substitution):
 
 def closure_of(context: RewriteContext, choice: Choice) -> Closure | None:
     """Follow a build's libraries, if the facts know them. Only a lock is worth a request to the index."""
-    build = choice.build
-    if build is None or not build.source.is_published:
+    build = choice.published_build
+    if build is None:
         return None
     requires = build_requires(build, context.worker)
     return _Walk(context, choice).closure(requires) if requires else None
@@ -101,8 +101,8 @@ def closure_of(context: RewriteContext, choice: Choice) -> Closure | None:
 
 def locked_closure_of(context: RewriteContext, choice: Choice) -> Closure | None:
     """Follow a build's dependencies for a hash-locked file. Raises NoBuildError if one cannot be pinned."""
-    build = choice.build
-    if build is None or not build.source.is_published:
+    build = choice.published_build
+    if build is None:
         return None
     metadata = context.query.dependency_finder.requires(build.wheel) if build.wheel else None
     requires = build_requires(build, context.worker) if metadata is None else RequiresDist(metadata)
