@@ -88,7 +88,7 @@ def _is_public(line: Line) -> bool:
     """Whether a package from PyTorch's index, or a mirror of it, can be had without that binding."""
     if in_stack(line.name):
         return True
-    if line.pin and line.pin.local:
+    if line.suffix:
         return False
     return not may_be_private(line.name, line.index)
 

@@ -37,7 +37,7 @@ def _marked_in_a_freeze(line: Line) -> Line:
 def _is_usually_condas(line: Line) -> bool:
     """Whether it pins a name that the facts know. Any other may be a private package's."""
     # A suffix names a build that its publisher has.
-    if line.pin is None or line.pin.local:
+    if line.pin is None or line.suffix:
         return False
     return is_frozen_from_conda(line.name or "")
 

@@ -149,6 +149,12 @@ class Line:
         return allowed.pins[0] if allowed and allowed.pins else None
 
     @property
+    def suffix(self) -> str | None:
+        """What follows the ``+`` in its pin."""
+        pin = self.pin
+        return pin.local if pin else None
+
+    @property
     def dependency(self) -> Dependency:
         """Its project and versions. A source, or a version that cannot be read, admits any."""
         allowed = self.allowed
