@@ -86,7 +86,7 @@ class Prediction:
     def _blind(self, reason: str) -> Judgement:
         needs_doubt = self.replay.needs_doubt
         rank = Rank(may_fall_short=bool(needs_doubt))
-        return Judgement(Verdict.UNKNOWN, _given(reason, needs_doubt), rank, is_blind=True)
+        return Judgement(Verdict.UNKNOWN, _given(needs_doubt, reason), rank, is_blind=True)
 
     def _judge_plan(self, plan: Plan) -> Judgement:
         replay = self.replay
@@ -96,8 +96,9 @@ class Prediction:
             is_degraded=bool(losses),
             lacks_gpu=_names_gpu_build(plan) and not has_gpu(replay.worker),
         )
-        if doubts := _given(replay.needs_doubt, replay.image_doubt, *_doubts(plan)):
-            return Judgement(Verdict.UNKNOWN, (*doubts, *losses), rank)
+        doubts = _given(replay.image_doubt, *_doubts(plan))
+        if doubts or replay.needs_doubt:
+            return Judgement(Verdict.UNKNOWN, _given(replay.needs_doubt, *losses, *doubts), rank)
         return Judgement(Verdict.DEGRADED if losses else Verdict.RUNS, losses, rank)
 
 

@@ -211,8 +211,7 @@ class Router:
                 continue
             scan.pass_over(queued.entry, NEVER if wait.own.rank.is_refused else self._patience(queued))
             if is_news and not queued.task.state.message.startswith(f"waits for {wait.awaited};"):
-                reason = wait.own.reasons[0] if wait.own.reasons else "this worker has no GPU"
-                messages[queued.task.id] = self._message(wait.awaited, reason)
+                messages[queued.task.id] = self._message(wait.awaited, wait.own.drawback)
         self._show(messages)
         return None
 

@@ -38,7 +38,7 @@ class Rank(NamedTuple):
 
 @attrs.frozen
 class Judgement:
-    """A kind of worker's verdict on a task, with the reasons why it is not ``runs``.
+    """A verdict on a task, with the reasons why it is not ``runs``, the weightiest first.
 
     is_blind: whether nothing is known of how the task would run there, so that its rank says little.
     """
@@ -47,6 +47,13 @@ class Judgement:
     reasons: tuple[str, ...] = ()
     rank: Rank = attrs.field(factory=Rank)
     is_blind: bool = False
+
+    @property
+    def drawback(self) -> str:
+        """Why another worker may run the task better."""
+        if self.rank._replace(lacks_gpu=False) == Rank():
+            return "this worker has no GPU"
+        return self.reasons[0]
 
     def beats(self, other: Judgement) -> bool:
         """Whether a worker with the other judgement leaves the task to a worker with this one."""

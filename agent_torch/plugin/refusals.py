@@ -37,6 +37,7 @@ from agent_torch.server.runtime import (
     REFUSAL,
     TAKEN_BY,
     set_runtime,
+    updated,
 )
 from agent_torch.server.tasks import Demands, ServerTask, Tasks, dated
 
@@ -114,6 +115,10 @@ def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Ins
     own_id, marks = task.runtime[TAKEN_BY], Marks.read(task.runtime)
     if flaws_of(own) <= marks.flaws.get(own_id, frozenset()):
         return
+    marks = marks.with_mark(own_id, own)
+    if plan:
+        # A later look has no list, and must not overrule this one.
+        task.runtime = updated(task.runtime, marks.properties)
 
     deferral = None
     with optional("look for a better worker"):
@@ -121,7 +126,7 @@ def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Ins
         record = _dated_record(tasks, task)
         document = plan.document if plan else document_of(record.demands, "the task")
         survey = _Survey(record.demands, document, task.settings, torch)
-        deferral = _deferral(survey, _rivals(tasks, record, own_id), own, marks.with_mark(own_id, own))
+        deferral = _deferral(survey, _rivals(tasks, record, own_id), own, marks)
     if deferral:
         raise deferral
 
@@ -138,7 +143,7 @@ def _deferral(survey: _Survey, rivals: list[WorkerProfile], own: Judgement, mark
         ]
         if not rivals:
             return None
-    loss = own.reasons[0].partition("\n")[0] if own.reasons else "this worker has no GPU"
+    loss = own.drawback.partition("\n")[0]
     deferral = Deferral(f"another worker of the queue would run this task better: {loss}")
     deferral.marks = marks
     return deferral

@@ -107,6 +107,12 @@ def test_no_worker_waits_for_one_that_is_not_known_to_be_better(judge, demands, 
     assert Verdict.REFUSED not in [judgement.verdict for judgement in judgements]
 
 
+def test_the_drawback_is_what_lowers_the_rank_and_not_a_doubt_that_all_workers_share(judge):
+    judgement = judge.judgement(Demands(pip="plain", python=RecordedPython("3.12")), KINDS["only 3.11"])
+    assert judgement.verdict is Verdict.UNKNOWN
+    assert "3.12" in judgement.drawback
+
+
 def test_no_workers_can_wait_for_each_other_in_a_circle():
     flags = itertools.product([False, True], repeat=len(Rank._fields) + 1)
     every = [Judgement(Verdict.UNKNOWN, (), Rank(*rank), is_blind) for *rank, is_blind in flags]

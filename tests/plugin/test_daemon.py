@@ -312,6 +312,14 @@ class TestOnceTheListIsKnown:
         queue.remember(profile_like("h100"))
         assert Worker(queue, "t4").build(queue.add_hidden(), FLASH)
 
+    def test_what_was_weighed_with_the_list_is_not_weighed_again_without_it(self, queue):
+        queue.join("v100", profile_like("v100"))
+        process = Worker(queue, "t4").take(queue.add_hidden())
+        plan = predict(read_requirements_txt(FLASH, "a list"), process.machine, process.settings)
+        leave_to_a_better_worker(process, plan)
+        process.findings += plan.findings
+        leave_to_a_better_worker(process)
+
     def test_with_on_refusal_fail_it_waits_for_nobody(self, queue):
         queue.join("h100", profile_like("h100"))
         assert Worker(queue, "t4", on_refusal="fail").build(queue.add_hidden(), FLASH)

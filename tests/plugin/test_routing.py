@@ -289,6 +289,14 @@ def test_a_broken_driver_does_not_drain_its_queue(site, tmp_path):
     assert unlisted.record == ["trainer"]
 
 
+def publish_flash_attn(index):
+    """Returns the settings under which a worker finds it."""
+    index.add(
+        f"/wheels/flash_attn-2.8.3+cu12torch2.8cxx11abiTRUE-{THIS_PYTHON}-{THIS_PYTHON}-linux_x86_64.whl"
+    )
+    return {"extension_indexes": [f"{index.origin}/wheels"]}
+
+
 def has_declined(daemon, task):
     return has_left(daemon, task) or "has put the task back" in task.log
 
@@ -321,11 +329,7 @@ def run_beside(site, lesser, better, requirements, **options):
     ],
 )
 def test_a_task_is_left_to_the_worker_that_does_not_degrade_it(site, lesser, better, requirements, reason):
-    index = site.cluster.index
-    index.add(
-        f"/wheels/flash_attn-2.8.3+cu12torch2.8cxx11abiTRUE-{THIS_PYTHON}-{THIS_PYTHON}-linux_x86_64.whl"
-    )
-    settings = {"extension_indexes": [f"{index.origin}/wheels"]}
+    settings = publish_flash_attn(site.cluster.index)
     daemons = [site.daemon(name, settings=settings) for name in (lesser, better)]
     task, message = run_beside(site, *daemons, requirements)
     assert reason in message
@@ -334,7 +338,8 @@ def test_a_task_is_left_to_the_worker_that_does_not_degrade_it(site, lesser, bet
 
 
 def test_a_build_that_finds_itself_degraded_hands_the_task_back_and_runs_it_if_nobody_is_better(site):
-    t4, h100 = site.daemon("t4"), site.daemon("h100")
+    settings = publish_flash_attn(site.cluster.index)
+    t4, h100 = (site.daemon(name, settings=settings) for name in ("t4", "h100"))
     site.wait_for_daemons()
     with h100.paused():
         task = site.task("hidden", "", repository={"requirements.txt": FLASH})
