@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import contextlib
 from datetime import date, timedelta
-from typing import Collection, Iterable, NamedTuple, Sequence
+from typing import Collection, Iterable, Iterator, NamedTuple, Sequence
 
 import attrs
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError
@@ -24,8 +25,10 @@ from agent_torch.lock.resolver import Pin, Problem, Resolver, Row, names_in
 from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.findings import Code, Finding, abridged
 from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.requires import Dependency
 from agent_torch.model.versions import NEWEST, public_version, release_of
 from agent_torch.model.worker import Worker
+from agent_torch.plan import Plan
 
 # uv names one absent release at a time.
 _ABSENT_RELEASES = 12
@@ -159,6 +162,21 @@ class DatedResolver:
         with contextlib.suppress(NoSolution):
             return self.resolve(Problem((line,)), "--no-deps")[0].line
         return None
+
+    def limits_on(self, pin: Pin, plan: Plan) -> Iterator[Dependency]:
+        """Make limits that take a companion back: to the day's release, and then to each later one."""
+        if self._planner.settings.day is None or pin.line.pin is None:
+            return
+        chosen, requirement = public_version(pin.line.pin), plan.request.requirements.get(pin.name)
+        allowed = SpecifierSet(f"<={chosen}") & (requirement.range if requirement else "")
+        lowest = self._resolver.with_switch("--resolution", "lowest")
+        try:
+            found = self.finds(requirement_line(pin.name, str(allowed)))
+            while found and found.pin and (version := public_version(found.pin)) < chosen:
+                yield Dependency(pin.name, SpecifierSet(f"<={version}"), owner="the record's day")
+                found = lowest.finds(requirement_line(pin.name, str(allowed & f">{version}")))
+        except UvError as fault:
+            self._fault = fault
 
     def findings(self, pins: Sequence[Pin]) -> list[Finding]:
         """Report the open packages of an answer that are newer than the day."""

@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from agent_torch.environment.site import Packages, is_met
 from agent_torch.facts.releases import releases
-from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH, PROJECTS, in_stack, is_torchs_library
+from agent_torch.facts.stack import CHOSEN, FAMILY, NEEDING_TORCH, PROJECTS, in_stack, is_torchs_library
 from agent_torch.lock.planner import chosen_names, is_complete
 from agent_torch.lock.resolver import Pin
 from agent_torch.model.choice import Source
@@ -238,6 +238,15 @@ def limits_from(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Dep
         if is_a_release and _is_open(pin.name, plan):
             owner = next((user for user in pin.users if not in_stack(user)), "the list")
             yield Dependency(pin.name, SpecifierSet(f"{operator}{version}"), owner=owner)
+
+
+def open_companions(plan: Plan) -> set[str]:
+    """Name the packages whose release the choice has taken from several that may fit its torch."""
+    if plan.choice is None or is_complete(plan):
+        return set()
+    names = {candidate.name for candidate in plan.candidates if candidate.source.is_published}
+    names.update(cap.name for cap in plan.choice.caps)
+    return {name for name in names.intersection(NEEDING_TORCH).difference(FAMILY) if _is_open(name, plan)}
 
 
 def _is_open(name: str, plan: Plan) -> bool:

@@ -272,6 +272,25 @@ def is_torch_fixed(plan: Plan) -> bool:
     return plan.request.torch.pin is not None or plan.request.hash_locked
 
 
+def has_open_torch(plan: Plan) -> bool:
+    return plan.choice is not None and not (is_torch_fixed(plan) or plan.request.torch.own)
+
+
+def follows_torch(line: Line, plan: Plan) -> bool:
+    """Whether the line is for a part of the stack that follows torch's release."""
+    candidate = candidate_for(line, plan)
+    if candidate is None:
+        return in_stack(line.name) and not line.url
+    if candidate.source is Source.OWN:
+        return candidate.name == "torch" and candidate.version is not None
+    return candidate.source is not Source.BUILD
+
+
+def is_as_good(other: Plan, plan: Plan) -> bool:
+    """Whether another plan has the same build of torch, and the same warnings."""
+    return (other.build, other.warnings) == (plan.build, plan.warnings)
+
+
 def is_complete(plan: Plan) -> bool:
     """Whether the list names all that it installs, so that nothing may be added for its own good."""
     return plan.request.hash_locked or plan.document.is_closed

@@ -14,7 +14,7 @@ import attrs
 from packaging.specifiers import SpecifierSet
 
 from agent_torch.environment.uv import BuildFailure, NoSolution
-from agent_torch.facts.stack import NEEDING_TORCH, in_stack
+from agent_torch.facts.stack import NEEDING_TORCH
 from agent_torch.lock.culprits import (
     CulpritSearch,
     Diagnosis,
@@ -37,13 +37,16 @@ from agent_torch.lock.offers import (
     limits_from,
     note_on_called,
     offered,
+    open_companions,
     rivals,
     without_caps,
 )
 from agent_torch.lock.planner import (
     candidate_for,
     chosen_names,
-    is_torch_fixed,
+    follows_torch,
+    has_open_torch,
+    is_as_good,
     kept_packages,
     lines_to_install,
 )
@@ -111,7 +114,7 @@ class Reconciler:
 
     def reconcile(self) -> Solution:
         """Plan and resolve. Raises NoBuildError if the list cannot install, or UvError if that is unknown."""
-        solution = self._with_called(self._solution())
+        solution = self._with_called(self._with_dated_companions(self._solution()))
         return solution._replace(
             plan=solution.plan.with_findings(*self.dated.findings(solution.diagnosis.pins))
         )
@@ -119,7 +122,7 @@ class Reconciler:
     def _solution(self) -> Solution:
         plan = self.planner.plan(self.dependencies)
         self.planner.settings.enforce(plan.findings)
-        if not _has_open_torch(plan):
+        if not has_open_torch(plan):
             with contextlib.suppress(NoSolution):
                 solution = self._attempt(self.dependencies)
                 needs_torch = any(pin.name in NEEDING_TORCH for pin in solution.diagnosis.pins)
@@ -132,9 +135,25 @@ class Reconciler:
         plan = solution.plan
         if self._rules.builds_sdists and (called := called_by(plan)):
             with contextlib.suppress(NoBuildError, NoSolution):
-                wider = self._attempt([*plan.request.dependencies, *called])
-                if wider.plan.build == plan.build and wider.plan.warnings == plan.warnings:
+                wider = self._with_dated_companions(self._attempt([*plan.request.dependencies, *called]))
+                if is_as_good(wider.plan, plan):
                     return wider._replace(plan=wider.plan.with_findings(*map(note_on_called, called)))
+        return solution
+
+    def _with_dated_companions(self, solution: Solution) -> Solution:
+        for pin in solution.diagnosis.pins:
+            if pin.name in open_companions(solution.plan):
+                solution = self._taken_back(pin, solution)
+        return solution
+
+    def _taken_back(self, companion: Pin, solution: Solution) -> Solution:
+        """Take the companion's release of the record's day, or the first later one that fits as well."""
+        plan = solution.plan
+        for limit in self.dated.limits_on(companion, plan):
+            with contextlib.suppress(NoBuildError, NoSolution):
+                older = self._attempt([*plan.request.dependencies, limit])
+                if is_as_good(older.plan, plan) and companion.name in open_companions(older.plan):
+                    return older
         return solution
 
     def _with_release_chosen(self, plan: Plan) -> Solution:
@@ -219,7 +238,7 @@ class Reconciler:
 
     def _resolve_beside_menu(self, plan: Plan) -> Sequence[Pin]:
         """Resolve the list beside a stand-in for each release that runs here."""
-        lines = [line for line in self._lines(plan) if not _follows_torch(line, plan)]
+        lines = [line for line in self._lines(plan) if not follows_torch(line, plan)]
         menu = ReleaseMenu(plan, self.planner.torches(plan), taken={line.name for line in lines})
         stack = menu.lines(self._scratch)
         # What comes first is decided first, and no package should go back for the sake of the newest torch.
@@ -350,20 +369,6 @@ class Reconciler:
         needed = [attrs.evolve(dependency, owner=line.cited) for dependency in needed]
         self.planner.plan([*self.dependencies, *needed])
         return True
-
-
-def _has_open_torch(plan: Plan) -> bool:
-    return plan.choice is not None and not (is_torch_fixed(plan) or plan.request.torch.own)
-
-
-def _follows_torch(line: Line, plan: Plan) -> bool:
-    """Whether the line is for a part of the stack that follows torch's release."""
-    candidate = candidate_for(line, plan)
-    if candidate is None:
-        return in_stack(line.name) and not line.url
-    if candidate.source is Source.OWN:
-        return candidate.name == "torch" and candidate.version is not None
-    return candidate.source is not Source.BUILD
 
 
 def _overruling_pins(lines: Sequence[Line], asked: Sequence[Line]) -> list[Line]:

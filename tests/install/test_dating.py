@@ -196,6 +196,24 @@ def test_a_torchaudio_that_calls_torchcodec_gets_it(env, index, torch, codec):
     assert env.versions.get("torchcodec") == codec
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["/whl/cpu", "/elsewhere"], ids=["index", "pypi"])
+@pytest.mark.parametrize(
+    ("text", "day"),
+    [("torchcodec", "2025-10-30"), ("torchaudio", "2025-10-30"), ("torchcodec", "2025-09-30")],
+    ids=["listed", "added", "none of the day fits"],
+)
+def test_an_open_companion_is_of_the_day(env, index, folder, text, day):
+    add_torch(index, "/whl/cpu", "2.9.1+cpu")
+    publish(index, "torchaudio-2.9.1+cpu", None, "torch==2.9.1", folder="/whl/cpu")
+    for version, uploaded in {"0.7.0": "2025-09-08", "0.8.0": "2025-10-16", "0.9.0": "2025-12-04"}.items():
+        publish(index, f"torchcodec-{version}", uploaded)
+        publish(index, f"torchcodec-{version}+cpu", None, folder=folder)
+    log = install(env, f"torch==2.9.1\n{text}\n", day)
+    assert env.versions["torchcodec"].partition("+")[0] == "0.8.0"
+    assert day < "2025-10-16" or "date-moved" not in log
+
+
 def test_table_build_learns_the_day_of_a_new_torch(index, tmp_path, capsys):
     for release in ("9.0.0", "9.1.0", "9.2.0"):
         add_torch(index, "/whl/cpu", f"{release}+cpu")
