@@ -15,6 +15,15 @@ from tests.support.releases import serve_stock_pages
 
 MODULES = sorted((ROOT / "agent_torch" / "plugin").glob("*.py"))
 ADAPTER = re.compile(r"adapter|patches|containers|.*hooks")
+DESCRIBE = """\
+import os
+from clearml_agent.commands.worker import Worker
+from agent_torch.plugin.profile import own_profile
+from agent_torch.settings import load_settings
+
+agent = Worker(config_file=os.environ["CLEARML_CONFIG_FILE"])
+own_profile(agent, load_settings(agent_config=agent._session.config), in_containers=True)
+"""
 
 
 def private_members(module):
@@ -95,6 +104,15 @@ def test_one_changed_member_switches_off_only_its_group_and_that_is_said(cluster
     facts = json.loads(status(daemon, "--check", "--json"))
     assert (facts["active"], [off["group"] for off in facts["hooks_off"]]) == (True, [group])
     assert {check["check"]: check["ok"] for check in facts["checks"]}["containers"] is (group != "containers")
+
+
+@pytest.mark.slow
+@pytest.mark.release
+def test_a_daemon_whose_containers_would_run_the_stock_agent_publishes_nothing(cluster, renamed):
+    daemon = cluster.daemon(worker=OLD_GPU, environ=renamed("_get_docker_config_cmd"), started=False)
+    daemon.start_python("-c", DESCRIBE)
+    assert daemon.exit_status() == 1
+    assert "Undescribed: this agent has no Worker._get_docker_config_cmd" in daemon.log
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ config = agent._session.config
 settings = load_settings(agent_config=config)
 undescribed = attrs.evolve(settings, worker=None)
 glue = object.__new__(K8sIntegration)
-vars(glue).update(vars(agent))
+vars(glue).update(vars(agent), container_bash_script=glue.CONTAINER_BASH_SCRIPT)
 cpu = worker_for(settings, cpu_only=True)
 
 
@@ -47,8 +47,9 @@ seen = {
     "script": published(in_containers=True, CLEARML_AGENT_CUSTOM_BUILD_SCRIPT="build.sh"),
     "uv": published(in_containers=True, CLEARML_AGENT_FORCE_UV="1"),
     "poetry": published(in_containers=True, CLEARML_AGENT_FORCE_POETRY="1"),
-    "described glue": published(glue),
-    "glue": published(glue, undescribed),
+    "described glue": published(glue, AGENT_TORCH_POD_PACKAGE="plugin.whl"),
+    "glue": published(glue, undescribed, AGENT_TORCH_POD_PACKAGE="plugin.whl"),
+    "bare pods": published(glue),
 }
 with mock.patch.object(profile, "machine_for", return_value=cpu):
     sibling = {"in_containers": True, "CLEARML_AGENT_DOCKER_HOST_MOUNT": "/host:/here"}
@@ -75,6 +76,7 @@ def test_a_daemon_tells_only_what_it_knows(cluster, version):
     nodes = read_profile(seen["described glue"])
     assert (nodes.worker.devices, nodes.uses_images, nodes.pythons) == (("7.5",), True, None)
     assert "does not see its nodes" in seen["glue"]
+    assert seen["bare pods"] == "pods have it only if their image does"
     assert "sees no GPU of the host's" in seen["sibling"]
     assert read_profile(seen["cpu sibling"]).worker.accelerator == "cpu"
 
