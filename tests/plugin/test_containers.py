@@ -381,7 +381,7 @@ def test_an_image_whose_torch_cannot_use_the_gpu_leaves_the_task_to_another_work
         wait_for(lambda daemon=daemon: re.findall("No tasks in", daemon.log), daemon)
     with second.paused():
         task = first.submit("plain", "import torch", binary="python")
-        wait_for(lambda: re.findall("DONE: Running task", first.log), first)
+        wait_for(lambda: re.findall("has put the task back|DONE: .* exit status 0", first.log), first)
         assert task.status == "queued", task.log
         assert not task.field("container").get("image")
     second.wait(task)
