@@ -113,7 +113,9 @@ def test_a_lock_that_suits_is_left_to_its_tool_and_one_that_cannot_run_is_refuse
     assert torch_downloads(index) == []
     fit = cluster.daemon(worker="h100", config=UV, path=[uv]).run(repository=repository)
     assert fit.installed["torch"] == "2.8.0"
-    assert said(fit) == "agent-torch: uv installed the repository's project, so nothing is rewritten"
+    day, verdict = said(fit).splitlines()
+    assert day.startswith("agent-torch: as of ")
+    assert verdict == "agent-torch: uv installed the repository's project, so nothing is rewritten"
 
 
 @pytest.mark.release
