@@ -76,7 +76,9 @@ def test_in_conda_mode_pip_gets_the_family_unless_the_task_has_conda_packages(cl
     assert torch_downloads(index) == ["/whl/cu118 2.4.0+cu118", "/whl/cu118 2.6.0+cu118"]
 
     own = daemon.execute({"conda": "six", "pip": "six\nplain"}, timeout=900)
-    assert said(own) == "agent-torch: the task brings its own conda packages, so nothing is rewritten"
+    day, verdict = said(own).splitlines()
+    assert day.startswith("agent-torch: as of ")
+    assert verdict == "agent-torch: the task brings its own conda packages, so nothing is rewritten"
     assert {"six", "plain"} <= set(own.installed)
 
     gone = daemon.execute("six @ file:///gone/six-1.16.0-py3-none-any.whl", timeout=900, expect="failed")
