@@ -189,11 +189,11 @@ def test_the_plans_json(printed):
 @pytest.mark.parametrize(
     ("command", "keys"),
     [
-        ("status", "active reason hint version agent python config settings"),
+        ("status", "active reason hint hooks_off version agent python config settings"),
         ("table show", "path date projects"),
         ("doctor", "ok worker findings"),
         ("matrix in.txt --fleet fleet.conf --offline", "runs verdict workers queues newest"),
-        ("status --check", "active reason hint version agent python config settings checks"),
+        ("status --check", "active reason hint hooks_off version agent python config settings checks"),
         ("resolve in.txt --worker v100 --backend cu102 --offline", "error"),
     ],
 )
