@@ -430,7 +430,9 @@ def test_a_daemon_that_runs_several_tasks_leaves_one_and_hands_one_back(site, mo
             pytest.skip("only the enterprise server has dynamic GPUs")
         site.server.backend.keep_worker_properties()
         arguments = ["--dynamic-gpus", "--gpus", "0-1", "--queue", f"{site.named('mixed')}=1"]
-    rtx, t4 = site.daemon("rtx5090", arguments=arguments, version=version), site.daemon("t4")
+    # The agent finds the GPUs that its tasks use by its name, with which their workers' IDs must start.
+    config = 'agent {{ worker_name: {0}, worker_id: "{0}:all" }}'.format(site.named("rtx5090"))
+    rtx, t4 = site.daemon("rtx5090", arguments=arguments, version=version, config=config), site.daemon("t4")
     site.until(lambda: all("No tasks in" in daemon.log for daemon in (rtx, t4)))
     with t4.paused():
         listed = site.task("listed", record)
