@@ -1,4 +1,4 @@
-"""What the stock agent installs and what agent-torch does, for the table in docs/performance.md.
+"""What the stock agent installs and what agent-torch does, as a table.
 
     python benchmarks/stock_behaviour.py [WORD]
 
