@@ -109,7 +109,7 @@ def _switched_off(settings: Settings) -> tuple[str, str] | None:
 def _described(settings: Settings) -> Iterator[tuple[str, Mapping[str, Any]]]:
     values = attrs.asdict(settings, recurse=False)
     sources = values.pop("sources")
-    del values["for_web_ui"]
+    del values["for_web_ui"], values["is_day_inferred"]
     values["backend"] = str(settings.backend or "auto")
     values["cuda_ceiling"] = dotted(settings.cuda_ceiling) if settings.cuda_ceiling else None
     for key, value in values.items():

@@ -257,14 +257,14 @@ class Fixer:
             release = self.environment.packages[culprit].version.public
             text = (
                 f"{self._named(culprit)} ({days[culprit]}) is newer than {self._named(project)}: "
-                f'set as_of to {day}, or list "{culprit}<{release}"'
+                f'list "{culprit}<{release}", or make a new environment with as_of {day}'
             )
             return Fix(text, is_drift=True)
         if not pointed_at:
             return None
         text = (
             f"the record leaves {self._named(pointed_at[0])} open: "
-            f"list a release that suits {self._named(project)}, or set as_of to an earlier date"
+            f"list a release that suits {self._named(project)}, or start afresh with an earlier as_of"
         )
         return Fix(text, is_drift=True)
 

@@ -85,7 +85,7 @@ class Applier(contextlib.ExitStack):
                 return True
         for package, result in self._stager.fetch(lacking).items():
             if isinstance(result, BuildFailure):
-                self._postpone(package, result)
+                self._learn_from_failure(package, result)
                 return True
             self._staged[package] = result
             has_learned |= provider.learn_metadata(package, result.tree.package)
@@ -134,7 +134,10 @@ class Applier(contextlib.ExitStack):
         if present := [str(candidate) for candidate in chosen if candidate.name in locked]:
             self._report(f"installed already: {', '.join(present)}")
 
-    def _postpone(self, package: Package, failure: BuildFailure) -> None:
+    def _learn_from_failure(self, package: Package, failure: BuildFailure) -> None:
+        if not failure.needs_torch and self._locker.pass_over_sdists(package.name):
+            self._report(f"{package}, of the record's day, does not build here, so another release is taken")
+            return
         self._locker.provider.learn_late(package, needs_torch=failure.needs_torch)
         if failure.needs_torch:
             self._report(f"the build of {package} needs torch, so it comes after torch")

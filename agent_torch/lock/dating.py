@@ -137,6 +137,11 @@ class DatedResolver:
         # No cut-off reaches a find-links page, so a late copy there needs a constraint.
         self._copies: dict[Line, date] = {}
         self._last_move: Move | None = None
+        # What only pins that are newer than the record need is of their day.
+        self._own_days: dict[str, date] = {}
+        # The projects of which the date has brought another release than today's, and those that failed.
+        self._changed: set[str] = set()
+        self._unbuildable: set[str] = set()
         self._is_dated_by_pins = planner.settings.as_of == "auto" and planner.is_fully_pinned
         self.has_changed_an_answer = False
         self._fault: UvError | None = None
@@ -155,7 +160,16 @@ class DatedResolver:
             self._fault = fault
             return pins
         self.has_changed_an_answer |= list(map(release_in, dated)) != list(map(release_in, pins))
+        todays = set(map(release_in, pins))
+        self._changed.update(pin.name for pin in dated if release_in(pin) not in todays)
         return dated
+
+    def pass_over_sdists(self, name: str) -> bool:
+        """Take only wheels of a project whose old release does not build. False if the date is no cause."""
+        if name not in self._changed - self._unbuildable:
+            return False
+        self._unbuildable.add(name)
+        return True
 
     def finds(self, line: Line) -> Line | None:
         """Pin one line, if an index has a file for it."""
@@ -232,12 +246,26 @@ class DatedResolver:
     def _as_of(self, day: date, problem: Problem, flags: Sequence[str], pins: list[Pin]) -> list[Pin]:
         """Hold back each late project, until the answer has no new one."""
         self._learn_late(day, problem, pins)
+        if self._planner.settings.is_day_inferred:
+            self._own_days = self._days_of_later_pins(day, problem, pins)
         # An older release may need projects that today's does not.
         while self._held(problem):
             pins = self._earliest(day, problem, flags)
             if not self._learn_late(day, problem, pins):
                 break
         return pins
+
+    def _days_of_later_pins(self, day: date, problem: Problem, pins: Sequence[Pin]) -> dict[str, date]:
+        """Date the pins that were edited in after the record's day, and the projects that only they need."""
+        fixed, listed = _fixed(problem), {line.name for line in problem.lines if not line.constraint}
+        uploads = {pin.name: self._later(pin, day) for pin in pins if pin.name in fixed}
+        days = {name: upload.day for name, upload in uploads.items() if upload}
+        waiting = [pin for pin in pins if pin.users and pin.name not in listed]
+        while reached := [pin for pin in waiting if days.keys() >= set(pin.users)]:
+            for pin in reached:
+                days[pin.name] = min(days[user] for user in pin.users)
+                waiting.remove(pin)
+        return days
 
     def _with_granted(
         self, problem: Problem, flags: Sequence[str], pins: list[Pin]
@@ -312,6 +340,7 @@ class DatedResolver:
     ) -> list[Pin] | UvError:
         """Resolve with the cut-offs of a day, or return why that fails."""
         cutoffs, bars = [], []
+        wheels_only = self._unbuildable - self._late.keys()
         for name in sorted(self._held(problem)):
             until, late = self._last_day_for(name, day, move), self._late[name]
             bars += [bar for bar, uploaded in self._copies.items() if bar.name == name and uploaded > until]
@@ -320,8 +349,10 @@ class DatedResolver:
                 continue
             cutoffs.append(f"--exclude-newer-package={name}={end_of(until)}")
             # Today's release needs no compiler, and that must stay so.
-            if late.is_compiled and "--no-build" not in flags:
-                cutoffs.append(f"--only-binary={name}")
+            if late.is_compiled or name in self._unbuildable:
+                wheels_only.add(name)
+        if "--no-build" not in flags:
+            cutoffs += [f"--only-binary={name}" for name in sorted(wheels_only)]
         try:
             return self._resolver.resolve(problem._replace(lines=(*problem.lines, *bars)), *flags, *cutoffs)
         except NoSolution as failure:
@@ -336,6 +367,7 @@ class DatedResolver:
         """Tell how new a project may be. What is taken for granted must run on the worker's Python."""
         if move and name in move.names:
             day = move.day
+        day = max(day, self._own_days.get(name, day))
         if any(line.name == name for line in self._planner.granted):
             return max(day, python_supported(self._planner.worker))
         return day

@@ -135,6 +135,10 @@ class Locker:
         self._reconciler.dependencies += new
         return bool(new)
 
+    def pass_over_sdists(self, name: str) -> bool:
+        """Lock a wheel in the place of an sdist that only the date has brought. False for any other."""
+        return self._reconciler.dated.pass_over_sdists(name)
+
     def remember(self) -> None:
         """Let the next install of this list do without the network."""
         if self._resolver.was_online and not (self._fault or self._resolver.findings):

@@ -22,6 +22,7 @@ class Settings:
 
     The last group has no key of ours: it carries what the agent's own keys and variables say.
     ``for_web_ui``: whether hints are for a task's owner, who has no command line.
+    ``is_day_inferred``: whether ``as_of`` was ``auto`` before the record told its day.
     ``sources`` tells, for each field that is not at its default, where its value came from.
     """
 
@@ -58,6 +59,7 @@ class Settings:
     cuda_ceiling: tuple[int, int] | None = None
 
     for_web_ui: bool = False
+    is_day_inferred: bool = False
     sources: Mapping[str, str] = attrs.field(factory=dict, eq=False, repr=False)
 
     @property
@@ -76,8 +78,9 @@ class Settings:
         return f"{self.day} ({self.sources.get('as_of', 'as_of')})" if self.day else ""
 
     def dated(self, day: date, origin: str) -> Settings:
-        """Return these settings as of a day. ``origin`` tells people where that came from."""
-        return attrs.evolve(self, as_of=day.isoformat(), sources={**self.sources, "as_of": origin})
+        """Return these settings as of a day that ``auto`` has found. ``origin`` tells people where."""
+        sources = {**self.sources, "as_of": origin}
+        return attrs.evolve(self, as_of=day.isoformat(), is_day_inferred=True, sources=sources)
 
     def enforce(self, findings: Sequence[Finding]) -> None:
         """Raise CheckError for the findings that ``strict`` or ``fail_on`` forbids."""

@@ -98,7 +98,10 @@ def test_it_goes_on_after_a_hang(env):
     ]
 
 
-DATED = 'arrow 27.0 (2026-07-01) is newer than reader 2.0: set as_of to 2023-10-24, or list "arrow<27.0"'
+DATED = (
+    'arrow 27.0 (2026-07-01) is newer than reader 2.0: list "arrow<27.0", '
+    "or make a new environment with as_of 2023-10-24"
+)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """An install as of a day: what the list leaves open gets the releases of that time."""
 
 import io
+import json
 import os
 import tarfile
 from unittest import mock
@@ -10,6 +11,7 @@ import pytest
 import agent_torch
 from agent_torch.cli.main import main
 from tests.install.test_settling import source_project
+from tests.support.agent_server import ApiServer
 from tests.support.releases import add_torch
 from tests.support.wheels import build_wheel
 
@@ -114,6 +116,52 @@ def test_a_release_without_a_wheel_for_this_python_gives_way_to_the_next_with_on
     install(env, "fast\nlib\n")
     assert env.versions == {"fast": "2.0", "lib": "1.0", "helper": "1.0"}
     assert ("GET", "/simple/fast-1.0.tar.gz") not in index.requests
+
+
+def publish_broken_sdist(index, name, day):
+    """Its metadata can be read without a build, so that it fails only once it is locked."""
+    system = 'requires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    files = {
+        "PKG-INFO": f"Metadata-Version: 2.2\nName: {name}\nVersion: 1.0\n",
+        "pyproject.toml": f"[build-system]\n{system}",
+        "backend.py": "def build_wheel(*_, **__):\n    raise SystemExit('Python.h not found')\n",
+    }
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for path, text in files.items():
+            member = tarfile.TarInfo(f"{name}-1.0/{path}")
+            member.size = len(text)
+            tar.addfile(member, io.BytesIO(text.encode()))
+    index.files[f"/simple/{name}-1.0.tar.gz"] = archive.getvalue()
+    index.uploaded[f"/simple/{name}-1.0.tar.gz"] = day
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broken", ["mid", "native"])
+def test_an_old_release_that_does_not_build_gives_way_to_the_next(env, index, broken):
+    publish_broken_sdist(index, broken, "2024-01-01")
+    if broken == "native":
+        publish(index, "mid-1.0", "2024-01-01", "native")
+    publish(index, "mid-2.0", "2025-01-01")
+    publish(index, "mid-3.0", "2026-01-01")
+    log = install(env, "mid\nlib\n")
+    assert env.versions == {"mid": "2.0", "lib": "1.0", "helper": "1.0"}
+    assert "these are later: mid 2.0 [date-moved]" in log
+
+
+@pytest.mark.slow
+def test_what_only_a_pin_needs_that_was_edited_in_later_is_of_that_pins_day(env, index):
+    publish(index, "newer-1.0", "2025-06-01", "helper", "own")
+    for number, year in enumerate((2024, 2025, 2026), start=1):
+        publish(index, f"own-{number}.0", f"{year}-02-01", "deep")
+        publish(index, f"deep-{number}.0", f"{year}-02-01")
+    with ApiServer(env.folder) as server:
+        task = server.add_task("newer==1.0\nlib\n").id
+        server.backend.backdate(task, "2024-08-01")
+        api = {"api_server": server.url, "credentials": {"access_key": "test", "secret_key": "test"}}
+        (env.folder / "clearml.conf").write_text(json.dumps({"api": api}))
+        env.command("install", "--task", task, "--config", env.folder / "clearml.conf")
+    assert env.versions == {"newer": "1.0", "own": "2.0", "deep": "2.0", "lib": "1.0", "helper": "1.0"}
 
 
 @pytest.mark.slow
