@@ -1,5 +1,7 @@
 """When a task's list was recorded, by what the server keeps of clones."""
 
+import json
+
 import pytest
 
 from agent_torch.server.lineage import Dates
@@ -43,6 +45,43 @@ def test_an_edited_list_has_its_own_day_and_passes_it_on(server):
 def test_the_freeze_that_an_agent_has_made_of_a_list_keeps_its_day(server):
     frozen = {"pip": ["helper==1.0", "lib==1.0"], "org_pip": "lib==1.0\n"}
     assert day_of(server, created(server, LATER, frozen, parent=created(server, OLD))) == OLD
+
+
+def test_a_clone_keeps_its_day_once_the_original_has_run_unless_it_is_edited(server):
+    def record(task, pip):
+        server.call("tasks.edit", task=task, script={"requirements": {"pip": pip, "org_pip": "lib==1.0"}})
+
+    original = created(server, OLD)
+    waiting, finished, edited = (created(server, LATER, parent=original) for _ in range(3))
+    record(original, ["helper==1.0", "lib==1.0"])
+    record(finished, ["helper==1.1", "lib==1.0"])
+    record(edited, "helper==1.0\nlib==2.0")
+    assert [day_of(server, task) for task in (waiting, finished, edited)] == [OLD, OLD, LATER]
+
+
+@pytest.mark.parametrize(
+    ("requirements", "day"),
+    [
+        ("# Python 3.11\n\nmy-lib==1.0  # for the loader\n  # indented\nsix", OLD),
+        ("six\r\nMy_Lib == 1.0", OLD),
+        ("my-lib[gpu]==1.0\nsix", LATER),
+        ("my-lib==1.0\n# six", LATER),
+        ("my-lib==1.0\nsix\n-r more.txt", LATER),
+    ],
+)
+def test_lists_are_compared_by_what_they_ask_for(server, requirements, day):
+    original = created(server, OLD, "my-lib==1.0\nsix")
+    assert day_of(server, created(server, LATER, requirements, parent=original)) == day
+
+
+def test_a_trial_and_a_step_have_the_day_of_the_base_that_their_controller_names(server):
+    base, other = clone(server, created(server, OLD)), created(server, "2023-01-01", "six")
+    parameter = {"section": "General", "name": "opt/base_task_id", "value": base}
+    sweep = created(server, LATER, "optuna", hyperparams={"General": {parameter["name"]: parameter}})
+    steps = json.dumps({"load": {"base_task_id": other}, "train": {"base_task_id": base}}, indent=2)
+    pipeline = created(server, LATER, "clearml", configuration={"Pipeline": {"value": steps}})
+    for controller in (sweep, pipeline):
+        assert day_of(server, clone(server, base, new_task_parent=controller)) == OLD
 
 
 def test_the_trials_of_a_sweep_share_one_day_and_two_requests(server):
