@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import time
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
 import attrs
 
 from agent_torch.fleet.verdicts import REFUSED, Judgement, Verdict
+from agent_torch.model.errors import AgentTorchError
 from agent_torch.server.tasks import Demands, Script, ServerTask
 
 # The status reason of a task that we have put back. Its marks hold only while it has that reason: to
@@ -103,20 +105,40 @@ def mark_of(worker_id: str) -> str:
 
 
 class Sweeps:
-    """Remembers marks by repository, commit and demands, so that a sweep's trials are not each cloned."""
+    """Remembers marks by repository, commit, diff and demands, so that a sweep's trials are not each cloned.
+
+    A task's diff is asked for only if it has marks, or is otherwise like one that had.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Script, Demands], tuple[Marks, float]] = {}
+        self._known: dict[_Sweep, tuple[Marks, float]] = {}
 
     def marks_for(self, task: ServerTask) -> Marks:
-        marks, expiry = self._known.get((task.source, task.demands), (Marks(), 0))
+        if not any(sweep.may_have(task) for sweep in self._known):
+            return Marks()
+        marks, expiry = self._known.get(_Sweep.of(task), (Marks(), 0))
         return marks if time.monotonic() < expiry else Marks()
 
     def learn(self, task: ServerTask, marks: Marks) -> None:
         now = time.monotonic()
-        self._known = {key: known for key, known in self._known.items() if now < known[1]}
+        self._known = {sweep: known for sweep, known in self._known.items() if now < known[1]}
         lifetime = COMMIT_SECONDS if task.source.commit else BRANCH_SECONDS
-        self._known[task.source, task.demands] = marks.of_profiles(), now + lifetime
+        # A hand-back must go on. The task keeps its marks, so a later poll learns them.
+        with contextlib.suppress(AgentTorchError):
+            self._known[_Sweep.of(task)] = marks.of_profiles(), now + lifetime
 
     def forget(self, task: ServerTask) -> None:
-        self._known.pop((task.source, task.demands), None)
+        self._known = {sweep: known for sweep, known in self._known.items() if not sweep.may_have(task)}
+
+
+class _Sweep(NamedTuple):
+    source: Script
+    demands: Demands
+    diff_digest: str
+
+    @classmethod
+    def of(cls, task: ServerTask) -> _Sweep:
+        return cls(task.source, task.demands, task.diff_digest())
+
+    def may_have(self, task: ServerTask) -> bool:
+        return self.source == task.source and self.demands == task.demands

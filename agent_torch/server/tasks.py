@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import re
 from datetime import date
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
@@ -18,6 +20,8 @@ from agent_torch.settings.layers import VARIABLE_PREFIX
 
 PAGE_SIZE = 200
 MAX_TASKS = 10_000
+# The SDK stores a diff of up to 500 KB, so a whole page of them may be more than a reply can hold.
+_DIFFS_AT_ONCE = 50
 
 STATE_FIELDS = ("status", "status_reason", "status_message", "status_changed", "execution.queue")
 
@@ -97,6 +101,7 @@ class ServerTask:
     waits_in: a queue's ID, while it is queued.
     overwritten: the fields that an agent writes to before the task starts, as ``tasks.edit`` takes them.
     lineage: the fields that tell its date.
+    diff_digest: tells its uncommitted changes from others. It may ask the server, and raise as that does.
     """
 
     id: str
@@ -110,6 +115,27 @@ class ServerTask:
     source: Script
     overwritten: Mapping[str, Any]
     lineage: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    diff_digest: Callable[[], str] = attrs.field(default=str, eq=False, repr=False)
+
+
+class _Diffs:
+    """The uncommitted changes to some tasks' repositories. They are large, so they are read on demand."""
+
+    def __init__(self, client: Client, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._client = client
+        self._unread = [str(row.get("id")) for row in rows if value_at(row, "script.repository")]
+        self._digests: dict[str, str] = {}
+
+    def digest_of(self, task_id: str) -> str:
+        if task_id in self._unread:
+            start = self._unread.index(task_id) // _DIFFS_AT_ONCE * _DIFFS_AT_ONCE
+            batch = slice(start, start + _DIFFS_AT_ONCE)
+            query = {"id": self._unread[batch], "only_fields": ["id", "script.diff"], "search_hidden": True}
+            for row in rows_at(self._client.call("tasks.get_all", **query), "tasks"):
+                diff = str(value_at(row, "script.diff") or "").encode(errors="replace")
+                self._digests[str(row.get("id"))] = hashlib.sha256(diff).hexdigest()
+            del self._unread[batch]
+        return self._digests.get(task_id, "")
 
 
 @attrs.frozen
@@ -160,6 +186,8 @@ class Tasks:
                 return
 
     def _read(self, reply: Mapping[str, Any]) -> list[ServerTask]:
+        rows = rows_at(reply, "tasks")
+        diffs = _Diffs(self.client, rows)
         return [
             ServerTask(
                 id=str(row.get("id")),
@@ -173,8 +201,9 @@ class Tasks:
                 overwritten=_overwritten(row),
                 lineage={key: row.get(key) for key in ("id", "created", "parent", "script")},
                 owner={key: value_at(row, f"{key}.id") or row.get(key) for key in ("user", "company")},
+                diff_digest=functools.partial(diffs.digest_of, str(row.get("id"))),
             )
-            for row in rows_at(reply, "tasks")
+            for row in rows
         ]
 
     def _demands(self, row: Mapping[str, Any]) -> Demands:

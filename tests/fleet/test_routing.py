@@ -342,7 +342,7 @@ class TestHandingBack:
         ("commit", "seconds"), [("a" * 40, marks.COMMIT_SECONDS), ("", marks.BRANCH_SECONDS)]
     )
     def test_one_trial_answers_for_its_sweep(self, queue, rtx, clock, commit, seconds):
-        trials = [queue.add_hidden("sweep", version_num=commit) for _ in range(3)]
+        trials = [queue.add_hidden("sweep", version_num=commit, diff="") for _ in range(3)]
         assert (queue.poll(rtx), queue.refuse(rtx, trials[0])) == (trials[0].id, True)
         assert [queue.poll(rtx), queue.poll(queue.router("twin", profile_like("rtx5090")))] == [None, None]
         other = queue.add_hidden("sweep", version_num="b" * 40)
@@ -350,6 +350,14 @@ class TestHandingBack:
         assert queue.poll(queue.router("t4")) == trials[0].id
         clock.sleep(seconds)
         assert queue.poll(rtx) == trials[1].id
+
+    def test_a_task_with_another_diff_is_not_of_the_sweep(self, server, queue, rtx):
+        trials = [queue.add_hidden("sweep", version_num="a" * 40, diff="+lr = 1") for _ in range(8)]
+        mended = queue.add_hidden("sweep", version_num="a" * 40, diff="+torch==2.8.0")
+        assert (queue.poll(rtx), queue.refuse(rtx, trials[0])) == (trials[0].id, True)
+        before = len(server.calls)
+        assert queue.poll(rtx) == mended.id
+        assert sum("script.diff" in str(call) for call in server.calls[before:]) == 1
 
     def test_a_task_that_its_owner_has_enqueued_again_loses_its_marks(self, server, queue, rtx):
         task = queue.add_hidden()
