@@ -6,8 +6,9 @@ import datetime
 import math
 import os
 import re
+import string
 from pathlib import Path
-from typing import Callable, Mapping
+from typing import Any, Callable, Mapping
 from urllib.parse import urlsplit
 
 from agent_torch.model.findings import Code
@@ -19,6 +20,15 @@ _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
 _OLDEST_CUDA = (7,)
 _MAX_TIMEOUT = 3600
+# HOCON's units, and the usual short forms. Their case counts, as `M` may be meant for months.
+_SECONDS_IN = {
+    **dict.fromkeys(["ms", "milli", "millis", "millisecond", "milliseconds"], 0.001),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 24 * 3600),
+    **dict.fromkeys(["w", "week", "weeks"], 7 * 24 * 3600),
+}
 
 
 def text(value: object) -> str:
@@ -104,7 +114,7 @@ def codes(value: object) -> tuple[Code, ...]:
 
 
 def seconds(value: object) -> float:
-    number = _number(value)
+    number = _duration(value, "seconds")
     if not 0 < number <= _MAX_TIMEOUT:
         raise ValueError(f"expected a number of seconds above 0 and up to {_MAX_TIMEOUT}")
     return number
@@ -113,10 +123,9 @@ def seconds(value: object) -> float:
 def minutes(value: object) -> float | None:
     if str(value).strip().lower() == "never":
         return None
-    # HOCON reads `10m` as a duration, and `_number` gives its seconds.
-    number = _number(value) / 60 if hasattr(value, "total_seconds") else _number(value)
+    number = _duration(value, "minutes")
     if not 0 <= number < math.inf:
-        raise ValueError("expected a number of minutes, or never")
+        raise ValueError("expected a number of minutes, a time such as 90s or 1.5h, or never")
     return number
 
 
@@ -190,10 +199,21 @@ def items(value: object) -> list[str]:
     return [text(value)] if os.path.exists(path(value)) else text(value).split()
 
 
+def _duration(value: Any, unit: str) -> float:
+    """Read a time, in the unit that a bare number has. NaN for anything else."""
+    # HOCON makes a timedelta of an unquoted `10m`, or a relativedelta where it finds dateutil.
+    if hasattr(value, "days"):
+        start = datetime.datetime.min
+        try:
+            return float((start + value - start).total_seconds() / _SECONDS_IN[unit])
+        except (OverflowError, ValueError):
+            return math.nan
+    written = str(value).strip()
+    number = written.rstrip(string.ascii_letters)
+    return _number(number) * _SECONDS_IN.get(written[len(number) :] or unit, math.nan) / _SECONDS_IN[unit]
+
+
 def _number(value: object) -> float:
-    # HOCON reads `10s` as a duration.
-    if hasattr(value, "total_seconds"):
-        return float(value.total_seconds())
     try:
         return float(str(value))
     except ValueError:

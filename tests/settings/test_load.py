@@ -60,6 +60,9 @@ def test_each_layer_beats_the_weaker_ones_and_is_named_as_the_source(load):
         ("enabled", "off", False),
         ("timeout", "20", 20.0),
         ("timeout", "2 seconds", 2.0),
+        ("timeout", '"500ms"', 0.5),
+        *(("degrade_after", time, 30) for time in ("30", "30m", '"30m"', "30 min", "0.5h", '"1800 s"')),
+        ("degrade_after", "1d", 1440),
         ("wheel_cache_gb", "0.5", 0.5),
         ("storage_url", '"https://b.test/gs/"', "https://b.test/gs"),
         ("find_links", '["/srv/wheels", "https://w.test/a/"]', ("/srv/wheels", "https://w.test/a/")),
@@ -81,6 +84,7 @@ def test_values_are_read_as_people_write_them(load, key, spelling, value):
         ("strict", "2"),
         ("timeout", "0"),
         ("timeout", "nan"),
+        *(("degrade_after", time) for time in ("1M", "1h 30m", "m", "-5m", "inf", "2 moons")),
         ("wheel_cache_gb", "-1"),
         ("index_url", "mirror.test/whl"),
         ("index_url", "https://user:hunter/2@mirror.test"),
@@ -93,6 +97,11 @@ def test_a_bad_value_is_refused_by_its_source_without_its_password(key, value):
     with pytest.raises(InputError, match=f"^{name} cannot be .*: expected") as raised:
         load_settings(environ={name: value})
     assert "hunter" not in str(raised.value)
+
+
+def test_a_size_is_not_read_as_a_time(load):
+    with pytest.raises(InputError, match="expected a number of gigabytes"):
+        load("agent_torch.wheel_cache_gb: 500m")
 
 
 def test_an_unknown_key_suggests_the_nearest(load):
