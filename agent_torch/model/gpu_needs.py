@@ -10,6 +10,7 @@ import attrs
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import enumerated
+from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted, numbers
 from agent_torch.model.worker import Worker
 
@@ -115,13 +116,20 @@ def _usual(name: str) -> str:
 
 
 def _check_spelling(name: str) -> None:
-    """Raise InputError for a slip. Another name may be a later release's, or the user's own."""
+    """Raise InputError for a slip or a setting. Another name may be a later release's, or the user's own."""
     import difflib
 
     if not is_ours(name):
         return
+    ending = _usual(name)[len(_PREFIX) :][:80]
+    if ending in attrs.fields_dict(Settings):
+        raise InputError(
+            f"the task's user property {excerpt(name, 80)!r} has no effect, as {ending} is a setting",
+            f"remove it, and set {_usual(name).upper()} in the task's Environment, which needs "
+            f"agent.enable_task_env, or {ending} in the worker's clearml.conf",
+        )
     endings = [known[len(_PREFIX) :] for known in _PROPERTIES]
-    for near in difflib.get_close_matches(_usual(name)[len(_PREFIX) :][:80], endings, n=1):
+    for near in difflib.get_close_matches(ending, endings, n=1):
         raise InputError(
             f"the task's user property {excerpt(name, 80)!r} is not known", f"did you mean {_PREFIX}{near}?"
         )

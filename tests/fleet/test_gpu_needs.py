@@ -44,6 +44,8 @@ def test_the_spellings_of_a_need(name, spellings, needs):
         (MEMORY, "nan", "the gigabytes of one GPU"),
         (CAPABILITY, "A100", "such as 8.0"),
         (CAPABILITY, "8.10", "such as 8.0"),
+        ("agent_torch_as_of", "2024-08-01", "set AGENT_TORCH_AS_OF in the task's Environment"),
+        ("agent_torch_backend", "cpu", "or backend in the worker's clearml.conf"),
         ("agent_torch_gpu", "1", f"did you mean {GPUS}?"),
         ("agent_torch_memory_gb", "40", f"did you mean {MEMORY}?"),
         ("agent_torch_compute_capability", "8.0", f"did you mean {CAPABILITY}?"),
