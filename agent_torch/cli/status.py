@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
 from typing import TYPE_CHECKING, Any, Iterator, Mapping
@@ -87,6 +88,7 @@ def _containers(config: Mapping[str, Any]) -> Readiness:
 
 def _absence_from_containers(config: Mapping[str, Any]) -> Absence | None:
     from agent_torch.plugin.container_host import bundled_files
+    from agent_torch.plugin.container_image import outdated_default_image
     from agent_torch.server.client import value_at
 
     if activation.agent_version() and (absence := misfit_agent()):
@@ -96,8 +98,9 @@ def _absence_from_containers(config: Mapping[str, Any]) -> Absence | None:
     except AgentTorchError as error:
         return Absence(error.message, " ".join(error.hints))
     # The agent's default is on, and its own configuration is not among the files that we read.
-    switch = value_at(config, "agent.bootstrap.use_bootstrap")
-    return compiled_bootstrap(True if switch is None else switch)
+    agent_key = functools.partial(value_at, config["agent"])
+    switch = agent_key("bootstrap.use_bootstrap")
+    return compiled_bootstrap(True if switch is None else switch) or outdated_default_image(agent_key)
 
 
 def _switched_off(settings: Settings) -> tuple[str, str] | None:

@@ -23,7 +23,7 @@ def start_daemon(state: State, call: Call) -> Any:
 
     in_containers = any(option not in (False, None) for option in (call["docker"], options.get("podman")))
     try:
-        state.daemon = start(call["self"], in_containers=in_containers)
+        state.daemon = start(call["self"], in_containers=in_containers, docker_option=call["docker"] or ())
         state.is_daemon_off = state.daemon is None
     except Undescribed as cause:
         say(f"this daemon takes any task, and does not say what it is: {cause}")

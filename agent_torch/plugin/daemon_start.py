@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from typing import Any
+from typing import Any, Sequence
 
 from agent_torch import __version__
 from agent_torch.model.errors import AgentTorchError, InputError, unexpected
 from agent_torch.model.findings import abridged
 from agent_torch.model.settings import Settings
-from agent_torch.plugin.adapter import config_of, is_glue
+from agent_torch.plugin.adapter import agent_key, config_of, is_glue
+from agent_torch.plugin.container_image import outdated_default_image
 from agent_torch.plugin.daemon import Daemon
 from agent_torch.plugin.log import optional, prefixed, say
 from agent_torch.plugin.outcome import tasks_of
@@ -21,7 +22,7 @@ from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 from agent_torch.settings.layers import check_variables
 
 
-def start(agent: Any, *, in_containers: bool) -> Daemon | None:
+def start(agent: Any, *, in_containers: bool, docker_option: Sequence[str]) -> Daemon | None:
     """None where the plugin is off. A bad setting stops the daemon here, and not each of its tasks.
 
     Raises Undescribed.
@@ -32,6 +33,8 @@ def start(agent: Any, *, in_containers: bool) -> Daemon | None:
             return None
         check_variables(os.environ)
         settings = load_settings(agent_config=config)
+        if in_containers:
+            _check_default_image(agent, docker_option)
         describe = functools.partial(own_profile, agent, settings, in_containers=in_containers)
         daemon = Daemon(agent, settings, describe, runs_tasks=not is_glue(agent))
         _check_refusal_queue(agent, daemon.settings)
@@ -48,6 +51,12 @@ def start(agent: Any, *, in_containers: bool) -> Daemon | None:
     machine = daemon.profile.broken or daemon.profile.worker
     say(f"{__version__} is active, in mode {daemon.settings.mode}; worker: {machine}")
     return daemon
+
+
+def _check_default_image(agent: Any, docker_option: Sequence[str]) -> None:
+    if absence := outdated_default_image(functools.partial(agent_key, agent), docker_option):
+        say(absence.finding)
+        raise Undescribed(absence.cause)
 
 
 def _check_refusal_queue(agent: Any, settings: Settings) -> None:

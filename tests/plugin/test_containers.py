@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 import yaml
 
+from agent_torch.cli.main import main
 from agent_torch.downloads.store import Store
 from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.model.settings import Settings
@@ -251,6 +252,27 @@ def too_old(engine):
 def test_an_older_python_runs_without_the_plugin_and_says_so(too_old, docker, fail_on, status):
     task = docker(too_old, settings={"fail_on": fail_on}).run("plain", binary="python", expect=status)
     assert_absent(task, "the image's Python is 3.7")
+
+
+@pytest.mark.release
+def test_a_default_image_with_an_older_python_fails_the_check_and_the_worker_tells_nothing(
+    engine, too_old, images, docker, tmp_path, monkeypatch, capsys
+):
+    cause = f"the default image {too_old} has only Python 3.7"
+    daemon = docker(too_old)
+    wait_for(lambda: re.findall(f"does not say what it is: {cause}", daemon.log), daemon)
+    upgrading = docker(too_old, config='agent.extra_docker_shell_script: ["install a newer Python"]')
+    wait_for(lambda: re.findall("is active", upgrading.log), upgrading)
+
+    for name, value in engine.environ.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PATH", str(engine.bin), prepend=":")
+    config = tmp_path / "status.conf"
+    for image, is_ok in ((too_old, False), (images.old, True), ("not-pulled", True)):
+        config.write_text(f"agent.default_docker.image: {image}")
+        main(["status", "--check", "--json", "--config", str(config)])
+        check = json.loads(capsys.readouterr().out)["checks"][-1]
+        assert (check["ok"], cause in check["message"]) == (is_ok, not is_ok)
 
 
 @pytest.fixture(scope="module", params=[*AGENTS[:-1], "3.13"])
