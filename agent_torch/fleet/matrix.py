@@ -181,7 +181,7 @@ def _newest_on_all(
     for prediction in predictions:
         if request := _without_pins(record, prediction):
             replay = prediction.replay
-            releases_only = attrs.evolve(replay.settings(settings), nearest=False, nightly=False)
+            releases_only = attrs.evolve(replay.settings(settings), nearest=False, nightly=False, as_of="now")
             worker = images_on(replay.worker)[0] if replay.profile.uses_images else replay.worker
             queries.append(query_for(request, worker, releases_only, catalog))
 

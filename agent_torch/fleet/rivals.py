@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import time
 from typing import Callable, Iterable, Iterator, Mapping
 
@@ -11,14 +12,14 @@ import attrs
 from agent_torch.fleet.marks import Marks, mark_of
 from agent_torch.fleet.profiles import WorkerProfile, id_of, kind_tagged, kinds_remembered
 from agent_torch.fleet.verdicts import UNKNOWN, Judgement
-from agent_torch.server.queues import LISTED_SECONDS, LIVE_SECONDS, LiveWorker, Queues
+from agent_torch.server.queues import LISTED_SECONDS, LIVE_SECONDS, LiveWorker, QueueEntry, Queues
 
-# A worker's tags, followed by the start of the ID of a task that it has left at the head of a queue.
+# A worker's tags, followed by a hash of the entry that it has left at the head of a queue.
 _REFUSES_PREFIX = "agent-torch-leaves:"
 _DEGRADES_PREFIX = "agent-torch-degrades:"
 LEAVING_PREFIXES = (_REFUSES_PREFIX, _DEGRADES_PREFIX)
 # The server keeps a key for each tag that it has ever seen.
-_ID_LENGTH = 3
+_HASH_LENGTH = 3
 
 WORKERS_SECONDS = 10
 # The server lists all workers at once, so a longer list is asked for less often.
@@ -29,9 +30,9 @@ RECOVERY_SECONDS = 150
 JudgeProfile = Callable[[WorkerProfile], Judgement]
 
 
-def leaving_tag(task_id: str, own: Judgement) -> str:
+def leaving_tag(head: QueueEntry, own: Judgement) -> str:
     """Tell the others, who may judge this worker by another index, not to count on it."""
-    return (_REFUSES_PREFIX if own.rank.is_refused else _DEGRADES_PREFIX) + task_id[:_ID_LENGTH]
+    return (_REFUSES_PREFIX if own.rank.is_refused else _DEGRADES_PREFIX) + _hash_of(head)
 
 
 @attrs.frozen(slots=False)
@@ -60,8 +61,9 @@ class Rivals:
         for worker in workers:
             if queue in worker.queues:
                 live.setdefault(kind_tagged(worker.tags), []).append(worker)
-        present = {id_of(profile) for profile in (own, *live) if profile}
-        absent = (profile for profile in kinds_remembered(metadata) if id_of(profile) not in present)
+        # The same machine with other settings is a worker's former self, which will not come back.
+        machines = {profile.worker for profile in (own, *live) if profile}
+        absent = (profile for profile in kinds_remembered(metadata) if profile.worker not in machines)
         return cls(
             {profile.serving(queue) if profile else None: alike for profile, alike in live.items()},
             frozenset(profile.serving(queue) for profile in absent),
@@ -77,9 +79,12 @@ class Rivals:
         }
         return live, self.absent
 
-    def awaited(self, task_id: str, marks: Marks, own: Judgement, judge: JudgeProfile) -> str:
-        """Describe the best worker that would run a task better than one with ``own``. Empty if none."""
-        better = list(self._better_live(task_id, marks, own, judge))
+    def awaited(self, head: QueueEntry | None, marks: Marks, own: Judgement, judge: JudgeProfile) -> str:
+        """Describe the best worker that would run a task better than one with ``own``. Empty if none.
+
+        head: the task's entry, if it is the first of its queue.
+        """
+        better = list(self._better_live(head, marks, own, judge))
         if better:
             return _best_of(better)
         if not own.rank.is_refused:
@@ -91,14 +96,14 @@ class Rivals:
         return f"{_best_of(able)}, which this queue has had but has not now" if able else ""
 
     def _better_live(
-        self, task_id: str, marks: Marks, own: Judgement, judge: JudgeProfile
+        self, head: QueueEntry | None, marks: Marks, own: Judgement, judge: JudgeProfile
     ) -> Iterator[tuple[WorkerProfile | None, Judgement]]:
         for profile, workers in self.live.items():
             theirs = judge(profile) if profile else UNKNOWN
             if not theirs.beats(own):
                 continue
             heard = (worker for worker in workers if own.rank.is_refused or worker.id not in self.silent)
-            if any(_would_take(worker, task_id, marks, own) for worker in heard):
+            if any(_would_take(worker, head, marks, own) for worker in heard):
                 yield profile, theirs
 
 
@@ -149,18 +154,25 @@ class Roster:
         self._rivals, self._read_at, self._is_fresh = {}, time.monotonic(), True
 
 
-def _would_take(worker: LiveWorker, task_id: str, marks: Marks, own: Judgement) -> bool:
+def _would_take(worker: LiveWorker, head: QueueEntry | None, marks: Marks, own: Judgement) -> bool:
     """Whether a worker of a better kind is itself better. One that has left the task knows best."""
-    if mark_of(worker.id) in marks.refused_by or _has_left(worker, _REFUSES_PREFIX, task_id):
+    if mark_of(worker.id) in marks.refused_by or _has_left(worker, _REFUSES_PREFIX, head):
         return False
-    if _has_left(worker, _DEGRADES_PREFIX, task_id):
+    if _has_left(worker, _DEGRADES_PREFIX, head):
         return own.rank.is_refused
     return True
 
 
-def _has_left(worker: LiveWorker, prefix: str, task_id: str) -> bool:
-    # Earlier releases give the whole ID.
-    return prefix + task_id[:_ID_LENGTH] in worker.tags or prefix + task_id in worker.tags
+def _has_left(worker: LiveWorker, prefix: str, head: QueueEntry | None) -> bool:
+    if head is None:
+        return False
+    # A daemon of an earlier release gives the task's ID.
+    return prefix + _hash_of(head) in worker.tags or prefix + head.task in worker.tags
+
+
+def _hash_of(entry: QueueEntry) -> str:
+    """A task that is enqueued again gets another, since it may have been corrected."""
+    return hashlib.sha256(f"{entry.task} {entry.added}".encode()).hexdigest()[:_HASH_LENGTH]
 
 
 def _best_of(candidates: Iterable[tuple[WorkerProfile | None, Judgement]]) -> str:

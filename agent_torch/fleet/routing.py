@@ -110,10 +110,13 @@ class Router:
     @property
     def leaving_tags(self) -> list[str]:
         """For the tasks that this worker has left for some time. Others may be counting on it in turn."""
+        # A busy worker does not see what becomes of them.
+        if self._taken:
+            return []
         overdue = (
             left for left in list(self._left.values()) if time.monotonic() - left.since > GRACE_SECONDS
         )
-        return [leaving_tag(left.entry.task, left.wait.own) for left in overdue]
+        return [leaving_tag(left.entry, left.wait.own) for left in overdue]
 
     def become(self, profile: WorkerProfile) -> None:
         """Judge afresh, as this kind of worker."""
@@ -235,7 +238,8 @@ class Router:
     def _awaited(self, queued: _Queued, marks: Marks, own: Judgement, *, fresh: bool = False) -> str:
         rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.profile, fresh=fresh)
         judge = functools.partial(self._judgement, queued, marks)
-        if awaited := rivals.awaited(queued.task.id, marks, own, judge):
+        head = queued.entry if queued.entry == queued.listing.entries[0] else None
+        if awaited := rivals.awaited(head, marks, own, judge):
             return awaited
         # A driver may be mended, and its queue must not be emptied meanwhile.
         if self.profile.broken and own.rank.is_refused:

@@ -22,7 +22,7 @@ from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 from agent_torch.settings.layers import check_variables
 
 
-def start(agent: Any, *, in_containers: bool, docker_option: Sequence[str]) -> Daemon | None:
+def start(agent: Any, *, in_containers: bool, docker_option: Sequence[str] = ()) -> Daemon | None:
     """None where the plugin is off. A bad setting stops the daemon here, and not each of its tasks.
 
     Raises Undescribed.

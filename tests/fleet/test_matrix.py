@@ -91,6 +91,12 @@ def test_a_workers_own_backend_counts_and_this_machines_cuda_version_does_not(ma
     assert [row["backend"] for row in rows.values()] == ["cu128", "cpu"]
 
 
+def test_the_newest_on_all_does_not_depend_on_the_records_day(matrix):
+    fleet = "workers { old: l4, new: rtx5090 }"
+    newest = matrix("--json", "--as-of", "2025-03-01", fleet=fleet, requirements="torch").json["newest"]
+    assert newest["pins"] == ["torch==2.9.1"]
+
+
 def test_the_newest_on_all_skips_a_release_that_one_worker_lacks(matrix, origin):
     """Each worker's own newest is not enough: the cpu's is 2.9.1 and the old driver's 2.7.1."""
     del origin.files[f"/whl/cpu/torchvision-0.22.1+cpu-{FLEET_TAG}.whl"]

@@ -149,6 +149,27 @@ class TestTaking:
         queue.join("h100", profile_like("h100"), [tag])
         assert (queue.poll(router), router.leaving_tags) == (task.id, [])
 
+    def test_a_workers_word_does_not_hold_for_a_task_that_was_corrected(self, server, queue, rtx, clock):
+        queue.join("h100", profile_like("h100"))
+        t4, task = queue.router("t4"), queue.add(FLASH)
+        assert queue.poll(t4) is None
+        clock.sleep(routing.GRACE_SECONDS + 1)
+        queue.join("t4", t4.profile, [tag.replace("degrades", "leaves") for tag in t4.leaving_tags])
+        queue.leave("h100")
+        server.call("tasks.dequeue", task=task.id)
+        server.call("tasks.edit", task=task.id, script={"requirements": {"pip": OLD_TORCH}})
+        server.call("tasks.enqueue", task=task.id, queue=queue.id)
+        assert queue.poll(rtx) is None
+
+    def test_a_busy_worker_does_not_say_what_it_leaves(self, queue, clock):
+        queue.join("t4", profile_like("t4"))
+        rtx, _ = queue.router("rtx5090"), queue.add()
+        assert queue.poll(rtx) is None
+        clock.sleep(routing.GRACE_SECONDS + 1)
+        other = queue.add(NEW_TORCH)
+        assert (queue.poll(rtx), rtx.leaving_tags) == (other.id, [])
+        assert (queue.poll(rtx), len(rtx.leaving_tags)) == (None, 1)
+
     def test_an_earlier_releases_word_that_it_leaves_a_task_counts(self, queue, rtx):
         task = queue.add()
         queue.join("t4", profile_like("t4"), [f"agent-torch-leaves:{task.id}"])
@@ -265,6 +286,11 @@ class TestElasticFleets:
         assert queue.poll(rtx) is None
         assert "which this queue has had but has not now" in task.status_message
         assert queue.poll(queue.router("t4")) == task.id
+
+    def test_it_does_not_wait_for_what_a_live_worker_was_before_its_settings_changed(self, queue):
+        queue.remember(profile_like("rtx5090", Settings(nearest=True)))
+        rtx, task = queue.router("rtx5090"), queue.add()
+        assert queue.poll(rtx) == task.id
 
     def test_it_does_not_wait_for_one_that_is_not_known_to_run_it(self, queue, clock):
         queue.remember(profile_like("t4"))
