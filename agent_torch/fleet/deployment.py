@@ -12,6 +12,7 @@ from agent_torch.fleet.members import Fleet, is_live, live_fleet, load_fleet
 from agent_torch.fleet.profiles import WorkerProfile
 from agent_torch.fleet.replays import Replay, document_of, replay_of
 from agent_torch.index.catalog import Catalog
+from agent_torch.inputs.conda_env import with_condas_pins
 from agent_torch.model.errors import InputError
 from agent_torch.server.client import log_in, value_at
 from agent_torch.server.lineage import Dates
@@ -79,6 +80,7 @@ class Deployment:
         settings = attrs.evolve(self.settings, for_web_ui=True)
         # Only conda installs a conda list, and then the verdict is unknown.
         document = document_of(attrs.evolve(task.demands, conda=""), f"task {task.id}")
+        document = with_condas_pins(document, task.demands.conda)
         set_up = functools.partial(self.replay, task)
         return build_matrix(document, fleet, settings, self._catalog, check=check, set_up=set_up)
 

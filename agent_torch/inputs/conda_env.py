@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Collection, Iterator, NamedTuple, Sequence
@@ -9,6 +10,7 @@ from urllib.parse import unquote
 
 import attrs
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from agent_torch.facts.conda import (
     Counterpart,
@@ -79,6 +81,15 @@ class Spec(NamedTuple):
         except ValueError:
             return None
         return versions
+
+    @property
+    def release(self) -> Version | None:
+        """The release that it was recorded with. ClearML writes that after ``==`` or ``~=``."""
+        named = re.fullmatch(r"[=~]=(.*?)(\.\*)?", self.versions or "")
+        try:
+            return Version(named[1]) if named else None
+        except InvalidVersion:
+            return None
 
     def _clause(self, clause: str) -> str:
         bare = clause.lstrip("=")
@@ -183,10 +194,24 @@ def read_rows(rows: Sequence[Section], origin: str, folder: Path | None) -> Docu
 
 def with_conda_list(document: Document, text: str) -> Document:
     """Add a task's conda packages to its pip requirements, but for those that only its worker can judge."""
-    lines = (line.partition("#")[0].strip() for line in text.splitlines())
-    specs = [read_spec(line, document.origin) for line in lines if line]
+    specs = [read_spec(line, document.origin) for line in _without_comments(text)]
     specs = [spec for spec in specs if spec.versions is not None and not _is_private(spec)]
     return _joined(specs, document, document.origin)
+
+
+def with_condas_pins(document: Document, text: str) -> Document:
+    """Mark the pins that a task's conda list repeats. An agent without conda installs no more of that."""
+    specs = []
+    for line in _without_comments(text):
+        # Such an agent never reads the line, so it is no reason to fail.
+        with contextlib.suppress(InputError):
+            specs.append(read_spec(line, document.origin))
+    specs = [spec for spec in specs if not (spec.is_pips or _is_private(spec))]
+    return attrs.evolve(document, lines=tuple(_with_condas_marked(document.lines, specs)))
+
+
+def _without_comments(text: str) -> Iterator[str]:
+    return filter(None, (line.partition("#")[0].strip() for line in text.splitlines()))
 
 
 def _document(
@@ -244,9 +269,9 @@ def _counterparts(specs: Sequence[Spec], without: Collection[str | None]) -> dic
 def _with_condas_marked(lines: Sequence[Line], specs: Sequence[Spec]) -> Iterator[Line]:
     """Mark the pins of the pip list that only repeat conda's, as older exports have them."""
     projects = ((counterpart(spec.name, spec.build), spec) for spec in specs if spec.version)
-    pins = {(project.name if project else spec.name, spec.versions) for project, spec in projects}
+    pins = {(project.name if project else spec.name, spec.release) for project, spec in projects}
     for line in lines:
-        is_repeated = line.pin is not None and (line.name, line.versions) in pins
+        is_repeated = line.pin is not None and (line.name, line.pin) in pins
         yield attrs.evolve(line, provenance=Provenance.CONDA_PYTHON) if is_repeated else line
 
 

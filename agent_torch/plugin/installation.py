@@ -131,7 +131,7 @@ class Installation:
         with contextlib.ExitStack() as stack:
             try:
                 with explained():
-                    document = self._project or read_section(self._with_logins(text), self._folder)
+                    document = self._project or self._read(text)
                     lines = document.flattened()
                     install = stack.enter_context(self._begin(lines, stock))
                     with self._blaming_the_driver():
@@ -143,6 +143,15 @@ class Installation:
                 task.asked += lines
             with explained():
                 return self._carry_out(install, lock, lines)
+
+    def _read(self, text: str) -> Document:
+        document = read_section(self._with_logins(text), self._folder)
+        conda = self._task.conda_list
+        if not conda:
+            return document
+        from agent_torch.inputs.conda_env import with_condas_pins
+
+        return with_condas_pins(document, conda)
 
     def _with_logins(self, text: str) -> str:
         """Give a recorded list's sources the logins that they have in the list that it was made from."""

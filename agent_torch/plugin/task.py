@@ -240,6 +240,15 @@ class Task:
         """The lists that the server holds for it."""
         return getattr(self.record.script, "requirements", None) or {}
 
+    @property
+    def conda_list(self) -> str:
+        """The one that goes with the pip list that the agent takes."""
+        if not self._has_own_list():
+            return ""
+        takes_original = is_on(self.config("package_manager.force_original_requirements"))
+        original = self.sections.get("org_conda") if takes_original else None
+        return as_text(original or self.sections.get("conda"))
+
     @functools.cached_property
     def installed(self) -> Mapping[str, Installed]:
         """What the finished environment holds."""

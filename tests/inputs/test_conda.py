@@ -3,8 +3,9 @@
 import pytest
 
 from agent_torch import InputError
-from agent_torch.inputs.conda_env import with_conda_list
+from agent_torch.inputs.conda_env import with_conda_list, with_condas_pins
 from agent_torch.inputs.formats import read_document, read_record
+from agent_torch.model.line import Provenance
 
 
 def environment(*specs, channels=()):
@@ -94,3 +95,16 @@ def test_the_python_package_tells_the_records_python(spec, release):
 def test_a_program_gets_no_namesake_even_without_a_version():
     document = read_record("dependencies:\n  - blast\n  - tesseract\n  - parallel\n  - tqdm", "record", None)
     assert [line.name for line in document.flattened()] == ["tqdm"]
+
+
+@pytest.mark.parametrize("read", [with_conda_list, with_condas_pins])
+@pytest.mark.parametrize(
+    ("conda", "is_condas"),
+    [
+        *((spec, True) for spec in ("foo==1.2.3", "Foo ~= 1.2.3", "foo=1.2.3=py_0", "foo 1.2.3.0")),
+        *((spec, False) for spec in ("foo==1.2.4", "foo>=1.2.3", "foo=1.2", "foo", "team::foo==1.2.3")),
+    ],
+)
+def test_a_pin_that_the_conda_list_repeats_is_condas(read, conda, is_condas):
+    (line,) = read(read_document("foo == 1.2.3"), conda).flattened()
+    assert line.provenance is (Provenance.CONDA_PYTHON if is_condas else Provenance.PIP)

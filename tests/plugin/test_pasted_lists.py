@@ -30,3 +30,11 @@ def test_an_inherited_torch_is_judged_although_no_list_names_it(cluster, index, 
     config = "agent.package_manager.system_site_packages: true"
     daemon = cluster.daemon(worker="rtx5090", config=config, environ={"PYTHONUSERBASE": image})
     assert "installed torch 2.6.0+cu124 does not fit this worker" in said(daemon.run(requirements))
+
+
+def test_a_pin_that_only_conda_has_moves_to_the_nearest_release(cluster, index):
+    index.add("/simple/foo-1.2.2-py3-none-any.whl")
+    index.add("/simple/foo-1.3.0-py3-none-any.whl")
+    task = cluster.daemon(worker="cpu").run({"pip": "foo == 1.2.3", "conda": "foo==1.2.3\nabsent==1.0"})
+    assert task.installed["foo"] == "1.2.2"
+    assert task.runtime["agent_torch_findings"] == "version-moved"
