@@ -106,7 +106,7 @@ class Replay:
                 replay = replay.noted(
                     f"the record asks for Python {python}, which this worker is assumed to have"
                 )
-        if recorded.is_moved_by(python):
+        if recorded.is_moved_by(python, free_threaded=replay.worker.free_threaded):
             return replay.with_findings(recorded.moved_to(replay.worker.python))
         return replay
 

@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import dotted, numbers, overlap
 
-_BINARY = re.compile(r"(?:.*[/\\])?python(3(?:\.\d{1,2})?)(?:\.\d{1,3})?(?:\.exe)?")
+_BINARY = re.compile(r"(?:.*[/\\])?python(\d(?:\.\d{1,2})?)(?:\.\d{1,3})?([dmtu]{0,3})(?:\.exe)?")
 _HINT = "use a worker or an environment that has that Python"
 
 
@@ -31,17 +31,22 @@ class RecordedPython:
     release: the one that it ran on, such as ``3.12``. A plain ``3`` asks for the worker's ``python3``.
     ranges: a project's or lock's, one of which must hold. Without any, every Python will do.
     required: how the record spells those.
+    unusual: one that is never looked for, such as ``2.7`` or ``3.13t``, in the place of a release.
     """
 
     release: str = ""
     ranges: tuple[SpecifierSet, ...] = ()
     required: str = ""
+    unusual: str = ""
 
     @classmethod
     def of_binary(cls, binary: str | None) -> RecordedPython:
         """Read a task's ``script.binary``, such as ``python3.12``."""
         found = _BINARY.fullmatch((binary or "").strip())
-        return cls(found[1] if found else "")
+        if not found:
+            return cls()
+        release, abi_flags = found.groups()
+        return cls(unusual=release + abi_flags) if abi_flags or release[0] != "3" else cls(release)
 
     @property
     def names_a_release(self) -> bool:
@@ -55,13 +60,16 @@ class RecordedPython:
         """Add what a project says. Its range binds, and its own release counts if ours is outside that."""
         named = [record.release for record in (self, project) if record.names_a_release]
         release = next(filter(project.admits, named), "")
-        return attrs.evolve(project, release=release)
+        return attrs.evolve(project, release=release, unusual=self.unusual)
 
-    def is_moved_by(self, version: str) -> bool:
+    def is_moved_by(self, version: str, *, free_threaded: bool = False) -> bool:
+        if self.unusual:
+            is_that_release = f"{version}.".startswith(self.unusual.rstrip("dmtu") + ".")
+            return not is_that_release or free_threaded != ("t" in self.unusual)
         return self.names_a_release and release_of_python(version) != self.release
 
     def moved_to(self, version: str, hint: str = _HINT) -> Finding:
-        message = f"the record is for Python {self.release}, and gets {version} here"
+        message = f"the record is for Python {self.unusual or self.release}, and gets {version} here"
         return Code.PYTHON_MOVED.warning(f"{message}\nhint: {hint}")
 
 

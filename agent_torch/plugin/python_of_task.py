@@ -23,6 +23,7 @@ from agent_torch.plugin.python_supply import Supply
 from agent_torch.plugin.task import Task, project_file_in, python_in_venv
 
 _CHECKOUT = "task_repository"
+_UNUSUAL_HINT = "such a Python is not looked for: use a worker whose agent.python_binary names it"
 
 
 class TaskPython:
@@ -36,6 +37,10 @@ class TaskPython:
         self._supply = Supply(task.agent, task.settings)
         # Agent 1.9 reads a plain `python3` as 3.0.
         self._recorded = RecordedPython.of_binary("python3" if requested == "3.0" else f"python{requested}")
+        # For one such as `python3.13t` it requests nothing.
+        binary = RecordedPython.of_binary(getattr(task.record.script, "binary", None))
+        if binary.unusual:
+            self._recorded = binary
         self._is_the_agents_choice = True
         self._has_reported = False
         self._hint = self._supply.hint
@@ -147,7 +152,7 @@ class TaskPython:
             version = interpreter_at(interpreter).version
             if exclusion := python_exclusion(path.name if path else "", project, version):
                 raise not_for_this_worker(exclusion)
-        self.report_move(version)
+        self.report_move(interpreter)
         self.is_a_projects = True
         return interpreter
 
@@ -160,16 +165,17 @@ class TaskPython:
         flags = map(str, self._task.config("package_manager.uv_sync_extra_args") or ())
         return any(flag.partition("=")[0] in ("-p", "--python") for flag in flags)
 
-    def report_move(self, version: str | None = None) -> None:
+    def report_move(self, python: str | None = None) -> None:
         """Report, once, if the task's Python is not the record's. By default that is its environment's."""
-        if self._has_reported or not self._recorded.names_a_release:
+        if self._has_reported or not (self._recorded.names_a_release or self._recorded.unusual):
             return
-        if version is None:
-            with optional("tell the task's Python"):
-                version = interpreter_at(self._task.python).version
-        if version and self._recorded.is_moved_by(version):
+        given = None
+        with optional("tell the task's Python"):
+            given = interpreter_at(python or self._task.python)
+        if given and self._recorded.is_moved_by(given.version, free_threaded=given.free_threaded):
+            hint = _UNUSUAL_HINT if self._recorded.unusual else self._hint
             with explained():
-                self._task.report(self._recorded.moved_to(version, self._hint))
+                self._task.report(self._recorded.moved_to(given.version, hint))
         # Only now: the agent may swallow a refusal, and must then get it again.
         self._has_reported = True
 

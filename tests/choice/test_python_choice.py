@@ -54,6 +54,16 @@ def test_a_binary_names_a_release(binary, release):
     assert RecordedPython.of_binary(binary).release == release
 
 
+def test_an_unusual_python_is_moved_by_any_but_itself():
+    threaded = RecordedPython.of_binary("/usr/bin/python3.13t")
+    assert threaded.is_moved_by("3.13.1")
+    assert threaded.is_moved_by("3.14.0", free_threaded=True)
+    assert not threaded.is_moved_by("3.13.1", free_threaded=True)
+    assert threaded.within(recorded("", ">=3.9")).is_moved_by("3.11.2")
+    assert RecordedPython.of_binary("python2").is_moved_by("3.11.2")
+    assert not RecordedPython.of_binary("python3.7m").is_moved_by("3.7.9")
+
+
 def test_a_task_s_release_comes_before_its_project_s_unless_the_range_excludes_it():
     project = recorded("3.12", ">=3.11")
     assert recorded("3.11").within(project).release == "3.11"

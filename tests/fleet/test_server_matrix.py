@@ -88,6 +88,29 @@ def test_a_tasks_conda_list_is_only_for_a_worker_with_conda(site, judged):
     assert judged(requirements={"conda": "pytorch==2.6.0"})["workers"]["pip"]["verdict"] == "unknown"
 
 
+def test_a_pin_that_only_conda_has_moves_on_a_worker_without_conda(site, cli, origin):
+    origin.add("/simple/foo-1.2.2-py3-none-any.whl")
+    origin.add("/simple/foo-1.3.0-py3-none-any.whl")
+    task = site.add_task({"pip": "foo == 1.2.3", "conda": "foo ~= 1.2.3\nabsent==1.0\n(unreadable"})
+    result = cli("matrix", "--task", task.id, "--fleet", "cpu", "--json", checked=True)
+    (row,) = result.json["workers"].values()
+    assert [finding["code"] for finding in row["findings"]] == ["version-moved"]
+    assert row["verdict"] == "degraded"
+
+
+@pytest.mark.parametrize(
+    ("binary", "verdict"),
+    [("python3.13t", "degraded"), ("python3.11t", "degraded"), ("python2.7", "degraded"), ("bash", "runs")],
+)
+def test_a_python_that_is_never_chosen_is_moved(site, judged, binary, verdict):
+    site.add_worker("has", "l4", "gpu", pythons=["3.11", "3.13"])
+    row = judged(binary=binary)["workers"]["has"]
+    assert row["verdict"] == verdict
+    assert any(f"is for Python {binary[6:]}, and gets 3.11" in text for text in row["warnings"]) == (
+        verdict != "runs"
+    )
+
+
 def test_a_tasks_python_is_taken_where_the_worker_has_it(site, judged):
     site.add_worker("has", "l4", "gpu", pythons=["3.11", "3.13"])
     site.add_worker("lacks", "l4", "gpu")

@@ -190,3 +190,9 @@ def test_nearest_moves_the_python_where_no_torch_for_the_records_runs(start):
     task = daemon.run("torch==2.8.0", TELL, binary="python3.8")
     assert (python_of(task), task.installed["torch"]) == (THIS_RELEASE, "2.8.0+cu128")
     assert "`nearest` has moved the Python too" in said(task)
+
+
+def test_a_task_of_a_python_that_is_never_chosen_runs_as_moved(start):
+    task = start(has_it=False).run("plain", TELL, binary="python3.13t")
+    assert is_moved(task)
+    assert "the record is for Python 3.13t" in said(task)
