@@ -10,9 +10,8 @@ import attrs
 from agent_torch.fleet.matrix import Matrix, build_matrix
 from agent_torch.fleet.members import Fleet, is_live, live_fleet, load_fleet
 from agent_torch.fleet.profiles import WorkerProfile
-from agent_torch.fleet.replays import Replay, document_of, replay_of
+from agent_torch.fleet.replays import Replay, pip_document_of, replay_of
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.conda_env import with_condas_pins
 from agent_torch.model.errors import InputError
 from agent_torch.server.client import log_in, value_at
 from agent_torch.server.lineage import Dates
@@ -79,8 +78,7 @@ class Deployment:
         """Plan a task for the fleet. The hints say how to change the task, as no flag reaches a worker."""
         settings = attrs.evolve(self.settings, for_web_ui=True)
         # Only conda installs a conda list, and then the verdict is unknown.
-        document = document_of(attrs.evolve(task.demands, conda=""), f"task {task.id}")
-        document = with_condas_pins(document, task.demands.conda)
+        document = pip_document_of(task.demands, f"task {task.id}")
         set_up = functools.partial(self.replay, task)
         return build_matrix(document, fleet, settings, self._catalog, check=check, set_up=set_up)
 

@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS, in_stack, other_xla_user
 from agent_torch.fleet.predictions import Answer, Prediction, answer_for
 from agent_torch.fleet.profiles import WorkerProfile
-from agent_torch.fleet.replays import document_of, replay_of
+from agent_torch.fleet.replays import pip_document_of, replay_of
 from agent_torch.fleet.verdicts import Judgement, unknown
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.freezes import may_use_torchs_libraries
@@ -133,7 +133,7 @@ def _heeds_every_line(profile: WorkerProfile, demands: Demands) -> bool:
 @functools.lru_cache(maxsize=8)
 def _document_of(demands: Demands) -> Document:
     """Read the pip list, without line numbers: they are not those of the task's own list."""
-    document = document_of(attrs.evolve(demands, conda=""), "the task")
+    document = pip_document_of(demands, "the task")
     lines = tuple(attrs.evolve(line, location=document.origin) for line in document.lines)
     return document if document.includes else attrs.evolve(document, lines=lines)
 

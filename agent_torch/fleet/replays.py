@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 import attrs
 
 from agent_torch.fleet.profiles import CHOICE_SETTINGS, PackageManager, WorkerProfile
-from agent_torch.inputs.conda_env import with_conda_list
+from agent_torch.inputs.conda_env import with_conda_list, with_condas_pins
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, NoBuildError
@@ -124,6 +124,11 @@ def document_of(demands: Demands, origin: str) -> Document:
     """Read a task's lists. Their includes lie in its repository, which is not here."""
     document = read_requirements_txt(demands.pip, origin, of_task=True, skip_steering=True)
     return with_conda_list(document, demands.conda) if demands.conda else document
+
+
+def pip_document_of(demands: Demands, origin: str) -> Document:
+    """Read what an agent without conda installs. The conda list only tells which pins are conda's."""
+    return with_condas_pins(document_of(attrs.evolve(demands, conda=""), origin), demands.conda)
 
 
 def replay_of(demands: Demands, profile: WorkerProfile, *, task_settings: bool = False) -> Replay:

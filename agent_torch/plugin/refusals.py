@@ -11,7 +11,7 @@ from agent_torch.fleet.marks import Marks, flaws_of
 from agent_torch.fleet.members import Fleet, live_fleet
 from agent_torch.fleet.predictions import Prediction, predict_all
 from agent_torch.fleet.profiles import PackageManager, WorkerProfile, id_of, kind_tagged
-from agent_torch.fleet.replays import Replay, document_of, replay_of
+from agent_torch.fleet.replays import Replay, pip_document_of, replay_of
 from agent_torch.fleet.verdicts import Judgement, Verdict, degrades
 from agent_torch.index.catalog import Catalog
 from agent_torch.install.checks import unfit_torch
@@ -124,7 +124,7 @@ def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Ins
     with optional("look for a better worker"):
         tasks = _tasks_for(task)
         record = _dated_record(tasks, task)
-        document = plan.document if plan else document_of(record.demands, "the task")
+        document = plan.document if plan else pip_document_of(record.demands, "the task")
         survey = _Survey(record.demands, document, task.settings, torch)
         deferral = _deferral(survey, _rivals(tasks, record, own_id), own, marks)
     if deferral:
