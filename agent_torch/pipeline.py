@@ -23,7 +23,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, storage_findings
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 from agent_torch.requirements.mend import mend, mending_findings
 from agent_torch.requirements.pip_text import PipFormat, demands_hashes

@@ -17,7 +17,7 @@ from agent_torch.model.choice import Build, Cause, Fit, Rejection, Source, Unfit
 from agent_torch.model.versions import CPU, Backend, backend_named, dotted, release_of, series
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 
 _SYSTEMS_WITH = {"rocm": ("linux",), "xpu": ("linux", "windows")}
 

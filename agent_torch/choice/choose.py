@@ -18,7 +18,7 @@ from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import CPU, Backend, backend_named, distance, public_version, release_of
 from agent_torch.model.worker import Worker
 from agent_torch.projects import involved
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 
 # A strategy adds the builds that it rules out to the list.
 Strategy = Callable[[Query, "list[Rejection]"], "Choice | None"]

@@ -13,7 +13,7 @@ from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import CPU, backend_named, is_plain, public_version, release_of
 from agent_torch.model.wheel import Origin
 from agent_torch.projects import project_named
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 
 
 def normalize(query: Query) -> tuple[Query, list[Finding]]:
@@ -21,11 +21,11 @@ def normalize(query: Query) -> tuple[Query, list[Finding]]:
     findings = []
     for requirement in _requirements(query):
         if reason := _why_unusable(query, requirement):
-            query = query.wanting(attrs.evolve(requirement, own=False, wheel=None))
+            query = query.with_requirements(attrs.evolve(requirement, own=False, wheel=None))
             message = f"{requirement.asked} is chosen again by its version: {reason}"
             findings.append(Code.LINE_MENDED.warning(message))
         elif _pins_a_vendors_build(query, requirement):
-            query = query.wanting(attrs.evolve(requirement, own=True))
+            query = query.with_requirements(attrs.evolve(requirement, own=True))
     if query.request.torch.own or _is_installed(query):
         return query, findings
 
@@ -33,7 +33,7 @@ def normalize(query: Query) -> tuple[Query, list[Finding]]:
     for requirement in _requirements(query):
         release = _published(query, requirement)
         if release is not requirement:
-            query = query.wanting(release)
+            query = query.with_requirements(release)
             instead = f"release {release.pin}" if release.pin else "the release that goes with torch"
             findings.append(Code.VERSION_MOVED.warning(f"no index has {requirement.asked}; using {instead}"))
     return query.with_table(*_missing_from_pages(query)), findings

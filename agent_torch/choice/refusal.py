@@ -18,8 +18,8 @@ from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import enumerated, spelled
 from agent_torch.model.versions import distance
 from agent_torch.projects import project_named
-from agent_torch.projects.base import Lister, Query
 from agent_torch.projects.moves import moves_for
+from agent_torch.projects.query import Lister, Query
 
 XLA_ON_THE_CPU = "to keep torch on the GPU and run XLA on the CPU, set xla_device: cpu"
 
@@ -137,10 +137,16 @@ def _on_index_or_pypi(query: Query, version: Version, *, native: bool) -> Choice
 def _moved_to(query: Query, version: Version) -> Iterator[Query]:
     """Ask for another torch: with the pins that could stay, then without those that rule builds out."""
     torch, others = query.request.torch, query.beside_torch
-    query = query.wanting(attrs.evolve(torch.relaxed(), pin=version, inexact=version != torch.version))
-    least_moved = query.wanting(*(other.relaxed() for other in others if not _can_stay(other, version)))
+    query = query.with_requirements(
+        attrs.evolve(torch.relaxed(), pin=version, inexact=version != torch.version)
+    )
+    least_moved = query.with_requirements(
+        *(other.relaxed() for other in others if not _can_stay(other, version))
+    )
     yield least_moved
-    most_moved = least_moved.wanting(*(other.relaxed() for other in others if _rules_builds_out(other)))
+    most_moved = least_moved.with_requirements(
+        *(other.relaxed() for other in others if _rules_builds_out(other))
+    )
     if most_moved.request != least_moved.request:
         yield most_moved
 

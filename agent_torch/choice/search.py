@@ -18,8 +18,8 @@ from agent_torch.model.versions import CPU, dotted, public_version, series
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.projects import involved
-from agent_torch.projects.base import Query
 from agent_torch.projects.protocol import Part
+from agent_torch.projects.query import Query
 
 
 def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) -> Choice | None:

@@ -13,7 +13,7 @@ from agent_torch.model.choice import Build, Cause, Choice, Rejection, Requiremen
 from agent_torch.model.findings import enumerated
 from agent_torch.model.versions import distance
 from agent_torch.projects import project_named
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 
 _OLDEST_PYTHON = 7
 _HOW = "set the task's Python binary, or use an image that has it"

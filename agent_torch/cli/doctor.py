@@ -16,7 +16,7 @@ from agent_torch.cli.output import emit, emit_json
 from agent_torch.cli.subjects import read_requirements
 from agent_torch.doctor import Result, import_checks, running_checks, static_checks
 from agent_torch.environment.distributions import installed_packages
-from agent_torch.lock.uploads import upload_days
+from agent_torch.lock.check import upload_days
 from agent_torch.model.errors import DriverError
 from agent_torch.model.line import Line
 from agent_torch.model.settings import Settings

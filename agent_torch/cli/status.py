@@ -19,7 +19,7 @@ from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
 from agent_torch.plugin import activation
-from agent_torch.plugin.containers import Absence, compiled_bootstrap, misfit_agent
+from agent_torch.plugin.container_hooks import Absence, compiled_bootstrap, misfit_agent
 from agent_torch.plugin.hooks import AGENTS_HINT
 from agent_torch.settings import load_settings
 from agent_torch.settings.load import agent_config_files, read_agent_config

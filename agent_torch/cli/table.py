@@ -60,7 +60,7 @@ def _build(args: argparse.Namespace) -> None:
 def _day_of(settings: Settings, torch: Version) -> date | None:
     """Ask the package index when a torch came out. PyTorch's own does not tell."""
     from agent_torch.facts.releases import releases
-    from agent_torch.lock.uploads import upload_days
+    from agent_torch.lock.check import upload_days
     from agent_torch.worker.description import load_worker
 
     # Any wheel will do, and the newest Python is the last that torch drops.

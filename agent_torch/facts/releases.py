@@ -1,8 +1,9 @@
-"""What is known of each release of torch, of torch_xla and of torch-tpu."""
+"""What is known of each release of torch, torch_xla, torch-tpu and Python."""
 
 from __future__ import annotations
 
 import functools
+from datetime import date
 from typing import Mapping, NamedTuple, Sequence
 
 from packaging.specifiers import SpecifierSet
@@ -204,3 +205,19 @@ def first_to_know(chip: str) -> str | None:
     """The first series that recognises a TPU generation."""
     first: str | None = read_facts("xla")["first_release"].get(chip)
     return first
+
+
+def granted_on(day: date) -> list[str]:
+    """List the requirements that an environment of that day met without being asked."""
+    rows = read_facts("granted")["granted"]
+    return [row["requirement"] for row in rows if day < date.fromisoformat(row["until"])]
+
+
+def python_released(worker: Worker) -> date:
+    """Tell when the worker's Python came out. There is one each October (PEP 602), and 3.9 was 2020's."""
+    return date(2011 + worker.python_release[1], 10, 1)
+
+
+def python_supported(worker: Worker) -> date:
+    """Tell when most compiled packages had wheels for the worker's Python: half a year after its release."""
+    return date(python_released(worker).year + 1, 4, 1)

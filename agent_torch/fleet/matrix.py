@@ -26,7 +26,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.versions import release_of
 from agent_torch.pipeline import query_for
 from agent_torch.plan import Plan
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 
 MATRIX_FORMAT = 1
 # Each release of these pins one release of torch.
@@ -190,7 +190,7 @@ def _newest_on_all(
     while queries:
         torch = Requirement(name="torch", range=SpecifierSet(ceiling))
         try:
-            choices = [choose(query.wanting(torch)) for query in queries]
+            choices = [choose(query.with_requirements(torch)) for query in queries]
         except NoBuildError:
             break
         versions = {choice.build.version for choice in choices if choice.build}

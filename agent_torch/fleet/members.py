@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Collection, Mapping, Sequence
 
 import attrs
 
-from agent_torch.fleet.profiles import WorkerProfile, id_of, kind_tagged, kinds_remembered
+from agent_torch.fleet.profiles import WorkerProfile, id_of, profile_in_tags, remembered_profiles
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import MAX_FILE_BYTES, read_text
 from agent_torch.model.python_choice import Pythons
@@ -76,7 +76,7 @@ def live_fleet(queues: Queues) -> Fleet:
     undescribed: dict[str, list[str]] = collections.defaultdict(list)
     by_id = {queue.id: queue for queue in sorted(queues.all(), key=lambda queue: queue.name)}
     for worker in sorted(live, key=lambda worker: worker.id):
-        profile = kind_tagged(worker.tags)
+        profile = profile_in_tags(worker.tags)
         for queue in filter(None, map(by_id.get, worker.queues)):
             if profile is None:
                 undescribed[queue.name].append(worker.id)
@@ -87,7 +87,7 @@ def live_fleet(queues: Queues) -> Fleet:
 
     for queue in by_id.values():
         present = {id_of(workers[name]) for name in members.get(queue.name, ())}
-        for profile in kinds_remembered(queue.metadata):
+        for profile in remembered_profiles(queue.metadata):
             if id_of(profile.serving(queue.id)) not in present:
                 name = f"{queue.name}/{id_of(profile)}"
                 workers[name] = attrs.evolve(profile.serving(queue.id), is_remembered=True)

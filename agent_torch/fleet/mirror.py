@@ -26,7 +26,7 @@ from agent_torch.fleet.predictions import answer_for
 from agent_torch.fleet.profiles import WorkerProfile
 from agent_torch.fleet.replays import Replay
 from agent_torch.index.catalog import Catalog
-from agent_torch.index.layouts import quoted_address
+from agent_torch.index.repositories import quoted_address
 from agent_torch.model.choice import Build, Candidate, Source
 from agent_torch.model.errors import AgentTorchError, InstallError
 from agent_torch.model.findings import Code, Finding, Level, Report, abridged

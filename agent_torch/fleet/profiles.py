@@ -148,7 +148,7 @@ def read_profile(text: str) -> WorkerProfile | None:
         return None
 
 
-def kind_tagged(tags: Iterable[str]) -> WorkerProfile | None:
+def profile_in_tags(tags: Iterable[str]) -> WorkerProfile | None:
     """Read the profile among a worker's tags, if there is one."""
     for tag in tags:
         if tag.startswith(TAG_PREFIX):
@@ -171,11 +171,11 @@ def remembered(profile: WorkerProfile, today: datetime.date) -> str:
     return f"{today} {tag_of(profile)}"
 
 
-def kinds_remembered(metadata: Mapping[str, str]) -> list[WorkerProfile]:
+def remembered_profiles(metadata: Mapping[str, str]) -> list[WorkerProfile]:
     """The kinds that served a queue last. One that was seen a week before those has been retired."""
     seen = {}
     for _, day, tag in _memories(metadata):
-        profile = kind_tagged([tag])
+        profile = profile_in_tags([tag])
         if profile and not profile.broken:
             seen[profile] = day
     return [profile for profile in seen if (max(seen.values()) - seen[profile]).days < _REMEMBERED_DAYS]

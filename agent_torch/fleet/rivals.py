@@ -10,7 +10,7 @@ from typing import Callable, Iterable, Iterator, Mapping
 import attrs
 
 from agent_torch.fleet.marks import Marks, mark_of
-from agent_torch.fleet.profiles import WorkerProfile, id_of, kind_tagged, kinds_remembered
+from agent_torch.fleet.profiles import WorkerProfile, id_of, profile_in_tags, remembered_profiles
 from agent_torch.fleet.verdicts import UNKNOWN, Judgement
 from agent_torch.server.queues import LISTED_SECONDS, LIVE_SECONDS, LiveWorker, QueueEntry, Queues
 
@@ -60,10 +60,10 @@ class Rivals:
         live: dict[WorkerProfile | None, list[LiveWorker]] = {}
         for worker in workers:
             if queue in worker.queues:
-                live.setdefault(kind_tagged(worker.tags), []).append(worker)
+                live.setdefault(profile_in_tags(worker.tags), []).append(worker)
         # The same machine with other settings is a worker's former self, which will not come back.
         machines = {profile.worker for profile in (own, *live) if profile}
-        absent = (profile for profile in kinds_remembered(metadata) if profile.worker not in machines)
+        absent = (profile for profile in remembered_profiles(metadata) if profile.worker not in machines)
         return cls(
             {profile.serving(queue) if profile else None: alike for profile, alike in live.items()},
             frozenset(profile.serving(queue) for profile in absent),

@@ -12,10 +12,9 @@ from packaging.version import Version
 
 from agent_torch.facts.releases import FIRST
 from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
-from agent_torch.index.layouts import Holdings, Index
 from agent_torch.index.listing import MergedListing, Rows, wheels_in
 from agent_torch.index.page_reader import Found, PageReader
-from agent_torch.index.repositories import IN_STORAGE, Repositories, Repository
+from agent_torch.index.repositories import IN_STORAGE, Holdings, Index, Repositories, Repository
 from agent_torch.index.table_facts import TableFacts, load_facts
 from agent_torch.index.wheel_probes import WheelProbes
 from agent_torch.model.choice import Build

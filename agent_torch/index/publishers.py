@@ -8,9 +8,9 @@ from typing import Callable, Mapping, NamedTuple
 import attrs
 
 from agent_torch.facts import EXTENSIONS_TABLE
-from agent_torch.index.layouts import quoted_address
 from agent_torch.index.listing import MergedListing, Rows
 from agent_torch.index.page_reader import Found, PageReader
+from agent_torch.index.repositories import quoted_address
 from agent_torch.index.table import Table
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Listing, Origin

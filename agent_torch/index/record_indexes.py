@@ -6,9 +6,9 @@ from typing import Mapping, NamedTuple, Sequence
 
 import attrs
 
-from agent_torch.index.layouts import quoted_address
 from agent_torch.index.listing import MergedListing, Rows, all_wheels
 from agent_torch.index.page_reader import Found, PageOutcome, PageReader
+from agent_torch.index.repositories import quoted_address
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.net.hosts import Hosts

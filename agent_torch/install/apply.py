@@ -19,7 +19,7 @@ from agent_torch.environment.removal import linked_folder, room_freed_by
 from agent_torch.environment.site import Environment
 from agent_torch.environment.trees import place, room_for
 from agent_torch.environment.uv import BuildFailure
-from agent_torch.facts.dates import python_supported
+from agent_torch.facts.releases import python_supported
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack
 from agent_torch.install.builder import SourceBuilder
 from agent_torch.install.changes import diff

@@ -22,8 +22,7 @@ from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.site import Environment, is_met
 from agent_torch.environment.trees import read_tree
 from agent_torch.environment.uv import run_uv, uv_program
-from agent_torch.facts.dates import granted_on
-from agent_torch.facts.releases import releases
+from agent_torch.facts.releases import granted_on, releases
 from agent_torch.facts.source_builds import Recipe, recipes
 from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH
 from agent_torch.inputs.line_syntax import parse_line
@@ -31,8 +30,8 @@ from agent_torch.install.staging import Staged, Stager
 from agent_torch.install.toolchain import CompilerError, Toolchain, jobs_for
 from agent_torch.installer import requirements_file, run_program
 from agent_torch.lock.offers import only_releases
+from agent_torch.lock.provider import folder_at
 from agent_torch.lock.result import Package
-from agent_torch.lock.sources import folder_at
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code, Report
 from agent_torch.model.line import Line, requirement_line

@@ -97,7 +97,7 @@ class Checker:
     def check_imports(self, lines: Sequence[Line]) -> None:
         """Import what the lines list. Raises CheckError for what a task may not do without."""
         from agent_torch.doctor.imports import CODE_IN_MESSAGE, import_checks
-        from agent_torch.lock.uploads import upload_days
+        from agent_torch.lock.check import upload_days
 
         # What the install has left out, it has reported.
         lines = [line for line in lines if line.name in self.environment.installed]

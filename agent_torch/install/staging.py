@@ -15,9 +15,9 @@ from agent_torch.environment.uv import BuildFailure, UvError, run_uv
 from agent_torch.installer import requirements_file
 from agent_torch.lock.dating import end_of
 from agent_torch.lock.indexes import Indexes
+from agent_torch.lock.provider import folder_at
 from agent_torch.lock.resolver import NO_TORCH
 from agent_torch.lock.result import Package
-from agent_torch.lock.sources import folder_at
 from agent_torch.model.credentials import has_secrets, without_user_info
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code, Report

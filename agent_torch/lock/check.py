@@ -1,7 +1,4 @@
-"""Locking a list for another machine, to tell whether it would install there.
-
-Only metadata is read. No package's code runs, and no host is asked that only the record names.
-"""
+"""Locking a list for another machine, to tell whether it would install there, and dating installed packages. Only metadata is read: no package's code runs, and no host is asked that only the record names."""
 
 from __future__ import annotations
 
@@ -10,7 +7,9 @@ import os
 import sys
 import tempfile
 import time
+from datetime import date
 from pathlib import Path
+from typing import Sequence
 
 import attrs
 
@@ -23,19 +22,22 @@ from agent_torch.lock.conda_pins import amend_conda_lines
 from agent_torch.lock.culprits import dependencies_in, flaw_of, involves_conda, quoted
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.planner import Planner
+from agent_torch.lock.provider import MetadataProvider
 from agent_torch.lock.reconciler import Reconciler, Solution
+from agent_torch.lock.release_files import files_of
 from agent_torch.lock.resolver import Resolver, bare
 from agent_torch.lock.result import Lock, Package
-from agent_torch.lock.sources import MetadataProvider
 from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.credentials import without_user_info
 from agent_torch.model.entry import Action
 from agent_torch.model.findings import Code, Finding
-from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, option_line
+from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, option_line, requirement_line
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import numbers
+from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
+from agent_torch.net.parallel import in_parallel
 from agent_torch.net.trust import sharing_trust
 from agent_torch.plan import Plan
 
@@ -242,3 +244,29 @@ def _platform(worker: Worker) -> str:
     if minor < 31:
         minor = max((known for known in _OLD_GLIBCS if known <= minor), default=_OLD_GLIBCS[0])
     return f"{worker.arch}-manylinux_2_{minor}"
+
+
+_SECONDS = 20
+_AT_ONCE = 8
+
+
+def upload_days(worker: Worker, settings: Settings, packages: Sequence[Installed]) -> dict[str, date]:
+    """Ask the indexes that a verdict would. A package that none has, or dates, is left out."""
+    if settings.offline:
+        return {}
+    packages = [package for package in packages if not (package.url or package.version.local)]
+    with Check(Catalog(settings), _SECONDS) as check:
+        resolver = check.resolver(Plan(worker=worker), settings)
+
+        def first_upload(package: Installed) -> str:
+            try:
+                rows = resolver.locate([requirement_line(package.name, f"=={package.version}")])
+            except UvError:
+                # The fix then names no date.
+                return ""
+            return min(
+                (str(file.get("upload-time", "")) for row in rows for file in files_of(row)), default=""
+            )
+
+        times = in_parallel(first_upload, packages, _AT_ONCE)
+    return {package.name: date.fromisoformat(time[:10]) for package, time in zip(packages, times) if time}

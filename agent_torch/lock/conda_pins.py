@@ -15,7 +15,7 @@ from packaging.version import Version
 from agent_torch.environment.site import is_met
 from agent_torch.environment.uv import NoSolution
 from agent_torch.facts.stack import CHOSEN, in_stack
-from agent_torch.inputs.conda_freezes import with_provenance
+from agent_torch.inputs.freezes import with_provenance
 from agent_torch.lock.nearest import Neighbours, neighbours, shared_numbers
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Problem, Resolver, bare, names_in

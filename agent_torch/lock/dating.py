@@ -16,7 +16,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError
-from agent_torch.facts.dates import python_released, python_supported
+from agent_torch.facts.releases import python_released, python_supported
 from agent_torch.facts.stack import is_torchs_library
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.lock.planner import Planner, is_complete

@@ -24,11 +24,11 @@ from agent_torch.lock.includes import Includes, with_constraints
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.offers import installed_stand_in
 from agent_torch.lock.planner import Planner, candidate_for, chosen_names, kept_packages, lines_to_install
+from agent_torch.lock.provider import MetadataProvider, folder_at
 from agent_torch.lock.reconciler import Reconciler, Solution
 from agent_torch.lock.release_files import check_hashes, located
 from agent_torch.lock.resolver import Resolver, SourceDown, bare
 from agent_torch.lock.result import Lock, Package, is_built_for_torch
-from agent_torch.lock.sources import MetadataProvider, folder_at
 from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.credentials import has_secrets, without_user_info
 from agent_torch.model.entry import Step

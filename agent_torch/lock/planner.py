@@ -15,9 +15,8 @@ from agent_torch import pipeline
 from agent_torch.choice.builds import running_releases
 from agent_torch.choice.search import installed_torch
 from agent_torch.environment.site import Packages
-from agent_torch.facts.dates import granted_on
 from agent_torch.facts.dependencies import build_requires
-from agent_torch.facts.releases import releases
+from agent_torch.facts.releases import granted_on, releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY, NEEDING_TORCH, in_stack
 from agent_torch.index.catalog import Catalog
 from agent_torch.inputs.line_syntax import parse_line

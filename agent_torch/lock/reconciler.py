@@ -50,8 +50,8 @@ from agent_torch.lock.planner import (
     kept_packages,
     lines_to_install,
 )
+from agent_torch.lock.provider import MetadataProvider
 from agent_torch.lock.resolver import Pin, Problem, bare
-from agent_torch.lock.sources import MetadataProvider
 from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.errors import NoBuildError

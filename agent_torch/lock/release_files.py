@@ -9,9 +9,9 @@ import attrs
 
 from agent_torch.compat.tags import best_or_none
 from agent_torch.facts.stack import in_stack
+from agent_torch.lock.provider import wheel_of
 from agent_torch.lock.resolver import Pin, Resolver, Row, bare
 from agent_torch.lock.result import Package
-from agent_torch.lock.sources import wheel_of
 from agent_torch.lock.uv_cache import UvCache, is_fresh, noted_in, renew
 from agent_torch.model.credentials import has_secrets, without_user_info
 from agent_torch.model.errors import uninstallable

@@ -1,7 +1,4 @@
-"""The agent's cache of venvs: our keys for it, and venvs without what the store has.
-
-A cached venv lists the store's wheels, to install them again, and keeps the findings of its install.
-"""
+"""The agent's cache of venvs: our keys for it, the findings kept with a venv, and venvs without what the store has."""
 
 from __future__ import annotations
 
@@ -12,7 +9,7 @@ import json
 import os
 import shutil
 from pathlib import Path
-from typing import Any, Callable, Collection, Iterable
+from typing import Any, Callable, Collection, Iterable, Sequence
 
 import attrs
 
@@ -24,14 +21,48 @@ from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import FAMILY
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import AgentTorchError, InstallError
-from agent_torch.model.findings import Code
+from agent_torch.model.files import write_atomically
+from agent_torch.model.findings import Code, Finding, Level
+from agent_torch.model.line import Line
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed, Receipt
 from agent_torch.model.worker import Worker
 from agent_torch.plugin import adapter
-from agent_torch.plugin.kept_findings import keep_findings, kept_findings
 from agent_torch.plugin.log import optional, say
 from agent_torch.plugin.task import Task, python_in_venv
+
+FINDINGS_FORMAT = 1
+_FILE = "agent-torch-findings.json"
+# These are about the environment. The others are about one list, and a freeze of it finds the venv too.
+_LASTING = (
+    *(Code.ASSUMED_SUPPORT, Code.FOREIGN_BUILD, Code.IDLE_ACCELERATOR, Code.LIMITED_SUPPORT),
+    *(Code.PACKAGE_DROPPED, Code.RUNTIME_SKIPPED, Code.VERSION_MOVED),
+)
+
+
+def keep_findings(venv: Path, asked: Sequence[Line], findings: Sequence[Finding]) -> None:
+    # The next task may have been recorded on the very Python that this one was moved to.
+    rows = [finding.to_json() for finding in dict.fromkeys(findings) if finding.code is not Code.PYTHON_MOVED]
+    kept = {"format": FINDINGS_FORMAT, "list": _digest(asked), "findings": rows}
+    write_atomically(venv / _FILE, json.dumps(kept).encode())
+
+
+def kept_findings(venv: Path, asked: Sequence[Line]) -> list[Finding]:
+    """Nothing for a venv that has no such file."""
+    try:
+        kept = json.loads((venv / _FILE).read_bytes())
+    except FileNotFoundError:
+        return []
+    findings = [Finding(Code(row["code"]), Level(row["level"]), row["message"]) for row in kept["findings"]]
+    is_same_list = kept["list"] == _digest(asked)
+    return [finding for finding in findings if is_same_list or finding.code in _LASTING]
+
+
+def _digest(lines: Sequence[Line]) -> str:
+    return hashlib.sha256(
+        hide_credentials("\n".join(line.code for line in lines)).encode(errors="replace")
+    ).hexdigest()
+
 
 _LIST = "agent-torch-links.json"
 # Marks a cached venv whose list we have installed, and not the agent.

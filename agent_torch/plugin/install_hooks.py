@@ -29,7 +29,7 @@ def print_configuration(state: State, call: Call) -> None:
 
 
 def begin_task(state: State, call: Call) -> Any:
-    from agent_torch.plugin.suitability import require_its_needs
+    from agent_torch.plugin.refusals import require_its_needs
     from agent_torch.plugin.task import begin
 
     task = begin(call["self"], call["current_task"])
@@ -124,11 +124,11 @@ def replace_back(state: State, call: Call) -> Any:
     freeze, task = call.proceed(), state.task
     if not task:
         return freeze
-    from agent_torch.plugin.record import portable_freeze
+    from agent_torch.plugin.install_record import portable_freeze
 
     if task.was_restored and not task.was_built:
         from agent_torch.plugin.cache_venvs import review_venv
-        from agent_torch.plugin.suitability import yield_to_a_better_worker
+        from agent_torch.plugin.refusals import yield_to_a_better_worker
 
         review_venv(task)
         yield_to_a_better_worker(task)
@@ -143,7 +143,7 @@ def task_variables(state: State, call: Call) -> Any:
         state.rehearsal.of_image()
     if not state.task:
         return variables
-    from agent_torch.plugin.suitability import yield_to_a_better_worker
+    from agent_torch.plugin.refusals import yield_to_a_better_worker
 
     state.task.conclude(yield_to_a_better_worker)
     return {**state.task.variables, **variables}

@@ -36,9 +36,9 @@ from agent_torch.plugin.install_manager import (
     may_name_torch,
     read_section,
 )
+from agent_torch.plugin.install_record import with_logins
 from agent_torch.plugin.log import Refusal, TaskError, described, explained, hiding_credentials, optional, say
-from agent_torch.plugin.record import with_logins
-from agent_torch.plugin.suitability import yield_to_a_better_worker
+from agent_torch.plugin.refusals import yield_to_a_better_worker
 from agent_torch.plugin.task import Task, project_file_in
 from agent_torch.worker import worker_for
 

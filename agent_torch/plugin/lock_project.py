@@ -33,7 +33,7 @@ from agent_torch.plan import Plan, summary
 from agent_torch.plugin import adapter
 from agent_torch.plugin.lock_tools import LockTool
 from agent_torch.plugin.log import Refusal, TaskError, explained, optional, say
-from agent_torch.plugin.suitability import yield_to_a_better_worker
+from agent_torch.plugin.refusals import yield_to_a_better_worker
 from agent_torch.plugin.task import Task, python_in_venv
 
 _COMPILED = {name for row in PROJECTS if row.kind in ("extension", "framework") for name in row.names}

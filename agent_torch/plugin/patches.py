@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from agent_torch.plugin.adapter import is_hooked
 from agent_torch.plugin.cache_hooks import VENV_CACHE
-from agent_torch.plugin.containers import CONTAINERS
+from agent_torch.plugin.container_hooks import CONTAINERS
 from agent_torch.plugin.daemon_hooks import ROUTING
 from agent_torch.plugin.hooks import AGENTS_HINT, Call, Hook, State
 from agent_torch.plugin.install_hooks import INSTALL

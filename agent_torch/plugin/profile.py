@@ -15,7 +15,7 @@ from agent_torch.model.python_choice import ANY_PYTHON
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.plugin.adapter import agent_key, has_build_script, host_mount, installs_nothing, is_glue
-from agent_torch.plugin.containers import why_absent
+from agent_torch.plugin.container_hooks import why_absent
 from agent_torch.plugin.python_supply import Supply
 from agent_torch.plugin.task import machine_for
 from agent_torch.worker import worker_for

@@ -1,4 +1,4 @@
-"""In a task's process: finding that another worker would do better, and telling the daemon so."""
+"""In a task's process: whether this worker should keep the task, and telling the daemon if not."""
 
 from __future__ import annotations
 
@@ -10,19 +10,20 @@ from agent_torch import __version__
 from agent_torch.fleet.marks import Marks, flaws_of
 from agent_torch.fleet.members import Fleet, live_fleet
 from agent_torch.fleet.predictions import Prediction, predict_all
-from agent_torch.fleet.profiles import PackageManager, WorkerProfile, id_of, kind_tagged
+from agent_torch.fleet.profiles import PackageManager, WorkerProfile, id_of, profile_in_tags
 from agent_torch.fleet.replays import Replay, pip_document_of, replay_of
 from agent_torch.fleet.verdicts import Judgement, Verdict, degrades
 from agent_torch.index.catalog import Catalog
 from agent_torch.install.checks import unfit_torch
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError, StrictError
-from agent_torch.model.findings import abridged
+from agent_torch.model.findings import Code, abridged
+from agent_torch.model.gpu_needs import gpu_needs_in
 from agent_torch.model.line import Document
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.plan import Plan
-from agent_torch.plugin.log import optional
+from agent_torch.plugin.log import explained, optional
 from agent_torch.plugin.outcome import BRIEF_PATIENCE, is_follower, tasks_of
 from agent_torch.plugin.task import Task
 from agent_torch.server.client import AGENTS_PATIENCE
@@ -153,7 +154,7 @@ def _rivals(tasks: Tasks, record: ServerTask, own_id: str) -> list[WorkerProfile
     """The other kinds that have a live worker in the task's queue."""
     queue = record.state.queue
     workers = [worker for worker in Queues(tasks.client).live_workers() if queue in worker.queues]
-    profiles = {profile.serving(queue) for worker in workers if (profile := kind_tagged(worker.tags))}
+    profiles = {profile.serving(queue) for worker in workers if (profile := profile_in_tags(worker.tags))}
     return [profile for profile in profiles if id_of(profile) != own_id]
 
 
@@ -236,3 +237,27 @@ def _dated_record(tasks: Tasks, task: Task) -> ServerTask:
 def _tasks_for(task: Task) -> Tasks:
     """Without the process's word, the daemon would fail a task that another worker can run."""
     return tasks_of(task.agent, patience=AGENTS_PATIENCE if TAKEN_BY in task.runtime else BRIEF_PATIENCE)
+
+
+def require_its_needs(task: Task) -> None:
+    """Read a task's properties, and refuse it if they ask for more than this worker has."""
+    properties: frozenset[tuple[str, str]] = frozenset()
+    # The agent's own record of a task has neither user nor runtime properties.
+    with optional("read what the task needs"):
+        record = tasks_of(task.agent).named(task.id)
+        properties, task.runtime = record.demands.properties, record.runtime
+    if not properties:
+        return
+    with explained():
+        needs = gpu_needs_in(properties)
+        if refusal := needs.refusal_on(task.machine):
+            raise refusal
+        if doubt := needs.doubt_on(task.machine):
+            task.report(Code.ASSUMED_SUPPORT.note(doubt))
+
+
+def yield_to_a_better_worker(task: Task, plan: Plan | None = None) -> None:
+    """Hand the task back if what has been found so far degrades it here, and not on another worker."""
+    is_chosen = plan is not None and plan.choice is not None
+    with explained():
+        leave_to_a_better_worker(task, plan, torch=None if is_chosen else task.given_torch)

@@ -15,8 +15,8 @@ from urllib.parse import unquote
 from agent_torch.facts.stack import PROJECTS, ProjectFacts
 from agent_torch.model.line import Line
 from agent_torch.model.settings import Settings
-from agent_torch.projects.base import Query
 from agent_torch.projects.protocol import Project
+from agent_torch.projects.query import Query
 
 
 @functools.lru_cache(maxsize=None)

@@ -17,7 +17,6 @@ from agent_torch.facts.stack import CHOSEN
 from agent_torch.model.choice import Build, Cap, Cause, Requirement, Source, Unfit
 from agent_torch.model.findings import Code
 from agent_torch.model.versions import CPU, NEWEST, Backend, has_usual_suffix, public_version, release_of
-from agent_torch.projects.base import Lister, Query
 from agent_torch.projects.companion_wheels import absent, doubts, newest_on_index, wheel_for
 from agent_torch.projects.pairing import (
     could_pair,
@@ -33,6 +32,7 @@ from agent_torch.projects.pairing import (
     torch_for,
 )
 from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.query import Lister, Query
 
 
 class Companion(Project):

@@ -13,9 +13,9 @@ from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.requires import declared
 from agent_torch.model.versions import public_version, release_of
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import Query
 from agent_torch.projects.pairing import goes_with, is_known, is_pure, known_pairs, newest_partner, torch_for
 from agent_torch.projects.protocol import Part
+from agent_torch.projects.query import Query
 
 
 def newest_on_index(query: Query, build: Build, requirement: Requirement) -> Part:

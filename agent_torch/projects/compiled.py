@@ -13,8 +13,8 @@ from agent_torch.model.findings import Code
 from agent_torch.model.labels import Label
 from agent_torch.model.line import Line
 from agent_torch.model.versions import series
-from agent_torch.projects.base import Query
 from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 
 

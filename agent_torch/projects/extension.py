@@ -25,8 +25,8 @@ from agent_torch.model.line import SOURCE_OPTIONS, Line, option_line
 from agent_torch.model.versions import CPU, NEWEST, dotted, numbers, public_version, series, version_within
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.projects.base import Query
 from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 
 

@@ -30,8 +30,8 @@ from agent_torch.model.versions import (
     version_within,
     without_suffixes,
 )
-from agent_torch.projects.base import Query
 from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 
 

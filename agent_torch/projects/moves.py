@@ -14,7 +14,7 @@ from agent_torch.model.choice import Choice
 from agent_torch.model.line import Line
 from agent_torch.model.requires import Dependency, dependencies_from, read_dependencies
 from agent_torch.model.versions import parse_versions, public_version
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 
 
 def moves_for(query: Query, choice: Choice) -> list[Dependency]:

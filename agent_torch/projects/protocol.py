@@ -15,7 +15,7 @@ from agent_torch.model.findings import Dropped, Finding
 from agent_torch.model.line import Line
 from agent_torch.model.versions import NEWEST, version_within
 from agent_torch.model.wheel import Installed, Wheel
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from agent_torch.model.choice import Candidate, Choice, Source
 from agent_torch.model.entry import Entry
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, Option
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 
 
 class RewriteContext:

@@ -18,8 +18,8 @@ from agent_torch.model.choice import Build, Candidate, Cause, Source, Unfit
 from agent_torch.model.requires import Dependency, declared, read_dependencies
 from agent_torch.model.versions import STAND_IN_SUFFIX, dotted
 from agent_torch.model.wheel import Listing, Wheel
-from agent_torch.projects.base import Query
 from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.query import Query
 
 _EXTRAS = ("device-all", "libraries")
 

@@ -18,8 +18,8 @@ from agent_torch.model.line import SOURCE_OPTIONS, Line
 from agent_torch.model.requires import Dependency, declared
 from agent_torch.model.versions import parse_versions, release_of, series
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import Query
 from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 
 # The project of that name on PyPI, which is CUDA's; and a port of it, which no torch depends on.

@@ -12,7 +12,7 @@ from agent_torch.model.errors import NoBuildError
 from agent_torch.model.line import Line
 from agent_torch.model.versions import public_version
 from agent_torch.model.wheel import Origin, Wheel, wheel_at
-from agent_torch.projects.base import Query
+from agent_torch.projects.query import Query
 
 
 def with_recorded_hashes(query: Query, choice: Choice) -> Choice:

@@ -10,11 +10,11 @@ from agent_torch.fleet.profiles import (
     METADATA_PREFIX,
     PackageManager,
     id_of,
-    kind_tagged,
-    kinds_remembered,
+    profile_in_tags,
     profile_text,
     read_profile,
     remembered,
+    remembered_profiles,
     tag_of,
 )
 from agent_torch.model.findings import Code
@@ -48,7 +48,7 @@ KINDS = {
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_profile_reads_back_as_the_same_kind_with_the_same_id(name):
-    read = kind_tagged(["gpu", tag_of(KINDS[name])])
+    read = profile_in_tags(["gpu", tag_of(KINDS[name])])
     assert read == KINDS[name]
     assert id_of(read) == id_of(KINDS[name])
 
@@ -121,4 +121,4 @@ def test_a_queue_forgets_a_kind_that_was_last_seen_a_week_before_the_others():
         for name, age in ages.items()
     }
     metadata.update({"owner": "someone", METADATA_PREFIX + "odd": "no date"})
-    assert kinds_remembered(metadata) == [KINDS["t4"], KINDS["rtx5090"]]
+    assert remembered_profiles(metadata) == [KINDS["t4"], KINDS["rtx5090"]]

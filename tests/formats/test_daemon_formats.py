@@ -3,18 +3,18 @@
 import json
 from pathlib import Path
 
-from agent_torch.fleet.profiles import METADATA_PREFIX, id_of, kind_tagged, kinds_remembered
+from agent_torch.fleet.profiles import METADATA_PREFIX, id_of, profile_in_tags, remembered_profiles
 from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.model.findings import Code
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
-from agent_torch.plugin.kept_findings import kept_findings
+from agent_torch.plugin.cache_venvs import kept_findings
 
 HERE = Path(__file__).parent
 
 
 def test_a_workers_tag_and_its_queues_metadata():
-    kind = kind_tagged((HERE / "profile-1" / "tag.txt").read_text().splitlines())
+    kind = profile_in_tags((HERE / "profile-1" / "tag.txt").read_text().splitlines())
     assert (kind.worker.devices, kind.pythons.installed) == (("7.5",), ("3.10", "3.11"))
     assert (kind.takes_task_settings, kind.uses_images, kind.leaves_tasks) == (True, False, True)
     assert kind.settings(Settings()) == Settings(
@@ -22,13 +22,13 @@ def test_a_workers_tag_and_its_queues_metadata():
     )
 
     metadata = json.loads((HERE / "profile-1" / "queue-metadata.json").read_text())
-    assert kinds_remembered(metadata) == [kind]
+    assert remembered_profiles(metadata) == [kind]
     # Daemons of two releases must give a kind the same ID, as tasks record it.
     assert list(metadata) == [METADATA_PREFIX + id_of(kind)]
 
 
 def test_a_tag_with_memory_pythons_and_an_installer():
-    kind = kind_tagged((HERE / "profile-2" / "tag.txt").read_text().splitlines())
+    kind = profile_in_tags((HERE / "profile-2" / "tag.txt").read_text().splitlines())
     assert (kind.worker.memory_gb, kind.installer, kind.ranks_tasks) == (80, "uv", True)
     assert kind.pythons == Pythons(installed=("3.11.7", "3.9.2"), fetchable=("3.12",), fallback="3.9.2")
     assert [len(kind.serving(queue).worker.devices) for queue in ("0123abcd", "other")] == [1, 2]

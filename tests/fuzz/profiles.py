@@ -14,9 +14,9 @@ SEEDS = (
 
 
 def check(data):
-    from agent_torch.fleet.profiles import METADATA_PREFIX, id_of, kinds_remembered
+    from agent_torch.fleet.profiles import METADATA_PREFIX, id_of, remembered_profiles
 
-    for kind in kinds_remembered({METADATA_PREFIX: data.decode(errors="replace")}):
+    for kind in remembered_profiles({METADATA_PREFIX: data.decode(errors="replace")}):
         assert id_of(kind)
         assert str(kind.worker)
 

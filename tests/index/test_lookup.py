@@ -6,7 +6,7 @@ import threading
 import pytest
 from packaging.version import Version
 
-from agent_torch.index.layouts import index_at
+from agent_torch.index.repositories import index_at
 from agent_torch.model.versions import backend_named
 from tests.index.samples import (
     BACKENDS,

@@ -15,7 +15,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
-from agent_torch.plugin.record import portable
+from agent_torch.plugin.install_record import portable
 from tests.support import sources
 
 
@@ -120,7 +120,7 @@ def test_hipcc_and_the_cpp_compiler_are_checked_too(tmp_path):
 
 
 def test_the_record_has_a_known_packages_release_or_archive(monkeypatch):
-    monkeypatch.setattr("agent_torch.plugin.record.in_stack", lambda name: name in recipes())
+    monkeypatch.setattr("agent_torch.plugin.install_record.in_stack", lambda name: name in recipes())
     archive = "https://files.test/detectron2/main.zip"
     installed = {
         "detectron2": Installed(name="detectron2", version=Version("0.6"), url=archive),

@@ -3,8 +3,8 @@
 import pytest
 from packaging.version import Version
 
-from agent_torch.inputs.conda_freezes import with_provenance
 from agent_torch.inputs.formats import read_record
+from agent_torch.inputs.freezes import with_provenance
 from agent_torch.lock.conda_pins import is_the_same_project
 from agent_torch.lock.nearest import Neighbours
 from agent_torch.model.line import Provenance

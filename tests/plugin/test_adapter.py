@@ -14,7 +14,7 @@ from tests.support.agent import ROOT, agent_environment
 from tests.support.releases import serve_stock_pages
 
 MODULES = sorted((ROOT / "agent_torch" / "plugin").glob("*.py"))
-ADAPTER = re.compile(r"adapter|patches|containers|.*hooks")
+ADAPTER = re.compile(r"adapter|patches|.*hooks")
 DESCRIBE = """\
 import os
 from clearml_agent.commands.worker import Worker

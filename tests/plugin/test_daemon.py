@@ -12,7 +12,7 @@ from pyhocon import ConfigFactory
 
 from agent_torch.fleet import rivals
 from agent_torch.fleet.members import live_fleet
-from agent_torch.fleet.profiles import PackageManager, kind_tagged, remembered
+from agent_torch.fleet.profiles import PackageManager, profile_in_tags, remembered
 from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.errors import DriverError, NoBuildError
 from agent_torch.model.findings import Code
@@ -124,7 +124,7 @@ def break_the_driver(monkeypatch):
 def test_the_operators_tags_stay_and_ours_are_renewed(rtx):
     tags = rtx.daemon.tags(["agent-torch-canary", "agent-torch-leaves:old", *rtx.daemon.tags([])])
     assert len(tags) == 2
-    assert (tags[0], kind_tagged(tags)) == ("agent-torch-canary", rtx.daemon.profile)
+    assert (tags[0], profile_in_tags(tags)) == ("agent-torch-canary", rtx.daemon.profile)
 
 
 def test_a_queue_that_could_not_be_told_of_its_worker_is_told_later(queue, clock):

@@ -15,8 +15,8 @@ from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
 from agent_torch.model.versions import dotted, has_usual_suffix, public_version, release_of, series
-from agent_torch.projects.base import Query
 from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 from agent_torch.projects.xla.variables import CUDA_PLUGIN, device_for
 from agent_torch.projects.xla.wheels import (

@@ -14,8 +14,8 @@ from agent_torch.model.choice import Build, Candidate, Cause, Requirement, Sourc
 from agent_torch.model.findings import Code, enumerated, spelled
 from agent_torch.model.versions import dotted, numbers, public_version, release_of, series
 from agent_torch.model.wheel import Wheel
-from agent_torch.projects.base import Query
 from agent_torch.projects.protocol import Part
+from agent_torch.projects.query import Query
 from agent_torch.projects.xla.variables import CUDA_PLUGIN
 
 # Marks the bucket's builds with the C++11 ABI, of releases that PyPI has with the old one.

@@ -187,7 +187,7 @@ def _line_for_checkout(frozen: Line, asked: Sequence[Line]) -> Line | None:
     is_pin = frozen.name and not frozen.url
     if not (is_pin and checkouts):
         return None
-    from agent_torch.lock.sources import guessed_name
+    from agent_torch.lock.provider import guessed_name
 
     # One with a marker may not be the line that was installed.
     if any(line.marker and not line.url for line in asked if line.name == frozen.name):

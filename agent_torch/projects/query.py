@@ -132,7 +132,7 @@ class Query:
     takes_yanked: bool = False
     reads_kernels: bool = True
 
-    def wanting(self, *requirements: Requirement) -> Query:
+    def with_requirements(self, *requirements: Requirement) -> Query:
         """The query with these requirements in the place of their namesakes."""
         return attrs.evolve(self, request=self.request.replacing(*requirements))
 
