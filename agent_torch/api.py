@@ -6,13 +6,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Sequence, Union
 
-from agent_torch import pipeline
-from agent_torch.inputs.formats import read_file, read_record
-from agent_torch.inputs.python_pin import with_pin_beside
 from agent_torch.model.errors import InputError
 from agent_torch.model.line import Record
 from agent_torch.model.worker import Worker
-from agent_torch.plan import Plan
+from agent_torch.plan import Plan, pipeline
+from agent_torch.record.formats import read_file, read_record
+from agent_torch.record.python_pin import with_pin_beside
 from agent_torch.settings import load_settings
 from agent_torch.worker import worker_for
 from agent_torch.worker.description import worker_from

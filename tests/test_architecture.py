@@ -99,7 +99,7 @@ def test_requires_dist_has_one_reader():
 
 
 def test_nothing_after_the_way_in_reads_requirements():
-    assert importers_of("agent_torch.inputs.formats") == {"api", "cli", "plugin"}
+    assert importers_of("agent_torch.record.formats") == {"api", "cli", "plugin"}
 
 
 def test_no_two_modules_have_one_name():

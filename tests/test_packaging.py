@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from tests.inputs import samples
+from tests.record import samples
 from tests.support import tools
 from tests.support.agent import NEWEST_AGENT, ROOT
 

@@ -10,8 +10,8 @@ from agent_torch.cli.options import add_choice_options, add_lookup_options, add_
 from agent_torch.cli.output import emit_json, report
 from agent_torch.cli.resolve import add_explain_option, explain, explaining_a_refusal
 from agent_torch.cli.subjects import Subject, add_subject_arguments
+from agent_torch.environment.installer import installer_for
 from agent_torch.install.steps import Install
-from agent_torch.installer import installer_for
 from agent_torch.lock.result import Lock
 from agent_torch.model.settings import Settings
 from agent_torch.plan import summary

@@ -17,9 +17,9 @@ from agent_torch.fleet.members import Fleet
 from agent_torch.fleet.mirror import Case, MirrorReport, NeededWheel, cases_of, estimate, mirror
 from agent_torch.fleet.mirror_folder import EXTENSION_HOSTS, INDEX, STORAGE
 from agent_torch.fleet.replays import document_of
-from agent_torch.inputs.requirements import active_lines
 from agent_torch.model.errors import InputError
 from agent_torch.model.settings import Settings
+from agent_torch.record.requirements import active_lines
 from agent_torch.settings.layers import SECTION
 
 

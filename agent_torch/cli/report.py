@@ -21,9 +21,8 @@ from agent_torch.cli.options import add_lookup_options, settings_from
 from agent_torch.cli.output import emit, report
 from agent_torch.doctor import Result
 from agent_torch.environment import programs
-from agent_torch.inputs.formats import read_document
+from agent_torch.environment.installer import installer_for
 from agent_torch.install.steps import Install
-from agent_torch.installer import installer_for
 from agent_torch.model.errors import BUG_STATUS, CheckError, InputError, InstallError, foreseen, unexpected
 from agent_torch.model.findings import Level
 from agent_torch.model.line import Document
@@ -31,6 +30,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.net.trust import pip_settings
 from agent_torch.plan import Plan
+from agent_torch.record.formats import read_document
 from agent_torch.worker import worker_for
 
 _VENV_SECONDS = 300.0

@@ -8,7 +8,6 @@ import os
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from agent_torch import pipeline
 from agent_torch.cli.options import (
     add_check_option,
     add_choice_options,
@@ -18,13 +17,13 @@ from agent_torch.cli.options import (
 from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.cli.subjects import Subject, add_subject_arguments
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.formats import syntax_of
 from agent_torch.model.choice import Rejection
 from agent_torch.model.credentials import has_secrets, without_added_secrets
 from agent_torch.model.errors import CheckError, InputError, InstallError, NoBuildError
 from agent_torch.model.files import read_text, write_atomically
 from agent_torch.model.settings import Settings
-from agent_torch.plan import PLAN_FORMAT, Plan, explanation, summary
+from agent_torch.plan import PLAN_FORMAT, Plan, explanation, pipeline, summary
+from agent_torch.record.formats import syntax_of
 from agent_torch.worker import worker_for
 
 

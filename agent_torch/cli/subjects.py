@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Iterable
 
 from agent_torch.cli.options import setting_flags, settings_from
 from agent_torch.cli.output import report
-from agent_torch.inputs.formats import read_file, read_record
-from agent_torch.inputs.python_pin import with_pin_beside
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import MAX_FILE_BYTES, decode
 from agent_torch.model.line import Record
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
+from agent_torch.record.formats import read_file, read_record
+from agent_torch.record.python_pin import with_pin_beside
 
 if TYPE_CHECKING:
     from agent_torch.fleet.deployment import Deployment

@@ -8,9 +8,9 @@ from agent_torch.cli.install import add_install_options, carry_out
 from agent_torch.cli.options import settings_from
 from agent_torch.cli.output import report
 from agent_torch.environment.distributions import installed_packages
+from agent_torch.environment.installer import installer_for
 from agent_torch.install.steps import Install
 from agent_torch.install.xla_command import lock_runtime, settings_for
-from agent_torch.installer import installer_for
 from agent_torch.worker import worker_for
 
 

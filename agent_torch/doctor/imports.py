@@ -24,13 +24,13 @@ from agent_torch.facts.import_errors import (
 )
 from agent_torch.facts.mending import absent_row
 from agent_torch.facts.stack import PROJECTS, in_stack, is_torchs_library
-from agent_torch.inputs.requirements import project_of
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.findings import Code, abridged
 from agent_torch.model.line import Line, Provenance
 from agent_torch.model.requires import Dependency, applies, installed_dependencies, read_dependencies
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
+from agent_torch.record.requirements import project_of
 
 CODE_IN_MESSAGE = f" [{Code.IMPORT_FAILED}]"
 _CHECK = "imports"

@@ -17,14 +17,14 @@ from agent_torch.fleet.profiles import WorkerProfile
 from agent_torch.fleet.replays import pip_document_of, replay_of
 from agent_torch.fleet.verdicts import Judgement, unknown
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.freezes import may_use_torchs_libraries
-from agent_torch.inputs.requirements import MISNAMED_TORCH
 from agent_torch.model.errors import AgentTorchError, unexpected
 from agent_torch.model.findings import Code, Level, Report
 from agent_torch.model.line import Document, requirement_line
 from agent_torch.model.settings import Settings
 from agent_torch.plan import Plan
 from agent_torch.projects import projects_for
+from agent_torch.record.freezes import may_use_torchs_libraries
+from agent_torch.record.requirements import MISNAMED_TORCH
 from agent_torch.server.tasks import Demands
 
 # After so long, an index may be back, or a mirror may have got the file that it lacked.

@@ -9,7 +9,6 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.choice.choose import choose
 from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS
 from agent_torch.fleet.members import Fleet
 from agent_torch.fleet.predictions import Prediction, images_on, predict_all
@@ -17,16 +16,17 @@ from agent_torch.fleet.profiles import WorkerProfile
 from agent_torch.fleet.replays import Replay
 from agent_torch.fleet.verdicts import UNKNOWN, Judgement, Verdict, takers, worst
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.requirements import active_lines
 from agent_torch.model.choice import Choice, Request, Requirement
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Level, messages, spelled
 from agent_torch.model.line import Record, requirement_line
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import release_of
-from agent_torch.pipeline import query_for
 from agent_torch.plan import Plan
+from agent_torch.plan.choice.choose import choose
+from agent_torch.plan.pipeline import query_for
 from agent_torch.projects.query import Query
+from agent_torch.record.requirements import active_lines
 
 MATRIX_FORMAT = 1
 # Each release of these pins one release of torch.

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Mapping, Union
 
 import attrs
 
-from agent_torch import pipeline
 from agent_torch.fleet.profiles import WorkerProfile
 from agent_torch.fleet.replays import Replay
 from agent_torch.fleet.verdicts import Judgement, Rank, Verdict, degrades, refused
@@ -26,7 +25,7 @@ from agent_torch.model.python_choice import (
 )
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
-from agent_torch.plan import Plan
+from agent_torch.plan import Plan, pipeline
 
 if TYPE_CHECKING:
     from agent_torch.lock.check import Check

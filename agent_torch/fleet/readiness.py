@@ -9,7 +9,6 @@ from typing import Callable, Iterator, Mapping, NamedTuple
 
 import attrs
 
-from agent_torch.choice.choose import likely_backends
 from agent_torch.index.catalog import Catalog
 from agent_torch.index.table import Table
 from agent_torch.model.choice import Request, Requirement
@@ -18,7 +17,8 @@ from agent_torch.model.errors import AgentTorchError, CheckError, InputError
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import CPU, Backend
 from agent_torch.model.worker import Worker
-from agent_torch.pipeline import query_for
+from agent_torch.plan.choice.choose import likely_backends
+from agent_torch.plan.pipeline import query_for
 from agent_torch.settings.layers import check_variables
 from agent_torch.worker import agents_worker
 

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any, Mapping
 import attrs
 
 from agent_torch.fleet.profiles import CHOICE_SETTINGS, PackageManager, WorkerProfile
-from agent_torch.inputs.conda_env import with_conda_list, with_condas_pins
-from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Finding, abridged
@@ -19,6 +17,8 @@ from agent_torch.model.line import Document
 from agent_torch.model.python_choice import ANY_PYTHON, RecordedPython, python_for, release_of_python
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
+from agent_torch.record.conda_env import with_conda_list, with_condas_pins
+from agent_torch.record.requirements_txt import read_requirements_txt
 from agent_torch.settings import values
 from agent_torch.settings.layers import VARIABLE_PREFIX
 

@@ -19,16 +19,15 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.environment.distributions import text_if_any
+from agent_torch.environment.installer import requirements_file, run_program
 from agent_torch.environment.site import Environment, is_met
 from agent_torch.environment.trees import read_tree
 from agent_torch.environment.uv import run_uv, uv_program
 from agent_torch.facts.releases import granted_on, releases
 from agent_torch.facts.source_builds import Recipe, recipes
 from agent_torch.facts.stack import CHOSEN, NEEDING_TORCH
-from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.install.staging import Staged, Stager
 from agent_torch.install.toolchain import CompilerError, Toolchain, jobs_for
-from agent_torch.installer import requirements_file, run_program
 from agent_torch.lock.offers import only_releases
 from agent_torch.lock.provider import folder_at
 from agent_torch.lock.result import Package
@@ -41,6 +40,7 @@ from agent_torch.model.stand_in import StandIn, page_of
 from agent_torch.model.versions import CPU, public_version
 from agent_torch.model.wheel import Installed, Receipt
 from agent_torch.plan import Plan
+from agent_torch.record.line_syntax import parse_line
 
 # In a folder that was built before, setuptools would take the objects of another torch for current.
 _FRESH_BUILD = "[build]\nbuild_base = {}\n[build_ext]\nforce = 1\n"

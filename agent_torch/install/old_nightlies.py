@@ -13,7 +13,6 @@ from packaging.version import InvalidVersion, Version
 
 from agent_torch.compat.tags import fits
 from agent_torch.facts.stack import FAMILY, XLA
-from agent_torch.inputs.requirements import active_lines
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Report
 from agent_torch.model.line import Document, requirement_line
@@ -21,6 +20,7 @@ from agent_torch.model.requires import field_values, metadata_in
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, Settings
 from agent_torch.model.wheel import Wheel, wheel_at
 from agent_torch.model.worker import Worker
+from agent_torch.record.requirements import active_lines
 
 _NIGHTLY = re.compile(r"(?P<folder>https?://.+/)(?P<name>\w+)-nightly[^-/]*(?P<tags>(-[\w.]+){3}\.whl)")
 _HASH = re.compile(r"sha256[=:]([0-9a-f]{64})")

@@ -10,9 +10,9 @@ from typing import Mapping, NamedTuple, Sequence
 import attrs
 
 from agent_torch.downloads.store import Store, Stored
+from agent_torch.environment.installer import requirements_file
 from agent_torch.environment.trees import Tree, read_tree
 from agent_torch.environment.uv import BuildFailure, UvError, run_uv
-from agent_torch.installer import requirements_file
 from agent_torch.lock.dating import end_of
 from agent_torch.lock.indexes import Indexes
 from agent_torch.lock.provider import folder_at

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Collection, Iterator, Mapping, Sequence
 
 import attrs
 
+from agent_torch.environment.installer import Installer
 from agent_torch.environment.site import Environment, Packages
 from agent_torch.facts.stack import XLA, in_stack
 from agent_torch.install.changes import given_packages, keepable, namesakes
 from agent_torch.install.checks import Checker, broken_pins, touched, unfit_torch
 from agent_torch.install.old_nightlies import download_old_nightlies
-from agent_torch.installer import Installer
 from agent_torch.lock.locker import Locker
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.result import Lock

@@ -6,7 +6,6 @@ from typing import Sequence
 
 import attrs
 
-from agent_torch.choice.refusal import XLA_ON_THE_CPU
 from agent_torch.environment.site import Packages
 from agent_torch.facts.stack import XLA, other_xla_user
 from agent_torch.install.steps import Install
@@ -17,6 +16,7 @@ from agent_torch.model.line import Document, requirement_line
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import CPU, series
 from agent_torch.model.wheel import Installed
+from agent_torch.plan.choice.refusal import XLA_ON_THE_CPU
 from agent_torch.projects.xla.variables import claimants
 
 

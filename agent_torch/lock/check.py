@@ -13,11 +13,9 @@ from typing import Sequence
 
 import attrs
 
+from agent_torch.environment.installer import Installer, pip_flags
 from agent_torch.environment.uv import NoSolution, UvError
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.locations import hashes_of_wheel, is_elsewhere, on_index, path_at, relocated
-from agent_torch.inputs.requirements_txt import STEERING_MARK
-from agent_torch.installer import Installer, pip_flags
 from agent_torch.lock.conda_pins import amend_conda_lines
 from agent_torch.lock.culprits import dependencies_in, flaw_of, involves_conda, quoted
 from agent_torch.lock.indexes import Indexes, indexes_of
@@ -40,6 +38,8 @@ from agent_torch.model.worker import Worker
 from agent_torch.net.parallel import in_parallel
 from agent_torch.net.trust import sharing_trust
 from agent_torch.plan import Plan
+from agent_torch.record.locations import hashes_of_wheel, is_elsewhere, on_index, path_at, relocated
+from agent_torch.record.requirements_txt import STEERING_MARK
 
 # uv names these, and every one from 2.31 to 2.40.
 _OLD_GLIBCS = (17, 28)

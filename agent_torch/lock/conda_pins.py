@@ -15,7 +15,6 @@ from packaging.version import Version
 from agent_torch.environment.site import is_met
 from agent_torch.environment.uv import NoSolution
 from agent_torch.facts.stack import CHOSEN, in_stack
-from agent_torch.inputs.freezes import with_provenance
 from agent_torch.lock.nearest import Neighbours, neighbours, shared_numbers
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Problem, Resolver, bare, names_in
@@ -24,6 +23,7 @@ from agent_torch.model.line import Amendment, Line, Provenance, requirement_line
 from agent_torch.model.versions import parse_versions
 from agent_torch.net.parallel import in_parallel
 from agent_torch.plan import Plan
+from agent_torch.record.freezes import with_provenance
 
 _AT_ONCE = 8
 _CONDAS = (Provenance.CONDA, Provenance.CONDA_PYTHON)

@@ -12,14 +12,14 @@ import attrs
 
 from agent_torch.environment.uv import NoSolution
 from agent_torch.facts.stack import CHOSEN
-from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import is_elsewhere, path_at
 from agent_torch.lock.resolver import Pin, Resolver, SourceDown, names_in
 from agent_torch.model.errors import AgentTorchError, uninstallable
 from agent_torch.model.findings import spelled
 from agent_torch.model.line import Line, Provenance, requirement_line
 from agent_torch.model.versions import STAND_IN_SUFFIX
 from agent_torch.plan import Plan
+from agent_torch.record.line_syntax import parse_line
+from agent_torch.record.locations import is_elsewhere, path_at
 
 _CLAUSE = r"(?:[=!~]=|[<>]=?)\d[\w.*+!]*"
 _RANGED = rf"([A-Za-z][\w.-]*)(?:\[[\w,-]*\]|\{{[^}}]*\}})*((?:,?{_CLAUSE})*)"

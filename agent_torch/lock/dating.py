@@ -18,7 +18,6 @@ from packaging.version import Version
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError
 from agent_torch.facts.releases import python_released, python_supported
 from agent_torch.facts.stack import is_torchs_library
-from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.lock.planner import Planner, is_complete
 from agent_torch.lock.release_files import files_of, rows_for, sha256_of
 from agent_torch.lock.resolver import Pin, Problem, Resolver, Row, names_in
@@ -29,6 +28,7 @@ from agent_torch.model.requires import Dependency
 from agent_torch.model.versions import NEWEST, public_version, release_of
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
+from agent_torch.record.line_syntax import parse_line
 
 # uv names one absent release at a time.
 _ABSENT_RELEASES = 12

@@ -7,8 +7,6 @@ from urllib.parse import urljoin
 
 import attrs
 
-from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.requirements_txt import MAX_INCLUDE_DEPTH, read_requirements_txt
 from agent_torch.lock.indexes import Indexes, expanded
 from agent_torch.model.credentials import hide_credentials, without_user_info
 from agent_torch.model.errors import InputError, InstallError
@@ -16,6 +14,8 @@ from agent_torch.model.files import MAX_FILE_BYTES, decode, local_path, read_tex
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Document, Line, Option
 from agent_torch.model.settings import Settings
+from agent_torch.record.line_syntax import parse_line
+from agent_torch.record.requirements_txt import MAX_INCLUDE_DEPTH, read_requirements_txt
 
 _INCLUDES = ("--requirement", "--constraint")
 

@@ -10,8 +10,8 @@ from typing import Iterator, Sequence
 
 import attrs
 
+from agent_torch.environment.installer import Installer
 from agent_torch.environment.uv import unconfigured_environ
-from agent_torch.installer import Installer
 from agent_torch.model.credentials import user_info_in, without_secrets
 from agent_torch.model.line import Document, Line, Option, option_line
 from agent_torch.net.hosts import host_of, origin_of

@@ -12,11 +12,10 @@ from typing import Iterator, Sequence
 
 import attrs
 
+from agent_torch.environment.installer import Installer
 from agent_torch.environment.site import Packages, is_met
 from agent_torch.environment.uv import NoSolution, UvError
 from agent_torch.facts.stack import NEEDING_TORCH, in_stack, is_torchs_library
-from agent_torch.inputs.locations import relocated
-from agent_torch.installer import Installer
 from agent_torch.lock import uv_cache
 from agent_torch.lock.conda_pins import amend_conda_lines
 from agent_torch.lock.culprits import dependencies_in, flaw_of, quoted
@@ -37,6 +36,7 @@ from agent_torch.model.findings import Code, Finding, abridged
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import Dependency, read_dependencies
 from agent_torch.plan import Plan
+from agent_torch.record.locations import relocated
 
 # After that, pip takes the list: uv may be downloading whole wheels for their metadata.
 _RESOLVE_SECONDS = 180

@@ -11,16 +11,11 @@ from typing import Sequence
 import attrs
 from packaging.version import Version
 
-from agent_torch import pipeline
-from agent_torch.choice.builds import running_releases
-from agent_torch.choice.search import installed_torch
 from agent_torch.environment.site import Packages
 from agent_torch.facts.dependencies import build_requires
 from agent_torch.facts.releases import granted_on, releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY, NEEDING_TORCH, in_stack
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import is_elsewhere, on_pytorch_host, path_at, relocated
 from agent_torch.lock.includes import with_constraints
 from agent_torch.model.choice import Candidate, Request, Source
 from agent_torch.model.entry import Step
@@ -32,7 +27,11 @@ from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
 from agent_torch.model.wheel import Installed, Wheel, is_same_url
 from agent_torch.model.worker import Worker
 from agent_torch.net.hosts import host_of
-from agent_torch.plan import Plan
+from agent_torch.plan import Plan, pipeline
+from agent_torch.plan.choice.builds import running_releases
+from agent_torch.plan.choice.search import installed_torch
+from agent_torch.record.line_syntax import parse_line
+from agent_torch.record.locations import is_elsewhere, on_pytorch_host, path_at, relocated
 
 
 @attrs.define(kw_only=True)

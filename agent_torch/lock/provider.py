@@ -20,8 +20,6 @@ from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.programs import run
 from agent_torch.environment.uv import BuildFailure, UvError, UvTimeout
 from agent_torch.facts.source_builds import project_in_repository, recipes
-from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import path_at
 from agent_torch.lock.includes import chunks_at
 from agent_torch.lock.indexes import expanded
 from agent_torch.lock.planner import Planner
@@ -35,6 +33,8 @@ from agent_torch.model.requires import Dependency
 from agent_torch.model.stand_in import StandIn
 from agent_torch.model.versions import NEWEST
 from agent_torch.model.wheel import Installed, Wheel, wheel_at
+from agent_torch.record.line_syntax import parse_line
+from agent_torch.record.locations import path_at
 
 _FAILED = re.compile(r"Failed to (?:download and )?build `([^`]+)`")
 _GIT = re.compile(r"git\+(?P<repository>\w+://[^/]*/[^@#]*)(?:@(?P<revision>[^#]*))?(?P<fragment>#.*)?")

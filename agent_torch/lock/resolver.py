@@ -14,14 +14,14 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 import attrs
 from packaging.utils import canonicalize_name
 
+from agent_torch.environment.installer import requirements_file
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError, UvTimeout, run_uv
-from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.sections import toml_values
-from agent_torch.installer import requirements_file
 from agent_torch.lock.indexes import Indexes
 from agent_torch.model.credentials import without_secrets
 from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.line import Line, requirement_line
+from agent_torch.record.line_syntax import parse_line
+from agent_torch.record.sections import toml_values
 
 # An isolated build that asks for torch fails at once, where it would download PyPI's and build for that.
 NO_TORCH = requirement_line("torch", "<0")

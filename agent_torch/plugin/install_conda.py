@@ -5,19 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
-from agent_torch import pipeline
 from agent_torch.environment.site import interpreter_at
 from agent_torch.facts.stack import FAMILY
-from agent_torch.inputs.locations import is_elsewhere
 from agent_torch.model.entry import Action
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import local_path
 from agent_torch.model.line import Document, Line, Option, option_line
-from agent_torch.plan import Plan
+from agent_torch.plan import Plan, pipeline
 from agent_torch.plugin import adapter
 from agent_torch.plugin.install_manager import as_text, loose_lines, may_name_torch, read_section
 from agent_torch.plugin.log import explained, say
 from agent_torch.plugin.task import Task
+from agent_torch.record.locations import is_elsewhere
 
 
 class CondaDetour:

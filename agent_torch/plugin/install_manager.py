@@ -16,14 +16,7 @@ import attrs
 from packaging.utils import canonicalize_name
 
 from agent_torch.environment.distributions import distributions
-from agent_torch.environment.site import interpreter_at
-from agent_torch.environment.uv import default_index, uv_program
-from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
-from agent_torch.inputs.formats import read_document
-from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import is_elsewhere, on_index, path_at
-from agent_torch.inputs.requirements import project_of
-from agent_torch.installer import (
+from agent_torch.environment.installer import (
     MODERN_PIP,
     Installer,
     installer_failure,
@@ -31,11 +24,18 @@ from agent_torch.installer import (
     render,
     requirements_file,
 )
+from agent_torch.environment.site import interpreter_at
+from agent_torch.environment.uv import default_index, uv_program
+from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
 from agent_torch.lock.result import Lock
 from agent_torch.model.entry import Action
 from agent_torch.model.line import Document, Line, Option, is_hash_locked
 from agent_torch.model.settings import Settings
 from agent_torch.plugin import adapter
+from agent_torch.record.formats import read_document
+from agent_torch.record.line_syntax import parse_line
+from agent_torch.record.locations import is_elsewhere, on_index, path_at
+from agent_torch.record.requirements import project_of
 
 _LEGACY_FLAG = "legacy-resolver"
 _DROPPED_OPTIONS = ("--index-url", "--find-links", "--no-index")

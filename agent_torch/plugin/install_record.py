@@ -26,9 +26,6 @@ from agent_torch.facts.stack import (
     in_stack,
     is_torchs_library,
 )
-from agent_torch.inputs.line_syntax import parse_line
-from agent_torch.inputs.locations import in_xla_bucket, is_elsewhere, on_index, path_at, relocated
-from agent_torch.inputs.requirements import active_lines
 from agent_torch.model.credentials import has_secrets, without_secrets
 from agent_torch.model.files import local_path
 from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, requirement_line
@@ -42,6 +39,9 @@ from agent_torch.plugin.install_manager import is_heeded, is_remote_checkout
 from agent_torch.plugin.log import optional
 from agent_torch.plugin.task import Task
 from agent_torch.projects import project_named
+from agent_torch.record.line_syntax import parse_line
+from agent_torch.record.locations import in_xla_bucket, is_elsewhere, on_index, path_at, relocated
+from agent_torch.record.requirements import active_lines
 
 # In a container the freeze sees the agent's environment too. No index has this project.
 _OURSELVES = "clearml-agent-torch"

@@ -6,17 +6,16 @@ import sys
 from pathlib import Path
 from typing import Any, Callable
 
-from agent_torch import pipeline
 from agent_torch.environment.site import interpreter_at
-from agent_torch.inputs.formats import read_file
 from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError
 from agent_torch.model.line import Record
-from agent_torch.plan import summary
+from agent_torch.plan import pipeline, summary
 from agent_torch.plugin import adapter
 from agent_torch.plugin.install_manager import as_text, read_section
 from agent_torch.plugin.log import TaskError, optional, say
 from agent_torch.plugin.outcome import publish_build
 from agent_torch.plugin.task import Task, project_file_in
+from agent_torch.record.formats import read_file
 
 
 class Rehearsal:

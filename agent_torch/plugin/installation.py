@@ -13,7 +13,6 @@ import attrs
 from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import in_stack
-from agent_torch.inputs.formats import read_file
 from agent_torch.install.checks import unfit_torch
 from agent_torch.install.steps import Install
 from agent_torch.lock.resolver import SourceDown
@@ -40,6 +39,7 @@ from agent_torch.plugin.install_record import with_logins
 from agent_torch.plugin.log import Refusal, TaskError, described, explained, hiding_credentials, optional, say
 from agent_torch.plugin.refusals import yield_to_a_better_worker
 from agent_torch.plugin.task import Task, project_file_in
+from agent_torch.record.formats import read_file
 from agent_torch.worker import worker_for
 
 Rewrite = Callable[[str], str]
@@ -149,7 +149,7 @@ class Installation:
         conda = self._task.conda_list
         if not conda:
             return document
-        from agent_torch.inputs.conda_env import with_condas_pins
+        from agent_torch.record.conda_env import with_condas_pins
 
         return with_condas_pins(document, conda)
 

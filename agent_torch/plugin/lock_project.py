@@ -8,17 +8,14 @@ from typing import Any
 import attrs
 from packaging.version import Version
 
-from agent_torch import pipeline
 from agent_torch.compat.hardware import why_unfit
 from agent_torch.environment.distributions import kernels_of
+from agent_torch.environment.installer import installer_for
 from agent_torch.environment.site import interpreter_at
 from agent_torch.facts.dependencies import build_requires
 from agent_torch.facts.releases import nearest_release
 from agent_torch.facts.stack import PROJECTS, XLA, library_kind
-from agent_torch.inputs.bindings import with_known_sources
-from agent_torch.inputs.requirements import request_from
 from agent_torch.install.steps import Install
-from agent_torch.installer import installer_for
 from agent_torch.lock.includes import with_constraints
 from agent_torch.model.choice import Build, Request, Source
 from agent_torch.model.entry import Action, Entry, Step
@@ -29,12 +26,14 @@ from agent_torch.model.requires import read_dependencies
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend
 from agent_torch.model.worker import Worker
-from agent_torch.plan import Plan, summary
+from agent_torch.plan import Plan, pipeline, summary
 from agent_torch.plugin import adapter
 from agent_torch.plugin.lock_tools import LockTool
 from agent_torch.plugin.log import Refusal, TaskError, explained, optional, say
 from agent_torch.plugin.refusals import yield_to_a_better_worker
 from agent_torch.plugin.task import Task, python_in_venv
+from agent_torch.record.bindings import with_known_sources
+from agent_torch.record.requirements import request_from
 
 _COMPILED = {name for row in PROJECTS if row.kind in ("extension", "framework") for name in row.names}
 

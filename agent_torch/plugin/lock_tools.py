@@ -13,11 +13,6 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from agent_torch.environment.site import Environment
-from agent_torch.inputs.formats import read_file
-from agent_torch.inputs.lock_files import LockedPackage, LockFile, Selection
-from agent_torch.inputs.pylock import PyLock
-from agent_torch.inputs.sections import parse_toml
-from agent_torch.inputs.uv_lock import UvLock
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
 from agent_torch.model.line import Record
@@ -25,6 +20,11 @@ from agent_torch.model.stand_in import StandIn
 from agent_torch.model.worker import Worker
 from agent_torch.plugin.log import say
 from agent_torch.plugin.task import Task, python_in_venv
+from agent_torch.record.formats import read_file
+from agent_torch.record.lock_files import LockedPackage, LockFile, Selection
+from agent_torch.record.pylock import PyLock
+from agent_torch.record.sections import parse_toml
+from agent_torch.record.uv_lock import UvLock
 
 _UV_OPTIONS = ("--package", "--extra", "--no-extra", "--group", "--no-group", "--only-group")
 _UV_SWITCHES = (

@@ -11,9 +11,6 @@ from typing import Iterator, Mapping
 import attrs
 
 from agent_torch.environment.site import interpreter_at
-from agent_torch.inputs.formats import read_file
-from agent_torch.inputs.project_lines import python_exclusion
-from agent_torch.inputs.python_pin import PIN_FILE, nearest_file, pinned_release
 from agent_torch.model.errors import AgentTorchError, InputError, not_for_this_worker
 from agent_torch.model.python_choice import RecordedPython, python_for, release_of_python
 from agent_torch.plugin import adapter
@@ -21,6 +18,9 @@ from agent_torch.plugin.install_manager import as_text, read_section
 from agent_torch.plugin.log import explained, optional, say
 from agent_torch.plugin.python_supply import Supply
 from agent_torch.plugin.task import Task, project_file_in, python_in_venv
+from agent_torch.record.formats import read_file
+from agent_torch.record.project_lines import python_exclusion
+from agent_torch.record.python_pin import PIN_FILE, nearest_file, pinned_release
 
 _CHECKOUT = "task_repository"
 _UNUSUAL_HINT = "such a Python is not looked for: use a worker whose agent.python_binary names it"

@@ -18,8 +18,6 @@ from agent_torch.environment.programs import run
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import NEEDING_TORCH, XLA
 from agent_torch.fleet.verdicts import degrades
-from agent_torch.inputs.locations import LOCK_FILES
-from agent_torch.inputs.python_pin import nearest_file
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line
 from agent_torch.model.settings import Settings
@@ -30,6 +28,8 @@ from agent_torch.plugin.install_manager import as_text, read_section
 from agent_torch.plugin.log import explained, optional, say
 from agent_torch.plugin.outcome import publish_build, tasks_of
 from agent_torch.projects.xla.variables import variables_for
+from agent_torch.record.locations import LOCK_FILES
+from agent_torch.record.python_pin import nearest_file
 from agent_torch.server.lineage import Dated, Dates
 from agent_torch.server.tasks import is_on
 from agent_torch.settings import AgentKeyError, is_enabled, load_settings

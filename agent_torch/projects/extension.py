@@ -16,7 +16,6 @@ from packaging.version import Version
 from agent_torch.compat.tags import fits
 from agent_torch.facts.mending import is_site_suffix
 from agent_torch.facts.releases import has_cxx11_abi
-from agent_torch.inputs.locations import on_index
 from agent_torch.model.choice import Build, Candidate, Penalty, Requirement, Source
 from agent_torch.model.entry import Entry, drop, keep, replace
 from agent_torch.model.findings import Code, Finding, enumerated
@@ -28,6 +27,7 @@ from agent_torch.model.worker import Worker
 from agent_torch.projects.protocol import Part, Project
 from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
+from agent_torch.record.locations import on_index
 
 
 class Extension(Project):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Callable, Iterable, Sequence
 
-from agent_torch.inputs.freezes import Users
 from agent_torch.model.choice import Candidate, Choice, Source
 from agent_torch.model.entry import Entry
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, Option
 from agent_torch.projects.query import Query
+from agent_torch.record.freezes import Users
 
 
 class RewriteContext:

@@ -10,7 +10,6 @@ from packaging.version import Version
 from agent_torch.compat.tags import best_or_none
 from agent_torch.facts.releases import FIRST, releases
 from agent_torch.facts.stack import TRITONS
-from agent_torch.inputs.locations import is_elsewhere, on_index
 from agent_torch.model.choice import Build, Candidate, Source
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code
@@ -21,6 +20,7 @@ from agent_torch.model.wheel import Wheel
 from agent_torch.projects.protocol import Part, Project
 from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
+from agent_torch.record.locations import is_elsewhere, on_index
 
 # The project of that name on PyPI, which is CUDA's; and a port of it, which no torch depends on.
 _ON_PYPI = "triton"

@@ -14,7 +14,7 @@ import re
 from datetime import date
 from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
-from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.record.line_syntax import parse_line
 from agent_torch.server.client import Client, rows_at, value_at
 
 # What ``Dates.of_row`` reads of a task.

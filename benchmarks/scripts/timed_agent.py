@@ -50,10 +50,10 @@ def report():
 
 def time_the_hooks():
     with charged_to("imports"):
-        from agent_torch import pipeline
         from agent_torch.environment import interpreter
         from agent_torch.install.steps import Install
         from agent_torch.lock.resolver import Resolver
+        from agent_torch.plan import pipeline
         from agent_torch.plugin import patches
 
     def timed(method):

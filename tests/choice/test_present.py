@@ -3,13 +3,14 @@
 import pytest
 from packaging.version import Version
 
-from agent_torch import NoBuildError, pipeline
+from agent_torch import NoBuildError
 from agent_torch.compat.hardware import why_unfit
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
+from agent_torch.plan import pipeline
+from agent_torch.record.formats import read_document
 from tests.choice.test_scenarios import described, worker_of
 
 A100 = worker_of("cuda driver=550.90.07 devices=8.0")

@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 from packaging import tags
 from packaging.version import Version
 
-from agent_torch import NoBuildError, Worker, pipeline
+from agent_torch import NoBuildError, Worker
 from agent_torch.facts import read_facts
 from agent_torch.facts.releases import releases
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.formats import read_document
 from agent_torch.model.findings import Level, messages
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import numbers
+from agent_torch.plan import pipeline
+from agent_torch.record.formats import read_document
 from tests.support.index import Index
 
 OFFLINE = Settings(offline=True, cache_dir="/nonexistent/agent-torch")

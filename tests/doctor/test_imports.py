@@ -12,7 +12,7 @@ from agent_torch.doctor.modules import Modules
 from agent_torch.environment.distributions import distributions
 from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.facts.import_errors import excuse_for
-from agent_torch.inputs.line_syntax import parse_line
+from agent_torch.record.line_syntax import parse_line
 from agent_torch.worker.description import load_worker
 from tests.install.environments import Environment
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from agent_torch import pipeline
+from agent_torch.plan import pipeline
 from tests.fleet.conftest import OLD_DRIVER
 from tests.support.agent_server import ApiServer
 from tests.support.releases import FLEET_TAG

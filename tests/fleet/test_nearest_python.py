@@ -5,9 +5,9 @@ import pytest
 
 from agent_torch.fleet.predictions import with_nearest_python
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.formats import read_record
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
+from agent_torch.record.formats import read_record
 from agent_torch.worker.description import load_worker
 
 OTHERS = Pythons(installed=("3.7.16", "3.11.7"), fetchable=("3.10", "3.12"))

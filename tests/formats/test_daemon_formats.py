@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 from agent_torch.fleet.profiles import METADATA_PREFIX, id_of, profile_in_tags, remembered_profiles
-from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.model.findings import Code
 from agent_torch.model.python_choice import Pythons
 from agent_torch.model.settings import Settings
 from agent_torch.plugin.cache_venvs import kept_findings
+from agent_torch.record.line_syntax import parse_line
 
 HERE = Path(__file__).parent
 

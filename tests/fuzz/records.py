@@ -7,11 +7,11 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["agent_torch.inputs"]):
-    from agent_torch.inputs import conda_env, formats, poetry_lock, pylock, pyproject, uv_lock  # noqa: F401
+with atheris.instrument_imports(include=["agent_torch.record"]):
+    from agent_torch.record import conda_env, formats, poetry_lock, pylock, pyproject, uv_lock  # noqa: F401
 
 from agent_torch import InputError
-from tests.inputs.samples import EVERY_FORMAT
+from tests.record.samples import EVERY_FORMAT
 from tests.requirements.helpers import worker
 
 FORMATS = [name for name in sys.argv if name in EVERY_FORMAT] or list(EVERY_FORMAT)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import re
 
-from agent_torch.inputs.formats import read_document
+from agent_torch.record.formats import read_document
 from tests.fuzz.pages import fuzz
 
 WORKERS = ("cpu", "a100", "v100", "mi300x", "intel-max", "tpu-v5e", "mac", "windows")
@@ -34,9 +34,9 @@ def surroundings():
 
 def check(data):
     """Only our own errors come out, a file without a change keeps its text, and a line stays one."""
-    from agent_torch import pipeline
     from agent_torch.model.errors import AgentTorchError
     from agent_torch.model.files import decode
+    from agent_torch.plan import pipeline
 
     settings, catalog, workers = surroundings()
     worker = workers[data[0] % len(workers) if data else 0]
@@ -59,5 +59,5 @@ def check(data):
 if __name__ == "__main__":
     # Loaded before the instrumentation starts, the choice and the table run at full speed.
     surroundings()
-    importlib.import_module("agent_torch.choice.choose")
+    importlib.import_module("agent_torch.plan.choice.choose")
     fuzz(check, SEEDS)

@@ -11,10 +11,10 @@ from email.utils import formatdate
 
 import pytest
 
-from agent_torch import pipeline
-from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.net import lookup_client, network, outcomes
+from agent_torch.plan import pipeline
+from agent_torch.record.formats import read_document
 from agent_torch.worker.description import load_worker
 from tests.index.samples import (
     BACKENDS,

@@ -15,13 +15,13 @@ from agent_torch.cli.main import main
 from agent_torch.environment.distributions import kernels_of, read_distribution
 from agent_torch.index import wheel_reader
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.formats import read_document
 from agent_torch.model.contents import Kernels, kernels_in
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import wheel_at
 from agent_torch.net.outcomes import FetchError
-from agent_torch.pipeline import plan_for
+from agent_torch.plan.pipeline import plan_for
+from agent_torch.record.formats import read_document
 from agent_torch.worker.description import load_worker
 from tests.support import tools
 from tests.support.builds import TAG, add_build, self_description

@@ -7,7 +7,6 @@ import pytest
 from packaging.version import Version
 
 from agent_torch.facts.source_builds import Recipe, project_in_repository, recipes
-from agent_torch.inputs.formats import read_document
 from agent_torch.install import toolchain
 from agent_torch.install.toolchain import CompilerError, Toolchain, jobs_for
 from agent_torch.model.requires import read_dependencies
@@ -16,6 +15,7 @@ from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plugin.install_record import portable
+from agent_torch.record.formats import read_document
 from tests.support import sources
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from agent_torch.downloads import store as store_module
+from agent_torch.environment.installer import Installer, pip_flags
 from agent_torch.environment.uv import UvError
-from agent_torch.installer import Installer, pip_flags
 from agent_torch.lock.indexes import indexes_of
 from agent_torch.net.trust import configured_trust, sharing_trust
 from tests.install.environments import WORKERS, Environment, with_each_installer

@@ -3,11 +3,11 @@
 import pytest
 from packaging.version import Version
 
-from agent_torch.inputs.formats import read_record
-from agent_torch.inputs.freezes import with_provenance
 from agent_torch.lock.conda_pins import is_the_same_project
 from agent_torch.lock.nearest import Neighbours
 from agent_torch.model.line import Provenance
+from agent_torch.record.formats import read_record
+from agent_torch.record.freezes import with_provenance
 from tests.install.environments import Environment
 from tests.support.index import Index
 from tests.support.releases import publish_bare_releases

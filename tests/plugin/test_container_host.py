@@ -50,7 +50,7 @@ def test_the_bundle_is_made_once_for_any_user_and_needs_only_requests(tmp_path):
     assert {path.stat().st_mode & 0o777 for path in (bundle, *bundle.rglob("*"))} == {0o755}
     made = (bundle / "bin" / "uv").stat().st_ino
     assert (container_host.bundle_in(tmp_path) / "bin" / "uv").stat().st_ino == made
-    program = "import attrs, charset_normalizer, furl, packaging.tags, tomli, agent_torch.inputs.formats"
+    program = "import attrs, charset_normalizer, furl, packaging.tags, tomli, agent_torch.record.formats"
     subprocess.run([sys.executable, "-S", "-B", "-c", program], cwd=bundle, check=True)
 
 

@@ -13,18 +13,18 @@ from pyhocon import ConfigFactory
 from agent_torch.fleet import rivals
 from agent_torch.fleet.members import live_fleet
 from agent_torch.fleet.profiles import PackageManager, profile_in_tags, remembered
-from agent_torch.inputs.requirements_txt import read_requirements_txt
 from agent_torch.model.errors import DriverError, NoBuildError
 from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
-from agent_torch.pipeline import predict
+from agent_torch.plan.pipeline import predict
 from agent_torch.plugin import daemon as daemon_module
 from agent_torch.plugin import daemon_start
 from agent_torch.plugin.daemon import conclude
 from agent_torch.plugin.outcome import publish_build
 from agent_torch.plugin.refusals import Deferral, leave_to_a_better_worker, record_refusal
+from agent_torch.record.requirements_txt import read_requirements_txt
 from agent_torch.server import client
 from agent_torch.server.queues import Queues
 from tests.support.agent_queue import FLASH, OLD_TORCH, TIMED_MODULES, Clock, SharedQueue, profile_like

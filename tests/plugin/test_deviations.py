@@ -3,9 +3,9 @@
 import pytest
 from packaging.version import Version
 
-from agent_torch.inputs.line_syntax import parse_line
 from agent_torch.model.wheel import Installed
 from agent_torch.plugin.install_record import as_asked
+from agent_torch.record.line_syntax import parse_line
 from tests.requirements.helpers import worker
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from agent_torch.environment.uv import default_index
-from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.plugin.install_manager import agent_would_lose, may_change
+from agent_torch.record.formats import read_document
 
 SETTINGS = Settings(index_url=("https://mirror.test/whl",))
 

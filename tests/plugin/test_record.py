@@ -2,10 +2,10 @@ import pytest
 from packaging.version import Version
 
 from agent_torch.environment.uv import default_index
-from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.plugin.install_record import portable, sources, with_logins
+from agent_torch.record.formats import read_document
 
 MIRROR = "https://mirror.test/whl"
 WHEEL = "torch-2.4.0%2Bcu124-cp311-cp311-linux_x86_64.whl"

@@ -13,11 +13,11 @@ pytestmark = pytest.mark.slow
 
 BUG = """\
 try:
-    import agent_torch.pipeline
+    import agent_torch.plan.pipeline
 except ImportError:
     pass
 else:
-    agent_torch.pipeline.plan_for = lambda *args, **kwargs: 1 / 0
+    agent_torch.plan.pipeline.plan_for = lambda *args, **kwargs: 1 / 0
 """
 
 

@@ -6,10 +6,10 @@ import tempfile
 import attrs
 from packaging.utils import canonicalize_name
 
-from agent_torch import pipeline
 from agent_torch.index.catalog import Catalog
-from agent_torch.inputs.formats import read_document
 from agent_torch.model.settings import Settings
+from agent_torch.plan import pipeline
+from agent_torch.record.formats import read_document
 from agent_torch.worker.description import load_worker
 
 # Offline, nothing is written there.

@@ -6,8 +6,8 @@ from urllib.request import url2pathname
 
 import pytest
 
-from agent_torch.inputs import requirements_txt as reader
 from agent_torch.model.errors import InputError, NoBuildError
+from agent_torch.record import requirements_txt as reader
 from tests.requirements.helpers import build, code, installs, options, rewrite, warned
 
 

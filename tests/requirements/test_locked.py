@@ -11,8 +11,8 @@ from agent_torch.facts.releases import releases
 from agent_torch.model.choice import Build, Candidate, Choice, Request, Requirement, Source
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.versions import backend_named
-from agent_torch.pipeline import query_for, rewrite_context
-from agent_torch.requirements.locked import locked_closure_of
+from agent_torch.plan.lines.locked import locked_closure_of
+from agent_torch.plan.pipeline import query_for, rewrite_context
 from tests.requirements.helpers import (
     CATALOG,
     HASH,

@@ -3,9 +3,10 @@
 import pytest
 from packaging.version import Version
 
-from agent_torch import NoBuildError, pipeline
-from agent_torch.inputs.formats import read_document
+from agent_torch import NoBuildError
 from agent_torch.model.wheel import Installed
+from agent_torch.plan import pipeline
+from agent_torch.record.formats import read_document
 from tests.requirements.helpers import CATALOG, HASH, OFFLINE, code, installs, rewrite, warned, worker
 
 CONDA = "file:///home/conda/feedstock_root/build_artifacts/six_1620240208055/work"

@@ -5,9 +5,9 @@ import codecs
 import pytest
 from pip._internal.req.req_file import get_line_parser, preprocess
 
-from agent_torch.inputs import requirements_txt as reader
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.files import decode
+from agent_torch.record import requirements_txt as reader
 from tests.requirements.helpers import HASH, INDEX, build, code, installs, options, rewrite, warned
 
 WHEEL = "torch-2.5.1%2Bcu121-cp310-cp310-win_amd64.whl"

@@ -1,0 +1,180 @@
+"""Mending the lines that cannot install on a worker as they are written. No other line is touched."""
+
+from __future__ import annotations
+
+import re
+from typing import Collection, Iterable, Iterator, Mapping, Sequence
+from urllib.parse import unquote
+
+import attrs
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from agent_torch.facts.mending import absent_row, is_public_build, is_site_suffix
+from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, TRITONS, XLA, library_kind
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.entry import Entry, drop, replace
+from agent_torch.model.errors import uninstallable
+from agent_torch.model.files import local_path
+from agent_torch.model.findings import Code, Finding
+from agent_torch.model.line import Amendment, Line, requirement_line
+from agent_torch.model.wheel import Installed, is_same_url
+from agent_torch.model.worker import Worker
+from agent_torch.record.line_syntax import MODULE_AND_PROJECT, NAMELESS
+from agent_torch.record.locations import hashes_of_wheel, is_elsewhere, path_at
+
+# The choice reads these lines, and has its own rules for them.
+_CHOSEN_LINES = (*NEEDING_TORCH, *TRITONS)
+
+
+def mend(
+    lines: Sequence[Line],
+    worker: Worker,
+    given: Mapping[str, Installed] | None = None,
+    amendments: Mapping[Line, Amendment] = {},
+) -> Mapping[Line, Entry]:
+    """Give an entry for each line that must change. ``lines`` are those that apply on the worker.
+
+    given: the packages that are there on purpose, if the lines are for an install and not for a text.
+    amendments: what a resolver has found to be needed besides.
+    """
+    requirements = [line for line in lines if line.installs]
+    listed = {line.name for line in requirements if line.name}
+    first_pins: dict[tuple[str | None, str], Line] = {}
+    entries = {}
+    for line in requirements:
+        entry = _mend_alone(line, worker, listed, given)
+        current = entry.line if entry else line
+        if current and _is_plain_pin(current):
+            file = re.sub(r":\d+$", "", line.location)
+            if _differ(first_pins.setdefault((current.name, file), current), current):
+                entry = drop(line, "an earlier line pins another version")
+        if line in amendments:
+            entry = _amended(line, amendments[line])
+        if entry:
+            entries[line] = entry
+    _refuse_rivals(first_pins.values(), worker)
+    return entries
+
+
+def _amended(line: Line, amendment: Amendment) -> Entry:
+    instead, reason, finding = amendment
+    return replace(line, instead, reason, finding) if instead else drop(line, reason, finding)
+
+
+def _differ(one: Line, other: Line) -> bool:
+    if one is other:
+        return False
+    return one.conflicts_with(other.dependency.versions) and other.conflicts_with(one.dependency.versions)
+
+
+def _refuse_rivals(pins: Iterable[Line], worker: Worker) -> None:
+    """Refuse different pins in two files. Only in a tracker's one list does the order tell which was used."""
+    first_pins: dict[str | None, Line] = {}
+    reasons = []
+    for line in pins:
+        first = first_pins.setdefault(line.name, line)
+        if _differ(first, line):
+            reasons.append(f"{line.cited}: it contradicts {first.cited}")
+    if reasons:
+        raise uninstallable(worker, reasons, "change or remove one of them")
+
+
+def _is_plain_pin(line: Line) -> bool:
+    """Whether it pins a release outside the torch family, whose contradictions are refusals."""
+    if line.url or line.name in (None, *FAMILY, XLA.name):
+        return False
+    return line.pin is not None
+
+
+def mending_findings(entries: Iterable[Entry]) -> Iterator[Finding]:
+    """Warn once for each reason, naming all its lines, unless an entry has a finding of its own."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for entry in entries:
+        if entry.finding:
+            yield entry.finding
+        elif entry.line:
+            groups.setdefault(("mended", entry.reason), []).append(entry.line.requirement)
+        elif entry.original:
+            groups.setdefault(("dropped", entry.reason), []).append(_shown(entry.original))
+    for (verb, reason), names in groups.items():
+        yield Code.LINE_MENDED.warning(f"{verb} {', '.join(dict.fromkeys(names))}: {reason}")
+
+
+def _shown(line: Line) -> str:
+    return line.name if line.name and line.url else line.requirement
+
+
+def _mend_alone(
+    line: Line, worker: Worker, listed: Collection[str], given: Mapping[str, Installed] | None
+) -> Entry | None:
+    """Mend what is wrong with a line whatever the other lines pin."""
+    name = line.name
+    if not name:
+        return drop(line, "it names no package") if NAMELESS.fullmatch(line.requirement) else None
+    if found := MODULE_AND_PROJECT.fullmatch(line.requirement):
+        reason = "its line had the name of its module too"
+        return _respelled(line, found["project"], found["pin"] or "", reason)
+    if name in _CHOSEN_LINES or "${" in line.code:
+        return None
+    if line.url and not _is_frozen_path(line, line.url):
+        return None
+
+    row = None if library_kind(name) else absent_row(name)
+    if row and not row.may_install(_published_versions(line), worker, listed):
+        return drop(line, f"it belongs to {row.belongs_to}, and does not install here")
+    if line.url:
+        return _mend_path(line, name, line.url, given)
+    pin = line.pin
+    if pin and pin.local and is_site_suffix(pin.local):
+        return _respelled(line, name, f"=={pin.public}", "its suffix was that of another site's own build")
+    return _respelled(line, name, "", "its version was missing") if line.versions == "==" else None
+
+
+def _published_versions(line: Line) -> SpecifierSet | None:
+    """The versions by which an index could serve the line; None for a path, or a pin with a suffix."""
+    if line.pin and line.pin.local:
+        return None
+    return line.allowed.specifier if line.allowed else None
+
+
+def _is_frozen_path(line: Line, url: str) -> bool:
+    """Whether it names a wheel, or a build's folder, that only the recording machine had."""
+    path = path_at(url)
+    if path is None or line.is_checkout:
+        return False
+    is_absolute = path.is_absolute() or local_path(url) is not None
+    return is_absolute and is_elsewhere(line)
+
+
+def _mend_path(line: Line, name: str, url: str, given: Mapping[str, Installed] | None) -> Entry | None:
+    """Find the same package elsewhere. One that may be private stays, as the index's may be a stranger's."""
+    if is_public_build(unquote(url)):
+        versions = f"=={line.pin.public}" if line.pin else ""
+        return _respelled(line, name, versions, "it was a public builder's path")
+    if given is None:
+        # pip's format has no hash for one line alone.
+        return None
+    if name in given and _is_the_same(given[name], url, line.pin):
+        return drop(line, "its path is gone, and it is installed already")
+    if hashes := hashes_of_wheel(line):
+        reason = "its path is gone, so a file with its hash is taken"
+        entry = _respelled(attrs.evolve(line, options=hashes), name, f"=={line.pin}", reason)
+        return attrs.evolve(entry, original=line)
+    return None
+
+
+def _is_the_same(present: Installed, url: str, pin: Version | None) -> bool:
+    """Whether it came from that path, or is the image's own, which the agent would take too."""
+    if pin not in (None, present.version):
+        return False
+    if present.inherited:
+        return True
+    return present.url is not None and is_same_url(present.url, url.partition("#")[0])
+
+
+def _respelled(line: Line, name: str, versions: str, reason: str) -> Entry:
+    new = requirement_line(name, versions, extras=line.extras, marker=line.marker, options=line.hashes)
+    comment = f"# agent-torch: was {hide_credentials(line.requirement)}"
+    new = attrs.evolve(new, location=line.location, via=line.via, comment=comment, provenance=line.provenance)
+    return replace(line, new, reason)

@@ -1,0 +1,216 @@
+"""A plan as text for pip. A line that is kept keeps its own text.
+
+pip's format cannot say which one index a package has, nor give hashes to some lines only. Our own installer
+takes a plan's lines as they are, and the text gets the nearest spelling that is safe.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Callable, Iterator, Mapping, Sequence
+
+import attrs
+
+from agent_torch.facts.stack import EXTENSIONS, in_stack
+from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.entry import Action, Entry, drop, replace
+from agent_torch.model.findings import Code, Finding, abridged
+from agent_torch.model.line import Document, Line, is_hash_locked, requirement_line
+from agent_torch.record.locations import source_options, with_absolute_options
+from agent_torch.record.requirements_txt import continues
+
+SaveText = Callable[[str], str]
+
+
+def write(document: Document, entries: Sequence[Entry], store: SaveText) -> str:
+    """Write a document as its entries change it. An included file that changed replaces its ``-r`` line.
+
+    Constraints cannot stand among requirements, so ``store`` saves their new text and returns its URL.
+    """
+    entries = list(map(PipFormat(document).spelled, entries))
+    changes = {entry.original: entry for entry in entries if entry.action is not Action.KEPT}
+    lines = list(_Writer(changes, store).lines(document, moved=False))
+    additions = filter(None, (entry.line for entry in entries if entry.action is Action.ADDED))
+    added = [f"{line.code}  {line.comment}".rstrip() for line in additions]
+    if added and _ends_open(lines):
+        lines.append("")
+    return "".join(f"{line}\n" for line in (*lines, *added))
+
+
+class _Writer:
+    def __init__(self, changes: Mapping[Line | None, Entry], store: SaveText) -> None:
+        self._changes = changes
+        self._store = store
+        self._written: set[Document] = set()
+        self._changed: dict[Document, bool] = {}
+
+    def lines(self, document: Document, *, moved: bool) -> Iterator[str]:
+        """Give a document's text. Lines that are ``moved`` leave their folder, and get absolute paths."""
+        for line in document.lines:
+            included = document.includes.get(line)
+            if included and self._is_changed(included):
+                yield from self._changed_include(line, included)
+            else:
+                yield self._text(line, included.path if included else None, moved=moved)
+        if moved and _ends_open([line.text for line in document.lines]):
+            yield ""
+
+    def _text(self, line: Line, included: Path | None, *, moved: bool) -> str:
+        if moved and included:
+            return f"{_include_option(line)} {included.as_uri()}"
+        if entry := self._changes.get(line):
+            return _changed(line, entry)
+        anchored = with_absolute_options(line) if moved else line
+        return anchored.text or anchored.code
+
+    def _changed_include(self, line: Line, included: Document) -> Iterator[str]:
+        if included in self._written:
+            yield _comment(line, "already included above")
+            return
+        self._written.add(included)
+        text = list(self.lines(included, moved=True))
+        if line.values("--requirement") and not line.constraint:
+            yield _comment(line, "its lines follow")
+            yield from text
+            return
+        if included.path:
+            yield _comment(line, "replaced by a rewritten copy")
+        url = self._store("\n".join([*text, ""]))
+        yield f"{_include_option(line)} {url}"
+
+    def _is_changed(self, document: Document) -> bool:
+        if document not in self._changed:
+            # A project's constraints need a file first.
+            has_change = any(line in self._changes or not document.path for line in document.lines)
+            self._changed[document] = has_change or any(map(self._is_changed, document.includes.values()))
+        return self._changed[document]
+
+
+def _ends_open(texts: Sequence[str]) -> bool:
+    """Whether a backslash at the end would swallow the next line."""
+    return bool(texts) and continues(texts[-1])
+
+
+def _include_option(line: Line) -> str:
+    return "-r" if line.values("--requirement") else "-c"
+
+
+def _changed(line: Line, entry: Entry) -> str:
+    if entry.line is None:
+        return _comment(line, entry.reason)
+    comment = _on_one_line(hide_credentials(f"{entry.line.comment}  {line.comment}".strip()))
+    return f"{entry.line.code}  {comment}" if comment else entry.line.code.rstrip("\\")
+
+
+def _comment(line: Line, reason: str) -> str:
+    return _on_one_line(hide_credentials(f"# {line.requirement}  # agent-torch: {reason}  {line.comment}"))
+
+
+def _on_one_line(text: str) -> str:
+    """Make it one line for any reader: pip breaks at a form feed, and a last backslash swallows the next."""
+    return " ".join(text.splitlines()).rstrip("\\ \t\xa0")
+
+
+def demands_hashes(document: Document) -> bool:
+    """Whether every line of the result must have a hash. The stack's are looked up where they lack."""
+    lines = document.flattened()
+    if not is_hash_locked(lines):
+        return False
+    if not document.is_closed:
+        return True
+    return all(_can_get_a_hash(line) for line in filter(_lacks_a_hash, lines) if line != document.project)
+
+
+class PipFormat:
+    """How one document's entries are spelled for pip."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self.is_hashed = demands_hashes(document)
+
+    def is_loose(self, line: Line) -> bool:
+        """Whether pip could take a public namesake for a line that is bound to an index."""
+        if not line.index:
+            return False
+        if self.is_hashed and line.hashes:
+            return False
+        # PyPI takes no version with a suffix.
+        if line.pin and line.pin.local:
+            return False
+        sources = {(option.name, option.value) for option in source_options(self._document.flattened())}
+        return sources != {("--index-url", line.index)}
+
+    def spelled(self, entry: Entry) -> Entry:
+        """Spell an entry as the text must have it."""
+        line, original = entry.line, entry.original
+        if line is None:
+            return entry
+        if original is None:
+            return attrs.evolve(entry, line=None) if self.is_hashed and _lacks_a_hash(line) else entry
+        if self.is_hashed and line == self._document.project:
+            return drop(original, "pip takes no folder beside hashes, so install it afterwards")
+        if self.is_loose(line):
+            return drop(original, f"only {line.index} may supply it, which pip's format cannot say")
+        if line.hashes and not self.is_hashed:
+            return replace(original, _without_hash_options(line), entry.reason)
+        return entry
+
+    def findings(self, entries: Sequence[Entry]) -> Iterator[Finding]:
+        """Tell where the text does less than an install would."""
+        document = self._document
+        yield from self._lines_left_out(entries) if self.is_hashed else self._hashes_left_out(entries)
+        overruled = sorted(document.overriding | document.omitted)
+        if overruled and not document.is_closed:
+            yield Code.LINE_UNCHECKED.warning(
+                f"{document.origin} overrules what packages ask of {abridged(overruled)}, "
+                "which pip's format cannot\nhint: `agent-torch install` does"
+            )
+        extra = [url for line in document.lines for url in line.values("--extra-index-url")]
+        if document.first_indexes and extra:
+            yield Code.LINE_UNCHECKED.warning(
+                f"for a package that {document.origin} does not list, "
+                f"pip may prefer PyPI to {abridged(extra)}\nhint: give its lock file instead"
+            )
+
+    def _lines_left_out(self, entries: Sequence[Entry]) -> Iterator[Finding]:
+        if project := self._document.project:
+            yield Code.LINE_UNCHECKED.note(
+                f"pip takes no folder beside hashes, so the text lacks {project.name} itself\n"
+                f"hint: install it afterwards, with `pip install --no-deps {project.code}`"
+            )
+        added = filter(None, (entry.line for entry in entries if entry.action is Action.ADDED))
+        if runtime := [line.code for line in added if _lacks_a_hash(line)]:
+            yield Code.IDLE_ACCELERATOR.warning(
+                f"pip takes hashes for all lines or for none, so the text lacks {', '.join(runtime)}\n"
+                "hint: install that afterwards, or use `agent-torch install`, which does"
+            )
+
+    def _hashes_left_out(self, entries: Sequence[Entry]) -> Iterator[Finding]:
+        lines = [entry.line for entry in entries if entry.line and entry.line.installs]
+        if unchecked := [line.dependency.name for line in lines if line.hashes and not line.url]:
+            unhashed = [line.name or line.code for line in self._document.lines if _lacks_a_hash(line)]
+            yield Code.LINE_UNCHECKED.warning(
+                f"{self._document.origin} has no hash for {abridged(unhashed)}, and pip takes hashes for all "
+                f"lines or for none, so the text has none for {abridged(unchecked)}\n"
+                "hint: `agent-torch install` checks each of them"
+            )
+
+
+def _lacks_a_hash(line: Line) -> bool:
+    return line.installs and not line.hashes
+
+
+def _can_get_a_hash(line: Line) -> bool:
+    if line.url or line.name in EXTENSIONS:
+        return False
+    return in_stack(line.name)
+
+
+def _without_hash_options(line: Line) -> Line:
+    """Remove the hashes. A URL keeps one as a fragment, which pip checks without demanding others."""
+    if not line.url or re.search(r"[#&]sha256=", line.url):
+        return line.without_hashes()
+    separator = "&" if "#" in line.url else "#"
+    url = f"{line.url}{separator}{line.hashes[0].value.replace(':', '=')}"
+    return requirement_line(line.dependency.name, url=url, extras=line.extras, marker=line.marker)
