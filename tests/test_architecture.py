@@ -12,18 +12,14 @@ ROOT = Path(agent_torch.__file__).parent
 MODULES = sorted(ROOT.rglob("*.py"))
 LAYERS = (
     ("model",),
-    ("facts",),
-    ("compat", "net", "environment", "settings"),
-    ("inputs",),
-    ("index", "downloads", "worker", "server", "projects"),
-    ("choice", "requirements", "doctor"),
-    ("plan", "binder"),
-    ("pipeline", "installer"),
+    ("facts", "net", "settings"),
+    ("compat", "environment"),
+    ("record", "index", "downloads", "worker"),
+    ("projects", "server"),
+    ("plan", "doctor"),
     ("lock",),
-    ("install",),
-    ("fleet",),
-    ("api",),
-    ("plugin",),
+    ("install", "fleet"),
+    ("api", "plugin"),
     ("cli",),
     ("__init__", "__main__"),
 )
@@ -47,11 +43,11 @@ def imports_of(module):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def importers_of(*names):
+def importers_of(*names, among=MODULES):
     """The parts that import one of these modules, or something from one."""
     starts = tuple(f"{name}." for name in names)
     return {
-        part_of(each) for each in MODULES if any(f"{name}.".startswith(starts) for name in imports_of(each))
+        part_of(each) for each in among if any(f"{name}.".startswith(starts) for name in imports_of(each))
     }
 
 
@@ -82,12 +78,13 @@ def test_only_the_plugin_imports_the_agent():
     assert importers_of("clearml_agent") <= {"plugin"}
 
 
-@pytest.mark.parametrize("part", ["model", "facts", "compat", "inputs", "choice", "requirements"])
+@pytest.mark.parametrize("part", ["model", "facts", "compat", "record", "plan/choice", "plan/lines"])
 def test_the_core_neither_fetches_nor_runs_programs(part):
-    outside = ("requests", "socket", "http", "subprocess", "ctypes")
-    assert part not in importers_of(
-        *outside, "agent_torch.net", "agent_torch.environment", "agent_torch.index"
-    )
+    libraries = ("requests", "socket", "http", "subprocess", "ctypes")
+    outside = (*libraries, "agent_torch.net", "agent_torch.environment", "agent_torch.index")
+    modules = list((ROOT / part).glob("*.py"))
+    assert modules
+    assert not importers_of(*outside, among=modules)
 
 
 def test_only_the_facts_open_the_data_folder():

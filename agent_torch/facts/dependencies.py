@@ -85,7 +85,7 @@ def known_wheels(name: str, version: Version) -> list[Wheel]:
     return [wheel for wheel in wheels if wheel and wheel.version == version]
 
 
-def is_copied_from_pypi(name: str | None) -> bool:
+def is_copied_from_pypi(name: str) -> bool:
     """Whether PyTorch's index is known to hold a copy of this project of PyPI's."""
     return name in read_facts("releases")["copied_from_pypi"]
 

@@ -24,7 +24,57 @@ class Publisher(StrEnum):
 
 
 class ProjectFacts(NamedTuple):
-    """A file of ``data/projects``. docs/architecture.md describes its keys."""
+    """A file of ``data/projects``. The fields are its keys.
+
+    For any kind:
+
+    names, pattern: the distributions that it covers (by default the file's name), and a regular expression
+        for other lines.
+    order: its place among the packages.
+    chosen: false if we only rewrite its lines or warn.
+    need_torch: those of its names that bring torch in.
+    also_read: other lines that bear on its choice.
+    brings: the projects that it needs.
+    calls, needs_on_system: a companion that a range of its releases uses without declaring it; what that
+        companion needs of the system in turn.
+    declares_torch: false if its wheels do not say which torch they need.
+    hosts: who lists each name.
+    repository: the name of its source repository, where that is not its own.
+    systems, on_other_systems: the systems that it has wheels for; the versions that install elsewhere too.
+    flavours: names that write one folder, so that only one may be installed.
+    added_on, switch: the hardware that gets it without asking, and the setting for that.
+    libraries: the files that its import loads, for the doctor.
+    vendor_packages, vendor_torches: listed packages that show a pin of it, or of torch, to mean a vendor's
+        own build, which stays.
+    clashes: packages that cannot share a TPU with it, each with its replacement.
+    on_the_index: packages that we do not choose, but that the index builds for each back end.
+
+    For a companion:
+
+    pairs: the torch that each release or series takes.
+    required: whether a torch that it has no build for is ruled out. Otherwise PyPI's build stands in.
+    device_free, one_build: whether it has no GPU code; the releases with one build for all back ends.
+    same_toolkit: the releases that need torch's exact CUDA.
+    cuda_on_pypi: the releases whose wheels on PyPI link a major version of CUDA.
+    replaced_by: another name for the same files, which satisfies packages that ask for this one.
+    loose_numbering: whether an unknown release cannot be paired by its number.
+    ranges_from_pypi: whether a range is left to PyPI, since the index lacks later releases.
+
+    For an extension:
+
+    home, page, page_for: the publisher's address, the template of its page for one build, and the torches
+        that have a page.
+    runs_on, oldest_gpu: its kinds of back end, and the lowest compute capability for each range of releases.
+    pure: the versions without compiled code.
+    unusable: wheels that would not load, by versions, torch, cxx11_abi, below_glibc or from_gpu.
+    without_wheel: build, pypi or drop.
+
+    For a framework:
+
+    variants: the distribution that serves each back end; see ``projects.framework.Variant``.
+    holds, limits: the torch that each range of its releases pins; the torch or CUDA that it merely needs.
+    follows, numbered_like: lines that go when its own line changes; lines whose pins also limit it.
+    """
 
     name: str
     kind: str
@@ -122,12 +172,12 @@ ROCM = "rocm"
 _LIBRARIES = {kind: re.compile(names) for kind, names in read_facts("libraries")["libraries"].items()}
 
 
-def library_kind(name: str | None) -> str | None:
+def library_kind(name: str) -> str | None:
     """The kind of back end (cuda, rocm or xpu) whose torch builds depend on this project, if any."""
-    return next((kind for kind, names in _LIBRARIES.items() if names.fullmatch(name or "")), None)
+    return next((kind for kind, names in _LIBRARIES.items() if names.fullmatch(name)), None)
 
 
-def is_torchs_library(name: str | None) -> bool:
+def is_torchs_library(name: str) -> bool:
     """Whether a GPU build of torch may bring this project along."""
     return name in TRITONS or library_kind(name) is not None
 
@@ -143,7 +193,7 @@ def toolkit_with(library: str, version: Version) -> tuple[int, ...] | None:
     return None
 
 
-def comes_only_with_xpu(name: str | None) -> bool:
+def comes_only_with_xpu(name: str) -> bool:
     return name in read_facts("libraries")["only_with_xpu"]
 
 
@@ -153,7 +203,7 @@ def library_users(*, locked: bool) -> Mapping[str, str]:
     return {**facts["users"], **(facts["users_in_locks"] if locked else {})}
 
 
-def in_stack(name: str | None) -> bool:
+def in_stack(name: str) -> bool:
     """Whether the project is torch, one that is chosen with it, or one of its runtime libraries."""
     return name == "torch" or name in CHOSEN or library_kind(name) is not None
 

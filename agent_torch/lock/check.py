@@ -1,4 +1,7 @@
-"""Locking a list for another machine, to tell whether it would install there, and dating installed packages. Only metadata is read: no package's code runs, and no host is asked that only the record names."""
+"""Locking a list for another machine, to tell whether it would install there, and dating installed packages.
+
+Only metadata is read: no package's code runs, and no host is asked that only the record names.
+"""
 
 from __future__ import annotations
 

@@ -101,7 +101,7 @@ def _lacks_among(lines: Sequence[Line], resolver: Resolver) -> list[_Lack]:
         suspect = next((line for line in lines if line.name in names), lines[0])
         lines.remove(suspect)
         alone = _failure([suspect], resolver)
-        if alone and not _is_refused(suspect.name or "", resolver):
+        if alone and not _is_refused(suspect.name, resolver):
             has_no_page = _NO_PAGE in alone.words
             lacks.append(_Lack(suspect) if has_no_page else _with_its_neighbours(suspect, resolver))
     return lacks
@@ -170,7 +170,7 @@ def _amendments(lacks: Sequence[_Lack], originals: Mapping[Line, Line]) -> Itera
         if lack.instead is None:
             yield original, Amendment(None, "only conda has it", dropped)
             continue
-        new = requirement_line(line.name or "", f"=={lack.instead}", extras=line.extras, marker=line.marker)
+        new = requirement_line(line.name, f"=={lack.instead}", extras=line.extras, marker=line.marker)
         new = attrs.evolve(new, location=original.location, provenance=original.provenance)
         yield original, Amendment(new, "only conda has the recorded release", moved)
 

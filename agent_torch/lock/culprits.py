@@ -136,7 +136,7 @@ class CulpritSearch:
                 continue
             self._probed.add(line.code)
             if not self._resolver.finds(line, "--no-build") and self._resolver.finds(line):
-                self._diagnosis.sdists.add(line.name or "")
+                self._diagnosis.sdists.add(line.name)
                 return True
         return False
 
@@ -208,7 +208,7 @@ def _within(mention: Line, listed: Line | None) -> Line:
     versions = listed.dependency.versions
     if not listed.pin:
         versions = mention.dependency.versions & versions
-    return attrs.evolve(requirement_line(mention.name or "", spelled("", versions)), index=listed.index)
+    return attrs.evolve(requirement_line(mention.name, spelled("", versions)), index=listed.index)
 
 
 def mentions(failure: NoSolution) -> list[Line]:

@@ -373,10 +373,10 @@ class DatedResolver:
         return day
 
 
-def _fixed(problem: Problem) -> set[str | None]:
+def _fixed(problem: Problem) -> set[str]:
     """Name the projects whose release the list decides."""
     return {line.name for line in (*problem.lines, *problem.overrides) if line.pin or line.url}
 
 
-def _pinned_release(line: Line) -> tuple[str | None, Version] | None:
+def _pinned_release(line: Line) -> tuple[str, Version] | None:
     return (line.name, public_version(line.pin)) if line.pin else None

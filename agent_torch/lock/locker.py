@@ -76,7 +76,7 @@ class Locker:
             rules=self,
             overrides=[bare(line) for line in overrides if line not in limits],
             # The plan drops a record's limits on another build's libraries. The installer's own hold.
-            constraints=[bare(line) for line in constraints if is_torchs_library(line.name or "")],
+            constraints=[bare(line) for line in constraints if is_torchs_library(line.name)],
         )
         self._fault: UvError | None = None
         codes = [line.code for line in plan.lines]
@@ -233,7 +233,7 @@ class Locker:
                 )
             lines.append(line)
         spares = [entry.line for entry in plan.entries if entry.line and entry.stage is Step.SPARE]
-        if bound := [line.name or "" for line in lines if line.index]:
+        if bound := [line.name for line in lines if line.index]:
             raise InstallError(f"only uv can hold {abridged(bound)} to an index, and {self._why_left}")
         if self.indexes.first:
             raise InstallError(f"only uv can put the project's index before PyPI, and {self._why_left}")

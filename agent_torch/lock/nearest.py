@@ -34,7 +34,7 @@ def neighbours(line: Line, version: Version, resolver: Resolver, *flags: str) ->
     """Ask for the releases of a line's project around a version that is of no use. Raises UvError."""
 
     def first(operator: str, resolution: str) -> Version | None:
-        asked = requirement_line(line.name or "", f"{operator}{version.public}")
+        asked = requirement_line(line.name, f"{operator}{version.public}")
         found = resolver.with_switch("--resolution", resolution).finds(
             attrs.evolve(asked, index=line.index), *flags
         )

@@ -56,7 +56,7 @@ def offered(stand_ins: Iterable[StandIn], scratch: Path) -> list[Line]:
 
 
 def as_constraint(line: Line) -> Line:
-    return requirement_line(line.name or "", line.versions, url=line.url, constraint=True)
+    return requirement_line(line.name, line.versions, url=line.url, constraint=True)
 
 
 def only_releases(allowed: Collection[Version], known: Iterable[Version]) -> Line:
@@ -136,7 +136,7 @@ class ReleaseMenu:
     taken: the projects that the list gets from a source of its own.
     """
 
-    def __init__(self, plan: Plan, torches: Sequence[Version], taken: Collection[str | None]) -> None:
+    def __init__(self, plan: Plan, torches: Sequence[Version], taken: Collection[str]) -> None:
         self._plan, self._torches = plan, torches
         projects = [row.name for row in PROJECTS if row.chosen]
         self._names = [name for name in ("torch", *projects) if name not in taken]
@@ -255,7 +255,7 @@ def _is_open(name: str, plan: Plan) -> bool:
     return requirement is None or not (requirement.pin or requirement.own)
 
 
-def without_caps(plan: Plan, names: Collection[str | None] | None = None) -> Plan:
+def without_caps(plan: Plan, names: Collection[str] | None = None) -> Plan:
     """Take back the limits that we have put on these projects, or on all, with a warning for each."""
     caps = plan.choice.caps if plan.choice else ()
     reasons = {cap.name: cap.reason for cap in caps if names is None or cap.name in names}

@@ -98,9 +98,7 @@ class MetadataProvider:
     def unbuilt(self) -> list[StandIn]:
         """Make a stand-in for each release whose sdist tells its dependencies only beside torch."""
         packages = [
-            Package(name=pin.name or "", version=pin.pin, line=pin)
-            for pin in self._unbuilt.values()
-            if pin.pin
+            Package(name=pin.name, version=pin.pin, line=pin) for pin in self._unbuilt.values() if pin.pin
         ]
         known = {key: installed.requires for key, installed in self._known.items()}
         return [self._stand_in(package, known.get(_key(package), ())) for package in packages]

@@ -292,7 +292,7 @@ class Reconciler:
         """Put off today's release and the day's, whose setup.py needs torch to tell anything."""
         for resolver in (self._resolver, self.dated):
             if pin := resolver.finds(bare(line)):
-                self._provider.build_late(requirement_line(pin.name or "", pin.versions), needs_torch=True)
+                self._provider.build_late(requirement_line(pin.name, pin.versions), needs_torch=True)
 
     def _diagnose(
         self, plan: Plan, stack: StackLines, lines: Sequence[Line], *, names_culprits: bool

@@ -113,7 +113,7 @@ def _package_in(row: Row, pin: Line, plan: Plan) -> Package:
     files = [file for file in files_of(row) if sha256_of(file) in allowed] or files_of(row)
     wheels = [wheel_of(f"{_url_of(file)}#sha256={sha256_of(file)}") for file in files]
     wheel = best_or_none([wheel for wheel in wheels if wheel], plan.worker)
-    package = Package(name=pin.name or "", version=pin.pin, line=pin, wheel=wheel)
+    package = Package(name=pin.name, version=pin.pin, line=pin, wheel=wheel)
     if wheel:
         return attrs.evolve(package, source=wheel.sha256 or "")
     return attrs.evolve(package, source=sha256_of(row.get("sdist", {})))

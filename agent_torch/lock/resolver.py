@@ -59,16 +59,14 @@ class Pin(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.line.name or ""
+        return self.line.name
 
 
 def bare(line: Line) -> Line:
     """Spell a line as uv reads it, without its marker and its options."""
     extras = () if line.constraint else line.extras
     versions = spelled("", line.dependency.versions)
-    plain = requirement_line(
-        line.name or "", versions, url=line.url, extras=extras, constraint=line.constraint
-    )
+    plain = requirement_line(line.name, versions, url=line.url, extras=extras, constraint=line.constraint)
     return attrs.evolve(plain, index=line.index)
 
 

@@ -50,10 +50,10 @@ class Entry:
     is_mended: bool = False
 
     @property
-    def name(self) -> str | None:
-        """The project that the line is about, as the user spelled it; None for options."""
+    def name(self) -> str:
+        """The project that the line is about, as the user spelled it; empty for options."""
         line = self.original or self.line
-        return line.name if line else None
+        return line.name if line else ""
 
 
 def keep(line: Line, finding: Finding | None = None) -> Entry:

@@ -70,7 +70,7 @@ class Line:
     code: joined, without the comment.
     text: as written, with its continuations. Empty for a line that we made, as is ``location``.
     folder: that of its file, where relative paths start.
-    name: normalised; None for a comment, options alone, or a source that does not tell it.
+    name: normalised; empty for a comment, options alone, or a source that does not tell it.
     versions: what follows the name and extras, if it is no URL. Not validated.
     url: a URL or a path.
     constraint: whether it was reached through ``-c``.
@@ -85,7 +85,7 @@ class Line:
     location: str = ""
     folder: Path | None = None
     comment: str = ""
-    name: str | None = None
+    name: str = ""
     extras: tuple[str, ...] = ()
     versions: str = ""
     url: str | None = None
@@ -158,7 +158,7 @@ class Line:
     def dependency(self) -> Dependency:
         """Its project and versions. A source, or a version that cannot be read, admits any."""
         allowed = self.allowed
-        return Dependency(self.name or "", allowed.specifier if allowed else SpecifierSet(), self.extras)
+        return Dependency(self.name, allowed.specifier if allowed else SpecifierSet(), self.extras)
 
     def conflicts_with(self, needed: SpecifierSet) -> bool:
         """Whether it rules out all that is needed."""

@@ -1,4 +1,8 @@
-"""The result of a rewrite. The text, the JSON and the agent's log are views of it."""
+"""The plan: a record, rewritten for one worker. The text, the JSON and the agent's log are views of it.
+
+``pipeline`` makes one, in three steps: ``choice`` finds the stack that runs, ``lines`` rewrites each line to
+suit it, and ``binder`` holds each package to the source that its record gives it.
+"""
 
 from __future__ import annotations
 
@@ -184,7 +188,7 @@ def _change_json(entry: Entry) -> Mapping[str, Any]:
     before, after = entry.original, entry.line
     return {
         "action": entry.action.value,
-        "name": entry.name,
+        "name": entry.name or None,
         "location": before.location if before else None,
         "before": hide_credentials(before.requirement) if before else None,
         "after": hide_credentials(after.requirement) if after else None,

@@ -153,7 +153,7 @@ def _sources(document: Document) -> list[Option]:
 
 
 def _name(line: Line) -> str:
-    return line.name or ""
+    return line.name
 
 
 def _is_by_name(line: Line) -> bool:

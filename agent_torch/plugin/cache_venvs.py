@@ -1,4 +1,4 @@
-"""The agent's cache of venvs: our keys for it, the findings kept with a venv, and venvs without what the store has."""
+"""The agent's cache of venvs: our keys, the findings kept with a venv, and what the store has of it."""
 
 from __future__ import annotations
 

@@ -107,7 +107,7 @@ def _respelled(
         return line.requirement
     if line := _line_for_checkout(frozen, asked):
         return _without_secrets(line)
-    package = installed.get(frozen.name or "")
+    package = installed.get(frozen.name)
     if package is None or frozen.is_checkout or not _gets_a_pin(package):
         return None
     lines = [line for line in asked if line.name == package.name]

@@ -77,4 +77,4 @@ def _matches(row: ProjectFacts, subject: str, flags: re.RegexFlag) -> bool:
 def _subject(line: Line) -> str:
     """What patterns are searched in: the name, then the version or file name, then any find-links pages."""
     source = unquote(line.url.rpartition("/")[2]) if line.url else line.versions
-    return " ".join([line.name or "", source, *line.values("--find-links")])
+    return " ".join([line.name, source, *line.values("--find-links")])

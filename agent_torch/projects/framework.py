@@ -36,7 +36,13 @@ from agent_torch.projects.rewriting import RewriteContext
 
 
 class Variant(NamedTuple):
-    """A row of a project's ``variants``. docs/architecture.md describes its keys."""
+    """A row of a project's ``variants``: the name, versions and extra that serve a target, such as cuda12.
+
+    also, also_extras: other spellings of the name and the extra.
+    adds: an extra to add.
+    numbers: how much of a pin to keep.
+    family: a line switches only among the variants that share it.
+    """
 
     target: str
     name: str
@@ -52,7 +58,7 @@ class Variant(NamedTuple):
         """What stands for ``{}`` in the line's name; None if the line is not for this variant."""
         if self.extra and {self.extra, *self.also_extras}.isdisjoint(line.extras):
             return None
-        name = line.name or ""
+        name = line.name
         if found := re.fullmatch(self.name.replace("{}", "(.+)"), name):
             return "".join(found.groups())
         return "" if self.also and re.fullmatch(self.also, name) else None

@@ -60,7 +60,7 @@ def respelled(line: Line, new: Line) -> Line:
     )
 
 
-def may_be_private(name: str | None, index: str) -> bool:
+def may_be_private(name: str, index: str) -> bool:
     """Whether a package on PyTorch's index or a mirror of it may be a team's own."""
     if in_stack(name) or is_copied_from_pypi(name):
         return False

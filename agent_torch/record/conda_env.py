@@ -250,7 +250,7 @@ def _joined(specs: Sequence[Spec], by_pip: Document, origin: str, channels: Sequ
     )
 
 
-def _counterparts(specs: Sequence[Spec], without: Collection[str | None]) -> dict[Spec, Counterpart]:
+def _counterparts(specs: Sequence[Spec], without: Collection[str]) -> dict[Spec, Counterpart]:
     """Find the project on PyPI for each package that has one."""
     for_gpu = _gpu_counterparts(specs)
     taken = {}

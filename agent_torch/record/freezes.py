@@ -1,4 +1,4 @@
-"""What a freeze tells of its machine: the build that its libraries came with, and what conda has installed."""
+"""What a freeze tells of its machine: the build that its libraries came with, and what conda installed."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def backend_of_other_lines(lines: Sequence[Line]) -> Backend | None:
 def toolkit_of(line: Line) -> tuple[int, ...] | None:
     """Find the CUDA toolkit that a pinned library belongs to, if its version tells."""
     version = line.pin if library_kind(line.name) == "cuda" else None
-    return toolkit_with(line.name or "", version) if version else None
+    return toolkit_with(line.name, version) if version else None
 
 
 class Users:
@@ -97,7 +97,7 @@ class Users:
         return next((user for user in users if not _comes_with_torch(user)), None)
 
 
-def _comes_with_torch(name: str | None) -> bool:
+def _comes_with_torch(name: str) -> bool:
     return name in FAMILY or is_torchs_library(name)
 
 
@@ -128,10 +128,10 @@ def _is_usually_condas(line: Line) -> bool:
     # A suffix names a build that its publisher has.
     if line.pin is None or line.suffix:
         return False
-    return is_frozen_from_conda(line.name or "")
+    return is_frozen_from_conda(line.name)
 
 
 def _is_a_sign_of_conda(line: Line) -> bool:
     if line.url:
         return is_conda_build(unquote(line.url))
-    return line.pin is not None and is_part_of_conda(line.name or "")
+    return line.pin is not None and is_part_of_conda(line.name)

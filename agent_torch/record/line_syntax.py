@@ -135,7 +135,7 @@ def _with_source(line: Line, source: str) -> Line:
     if found := _TRAILING_EXTRAS.search(url):
         url, extras = url[: found.start()], found[1]
     return attrs.evolve(
-        line, name=_project_at(url), extras=_extras(extras), url=url, marker=marker[1:].strip()
+        line, name=_project_at(url) or "", extras=_extras(extras), url=url, marker=marker[1:].strip()
     )
 
 
@@ -236,7 +236,7 @@ def _problem_in_requirement(line: Line) -> str | None:
 
 
 def version_hint(line: Line) -> str:
-    name = (line.name or "")[:80]
+    name = (line.name)[:80]
     return f"write a version like `{name}==2.5.1` or `{name}>=2.1,<3`"
 
 

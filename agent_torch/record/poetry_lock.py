@@ -121,7 +121,7 @@ class PoetryLock(LockFile):
         """The project's dependencies; without its file, the packages that no other needs."""
         if self._poetry or "project" in self._project:
             for line in PyProject(self._project, self.folder, self.selection).dependencies():
-                yield _Edge(line.name or "", line.versions, line.extras, line.marker, line.url or line.index)
+                yield _Edge(line.name, line.versions, line.extras, line.marker, line.url or line.index)
             return
         needed = {edge.name for package in self.packages for edge in self._edges_of(package, None)}
         for package, entry in self._entries.items():

@@ -107,7 +107,7 @@ def with_marker(line: Line, *markers: str) -> Line:
         raise InputError(f"cannot read the marker `{marker[:200]}` of {line.name}", "correct it")
     if line.values("--editable"):
         return attrs.evolve(line, marker=marker)
-    return requirement_line(line.name or "", line.versions, url=line.url, extras=line.extras, marker=marker)
+    return requirement_line(line.name, line.versions, url=line.url, extras=line.extras, marker=marker)
 
 
 def index_address(index: str, folder: Path | None) -> str:

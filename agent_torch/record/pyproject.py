@@ -85,9 +85,9 @@ class PyProject:
             limits = tuple(located(line, self.origin) for line in constraints)
             includes[option] = Document(lines=limits, origin=self.origin)
         overrides = self._of_uv("override-dependencies")
-        overriding = {line.name or "" for line in self._applying(overrides, worker)}
+        overriding = {line.name for line in self._applying(overrides, worker)}
         # An override for other platforms alone leaves nothing for this one.
-        omitted = {*self._excluded(), *(line.name or "" for line in overrides if line.name not in overriding)}
+        omitted = {*self._excluded(), *(line.name for line in overrides if line.name not in overriding)}
         return attrs.evolve(
             included,
             lines=(*dict.fromkeys(own), *included.lines),
@@ -113,10 +113,10 @@ class PyProject:
 
     def _is_used(self, limit: Line) -> bool:
         """Whether a limit tells that some package needs its project: it is torch's, or has a source."""
-        specs, _ = self._uv_specs(limit.name or "")
+        specs, _ = self._uv_specs(limit.name)
         return limit.name in FAMILY or bool(specs)
 
-    def _constraints(self, listed: set[str | None]) -> Iterator[Line]:
+    def _constraints(self, listed: set[str]) -> Iterator[Line]:
         """uv's limits on the packages that the project does not list itself."""
         others = (line for line in self._limits() if line.name not in listed and not self._is_used(line))
         return (attrs.evolve(line, constraint=True) for line in self._overridden(others))
@@ -179,7 +179,7 @@ class PyProject:
         return self._selection.groups_of(groups, groups if defaults == ["all"] else defaults)
 
     def _with_sources(self, line: Line) -> Iterator[Line]:
-        name = line.name or ""
+        name = line.name
         specs, folder = self._uv_specs(name)
         specs = [spec for spec in specs if _is_for(spec, line)]
         specs += filter(source_in, self._poetry_specs(name))
@@ -205,7 +205,7 @@ class PyProject:
         return [], self._folder
 
     def _from_source(self, line: Line, spec: Section, folder: Path | None) -> Line:
-        name, is_member = line.name or "", spec.flag("workspace")
+        name, is_member = line.name, spec.flag("workspace")
         source = self._workspace.member(name) if is_member else source_in(spec)
         if not source:
             return requirement_line(name, line.versions, extras=line.extras)
@@ -228,7 +228,7 @@ class PyProject:
                 for spec in poetry_project.alternatives(dependencies, name):
                     if not spec.flag("optional") or canonicalize_name(name) in of_extras:
                         line = poetry_project.dependency_line(name, spec, self._folder)
-                        index = self._indexes.assigned(line.name or "", spec.text("source"))
+                        index = self._indexes.assigned(line.name, spec.text("source"))
                         yield attrs.evolve(line, index=index)
 
     def _poetry_specs(self, name: str) -> list[Section]:
@@ -278,7 +278,7 @@ def _merged(lines: Sequence[Line]) -> list[Line]:
     """One line for each project, as pip's legacy resolver demands. Their markers have been applied."""
     by_name: dict[str, list[Line]] = {}
     for line in lines:
-        by_name.setdefault(line.name or "", []).append(line)
+        by_name.setdefault(line.name, []).append(line)
     return [_as_one(name, same) for name, same in by_name.items()]
 
 

@@ -140,7 +140,7 @@ def _requirements_in(text: str) -> frozenset[str]:
     """Spell each line in one way, whatever its blanks, its comment and the spelling of its name."""
     spellings = set()
     for line in map(parse_line, text.splitlines()):
-        parts = [line.name or "", str(sorted(line.extras)), line.versions, line.marker]
+        parts = [line.name, str(sorted(line.extras)), line.versions, line.marker]
         spelled = "|".join(parts) if line.name and not line.url else line.code
         spellings.add("".join(spelled.split()))
     return frozenset(spellings - {""})

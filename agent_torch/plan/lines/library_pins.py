@@ -45,7 +45,7 @@ class LibraryPins(Substitution):
 
     def rewrite(self, line: Line) -> Entry | None:
         context, name = self.context, line.name
-        if name is None or not self._is_torchs(name, line):
+        if not name or not self._is_torchs(name, line):
             return None
         user = self._users.get(name)
         if context.choice is None:

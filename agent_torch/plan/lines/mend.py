@@ -40,7 +40,7 @@ def mend(
     """
     requirements = [line for line in lines if line.installs]
     listed = {line.name for line in requirements if line.name}
-    first_pins: dict[tuple[str | None, str], Line] = {}
+    first_pins: dict[tuple[str, str], Line] = {}
     entries = {}
     for line in requirements:
         entry = _mend_alone(line, worker, listed, given)
@@ -70,7 +70,7 @@ def _differ(one: Line, other: Line) -> bool:
 
 def _refuse_rivals(pins: Iterable[Line], worker: Worker) -> None:
     """Refuse different pins in two files. Only in a tracker's one list does the order tell which was used."""
-    first_pins: dict[str | None, Line] = {}
+    first_pins: dict[str, Line] = {}
     reasons = []
     for line in pins:
         first = first_pins.setdefault(line.name, line)
@@ -82,7 +82,7 @@ def _refuse_rivals(pins: Iterable[Line], worker: Worker) -> None:
 
 def _is_plain_pin(line: Line) -> bool:
     """Whether it pins a release outside the torch family, whose contradictions are refusals."""
-    if line.url or line.name in (None, *FAMILY, XLA.name):
+    if line.url or line.name in ("", *FAMILY, XLA.name):
         return False
     return line.pin is not None
 

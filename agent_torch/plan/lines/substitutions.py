@@ -82,7 +82,7 @@ def _after_mending(context: RewriteContext, substitutions: Sequence[Substitution
 
 
 def _entry(context: RewriteContext, substitutions: Sequence[Substitution], line: Line) -> Entry:
-    if line.name is None and is_noise(line.code):
+    if not line.name and is_noise(line.code):
         message = f"left out {line.location}, which a tool printed: {excerpt(line.code, 80)}"
         return drop(line, "a tool printed this", Code.LINE_MENDED.note(message))
     for substitution in substitutions:
