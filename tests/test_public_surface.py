@@ -186,6 +186,12 @@ def test_the_plans_json(printed):
     assert all(f"| `{key}` |" in (DOCS / "reference.md").read_text() for key in plan)
 
 
+def test_a_changed_line_of_options_has_no_name():
+    index = "--extra-index-url https://download.pytorch.org/whl/cu121"
+    changes = agent_torch.resolve(f"{index}\ntorch==2.4.0", worker="cpu", offline=True).to_json()["changes"]
+    assert [change["name"] for change in changes] == [None, "torch"]
+
+
 @pytest.mark.parametrize(
     ("command", "keys"),
     [

@@ -35,6 +35,7 @@ from agent_torch.model.errors import CheckError
 from agent_torch.model.files import local_path, write_atomically
 from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import dotted
 from agent_torch.plugin.log import optional, say
 from agent_torch.settings import layers
 
@@ -64,7 +65,7 @@ CARRIED = {
     "six": ("six",),
     "tomli": ("tomli",),
 }
-_OLDEST_PYTHON = "3.8.0"
+OLDEST_PYTHON = (3, 8)
 _COMPILED = (".pyc", ".pyd", ".so")
 _UNUSED_SECONDS = 30 * 24 * 3600
 
@@ -236,7 +237,7 @@ def too_new() -> list[str]:
         # What counts is the module, which a system's package may bring without its metadata.
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             metadata = importlib.metadata.metadata(name)
-            if _OLDEST_PYTHON not in SpecifierSet(" ".join(metadata.get_all("Requires-Python") or ())):
+            if dotted(OLDEST_PYTHON) not in SpecifierSet(" ".join(metadata.get_all("Requires-Python") or ())):
                 found.append(f"{metadata['Name']} {metadata['Version']}")
     return found
 
