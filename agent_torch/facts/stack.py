@@ -24,7 +24,9 @@ class Publisher(StrEnum):
 
 
 class ProjectFacts(NamedTuple):
-    """A file of ``data/projects``. The fields are its keys.
+    """A file of ``data/projects``. The fields are its keys, but for ``name``, which is the file's.
+
+    It must also have ``about`` and ``sources``, for readers. ``kind`` names a module of ``projects``.
 
     For any kind:
 
@@ -38,7 +40,7 @@ class ProjectFacts(NamedTuple):
     calls, needs_on_system: a companion that a range of its releases uses without declaring it; what that
         companion needs of the system in turn.
     declares_torch: false if its wheels do not say which torch they need.
-    hosts: who lists each name.
+    hosts: the ``Publisher`` of each name; by default the index, and ``{}`` for an extension.
     repository: the name of its source repository, where that is not its own.
     systems, on_other_systems: the systems that it has wheels for; the versions that install elsewhere too.
     flavours: names that write one folder, so that only one may be installed.

@@ -6,6 +6,7 @@ poll are bounded, whatever the length of the queue and the size of the fleet.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from typing import Any, Mapping, NamedTuple, Sequence
@@ -17,7 +18,7 @@ from agent_torch.fleet.marks import HANDED_BACK, Marks, Sweeps, flaws_of, mark_o
 from agent_torch.fleet.profiles import WorkerProfile, id_of
 from agent_torch.fleet.rivals import Roster, leaving_tag
 from agent_torch.fleet.scan import NEVER, Scan
-from agent_torch.fleet.transit import Transit
+from agent_torch.fleet.transit import NotTaken, Transit
 from agent_torch.fleet.verdicts import REFUSED, Judgement, Rank
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import AgentTorchError
@@ -147,7 +148,9 @@ class Router:
             for entry in page
             if entry.task in tasks
         ]
-        self._taken = self._take_first(candidates, scan)
+        # No later task may overtake one that is still in the queue.
+        with contextlib.suppress(NotTaken):
+            self._taken = self._take_first(candidates, scan)
         if self._taken is None:
             return {}
         return {"entry": {"task": self._taken.task.id}, "task_info": self._taken.task.owner}

@@ -35,6 +35,10 @@ _ABANDONED_DAYS = 7
 _ON_ITS_WAY = (HANDED_BACK, "failed enqueueing")
 
 
+class NotTaken(Exception):
+    """A call to take a task has failed, and the task may still be in its queue."""
+
+
 class Transit:
     """Its methods return only when the task is somewhere, or the server has failed for hours."""
 
@@ -43,12 +47,18 @@ class Transit:
         self._patiently = attrs.evolve(client, patience=AGENTS_PATIENCE).retrying
 
     def take(self, queue: str, entry: QueueEntry, remove_entry: Callable[[], bool]) -> bool:
-        """Take a task and start it. False if another worker has it, or if it is still in its queue."""
+        """Take a task and start it. False if another worker has it.
+
+        Raises NotTaken after a failed call that has not brought it.
+        """
         claim = f"taken by agent-torch, {uuid.uuid4().hex}"
         deadline = time.monotonic() + START_SECONDS
 
         def start() -> bool:
             return time.monotonic() < deadline and self._start(entry.task, claim)
+
+        def look() -> bool:
+            return self._claim(queue, entry, claim)
 
         try:
             if not remove_entry():
@@ -57,7 +67,10 @@ class Transit:
                 return True
         except InstallError as error:
             self._report(f"looking for task {entry.task}, as a call to take it has failed: {error.message}")
-        return self._patiently(lambda: self._claim(queue, entry, claim))
+            if not self._patiently(look):
+                raise NotTaken from error
+            return True
+        return self._patiently(look)
 
     def give_back(
         self, queue: str, task: ServerTask, fields: Mapping[str, Any], ahead: Collection[str] | None, why: str

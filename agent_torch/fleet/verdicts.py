@@ -25,8 +25,11 @@ class Verdict(StrEnum):
 
 
 class Rank(NamedTuple):
-    """What is known to speak against a worker, the weightiest first. The lowest rank is the best.
+    """What is known to speak against a worker, the weightiest first. ``Rank()`` is the best.
 
+    A new field needs a reason in ``Judgement.drawback``, and a place in ``marks`` if a build can reveal it.
+
+    may_fall_short: whether it is not known to meet the task's needs.
     lacks_gpu: whether it has none, for a record that names a GPU build.
     """
 
@@ -59,8 +62,9 @@ class Judgement:
         """Whether a worker with the other judgement leaves the task to a worker with this one."""
         if self.is_blind == other.is_blind:
             return self.rank < other.rank
-        # Between a worker that sees the list and one that does not, only the hardware can decide.
-        return self.rank[:2] < other.rank[:2]
+        # Between a worker that sees the list and one that does not, only these can decide.
+        ours, theirs = self.rank, other.rank
+        return (ours.is_refused, ours.may_fall_short) < (theirs.is_refused, theirs.may_fall_short)
 
 
 def unknown(reason: str) -> Judgement:

@@ -66,7 +66,7 @@ def review_project(task: Task, tool: str) -> None:
 
 def _install(tool: LockTool, task: Task) -> Any:
     try:
-        lock = tool.read_lock()
+        lock = tool.read_lock_file()
     except (InputError, subprocess.CalledProcessError) as error:
         return _left_to(tool, error)
     if not any(package.name == "torch" for package in lock.packages):
@@ -77,7 +77,7 @@ def _install(tool: LockTool, task: Task) -> Any:
         worker = task.worker(interpreter_at(python))
     try:
         # The tool locks again where its file was out of date.
-        lock = tool.read_lock()
+        lock = tool.read_lock_file()
         document = _unhashed(lock.for_worker(worker), task.settings)
     except (InputError, subprocess.CalledProcessError) as error:
         return _left_to(tool, error)

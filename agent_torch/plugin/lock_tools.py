@@ -57,7 +57,7 @@ class LockTool:
         self._run, self._arguments, self._folder, self._task = run, arguments, folder, task
         self._flags = list(map(str, task.config(f"package_manager.{self.config_key}") or ()))
 
-    def read_lock(self) -> LockFile:
+    def read_lock_file(self) -> LockFile:
         """Read the lock file, which the tool writes first if the project has none."""
         if not (self._folder / self.lock_name).exists():
             self._lock()

@@ -189,7 +189,7 @@ def test_five_trials_complete_though_each_daemon_is_killed_half_way(site):
 def test_a_task_waits_until_its_queue_forgets_its_worker_and_then_fails_with_a_queue_that_can_run_it(site):
     site.daemon("other", "second", worker="t4")
     site.daemon("retired", "old", worker="t4")
-    t4, rtx = mixed_queue(site)
+    t4, rtx = mixed_queue(site, t4_builds=True)
     site.daemons["retired"].shut_down()
     t4.stop()
     task = site.task("orphan")
