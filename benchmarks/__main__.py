@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import in_agent, peers, phases, report, savings, scale
+from benchmarks import in_agent, peers, report, savings, scale
 from benchmarks.chart import chart
 from benchmarks.index import ROOT, Index
 from benchmarks.runs import progress
@@ -32,7 +32,6 @@ def main():
         saved = savings.compare()
         with Index(args.latency / 1000) as index:
             compared = peers.compare(workload, index, args.turns)
-            profile = phases.measure(workload, index, args.turns)
             agent = in_agent.compare(workload, index, args.turns)
         with Index(0) as index:
             scaled = scale.compare(workload, index, args.turns)
@@ -44,9 +43,7 @@ def main():
         "machine": report.machine(load, args.turns, args.latency),
         "savings": report.savings_table(saved),
         "peers": report.peers_table(compared),
-        "phases": report.phases_table(profile),
         "agent": report.agent_table(agent),
-        "scale": report.scale_table(scaled),
         **scripts,
     }
     print("\n\n".join(blocks.values()))

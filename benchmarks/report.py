@@ -104,26 +104,8 @@ def peers_table(compared):
     return table(header, rows)
 
 
-def phases_table(phases):
-    return table(
-        ("Phase", "Cold, ms", "Warm, ms"), [(name, *map(_ms, pair)) for name, pair in phases.items()]
-    )
-
-
 def agent_table(agent):
     return table(("Step", "ms"), [(name, _ms(seconds)) for name, seconds in agent.items()])
-
-
-def scale_table(scaled):
-    rows = [
-        (
-            name,
-            *(_ms(usual.seconds), _ms(large.seconds), f"{large.seconds / usual.seconds:.1f}"),
-            *(_mb(usual.memory), _mb(large.memory), f"{large.memory / usual.memory:.1f}"),
-        )
-        for name, (usual, large) in scaled.items()
-    ]
-    return table(("Input", "Usual, ms", "Tenfold, ms", "Ratio", "Usual, MB", "Tenfold, MB", "Ratio"), rows)
 
 
 def savings_table(savings):
