@@ -447,6 +447,9 @@ def test_a_daemon_that_runs_several_tasks_leaves_one_and_hands_one_back(site, mo
 
 @pytest.mark.release
 def test_a_worker_in_its_downtime_does_not_count_as_live(site):
+    if site.server.real:
+        pytest.skip("only the enterprise server has downtimes")
+    site.server.backend.keep_worker_properties()
     h100 = site.daemon("h100", arguments=["--downtime", "00-24 SUN-SAT"])
 
     def queues_of_the_worker():
