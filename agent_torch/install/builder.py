@@ -154,7 +154,7 @@ class SourceBuilder:
         line, worker = self.package.line, self.plan.worker
         if not self.package.source:
             return ""
-        source = (self.package.source, (line.url or "").partition("#")[2], line.values("--config-settings"))
+        source = (self.package.source, line.url.partition("#")[2], line.values("--config-settings"))
         system = (worker.os, worker.arch, worker.glibc, worker.macos, worker.python_name)
         torch = (self._torch.version.public, str(self._toolchain.backend))
         return _digest(

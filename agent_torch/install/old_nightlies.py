@@ -32,7 +32,7 @@ def download_old_nightlies(
     """Download each such file, and have its line name the copy. One for another platform is left alone."""
     lines = list(document.lines)
     for line in active_lines(document.lines, worker):
-        url = (line.url or "").partition("#")[0].replace(DEFAULT_STORAGE_URL, settings.storage_url, 1)
+        url = line.url.partition("#")[0].replace(DEFAULT_STORAGE_URL, settings.storage_url, 1)
         found = _NIGHTLY.fullmatch(url)
         if found is None:
             continue

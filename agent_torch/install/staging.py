@@ -142,7 +142,7 @@ class Stager:
         return Staged(tree, Receipt(source=package.source, origin=package.origin))
 
     def _by_uv(self, package: Package, *flags: str) -> Tree:
-        url, prefix = package.line.url or "", self.new_prefix()
+        url, prefix = package.line.url, self.new_prefix()
         # A folder's wheel is never kept, and nor is a URL's query. Wheels are the store's business.
         is_kept = not (package.wheel or folder_at(url) or has_secrets(without_user_info(url)))
         cache = [f"--cache-dir={self.cache}", "--link-mode=copy"] if is_kept else ["--no-cache"]

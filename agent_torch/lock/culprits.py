@@ -194,7 +194,7 @@ def flaw_of(line: Line) -> str | None:
     """Tell why no installer would get as far as to look the line up."""
     if not (line.name or line.url or "${" in line.code):
         return "it is not a valid requirement"
-    path = path_at(line.url or "")
+    path = path_at(line.url)
     if path is None:
         return None
     is_anchored = path.is_absolute() or line.folder is not None

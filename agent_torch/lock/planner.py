@@ -296,6 +296,6 @@ def is_complete(plan: Plan) -> bool:
 
 def _is_pinned(line: Line) -> bool:
     """Whether it names one release or file. A path on another machine does, as it is a freeze's."""
-    if line.url is None:
+    if not line.url:
         return line.pin is not None
     return bool(line.wheel or is_elsewhere(line) or re.search(r"@[0-9a-f]{40}\b", line.url))

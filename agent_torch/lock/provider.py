@@ -152,7 +152,7 @@ class MetadataProvider:
             line=line,
             wheel=wheel,
             source=wheel.sha256 or "",
-            origin=without_secrets(line.url or "").partition("#")[0],
+            origin=without_secrets(line.url).partition("#")[0],
         )
         known = self._known.get(_key(package))
         requires = known.requires if known else self.planner.requires(wheel)
@@ -163,7 +163,7 @@ class MetadataProvider:
 
     def _anchored(self, line: Line) -> Line:
         """Spell out the line's variables, its path and its credentials."""
-        url = expanded(line.url or "")
+        url = expanded(line.url)
         address, mark, fragment = url.partition("#")
         if path := path_at(address):
             absolute = Path(os.path.abspath(self.resolver.indexes.installer.folder / path))
@@ -216,7 +216,7 @@ class MetadataProvider:
         return received.hexdigest()
 
 
-def folder_at(url: str | None) -> Path | None:
+def folder_at(url: str) -> Path | None:
     """Find the folder on this machine that a URL names, if it does."""
     if not url:
         return None
@@ -294,14 +294,13 @@ def _commit_of(repository: str, revision: str) -> str:
 
 def guessed_name(line: Line) -> str:
     """Guess a project's name before its build, so that no namesake is taken for a package that needs it."""
-    url = line.url or ""
-    if name := line.name or project_in_repository(url):
+    if name := line.name or project_in_repository(line.url):
         return name
-    if folder := folder_at(url):
+    if folder := folder_at(line.url):
         stated = _NAME.search(text_if_any(folder / "pyproject.toml") + text_if_any(folder / "setup.py"))
         if stated:
             return canonicalize_name(stated[1])
-    checkout = _GIT.fullmatch(url)
-    address = checkout["repository"] if checkout else re.split(r"[#?]", url)[0]
+    checkout = _GIT.fullmatch(line.url)
+    address = checkout["repository"] if checkout else re.split(r"[#?]", line.url)[0]
     stem = re.sub(r"(-\d.*|\.(git|zip|tar\.\w+))$", "", unquote(address).rstrip("/").rpartition("/")[2])
     return canonicalize_name("-".join(re.findall(r"[A-Za-z0-9]+", stem)) or "unnamed")

@@ -40,7 +40,7 @@ class Package:
     needs_torch: bool = False
 
     def __str__(self) -> str:
-        return self.name or hide_credentials(self.line.url or "")
+        return self.name or hide_credentials(self.line.url)
 
 
 @attrs.frozen(kw_only=True)

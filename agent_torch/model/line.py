@@ -72,7 +72,7 @@ class Line:
     folder: that of its file, where relative paths start.
     name: normalised; empty for a comment, options alone, or a source that does not tell it.
     versions: what follows the name and extras, if it is no URL. Not validated.
-    url: a URL or a path.
+    url: a URL or a path; empty for a requirement by name.
     constraint: whether it was reached through ``-c``.
     via: what needs it, as a lock file or the ``# via`` comments of pip-compile and uv tell.
     index: the one index that may supply it, where its record binds it to one. pip's format cannot say that.
@@ -88,7 +88,7 @@ class Line:
     name: str = ""
     extras: tuple[str, ...] = ()
     versions: str = ""
-    url: str | None = None
+    url: str = ""
     marker: str = ""
     options: tuple[Option, ...] = ()
     constraint: bool = False
@@ -104,7 +104,7 @@ class Line:
     @property
     def is_options(self) -> bool:
         """Whether it has options alone. On a requirement's line, pip ignores all but that one's own."""
-        return self.code.startswith("-") and self.url is None
+        return self.code.startswith("-") and not self.url
 
     @property
     def installs(self) -> bool:
@@ -112,7 +112,7 @@ class Line:
 
     @property
     def is_checkout(self) -> bool:
-        return bool(self.values("--editable") or _VCS.match(self.url or ""))
+        return bool(self.values("--editable") or _VCS.match(self.url))
 
     @property
     def hashes(self) -> tuple[Option, ...]:
@@ -180,7 +180,7 @@ def requirement_line(
     name: str,
     versions: str = "",
     *,
-    url: str | None = None,
+    url: str = "",
     extras: Iterable[str] = (),
     marker: str = "",
     options: Iterable[Option] = (),

@@ -56,7 +56,7 @@ class CondaDetour:
                 return "", text
             lines = document.flattened()
             # For a path that is gone, the agent would take whatever has that name.
-            gone = set(filter(is_elsewhere, (line for line in lines if local_path(line.url or ""))))
+            gone = set(filter(is_elsewhere, (line for line in lines if local_path(line.url))))
             if not (gone or may_name_torch(lines)):
                 return "", text
             plan = pipeline.rewrite(

@@ -163,7 +163,7 @@ def _needed_instead(context: RewriteContext, line: Line) -> str | None:
 
 def _is_handpicked(context: RewriteContext, line: Line) -> bool:
     """Whether the line names a wheel from elsewhere than the index, and one that this worker can use."""
-    if line.name != _ON_PYPI or line.url is None:
+    if line.name != _ON_PYPI or not line.url:
         return False
     if not line.url.startswith("http") or on_index(line.url, context.query.settings):
         return False

@@ -117,8 +117,8 @@ def parse_line(code: str, blank: Line | None = None) -> Line:
     if not named:
         return line
     name, extras, rest = canonicalize_name(named[1].rstrip(".-")), _extras(named[2]), named[3]
-    if rest.startswith("@"):
-        return attrs.evolve(_with_source(line, rest[1:].strip()), name=name, extras=extras)
+    if rest.startswith("@") and (sourced := _with_source(line, rest[1:].strip())).url:
+        return attrs.evolve(sourced, name=name, extras=extras)
     versions, _, marker = rest.partition(";")
     return attrs.evolve(line, name=name, extras=extras, versions=versions.strip(), marker=marker.strip())
 
@@ -202,12 +202,16 @@ def may_serve_a_task(line: Line) -> bool:
 
     pip passes over the words after an option, and the agent hands its lines to conda if that is its manager.
     """
+    if line.values("--editable"):
+        return False
     if line.is_options:
         return bool(_OPTION.fullmatch(line.options[0].name))
     return bool(line.name and _CONDA_VERSION.fullmatch(line.versions))
 
 
 def _problem_in_options(line: Line) -> str | None:
+    if line.values("--editable"):
+        return "a path or a URL must follow -e"
     stray = next((option.name for option in line.options if not _OPTION.fullmatch(option.name)), "")
     if stray.startswith("-"):
         return "it is neither an option nor a requirement; remove it, or make it a comment"
@@ -217,7 +221,7 @@ def _problem_in_options(line: Line) -> str | None:
 
 
 def _problem_in_requirement(line: Line) -> str | None:
-    if line.url == "":
+    if line.versions.startswith("@"):
         return "a URL must follow the @"
     if not (line.name or line.url):
         return FORMATS

@@ -194,7 +194,7 @@ class LockFile:
         version, file = self._version(package), package.file_for(worker)
         is_public = package.index in ("", main) and _is_public(package, version)
         if file and file.is_placed:
-            file = file._replace(place=source_line(package.name, file.place, self.folder).url or "")
+            file = file._replace(place=source_line(package.name, file.place, self.folder).url)
         return attrs.evolve(
             named_line(package.name, f"=={version}", self.origin, options=hashes),
             index="" if is_public else index_address(package.index, self.folder),

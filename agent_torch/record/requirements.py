@@ -147,7 +147,7 @@ def _problem_in(line: Line, worker: Worker) -> str | None:
 
 def _requirement(line: Line, name: str, settings: Settings, findings: list[Finding]) -> Requirement:
     requirement = Requirement(name=name, asked=_cited(line), required=not line.constraint)
-    if line.url is not None:
+    if line.url:
         return _at_source(requirement, line, line.url, settings, findings)
     if allowed := line.allowed:
         is_bound = bool(line.index)

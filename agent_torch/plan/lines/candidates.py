@@ -128,7 +128,7 @@ class CandidateLines(Substitution):
         return [extra for extra in dict.fromkeys(extras) if extra not in candidate.broken_extras]
 
     def _line(self, candidate: Candidate, marker: str) -> Line:
-        url, versions = None, ""
+        url, versions = "", ""
         if candidate.download:
             url = self.context.authorized(candidate.download.hashed_url)
         elif candidate.version:
@@ -196,7 +196,7 @@ def hashes_of(wheels: Sequence[Wheel]) -> list[Option]:
 
 def _own(candidate: Candidate, line: Line) -> Entry:
     """Keep the user's line, without the extras that would break on this worker."""
-    if "://" not in (line.url or "") or line.values("--editable"):
+    if "://" not in line.url or line.values("--editable"):
         return keep(line)
     if candidate.broken_extras.isdisjoint(line.extras):
         return keep(line)

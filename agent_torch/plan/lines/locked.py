@@ -288,7 +288,7 @@ def _is_locked_runtime(candidate: Candidate, request: Request) -> bool:
 
 def _is_usable(line: Line, worker: Worker) -> bool:
     """Whether a line has a hash, and is no wheel for another machine, nor a version that no index has."""
-    if not line.hashes and "#sha256=" not in (line.url or ""):
+    if not line.hashes and "#sha256=" not in line.url:
         return False
     if wheel := line.wheel:
         return fits(wheel, worker)
