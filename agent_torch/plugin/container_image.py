@@ -6,14 +6,17 @@ import os
 import re
 from typing import Any, Callable, Sequence
 
+import attrs
+
 from agent_torch.environment.programs import run
 from agent_torch.model.versions import dotted
 from agent_torch.plugin.container_hooks import Absence
 from agent_torch.plugin.container_host import OLDEST_PYTHON
+from agent_torch.plugin.log import say_aside
 
 _PROBE_SECONDS = 30
 # The agent starts itself with the newest of these that the image has.
-_FIND_PYTHONS = "for minor in {5..20}; do command -v python3.$minor; done"
+_FIND_PYTHONS = "for minor in {5..20}; do command -v python3.$minor; done; true"
 # With one of these scripts, a container may have a Python that its image lacks.
 _SET_UP_KEYS = ("extra_docker_shell_script", "docker_preprocess_bash_script", "docker_init_bash_script")
 
@@ -40,12 +43,20 @@ def outdated_default_image(
 
 
 def _newest_python_in(image: str) -> tuple[int, int] | None:
-    """Look into an image. None without docker, the image or a Python; each task is still told by itself."""
+    """Look into an image, and say why if that fails. Each task is still told by its own container."""
     options = ["--rm", "--pull=never", "--network=none", "--entrypoint=bash"]
     try:
-        found = run(["docker", "run", *options, "--", image, "-c", _FIND_PYTHONS], None, _PROBE_SECONDS)
-    except OSError:
-        return None
-    return max(
-        ((3, int(minor)) for minor in re.findall(r"python3\.(\d+)$", found.stdout, re.M)), default=None
-    )
+        probe = run(["docker", "run", *options, "--", image, "-c", _FIND_PYTHONS], None, _PROBE_SECONDS)
+    except OSError as error:
+        cause = f"docker cannot start: {error.strerror}"
+    else:
+        if probe.status != 0:
+            # After its error, docker prints a line that only points to its help.
+            stderr = re.sub(r".*'docker run --help'.*", "", probe.stderr)
+            cause = f"docker {attrs.evolve(probe, stderr=stderr).failure}"
+        elif minors := re.findall(r"python3\.(\d+)$", probe.stdout, re.MULTILINE):
+            return 3, max(map(int, minors))
+        else:
+            cause = "it has none on its PATH"
+    say_aside(f"note: the Python of the default image {image} is not checked: {cause}")
+    return None

@@ -24,6 +24,11 @@ def say(message: object) -> None:
     print(prefixed(str(message)), flush=True)
 
 
+def say_aside(message: str) -> None:
+    """Write to the standard error, where the output may be a command's JSON."""
+    print(prefixed(message), file=sys.stderr)
+
+
 def prefixed(message: str) -> str:
     return "\n".join(PREFIX + line for line in printable(hide_credentials(message)).splitlines())
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from typing import Any, Callable
 
 from agent_torch.plugin.adapter import is_hooked
@@ -14,7 +13,7 @@ from agent_torch.plugin.daemon_hooks import ROUTING
 from agent_torch.plugin.hooks import AGENTS_HINT, Call, Hook, State
 from agent_torch.plugin.install_hooks import INSTALL
 from agent_torch.plugin.lock_hooks import LOCK_TOOLS
-from agent_torch.plugin.log import TaskError, prefixed
+from agent_torch.plugin.log import TaskError, say_aside
 from agent_torch.plugin.python_hooks import PYTHON
 
 # Where two groups patch one method, the later one's hook runs first.
@@ -47,7 +46,7 @@ def is_plugged_in() -> bool:
 
 
 def _warn(message: str) -> None:
-    print(prefixed(f"{message}\nhint: {AGENTS_HINT}"), file=sys.stderr)
+    say_aside(f"{message}\nhint: {AGENTS_HINT}")
 
 
 def _run(hook: Hook, state: State, call: Call) -> Any:
