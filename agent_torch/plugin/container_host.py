@@ -37,10 +37,10 @@ from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
 from agent_torch.plugin.log import optional, say
+from agent_torch.plugin.scripts import launch
 from agent_torch.settings import layers
 
-# The launcher knows these places too.
-MOUNTS = PurePosixPath("/.agent-torch")
+MOUNTS = PurePosixPath(launch.MOUNTS)
 LAUNCHER_INSIDE = str(MOUNTS / "launch.py")
 _FILE_KEYS = ("worker", "table")
 _LOCATION_KEYS = (
@@ -65,7 +65,6 @@ CARRIED = {
     "six": ("six",),
     "tomli": ("tomli",),
 }
-OLDEST_PYTHON = (3, 8)
 _COMPILED = (".pyc", ".pyd", ".so")
 _UNUSED_SECONDS = 30 * 24 * 3600
 
@@ -237,7 +236,8 @@ def too_new() -> list[str]:
         # What counts is the module, which a system's package may bring without its metadata.
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             metadata = importlib.metadata.metadata(name)
-            if dotted(OLDEST_PYTHON) not in SpecifierSet(" ".join(metadata.get_all("Requires-Python") or ())):
+            pythons = SpecifierSet(" ".join(metadata.get_all("Requires-Python", ())))
+            if dotted(launch.OLDEST_PYTHON) not in pythons:
                 found.append(f"{metadata['Name']} {metadata['Version']}")
     return found
 

@@ -14,6 +14,7 @@ from agent_torch.plugin import container_host
 from agent_torch.plugin.container_host import ContainerHost
 from agent_torch.plugin.scripts import launch
 from agent_torch.settings import load_settings
+from tests.support.agent import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="containers are Linux's")
 
@@ -33,6 +34,12 @@ def volumes(host, tmp_path):
 
 def test_all_that_a_container_is_given_runs_on_the_oldest_python():
     assert container_host.too_new() == []
+
+
+def test_the_launchers_oldest_python_is_the_packages_and_the_host_goes_by_it(monkeypatch):
+    assert "python_requires = >={}.{}\n".format(*launch.OLDEST_PYTHON) in (ROOT / "setup.cfg").read_text()
+    monkeypatch.setattr(launch, "OLDEST_PYTHON", (3, 0))
+    assert container_host.too_new()
 
 
 def test_the_launcher_and_the_store_agree_on_the_links():

@@ -29,8 +29,8 @@ HOST_FOLDERS = {"host-store": f"{MOUNTS}/store", "host-outbox": f"{MOUNTS}/outbo
 def load_plugin() -> "str | None":
     """Put the plugin into this process. Returns why that cannot be done, with the way out."""
     if sys.version_info < OLDEST_PYTHON:
-        version = ".".join(map(str, sys.version_info[:2]))
-        return f"the image's Python is {version}\nhint: use an image with Python 3.8 or later"
+        hint = "use an image with Python {}.{} or later".format(*OLDEST_PYTHON)
+        return f"the image's Python is {sys.version_info.major}.{sys.version_info.minor}\nhint: {hint}"
     # The agent keeps the requests that it has been installed with, though a pod's pip brings another.
     import requests  # noqa: F401
 
