@@ -19,7 +19,7 @@ def worker_for(
     *,
     cpu_only: bool = False,
 ) -> Worker:
-    """The worker that the settings describe, or else this machine.
+    """Load the worker that the settings describe, or else detect this machine.
 
     ``python`` is the interpreter that is being installed into, so it overrules a description's.
     """
@@ -39,14 +39,14 @@ def worker_for(
 
 
 def agents_worker(settings: Settings, environ: Mapping[str, str], *, cpu_only: bool) -> Worker:
-    """The worker with only the devices that an agent would use. ``cpu_only`` is its ``agent.cpu_only``."""
+    """Find the worker with the devices that an agent would use. ``cpu_only`` is its ``agent.cpu_only``."""
     # The daemon passes --gpus on as variables, which detection reads, and --cpu-only as this value.
-    cpu_only = cpu_only or environ.get("CUDA_VISIBLE_DEVICES") == "none"
+    mask = environ.get("CUDA_VISIBLE_DEVICES", "")
     # A daemon with --dynamic-gpus hands out a range such as 0-7, which CUDA would read as GPU 0.
-    if span := re.fullmatch(r"(\d{1,3})-(\d{1,3})", environ.get("CUDA_VISIBLE_DEVICES", "")):
+    if span := re.fullmatch(r"(\d{1,3})-(\d{1,3})", mask):
         indexes = range(int(span[1]), int(span[2]) + 1)
         environ = {**environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, indexes))}
-    worker = worker_for(settings, None, environ, cpu_only=cpu_only)
+    worker = worker_for(settings, None, environ, cpu_only=cpu_only or mask == "none")
     if worker.accelerator == "cuda" and settings.cuda_ceiling == (0, 0):
         return worker_for(settings, None, environ, cpu_only=True)
     return worker

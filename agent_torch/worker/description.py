@@ -19,12 +19,6 @@ _KEYS = ("format", *attrs.fields_dict(Worker))
 _MAX_DEVICES = 1024
 _MAX_NAME = 100
 _DETECT_HINT = "`agent-torch detect --json` on the worker prints its description"
-_SYSTEMS_WITH = {
-    "cuda": ("linux", "windows"),
-    "rocm": ("linux", "windows"),
-    "xpu": ("linux", "windows"),
-    "tpu": ("linux",),
-}
 
 
 def worker_names() -> list[str]:
@@ -32,7 +26,7 @@ def worker_names() -> list[str]:
 
 
 def load_worker(file_or_name: str) -> Worker:
-    """The worker in a JSON file, or else the one of that name."""
+    """Read the worker in a JSON file, or else the one of that name."""
     path = _locate(file_or_name)
     try:
         fields = json.loads(read_text(path), object_pairs_hook=lambda pairs: _by_key(pairs, path))
@@ -44,7 +38,7 @@ def load_worker(file_or_name: str) -> Worker:
 
 
 def worker_from(fields: Mapping[str, object], where: str) -> Worker:
-    """The worker with these fields. ``where`` names their origin in errors.
+    """Make the worker with these fields. ``where`` names their origin in errors.
 
     Fields that do not apply, such as ``glibc`` on Windows or ``driver`` with ``cpu``, are left out.
     """
@@ -58,7 +52,7 @@ def worker_from(fields: Mapping[str, object], where: str) -> Worker:
         os=system,
         arch=given.required("arch", spellings.ARCH),
         python=python.rstrip("t"),
-        free_threaded=given.flag("free_threaded") or python.endswith("t"),
+        free_threaded=given.optional("free_threaded", spellings.FLAG) == "true" or python.endswith("t"),
         glibc=_glibc(given) if system == "linux" else None,
         macos=given.required("macos", spellings.MACOS) if system == "macos" else None,
     )
@@ -110,24 +104,23 @@ def _glibc(given: _Fields) -> str | None:
 
 def _with_accelerator(worker: Worker, given: _Fields) -> Worker:
     accelerator = given.optional("accelerator", spellings.ACCELERATOR)
-    if accelerator is None and any(given.values.get(key) for key in ("devices", "driver", "driver_cuda")):
+    if accelerator is None and any(map(given.values.get, ("devices", "driver", "driver_cuda"))):
         given.fail("`accelerator` is missing", f"it takes {spellings.ACCELERATOR.expected}")
     if accelerator is None or accelerator == "cpu":
         return worker
-    if worker.os not in _SYSTEMS_WITH[accelerator]:
+    if worker.os == "macos" or (worker.os, accelerator) == ("windows", "tpu"):
         given.fail(f"there is no {accelerator} on {worker.os}", 'write "accelerator": "cpu"')
-    worker = attrs.evolve(worker, accelerator=accelerator, devices=_devices(given, accelerator))
-    if accelerator != "tpu":
-        worker = attrs.evolve(worker, memory_gb=_memory_gb(given))
+    devices = _devices(given, accelerator)
+    memory_gb = None if accelerator == "tpu" else _memory_gb(given)
+    worker = attrs.evolve(worker, accelerator=accelerator, devices=devices, memory_gb=memory_gb)
     if accelerator != "cuda":
         return worker
     driver = given.optional("driver", spellings.DRIVER)
     driver_cuda = given.optional("driver_cuda", spellings.DRIVER_CUDA)
     if not driver and not driver_cuda:
         given.fail("a cuda worker needs `driver`", f"it takes {spellings.DRIVER.expected}")
-    return attrs.evolve(
-        worker, driver=driver, driver_cuda=driver_cuda, device_names=_device_names(given, worker)
-    )
+    names = _device_names(given, devices)
+    return attrs.evolve(worker, driver=driver, driver_cuda=driver_cuda, device_names=names)
 
 
 def _memory_gb(given: _Fields) -> float | None:
@@ -136,22 +129,16 @@ def _memory_gb(given: _Fields) -> float | None:
         return None
     number = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]+)?) *(?:G|GB|GiB)?", str(value).strip(), re.IGNORECASE)
     if not number or not float(number[1]):
-        given.fail(
-            f"`memory_gb` cannot be {_shown(value)}", "it takes the smallest GPU's gigabytes, such as 24"
-        )
+        given.reject("memory_gb", value, "it takes the smallest GPU's gigabytes, such as 24")
     gigabytes = float(number[1])
     return int(gigabytes) if gigabytes.is_integer() else gigabytes
 
 
-def _device_names(given: _Fields, worker: Worker) -> dict[str, str]:
+def _device_names(given: _Fields, devices: Iterable[str]) -> dict[str, str]:
     names = given.values.get("device_names") or {}
     if not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names.values())):
-        given.fail(
-            f"`device_names` is {_shown(names)}", 'write it like {"8.9": "NVIDIA L4"}, or leave it out'
-        )
-    return {
-        device: " ".join(names[device].split())[:_MAX_NAME] for device in worker.devices if device in names
-    }
+        given.reject("device_names", names, 'write it like {"8.9": "NVIDIA L4"}, or leave it out')
+    return {device: " ".join(names[device].split())[:_MAX_NAME] for device in devices if device in names}
 
 
 def _devices(given: _Fields, accelerator: str) -> tuple[str, ...]:
@@ -178,6 +165,9 @@ class _Fields(NamedTuple):
     def fail(self, problem: str, *hints: str) -> NoReturn:
         raise InputError(f"{self.where}: {problem}", *hints)
 
+    def reject(self, key: str, value: object, *hints: str) -> NoReturn:
+        self.fail(f"`{key}` cannot be {_shown(value)}", *hints)
+
     def check_keys(self) -> None:
         stored = self.values.get("format")
         if stored is not None and str(stored).strip() not in (f"{WORKER_FORMAT}", f"{WORKER_FORMAT}.0"):
@@ -186,9 +176,7 @@ class _Fields(NamedTuple):
                 "if a later release wrote it, upgrade clearml-agent-torch; otherwise remove the key",
             )
         absent = [key for key in _KEYS if key not in self.values]
-        for key in self.values:
-            if key in _KEYS:
-                continue
+        for key in (key for key in self.values if key not in _KEYS):
             # A later release may store more optional fields under the same format. A slip is still a slip.
             if stored is None or _suggestion(key, absent, cutoff=0.8):
                 hints = [*_suggestion(key, _KEYS), f"the keys are {', '.join(_KEYS)}"]
@@ -204,26 +192,16 @@ class _Fields(NamedTuple):
         value = self.values.get(key)
         return None if value is None else self.read(key, value, spelling)
 
-    def flag(self, key: str) -> bool:
-        value = self.values.get(key)
-        word = str(value).strip().lower()
-        if value is not None and word not in ("true", "false"):
-            self.fail(f"`{key}` is {_shown(value)}", "it takes true or false")
-        return word == "true"
-
     def read(self, key: str, value: object, spelling: spellings.Spelling) -> str:
         if isinstance(value, float) and not spelling.survives_as_number:
             self.fail(
                 f"`{key}` is the number {value}, and a number loses its trailing zeros (3.10 becomes 3.1)",
                 f"put it in quotes: it takes {spelling.expected}",
             )
-        usual = spelling.usual(str(value)) if isinstance(value, (str, int, float)) else None
+        usual = spelling.usual(value)
         if usual is None:
-            self.fail(
-                f"`{key}` cannot be {_shown(value)}",
-                *_suggestion(str(value).lower(), spelling.words),
-                f"it takes {spelling.expected}",
-            )
+            suggestion = _suggestion(str(value).lower(), spelling.words)
+            self.reject(key, value, *suggestion, f"it takes {spelling.expected}")
         return usual
 
 

@@ -20,9 +20,9 @@ _WAY_OUT = "to use the CPU instead, pass --backend cpu, or start the agent with 
 def detect(
     python: str | None = None, environ: Mapping[str, str] | None = None, *, cpu_only: bool = False
 ) -> Worker:
-    """This machine with that interpreter (by default the running one), as a process with ``environ`` sees it.
+    """Describe this machine as a process with ``environ`` sees it. Raises CheckError for a broken driver.
 
-    Raises CheckError if a GPU's driver is broken.
+    ``python`` is by default the running interpreter.
     """
     worker = without_accelerator(inspect_interpreter(python, environ))
     if cpu_only:
@@ -32,9 +32,8 @@ def detect(
     else:
         found = find_accelerator(Host(os=worker.os, environ=os.environ if environ is None else environ))
     if isinstance(found, Absent):
-        return attrs.evolve(
-            worker, sources={**worker.sources, "accelerator": found.reason or "none was found"}
-        )
+        reason = found.reason or "none was found"
+        return attrs.evolve(worker, sources={**worker.sources, "accelerator": reason})
     return attrs.evolve(
         worker,
         accelerator=found.kind,
@@ -60,15 +59,15 @@ def without_accelerator(interpreter: Interpreter) -> Worker:
         arch=arch,
         python=interpreter.version,
         free_threaded=interpreter.free_threaded,
-        glibc=spellings.GLIBC.usual(interpreter.glibc or ""),
-        macos=spellings.MACOS.usual(interpreter.macos or ""),
+        glibc=spellings.GLIBC.usual(interpreter.glibc),
+        macos=spellings.MACOS.usual(interpreter.macos),
     )
     told = [name for name in ("os", "arch", "python", "glibc", "macos") if getattr(worker, name)]
     return attrs.evolve(worker, sources=dict.fromkeys(told, interpreter.executable))
 
 
 def find_accelerator(host: Host) -> Accelerator | Absent:
-    """The first card that works. Failing that, a broken card is an error, and an integrated GPU will do."""
+    """Find the first card that works. Failing that, raise for a broken card, or take an integrated GPU."""
     broken: list[DriverError] = []
     integrated: list[Accelerator] = []
     reasons: list[str] = []
@@ -79,12 +78,12 @@ def find_accelerator(host: Host) -> Accelerator | Absent:
             broken.append(error)
             continue
         if isinstance(found, Absent):
-            reasons += filter(None, [found.reason])
+            reasons.append(found.reason)
         elif found.integrated:
             integrated.append(found)
         else:
-            source = "; ".join([found.sources["accelerator"], *(error.message for error in broken)])
-            return attrs.evolve(found, sources={**found.sources, "accelerator": source})
+            source = "; ".join([found.source, *(error.message for error in broken)])
+            return attrs.evolve(found, other_sources={**found.other_sources, "accelerator": source})
     if broken:
         raise DriverError(broken[0].message, *broken[0].hints, _WAY_OUT)
-    return integrated[0] if integrated else Absent("; ".join(reasons) or None)
+    return integrated[0] if integrated else Absent("; ".join(filter(None, reasons)))

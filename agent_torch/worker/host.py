@@ -33,43 +33,49 @@ _SMALLEST_SHARE = 0.9
 
 @attrs.frozen(kw_only=True)
 class Accelerator:
-    """What a probe found. The fields are the worker's.
+    """What a probe found. Most fields are the worker's.
 
+    source: what told them, but for the fields in ``other_sources``.
     integrated: whether it is part of the processor, so that any card is the better choice.
     """
 
     kind: str
     devices: tuple[str, ...]
-    sources: Mapping[str, str]
+    source: str
+    other_sources: Mapping[str, str] = attrs.field(factory=dict)
     driver: str | None = None
     driver_cuda: str | None = None
     integrated: bool = False
     memory_gb: int | None = None
     device_names: Mapping[str, str] = attrs.field(factory=dict)
 
+    @property
+    def sources(self) -> dict[str, str]:
+        known = [name for name in ("driver", "driver_cuda", "memory_gb") if getattr(self, name)]
+        return {**dict.fromkeys(["accelerator", "devices", *known], self.source), **self.other_sources}
+
 
 @attrs.frozen
 class Absent:
     """A probe found nothing to use. ``reason`` says why, if there is more to say than that."""
 
-    reason: str | None = None
+    reason: str = ""
 
 
 @attrs.frozen(kw_only=True)
 class PciDevice:
-    """Ids are four hexadecimal digits; ``kind`` is the class and subclass, such as ``0302``."""
+    """Ids are four hexadecimal digits; ``pci_class`` includes the subclass, as in ``0302``."""
 
     address: str
-    vendor: str
     device: str
     subsystem: str = ""
-    kind: str = "0300"
-    driver: str | None = None
+    pci_class: str = "0300"
+    driver: str = ""
     render_nodes: tuple[str, ...] = ()
 
     @property
     def is_gpu(self) -> bool:
-        return self.kind.startswith(("03", "12")) and self.driver not in _PASSTHROUGH_DRIVERS
+        return self.pci_class.startswith(("03", "12")) and self.driver not in _PASSTHROUGH_DRIVERS
 
 
 @attrs.frozen(kw_only=True)
@@ -82,11 +88,17 @@ class Host:
     time_limit: float = 20.0
 
     def read(self, path: str | Path) -> str:
-        """A file's text; empty if it is absent or not ours to read."""
+        """Read a file. It counts as empty if it is absent or not ours to read."""
         try:
             return (self.root / path).read_text(encoding="ascii", errors="replace").strip()
         except OSError:
             return ""
+
+    def variable(self, name: str, default: str = "") -> str:
+        return self.environ.get(name, default).strip()
+
+    def hidden_by(self, variable: str, device: str) -> Absent:
+        return Absent(f"{variable}={self.environ[variable]!r} hides every {device}")
 
     def has(self, path: str) -> bool:
         return os.path.exists(self.root / path)
@@ -98,13 +110,17 @@ class Host:
             return []
 
     def run(self, program: str, *arguments: str, also_in: tuple[str, ...] = ()) -> Completed | None:
-        """None if the program is neither on ``PATH`` nor in those folders."""
+        """Run a program. None if it is neither on ``PATH`` nor in those folders."""
         folders = [self.environ.get("PATH", os.defpath), *(str(self.root / folder) for folder in also_in)]
         path = shutil.which(program, path=os.pathsep.join(folders))
         try:
             return run([path, *arguments], self.environ, self.time_limit) if path else None
         except OSError:
             return None
+
+    def output_of(self, program: str, *arguments: str, also_in: tuple[str, ...] = ()) -> str:
+        outcome = self.run(program, *arguments, also_in=also_in)
+        return outcome.stdout if outcome else ""
 
     def is_confined(self) -> bool:
         """Whether we are in a container or a batch job, where sysfs shows devices that are not ours."""
@@ -113,12 +129,10 @@ class Host:
         return any(re.search(sign, self.read(path)) for path, sign in _CONTAINER_SIGNS.items())
 
     def pci_devices(self, vendor: str) -> list[PciDevice]:
-        """One vendor's devices, in bus order."""
+        """List one vendor's devices, in bus order."""
         if self.os == "windows":
-            listing = self.run("pnputil", "/enum-devices", "/connected", "/class", "Display")
-            return [
-                found for found in parse_pnputil(listing.stdout if listing else "") if found.vendor == vendor
-            ]
+            listing = self.output_of("pnputil", "/enum-devices", "/connected", "/class", "Display")
+            return parse_pnputil(listing, vendor)
         bus = Path("sys/bus/pci/devices")
         folders = (bus / address for address in self.names_in(bus))
         return [self._pci_device(folder) for folder in folders if self._pci_id(folder / "vendor") == vendor]
@@ -127,11 +141,10 @@ class Host:
         driver = self.root / folder / "driver"
         return PciDevice(
             address=folder.name,
-            vendor=self._pci_id(folder / "vendor"),
             device=self._pci_id(folder / "device"),
             subsystem=self._pci_id(folder / "subsystem_device"),
-            kind=self._pci_id(folder / "class"),
-            driver=os.path.basename(os.readlink(driver)) if os.path.islink(driver) else None,
+            pci_class=self._pci_id(folder / "class"),
+            driver=os.path.basename(os.readlink(driver)) if os.path.islink(driver) else "",
             render_nodes=tuple(self.names_in(folder / "drm", r"renderD\d+")),
         )
 
@@ -139,19 +152,17 @@ class Host:
         return self.read(path)[2:6].lower()
 
 
-def parse_pnputil(listing: str) -> list[PciDevice]:
-    r"""The display adapters of Windows. The labels are translated, so only the ids are read::
+def parse_pnputil(listing: str, vendor: str) -> list[PciDevice]:
+    r"""Find a vendor's display adapters on Windows. The labels are translated, so only the ids are read::
 
     Instance ID:                PCI\VEN_8086&DEV_56A0&SUBSYS_10208086&REV_08\6&1f3c&0&00080008
     """
-    return [
-        PciDevice(address=match[0], vendor=match[1].lower(), device=match[2].lower())
-        for match in re.finditer(r"PCI\\VEN_([0-9A-F]{4})&DEV_([0-9A-F]{4})\S*", listing, re.IGNORECASE)
-    ]
+    matches = re.finditer(rf"PCI\\VEN_{vendor}&DEV_([0-9A-F]{{4}})\S*", listing, re.IGNORECASE)
+    return [PciDevice(address=match[0], device=match[1].lower()) for match in matches]
 
 
 def parse_mask(mask: str) -> list[int | str]:
-    """The indexes and identifiers that a mask lets through, by CUDA's rules.
+    """List the indexes and identifiers that a mask lets through, by CUDA's rules.
 
     An entry counts up to its first non-digit, so the agent's ``0:1`` (MIG) and ``0.5`` (a fraction) mean
     GPU 0. An entry that is negative or not a number ends the list, and a repeated one empties it.
@@ -168,14 +179,13 @@ def parse_mask(mask: str) -> list[int | str]:
 
 
 def visible_positions(mask: str, identifiers: list[str]) -> list[int]:
-    """Which of the devices a mask leaves, in its order. An entry that names no one device ends the list."""
+    """Find the devices that a mask leaves, in its order. An entry that names no one device ends the list."""
     positions = []
     for entry in parse_mask(mask):
-        named = [
-            position
-            for position, identifier in enumerate(identifiers)
-            if entry == position or (isinstance(entry, str) and identifier.lower().startswith(entry.lower()))
-        ]
+        if isinstance(entry, int):
+            named = [entry] if entry < len(identifiers) else []
+        else:
+            named = [at for at, name in enumerate(identifiers) if name.lower().startswith(entry.lower())]
         if len(named) != 1:
             break
         positions += named
@@ -188,9 +198,5 @@ def smallest_gb(sizes_in_bytes: Iterable[int]) -> int | None:
     None if one of the sizes is 0, which stands for unknown.
     """
     offered = min(sizes_in_bytes, default=0) / _GIB
-    if not offered:
-        return None
-    for sold in device_ids().memory_sizes:
-        if sold * _SMALLEST_SHARE <= offered <= sold:
-            return sold
-    return math.ceil(offered)
+    sold = (size for size in device_ids().memory_sizes if size * _SMALLEST_SHARE <= offered <= size)
+    return next(sold, math.ceil(offered)) if offered else None

@@ -11,6 +11,7 @@ from agent_torch.worker.host import Absent, Accelerator, Host, PciDevice
 
 _VENDOR = "8086"
 _MASK = "ZE_AFFINITY_MASK"
+_LEVEL_ZERO = r"libze_intel_gpu\.so.*"
 _LIBRARY_FOLDERS = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/local/lib")
 
 
@@ -20,11 +21,12 @@ def probe(host: Host) -> Accelerator | Absent:
     found = cards or _families(gpus, device_ids().intel_integrated)
     if not found:
         return Absent()
-    if not cards and not _has_compute_runtime(host):
+    # Every recent laptop has such a chip. The driver is the sign that someone means to compute on it.
+    if not cards and not any(host.names_in(folder, _LEVEL_ZERO) for folder in _LIBRARY_FOLDERS):
         return Absent(
             "the integrated Intel GPU counts only on Linux, with Intel's Level Zero driver installed"
         )
-    usable = [family for device, family in found if _is_usable(device, host)]
+    usable = [family for gpu, family in found if _is_usable(gpu, host)]
     if not usable:
         if host.is_confined() or not cards:
             return Absent("no file of the Intel GPU is in /dev/dri")
@@ -32,20 +34,14 @@ def probe(host: Host) -> Accelerator | Absent:
             f"this machine's Intel GPU driver does not work: {found[0][0].address} has no file in /dev/dri",
             "install or load the i915 or xe kernel module, until `clinfo -l` lists the GPU",
         )
-    devices = _visible(usable, host.environ.get(_MASK, "").strip())
+    devices = _visible(usable, host.variable(_MASK))
     if not devices:
-        return Absent(f"{_MASK}={host.environ[_MASK]!r} hides every Intel GPU")
-    sources = dict.fromkeys(("accelerator", "devices"), "the PCI bus")
-    return Accelerator(kind="xpu", devices=tuple(devices), sources=sources, integrated=not cards)
+        return host.hidden_by(_MASK, "Intel GPU")
+    return Accelerator(kind="xpu", devices=tuple(devices), source="the PCI bus", integrated=not cards)
 
 
 def _families(gpus: list[PciDevice], known: Mapping[str, str]) -> list[tuple[PciDevice, str]]:
     return [(gpu, family) for gpu in gpus for family, ids in known.items() if gpu.device in ids.split()]
-
-
-def _has_compute_runtime(host: Host) -> bool:
-    # Every recent laptop has such a chip. The driver is the sign that someone means to compute on it.
-    return any(host.names_in(folder, r"libze_intel_gpu\.so.*") for folder in _LIBRARY_FOLDERS)
 
 
 def _is_usable(gpu: PciDevice, host: Host) -> bool:
@@ -53,7 +49,7 @@ def _is_usable(gpu: PciDevice, host: Host) -> bool:
 
 
 def _visible(families: list[str], mask: str) -> list[str]:
-    """An entry is ``device`` or ``device.tile``. An empty mask hides nothing."""
+    """Apply a mask, whose entries are ``device`` or ``device.tile``. An empty one hides nothing."""
     if not mask:
         return families
     indexes = {int(index) for index in re.findall(r"(?:^|,)\s*([0-9]{1,9})", mask)}

@@ -25,8 +25,9 @@ class Spelling:
     words: tuple[str, ...] = ()
     survives_as_number: bool = False
 
-    def usual(self, text: str) -> str | None:
-        squeezed = "".join(text.lower().split())
+    def usual(self, value: object) -> str | None:
+        """Give the usual form of a value; None if it is none of this field's."""
+        squeezed = "".join(str(value).lower().split()) if isinstance(value, (str, int, float)) else ""
         for pattern, template in self.forms.items():
             if match := re.fullmatch(pattern, squeezed, re.ASCII):
                 return match.expand(template)
@@ -42,6 +43,7 @@ SYSTEM = _one_of(linux="linux2?", windows="win(dows|32|64)?", macos="mac(os)?x?|
 ARCH = _one_of(x86_64="x86[-_]?64|amd64|x64", aarch64="aarch64|arm64")
 # The one macOS wheel serves Apple's GPU too.
 ACCELERATOR = _one_of(cpu="cpu|none|mps", cuda="cuda|nvidia", rocm="rocm|hip", xpu="xpu", tpu="tpu")
+FLAG = _one_of(true="true", false="false")
 
 PYTHON = Spelling(
     'a version such as "3.11", "3.11.7" or "3.13t"',

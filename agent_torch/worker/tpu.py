@@ -24,11 +24,10 @@ def probe(host: Host) -> Accelerator | Absent:
     if mask := host.environ.get(_MASK):
         chips = [chips[position] for position in visible_positions(mask, chips)]
         if not chips:
-            return Absent(f"{_MASK}={mask!r} hides every TPU")
-    sources = dict.fromkeys(("accelerator", "devices"), "the PCI bus")
-    return Accelerator(kind="tpu", devices=tuple(chips), sources=sources)
+            return host.hidden_by(_MASK, "TPU")
+    return Accelerator(kind="tpu", devices=tuple(chips), source="the PCI bus")
 
 
 def _generation(device: PciDevice) -> str | None:
     generations = device_ids().tpu_generations
-    return generations.get(f"{device.device}:{device.subsystem}") or generations.get(device.device)
+    return generations.get(f"{device.device}:{device.subsystem}", generations.get(device.device))

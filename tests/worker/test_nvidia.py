@@ -4,7 +4,7 @@ import pytest
 
 from agent_torch.model.errors import CheckError
 from agent_torch.worker.host import Absent, parse_mask
-from agent_torch.worker.nvidia_readings import parse_kernel_version, parse_smi_banner
+from agent_torch.worker.nvidia import parse_kernel_version, parse_smi_banner
 
 A100 = "10de:20b0"
 NO_DRIVER = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."
