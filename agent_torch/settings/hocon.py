@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 from pyhocon import config_parser
 from pyhocon.config_tree import NoneValue
@@ -24,11 +23,14 @@ def read_hocon(path: str | Path, max_megabytes: int = 1) -> Mapping[str, Any]:
     pyhocon reads about 50 KB a second; the agent's fully commented example has 50 KB.
     """
     includes = _Includes(max_megabytes)
+    # The parser looks this name up for each include, and offers no other way in.
+    factory, config_parser.ConfigFactory = config_parser.ConfigFactory, includes
     try:
-        with _including_through(includes):
-            tree = includes.parse_file(os.fspath(path))
+        tree = includes.parse_file(os.fspath(path))
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
+    finally:
+        config_parser.ConfigFactory = factory
     if not isinstance(tree, Mapping):
         raise InputError(f"{path} holds a list", "write key: value lines")
     plain: dict[str, Any] = _plain(tree)
@@ -79,16 +81,6 @@ class _Includes:
             ) from None
         finally:
             self._open.pop()
-
-
-@contextlib.contextmanager
-def _including_through(includes: _Includes) -> Iterator[None]:
-    # The parser looks this name up for each include, and offers no other way in.
-    factory, config_parser.ConfigFactory = config_parser.ConfigFactory, includes
-    try:
-        yield
-    finally:
-        config_parser.ConfigFactory = factory
 
 
 def _plain(value: Any) -> Any:

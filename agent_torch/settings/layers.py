@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any, Iterator, Mapping, NamedTuple
 
+from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.errors import InputError
 from agent_torch.model.versions import backend_named
 from agent_torch.settings import values
@@ -39,6 +41,19 @@ class RawSetting(NamedTuple):
     read: values.Reader
     error: type[InputError] = InputError
 
+    @property
+    def is_set(self) -> bool:
+        return self.value is not None and bool(str(self.value).strip())
+
+    def parsed(self) -> Any:
+        try:
+            return self.read(self.value)
+        except ValueError as error:
+            shown = repr(self.value)
+            # A malformed URL may hold a password where hide_credentials would not look for one.
+            shown = f"'****@{shown.rpartition('@')[2]}" if "@" in shown else hide_credentials(shown)
+            raise self.error(f"{self.source} cannot be {shown}: {error}") from None
+
 
 def from_flags(flags: Mapping[str, object]) -> Iterator[RawSetting]:
     for key, value in flags.items():
@@ -48,7 +63,7 @@ def from_flags(flags: Mapping[str, object]) -> Iterator[RawSetting]:
 
 
 def from_variables(environ: Mapping[str, str]) -> Iterator[RawSetting]:
-    """Other names with our prefix are let be: Kubernetes makes such variables for a service of that name."""
+    """Yield ours, and pass over others with the prefix: Kubernetes makes them for a service of that name."""
     for key, read in values.KEYS.items():
         name = VARIABLE_PREFIX + key.upper()
         yield RawSetting(key, environ.get(name), name, read)
@@ -56,27 +71,26 @@ def from_variables(environ: Mapping[str, str]) -> Iterator[RawSetting]:
 
 def check_variables(environ: Mapping[str, str]) -> None:
     """Raise InputError for a variable that looks like a slip for one of ours."""
-    known = {VARIABLE_PREFIX + key.upper() for key in values.KEYS}
-    for name in sorted(name for name in environ if name.upper().startswith(VARIABLE_PREFIX)):
-        if name not in known and (key := _nearest_key(name[len(VARIABLE_PREFIX) :], cutoff=0.8)):
+    known = {setting.source for setting in from_variables({})}
+    for name in sorted(name for name in environ.keys() - known if name.upper().startswith(VARIABLE_PREFIX)):
+        if key := _nearest_key(name[len(VARIABLE_PREFIX) :], cutoff=0.8):
             raise InputError(f"unknown variable {name}", f"did you mean {VARIABLE_PREFIX}{key.upper()}?")
 
 
 def from_block(section: Mapping[str, Any]) -> Iterator[RawSetting]:
-    for spelling, value in _mapping(section, BLOCK, f"{SECTION}.{BLOCK}").items():
-        key = _key(spelling)
-        if key in values.KEYS:
+    for spelling, value in _block(section).items():
+        if (key := _key(spelling)) in values.KEYS:
             yield RawSetting(key, value, f"{SECTION}.{BLOCK}.{key}", values.KEYS[key])
 
 
 def check_block(section: Mapping[str, Any]) -> None:
-    for spelling in _mapping(section, BLOCK, f"{SECTION}.{BLOCK}"):
+    for spelling in _block(section):
         if _key(spelling) not in values.KEYS:
             raise _unknown_key(spelling, f"{SECTION}.{BLOCK}.")
 
 
 def from_agent(section: Mapping[str, Any], environ: Mapping[str, str]) -> Iterator[RawSetting]:
-    """The agent's own keys and variables, where they mean the same as a setting."""
+    """Yield the agent's own keys and variables, where they mean the same as a setting."""
 
     def key(field: str, name: str, read: values.Reader) -> RawSetting:
         return RawSetting(field, section.get(name), f"{SECTION}.{name}", read, AgentKeyError)
@@ -90,19 +104,19 @@ def from_agent(section: Mapping[str, Any], environ: Mapping[str, str]) -> Iterat
     yield key("extra_index_url", "extra_index_url", lambda value: tuple(values.items(value)))
     yield variable("cuda_ceiling", "CLEARML_CUDA_VERSION", values.cuda_version)
     yield variable("cuda_ceiling", "TRAINS_CUDA_VERSION", values.cuda_version)
-    names = [name for name in INDEX_KEYS if section.get(name)]
-    if names:
+    if names := [name for name in INDEX_KEYS if section.get(name)]:
         source = ", ".join(f"{SECTION}.{name}" for name in names)
         yield RawSetting("index_url", [section[name] for name in names], source, _index_roots, AgentKeyError)
 
 
-def package_manager_section(config: Mapping[str, Any]) -> dict[str, Any]:
-    return _mapping(_mapping(config, "agent", "agent"), "package_manager", SECTION)
+def package_manager_section(config: Any) -> dict[str, Any]:
+    """Find the section in the configuration that an agent has parsed, or in a plain mapping like it."""
+    return _mapping(_mapping(config.get("agent", None), "agent").get("package_manager"), SECTION)
 
 
 def with_config_variables(section: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
-    """The section as the agent would see it: ``CLEARML_AGENT__AGENT__PACKAGE_MANAGER__X`` sets the key x."""
-    merged = {**section, BLOCK: _mapping(section, BLOCK, f"{SECTION}.{BLOCK}")}
+    """Change the section as the agent would: ``CLEARML_AGENT__AGENT__PACKAGE_MANAGER__X`` sets the key x."""
+    merged = {**section, BLOCK: _block(section)}
     for name in sorted(name for name in environ if name.startswith(_CONFIG_VARIABLE_PREFIX)):
         key, _, inner = name[len(_CONFIG_VARIABLE_PREFIX) :].lower().partition("__")
         if key != BLOCK:
@@ -123,14 +137,17 @@ def _unquoted(text: str) -> object:
         return text
 
 
-def _mapping(parent: Mapping[str, Any], key: str, path: str) -> dict[str, Any]:
-    # The agent's config tree is a dict whose `get` and `[]` parse their key and raise on null.
-    child = dict(parent.items()).get(key)
-    if child is None or child == "":
+def _block(section: Mapping[str, Any]) -> dict[str, Any]:
+    return _mapping(section.get(BLOCK), f"{SECTION}.{BLOCK}")
+
+
+def _mapping(block: object, path: str) -> dict[str, Any]:
+    """Copy a block to a dict. In the agent's own tree, ``get`` and ``[]`` parse the key and raise on null."""
+    if block in (None, ""):
         return {}
-    if not isinstance(child, Mapping):
-        raise InputError(f"{path} must be a block", f"write {key} {{ key: value }}")
-    return {name: None if type(value).__name__ == "NoneValue" else value for name, value in child.items()}
+    if not isinstance(block, Mapping):
+        raise InputError(f"{path} must be a block", f"write {path.rpartition('.')[2]} {{ key: value }}")
+    return {name: None if type(value).__name__ == "NoneValue" else value for name, value in block.items()}
 
 
 def _unknown_key(key: str, place: str) -> InputError:
@@ -154,15 +171,13 @@ def _index_roots(templates: object) -> tuple[str, ...]:
 
 
 def _index_root(template: str) -> str:
-    """``https://mirror/whl`` from ``https://mirror/whl/nightly/cu{}/torch_nightly.html`` and the like."""
+    """Cut ``https://mirror/whl/nightly/cu{}/torch_nightly.html`` and the like down to ``.../whl``."""
     scheme, separator, rest = template.partition("://")
-    host, *folders = rest.rstrip("/").split("/")
-    if folders and folders[-1].endswith(".html"):
-        folders.pop()
-    if folders and (folders[-1].startswith(("cu{", "rocm{")) or backend_named(folders[-1])):
-        folders.pop()
-    if folders and folders[-1] == "nightly":
-        folders.pop()
-    if any("{" in folder for folder in folders):
+    host, slash, path = rest.rstrip("/").partition("/")
+    path = re.sub(r"/[^/]*\.html$", "", slash + path)
+    parent, _, folder = path.rpartition("/")
+    if folder.startswith(("cu{", "rocm{")) or backend_named(folder):
+        path = parent
+    if "{" in path:
         raise ValueError("expected the back end as the last folder, as in /whl/cu{}/; set index_url instead")
-    return "/".join([scheme + separator + host, *folders])
+    return scheme + separator + host + re.sub("/nightly$", "", path)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any, Mapping
 
-from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.settings import Settings
 from agent_torch.settings import layers, values
 
@@ -24,13 +22,13 @@ def load_settings(
     """
     environ = os.environ if environ is None else environ
     if agent_config is not None:
-        section = _parsed_section(agent_config)
+        section = layers.package_manager_section(agent_config)
     else:
         section = layers.package_manager_section(_read(config_file) if config_file else {})
         section = layers.with_config_variables(section, environ)
     layers.check_block(section)
     entries = _strongest(flags or {}, section, environ)
-    fields: dict[str, Any] = {field: _value_of(entry) for field, entry in entries.items()}
+    fields = {field: entry.parsed() for field, entry in entries.items()}
     defaults = Settings()
     sources = {name: entries[name].source for name in fields if fields[name] != getattr(defaults, name)}
     fields.setdefault("cache_dir", values.path(defaults.cache_dir))
@@ -38,9 +36,9 @@ def load_settings(
 
 
 def is_enabled(agent_config: Any, environ: Mapping[str, str]) -> bool:
-    """The ``enabled`` setting alone: the off switch has to work whatever else is wrong."""
-    entry = _strongest({}, _parsed_section(agent_config), environ).get("enabled")
-    return entry is None or bool(_value_of(entry))
+    """Read the ``enabled`` setting alone: the off switch has to work whatever else is wrong."""
+    entry = _strongest({}, layers.package_manager_section(agent_config), environ).get("enabled")
+    return entry is None or bool(entry.parsed())
 
 
 def _strongest(
@@ -52,11 +50,7 @@ def _strongest(
         *layers.from_block(section),
         *layers.from_agent(section, environ),
     ]
-    return {entry.field: entry for entry in reversed(entries) if not _is_unset(entry.value)}
-
-
-def _parsed_section(agent_config: Any) -> Mapping[str, Any]:
-    return layers.package_manager_section({"agent": agent_config.get("agent", None)})
+    return {entry.field: entry for entry in reversed(entries) if entry.is_set}
 
 
 def _read(config_file: str) -> Mapping[str, Any]:
@@ -65,25 +59,11 @@ def _read(config_file: str) -> Mapping[str, Any]:
     return read_hocon(os.path.expanduser(config_file))
 
 
-def _is_unset(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def _value_of(entry: layers.RawSetting) -> object:
-    try:
-        return entry.read(entry.value)
-    except ValueError as error:
-        shown = repr(entry.value)
-        # A malformed URL may hold a password where hide_credentials would not look for one.
-        shown = f"'****@{shown.rpartition('@')[2]}" if "@" in shown else hide_credentials(shown)
-        raise entry.error(f"{entry.source} cannot be {shown}: {error}") from None
-
-
 def read_agent_config(named: str | None) -> Mapping[str, Any]:
-    """All of the configuration that an agent started here would read."""
-    config: Mapping[str, Any] = functools.reduce(
-        _merged, map(_read, agent_config_files(named, os.environ)), {}
-    )
+    """Read all of the configuration that an agent started here would read."""
+    config: dict[str, Any] = {}
+    for file in agent_config_files(named, os.environ):
+        config = _merged(config, _read(file))
     section = layers.with_config_variables(layers.package_manager_section(config), os.environ)
     return {**config, "agent": {**(config.get("agent") or {}), "package_manager": section}}
 
@@ -95,7 +75,7 @@ def _merged(earlier: Any, later: Any) -> Any:
 
 
 def agent_config_files(named: str | None, environ: Mapping[str, str]) -> list[str]:
-    """The named file, else the one that a variable names, else the usual ones. A later file overrules."""
+    """List the named file, else the one that a variable names, else the usual ones. A later one overrules."""
     if named := named or environ.get("CLEARML_CONFIG_FILE") or environ.get("TRAINS_CONFIG_FILE"):
         return [os.path.expanduser(os.path.expandvars(named))]
     return list(filter(os.path.isfile, map(os.path.expanduser, ("~/trains.conf", "~/clearml.conf"))))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Callable, Mapping
 from urllib.parse import urlsplit
 
-from agent_torch.model.findings import Code
+from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.versions import Backend, backend_named
 
 Reader = Callable[[object], object]
@@ -31,6 +31,19 @@ _SECONDS_IN = {
 }
 
 
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _one_of(*words: str) -> Reader:
+    def read(value: object) -> str:
+        if _word(value) not in words:
+            raise ValueError(f"expected {enumerated(words, 'or')}")
+        return _word(value)
+
+    return read
+
+
 def text(value: object) -> str:
     if isinstance(value, Path):
         return str(value)
@@ -40,14 +53,14 @@ def text(value: object) -> str:
 
 
 def boolean(value: object) -> bool:
-    word = str(value).strip().lower()
+    word = _word(value)
     if word not in _TRUE + _FALSE:
         raise ValueError("expected true or false")
     return word in _TRUE
 
 
 def backend(value: object) -> Backend | None:
-    name = str(value).strip().lower()
+    name = _word(value)
     if name == "auto":
         return None
     named = backend_named(name)
@@ -57,52 +70,29 @@ def backend(value: object) -> Backend | None:
 
 
 def xla(value: object) -> str:
-    word = str(value).strip().lower()
+    word = _word(value)
     if word not in ("auto", *_TRUE, *_FALSE):
         raise ValueError("expected auto, on or off")
     return word if word == "auto" else "on" if word in _TRUE else "off"
 
 
-def xla_device(value: object) -> str:
-    word = str(value).strip().lower()
-    if word not in ("auto", "tpu", "cuda", "cpu"):
-        raise ValueError("expected auto, tpu, cuda or cpu")
-    return word
-
-
-def mode(value: object) -> str:
-    word = str(value).strip().lower()
-    if word not in ("apply", "report"):
-        raise ValueError("expected apply or report")
-    return word
-
-
 def on_refusal(value: object) -> str:
-    word, colon, queue = (part.strip() for part in str(value).partition(":"))
-    if (word.lower(), bool(colon), bool(queue)) not in (
-        ("auto", False, False),
-        ("fail", False, False),
-        ("queue", True, True),
-    ):
+    action, _, queue = map(str.strip, str(value).partition(":"))
+    if action.lower() == "queue" and queue:
+        return f"queue:{queue}"
+    if _word(value) not in ("auto", "fail"):
         raise ValueError('expected auto, fail or "queue:NAME"')
-    return word.lower() + colon + queue
+    return _word(value)
 
 
 def as_of(value: object) -> str:
-    word = str(value).strip().lower()
+    word = _word(value)
     if word in ("auto", "now"):
         return word
     try:
         return datetime.date.fromisoformat(word).isoformat()
     except ValueError:
         raise ValueError("expected auto, now, or a date such as 2024-12-29") from None
-
-
-def python(value: object) -> str:
-    word = str(value).strip().lower()
-    if word not in ("auto", "installed", "agent"):
-        raise ValueError("expected auto, installed or agent")
-    return word
 
 
 def codes(value: object) -> tuple[Code, ...]:
@@ -121,7 +111,7 @@ def seconds(value: object) -> float:
 
 
 def minutes(value: object) -> float | None:
-    if str(value).strip().lower() == "never":
+    if _word(value) == "never":
         return None
     number = _duration(value, "minutes")
     if not 0 <= number < math.inf:
@@ -137,7 +127,7 @@ def gigabytes(value: object) -> float:
 
 
 def cuda_version(value: object) -> tuple[int, int]:
-    """The agent's spellings: ``12.4``, ``12.4.1``, ``124``, and ``0`` for no CUDA."""
+    """Read the agent's spellings: ``12.4``, ``12.4.1``, ``124``, and ``0`` for no CUDA."""
     word = str(value).strip()
     if word == "0":
         return (0, 0)
@@ -149,7 +139,7 @@ def cuda_version(value: object) -> tuple[int, int]:
 
 
 def path(value: object) -> str:
-    """Absolute, because the agent changes directory while it builds."""
+    """Make a path absolute, because the agent changes directory while it builds."""
     return os.path.abspath(os.path.expanduser(os.path.expandvars(text(value))))
 
 
@@ -186,14 +176,14 @@ def urls(value: object) -> tuple[str, ...]:
 
 
 def locations(value: object) -> tuple[str, ...]:
-    """Pages keep a trailing slash: their relative links depend on it."""
+    """Read folders and URLs. Pages keep a trailing slash: their relative links depend on it."""
     return tuple(
         url(item) + "/" * item.endswith("/") if "://" in item else path(item) for item in items(value)
     )
 
 
 def items(value: object) -> list[str]:
-    """A list, or text that is split at spaces as pip's variables are, unless it is one existing path."""
+    """Read a list, or split text at spaces as pip splits its variables, unless it is one existing path."""
     if isinstance(value, (list, tuple)):
         return [item for item in map(text, value) if item]
     return [text(value)] if os.path.exists(path(value)) else text(value).split()
@@ -239,13 +229,13 @@ KEYS: Mapping[str, Reader] = {
     "strict": boolean,
     "fail_on": codes,
     "xla": xla,
-    "xla_device": xla_device,
+    "xla_device": _one_of("auto", "tpu", "cuda", "cpu"),
     "verify": boolean,
-    "mode": mode,
+    "mode": _one_of("apply", "report"),
     "on_refusal": on_refusal,
     "degrade_after": minutes,
     "as_of": as_of,
     "pod_package": text,
-    "python": python,
+    "python": _one_of("auto", "installed", "agent"),
     "python_url": url,
 }
