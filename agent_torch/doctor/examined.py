@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal, Mapping
+from pathlib import Path
+from typing import Iterable, Literal, Mapping
 
 import attrs
 
 from agent_torch.environment.distributions import Distribution, distributions
 from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
+from agent_torch.facts.stack import XLA
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
@@ -15,23 +17,22 @@ from agent_torch.projects.xla.variables import variables_for
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 
+MAX_ERROR_LENGTH = 400
 
-@attrs.frozen(kw_only=True)
+
+@attrs.frozen
 class Examined:
     """``environ`` is what a task would get, with the XLA variables."""
 
     interpreter: Interpreter
     worker: Worker
     distributions: Mapping[str, Distribution]
+    packages: Mapping[str, Installed]
     environ: Mapping[str, str] = attrs.field(repr=False)
 
     @property
-    def packages(self) -> dict[str, Installed]:
-        return {name: distribution.installed for name, distribution in self.distributions.items()}
-
-    @property
     def torch(self) -> Installed:
-        return self.distributions["torch"].installed
+        return self.packages["torch"]
 
     @property
     def torch_kind(self) -> str | None:
@@ -41,25 +42,44 @@ class Examined:
     @property
     def xla_device(self) -> str | None:
         """tpu, cuda, cpu or another vendor's name; None without torch_xla, or if nothing selects a device."""
-        if "torch-xla" not in self.distributions:
+        if XLA.name not in self.packages:
             return None
         if selected := self.environ.get("PJRT_DEVICE", "").lower():
             return "cuda" if selected == "gpu" else selected
         selectors = {"XRT_TPU_CONFIG": "tpu", "GPU_NUM_DEVICES": "cuda", "XRT_DEVICE_MAP": "cpu"}
         return next((device for name, device in selectors.items() if self.environ.get(name)), None)
 
-    def command(self, subcommand: str) -> str:
-        return f"`agent-torch {subcommand} --python {self.interpreter.executable}`"
+    @property
+    def xla_hardware(self) -> str:
+        """What an XLA runtime would drive."""
+        return self.xla_device or self.worker.accelerator
+
+    @property
+    def install(self) -> str:
+        """The command that most fixes recommend."""
+        return f"`agent-torch install FILE --python {self.interpreter.executable}`"
+
+    @property
+    def xla_install(self) -> str:
+        return f"`agent-torch xla install --python {self.interpreter.executable}`"
+
+    def present(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.packages]
+
+    def with_version(self, name: str) -> str:
+        return f"{name} {self.packages[name].version}"
+
+    def script(self, name: str, *arguments: str) -> list[str]:
+        """Make the command that runs one of our scripts in the environment."""
+        return [self.interpreter.executable, str(Path(__file__).parent / "scripts" / name), *arguments]
 
 
 def examine(python: str, worker: Worker, environ: Mapping[str, str]) -> Examined:
     interpreter = inspect_interpreter(python, environ)
     found = distributions(interpreter)
-    installed = {name: distribution.installed for name, distribution in found.items()}
-    variables = variables_for(installed, worker, Settings(), environ)
-    return Examined(
-        interpreter=interpreter, worker=worker, distributions=found, environ={**environ, **variables}
-    )
+    packages = {name: distribution.installed for name, distribution in found.items()}
+    environ = {**environ, **variables_for(packages, worker, Settings(), environ)}
+    return Examined(interpreter, worker, found, packages, environ)
 
 
 @attrs.frozen

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Collection, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import attrs
 
@@ -12,7 +12,7 @@ from agent_torch.compat.elf import ElfError, read_symbols
 from agent_torch.compat.fatbin import merged, read_kernels
 from agent_torch.compat.hardware import check_hardware
 from agent_torch.doctor.examined import Examined, Result, Status
-from agent_torch.doctor.loader import Loader, LoadFailure, is_gpu_library, is_torch_library
+from agent_torch.doctor.loader import Loader, LoadFailure, is_libtorch
 from agent_torch.doctor.shared_objects import (
     CompiledPackage,
     are_alternatives,
@@ -21,12 +21,11 @@ from agent_torch.doctor.shared_objects import (
 )
 from agent_torch.facts.releases import FIRST
 from agent_torch.facts.source_builds import TARGET_VARIABLES
-from agent_torch.facts.stack import CHOSEN, COMPANIONS, FAMILY
+from agent_torch.facts.stack import CHOSEN, COMPANIONS, FAMILY, XLA
 from agent_torch.model.choice import Cause, Unfit
 from agent_torch.model.contents import Kernels
 from agent_torch.model.findings import abridged, enumerated
 from agent_torch.model.versions import Backend, release_of
-from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.projects.pairing import torch_for
 
@@ -37,6 +36,7 @@ _RUNTIME_FOLDERS = ("nvidia/*/lib", "cusparselt/lib", "_rocm_sdk*/lib", "_rocm_s
 # Names in torch's C++ namespaces (with their vtables, type info and thunks), and its stable C interface.
 _TORCH_SYMBOL = re.compile(r"_Z(T[VISHW]|Thn\d+_)?N[KRO]*(2at|3c10|4c10d|5torch|6caffe2)|(aoti_)?torch_")
 _NAMES_A_TORCH = re.compile(r"torch[-_]?\d")
+_OPTIONAL_COMPANIONS = set(COMPANIONS) - set(FAMILY)
 
 
 @attrs.frozen
@@ -48,14 +48,14 @@ class _Trial:
     """
 
     file: Path
-    problems: Sequence[LoadFailure]
+    failures: Sequence[LoadFailure]
     used: frozenset[str] = frozenset()
     missing: frozenset[str] = frozenset()
     unread: str | None = None
 
     @property
     def loads(self) -> bool:
-        return not (self.problems or self.missing)
+        return not (self.failures or self.missing)
 
 
 def check_linking(environment: Examined) -> Iterator[Result]:
@@ -68,193 +68,205 @@ def check_linking(environment: Examined) -> Iterator[Result]:
     if not torch_files:
         yield Result("libraries", "skipped", "torch has no native library beside its metadata")
         return
-    folders = [
-        folder
-        for entry in environment.interpreter.path
-        for pattern in _RUNTIME_FOLDERS
-        for folder in sorted(Path(entry).glob(pattern))
-    ]
+    entries = map(Path, environment.interpreter.path)
+    folders = [path for entry in entries for glob in _RUNTIME_FOLDERS for path in sorted(entry.glob(glob))]
     loader = Loader(environment.interpreter, environment.environ, last_resort=folders)
-    problems = [problem for file in torch_files for problem in loader.load(file)]
+    failures = [failure for file in torch_files for failure in loader.load(file)]
     if environment.torch.version.release[:2] >= FIRST.preloads_hidden_libraries:
-        problems = [problem for problem in problems if problem.kind != "hidden"]
-    if problems:
-        yield from _load_failures("torch", problems, "failed", environment)
+        failures = [failure for failure in failures if failure.cause != "hidden"]
+    if failures:
+        yield from _cannot_load("torch", "torch", failures, "failed", environment)
     else:
         yield Result("libraries", "ok", "torch finds every library that it needs")
         for extension in find_extensions(environment):
-            yield from _check_extension(extension, loader, environment)
+            yield from _ExtensionCheck(extension, loader, environment).results()
     if environment.xla_device == "cuda":
         yield _check_cudnn(loader)
     if environment.torch_kind == "xpu":
         yield _check_xccl(loader, environment)
 
 
-def _check_extension(extension: CompiledPackage, loader: Loader, environment: Examined) -> Iterator[Result]:
-    parts = [[_try(file, extension, loader) for file in part] for part in extension.parts]
-    faulty = [trial for part in parts for trial in _without_alternative(part)]
-    status = _severity(extension, faulty, environment)
-    problems = [problem for trial in faulty for problem in trial.problems]
-    lost = [part for part in parts if all(trial.problems for trial in part)]
-    # Where most of a package loads, the rest is probably loaded on demand: a codec, or one back end's code.
-    if extension.is_listed or 2 * len(lost) > len(parts):
-        results = list(_load_failures(extension.name, problems, status, environment))
-    else:
-        problems = [problem for problem in problems if not _is_for_plugin(problem)]
-        results = list(_load_failures(extension.name, problems, "warning", environment, in_part=True))
+class _ExtensionCheck:
+    """Tries each file of an extension, and judges the package by them."""
 
-    loading = [trial for part in parts for trial in part if trial.loads]
-    results += _check_symbols(extension, faulty, loading, status, environment)
-    for result in results:
-        yield attrs.evolve(result, optional=not extension.is_listed)
-    yield from _check_kernels(extension.package, [trial.file for trial in loading], status, environment)
+    def __init__(self, extension: CompiledPackage, loader: Loader, environment: Examined) -> None:
+        self.extension, self.environment, self.torch = extension, environment, environment.torch
+        self.name = extension.package.name
+        self.title = environment.with_version(self.name)
+        self.parts = [[_try(file, extension, loader) for file in part] for part in extension.parts]
+        self.faulty = [trial for part in self.parts for trial in _without_alternative(part)]
+        self.loading = [trial for part in self.parts for trial in part if trial.loads]
+        self.severity: Status = "warning" if self._may_go_unused() else "failed"
+
+    def results(self) -> Iterator[Result]:
+        for result in (*self._libraries(), *self._symbols()):
+            yield attrs.evolve(result, optional=not self.extension.is_listed)
+        yield from (attrs.evolve(result, optional=True) for result in self._kernels())
+
+    def _may_go_unused(self) -> bool:
+        package = self.extension.package
+        # An image's package that the environment merely inherits may never be imported.
+        if package.inherited and not self.torch.inherited:
+            return True
+        # A package with a file for each torch looks for its own, and may do without (torch-c-dlpack-ext).
+        if self.faulty and all(_NAMES_A_TORCH.search(trial.file.name) for trial in self.faulty):
+            return True
+        if self.extension.is_listed or self.name not in _OPTIONAL_COMPANIONS:
+            return False
+        # An install may have fallen back on PyPI's build, but not on another torch's release.
+        takes = torch_for(self.name, package.version)
+        return takes is None or release_of(self.torch.version) in takes
+
+    def _libraries(self) -> Iterator[Result]:
+        failures = [failure for trial in self.faulty for failure in trial.failures]
+        lost = sum(all(trial.failures for trial in part) for part in self.parts)
+        if self.extension.is_listed or 2 * lost > len(self.parts):
+            return _cannot_load(self.name, self.name, failures, self.severity, self.environment)
+        # Where most of it loads, the rest is probably loaded on demand: a codec, or one back end's code.
+        failures = [failure for failure in failures if not failure.is_for_plugin]
+        return _cannot_load(self.name, f"a part of {self.name}", failures, "warning", self.environment)
+
+    def _symbols(self) -> Iterator[Result]:
+        torch, trials = f"torch {self.torch.version}", (*self.faulty, *self.loading)
+        used = {symbol for trial in trials for symbol in trial.used}
+        # A package is built against one torch, so one file's missing symbols speak for all of it.
+        if missing := {symbol for trial in self.faulty for symbol in trial.missing}:
+            message = f"{self.title} was not built for {torch}, which lacks {len(missing)} of its symbols"
+            fix = _pairing_fix(self.name, self.environment)
+            if {_uses_cxx11_abi(used, missing), self.torch.cxx11_abi} == {True, False}:
+                message += "; their C++ ABIs differ"
+                fix += f"; this torch has _GLIBCXX_USE_CXX11_ABI={self.torch.cxx11_abi:d}"
+            yield Result("symbols", self.severity, f"{message} (undefined symbol: {min(missing)})", fix)
+        elif reasons := [trial.unread for trial in trials if trial.unread]:
+            yield Result("symbols", "skipped", f"the symbols of {self.name} cannot be read: {reasons[0]}")
+        elif self.loading or used:
+            message = f"{self.title} links against {torch} ({len(used)} symbols)"
+            if self.faulty and self.loading:
+                message += f", apart from {abridged([trial.file.name for trial in self.faulty])}"
+            yield Result("symbols", "ok", message)
+
+    def _kernels(self) -> Iterator[Result]:
+        """Judge the files together: a package may keep each GPU's kernels in a file of their own."""
+        backend, worker = self.torch.backend, self.environment.worker
+        if not backend or backend.kind not in TARGET_VARIABLES:
+            return
+        if backend.kind != worker.accelerator or not worker.devices:
+            return
+        try:
+            kernels = merged(read_kernels(trial.file, backend.kind) for trial in self.loading)
+        except ElfError as error:
+            yield Result("kernels", "skipped", f"the GPUs of {self.title} cannot be told: {error}")
+            return
+        if not any(kernels):
+            return
+        devices = list(dict.fromkeys(worker.devices))
+        rebuild = f'build it again with {TARGET_VARIABLES[backend.kind]}="{";".join(devices)}"'
+        if lacking := self._unserved(kernels, backend, attrs.evolve(worker, driver=None, driver_cuda=None)):
+            gpus = ("compute capability " if backend.kind == "cuda" else "") + enumerated(lacking)
+            message = f"{self.title} has no kernels for {gpus}, only {_described(kernels)}"
+            fix = f"if it supports this GPU, install another build or {rebuild}; otherwise uninstall it"
+            yield Result("kernels", self.severity if lacking == devices else "warning", message, fix)
+        # Only a warning: it takes torch's toolkit for the extension's.
+        elif lacking := self._unserved(kernels, backend, worker):
+            message = f"has only PTX for {enumerated(lacking)}, and the driver may be too old to compile it"
+            yield Result("kernels", "warning", f"{self.title} {message}", f"upgrade the driver, or {rebuild}")
+        else:
+            yield Result("kernels", "ok", f"{self.title} has {_described(kernels)}")
+
+    def _unserved(self, kernels: Kernels, backend: Backend, worker: Worker) -> list[str]:
+        """List the devices that none of the kernels runs on."""
+        # PTX for one chip or one family runs just where such machine code would.
+        specific = (ptx for ptx in kernels.ptx if not ptx[-1].isdigit())
+        kernels, lacking = kernels._replace(code=(*kernels.code, *specific)), []
+        for device in dict.fromkeys(worker.devices):
+            alone = attrs.evolve(worker, devices=(device,))
+            try:
+                check_hardware(self.torch.version, backend, alone, kernels, foreign=True)
+            except Unfit as unfit:
+                # A driver that is too old for torch is reported with torch.
+                if unfit.cause is Cause.KERNELS:
+                    lacking.append(device)
+        return lacking
 
 
 def _try(file: Path, extension: CompiledPackage, loader: Loader) -> _Trial:
     """Load a file right after torch, so that no other extension's libraries hide its faults."""
     loader = loader.branch(extension.preloadable)
-    problems = [problem for path in (*extension.shims, file) for problem in loader.load(path)]
-    if any(problem.kind == "damaged" or is_torch_library(problem.library) for problem in problems):
-        return _Trial(file, problems)
+    failures = [failure for path in (*extension.shims, file) for failure in loader.load(path)]
+    if any(failure.cause == "damaged" or is_libtorch(failure.library) for failure in failures):
+        return _Trial(file, failures)
     try:
         used = frozenset(filter(_TORCH_SYMBOL.match, read_symbols(file).required))
     except ElfError as error:
-        return _Trial(file, problems, unread=str(error))
+        return _Trial(file, failures, unread=str(error))
     missing = loader.unresolved(used, extension.siblings)
-    if missing and any(map(_may_define_symbols, problems)):
-        return _Trial(file, problems)
-    return _Trial(file, problems, used, missing)
-
-
-def _may_define_symbols(problem: LoadFailure) -> bool:
-    """Whether an absent library may be what adds the missing names to torch's namespaces."""
-    return _is_for_plugin(problem) and not problem.library.startswith(("libpython", "libcuda.so"))
-
-
-def _is_for_plugin(problem: LoadFailure) -> bool:
-    """Whether it is the lack of a library that has nothing to do with torch's build, such as FFmpeg's."""
-    return problem.kind == "missing" and not _is_of_backend(problem.library)
-
-
-def _is_of_backend(library: str) -> bool:
-    return is_torch_library(library) or is_gpu_library(library)
+    # An absent library may be what adds the missing names to torch's namespaces.
+    absent = [failure.library for failure in failures if failure.is_for_plugin]
+    if missing and not all(library.startswith(("libpython", "libcuda.so")) for library in absent):
+        return _Trial(file, failures)
+    return _Trial(file, failures, used, missing)
 
 
 def _without_alternative(part: Sequence[_Trial]) -> list[_Trial]:
-    """The files of a part that do not load and have no stand-in. Of alternatives, the nearest to loading."""
-    if not are_alternatives([trial.file for trial in part]):
-        return [trial for trial in part if not trial.loads]
-    nearest = min(part, key=lambda trial: (len(trial.problems), len(trial.missing)))
-    return [] if nearest.loads else [nearest]
+    """List the files of a part that do not load. Of alternatives, only the nearest to loading counts."""
+    if are_alternatives([trial.file for trial in part]):
+        part = [min(part, key=lambda trial: (len(trial.failures), len(trial.missing)))]
+    return [trial for trial in part if not trial.loads]
 
 
-def _severity(extension: CompiledPackage, faulty: Sequence[_Trial], environment: Examined) -> Status:
-    # An image's package that the environment merely inherits may never be imported.
-    if extension.package.inherited and not environment.torch.inherited:
-        return "warning"
-    if _may_stand_in(extension, environment.torch):
-        return "warning"
-    # A package with a file for each torch looks for its own, and may do without, as torch-c-dlpack-ext does.
-    if faulty and all(_NAMES_A_TORCH.search(trial.file.name) for trial in faulty):
-        return "warning"
-    return "failed"
-
-
-def _may_stand_in(extension: CompiledPackage, torch: Installed) -> bool:
-    """Whether an install may have fallen back on PyPI's build. It would not for another torch's release."""
-    is_optional_companion = extension.name in COMPANIONS and extension.name not in FAMILY
-    if extension.is_listed or not is_optional_companion:
-        return False
-    takes = torch_for(extension.name, extension.package.version)
-    return takes is None or release_of(torch.version) in takes
-
-
-def _check_symbols(
-    extension: CompiledPackage,
-    faulty: Sequence[_Trial],
-    loading: Sequence[_Trial],
-    status: Status,
-    environment: Examined,
-) -> Iterator[Result]:
-    name, torch = extension.name, environment.torch
-    package = f"{name} {extension.package.version}"
-    trials = (*faulty, *loading)
-    used = {symbol for trial in trials for symbol in trial.used}
-    # A package is built against one torch, so one file's missing symbols speak for all of it.
-    if missing := {symbol for trial in faulty for symbol in trial.missing}:
-        message = (
-            f"{package} was not built for torch {torch.version}, which lacks {len(missing)} of its symbols"
-        )
-        fix = _pairing_fix(name, environment)
-        if _has_other_abi(torch, used, missing):
-            message += "; their C++ ABIs differ"
-            fix += f"; this torch has _GLIBCXX_USE_CXX11_ABI={int(bool(torch.cxx11_abi))}"
-        yield Result("symbols", status, f"{message} (undefined symbol: {min(missing)})", fix)
-    elif reason := next((trial.unread for trial in trials if trial.unread), None):
-        yield Result("symbols", "skipped", f"the symbols of {name} cannot be read: {reason}")
-    elif loading or used:
-        message = f"{package} links against torch {torch.version} ({len(used)} symbols)"
-        if faulty and loading:
-            message += f", apart from {abridged([trial.file.name for trial in faulty])}"
-        yield Result("symbols", "ok", message)
-
-
-def _has_other_abi(torch: Installed, used: Collection[str], missing: Collection[str]) -> bool:
+def _uses_cxx11_abi(used: set[str], missing: set[str]) -> bool | None:
     """Tell by how std::string is mangled: as ``Ss`` in the old ABI, and with ``cxx11`` in the new."""
-    if torch.cxx11_abi is None:
-        return False
     if any("cxx11" in symbol for symbol in used):
-        return not torch.cxx11_abi
-    return torch.cxx11_abi and any("Ss" in symbol for symbol in missing)
+        return True
+    return False if any("Ss" in symbol for symbol in missing) else None
 
 
-def _load_failures(
-    name: str,
-    problems: Sequence[LoadFailure],
-    status: Status,
-    environment: Examined,
-    *,
-    in_part: bool = False,
+def _described(kernels: Kernels) -> str:
+    forms = {"machine code": kernels.code, "PTX": kernels.ptx}
+    return ", and ".join(f"{form} for {enumerated(targets)}" for form, targets in forms.items() if targets)
+
+
+def _cannot_load(
+    name: str, subject: str, failures: Sequence[LoadFailure], status: Status, environment: Examined
 ) -> Iterator[Result]:
     """Give one result for each fix: a torch without its CUDA packages lacks a dozen libraries."""
-    by_fix: dict[str, dict[str, LoadFailure]] = {}
-    for problem in problems:
-        by_fix.setdefault(_fix(name, problem, environment), {}).setdefault(problem.library, problem)
-    for fix, by_library in by_fix.items():
-        first, *others = by_library.values()
-        also = f"; likewise {', '.join(other.library for other in others)}" if others else ""
-        subject = f"a part of {name}" if in_part else name
-        yield Result("libraries", status, f"{subject} cannot load: {first.text}{also}", fix)
+    by_fix: dict[str, dict[str, str]] = {}
+    for failure in failures:
+        by_fix.setdefault(_fix(name, failure, environment), {}).setdefault(failure.library, failure.text)
+    for fix, texts in by_fix.items():
+        first, *others = texts
+        also = f"; likewise {', '.join(others)}" if others else ""
+        yield Result("libraries", status, f"{subject} cannot load: {texts[first]}{also}", fix)
 
 
-def _fix(name: str, problem: LoadFailure, environment: Examined) -> str:
-    library = problem.library
-    if problem.kind == "damaged":
+def _fix(name: str, failure: LoadFailure, environment: Examined) -> str:
+    library, cause = failure.library, failure.cause
+    if cause == "damaged":
         return "reinstall the package that holds this file, with pip's --force-reinstall --no-cache-dir"
-    if problem.kind == "old" and library.startswith(("libc.so", "libm.so", "libstdc++", "libgcc_s")):
-        rebuilt = "" if name == "torch" or name in CHOSEN else ", or build it from source here"
+    if cause == "old" and library.startswith(("libc.so", "libm.so", "libstdc++", "libgcc_s")):
+        rebuilt = "" if name in ("torch", *CHOSEN) else ", or build it from source here"
         return f"use a newer base image, or an older release of {name}{rebuilt}"
     if library.startswith("libpython"):
         by_hand = "put that library's folder on LD_LIBRARY_PATH"
-        return f"run {environment.command('xla install')}, or {by_hand}" if name == "torch-xla" else by_hand
+        return f"run {environment.xla_install}, or {by_hand}" if name == XLA.name else by_hand
     if library == "libcuda.so.1":
         return f"install the NVIDIA driver, or a CPU build of {name}"
-    if problem.kind == "hidden":
+    if cause == "hidden":
         return "take that folder out of LD_LIBRARY_PATH, or put the hidden copy's before it"
-    if name != "torch" and _is_of_backend(library):
+    if name != "torch" and failure.is_of_backend:
         return f"it is built for another back end than torch's: {_pairing_fix(name, environment)}"
-    if problem.kind == "old":
+    if cause == "old":
         return "take the old copy's folder out of LD_LIBRARY_PATH, or upgrade the package that holds it"
     if name == "torch" and environment.torch_kind != "cpu":
-        return f"install torch again with its dependencies: {environment.command('install FILE')}"
+        return f"install torch again with its dependencies: {environment.install}"
     return "install the system package that has it, or put its folder on LD_LIBRARY_PATH"
 
 
 def _pairing_fix(name: str, environment: Examined) -> str:
-    if name == "torch-xla":
-        return f"install torch and torch_xla of one release ({environment.command('xla install')})"
+    if name == XLA.name:
+        return f"install torch and torch_xla of one release ({environment.xla_install})"
     if name in CHOSEN:
-        return f"install torch and {name} together ({environment.command('install FILE')})"
+        return f"install torch and {name} together ({environment.install})"
     torch = environment.torch
     build = f"torch {torch.version} ({torch.backend})" if torch.backend else f"torch {torch.version}"
     return f"install a build of {name} for {build}, or compile it again with pip's --no-build-isolation"
@@ -277,65 +289,5 @@ def _check_xccl(loader: Loader, environment: Examined) -> Result:
         return Result("xccl", "ok", f"torch {version} has XCCL, and oneCCL {oneccl.version} is installed")
     if loader.can_find("libccl.so*"):
         return Result("xccl", "ok", f"torch {version} has XCCL, and the system has oneCCL")
-    fix = f"install torch again with its dependencies: {environment.command('install FILE')}"
+    fix = f"install torch again with its dependencies: {environment.install}"
     return Result("xccl", "warning", f"torch {version} has XCCL, but oneCCL is not installed", fix)
-
-
-def _check_kernels(
-    package: Installed, files: Sequence[Path], status: Status, environment: Examined
-) -> Iterator[Result]:
-    """Judge the files together: a package may keep each GPU's kernels in a file of their own."""
-    backend, worker = environment.torch.backend, environment.worker
-    if not backend or backend.kind not in TARGET_VARIABLES:
-        return
-    if backend.kind != worker.accelerator or not worker.devices:
-        return
-    name = f"{package.name} {package.version}"
-    try:
-        kernels = merged(read_kernels(file, backend.kind) for file in files)
-    except ElfError as error:
-        yield Result("kernels", "skipped", f"the GPUs of {name} cannot be told: {error}", optional=True)
-        return
-    if any(kernels):
-        yield attrs.evolve(_judge_kernels(name, kernels, status, backend, environment), optional=True)
-
-
-def _judge_kernels(
-    name: str, kernels: Kernels, status: Status, backend: Backend, environment: Examined
-) -> Result:
-    worker = environment.worker
-    devices = list(dict.fromkeys(worker.devices))
-    # PTX for one chip or one family runs just where such machine code would.
-    usable = kernels._replace(code=(*kernels.code, *(ptx for ptx in kernels.ptx if not ptx[-1].isdigit())))
-
-    def unserved(machine: Worker) -> list[str]:
-        alone = {device: attrs.evolve(machine, devices=(device,)) for device in devices}
-        return [device for device in devices if not _runs(usable, backend, alone[device], environment.torch)]
-
-    rebuild = f'build it again with {TARGET_VARIABLES[backend.kind]}="{";".join(devices)}"'
-    if lacking := unserved(attrs.evolve(worker, driver=None, driver_cuda=None)):
-        gpus = f"compute capability {enumerated(lacking)}" if backend.kind == "cuda" else enumerated(lacking)
-        message = f"{name} has no kernels for {gpus}, only {_described(kernels)}"
-        fix = f"if it supports this GPU, install another build or {rebuild}; otherwise uninstall it"
-        return Result("kernels", status if lacking == devices else "warning", message, fix)
-    # Only a warning: it takes torch's toolkit for the extension's.
-    if lacking := unserved(worker):
-        message = (
-            f"{name} has only PTX for {enumerated(lacking)}, and the driver may be too old to compile it"
-        )
-        return Result("kernels", "warning", message, f"upgrade the driver, or {rebuild}")
-    return Result("kernels", "ok", f"{name} has {_described(kernels)}")
-
-
-def _runs(kernels: Kernels, backend: Backend, worker: Worker, torch: Installed) -> bool:
-    try:
-        check_hardware(torch.version, backend, worker, kernels, foreign=True)
-    except Unfit as unfit:
-        # A driver that is too old for torch is reported with torch.
-        return unfit.cause is not Cause.KERNELS
-    return True
-
-
-def _described(kernels: Kernels) -> str:
-    forms = {"machine code": kernels.code, "PTX": kernels.ptx}
-    return ", and ".join(f"{form} for {enumerated(targets)}" for form, targets in forms.items() if targets)

@@ -28,7 +28,7 @@ class Modules:
         self._distributions = distributions
 
     def main_of(self, project: str) -> str | None:
-        """The module that stands for a project: the one that is named like it, or else its largest."""
+        """Find the module that stands for a project: the one that is named like it, or else its largest."""
         sizes = _modules_of(self._distributions[project])
         named = _letters(project)
 
@@ -39,17 +39,17 @@ class Modules:
         modules = [module for module in sizes if not _NOT_FOR_IMPORT.fullmatch(module.partition(".")[0])]
         return max(modules, key=preference, default=None)
 
-    def owner_of(self, module: str) -> str | None:
-        """The project that has a module, or the package that it would lie in."""
+    def owner_of(self, module: str) -> str:
+        """Find the project that has a module, or the package that it would lie in. Empty if none has."""
         while module and module not in self._owners:
             module = module.rpartition(".")[0]
-        return self._owners.get(module)
+        return self._owners.get(module, "")
 
-    def owner_of_file(self, path: str) -> str | None:
+    def owner_of_file(self, path: str) -> str:
         for folder in self._folders:
             if path.startswith(folder):
                 return self.owner_of(re.sub(r"\..*", "", path[len(folder) :]).replace(os.sep, "."))
-        return None
+        return ""
 
     @functools.cached_property
     def _owners(self) -> dict[str, str]:

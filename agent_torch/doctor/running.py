@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
-from agent_torch.doctor.examined import Examined, Result, examine
+from agent_torch.doctor.examined import MAX_ERROR_LENGTH, Examined, Result, examine
 from agent_torch.environment.programs import Completed, Running, run
+from agent_torch.facts.stack import XLA
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.worker import Worker
 
@@ -25,8 +26,7 @@ _NO_DEVICE_FIXES = {
     "cpu": "see that PJRT_DEVICE and CPU_NUM_DEVICES are what you mean",
 }
 
-_SCRIPT = Path(__file__).parent / "scripts" / "exercise_torch.py"
-_MAX_ERROR_LENGTH = 400
+_SCRIPT = "exercise_torch.py"
 # The first pattern that the error matches gives the fix.
 _FIXES = (
     (r"libpython", "run {xla}, or put that library's folder on LD_LIBRARY_PATH"),
@@ -58,60 +58,56 @@ _POLL_SECONDS = 0.05
 def running_checks(
     python: str, worker: Worker, environ: Mapping[str, str], time_limit: float = TIME_LIMIT
 ) -> list[Result]:
-    """Run torch on each kind of device, with the task's ``environ`` and the XLA variables that it lacks."""
+    """Run torch on each type of device, with the task's ``environ`` and the XLA variables that it lacks."""
     environment = examine(python, worker, environ)
-    if "torch" not in environment.distributions:
+    if "torch" not in environment.packages:
         return [Result("compute", "skipped", "there is no torch to run")]
     return list(_checks(environment, time_limit))
 
 
 def _checks(environment: Examined, limit: float) -> Iterator[Result]:
-    for kind in _device_kinds(environment):
-        outcome = run(_command(environment, "compute", kind), environment.environ, limit)
-        devices = outcome.answers.get("devices")
-        if kind == "mps" and devices == []:
+    devices = list(_device_types(environment))
+    for device in devices:
+        outcome = run(environment.script(_SCRIPT, "compute", device), environment.environ, limit)
+        found = outcome.answers.get("devices")
+        if found is not None and device not in ("cpu", "mps"):
+            yield _device_count(device, len(found), environment)
+        if found == []:
             continue
-        if devices is not None and kind not in ("cpu", "mps"):
-            yield _device_count(kind, len(devices), environment)
-            if not devices:
-                continue
-        computed = _computation(kind, outcome, environment)
+        computed = _computation(device, outcome, environment)
         yield computed
         if computed.status == "ok":
             yield from _numpy(outcome, environment)
-            yield from _all_reduce(kind, len(devices or ()), environment, limit)
-        elif kind == "cpu":
+            if device == "xla":
+                yield _all_reduce_in_xla(environment, limit)
+            elif device in _BACKENDS:
+                yield _all_reduce(device, len(outcome.answers["devices"]), environment, limit)
+        elif device == "cpu":
             return
     accelerator = environment.worker.accelerator
-    is_used = _uses_gpu(environment) or environment.xla_device == accelerator
-    if accelerator in _TORCH_DEVICES and not is_used:
+    if _TORCH_DEVICES.get(accelerator, "cpu") not in devices and environment.xla_device != accelerator:
         message = f"this worker's {accelerator} devices stay idle: torch is a {environment.torch_kind} build"
-        yield Result("devices", "warning", message, f"run {environment.command('install FILE')}")
+        yield Result("devices", "warning", message, f"run {environment.install}")
 
 
-def _device_kinds(environment: Examined) -> Iterator[str]:
-    """torch's names for the devices to try."""
+def _device_types(environment: Examined) -> Iterator[str]:
+    """List torch's names for the devices to try."""
     worker = environment.worker
     yield "cpu"
     if worker.os == "macos":
         yield "mps"
-    if _uses_gpu(environment):
+    if worker.accelerator in _TORCH_DEVICES and environment.torch_kind in (worker.accelerator, None):
         yield _TORCH_DEVICES[worker.accelerator]
-    if "torch-xla" in environment.distributions:
+    if XLA.name in environment.packages:
         yield "xla"
-    elif "torch-tpu" in environment.distributions and worker.accelerator == "tpu":
+    elif worker.accelerator == "tpu" and environment.present(XLA.need_torch):
         yield "tpu"
 
 
-def _uses_gpu(environment: Examined) -> bool:
-    accelerator = environment.worker.accelerator
-    return accelerator in _TORCH_DEVICES and environment.torch_kind in (accelerator, None)
-
-
-def _device_count(kind: str, count: int, environment: Examined) -> Result:
-    worker = environment.worker
-    hardware = (environment.xla_device if kind == "xla" else None) or worker.accelerator
-    seen = f"{'torch_xla' if kind == 'xla' else 'torch'} sees {count} {hardware} device{'s' * (count != 1)}"
+def _device_count(device: str, count: int, environment: Examined) -> Result:
+    worker, is_xla = environment.worker, device == "xla"
+    hardware = environment.xla_hardware if is_xla else worker.accelerator
+    seen = f"{'torch_xla' if is_xla else 'torch'} sees {count} {hardware} device{'s' * (count != 1)}"
     # More is no fault: some chips show as two devices.
     present = len(worker.devices) if hardware == worker.accelerator else 0
     fix = _NO_DEVICE_FIXES.get(hardware, _NO_DEVICE_FIXES["cpu"])
@@ -119,12 +115,12 @@ def _device_count(kind: str, count: int, environment: Examined) -> Result:
         return Result("devices", "failed", seen, fix)
     if count >= present:
         return Result("devices", "ok", seen)
-    if (kind, hardware) == ("xla", "cuda") and environment.packages["torch-xla"].version.release < (2, 3):
+    if (device, hardware) == ("xla", "cuda") and environment.packages[XLA.name].version.release < (2, 3):
         fix = "before 2.3 torch_xla shows one GPU to a process: start one for each GPU, or upgrade"
     return Result("devices", "warning", f"{seen}, and the worker has {present}", fix)
 
 
-def _computation(kind: str, outcome: Completed, environment: Examined) -> Result:
+def _computation(device: str, outcome: Completed, environment: Examined) -> Result:
     answers = outcome.answers
     if answers.get("wrong"):
         message = f"a matrix product or a convolution on {answers['device']} gave wrong numbers"
@@ -137,8 +133,8 @@ def _computation(kind: str, outcome: Completed, environment: Examined) -> Result
     if "device" in answers:
         what = f"computing on {answers['device']}"
     elif "imported" in answers:
-        what = "starting torch_xla" if kind == "xla" else f"starting {kind}"
-    return _failure("compute", what, outcome, environment, "compute", kind)
+        what = "starting torch_xla" if device == "xla" else f"starting {device}"
+    return _failure("compute", what, outcome, environment, "compute", device)
 
 
 def _numpy(outcome: Completed, environment: Examined) -> Iterator[Result]:
@@ -148,35 +144,22 @@ def _numpy(outcome: Completed, environment: Examined) -> Iterator[Result]:
         yield Result("numpy", "warning", f"torch cannot use numpy {numpy.version}: {error}", fix)
 
 
-def _command(environment: Examined, *arguments: str) -> list[str]:
-    return [environment.interpreter.executable, str(_SCRIPT), *arguments]
-
-
 def _failure(check: str, what: str, outcome: Completed, environment: Examined, *arguments: str) -> Result:
     """Explain a run that has failed. ``arguments`` repeat it, for errors that we know no fix for."""
     error = outcome.answers.get("error")
-    summary = f"failed: {' '.join(error.split())[:_MAX_ERROR_LENGTH]}" if error else outcome.failure
-    fix = f"run `{' '.join(_command(environment, *arguments))}` to see the whole error"
+    summary = f"failed: {' '.join(error.split())[:MAX_ERROR_LENGTH]}" if error else outcome.failure
+    fix = f"run `{' '.join(environment.script(_SCRIPT, *arguments))}` to see the whole error"
     if outcome.status is None:
         fix = "see whether another process holds the device, or the driver hangs"
-    for pattern, known in _FIXES:
-        if re.search(pattern, error or summary):
-            xla, install = environment.command("xla install"), environment.command("install FILE")
-            fix = known.format(xla=xla, install=install)
-            break
+    if known := next((known for pattern, known in _FIXES if re.search(pattern, error or summary)), None):
+        fix = known.format(xla=environment.xla_install, install=environment.install)
     return Result(check, "failed", hide_credentials(f"{what} {summary}"), fix)
 
 
-def _all_reduce(kind: str, devices: int, environment: Examined, limit: float) -> Iterator[Result]:
-    if kind == "xla":
-        yield _through_xla(environment, limit)
-    elif kind in _BACKENDS:
-        # Two processes cannot share one GPU.
-        yield _through_backend(kind, 2 if kind == "cpu" else min(devices, 2), environment, limit)
-
-
-def _through_backend(kind: str, size: int, environment: Examined, limit: float) -> Result:
-    backend = _BACKENDS[kind]
+def _all_reduce(device: str, count: int, environment: Examined, limit: float) -> Result:
+    # Two processes cannot share one GPU.
+    size = 2 if device == "cpu" else min(count, 2)
+    backend = _BACKENDS[device]
     environ = dict(environment.environ)
     if interface := _LOOPBACK.get(environment.interpreter.platform):
         # Otherwise gloo listens on the address of the host's name, which in a container may not resolve.
@@ -184,7 +167,7 @@ def _through_backend(kind: str, size: int, environment: Examined, limit: float) 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         # Not as_uri: torch does not decode the path.
         meeting = f"file:///{Path(folder, 'store').as_posix().lstrip('/')}"
-        start = _command(environment, "all-reduce", kind, backend)
+        start = environment.script(_SCRIPT, "all-reduce", device, backend)
         commands = [[*start, str(rank), str(size), meeting] for rank in range(size)]
         ranks = [stack.enter_context(Running(command, environ)) for command in commands]
         outcomes = _outcomes(ranks, limit)
@@ -195,25 +178,23 @@ def _through_backend(kind: str, size: int, environment: Examined, limit: float) 
     # A process that failed explains more than the one that was left waiting for it.
     for outcome in sorted(outcomes, key=lambda outcome: outcome.status is None):
         if not _sums(outcome):
-            alone = ("all-reduce", kind, backend, "0", "1", "tcp://127.0.0.1:29500")
+            alone = ("all-reduce", device, backend, "0", "1", "tcp://127.0.0.1:29500")
             return _failure("collectives", what, outcome, environment, *alone)
     among = "between two processes" if size == 2 else "in one process, as there is one device"
     return _verdict(what, among, size, [total for outcome in outcomes for total in _sums(outcome)])
 
 
-def _through_xla(environment: Examined, limit: float) -> Result:
+def _all_reduce_in_xla(environment: Examined, limit: float) -> Result:
     # torch_xla starts a replica for each device. On the CPU they are threads, each of which compiles its own
     # program, and XLA aborts when two programs meet in an all-reduce.
     environ = {**environment.environ, **({"CPU_NUM_DEVICES": "1"} if environment.xla_device == "cpu" else {})}
-    outcome = run(_command(environment, "all-reduce-xla"), environ, limit)
-    sums = _sums(outcome)
+    outcome = run(environment.script(_SCRIPT, "all-reduce-xla"), environ, limit)
+    what, sums = "the xla all-reduce", _sums(outcome)
     has_finished = outcome.status is not None and "error" not in outcome.answers
     if not (sums and has_finished):
-        return _failure("collectives", "the xla all-reduce", outcome, environment, "all-reduce-xla")
+        return _failure("collectives", what, outcome, environment, "all-reduce-xla")
     size = max(len(sums), outcome.answers["replicas"])
-    return _verdict(
-        "the xla all-reduce", f"over {size} replicas" if size > 1 else "in one replica", size, sums
-    )
+    return _verdict(what, f"over {size} replicas" if size > 1 else "in one replica", size, sums)
 
 
 def _outcomes(ranks: Sequence[Running], limit: float) -> list[Completed]:

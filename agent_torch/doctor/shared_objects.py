@@ -14,16 +14,15 @@ import attrs
 
 from agent_torch.compat.elf import ElfError, is_elf, read_linkage
 from agent_torch.doctor.examined import Examined
-from agent_torch.doctor.loader import is_gpu_library, is_torch_library
+from agent_torch.doctor.loader import is_gpu_library, is_libtorch
 from agent_torch.environment.distributions import Distribution, text_if_any
 from agent_torch.environment.interpreter import Interpreter
-from agent_torch.facts.stack import PROJECTS, library_kind
+from agent_torch.facts.stack import PROJECTS, XLA, library_kind
 from agent_torch.model.requires import declared
 from agent_torch.model.wheel import Installed
 
 # The files that importing each package loads. Optional ones, such as codecs, are left out.
 _LISTED = {row.name: row.libraries for row in PROJECTS if row.libraries}
-_XLA_SHIM = "_XLAC_cuda_functions.*so"
 _SHARED_OBJECT = re.compile(r"\.so(\.\d+)*$")
 _MODULE_TAG = re.compile(r"\.cpython-(\d+t?)[a-z]*-([a-z0-9_]+)-[a-z-]+\.so$")
 # What tells the builds of one library apart: a back end, an ABI, or the number of a release or a GPU.
@@ -33,27 +32,23 @@ _VARIANT = re.compile(
 _FINDER_MAPPING = re.compile(r"^MAPPING\b[^=\n]*= (\{.*\})$", re.MULTILINE)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class CompiledPackage:
     """A distribution that is compiled against torch.
 
     parts: its files that link torch, in groups whose names differ only by a number or a back end.
-    is_listed: the facts name these files, so importing the package is known to load every one.
-    shims: what it loads before them.
     siblings: its shared objects that may have been loaded for their symbols.
     preloadable: libraries, by name, that it or a package that it imports may load before they are needed.
+    shims: what it loads before its parts.
+    is_listed: the facts name its files, so importing the package is known to load every one.
     """
 
     package: Installed
     parts: Sequence[Sequence[Path]]
-    is_listed: bool = False
+    siblings: Sequence[Path]
+    preloadable: Mapping[str, Path]
     shims: Sequence[Path] = ()
-    siblings: Sequence[Path] = ()
-    preloadable: Mapping[str, Path] = attrs.field(factory=dict)
-
-    @property
-    def name(self) -> str:
-        return self.package.name
+    is_listed: bool = False
 
 
 def find_extensions(environment: Examined) -> Iterator[CompiledPackage]:
@@ -63,29 +58,22 @@ def find_extensions(environment: Examined) -> Iterator[CompiledPackage]:
         if name != "torch" and not library_kind(name)
     }
     # A package that brings a libtorch of its own does not depend on this one.
-    owned = {name: files for name, files in owned.items() if not any(map(_is_torchs_core, files))}
+    owned = {name: files for name, files in owned.items() if all(file.name != "libc10.so" for file in files)}
     # Another package's CUDA runtime is there for that package, which the task may never import.
     anywhere = {
         file.name: file for files in owned.values() for file in files if not is_gpu_library(file.name)
     }
+    # torch_xla 2.5 to 2.8 first load stand-ins for torch's CUDA functions, unless CUDA works.
+    has_cuda = environment.torch_kind == environment.worker.accelerator == "cuda"
+    shims_of = {} if has_cuda else {XLA.name: ["_XLAC_cuda_functions.*so"]}
     for name, files in sorted(owned.items()):
         distribution = environment.distributions[name]
+        package = distribution.installed
         if listed := matching_files(distribution, _LISTED.get(name, ())):
-            yield CompiledPackage(
-                package=distribution.installed,
-                parts=[[file] for file in listed],
-                is_listed=True,
-                shims=_shims(distribution, environment),
-                siblings=listed,
-                preloadable=_by_name(listed),
-            )
-        elif linked := _linking_torch(files, distribution.installed):
-            yield CompiledPackage(
-                package=distribution.installed,
-                parts=_grouped(linked),
-                siblings=files,
-                preloadable={**anywhere, **_by_name(files)},
-            )
+            parts, shims = [[file] for file in listed], matching_files(distribution, shims_of.get(name, ()))
+            yield CompiledPackage(package, parts, listed, _by_name(listed), shims, is_listed=True)
+        elif linked := _linking_torch(files, package):
+            yield CompiledPackage(package, _grouped(linked), files, {**anywhere, **_by_name(files)})
 
 
 def matching_files(distribution: Distribution, patterns: Sequence[str]) -> list[Path]:
@@ -107,37 +95,24 @@ def _grouped(files: Iterable[Path]) -> list[list[Path]]:
     return list(groups.values())
 
 
-def _is_torchs_core(file: Path) -> bool:
-    return file.name == "libc10.so"
-
-
-def _shims(distribution: Distribution, environment: Examined) -> list[Path]:
-    # torch_xla 2.5 to 2.8 first load stand-ins for torch's CUDA functions, unless CUDA works.
-    has_cuda = environment.torch_kind == environment.worker.accelerator == "cuda"
-    if distribution.installed.name != "torch-xla" or has_cuda:
-        return []
-    return matching_files(distribution, [_XLA_SHIM])
-
-
 def _linking_torch(files: Iterable[Path], package: Installed) -> list[Path]:
-    """The files that need a library of torch's, and the damaged ones that may."""
+    """List the files that need a library of torch's, and the damaged ones that may."""
     linked, damaged = [], []
     for file in files:
         try:
-            if any(map(is_torch_library, read_linkage(file).needed)):
+            if any(map(is_libtorch, read_linkage(file).needed)):
                 linked.append(file)
         except ElfError:
             # Others are linker scripts, placeholders, or for another system.
             if is_elf(file):
                 damaged.append(file)
-    if not damaged:
-        return linked
-    uses_torch = linked or declared("torch", package.requires)
-    return [*linked, *damaged] if uses_torch else []
+    if linked:
+        return [*linked, *damaged]
+    return damaged if damaged and declared("torch", package.requires) else []
 
 
 def _by_name(files: Iterable[Path]) -> dict[str, Path]:
-    """The files by the names that they answer to once they are loaded."""
+    """Index files by the names that they answer to once they are loaded."""
     named = {}
     for file in files:
         with contextlib.suppress(ElfError):
@@ -146,11 +121,11 @@ def _by_name(files: Iterable[Path]) -> dict[str, Path]:
 
 
 def _shared_objects(distribution: Distribution, interpreter: Interpreter) -> list[Path]:
-    """Those in its RECORD; and those in its folders if it is editable, or has no RECORD."""
+    """List those in its RECORD, and those in its folders if it is editable, or has no RECORD."""
     record = text_if_any(distribution.info / "RECORD")
     paths = _recorded(record, ".so", distribution.folder)
     if record:
-        pointers = _recorded(record, "__editable__", distribution.folder)
+        pointers = filter(os.path.isfile, _recorded(record, "__editable__", distribution.folder))
         places = [place for pointer in pointers for place in _editable(pointer, distribution)]
     else:
         places = _top_level(distribution, distribution.folder)
@@ -160,7 +135,7 @@ def _shared_objects(distribution: Distribution, interpreter: Interpreter) -> lis
 
 
 def _recorded(record: str, word: str, site: Path) -> list[Path]:
-    """The files of the rows that hold a word. Parsing every row of every RECORD would take seconds."""
+    """List the files of the rows that hold a word. Parsing every row of every RECORD would take seconds."""
     if word not in record:
         return []
     try:
@@ -170,14 +145,13 @@ def _recorded(record: str, word: str, site: Path) -> list[Path]:
 
 
 def _editable(file: Path, distribution: Distribution) -> list[Path]:
-    """The modules to which a file of setuptools' editable install leads: a finder, or a list of folders."""
-    if file.suffix == ".pth" and os.path.isfile(file):
+    """Find the modules behind a file of setuptools' editable install: a finder, or a list of folders."""
+    if file.suffix == ".pth":
         folders = filter(os.path.isabs, text_if_any(file).splitlines())
         return [module for folder in folders for module in _top_level(distribution, Path(folder))]
-    if file.suffix == ".py" and os.path.isfile(file):
-        mapping = _FINDER_MAPPING.search(text_if_any(file))
+    if file.suffix == ".py" and (mapping := _FINDER_MAPPING.search(text_if_any(file))):
         with contextlib.suppress(AttributeError, SyntaxError, TypeError, ValueError):
-            return list(map(Path, ast.literal_eval(mapping[1]).values())) if mapping else []
+            return list(map(Path, ast.literal_eval(mapping[1]).values()))
     return []
 
 
@@ -187,7 +161,7 @@ def _top_level(distribution: Distribution, folder: Path) -> list[Path]:
 
 
 def _files_of_module(module: Path) -> Iterator[Path]:
-    """The files in a package's folder, or the files that a single module may be."""
+    """List the files in a package's folder, or the files that a single module may be."""
     if os.path.isdir(module):
         for folder, _, names in os.walk(module):
             yield from (Path(folder, name) for name in names if ".so" in name)
