@@ -447,10 +447,9 @@ def test_a_daemon_that_runs_several_tasks_leaves_one_and_hands_one_back(site, mo
 
 @pytest.mark.release
 def test_a_worker_in_its_downtime_does_not_count_as_live(site):
-    if site.server.real:
-        pytest.skip("only the enterprise server has downtimes")
-    site.server.backend.keep_worker_properties()
-    h100 = site.daemon("h100", arguments=["--downtime", "00-24 SUN-SAT"])
+    # The agent ignores a range that starts at hour 0, so it gets a time zone in which it is noon.
+    noon = {"TZ": f"UTC{time.gmtime().tm_hour - 12:+}"}
+    h100 = site.daemon("h100", environ=noon, arguments=["--downtime", "01-24 SUN-SAT"])
 
     def queues_of_the_worker():
         workers = Queues(site.server.client()).live_workers()
