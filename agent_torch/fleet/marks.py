@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import time
 from typing import Any, Mapping, NamedTuple
@@ -11,6 +10,7 @@ import attrs
 
 from agent_torch.fleet.verdicts import REFUSED, Judgement, Verdict
 from agent_torch.model.errors import AgentTorchError
+from agent_torch.model.findings import Report
 from agent_torch.server.tasks import Demands, Script, ServerTask
 
 # The status reason of a task that we have put back. Its marks hold only while it has that reason: to
@@ -110,7 +110,9 @@ class Sweeps:
     A task's diff is asked for only if it has marks, or is otherwise like one that had.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._is_failing = False
         self._known: dict[_Sweep, tuple[Marks, float]] = {}
 
     def marks_for(self, task: ServerTask) -> Marks:
@@ -123,9 +125,17 @@ class Sweeps:
         now = time.monotonic()
         self._known = {sweep: known for sweep, known in self._known.items() if now < known[1]}
         lifetime = COMMIT_SECONDS if task.source.commit else BRANCH_SECONDS
-        # A hand-back must go on. The task keeps its marks, so a later poll learns them.
-        with contextlib.suppress(AgentTorchError):
+        try:
             self._known[_Sweep.of(task)] = marks.of_profiles(), now + lifetime
+            self._is_failing = False
+        except AgentTorchError as error:
+            # A hand-back must go on. The task keeps its marks, so each later poll tries again.
+            if not self._is_failing:
+                self._report(
+                    f"warning: could not read the diff of task {task.id}, "
+                    f"so other trials of its sweep may each be built here: {error.message}"
+                )
+            self._is_failing = True
 
     def forget(self, task: ServerTask) -> None:
         self._known = {sweep: known for sweep, known in self._known.items() if not sweep.may_have(task)}

@@ -104,7 +104,7 @@ class Router:
         self.transit = Transit(tasks.client, report)
         self.roster = Roster(self._queues, worker_id)
         self._judge = Judge(settings, report)
-        self._sweeps = Sweeps()
+        self._sweeps = Sweeps(report)
         self._taken: _Queued | None = None
         self.become(profile)
 

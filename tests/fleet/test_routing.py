@@ -513,6 +513,21 @@ class TestFailingServer:
         assert queue.poll(rtx) is None
         assert queue.holds(task, following)
 
+    def test_a_diff_that_cannot_be_read_is_reported_once_and_stops_no_hand_back(
+        self, queue, rtx, monkeypatch
+    ):
+        def fail(*_):
+            raise InstallError("cannot reach the server")
+
+        task = queue.add_hidden("sweep", diff="")
+        with monkeypatch.context() as patch:
+            patch.setattr("agent_torch.server.tasks._Diffs.digest_of", fail)
+            assert (queue.poll(rtx), queue.refuse(rtx, task), queue.poll(rtx)) == (task.id, True, None)
+        (warning,) = [news for news in queue.news if news.startswith("warning")]
+        assert f"the diff of task {task.id}" in warning and warning.endswith("cannot reach the server")
+        queue.add_hidden("sweep", diff="")
+        assert queue.poll(rtx) is None
+
     def test_only_a_draft_that_a_daemon_has_abandoned_is_rescued(self, server, queue, rtx, clock):
         other = SharedQueue(server)
         owners, elsewhere, abandoned, waiting = queue.add(), other.add(), queue.add(), queue.add()
