@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import time
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Hashable, Mapping
 
 import attrs
 
 from agent_torch.fleet.verdicts import REFUSED, Judgement, Verdict
 from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Report
-from agent_torch.server.tasks import Demands, Script, ServerTask
+from agent_torch.server.client import text_at
+from agent_torch.server.tasks import ServerTask
 
 # The status reason of a task that we have put back. Its marks hold only while it has that reason: to
 # correct a task, its owner must dequeue it.
@@ -33,7 +34,7 @@ BRANCH_SECONDS = 600
 
 @attrs.frozen(kw_only=True)
 class Marks:
-    """Marks by the IDs of kinds of worker.
+    """Marks by the IDs of worker profiles.
 
     refused_by: those that cannot run the task, and the single workers that have failed at it.
     flaws: for those that can, the fields of their ``Rank`` that speak against them.
@@ -47,33 +48,32 @@ class Marks:
 
     @classmethod
     def read(cls, runtime: Mapping[str, Any]) -> Marks:
-        refused_by, ranks, count, since = (
-            str(runtime.get(key) or "") for key in (_REFUSED_BY, _RANKS, _HAND_BACKS, _WAITING_SINCE)
-        )
-        words = [rank.split(":") for rank in ranks.split()]
+        count = text_at(runtime, _HAND_BACKS)
+        words = [rank.split(":") for rank in text_at(runtime, _RANKS).split()]
         return cls(
-            refused_by=frozenset(refused_by.split()),
+            refused_by=frozenset(text_at(runtime, _REFUSED_BY).split()),
             flaws={profile: frozenset(flaws).intersection(_FLAWS) for profile, *flaws in words},
             hand_backs=int(count) if count.isdecimal() else 0,
-            waiting_since=since,
+            waiting_since=text_at(runtime, _WAITING_SINCE),
         )
 
     @property
     def properties(self) -> dict[str, str | None]:
         ranks = [":".join([profile, *sorted(flaws)]) for profile, flaws in sorted(self.flaws.items())]
-        return {
-            _REFUSED_BY: " ".join(sorted(self.refused_by)) or None,
-            _RANKS: " ".join(ranks) or None,
-            _HAND_BACKS: str(self.hand_backs) if self.hand_backs else None,
-            _WAITING_SINCE: self.waiting_since or None,
+        texts = {
+            _REFUSED_BY: " ".join(sorted(self.refused_by)),
+            _RANKS: " ".join(ranks),
+            _HAND_BACKS: str(self.hand_backs) if self.hand_backs else "",
+            _WAITING_SINCE: self.waiting_since,
         }
+        return {key: text or None for key, text in texts.items()}
 
     @property
     def marked(self) -> frozenset[str]:
         return self.refused_by.union(self.flaws)
 
     def with_mark(self, profile_id: str, found: Judgement) -> Marks:
-        """Add what has been found of a kind. Nothing that speaks against it is lost."""
+        """Add what has been found of a profile. Nothing that speaks against it is lost."""
         if found.rank.is_refused:
             return attrs.evolve(self, refused_by=self.refused_by | {profile_id})
         flaws = flaws_of(found) | self.flaws.get(profile_id, frozenset())
@@ -85,7 +85,7 @@ class Marks:
         return Marks(refused_by=profiles, flaws=self.flaws)
 
     def corrected(self, profile_id: str, guess: Judgement) -> Judgement:
-        """A kind's judgement, with what is known of it in the place of what was guessed."""
+        """Replace what was guessed in a profile's judgement by what is known."""
         if guess.rank.is_refused or profile_id not in self.marked:
             return guess
         if profile_id in self.refused_by:
@@ -100,7 +100,7 @@ def flaws_of(judgement: Judgement) -> frozenset[str]:
 
 
 def mark_of(worker_id: str) -> str:
-    """Stands for one worker among the IDs of kinds. A worker's own ID may have spaces."""
+    """Stands for one worker among the IDs of profiles. A worker's own ID may have spaces."""
     return _WORKER_PREFIX + hashlib.sha256(worker_id.encode(errors="replace")).hexdigest()[:10]
 
 
@@ -113,20 +113,21 @@ class Sweeps:
     def __init__(self, report: Report) -> None:
         self._report = report
         self._is_failing = False
-        self._known: dict[_Sweep, tuple[Marks, float]] = {}
+        # By a task's origin and its diff's digest, with the time at which they expire.
+        self._known: dict[tuple[Hashable, str], tuple[Marks, float]] = {}
 
     def marks_for(self, task: ServerTask) -> Marks:
-        if not any(sweep.may_have(task) for sweep in self._known):
+        if _origin_of(task) not in (origin for origin, _ in self._known):
             return Marks()
-        marks, expiry = self._known.get(_Sweep.of(task), (Marks(), 0))
+        marks, expiry = self._known.get((_origin_of(task), task.diff_digest()), (Marks(), 0))
         return marks if time.monotonic() < expiry else Marks()
 
     def learn(self, task: ServerTask, marks: Marks) -> None:
         now = time.monotonic()
         self._known = {sweep: known for sweep, known in self._known.items() if now < known[1]}
-        lifetime = COMMIT_SECONDS if task.source.commit else BRANCH_SECONDS
+        lifetime = COMMIT_SECONDS if task.commit else BRANCH_SECONDS
         try:
-            self._known[_Sweep.of(task)] = marks.of_profiles(), now + lifetime
+            self._known[_origin_of(task), task.diff_digest()] = marks.of_profiles(), now + lifetime
             self._is_failing = False
         except AgentTorchError as error:
             # A hand-back must go on. The task keeps its marks, so each later poll tries again.
@@ -138,17 +139,9 @@ class Sweeps:
             self._is_failing = True
 
     def forget(self, task: ServerTask) -> None:
-        self._known = {sweep: known for sweep, known in self._known.items() if not sweep.may_have(task)}
+        self._known = {sweep: known for sweep, known in self._known.items() if sweep[0] != _origin_of(task)}
 
 
-class _Sweep(NamedTuple):
-    source: Script
-    demands: Demands
-    diff_digest: str
-
-    @classmethod
-    def of(cls, task: ServerTask) -> _Sweep:
-        return cls(task.source, task.demands, task.diff_digest())
-
-    def may_have(self, task: ServerTask) -> bool:
-        return self.source == task.source and self.demands == task.demands
+def _origin_of(task: ServerTask) -> Hashable:
+    """All that the trials of a sweep share, but for the diff."""
+    return task.source, task.commit, task.demands

@@ -84,7 +84,7 @@ def enqueue(
     except CallRefused as refusal:
         if refusal.code != _INVALID_STATUS:
             raise
-        if task.waits_in:
+        if task.state.status == "queued":
             raise InputError(
                 f"task {task.id} waits in another queue, and a server older than 1.17 does not move it",
                 "dequeue it first",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import time
-from typing import Callable, Iterable, Iterator, Mapping
+from typing import Callable, Mapping
 
 import attrs
 
@@ -27,8 +27,6 @@ _WORKERS_A_SECOND = 20
 # After an outage an agent may wait for two minutes before it reports again.
 RECOVERY_SECONDS = 150
 
-JudgeProfile = Callable[[WorkerProfile], Judgement]
-
 
 def leaving_tag(head: QueueEntry, own: Judgement) -> str:
     """Tell the others, who may judge this worker by another index, not to count on it."""
@@ -39,8 +37,8 @@ def leaving_tag(head: QueueEntry, own: Judgement) -> str:
 class Rivals:
     """A queue's workers but for one.
 
-    live: by their kind, which is None for those that have not said what they are.
-    absent: the kinds that the queue remembers, and that have no live worker.
+    live: by their profile, which is None for those that have not said what they are.
+    absent: the profiles that the queue remembers, and that have no live worker.
     silent: the IDs of the workers whose reports are overdue. No task is failed while they may be back.
     """
 
@@ -48,63 +46,41 @@ class Rivals:
     absent: frozenset[WorkerProfile]
     silent: frozenset[str]
 
-    @classmethod
-    def of(
-        cls,
-        queue: str,
-        workers: Iterable[LiveWorker],
-        metadata: Mapping[str, str],
-        own: WorkerProfile,
-        silent: frozenset[str],
-    ) -> Rivals:
-        live: dict[WorkerProfile | None, list[LiveWorker]] = {}
-        for worker in workers:
-            if queue in worker.queues:
-                live.setdefault(profile_in_tags(worker.tags), []).append(worker)
-        # The same machine with other settings is a worker's former self, which will not come back.
-        machines = {profile.worker for profile in (own, *live) if profile}
-        absent = (profile for profile in remembered_profiles(metadata) if profile.worker not in machines)
-        return cls(
-            {profile.serving(queue) if profile else None: alike for profile, alike in live.items()},
-            frozenset(profile.serving(queue) for profile in absent),
-            silent,
-        )
-
     @functools.cached_property
     def make_up(self) -> object:
         """Compares equal for as long as the same kinds of worker are there."""
-        live = {
-            profile: self.silent.issuperset(worker.id for worker in self.live[profile])
-            for profile in self.live
-        }
-        return live, self.absent
+        ids = {profile: {worker.id for worker in workers} for profile, workers in self.live.items()}
+        return {profile: ids[profile] <= self.silent for profile in ids}, self.absent
 
-    def awaited(self, head: QueueEntry | None, marks: Marks, own: Judgement, judge: JudgeProfile) -> str:
+    def awaited(
+        self,
+        head: QueueEntry | None,
+        marks: Marks,
+        own: Judgement,
+        judge: Callable[[WorkerProfile], Judgement],
+    ) -> str:
         """Describe the best worker that would run a task better than one with ``own``. Empty if none.
 
         head: the task's entry, if it is the first of its queue.
         """
-        better = list(self._better_live(head, marks, own, judge))
-        if better:
-            return _best_of(better)
+        excuses = _excuses(head, own) if head else set()
+
+        def would_take(worker: LiveWorker) -> bool:
+            if worker.id in self.silent and not own.rank.is_refused:
+                return False
+            return mark_of(worker.id) not in marks.refused_by and excuses.isdisjoint(worker.tags)
+
+        live = {profile: judge(profile) if profile else UNKNOWN for profile in self.live}
+        better = [profile for profile in live if live[profile].beats(own)]
+        if able := {profile: live[profile] for profile in better if any(map(would_take, self.live[profile]))}:
+            return _best_of(able)
         if not own.rank.is_refused:
             return ""
         # None of these may ever come to try, so after a build only what that has found counts.
         known = [profile for profile in self.absent if not marks.marked or id_of(profile) in marks.marked]
-        able = [(profile, judge(profile)) for profile in known]
-        able = [(profile, theirs) for profile, theirs in able if theirs.beats(own) and not theirs.is_blind]
+        seen = {profile: theirs for profile in known if not (theirs := judge(profile)).is_blind}
+        able = {profile: theirs for profile, theirs in seen.items() if theirs.beats(own)}
         return f"{_best_of(able)}, which this queue has had but has not now" if able else ""
-
-    def _better_live(
-        self, head: QueueEntry | None, marks: Marks, own: Judgement, judge: JudgeProfile
-    ) -> Iterator[tuple[WorkerProfile | None, Judgement]]:
-        for profile, workers in self.live.items():
-            theirs = judge(profile) if profile else UNKNOWN
-            if not theirs.beats(own):
-                continue
-            heard = (worker for worker in workers if own.rank.is_refused or worker.id not in self.silent)
-            if any(_would_take(worker, head, marks, own) for worker in heard):
-                yield profile, theirs
 
 
 class Roster:
@@ -143,8 +119,22 @@ class Roster:
         if is_due and not self._is_fresh:
             self._read()
         if queue not in self._rivals:
-            self._rivals[queue] = Rivals.of(queue, self._workers, metadata, own, self._silent)
+            self._rivals[queue] = self._rivals_in(queue, metadata, own)
         return self._rivals[queue]
+
+    def _rivals_in(self, queue: str, metadata: Mapping[str, str], own: WorkerProfile) -> Rivals:
+        live: dict[WorkerProfile | None, list[LiveWorker]] = {}
+        for worker in self._workers:
+            if queue in worker.queues:
+                live.setdefault(profile_in_tags(worker.tags), []).append(worker)
+        # The same machine with other settings is a worker's former self, which will not come back.
+        machines = {profile.worker for profile in (own, *live) if profile}
+        absent = (profile for profile in remembered_profiles(metadata) if profile.worker not in machines)
+        return Rivals(
+            {profile.serving(queue) if profile else None: alike for profile, alike in live.items()},
+            frozenset(profile.serving(queue) for profile in absent),
+            self._silent,
+        )
 
     def _read(self) -> None:
         workers = self._queues.live_workers(LISTED_SECONDS)
@@ -154,20 +144,11 @@ class Roster:
         self._rivals, self._read_at, self._is_fresh = {}, time.monotonic(), True
 
 
-def _would_take(worker: LiveWorker, head: QueueEntry | None, marks: Marks, own: Judgement) -> bool:
-    """Whether a worker of a better kind is itself better. One that has left the task knows best."""
-    if mark_of(worker.id) in marks.refused_by or _has_left(worker, _REFUSES_PREFIX, head):
-        return False
-    if _has_left(worker, _DEGRADES_PREFIX, head):
-        return own.rank.is_refused
-    return True
-
-
-def _has_left(worker: LiveWorker, prefix: str, head: QueueEntry | None) -> bool:
-    if head is None:
-        return False
+def _excuses(head: QueueEntry, own: Judgement) -> set[str]:
+    """The tags of a worker that has left a task, and so knows that it is no better than one with ``own``."""
+    prefixes = [_REFUSES_PREFIX] if own.rank.is_refused else LEAVING_PREFIXES
     # A daemon of an earlier release gives the task's ID.
-    return prefix + _hash_of(head) in worker.tags or prefix + head.task in worker.tags
+    return {prefix + name for prefix in prefixes for name in (_hash_of(head), head.task)}
 
 
 def _hash_of(entry: QueueEntry) -> str:
@@ -175,11 +156,10 @@ def _hash_of(entry: QueueEntry) -> str:
     return hashlib.sha256(f"{entry.task} {entry.added}".encode()).hexdigest()[:_HASH_LENGTH]
 
 
-def _best_of(candidates: Iterable[tuple[WorkerProfile | None, Judgement]]) -> str:
-    """Every worker that leaves a task should name the same kind."""
-    _, description = min((theirs.rank, _described(profile)) for profile, theirs in candidates)
+def _best_of(judgements: Mapping[WorkerProfile | None, Judgement]) -> str:
+    """Describe the best of some profiles. Every worker that leaves a task should name the same."""
+    _, description = min(
+        (theirs.rank, f"a worker with {profile.worker}" if profile else "a worker without agent-torch")
+        for profile, theirs in judgements.items()
+    )
     return description
-
-
-def _described(profile: WorkerProfile | None) -> str:
-    return f"a worker with {profile.worker}" if profile else "a worker without agent-torch"

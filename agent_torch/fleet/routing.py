@@ -25,7 +25,7 @@ from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Report
 from agent_torch.model.settings import Settings
 from agent_torch.server.client import AGENTS_PATIENCE
-from agent_torch.server.queues import QueueEntry, QueueListing, Queues, timestamp_of
+from agent_torch.server.queues import Queue, QueueEntry, Queues, timestamp_of
 from agent_torch.server.runtime import MAY_WAIT, NO_BUILD, TAKEN_BY, set_runtime, updated
 from agent_torch.server.tasks import ServerTask, Tasks
 
@@ -45,12 +45,16 @@ class _Queued:
     task: ServerTask
     queue: str
     entry: QueueEntry
-    listing: QueueListing
+    listing: Queue
 
     @property
     def marks(self) -> Marks:
         """Its own, unless its owner has enqueued it since, and may have corrected it."""
         return Marks.read(self.task.runtime if self.task.state.reason == HANDED_BACK else {})
+
+    @property
+    def is_head(self) -> bool:
+        return self.entry == self.listing.entries[0]
 
     @property
     def ahead(self) -> set[str]:
@@ -69,15 +73,11 @@ class _Queued:
 
 
 class _Wait(NamedTuple):
-    """Why a worker leaves a task: the one that would do better, and its own judgement."""
+    """Why a worker leaves an entry: the one that would do better, and its own judgement."""
 
+    entry: QueueEntry
     awaited: str
     own: Judgement
-
-
-class _Left(NamedTuple):
-    entry: QueueEntry
-    wait: _Wait
     since: float
 
 
@@ -117,13 +117,13 @@ class Router:
         overdue = (
             left for left in list(self._left.values()) if time.monotonic() - left.since > GRACE_SECONDS
         )
-        return [leaving_tag(left.entry, left.wait.own) for left in overdue]
+        return [leaving_tag(left.entry, left.own) for left in overdue]
 
     def become(self, profile: WorkerProfile) -> None:
         """Judge afresh, as this kind of worker."""
         self.profile = profile
         # For each queue, the task that this worker has left at its head.
-        self._left: dict[str, _Left] = {}
+        self._left: dict[str, _Wait] = {}
         self._scans: dict[str, Scan] = {}
 
     def next_task(self, queue: str, *, with_owner: bool = False) -> Mapping[str, Any]:
@@ -140,14 +140,12 @@ class Router:
             # The agent may be able to read it as its owner.
             return self._queues.pop(queue, page[0].task, with_owner=with_owner)
 
+        candidates = []
         for entry in page:
-            if entry.task not in tasks:
+            if entry.task in tasks:
+                candidates.append(_Queued(task=tasks[entry.task], queue=queue, entry=entry, listing=listing))
+            else:
                 scan.pass_over(entry)
-        candidates = [
-            _Queued(task=tasks[entry.task], queue=queue, entry=entry, listing=listing)
-            for entry in page
-            if entry.task in tasks
-        ]
         # No later task may overtake one that is still in the queue.
         with contextlib.suppress(NotTaken):
             self._taken = self._take_first(candidates, scan)
@@ -201,15 +199,15 @@ class Router:
 
     def _take_first(self, candidates: Sequence[_Queued], scan: Scan) -> _Queued | None:
         """Take the first task that no other worker runs better. If there is none, say why the tasks wait."""
-        head, races, messages = candidates[0], 0, {}
+        races, messages = 0, {}
         for queued in candidates:
             if queued.is_duplicate:
                 self._drop(queued, scan)
                 continue
             wait = self._wait_of(queued, scan)
-            is_news = self._note_head(queued, wait) if queued is head else True
+            is_news = self._note_head(queued, wait) if queued.is_head else True
             if wait is None:
-                if self._take(queued, is_head=queued is head):
+                if self._take(queued):
                     return queued
                 races += 1
                 if races == MAX_RACES:
@@ -236,13 +234,12 @@ class Router:
         rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.profile)
         may_be_late = rivals.absent if self.roster.is_new else frozenset()
         scan.assume((rivals.make_up, self.roster.may_be_incomplete, may_be_late))
-        return _Wait(awaited, own) if awaited else None
+        return _Wait(queued.entry, awaited, own, time.monotonic()) if awaited else None
 
     def _awaited(self, queued: _Queued, marks: Marks, own: Judgement, *, fresh: bool = False) -> str:
         rivals = self.roster.rivals(queued.queue, queued.listing.metadata, self.profile, fresh=fresh)
         judge = functools.partial(self._judgement, queued, marks)
-        head = queued.entry if queued.entry == queued.listing.entries[0] else None
-        if awaited := rivals.awaited(head, marks, own, judge):
+        if awaited := rivals.awaited(queued.entry if queued.is_head else None, marks, own, judge):
             return awaited
         # A driver may be mended, and its queue must not be emptied meanwhile.
         if self.profile.broken and own.rank.is_refused:
@@ -280,9 +277,9 @@ class Router:
             return NEVER
         return timestamp_of(queued.waiting_since) + 60 * self._settings.degrade_after - time.time()
 
-    def _take(self, queued: _Queued, *, is_head: bool) -> bool:
+    def _take(self, queued: _Queued) -> bool:
         def remove_entry() -> bool:
-            if is_head:
+            if queued.is_head:
                 return bool(self._queues.pop(queued.queue, queued.task.id).get("entry"))
             return self._queues.take(queued.queue, queued.task.id)
 
@@ -322,11 +319,11 @@ class Router:
             self._left.pop(head.queue, None)
             return False
         if last and last.entry == head.entry:
-            self._left[head.queue] = last._replace(wait=wait)
-            if last.wait.awaited == wait.awaited:
+            self._left[head.queue] = wait._replace(since=last.since)
+            if last.awaited == wait.awaited:
                 return False
         else:
-            self._left[head.queue] = _Left(head.entry, wait, time.monotonic())
+            self._left[head.queue] = wait
         self._report(f"leaving task {head.task.id} in its queue, where it waits for {wait.awaited}")
         return True
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 
-from agent_torch.server.queues import QueueEntry, QueueListing, Queues
+from agent_torch.server.queues import Queue, QueueEntry, Queues
 from agent_torch.server.tasks import PAGE_SIZE
 
 # Mostly the head is taken, and reading more would be wasted.
@@ -27,7 +27,7 @@ class Scan:
         self._passed_over: dict[QueueEntry, float] = {}
         self._begun = self._rests_until = time.monotonic()
 
-    def next_page(self) -> tuple[QueueListing, list[QueueEntry]]:
+    def next_page(self) -> tuple[Queue, list[QueueEntry]]:
         """The queue as far as it is needed, and the entries to look at now."""
         now = time.monotonic()
         if now < self._rests_until:

@@ -16,7 +16,7 @@ import attrs
 from agent_torch.fleet.marks import HANDED_BACK
 from agent_torch.model.errors import AgentTorchError, InputError, InstallError
 from agent_torch.model.findings import Report
-from agent_torch.server.client import AGENTS_PATIENCE, TIMEOUT, Client, exactly, rows_at
+from agent_torch.server.client import AGENTS_PATIENCE, TIMEOUT, Client, exactly
 from agent_torch.server.queues import QueueEntry, Queues
 from agent_torch.server.tasks import ServerTask, TaskState
 
@@ -104,15 +104,12 @@ class Transit:
         now = datetime.datetime.fromtimestamp(time.time(), datetime.timezone.utc)
         earliest = now - datetime.timedelta(days=_ABANDONED_DAYS)
         latest = now - datetime.timedelta(seconds=ABANDONED_SECONDS)
-        query = {
+        query: dict[str, Any] = {
             "status": ["created"],
             "status_changed": [f">={earliest:%Y-%m-%dT%H:%M:%S}", f"<={latest:%Y-%m-%dT%H:%M:%S}"],
             "_all_": {"fields": ["status_reason"], "pattern": exactly(HANDED_BACK)},
         }
-        reply = self._client.call(
-            "tasks.get_all", only_fields=["id", "execution.queue"], search_hidden=True, **query
-        )
-        for row in rows_at(reply, "tasks"):
+        for row in self._client.find("tasks", ["id", "execution.queue"], once=True, **query):
             task = str(row.get("id"))
             if TaskState.of(row).queue == queue and self._enqueue(queue, task):
                 self._report(f"put task {task} back, which a stopped daemon had left as a draft")

@@ -31,6 +31,7 @@ _MAX_REDIRECTS = 5
 _MAX_REPLY_BYTES = 64 * 1024 * 1024
 _SET_UP = "run `clearml-agent init`, or give --config a clearml.conf with an `api` block"
 
+Row = Mapping[str, Any]
 _Result = TypeVar("_Result")
 
 
@@ -73,9 +74,9 @@ class Client:
             raise InputError(f"{self} refused the credentials (HTTP {status})", _SET_UP)
         if status == 429 or status >= 500:
             raise ServerBusy(f"{self} failed with HTTP {status}")
-        if status != 200 and (reason := value_at(reply, "meta.result_msg")):
+        if status != 200 and (reason := text_at(reply, "meta.result_msg")):
             hints = [f"agent-torch needs ClearML Server {OLDEST_SERVER} or later"] if status == 404 else []
-            refusal = CallRefused(f"{self} refused {endpoint}: {str(reason)[:200]}", *hints)
+            refusal = CallRefused(f"{self} refused {endpoint}: {reason[:200]}", *hints)
             refusal.code = value_at(reply, "meta.result_subcode")
             raise refusal
         data = value_at(reply, "data")
@@ -89,6 +90,22 @@ class Client:
     def insist(self, endpoint: str, **body: Any) -> Mapping[str, Any]:
         """Call, and again for some seconds while the server is busy. The call must bear repeating."""
         return self.retrying(lambda: self.call(endpoint, **body))
+
+    def find(self, things: str, fields: Sequence[str], *, once: bool = False, **query: Any) -> list[Row]:
+        """List the tasks, queues or projects that match, hidden ones too. It insists, unless ``once``."""
+        ask = self.call if once else self.insist
+        return rows_at(ask(f"{things}.get_all", only_fields=fields, search_hidden=True, **query), things)
+
+    def find_all(
+        self, things: str, fields: Sequence[str], page_size: int, limit: int, **query: Any
+    ) -> list[Row]:
+        """Find page after page, up to ``limit`` rows."""
+        rows: list[Row] = []
+        for page in range(limit // page_size):
+            rows += self.find(things, fields, page=page, page_size=page_size, **query)
+            if len(rows) < (page + 1) * page_size:
+                break
+        return rows
 
     def retrying(self, action: Callable[[], _Result]) -> _Result:
         passing = InstallError if self.patience else ServerBusy
@@ -105,7 +122,13 @@ class Client:
     def _post(self, endpoint: str, body: str, content_type: str) -> tuple[int, Any]:
         url = f"{self.url}/{endpoint}"
         options: dict[str, Any] = {"timeout": TIMEOUT, "allow_redirects": False, "stream": True}
-        auth = _Headers({**self.headers(), "Content-Type": content_type})
+        headers = {**self.headers(), "Content-Type": content_type}
+
+        # Not plain headers, which an entry in netrc would replace.
+        def auth(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers.update(headers)
+            return request
+
         try:
             # pip's proxy and trusted hosts are for indexes, and must not see the token.
             with PlainSession() as session:
@@ -137,36 +160,24 @@ class Client:
         return f"the ClearML server at {hide_credentials(self.url)}"
 
 
-class _Headers(requests.auth.AuthBase):
-    """Not plain headers, which an entry in netrc would replace."""
-
-    def __init__(self, headers: Mapping[str, str]) -> None:
-        self._headers = headers
-
-    def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers.update(self._headers)
-        return request
-
-
 def log_in(config: Mapping[str, Any]) -> Client:
     """Log in as an agent with this configuration would. Variables beat the file."""
-    url = _variable("API_HOST") or value_at(config, "api.api_server") or value_at(config, "api.host")
+    url = _variable("API_HOST") or text_at(config, "api.api_server", "api.host")
     if not url:
         raise InputError("no ClearML server is configured", _SET_UP)
-    if not re.match(r"https?://", str(url)):
+    if not re.match(r"https?://", url):
         raise InputError("the address of the ClearML server must start with https:// or http://", _SET_UP)
     access, secret = (
         _variable(f"API_{key.upper()}") or value_at(config, f"api.credentials.{key}")
         for key in ("access_key", "secret_key")
     )
-    token = _variable("AUTH_TOKEN")
-    if not token and not (access and secret):
-        raise InputError("no credentials for the ClearML server are configured", _SET_UP)
-
     client = functools.partial(
-        Client, url=str(url).rstrip("/"), verify=verification(value_at(config, "api.verify_certificate"))
+        Client, url=url.rstrip("/"), verify=verification(value_at(config, "api.verify_certificate"))
     )
+    token = _variable("AUTH_TOKEN")
     if not token:
+        if not (access and secret):
+            raise InputError("no credentials for the ClearML server are configured", _SET_UP)
         basic = {"Authorization": "Basic " + base64.b64encode(f"{access}:{secret}".encode()).decode()}
         token = client(headers=lambda: basic).call("auth.login").get("token")
     return client(headers=lambda: {"Authorization": f"Bearer {token}"})
@@ -190,7 +201,15 @@ def value_at(tree: Any, path: str) -> Any:
     return tree
 
 
-def rows_at(tree: Any, path: str) -> list[Mapping[str, Any]]:
+def text_at(tree: Any, *paths: str) -> str:
+    """The text at the first of the paths that has any. A list stands for its lines."""
+    for path in paths:
+        if value := value_at(tree, path):
+            return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    return ""
+
+
+def rows_at(tree: Any, path: str) -> list[Row]:
     found = value_at(tree, path)
     return [row for row in found if isinstance(row, Mapping)] if isinstance(found, list) else []
 

@@ -10,7 +10,7 @@ import attrs
 
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import abridged
-from agent_torch.server.client import CallRefused, Client, exactly, rows_at, value_at
+from agent_torch.server.client import CallRefused, Client, Row, exactly, rows_at, text_at, value_at
 from agent_torch.server.tasks import STATE_FIELDS, TaskState
 
 # Daemons report every 30 s, also while they run a task.
@@ -21,16 +21,11 @@ LISTED_SECONDS = 600
 RESTS_PREFIX = "agent-torch-rests:"
 # The server cuts any longer answer short, without a word.
 _PAGE_SIZE = 500
-_MAX_PAGES = 20
+_MAX_QUEUES = 10_000
+_FIELDS = ("id", "name", "metadata")
 _NOT_IN_THE_QUEUE = 703
 _IN_THE_QUEUE = 706
 _UNDER_WAY = ("queued", "in_progress")
-
-
-class Queue(NamedTuple):
-    id: str
-    name: str
-    metadata: Mapping[str, str]
 
 
 class LiveWorker(NamedTuple):
@@ -49,9 +44,13 @@ class QueueEntry(NamedTuple):
     added: str
 
 
-class QueueListing(NamedTuple):
-    entries: list[QueueEntry]
+class Queue(NamedTuple):
+    """``entries`` has only those that were asked for."""
+
+    id: str
+    name: str
     metadata: Mapping[str, str]
+    entries: list[QueueEntry]
 
 
 @attrs.frozen
@@ -59,17 +58,12 @@ class Queues:
     client: Client
 
     def all(self) -> list[Queue]:
-        queues: list[Queue] = []
-        for page in range(_MAX_PAGES):
-            found = self._found(page=page, page_size=_PAGE_SIZE, order_by=["id"])
-            queues += found
-            if len(found) < _PAGE_SIZE:
-                break
-        return queues
+        rows = self.client.find_all("queues", _FIELDS, _PAGE_SIZE, _MAX_QUEUES, order_by=["id"])
+        return list(map(_queue, rows))
 
     def named(self, name: str) -> Queue:
-        for queue in self._found(name=exactly(name)):
-            return queue
+        for row in self.client.find("queues", _FIELDS, name=exactly(name)):
+            return _queue(row)
         names = abridged(sorted(queue.name for queue in self.all()), 12)
         raise InputError(f"{self.client} has no queue {name!r}", f"its queues are: {names or 'none'}")
 
@@ -77,16 +71,10 @@ class Queues:
         rows = rows_at(self.client.insist("workers.get_all", last_seen=seconds), "workers")
         return list(map(_live_worker, rows))
 
-    def listing(self, queue: str, limit: int | None = None) -> QueueListing:
-        """The first entries of a queue, or all, and its metadata."""
-        reply = self.client.insist(
-            "queues.get_by_id", queue=queue, **({"max_task_entries": limit} if limit else {})
-        )
-        entries = [
-            QueueEntry(str(value_at(row, "task.id") or row.get("task")), str(row.get("added")))
-            for row in rows_at(reply, "queue.entries")[:limit]
-        ]
-        return QueueListing(entries, _metadata(reply.get("queue") or {}))
+    def listing(self, queue: str, limit: int | None = None) -> Queue:
+        """Read a queue with its first entries, or all."""
+        options = {"max_task_entries": limit} if limit else {}
+        return _queue(self.client.insist("queues.get_by_id", queue=queue, **options).get("queue"), limit)
 
     def entries(self, queue: str, limit: int | None = None) -> list[QueueEntry]:
         return self.listing(queue, limit).entries
@@ -102,8 +90,7 @@ class Queues:
         return False
 
     def state_of(self, task: str) -> TaskState:
-        reply = self.client.insist("tasks.get_all", id=[task], only_fields=STATE_FIELDS, search_hidden=True)
-        return TaskState.of(next(iter(rows_at(reply, "tasks")), None))
+        return TaskState.of(next(iter(self.client.find("tasks", STATE_FIELDS, id=[task])), None))
 
     def put(self, queue: str, task: str) -> bool:
         """Enqueue a task, and again while the server is busy. False if it is there already."""
@@ -141,15 +128,6 @@ class Queues:
     def delete_metadata(self, queue: str, keys: Sequence[str]) -> None:
         self.client.insist("queues.delete_metadata", queue=queue, keys=keys)
 
-    def _found(self, **query: Any) -> list[Queue]:
-        reply = self.client.insist(
-            "queues.get_all", only_fields=["id", "name", "metadata"], search_hidden=True, **query
-        )
-        return [
-            Queue(str(row.get("id")), str(row.get("name")), _metadata(row))
-            for row in rows_at(reply, "queues")
-        ]
-
 
 @contextlib.contextmanager
 def _unless(code: int) -> Iterator[None]:
@@ -160,7 +138,7 @@ def _unless(code: int) -> Iterator[None]:
             raise
 
 
-def _live_worker(row: Mapping[str, Any]) -> LiveWorker:
+def _live_worker(row: Row) -> LiveWorker:
     tags = list(map(str, row.get("tags") or ()))
     queues = [str(queue.get("id")) for queue in rows_at(row, "queues")]
     served = [queue for queue in queues if RESTS_PREFIX + queue not in tags]
@@ -174,10 +152,14 @@ def timestamp_of(moment: object) -> float:
     return 0
 
 
-def _metadata(queue: Mapping[str, Any]) -> dict[str, str]:
-    """Older servers give a list of items, and newer ones a mapping of them."""
-    items = queue.get("metadata") or ()
-    return {
-        str(value_at(item, "key")): str(value_at(item, "value"))
-        for item in (items.values() if isinstance(items, Mapping) else items)
-    }
+def _queue(row: object, limit: int | None = None) -> Queue:
+    # Older servers give a list of items, and newer ones a mapping of them.
+    items = value_at(row, "metadata")
+    metadata = items.values() if isinstance(items, Mapping) else rows_at(row, "metadata")
+    entries = rows_at(row, "entries")[:limit]
+    return Queue(
+        id=text_at(row, "id"),
+        name=text_at(row, "name"),
+        metadata={text_at(item, "key"): text_at(item, "value") for item in metadata},
+        entries=[QueueEntry(text_at(entry, "task.id", "task"), str(entry.get("added"))) for entry in entries],
+    )

@@ -14,7 +14,7 @@ from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.gpu_needs import is_ours
 from agent_torch.model.python_choice import RecordedPython
-from agent_torch.server.client import Client, exactly, rows_at, value_at
+from agent_torch.server.client import Client, Row, exactly, text_at, value_at
 from agent_torch.server.lineage import DATE_FIELDS, Dates, created_on
 from agent_torch.settings.layers import VARIABLE_PREFIX
 
@@ -25,20 +25,13 @@ _DIFFS_AT_ONCE = 50
 
 STATE_FIELDS = ("status", "status_reason", "status_message", "status_changed", "execution.queue")
 
-_SOURCE_FIELDS = (
-    "script.repository",
-    "script.version_num",
-    "script.branch",
-    "script.tag",
-    "script.working_dir",
-)
+_SOURCE_FIELDS = ("script.repository", "script.branch", "script.tag", "script.working_dir")
 _FIELDS = (
     *DATE_FIELDS,
     *STATE_FIELDS,
     *_SOURCE_FIELDS,
-    *("id", "name", "user", "company", "tags", "runtime", "container", "hyperparams.Environment"),
-    *("script.requirements", "script.binary"),
-    "hyperparams.properties",
+    *("name", "user", "company", "tags", "runtime", "container", "script.binary"),
+    *("hyperparams.Environment", "hyperparams.properties"),
 )
 _TORCH_PIN = re.compile(r"^\s*torch\s*(@|==\s*\d[\w.+]*(\s|;|$))", re.MULTILINE | re.IGNORECASE)
 _IN_PAGE_ADDRESS = re.compile(r"/(?:experiments|tasks)/(\w+)")
@@ -80,17 +73,7 @@ class TaskState(NamedTuple):
 
     @classmethod
     def of(cls, row: object) -> TaskState:
-        return cls(*(str(value_at(row, field) or "") for field in STATE_FIELDS))
-
-
-class Script(NamedTuple):
-    """Where a task's code comes from."""
-
-    repository: str
-    commit: str
-    branch: str
-    tag: str
-    folder: str
+        return cls(*(text_at(row, field) for field in STATE_FIELDS))
 
 
 @attrs.frozen(kw_only=True)
@@ -98,9 +81,9 @@ class ServerTask:
     """A task, as far as routing and verdicts need it.
 
     owner: the IDs of its user and company.
-    waits_in: a queue's ID, while it is queued.
+    source: its repository, branch, tag and folder.
     overwritten: the fields that an agent writes to before the task starts, as ``tasks.edit`` takes them.
-    lineage: the fields that tell its date.
+    row: all of it that was read.
     diff_digest: tells its uncommitted changes from others. It may ask the server, and raise as that does.
     """
 
@@ -110,18 +93,18 @@ class ServerTask:
     runtime: Mapping[str, Any]
     tags: Sequence[str]
     owner: Mapping[str, Any]
-    waits_in: str | None
     state: TaskState
-    source: Script
+    source: tuple[str, ...]
+    commit: str
     overwritten: Mapping[str, Any]
-    lineage: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
-    diff_digest: Callable[[], str] = attrs.field(default=str, eq=False, repr=False)
+    row: Row = attrs.field(repr=False)
+    diff_digest: Callable[[], str] = attrs.field(eq=False, repr=False)
 
 
 class _Diffs:
     """The uncommitted changes to some tasks' repositories. They are large, so they are read on demand."""
 
-    def __init__(self, client: Client, rows: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, client: Client, rows: Sequence[Row]) -> None:
         self._client = client
         self._unread = [str(row.get("id")) for row in rows if value_at(row, "script.repository")]
         self._digests: dict[str, str] = {}
@@ -130,9 +113,8 @@ class _Diffs:
         if task_id in self._unread:
             start = self._unread.index(task_id) // _DIFFS_AT_ONCE * _DIFFS_AT_ONCE
             batch = slice(start, start + _DIFFS_AT_ONCE)
-            query = {"id": self._unread[batch], "only_fields": ["id", "script.diff"], "search_hidden": True}
-            for row in rows_at(self._client.call("tasks.get_all", **query), "tasks"):
-                diff = str(value_at(row, "script.diff") or "").encode(errors="replace")
+            for row in self._client.find("tasks", ["id", "script.diff"], once=True, id=self._unread[batch]):
+                diff = text_at(row, "script.diff").encode(errors="replace")
                 self._digests[str(row.get("id"))] = hashlib.sha256(diff).hexdigest()
             del self._unread[batch]
         return self._digests.get(task_id, "")
@@ -152,7 +134,7 @@ class Tasks:
         if not re.fullmatch(r"[\w-]{1,128}", task_id, re.ASCII):
             shown = excerpt(task_id, 80)
             raise InputError(f"{shown!r} is not a task ID", "copy the ID, or the address of the task's page")
-        for task in self._read(self.client.insist("tasks.get_all", id=[task_id], **_QUERY)):
+        for task in self._read(self.client.find("tasks", _FIELDS, id=[task_id])):
             return task
         raise InputError(
             f"{self.client} has no task {task_id}", "check the ID, and the workspace of the credentials"
@@ -163,74 +145,64 @@ class Tasks:
         for start in range(0, len(ids), PAGE_SIZE):
             page = ids[start : start + PAGE_SIZE]
             found = {
-                task.id: task for task in self._read(self.client.call("tasks.get_all", id=page, **_QUERY))
+                task.id: task for task in self._read(self.client.find("tasks", _FIELDS, once=True, id=page))
             }
             yield from (found[task_id] for task_id in page if task_id in found)
 
-    def of_project(self, name: str) -> Iterator[ServerTask]:
+    def of_project(self, name: str) -> list[ServerTask]:
         """A project's tasks that are not archived, the latest first, up to ``MAX_TASKS``."""
-        found = self.client.insist(
-            "projects.get_all", name=exactly(name), only_fields=["id"], search_hidden=True
-        )
-        projects = [row.get("id") for row in rows_at(found, "projects")]
+        projects = [row.get("id") for row in self.client.find("projects", ["id"], name=exactly(name))]
         if not projects:
             raise InputError(
                 f"{self.client} has no project {name!r}", "give its whole name, such as team/vision"
             )
-        for page in range(MAX_TASKS // PAGE_SIZE):
-            paging = {"page": page, "page_size": PAGE_SIZE, "order_by": ["-last_update", "id"]}
-            query = {"project": projects, "system_tags": ["-archived"], **paging, **_QUERY}
-            tasks = self._read(self.client.insist("tasks.get_all", **query))
-            yield from tasks
-            if len(tasks) < PAGE_SIZE:
-                return
+        query = {"project": projects, "system_tags": ["-archived"], "order_by": ["-last_update", "id"]}
+        return self._read(self.client.find_all("tasks", _FIELDS, PAGE_SIZE, MAX_TASKS, **query))
 
-    def _read(self, reply: Mapping[str, Any]) -> list[ServerTask]:
-        rows = rows_at(reply, "tasks")
+    def _read(self, rows: Sequence[Row]) -> list[ServerTask]:
         diffs = _Diffs(self.client, rows)
         return [
             ServerTask(
                 id=str(row.get("id")),
-                name=str(row.get("name") or ""),
+                name=text_at(row, "name"),
                 demands=self._demands(row),
-                runtime=row.get("runtime") or {},
+                runtime=_block_at(row, "runtime"),
                 tags=row.get("tags") or (),
-                waits_in=value_at(row, "execution.queue") if row.get("status") == "queued" else None,
                 state=TaskState.of(row),
-                source=Script(*(str(value_at(row, field) or "") for field in _SOURCE_FIELDS)),
+                source=tuple(text_at(row, field) for field in _SOURCE_FIELDS),
+                commit=text_at(row, "script.version_num"),
                 overwritten=_overwritten(row),
-                lineage={key: row.get(key) for key in ("id", "created", "parent", "script")},
-                owner={key: value_at(row, f"{key}.id") or row.get(key) for key in ("user", "company")},
+                row=row,
+                owner={key: text_at(row, f"{key}.id", key) for key in ("user", "company")},
                 diff_digest=functools.partial(diffs.digest_of, str(row.get("id"))),
             )
             for row in rows
         ]
 
-    def _demands(self, row: Mapping[str, Any]) -> Demands:
-        lists = value_at(row, "script.requirements")
-        pip, conda = (value_at(lists, key) for key in ("pip", "conda"))
-        if is_on(self.package_manager.get("force_original_requirements")):
-            pip, conda = value_at(lists, "org_pip") or pip, value_at(lists, "org_conda") or conda
-        if is_on(self.package_manager.get("force_repo_requirements_txt")):
-            pip = conda = None
-        pip, conda = _text(pip), _text(conda)
-
-        has_open_torch = bool(pip) and not _TORCH_PIN.search(pip)
+    def _demands(self, row: Row) -> Demands:
+        pip, conda = self._list_in(row, "pip"), self._list_in(row, "conda")
         has_repository = bool(value_at(row, "script.repository"))
         return Demands(
             pip=pip,
             conda=conda,
-            python=RecordedPython.of_binary(str(value_at(row, "script.binary") or "")),
-            image="".join(str(value_at(row, "container.image") or "").split()[:1]),
+            python=RecordedPython.of_binary(text_at(row, "script.binary")),
+            image="".join(text_at(row, "container.image").split()[:1]),
             variables=_parameters(row, "Environment", lambda name: name.startswith(VARIABLE_PREFIX)),
             properties=_parameters(row, "properties", is_ours),
             has_repository=has_repository,
             in_repository=has_repository and not (pip or conda),
-            day=created_on(row) if has_open_torch else None,
+            day=created_on(row) if pip and not _TORCH_PIN.search(pip) else None,
         )
 
-
-_QUERY = {"only_fields": _FIELDS, "search_hidden": True}
+    def _list_in(self, row: Row, key: str) -> str:
+        if is_on(self.package_manager.get("force_repo_requirements_txt")):
+            return ""
+        keys = (
+            [f"org_{key}", key] if is_on(self.package_manager.get("force_original_requirements")) else [key]
+        )
+        text = text_at(value_at(row, "script.requirements"), *keys)
+        text = text.replace("\r\n", "\n").replace("\0", "").rstrip()
+        return f"{text}\n" if text else ""
 
 
 def is_on(switch: object) -> bool:
@@ -240,31 +212,24 @@ def is_on(switch: object) -> bool:
 
 def dated(task: ServerTask, dates: Dates) -> ServerTask:
     """The task with the day of its list, for which the server may have to be asked about its parents."""
-    found = None if task.demands.in_repository else dates.of_row(task.lineage)
+    found = None if task.demands.in_repository else dates.of_row(task.row)
     if found is None:
         return task
     return attrs.evolve(task, demands=attrs.evolve(task.demands, day=found.day, day_origin=found.origin))
 
 
-def _parameters(
-    row: Mapping[str, Any], section: str, is_wanted: Callable[[str], bool]
-) -> frozenset[tuple[str, str]]:
-    parameters = value_at(row, f"hyperparams.{section}") or {}
-    return frozenset(
-        (name, str(value_at(parameters[name], "value"))) for name in filter(is_wanted, parameters)
-    )
+def _block_at(row: Row, path: str) -> Mapping[str, Any]:
+    return value_at(row, path) or {}
 
 
-def _overwritten(row: Mapping[str, Any]) -> dict[str, Any]:
-    script = {
-        "version_num": value_at(row, "script.version_num") or "",
-        "requirements": value_at(row, "script.requirements") or {},
+def _parameters(row: Row, section: str, is_wanted: Callable[[str], bool]) -> frozenset[tuple[str, str]]:
+    given = _block_at(row, f"hyperparams.{section}")
+    return frozenset((name, str(value_at(given[name], "value"))) for name in filter(is_wanted, given))
+
+
+def _overwritten(row: Row) -> dict[str, Any]:
+    commit, lists = text_at(row, "script.version_num"), _block_at(row, "script.requirements")
+    return {
+        "container": _block_at(row, "container"),
+        "script": {"version_num": commit, "requirements": lists},
     }
-    return {"container": row.get("container") or {}, "script": script}
-
-
-def _text(section: object) -> str:
-    """The SDK records a list as text, and the agent as lines."""
-    text = "\n".join(map(str, section)) if isinstance(section, list) else str(section or "")
-    text = text.replace("\r\n", "\n").replace("\0", "").rstrip()
-    return f"{text}\n" if text else ""
