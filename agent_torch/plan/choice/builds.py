@@ -13,13 +13,14 @@ from packaging.version import Version
 from agent_torch.compat.hardware import check_hardware, check_kind
 from agent_torch.compat.tags import best_fitting, require_fit, require_system
 from agent_torch.facts.releases import FIRST, backend_of, flaws_of, has_cxx11_abi, nearest_release, releases
-from agent_torch.model.choice import Build, Cause, Fit, Rejection, Source, Unfit
+from agent_torch.model.choice import Build, Cause, Fit, Rejection, Request, Source, Unfit
 from agent_torch.model.versions import CPU, Backend, backend_named, dotted, release_of, series
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.projects.query import Query
 
-_SYSTEMS_WITH = {"rocm": ("linux",), "xpu": ("linux", "windows")}
+# Where PyTorch builds for the other vendors' GPUs.
+_PLATFORMS = {("rocm", "linux", "x86_64"), ("xpu", "linux", "x86_64"), ("xpu", "windows", "x86_64")}
 
 
 def running_builds(
@@ -53,8 +54,8 @@ def running_releases(query: Query) -> list[Build]:
 
 
 def published_builds(query: Query, version: Version, rejected: list[Rejection]) -> list[Build]:
-    """List the builds of a release that would run on the worker, by the facts alone."""
-    if version not in releases() or not _has_gpu_builds(query):
+    """List the GPU builds of a known release that would run on the worker, by the facts alone."""
+    if query.kind != "cuda" and (query.kind, query.worker.os, query.worker.arch) not in _PLATFORMS:
         return []
     running = []
     for backend in filter(None, map(backend_named, [*releases()[version].backends, "xpu"])):
@@ -63,7 +64,7 @@ def published_builds(query: Query, version: Version, rejected: list[Rejection]) 
             _check_backend(query, backend)
             require_fit(_tags_on_pypi(version, query.worker), query.worker)
             # Without a row of kernels, nothing says that there is such a build for this platform.
-            if backend.kind == "xpu" or not _fit(query, build, lenient=False).guessed:
+            if backend.kind == "xpu" or not _fit(query, build).guessed:
                 running.append(build)
         except Unfit as unfit:
             if unfit.cause is not Cause.ACCELERATOR:
@@ -84,7 +85,12 @@ def examine_on_pypi(query: Query, build: Build) -> Build:
     if build.backend is None:
         raise Unfit(Cause.ACCELERATOR, "its back end is not known")
     _check_backend(query, build.backend)
-    return attrs.evolve(build, fit=_fit(query, build, lenient=False))
+    return attrs.evolve(build, fit=_fit(query, build))
+
+
+def must_use_the_gpu(query: Query) -> bool:
+    """Whether the worker has a GPU, and no setting overrules what runs on it."""
+    return query.kind != "cpu" and not query.forced
 
 
 def why_it_lost(query: Query, loser: Build, winner: Build) -> str | None:
@@ -119,14 +125,14 @@ def _examined(query: Query, build: Build, wheels: Sequence[Wheel], *, lenient: b
 
 def _ranks(query: Query, build: Build) -> list[tuple[tuple[int, ...], str]]:
     """All preference, strongest first: each rank (higher wins) with what can be said of its winner."""
-    fit = build.fit
+    fit, request = build.fit, query.request
     has_pypis_major, has_pypis_abi = _likeness_to_pypis(query, build)
     closeness = (tuple(-part for part in build.toolkit), "is closer to the driver")
     return [
         ((build.backend is None,), "comes from find_links"),
         ((not fit.doubtful,), "is more likely to run"),
         ((not fit.predates,), "has a toolkit that knows every GPU"),
-        ((_has_recorded_backend(query, build), _is_pinned_flavour(query, build)), "is the recorded build"),
+        ((build.backend == request.recorded, _is_pinned_flavour(build, request)), "is the recorded build"),
         ((not build.flavour,), "is an ordinary build"),
         ((fit.assumption is None,), "is known to run"),
         ((not flaws_of(build.version, build.backend, query.worker),), "has no known flaw on this worker"),
@@ -137,33 +143,20 @@ def _ranks(query: Query, build: Build) -> list[tuple[tuple[int, ...], str]]:
     ]
 
 
-def _has_recorded_backend(query: Query, build: Build) -> bool:
-    return build.backend is not None and build.backend == query.request.recorded
-
-
-def _is_pinned_flavour(query: Query, build: Build) -> bool:
+def _is_pinned_flavour(build: Build, request: Request) -> bool:
     """Whether it is a special build that the pin names by its suffix, such as ``+cpu.cxx11.abi``."""
     if not build.flavour or build.wheel is None:
         return False
-    torch = query.request.torch
-    return torch.suffix is not None and build.wheel.version == torch.pin
+    return request.torch.suffix is not None and build.wheel.version == request.torch.pin
 
 
 def _likeness_to_pypis(query: Query, build: Build) -> tuple[bool, bool]:
     """Whether it has the CUDA major, and the C++ ABI, that other packages on PyPI are built against."""
     if query.kind != "cuda" or build.version.major < 2:
         return False, False
-    pypi = nearest_release(build.version).pypi_backend()
-    has_its_major = pypi is not None and build.toolkit[:1] == pypi.toolkit[:1]
-    has_its_abi = has_cxx11_abi(build) == has_cxx11_abi(pypi_build(query, build.version))
-    return has_its_major, has_its_abi and query.is_on_linux_x86
-
-
-def _has_gpu_builds(query: Query) -> bool:
-    """Whether PyTorch builds for this kind of GPU on the worker's platform."""
-    if query.kind == "cuda":
-        return True
-    return query.worker.arch == "x86_64" and query.worker.os in _SYSTEMS_WITH.get(query.kind, ())
+    pypis = Build(version=build.version, backend=nearest_release(build.version).pypi_backend())
+    has_its_abi = query.is_on_linux_x86 and has_cxx11_abi(build) == has_cxx11_abi(pypis)
+    return build.cuda_major == pypis.cuda_major, has_its_abi
 
 
 def _tags_on_pypi(version: Version, worker: Worker) -> list[Tag]:
@@ -188,7 +181,7 @@ def _check_backend(query: Query, backend: Backend) -> None:
         raise Unfit(Cause.SETTING, f"CLEARML_CUDA_VERSION allows no CUDA newer than {dotted(ceiling)}")
 
 
-def _fit(query: Query, build: Build, *, lenient: bool) -> Fit:
+def _fit(query: Query, build: Build, *, lenient: bool = False) -> Fit:
     """Hold a build against the worker's driver and GPUs. Raises Unfit."""
     if build.backend is None:
         return _fit_of_self_built(query, build)
@@ -203,7 +196,7 @@ def _fit(query: Query, build: Build, *, lenient: bool) -> Fit:
             raise
         return Fit(assumption=f"the back end is forced, but cannot run here: {unfit.reason}", doubtful=True)
     if fit.doubtful and not lenient:
-        raise Unfit(Cause.UNKNOWN, fit.assumption or "")
+        raise Unfit(Cause.UNKNOWN, str(fit.assumption))
     return fit
 
 
@@ -228,7 +221,7 @@ def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
 
 def _fit_of_self_built(query: Query, build: Build) -> Fit:
     """Its name tells nothing, so it runs unless its files say otherwise."""
-    if query.kind == "cpu" or query.forced or build.wheel is None:
+    if build.wheel is None or not must_use_the_gpu(query):
         return Fit()
     backend, kernels, *_ = query.inspector.contents(build.wheel)
     if backend is None:

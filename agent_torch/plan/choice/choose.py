@@ -14,14 +14,12 @@ from agent_torch.model.choice import Cause, Choice, Rejection, Requirement
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import CPU, Backend, backend_named, distance, public_version, release_of
 from agent_torch.model.worker import Worker
+from agent_torch.plan.choice.builds import must_use_the_gpu
 from agent_torch.plan.choice.normalize import normalize
-from agent_torch.plan.choice.refusal import gaps, nearest_choices, pins, reasons_for, refusal
+from agent_torch.plan.choice.refusal import gaps, nearest_choices, pins, reasons_for, refusal, ways_out
 from agent_torch.plan.choice.search import installed_torch, on_pypi, own_torch, search
 from agent_torch.projects import involved
 from agent_torch.projects.query import Query
-
-# A strategy adds the builds that it rules out to the list.
-Strategy = Callable[[Query, "list[Rejection]"], "Choice | None"]
 
 
 def choose(query: Query, *, from_pypi: bool = False, advises: bool = True) -> Choice:
@@ -59,7 +57,7 @@ def _asked_nightly(query: Query, rejected: list[Rejection]) -> Choice | None:
 
 def _from_the_table(query: Query, rejected: list[Rejection]) -> Choice | None:
     """Try table rows that the page lacks. A whole page alone decides a range, so this needs a pin."""
-    widened = _widened(query)
+    widened = _with_table_for_pins(query)
     return search(widened, rejected) if widened.from_table != query.from_table else None
 
 
@@ -85,9 +83,7 @@ def _companion_newer_than_the_index(query: Query, rejected: list[Rejection]) -> 
 
 def _recorded_cpu_build(query: Query, rejected: list[Rejection]) -> Choice | None:
     """Keep to the CPU on a GPU worker, for an experiment that was recorded so."""
-    if query.request.recorded != CPU:
-        return None
-    if query.kind == "cpu" or query.forced:
+    if query.request.recorded != CPU or not must_use_the_gpu(query):
         return None
     if query.settings.nearest and nearest_choices(query, _latest(rejected)):
         return None
@@ -102,7 +98,7 @@ def _recorded_cpu_build(query: Query, rejected: list[Rejection]) -> Choice | Non
 def _doubtful(query: Query, rejected: list[Rejection]) -> Choice | None:
     """Admit builds that may not run: assumed facts cause no refusal, and a forced back end is obeyed."""
     if query.forced or any(rejection.cause is Cause.UNKNOWN for rejection in rejected):
-        return search(_widened(query), [], lenient=True)
+        return search(_with_table_for_pins(query), [], lenient=True)
     return None
 
 
@@ -143,7 +139,8 @@ def _yanked_pin(query: Query, rejected: list[Rejection]) -> Choice | None:
     return choice.with_findings(*map(Code.INDEX_FALLBACK.warning, messages))
 
 
-_STRATEGIES: tuple[Strategy, ...] = (
+# Each adds the builds that it rules out to the list.
+_STRATEGIES: tuple[Callable[[Query, list[Rejection]], Choice | None], ...] = (
     installed_torch,
     _asked_nightly,
     search,
@@ -168,7 +165,7 @@ def _any_on_pypi(query: Query, rejected: list[Rejection]) -> Choice | None:
 
 
 def _allowed_releases(query: Query) -> list[Version]:
-    """The releases that the facts know and the lines allow, the preferred first."""
+    """List the releases that the facts know and the lines allow, the preferred first."""
     return query.by_preference(sorted(filter(query.request.torch.allows, releases()), reverse=True))
 
 
@@ -210,16 +207,16 @@ def _explained_as_pypis(query: Query, choice: Choice, lack: str) -> Choice:
     return choice.with_findings(Code.INDEX_FALLBACK.note(message))
 
 
-def _on_the_cpu(query: Query) -> Choice | None:
-    return search(attrs.evolve(_widened(query), forced=CPU), [])
-
-
-def _widened(query: Query) -> Query:
+def _with_table_for_pins(query: Query) -> Query:
     """Let the table's rows count too, if torch or a companion is pinned."""
     indexed = ("torch", *COMPANIONS)
     requirements = (query.request.torch, *query.beside_torch)
     is_pinned = any(requirement.pin for requirement in requirements if requirement.name in indexed)
     return query.with_table(*indexed) if is_pinned else query
+
+
+def _on_the_cpu(query: Query) -> Choice | None:
+    return search(attrs.evolve(_with_table_for_pins(query), forced=CPU), [])
 
 
 def _latest(rejected: Sequence[Rejection]) -> list[Rejection]:
@@ -232,24 +229,19 @@ def _nearest_or_refusal(
 ) -> Choice:
     """Move to the nearest release that runs, if the settings allow that. Raises NoBuildError otherwise."""
     if not advises and not query.settings.nearest:
-        raise refusal(query, rejected, [], [], runs_on_cpu=False)
+        raise refusal(query, rejected)
     nearest = [] if from_pypi else nearest_choices(query, rejected)
     if nearest and query.settings.nearest:
         return _explained_as_nearest(query, nearest[0])
-    from agent_torch.plan.choice.ways_out import ways_out
-
     runs_on_cpu = query.kind != "cpu" and bool(_on_the_cpu(query))
-    raise refusal(query, rejected, nearest, ways_out(query, rejected, nearest), runs_on_cpu=runs_on_cpu)
+    raise refusal(query, rejected, ways_out(query, rejected, nearest), runs_on_cpu=runs_on_cpu)
 
 
 def _explained_as_nearest(query: Query, choice: Choice) -> Choice:
-    moved = []
-    for candidate in choice.candidates:
-        requirement = query.request.requirements.get(candidate.name)
-        if requirement is None or candidate.version is None:
-            continue
-        if not requirement.allows(public_version(candidate.version)):
-            moved.append(requirement.asked)
+    requirements = query.request.requirements
+    chosen = {candidate.name: candidate.version for candidate in choice.candidates if candidate.version}
+    listed = (requirements[name] for name in chosen if name in requirements)
+    moved = (old.asked for old in listed if not old.allows(public_version(chosen[old.name])))
     asked = ", ".join(filter(None, moved)) or "the requirements"
     message = f"{asked} cannot run here; using the nearest that can: {pins(query, choice)}"
     return choice.with_findings(Code.VERSION_MOVED.warning(message))

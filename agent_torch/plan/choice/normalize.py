@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 import attrs
+from packaging.version import Version
 
 from agent_torch.compat.tags import require_fit
 from agent_torch.facts.stack import COMPANIONS, PROJECTS, XLA
@@ -30,8 +31,8 @@ def normalize(query: Query) -> tuple[Query, list[Finding]]:
         return query, findings
 
     query = _on_its_channel(query)
-    for requirement in _requirements(query):
-        release = _published(query, requirement)
+    for requirement, pin in _published_pins(query):
+        release = _published(query, requirement, pin)
         if release is not requirement:
             query = query.with_requirements(release)
             instead = f"release {release.pin}" if release.pin else "the release that goes with torch"
@@ -43,6 +44,12 @@ def _requirements(query: Query) -> list[Requirement]:
     """List torch's requirement first: the others depend on what becomes of it."""
     requirements = query.request.requirements
     return [query.request.torch, *(requirements[row.name] for row in PROJECTS if row.name in requirements)]
+
+
+def _published_pins(query: Query) -> list[tuple[Requirement, Version]]:
+    """List the pins that an index must meet."""
+    requirements = (requirement for requirement in _requirements(query) if not requirement.own)
+    return [(requirement, requirement.pin) for requirement in requirements if requirement.pin]
 
 
 def _why_unusable(query: Query, requirement: Requirement) -> str | None:
@@ -97,11 +104,8 @@ def _on_its_channel(query: Query) -> Query:
     return nightly if nightly.wheels("torch", version) else query
 
 
-def _published(query: Query, requirement: Requirement) -> Requirement:
+def _published(query: Query, requirement: Requirement, pin: Version) -> Requirement:
     """Return the requirement itself, or one for the nearest release if no index has the pinned version."""
-    pin = requirement.pin
-    if requirement.own or pin is None:
-        return requirement
     if requirement.name != "torch":
         return project_named(requirement.name).published(query, requirement, pin)
     # A plain release counts as published, so that a mistyped one is refused rather than replaced.
@@ -111,11 +115,9 @@ def _published(query: Query, requirement: Requirement) -> Requirement:
 
 
 def _missing_from_pages(query: Query) -> Iterator[str]:
-    """The projects whose pin the page lacks. Where that is torch, it lacks the companions too."""
-    for requirement in _requirements(query):
-        if requirement.own or requirement.pin is None:
-            continue
+    """Name the projects whose pin the page lacks. Where that is torch, it lacks the companions too."""
+    for requirement, pin in _published_pins(query):
         if requirement.name != "torch":
-            yield from project_named(requirement.name).table_pages(query, requirement.pin)
-        elif not query.has_build("torch", requirement.pin):
+            yield from project_named(requirement.name).table_pages(query, pin)
+        elif not query.has_build("torch", pin):
             yield from ("torch", *COMPANIONS)

@@ -1,4 +1,4 @@
-"""What to say when nothing runs: what was asked, what rules it out, and the nearest releases that do run."""
+"""What to say when nothing runs: what was asked, what rules it out, and what would run instead."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from packaging.version import InvalidVersion, Version
 
 from agent_torch.compat.cuda import has_embedded_gpu
 from agent_torch.facts.releases import releases
-from agent_torch.facts.stack import CHOSEN, COMPANIONS
+from agent_torch.facts.stack import CHOSEN, COMPANIONS, XLA
 from agent_torch.model.choice import Build, Cause, Choice, Rejection, Requirement, Source, Unfit
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import enumerated, spelled
 from agent_torch.model.versions import distance
 from agent_torch.plan.choice.builds import published_builds, running_builds
-from agent_torch.plan.choice.search import best_of, check_release, on_pypi
+from agent_torch.plan.choice.search import best_of, check_release, on_pypi, search
 from agent_torch.projects import project_named
 from agent_torch.projects.moves import moves_for
 from agent_torch.projects.query import Lister, Query
@@ -32,10 +32,14 @@ _FORCE_THE_CPU = "pass --backend cpu (backend: cpu)"
 _QUEUE_FOR_THE_CPU = "use a queue of CPU workers"
 _FILL_THE_TABLE = "let the worker reach the index, or refresh the table with `agent-torch table build`"
 _FILL_THE_MIRROR = "if the index is a mirror, add the missing files, as `agent-torch mirror` does"
+_CHANGE_THE_PYTHON = "set the task's Python binary, or use an image that has it"
+_OLDEST_PYTHON = 7
 
+# Another Python or release changes nothing for a build that lost for one of these.
+_LASTING_CAUSES = {Cause.ACCELERATOR, Cause.PLATFORM, Cause.SETTING}
 # A build that lost for one of these could not even be installed.
 _EARLY_CAUSES = {Cause.ACCELERATOR, Cause.PLATFORM, Cause.PYTHON, Cause.GLIBC, Cause.MACOS}
-_GPU_CAUSES = {Cause.DRIVER, Cause.KERNELS, Cause.ACCELERATOR, Cause.PLATFORM, Cause.SETTING, Cause.UNKNOWN}
+_GPU_CAUSES = {*_LASTING_CAUSES, Cause.DRIVER, Cause.KERNELS, Cause.UNKNOWN}
 _TAG_CAUSES = {Cause.PYTHON, Cause.PLATFORM}
 
 
@@ -47,7 +51,7 @@ def gaps(query: Query, rejected: Sequence[Rejection]) -> list[Rejection]:
     unfit: list[Rejection] = []
     missing: list[Build] = []
     for version in sorted(filter(query.request.torch.allows, releases()), reverse=True):
-        if missing := unlisted_builds(query, version, unfit):
+        if missing := _unlisted_builds(query, version, unfit):
             break
     # A verdict on a wheel that is there stands, unless it is about the tags of the few that are listed.
     judged = {rejection.build for rejection in rejected if rejection.cause not in _TAG_CAUSES}
@@ -58,7 +62,7 @@ def gaps(query: Query, rejected: Sequence[Rejection]) -> list[Rejection]:
     ]
 
 
-def unlisted_builds(query: Query, version: Version, rejected: list[Rejection]) -> list[Build]:
+def _unlisted_builds(query: Query, version: Version, rejected: list[Rejection]) -> list[Build]:
     """List the builds of a release that would run, if the source has none that does."""
     query = attrs.evolve(query, reads_kernels=False, from_table=frozenset())
     if query.nightly or not query.may_lack(version):
@@ -84,7 +88,7 @@ def nearest_choices(query: Query, rejected: Sequence[Rejection]) -> list[Choice]
     versions = sorted((version for version in known if not version.is_prerelease), reverse=True)
     if not versions:
         return []
-    target = target_release(query, rejected) or versions[0]
+    target = _target_release(query, rejected) or versions[0]
     if target in versions and (same := _first_running(query, [target])):
         return [same]
     # An older release may run by its PTX, but its cuDNN and cuBLAS predate the GPU: no advice to give.
@@ -95,8 +99,8 @@ def nearest_choices(query: Query, rejected: Sequence[Rejection]) -> list[Choice]
     return sorted(found, key=lambda choice: distance(choice.torch.version or target, target)[:2])
 
 
-def target_release(query: Query, rejected: Sequence[Rejection]) -> Version | None:
-    """The torch that a failed request was after: its pin, the newest that got furthest, or a bound."""
+def _target_release(query: Query, rejected: Sequence[Rejection]) -> Version | None:
+    """Find the torch that a failed request was after: its pin, the newest that got furthest, or a bound."""
     torch = query.request.torch
     if torch.version:
         return torch.version
@@ -106,7 +110,7 @@ def target_release(query: Query, rejected: Sequence[Rejection]) -> Version | Non
         # Its companions have ruled out every release between them, so the first of them decides.
         companions = [requirement for requirement in query.beside_torch if requirement.name in COMPANIONS]
         paired = [version for version in ruled_out if companions and _can_stay(companions[0], version)]
-        return max(paired or ruled_out)
+        return max(paired, default=max(ruled_out))
     for clause in torch.range:
         with contextlib.suppress(InvalidVersion):
             return Version(clause.version.rstrip(".*"))
@@ -160,13 +164,95 @@ def _rules_builds_out(requirement: Requirement) -> bool:
     return facts.required or bool(facts.cuda_on_pypi)
 
 
+def ways_out(query: Query, rejected: Sequence[Rejection], nearest: Sequence[Choice]) -> list[str]:
+    """Name what would run instead. ``nearest`` is what runs with this Python and all the listed packages."""
+    hints = []
+    if nearest:
+        options = enumerated((f"{pins(query, choice)} ({choice.backend})" for choice in nearest), "or")
+        edit = _EDIT_THE_PROJECT if query.request.is_declared else _EDIT_THE_TASK
+        hints.append(
+            f"the nearest that runs here is {options}; {edit if query.settings.for_web_ui else _PIN}"
+        )
+    query, causes = attrs.evolve(query, reads_kernels=False), {rejection.cause for rejection in rejected}
+    if Cause.MISSING in causes or causes <= _LASTING_CAUSES:
+        return hints
+    if causes & {Cause.PYTHON, Cause.COMPANION, Cause.XLA}:
+        for other in _on_other_pythons(query):
+            if choice := search(other, []):
+                return [*hints, _runs_here(query, other, choice)]
+    if nearest:
+        return hints + _nearer_but_unlisted(query, rejected, nearest[0].build)
+    return _with_more_changes(query, rejected) or _nearer_but_unlisted(query, rejected, None)
+
+
+def _runs_here(query: Query, changed: Query, choice: Choice) -> str:
+    """Tell what runs, and what must change for it."""
+    hint = f"{pins(changed, choice)} ({choice.backend}) runs here"
+    if ended := [
+        other.name for other in query.beside_torch if other.name not in changed.request.requirements
+    ]:
+        hint += f" without {enumerated(ended)}, which has no release for it"
+    if changed.worker is not query.worker:
+        hint += f" with Python {changed.worker.python}; {_CHANGE_THE_PYTHON}"
+    return hint
+
+
+def _nearer_but_unlisted(query: Query, rejected: Sequence[Rejection], nearest: Build | None) -> list[str]:
+    """Name a release that the source lacks, if it is nearer than the nearest that it has."""
+    target = _target_release(query, rejected)
+    if target is None:
+        return []
+    recent = [version for version in releases() if version > query.finder.complete_through]
+    torch_alone = _asking_only(query, [query.request.torch.relaxed()])
+    for version in sorted(recent, key=lambda version: distance(version, target)):
+        if nearest and distance(version, target) >= distance(nearest.version, target):
+            break
+        if builds := _unlisted_builds(torch_alone, version, []):
+            names = enumerated((build.name for build in builds), "or")
+            runs = "is nearer and would run too" if nearest else "would run"
+            return [f"torch=={version} ({names}) {runs}, but {query.lister} lacks its wheel"]
+    return []
+
+
+def _with_more_changes(query: Query, rejected: Sequence[Rejection]) -> list[str]:
+    """Move torch, and change the Python too, or give up the companions that have ended, or both."""
+    ended = [companion.name for companion in query.family_beside_torch if _has_ended(companion.name)]
+    variants = list(_on_other_pythons(query))
+    if ended:
+        requirements = query.request.requirements.values()
+        without = _asking_only(query, [other for other in requirements if other.name not in ended])
+        variants += [without, *_on_other_pythons(without)]
+    for variant in variants:
+        if choices := nearest_choices(variant, rejected):
+            return [_runs_here(query, variant, choices[0])]
+    return []
+
+
+def _asking_only(query: Query, requirements: Sequence[Requirement]) -> Query:
+    by_name = {requirement.name: requirement for requirement in requirements}
+    return attrs.evolve(query, request=attrs.evolve(query.request, requirements=by_name))
+
+
+def _has_ended(name: str) -> bool:
+    """Whether no compiled release of a companion takes the newest torch."""
+    ranges = project_named(name).known_releases().values()
+    return not any(max(releases()) in torches for torches in ranges if torches)
+
+
+def _on_other_pythons(query: Query) -> Iterator[Query]:
+    """Put the query to the same machine with each other Python, the nearest first."""
+    worker, own = query.worker, query.worker.python_release[1]
+    abis = {abi for release in releases().values() for abi in release.abis if abi.startswith("cp3")}
+    minors = {int(abi[3:].rstrip("mut")) for abi in abis}
+    if not worker.free_threaded:
+        minors.discard(own)
+    for minor in sorted(minors, key=lambda minor: (abs(minor - own), -minor)):
+        if minor >= _OLDEST_PYTHON:
+            yield attrs.evolve(query, worker=attrs.evolve(worker, python=f"3.{minor}", free_threaded=False))
+
+
 def refusal(
-    query: Query,
-    rejected: Sequence[Rejection],
-    nearest: Sequence[Choice],
-    ways_out: Sequence[str],
-    *,
-    runs_on_cpu: bool,
+    query: Query, rejected: Sequence[Rejection], advice: Sequence[str] = (), *, runs_on_cpu: bool = False
 ) -> NoBuildError:
     """Write the error: what was asked, why the telling releases fail, and hints."""
     lines = [f"nothing that the requirements allow runs on this worker ({query.worker})"]
@@ -180,7 +266,7 @@ def refusal(
         lines.append(f"--explain shows why {untold} more {fail}")
 
     causes = {rejection.cause for rejection in _to_the_point(rejected)}
-    hints = _hints(query, causes, nearest, ways_out)
+    hints = _hints(query, causes, advice)
     if Cause.MISSING in causes or _found_no_build(query, rejected):
         hints.insert(0, _FILL_THE_MIRROR if query.lister is Lister.INDEX else _FILL_THE_TABLE)
     if runs_on_cpu and causes & _GPU_CAUSES:
@@ -222,18 +308,18 @@ def _to_the_point(rejected: Sequence[Rejection]) -> Sequence[Rejection]:
 
 def _found_no_build(query: Query, rejected: Sequence[Rejection]) -> bool:
     """Whether the target has no build of the right kind, in a source that may lack some."""
-    target = target_release(query, rejected)
+    target = _target_release(query, rejected)
     if target is None or not query.may_be_unlisted(target):
         return False
     return all(rejection.cause is Cause.ACCELERATOR for rejection in _of_release(target, rejected))
 
 
 def _telling_releases(query: Query, rejected: Sequence[Rejection]) -> list[Version]:
-    """The target, the newest release with a build that could be installed, and the newest gap."""
+    """List the target, the newest release with a build that could be installed, and the newest gap."""
     builds = (rejection for rejection in rejected if rejection.build)
     installable = [build.version for build in builds if build.cause not in _EARLY_CAUSES]
     missing = [rejection.version for rejection in rejected if rejection.cause is Cause.MISSING]
-    telling = {target_release(query, rejected), max(installable, default=None), max(missing, default=None)}
+    telling = {_target_release(query, rejected), max(installable, default=None), max(missing, default=None)}
     return sorted({rejection.version for rejection in rejected if rejection.version in telling}, reverse=True)
 
 
@@ -257,12 +343,8 @@ def _release_reasons(query: Query, version: Version, rejected: Sequence[Rejectio
     ]
 
 
-def _hints(query: Query, causes: set[Cause], nearest: Sequence[Choice], ways_out: Sequence[str]) -> list[str]:
-    hints = []
-    if nearest:
-        options = enumerated((f"{pins(query, choice)} ({choice.backend})" for choice in nearest), "or")
-        hints.append(f"the nearest that runs here is {options}; {_how_to_pin(query)}")
-    hints += ways_out
+def _hints(query: Query, causes: set[Cause], advice: Sequence[str]) -> list[str]:
+    hints = list(advice)
     if Cause.COMPANION in causes and query.request.prebuilt:
         names = enumerated(line.name for line in query.request.prebuilt)
         hints.append(f"name a build of {names} for this worker, or remove it from the requirements")
@@ -279,11 +361,6 @@ def _hints(query: Query, causes: set[Cause], nearest: Sequence[Choice], ways_out
         return [*hints, XLA_ON_THE_CPU]
     if hints or Cause.MISSING in causes:
         return hints
-    runtime = "torch-tpu" if "torch-tpu" in query.request.projects else "torch_xla"
+    successors = query.request.projects.intersection(XLA.need_torch) - {XLA.name}
+    runtime = min(successors, default=XLA.name.replace("-", "_"))
     return [f"remove {runtime} from the requirements, or queue the task for a worker that has a build"]
-
-
-def _how_to_pin(query: Query) -> str:
-    if not query.settings.for_web_ui:
-        return _PIN
-    return _EDIT_THE_PROJECT if query.request.is_declared else _EDIT_THE_TASK

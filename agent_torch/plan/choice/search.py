@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 import attrs
 from packaging.version import Version
@@ -16,7 +16,13 @@ from agent_torch.model.findings import Code, Finding, enumerated
 from agent_torch.model.versions import CPU, dotted, public_version, series
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
-from agent_torch.plan.choice.builds import examine_on_pypi, pypi_build, running_builds, why_it_lost
+from agent_torch.plan.choice.builds import (
+    examine_on_pypi,
+    must_use_the_gpu,
+    pypi_build,
+    running_builds,
+    why_it_lost,
+)
 from agent_torch.projects import involved
 from agent_torch.projects.protocol import Part
 from agent_torch.projects.query import Query
@@ -27,7 +33,7 @@ def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) ->
 
     The first release wins that costs no other package anything; failing that, the one that costs least.
     """
-    running: list[Choice] = []
+    running: dict[Version, Choice] = {}
     passed_over: list[Rejection] = []
     outdated: list[Choice] = []
     for version in _allowed_versions(query):
@@ -41,16 +47,18 @@ def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) ->
         if query.settings.day and choice.fit.is_outdated:
             outdated.append(choice)
             continue
-        running.append(choice)
+        running[version] = choice
         if not choice.penalty:
             break
         passed_over.append(_passed_over(choice, version))
     if not running:
         return outdated[0] if outdated else None
-    best = min(running, key=lambda choice: choice.penalty)
-    if best.build and best is not running[0]:
-        rejected += _down_to(best.build.version, passed_over)
-    return best
+    best = min(running, key=lambda version: running[version].penalty)
+    if best != next(iter(running)):
+        # The newer releases explain the choice, and the other builds of its own.
+        explaining = (loser for loser in passed_over if loser.version >= best)
+        rejected += (loser for loser in explaining if (loser.version, loser.build) != (best, None))
+    return running[best]
 
 
 def best_of(
@@ -130,16 +138,20 @@ def check_release(query: Query, version: Version) -> None:
 
 
 def _allowed_versions(query: Query) -> Iterator[Version]:
-    """The releases to try: pre-releases that the operator built, then the newest of the record's day."""
+    """List the releases to try: pre-releases that the operator built, then the newest of the record's day."""
     torch = query.request.torch
-    self_built = query.finder.local("torch").versions
-    yield from (version for version in filter(torch.allows, self_built) if version.is_prerelease)
-    takes_prereleases = torch.pin or query.nightly
-    listed = filter(torch.allows, query.versions("torch"))
-    for version in listed if query.nightly else query.by_preference(listed):
-        may_be_a_prerelease = takes_prereleases and version not in self_built
-        if may_be_a_prerelease or not version.is_prerelease:
-            yield version
+    local = filter(torch.allows, query.finder.local("torch").versions)
+    self_built = [version for version in local if version.is_prerelease]
+    yield from self_built
+    listed = [
+        version for version in filter(torch.allows, query.versions("torch")) if version not in self_built
+    ]
+    if query.nightly:
+        yield from listed
+    else:
+        yield from query.by_preference(
+            version for version in listed if torch.pin or not version.is_prerelease
+        )
 
 
 def _passed_over(choice: Choice, version: Version) -> Rejection:
@@ -150,14 +162,6 @@ def _passed_over(choice: Choice, version: Version) -> Rejection:
     if choice.penalty is Penalty.IDLE:
         return Rejection(version, None, Cause.COMPANION, f"{names} could not use the GPU beside it")
     return Rejection(version, None, Cause.COMPANION, f"{names} would need another wheel, or a source build")
-
-
-def _down_to(chosen: Version, rejected: Sequence[Rejection]) -> Iterator[Rejection]:
-    """Those that explain a choice: of newer releases, and of the chosen release's other builds."""
-    for rejection in rejected:
-        is_a_sibling = rejection.version == chosen and rejection.build
-        if is_a_sibling or rejection.version > chosen:
-            yield rejection
 
 
 def _best_complete(query: Query, builds: Sequence[Build], rejected: list[Rejection]) -> Choice | None:
@@ -175,26 +179,22 @@ def _best_complete(query: Query, builds: Sequence[Build], rejected: list[Rejecti
             break
     if not completed:
         return None
-    winner = min(completed, key=lambda build: _cost(completed[build]))
+    winner = min(completed, key=lambda build: _cost(*completed[build]))
     losers.remove(winner)
     for build in losers:
-        reason = why_it_lost(query, build, winner) or _better_served(query, completed, build, winner)
+        reason = why_it_lost(query, build, winner)
+        if reason is None:
+            rows = zip(involved(query), completed.get(build, ()), completed[winner])
+            names = [project.name for project, lost, won in rows if _cost(lost) > _cost(won)]
+            reason = f"{winner.name} suits {enumerated(names) if names else 'the other packages'} better"
         rejected.append(Rejection(build.version, build, Cause.PREFERENCE, reason))
     return _assembled(query, winner, completed[winner])
 
 
-def _cost(parts: Sequence[Part]) -> tuple[int, int]:
-    """The worst penalty among the projects that fell back, and their number."""
+def _cost(*parts: Part) -> tuple[int, int]:
+    """Give the worst penalty among the projects that fell back, and their number."""
     penalties = [part.penalty for part in parts if part.fell_back]
     return max(penalties, default=Penalty.NONE), len(penalties)
-
-
-def _better_served(
-    query: Query, completed: Mapping[Build, Sequence[Part]], loser: Build, winner: Build
-) -> str:
-    rows = zip(involved(query), completed.get(loser, ()), completed[winner])
-    names = [project.name for project, lost, won in rows if _cost([lost]) > _cost([won])]
-    return f"{winner.name} suits {enumerated(names or ['the other packages'])} better"
 
 
 def _parts_for(query: Query, build: Build) -> list[Part]:
@@ -276,11 +276,9 @@ def _why_own_is_unfit(query: Query, build: Build) -> str | None:
 def _check_installed(query: Query, build: Build) -> None:
     """Raise Unfit if the installed torch would leave the GPU idle."""
     backend, worker = build.backend or CPU, query.worker
-    if query.kind == "cpu":
-        return
-    if query.forced:
-        if backend != query.forced:
-            raise Unfit(Cause.SETTING, f"the back end is set to {query.forced}")
+    if query.forced not in (None, CPU, backend):
+        raise Unfit(Cause.SETTING, f"the back end is set to {query.forced}")
+    if not must_use_the_gpu(query):
         return
     check_kind(backend, query.kind)
     # The facts say nothing of a vendor's build.
