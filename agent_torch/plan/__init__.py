@@ -10,7 +10,7 @@ import contextlib
 import functools
 import os
 from pathlib import Path
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 import attrs
 
@@ -23,10 +23,9 @@ from agent_torch.model.findings import Code, Finding, Level, abridged, messages
 from agent_torch.model.line import Document, Line
 from agent_torch.model.wheel import Origin
 from agent_torch.model.worker import Worker
-from agent_torch.plan.lines.pip_text import write
+from agent_torch.plan.lines.pip_text import PipText
 
 PLAN_FORMAT = 1
-
 
 _SOURCES = {
     Source.PYPI: "from PyPI",
@@ -59,7 +58,7 @@ class Plan:
     @functools.cached_property
     def text(self) -> str:
         """The rewritten requirements."""
-        return write(self.document, self.entries, self._store_constraints)
+        return self._pip_text.write(self._store_constraints)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -119,58 +118,65 @@ class Plan:
         }
 
     def to_json(self) -> Mapping[str, Any]:
+        rejected = self.choice.rejected if self.choice else ()
         return {
             "format": PLAN_FORMAT,
             **self.outcome_json(),
             "changes": list(map(_change_json, self.changes)),
-            "rejected": list(map(_rejection_json, self.choice.rejected if self.choice else ())),
+            "rejected": [
+                {"build": loser.name, "cause": loser.cause.value, "reason": loser.reason}
+                for loser in rejected
+            ],
             "requirements": hide_credentials(self.text),
         }
 
+    def text_findings(self) -> Iterator[Finding]:
+        """Tell where ``text`` does less than an install would, or cannot use the cache."""
+        yield from self._pip_text.findings()
+        changed = filter(None, (entry.original for entry in self.changes))
+        if any(line.constraint for line in changed) and not _is_writable(self._constraints_folder):
+            yield Code.CACHE_UNUSABLE.note(
+                f"cannot write in {self._constraints_folder}; the constraints file goes to a temporary folder"
+            )
+
+    @property
+    def _pip_text(self) -> PipText:
+        return PipText(self.document, self.entries, is_hashed=self.request.hash_locked)
+
+    @property
+    def _constraints_folder(self) -> Path:
+        return Path(self.cache_dir).expanduser().absolute() / "constraints"
+
     def _store_constraints(self, text: str) -> str:
+        """Save a rewritten constraints file. Returns its URL."""
         if has_secrets(text):
             raise InputError(
                 "a constraints file must be rewritten, but it holds credentials, which we never store",
                 "move them to netrc, or write them as ${VARIABLES}",
             )
-        return store_in_cache(self.cache_dir, "constraints", text, ".txt")
+        with contextlib.suppress(OSError):
+            return store_text(self._constraints_folder, text, ".txt")
+        import tempfile
 
-
-def store_in_cache(cache_dir: str, kind: str, text: str, suffix: str) -> str:
-    """Save a file that the rewritten requirements name. Returns its URL."""
-    with contextlib.suppress(OSError):
-        return store_text(_folder_for(cache_dir, kind), text, suffix)
-    import tempfile
-
-    try:
-        # Anyone could lay a folder of a fixed name in wait.
-        return store_text(Path(tempfile.mkdtemp(prefix=f"agent-torch.{kind}-")), text, suffix)
-    except OSError as error:
-        raise InputError(
-            f"cannot store the rewritten {kind} in {cache_dir} or in a temporary folder: {error.strerror}",
-            "set cache_dir to a folder that can be written",
-        ) from None
-
-
-def storage_findings(cache_dir: str, kind: str) -> list[Finding]:
-    """A note if ``store_in_cache`` has to take a temporary folder."""
-    folder = _folder_for(cache_dir, kind)
-    nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
-    if _is_writable(nearest):
-        return []
-    return [Code.CACHE_UNUSABLE.note(f"cannot write in {folder}; the {kind} file goes to a temporary folder")]
+        try:
+            # Anyone could lay a folder of a fixed name in wait.
+            return store_text(Path(tempfile.mkdtemp(prefix="agent-torch.constraints-")), text, ".txt")
+        except OSError as error:
+            places = f"in {self.cache_dir} or in a temporary folder"
+            raise InputError(
+                f"cannot store the rewritten constraints {places}: {error.strerror}",
+                "set cache_dir to a folder that can be written",
+            ) from None
 
 
 def _is_writable(folder: Path) -> bool:
+    """Whether a file could be written in a folder, which may have to be made first."""
     import shutil
 
-    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+    nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
+    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):
         return False
-    return shutil.disk_usage(folder).free > 0
-
-
-def _folder_for(cache_dir: str, kind: str) -> Path:
-    return Path(cache_dir).expanduser().absolute() / kind
+    return shutil.disk_usage(nearest).free > 0
 
 
 def _candidate_json(candidate: Candidate) -> Mapping[str, Any]:
@@ -196,10 +202,6 @@ def _change_json(entry: Entry) -> Mapping[str, Any]:
     }
 
 
-def _rejection_json(rejection: Rejection) -> Mapping[str, Any]:
-    return {"build": rejection.name, "cause": rejection.cause.value, "reason": rejection.reason}
-
-
 def summary(plan: Plan) -> list[str]:
     """Tell people what the worker gets, what else has changed, and the findings, warnings last."""
     lines = [f"worker: {plan.worker}", *(f"  {_described(candidate)}" for candidate in plan.candidates)]
@@ -208,8 +210,11 @@ def summary(plan: Plan) -> list[str]:
     if spares := [candidate.name for candidate in plan.spares]:
         names = abridged(spares, 2)
         lines.append(f"  not for this worker's GPUs, and left out by `install` and the agent: {names}")
-    others = _other_changes(plan)
-    if dropped := [entry.original for entry in others if entry.original and not entry.line]:
+    # The chosen packages and the findings tell of the rest.
+    told = {candidate.name for candidate in plan.candidates}
+    others = [entry for entry in plan.changes if entry.name not in told and not entry.is_mended]
+    others = [entry for entry in others if entry.stage is not Step.SPARE]
+    if dropped := list(filter(None, (entry.original for entry in others if entry.action is Action.DROPPED))):
         lines.append(f"  dropped {abridged([line.name or line.requirement for line in dropped])}")
     lines += [f"  {entry.line.requirement}: {entry.reason}" for entry in others if entry.line]
     lines += map(str, sorted(plan.findings, key=lambda finding: finding.level is Level.WARNING))
@@ -219,13 +224,6 @@ def summary(plan: Plan) -> list[str]:
 def explanation(rejected: Iterable[Rejection]) -> list[str]:
     """Tell people why each of the other builds has lost."""
     return [hide_credentials(f"not {rejection.name}: {rejection.reason}") for rejection in rejected]
-
-
-def _other_changes(plan: Plan) -> list[Entry]:
-    """The changes that neither the chosen packages nor a finding tell of."""
-    chosen = {candidate.name for candidate in plan.candidates}
-    changes = (entry for entry in plan.changes if entry.name not in chosen)
-    return [entry for entry in changes if entry.stage is not Step.SPARE and not entry.is_mended]
 
 
 def _described(candidate: Candidate) -> str:

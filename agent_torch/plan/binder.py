@@ -16,7 +16,7 @@ from agent_torch.model.settings import Settings
 from agent_torch.model.versions import has_usual_suffix
 from agent_torch.model.wheel import Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.plan.lines.pip_text import PipFormat
+from agent_torch.plan.lines.pip_text import PipText, demands_hashes
 from agent_torch.record.bindings import may_be_private, respelled, with_known_sources, with_lines
 from agent_torch.record.locations import on_index, on_pytorch_host, relocated, source_options
 
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # An index that has this project is a mirror or a proxy of PyPI.
 _ON_EVERY_MIRROR = "pip"
+# An extension's suffix names the torch that it is for, and has rules of its own.
+_SUFFIX_NAMES_A_BUILD = set(NEEDING_TORCH).difference(EXTENSIONS)
 
 
 class Binder:
@@ -33,7 +35,7 @@ class Binder:
     may_ask: whether the hosts that only the record names may be contacted. A verdict contacts none.
     """
 
-    def __init__(self, worker: Worker, settings: Settings, *, may_ask: bool) -> None:
+    def __init__(self, worker: Worker, settings: Settings, *, may_ask: bool = True) -> None:
         self._worker, self._settings, self._may_ask = worker, settings, may_ask
 
     def bound(self, document: Document) -> Document:
@@ -50,7 +52,7 @@ class Binder:
         bound = [line for line in self._active(document) if line.index]
         if not bound:
             return document
-        pip = PipFormat(document)
+        pip = PipText(document, is_hashed=demands_hashes(document))
         spelled = {line: self._spelled(line, document, pip) for line in bound}
         named = {option.value.rstrip("/") for option in _sources(document)}
         indexes = dict.fromkeys(line.index for line in spelled.values() if line.index)
@@ -60,8 +62,8 @@ class Binder:
 
     def holds_private_packages(self, option: Option, lines: Sequence[Line]) -> bool:
         """Whether a mirror of PyTorch's index may supply a listed package that is not PyTorch's."""
-        names = [_name(line) for line in lines if line.installs and _is_by_name(line)]
-        names = [name for name in names if may_be_private(name, option.value)]
+        listed = (line.name for line in _by_name(lines) if line.installs)
+        names = [name for name in listed if may_be_private(name, option.value)]
         if not names:
             return False
         answers = self._index(option.value, is_flat=option.name == "--find-links").offers(names)
@@ -70,21 +72,21 @@ class Binder:
     def _with_first_indexes(self, document: Document) -> Document:
         """Take each listed package from the first index that has it, as uv and Poetry do."""
         for url in document.first_indexes:
-            is_pytorchs = on_index(url, self._settings)
-            free = [line for line in self._active(document) if _is_by_name(line) and not line.index]
+            free, is_pytorchs = self._unbound(document), on_index(url, self._settings)
             if is_pytorchs:
                 free = [line for line in free if may_be_private(line.name, url)]
-            answers = self._index(url).offers([_ON_EVERY_MIRROR, *map(_name, free)])
+            answers = self._index(url).offers([_ON_EVERY_MIRROR, *(line.name for line in free)])
             trouble = next((answer.trouble for answer in answers.values() if answer.trouble), "")
             may_have_all = trouble or answers[_ON_EVERY_MIRROR].is_listed
             if may_have_all and not is_pytorchs:
                 return _in_the_place_of_pypi(document, url, trouble)
-            document = _bound(document, {line for line in free if _may_have(answers[_name(line)])}, url)
+            document = _bound(document, {line for line in free if _may_have(answers[line.name])}, url)
         return document
 
     def _with_own_builds(self, document: Document) -> Document:
         """Bind each pin such as ``torch==2.8.0+acme`` to the record's index that has that build."""
-        special = [line for line in self._active(document) if _pins_a_special_build(line)]
+        lines = (line for line in self._unbound(document) if line.name in _SUFFIX_NAMES_A_BUILD)
+        special = [line for line in lines if line.pin and not has_usual_suffix(line.pin)]
         if not special:
             return document
         for option in _sources(document):
@@ -102,12 +104,12 @@ class Binder:
         """Whether an index has the pinned build, or cannot be asked. Then no other build may stand in."""
         if not self._may_ask:
             return True
-        answer = self._index(url, is_flat=is_flat).offers([_name(line)])[_name(line)]
+        answer = self._index(url, is_flat=is_flat).offers([line.name])[line.name]
         if answer.trouble:
             return True
         return any(wheel.version == line.pin for wheel in fitting(answer.wheels, self._worker))
 
-    def _spelled(self, line: Line, document: Document, pip: PipFormat) -> Line:
+    def _spelled(self, line: Line, document: Document, pip: PipText) -> Line:
         """Name the file, unless the line as it is can mean no other."""
         if line.obstacle:
             return line
@@ -116,7 +118,7 @@ class Binder:
         affects_no_other = pip.is_hashed or any(option.value == line.index for option in _sources(document))
         if is_safe and affects_no_other:
             return line
-        name, index = _name(line), self._index(line.index, is_flat=line.index in document.flat_indexes)
+        name, index = line.name, self._index(line.index, is_flat=line.index in document.flat_indexes)
         answer = index.offers([name])[name]
         if wheel := self._best(line, answer.wheels):
             url = index.address_of(wheel) + (f"#sha256={wheel.sha256}" if wheel.sha256 else "")
@@ -130,16 +132,19 @@ class Binder:
         )
 
     def _best(self, line: Line, wheels: Sequence[Wheel]) -> Wheel | None:
-        """The newest wheel that the line allows; for a lock, the very file."""
+        """Find the newest wheel that the line allows; for a lock, the very file."""
         if line.file:
             wheel = next((wheel for wheel in wheels if wheel.filename == line.file.place), None)
-            return attrs.evolve(wheel, sha256=line.file.sha256 or None) if wheel else None
+            return attrs.evolve(wheel, sha256=line.file.sha256) if wheel else None
         wheels = fitting(wheels, self._worker)
         newest = max(line.dependency.versions.filter(wheel.version for wheel in wheels), default=None)
         return best_or_none([wheel for wheel in wheels if wheel.version == newest], self._worker)
 
     def _active(self, document: Document) -> list[Line]:
         return [line for line in document.flattened() if applies(line.marker, self._worker) is not False]
+
+    def _unbound(self, document: Document) -> list[Line]:
+        return [line for line in _by_name(self._active(document)) if not line.index]
 
     def _index(self, url: str, *, is_flat: bool = False) -> RecordIndex:
         # Most records name no index of their own.
@@ -152,21 +157,8 @@ def _sources(document: Document) -> list[Option]:
     return source_options(relocated(line) for line in document.flattened() if line.is_options)
 
 
-def _name(line: Line) -> str:
-    return line.name
-
-
-def _is_by_name(line: Line) -> bool:
-    return bool(line.name) and not line.url
-
-
-def _pins_a_special_build(line: Line) -> bool:
-    # An extension's suffix names the torch that it is for, and has rules of its own.
-    if line.name not in NEEDING_TORCH or line.name in EXTENSIONS:
-        return False
-    if line.url or line.index:
-        return False
-    return line.pin is not None and not has_usual_suffix(line.pin)
+def _by_name(lines: Sequence[Line]) -> list[Line]:
+    return [line for line in lines if line.name and not line.url]
 
 
 def _may_have(answer: IndexAnswer) -> bool:
@@ -174,8 +166,6 @@ def _may_have(answer: IndexAnswer) -> bool:
 
 
 def _bound(document: Document, lines: set[Line], index: str) -> Document:
-    if not lines:
-        return document
     return with_lines(document, lambda line: attrs.evolve(line, index=index) if line in lines else line)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -18,12 +18,12 @@ from agent_torch.model.requires import Dependency
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
-from agent_torch.plan import Plan, storage_findings
+from agent_torch.plan import Plan
 from agent_torch.plan.binder import Binder
 from agent_torch.plan.choice.choose import choose, expect_pages
+from agent_torch.plan.lines.candidates import with_recorded_hashes
 from agent_torch.plan.lines.mend import mend, mending_findings
-from agent_torch.plan.lines.pip_text import PipFormat, demands_hashes
-from agent_torch.plan.lines.recorded_hashes import with_recorded_hashes
+from agent_torch.plan.lines.pip_text import demands_hashes
 from agent_torch.plan.lines.substitutions import substitute
 from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
@@ -36,12 +36,10 @@ def rewrite(record: Record, worker: Worker, settings: Settings, catalog: Catalog
 
     A ``catalog`` that is shared between rewrites fetches each page once.
     """
-    binder = Binder(worker, settings, may_ask=True)
+    binder = Binder(worker, settings)
     document = binder.for_pip(binder.bound(record.for_worker(worker)))
-    plan = _plan(document, worker, settings, catalog or Catalog(settings))
-    plan = plan.with_findings(*PipFormat(plan.document).findings(plan.entries))
-    if any(entry.original.constraint for entry in plan.changes if entry.original):
-        plan = plan.with_findings(*storage_findings(settings.cache_dir, "constraints"))
+    plan = plan_for(document, worker, settings, catalog or Catalog(settings))
+    plan = plan.with_findings(*plan.text_findings())
     settings.enforce(plan.findings)
     return plan
 
@@ -54,12 +52,9 @@ def predict(
     *,
     advises: bool = True,
 ) -> Plan:
-    """Plan an install for a verdict, which contacts no host that only the record names.
-
-    advises: whether a refusal names what would run instead, which takes most of its time.
-    """
+    """Plan an install for a verdict, which contacts no host that only the record names."""
     document = Binder(worker, settings, may_ask=False).bound(record.for_worker(worker))
-    plan = _plan(document, worker, settings, catalog or Catalog(settings), advises=advises)
+    plan = plan_for(document, worker, settings, catalog or Catalog(settings), advises=advises)
     settings.enforce(plan.findings)
     return plan
 
@@ -71,38 +66,22 @@ def plan_for(
     catalog: Catalog,
     *,
     dependencies: Sequence[Dependency] = (),
-    keep: Mapping[str, Installed] | None = None,
+    keep: Mapping[str, Installed] = {},
     neighbours: Iterable[str] = (),
     given: Mapping[str, Installed] | None = None,
     from_pypi: bool = False,
+    advises: bool = True,
 ) -> Plan:
-    """Read the request, choose, and substitute. The keywords tell what an environment adds to the list.
+    """Read the request, choose, and substitute. Raises NoBuildError.
 
     dependencies: what the list's packages need.
     keep: installed distributions that may stay, if they satisfy the request and run here.
     neighbours: other installed projects, which the result must not disturb.
     given: for an install, all the distributions that are there on purpose.
     from_pypi: whether to choose among PyPI's own builds alone.
+    advises: whether a refusal names what would run instead, which takes most of its time.
     """
-    document = Binder(worker, settings, may_ask=True).bound(document)
-    return _plan(
-        document, worker, settings, catalog, dependencies, keep, neighbours, given=given, from_pypi=from_pypi
-    )
-
-
-def _plan(
-    document: Document,
-    worker: Worker,
-    settings: Settings,
-    catalog: Catalog,
-    dependencies: Sequence[Dependency] = (),
-    keep: Mapping[str, Installed] | None = None,
-    neighbours: Iterable[str] = (),
-    *,
-    given: Mapping[str, Installed] | None = None,
-    from_pypi: bool = False,
-    advises: bool = True,
-) -> Plan:
+    document = Binder(worker, settings).bound(document)
     if document.exclusion:
         raise not_for_this_worker(document.exclusion)
     lines = document.flattened()
@@ -115,93 +94,77 @@ def _plan(
     if document.recorded_python.is_moved_by(worker.python):
         findings.append(document.recorded_python.moved_to(worker.python))
 
-    finders = _Finders(catalog, settings)
-    query = attrs.evolve(finders.query(request, worker), keep=keep or {}, neighbours=frozenset(neighbours))
+    query, outages = _query(request, worker, settings, catalog)
+    query = attrs.evolve(query, keep=keep, neighbours=frozenset(neighbours))
     try:
         choice = None
         if needs_torch(request):
             choice = with_recorded_hashes(query, choose(query, from_pypi=from_pypi, advises=advises))
         entries = substitute(rewrite_context(query, choice, catalog), lines, mends)
+        remarks = [*(choice.findings if choice else ()), *mending_findings(mends.values())]
+        remarks += [entry.finding for entry in entries if entry.finding]
         _refuse_obstacles(entries, worker)
         if document.is_declared:
-            _refuse_drops(entries, choice, worker)
+            _refuse_drops(entries, remarks, worker)
     except NoBuildError as refusal:
-        noted = _with_warnings(refusal, [*findings, *finders.findings(request)])
+        noted = _with_warnings(refusal, [*findings, *outages()])
         noted.asked = (document, dependencies)
         raise noted from None
 
-    findings += finders.findings(request)
-    findings += choice.findings if choice else ()
-    findings += mending_findings(mends.values())
-    findings += [entry.finding for entry in entries if entry.finding]
-    kept = (entry for entry in entries if entry.applies and entry.action is Action.KEPT)
-    findings += paths_elsewhere([entry.line for entry in kept if entry.line])
-    plan = Plan(
+    kept = (entry.line for entry in entries if entry.applies and entry.action is Action.KEPT)
+    return Plan(
         worker=worker,
         entries=tuple(entries),
         choice=choice,
         request=request,
         document=document,
         cache_dir=settings.cache_dir,
-    )
-    return plan.with_findings(*findings)
+    ).with_findings(*findings, *outages(), *remarks, *paths_elsewhere(filter(None, kept)))
 
 
 def query_for(request: Request, worker: Worker, settings: Settings, catalog: Catalog) -> Query:
     """Make a query for a question that no list has asked, such as which releases run."""
-    query = _Finders(catalog, settings).query(request, worker)
+    query, _ = _query(request, worker, settings, catalog)
     expect_pages(query)
     return query
 
 
 def rewrite_context(query: Query, choice: Choice | None, catalog: Catalog) -> RewriteContext:
-    binder = Binder(query.worker, query.settings, may_ask=False)
-    return RewriteContext(
-        query, choice, authorized=catalog.authorized, holds_private_packages=binder.holds_private_packages
+    is_private = Binder(query.worker, query.settings).holds_private_packages
+    return RewriteContext(query, choice, authorized=catalog.authorized, holds_private_packages=is_private)
+
+
+def _query(
+    request: Request, worker: Worker, settings: Settings, catalog: Catalog
+) -> tuple[Query, Callable[[], list[Finding]]]:
+    """Make a query, and a function that tells which pages its finders have had trouble with so far."""
+    index, publishers = IndexFinder(catalog, settings), PublisherFinder(catalog, settings)
+    query = Query(
+        request=request,
+        worker=worker,
+        settings=settings,
+        finder=index,
+        dependency_finder=catalog,
+        extension_finder=publishers,
+        inspector=LimitedInspector(catalog),
     )
-
-
-class _Finders:
-    """The finders of one query, and what went wrong for them."""
-
-    def __init__(self, catalog: Catalog, settings: Settings) -> None:
-        self._catalog, self._settings = catalog, settings
-        self._index = IndexFinder(catalog, settings)
-        self._publishers = PublisherFinder(catalog, settings)
-
-    def query(self, request: Request, worker: Worker) -> Query:
-        return Query(
-            request=request,
-            worker=worker,
-            settings=self._settings,
-            finder=self._index,
-            dependency_finder=self._catalog,
-            extension_finder=self._publishers,
-            inspector=LimitedInspector(self._catalog),
-        )
-
-    def findings(self, request: Request) -> list[Finding]:
-        return [*self._publishers.findings(), *self._index.findings(is_pinned=request.torch.pin is not None)]
+    return query, lambda: [*publishers.findings(), *index.findings(is_pinned=request.torch.pin is not None)]
 
 
 def _refuse_obstacles(entries: Sequence[Entry], worker: Worker) -> None:
     """Refuse where a lock file has nothing for this worker of a package that we do not choose."""
-    lines = [entry.line for entry in entries if entry.line and not entry.candidate]
+    lines = filter(None, (entry.line for entry in entries if not entry.candidate))
     if reasons := [f"{line.cited}: {line.obstacle}" for line in lines if line.obstacle]:
         raise uninstallable(worker, reasons, "lock the project for this kind of worker and Python too")
 
 
-def _refuse_drops(entries: Sequence[Entry], choice: Choice | None, worker: Worker) -> None:
+def _refuse_drops(entries: Sequence[Entry], findings: Sequence[Finding], worker: Worker) -> None:
     """Refuse where a package that the project declares would be left out."""
-    findings = [*(choice.findings if choice else ()), *(entry.finding for entry in entries)]
     obstacles = {finding.name: finding.obstacle for finding in findings if isinstance(finding, Dropped)}
-    lines = [entry.original for entry in entries if entry.original and entry.applies]
+    lines = filter(None, (entry.original for entry in entries if entry.applies))
     if dropped := [line for line in lines if line.installs and line.name in obstacles]:
-        raise uninstallable(
-            worker,
-            [f"{line.cited}: {obstacles[line.dependency.name]}" for line in dropped],
-            "use another kind of worker, or move what the project can do without into an extra",
-        )
+        hint = "use another kind of worker, or move what the project can do without into an extra"
+        raise uninstallable(worker, [f"{line.cited}: {obstacles[line.name]}" for line in dropped], hint)
 
 
 def _with_warnings(refusal: NoBuildError, findings: Sequence[Finding]) -> NoBuildError:

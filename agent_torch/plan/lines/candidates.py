@@ -1,7 +1,9 @@
-"""The lines of the joint choice's packages: the torch family, its triton and the XLA runtime."""
+"""The lines of the chosen packages, and their hashes."""
 
 from __future__ import annotations
 
+import collections
+import re
 from typing import Iterator, Sequence
 
 import attrs
@@ -15,7 +17,8 @@ from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code, spelled
 from agent_torch.model.line import Line, Option, hash_options, option_line, requirement_line
 from agent_torch.model.versions import public_version
-from agent_torch.model.wheel import Wheel
+from agent_torch.model.wheel import Origin, Wheel, wheel_at
+from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext, Substitution
 from agent_torch.record.locations import is_elsewhere
 from agent_torch.record.requirements import project_of
@@ -30,11 +33,9 @@ class CandidateLines(Substitution):
         super().__init__(context)
         spares = [spare for spare in choice.spares if spare.wheel]
         self._candidates = {candidate.name: candidate for candidate in (*choice.candidates, *spares)}
-        self._lines: dict[str, list[Line]] = {name: [] for name in self._candidates}
+        self._lines: dict[str | None, list[Line]] = collections.defaultdict(list)
         for line in context.lines:
-            name = project_of(line)
-            if name in self._lines:
-                self._lines[name].append(line)
+            self._lines[project_of(line)].append(line)
         self._main = {name: self._main_line(candidate) for name, candidate in self._candidates.items()}
 
     def rewrite(self, line: Line) -> Entry | None:
@@ -42,13 +43,11 @@ class CandidateLines(Substitution):
         if name not in self._candidates:
             return None
         candidate = self._candidates[name]
-        if line is self._main[name]:
-            entry = self._rewrite_main(candidate, line)
-        else:
-            entry = self._rewrite_other(candidate, line)
-        if line.name != name:
-            entry = attrs.evolve(entry, finding=Code.LINE_MENDED.warning(f"{line.cited}: {_MISNAMED}"))
-        return attrs.evolve(entry, candidate=candidate)
+        rewrite = self._rewrite_main if line is self._main[name] else self._rewrite_other
+        entry = attrs.evolve(rewrite(candidate, line), candidate=candidate)
+        if line.name == name:
+            return entry
+        return attrs.evolve(entry, finding=Code.LINE_MENDED.warning(f"{line.cited}: {_MISNAMED}"))
 
     def additions(self) -> Iterator[Entry]:
         options = (line for line in self.context.lines if line.is_options)
@@ -80,7 +79,10 @@ class CandidateLines(Substitution):
         if candidate.source is Source.OWN:
             return _own(candidate, line)
         if candidate.source is Source.BUILD:
-            return self._built(candidate, line)
+            if _can_be_built(line):
+                return keep(line)
+            reason = f"it is built against {self.context.torch}"
+            return replace(line, self._line(candidate, line.marker), reason)
         if candidate.version is None:
             is_unchanged = self.context.as_recorded and not line.url
             return keep(line) if is_unchanged else drop(line, f"{self.context.torch} pins its own")
@@ -98,13 +100,6 @@ class CandidateLines(Substitution):
             return drop(line, f"{candidate} is installed already")
         pin = requirement_line(candidate.name, f"=={candidate.version}", extras=extras, marker=line.marker)
         return replace(line, pin, f"{candidate} is installed already, but its extras may not be")
-
-    def _built(self, candidate: Candidate, line: Line) -> Entry:
-        """Keep the line, unless it names a prebuilt wheel, or a folder that is not here."""
-        if _names_a_build(line) or is_elsewhere(line):
-            reason = f"it is built against {self.context.torch}"
-            return replace(line, self._line(candidate, line.marker), reason)
-        return keep(line)
 
     def _rewrite_other(self, candidate: Candidate, line: Line) -> Entry:
         """Drop a second line or a constraint, which pip's legacy resolver does not take beside a URL."""
@@ -165,7 +160,7 @@ class LockedCandidateLines(CandidateLines):
         if is_added_runtime(candidate, self.context.request):
             return ()
         for line in self._lines[candidate.name]:
-            if line.hashes and _has_its_hashes(candidate, line):
+            if line.hashes and _means_its_file(candidate, line):
                 return line.hashes
         if hashes := hashes_of(self._known_files(candidate)):
             return hashes
@@ -207,23 +202,21 @@ def _own(candidate: Candidate, line: Line) -> Entry:
     return replace(line, new, "its tpu extra does not suit this worker")
 
 
-def _names_a_build(line: Line) -> bool:
-    """Whether it asks for a prebuilt wheel: by its address, its suffix or its page."""
+def _can_be_built(line: Line) -> bool:
+    """Whether it names a source that is here, and no prebuilt wheel by its address, suffix or page."""
     if line.wheel or "+" in line.versions:
-        return True
-    return bool(line.values("--find-links"))
+        return False
+    return not (line.values("--find-links") or is_elsewhere(line))
 
 
-def _has_its_hashes(candidate: Candidate, line: Line) -> bool:
+def _means_its_file(candidate: Candidate, line: Line) -> bool:
     """Whether the line means the same file: this version from PyPI, or a wheel whose page has no hash."""
     if _is_its_pin(candidate, line):
         return True
     wheel = candidate.wheel
     if wheel is None or wheel.sha256:
         return False
-    if line.url:
-        return line.url.partition("#")[0] == wheel.url
-    return wheel.version.local is not None and line.pin == wheel.version
+    return line.url.partition("#")[0] == wheel.url if line.url else _pins_that_build(line, wheel)
 
 
 def _is_its_pin(candidate: Candidate, line: Line) -> bool:
@@ -239,3 +232,60 @@ def _no_hash(candidate: Candidate) -> NoBuildError:
         "lock the requirements again for this kind of worker",
         "or list that wheel, with its #sha256=, on a page in find_links",
     )
+
+
+def with_recorded_hashes(query: Query, choice: Choice) -> Choice:
+    """Hold each chosen file to the record's hash. Raises NoBuildError if its index now has other bytes."""
+    candidates = tuple(_checked(query, candidate) for candidate in choice.candidates)
+    return attrs.evolve(choice, candidates=candidates)
+
+
+def _checked(query: Query, candidate: Candidate) -> Candidate:
+    wheel = candidate.download
+    if wheel is None:
+        return candidate
+    for line in query.request.lines:
+        digests = _recorded_for(query, line, wheel) if line.name == candidate.name else ()
+        if not digests or wheel.sha256 in digests:
+            continue
+        # The table may be older than the record. Then the download tells who is right.
+        is_in_doubt = wheel.sha256 is None or wheel.origin is Origin.TABLE
+        if is_in_doubt and len(digests) == 1:
+            return attrs.evolve(candidate, wheel=attrs.evolve(wheel, sha256=digests[0]))
+        if wheel.sha256:
+            raise NoBuildError(
+                f"{wheel.filename} is not the file that {line.location} has recorded: "
+                f"its SHA-256 is now {wheel.sha256}",
+                "if you trust the new file, lock the requirements again",
+            )
+    return candidate
+
+
+def _recorded_for(query: Query, line: Line, wheel: Wheel) -> list[str]:
+    """List the digests that a line allows for this file; none if the line is about other files."""
+    if line.file:
+        digests = [line.file.sha256] if line.file.sha256 else []
+        return digests if _is_same_file(wheel_at(line.file.place), wheel) else []
+    digests = [found.lower() for found in re.findall(r"sha256[:=]([0-9a-fA-F]{64})", line.code)]
+    if not digests:
+        return []
+    if line.url:
+        return list(dict.fromkeys(digests)) if _is_same_file(line.wheel, wheel) else []
+    if not _pins_that_build(line, wheel):
+        return []
+    # A pin has the hashes of the platforms that it was locked for, which need not include this one.
+    others = query.wheels(wheel.name, public_version(wheel.version))
+    elsewhere = {other.sha256 for other in others if other.filename != wheel.filename}
+    return [digest for digest in digests if digest not in elsewhere]
+
+
+def _pins_that_build(line: Line, wheel: Wheel) -> bool:
+    """Whether a pin means this very build, which only a suffix can say."""
+    return line.suffix is not None and line.pin == wheel.version
+
+
+def _is_same_file(recorded: Wheel | None, wheel: Wheel) -> bool:
+    """Whether two wheels are one, on any host. Without a suffix, one name has other bytes in each folder."""
+    if recorded is None or recorded.filename != wheel.filename:
+        return False
+    return bool(wheel.version.local) or recorded.folder == wheel.folder

@@ -16,6 +16,7 @@ from agent_torch.facts.dependencies import (
     known_wheels,
     package_requires,
 )
+from agent_torch.facts.library_traits import has_trait
 from agent_torch.facts.stack import TRITONS, XLA, is_torchs_library
 from agent_torch.model.choice import Build, Candidate, Choice, Request, Source
 from agent_torch.model.entry import Entry, add, drop, keep, replace
@@ -30,7 +31,6 @@ from agent_torch.plan.lines.candidates import hashes_of, is_added_runtime
 from agent_torch.projects.rewriting import RewriteContext, Substitution
 from agent_torch.record.locations import on_index
 
-_VENDORS = ("nvidia-", "cuda-", "intel-", "onemkl-", "rocm-")
 # Real chains are four deep. Metadata could lead on for ever.
 _MAX_ROUNDS = 12
 _MAX_PACKAGES = 200
@@ -41,12 +41,14 @@ class Closure(NamedTuple):
 
     ranges: by project, whether torch needs it directly or not.
     pins: for a hash-locked file, new lines for those that its own do not satisfy.
+    unmet: the dependencies of which no version is known.
     inferred: whether the facts were put together from neighbouring builds.
     """
 
     ranges: Mapping[str, SpecifierSet]
-    pins: Mapping[str, Line]
-    inferred: bool
+    pins: Mapping[str, Line] = {}
+    unmet: Sequence[str] = ()
+    inferred: bool = False
 
 
 class LockedDependencies(Substitution):
@@ -60,7 +62,7 @@ class LockedDependencies(Substitution):
         self._doubt = Code.ASSUMED_SUPPORT.warning(doubt) if closure.inferred else None
 
     def rewrite(self, line: Line) -> Entry | None:
-        context, name = self.context, line.dependency.name
+        context, name = self.context, line.name
         new = self._closure.pins.get(name)
         if new is None:
             return keep(line) if name in self._closure.ranges else None
@@ -82,20 +84,10 @@ class LockedDependencies(Substitution):
                 yield add(line, self._reason, self._doubt)
 
 
-class LockedLibraries(Substitution):
-    """Keeps the libraries of a file that was locked for this very build, where we do not know them."""
-
-    def rewrite(self, line: Line) -> Entry | None:
-        is_ours = self.context.torch_source in (Source.WHEEL, Source.PYPI)
-        return keep(line) if is_ours and is_torchs_library(line.name) else None
-
-
 def closure_of(context: RewriteContext, choice: Choice) -> Closure | None:
     """Follow a build's libraries, if the facts know them. Only a lock is worth a request to the index."""
     build = choice.published_build
-    if build is None:
-        return None
-    requires = build_requires(build, context.worker)
+    requires = build_requires(build, context.worker) if build else None
     return _Walk(context, choice).closure(requires) if requires else None
 
 
@@ -106,11 +98,14 @@ def locked_closure_of(context: RewriteContext, choice: Choice) -> Closure | None
         return None
     metadata = context.query.dependency_finder.requires(build.wheel) if build.wheel else None
     requires = build_requires(build, context.worker) if metadata is None else RequiresDist(metadata)
-    if requires:
-        return _LockedWalk(context, choice, build, index_answers=metadata is not None).closure(requires)
-    if _was_locked_for(context.request, choice):
-        return None
-    raise _unlockable(choice, f"nothing tells what {choice.torch} depends on")
+    if requires is None:
+        if not _was_locked_for(context.request, choice):
+            raise _unlockable(choice, f"nothing tells what {choice.torch} depends on")
+        return Closure({line.name: SpecifierSet() for line in context.lines if is_torchs_library(line.name)})
+    closure = _LockedWalk(context, choice, build, index_answers=metadata is not None).closure(requires)
+    if unmet := ", ".join(closure.unmet):
+        raise _unlockable(choice, f"none is known for what {choice.torch} needs on this worker: {unmet}")
+    return closure
 
 
 class _Package(NamedTuple):
@@ -136,13 +131,16 @@ class _Walk:
             earlier, dependencies = dependencies, self._merged([*roots, *further])
             if dependencies == earlier:
                 ranges = {name: dependency.versions for name, dependency in dependencies.items()}
-                return Closure(ranges, self._pins(dependencies, packages), requires.inferred)
+                pins = {name: package.pin for name, package in sorted(packages.items()) if package.pin}
+                unmet = [f"{name}{ranges[name]}" for name in sorted(ranges.keys() - packages)]
+                return Closure(ranges, pins, unmet, requires.inferred)
             if len(dependencies) > _MAX_PACKAGES:
                 break
             packages = self._packages(dependencies)
         raise _unlockable(self._choice, f"the dependencies of {self._choice.torch} have no end")
 
     def _roots(self, requires: RequiresDist) -> list[Dependency]:
+        """List the vendors' runtime libraries, in which the builds of a release differ."""
         return [dependency for dependency in self._applying(requires) if _is_a_library(dependency.name)]
 
     def _packages(self, dependencies: Mapping[str, Dependency]) -> dict[str, _Package]:
@@ -153,11 +151,6 @@ class _Walk:
         for version in dependency.versions.filter(known_versions(dependency.name, self._worker)):
             return _Package(self._further(dependency, package_requires(dependency.name, version)))
         return None
-
-    def _pins(
-        self, dependencies: Mapping[str, Dependency], packages: Mapping[str, _Package]
-    ) -> dict[str, Line]:
-        return {}
 
     def _further(self, dependency: Dependency, requires: RequiresDist) -> list[Dependency]:
         """What a needed package needs in turn. The ranges of another version do not hold for it."""
@@ -189,9 +182,7 @@ class _LockedWalk(_Walk):
         super().__init__(context, choice)
         self._build, self._index_answers = build, index_answers
         self._authorized = context.authorized
-        self._listed = {
-            line.name: line.pin for line in context.lines if line.name and _is_usable(line, context.worker)
-        }
+        self._listed = {line.name: line.pin for line in context.lines if _is_usable(line, context.worker)}
         self._listings: dict[str, Listing] = {}
 
     def _roots(self, requires: RequiresDist) -> list[Dependency]:
@@ -222,15 +213,6 @@ class _LockedWalk(_Walk):
             if package := self._pinned(dependency, version, listing.wheels(version) if listing else ()):
                 return package
         return None
-
-    def _pins(
-        self, dependencies: Mapping[str, Dependency], packages: Mapping[str, _Package]
-    ) -> dict[str, Line]:
-        unmet = [f"{name}{dependencies[name].versions}" for name in sorted(dependencies.keys() - packages)]
-        if unmet:
-            lack = f"none is known for what {self._choice.torch} needs on this worker: {', '.join(unmet)}"
-            raise _unlockable(self._choice, lack)
-        return {name: package.pin for name, package in sorted(packages.items()) if package.pin}
 
     def _is_listed(self, dependency: Dependency) -> bool:
         version = self._listed.get(dependency.name)
@@ -275,24 +257,21 @@ class _LockedWalk(_Walk):
 
 
 def _is_a_library(name: str) -> bool:
-    """Whether it is a vendor's runtime library, and so differs between the builds of a release."""
-    return is_torchs_library(name) or name.startswith(_VENDORS)
+    return is_torchs_library(name) or has_trait(name, "from_a_vendor")
 
 
 def _is_locked_runtime(candidate: Candidate, request: Request) -> bool:
-    """Whether it is triton, libtpu or ROCm in the locked set. Companions need the same in all builds."""
+    """Whether it is a chosen runtime in the locked set. Companions need the same in all builds."""
     if not candidate.source.is_published or is_added_runtime(candidate, request):
         return False
-    return candidate.name in (*TRITONS, *XLA.flavours) or candidate.name.startswith("rocm-sdk-")
+    return candidate.name in (*TRITONS, *XLA.flavours) or has_trait(candidate.name, "part_of_an_sdk")
 
 
 def _is_usable(line: Line, worker: Worker) -> bool:
     """Whether a line has a hash, and is no wheel for another machine, nor a version that no index has."""
     if not line.hashes and "#sha256=" not in line.url:
         return False
-    if wheel := line.wheel:
-        return fits(wheel, worker)
-    return line.pin is None or line.pin.local is None
+    return fits(line.wheel, worker) if line.wheel else not line.suffix
 
 
 def _was_locked_for(request: Request, choice: Choice) -> bool:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Collection, Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
 import attrs
-from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
 from agent_torch.facts.mending import absent_row, is_public_build, is_site_suffix
 from agent_torch.facts.stack import FAMILY, NEEDING_TORCH, TRITONS, XLA, library_kind
@@ -21,7 +20,7 @@ from agent_torch.model.line import Amendment, Line, requirement_line
 from agent_torch.model.wheel import Installed, is_same_url
 from agent_torch.model.worker import Worker
 from agent_torch.record.line_syntax import MODULE_AND_PROJECT, NAMELESS
-from agent_torch.record.locations import hashes_of_wheel, is_elsewhere, path_at
+from agent_torch.record.locations import hashes_of_wheel, is_elsewhere
 
 # The choice reads these lines, and has its own rules for them.
 _CHOSEN_LINES = (*NEEDING_TORCH, *TRITONS)
@@ -50,16 +49,12 @@ def mend(
             if _differ(first_pins.setdefault((current.name, file), current), current):
                 entry = drop(line, "an earlier line pins another version")
         if line in amendments:
-            entry = _amended(line, amendments[line])
+            instead, reason, finding = amendments[line]
+            entry = replace(line, instead, reason, finding) if instead else drop(line, reason, finding)
         if entry:
             entries[line] = entry
     _refuse_rivals(first_pins.values(), worker)
     return entries
-
-
-def _amended(line: Line, amendment: Amendment) -> Entry:
-    instead, reason, finding = amendment
-    return replace(line, instead, reason, finding) if instead else drop(line, reason, finding)
 
 
 def _differ(one: Line, other: Line) -> bool:
@@ -95,14 +90,11 @@ def mending_findings(entries: Iterable[Entry]) -> Iterator[Finding]:
             yield entry.finding
         elif entry.line:
             groups.setdefault(("mended", entry.reason), []).append(entry.line.requirement)
-        elif entry.original:
-            groups.setdefault(("dropped", entry.reason), []).append(_shown(entry.original))
+        elif line := entry.original:
+            shown = line.name if line.name and line.url else line.requirement
+            groups.setdefault(("dropped", entry.reason), []).append(shown)
     for (verb, reason), names in groups.items():
         yield Code.LINE_MENDED.warning(f"{verb} {', '.join(dict.fromkeys(names))}: {reason}")
-
-
-def _shown(line: Line) -> str:
-    return line.name if line.name and line.url else line.requirement
 
 
 def _mend_alone(
@@ -113,64 +105,59 @@ def _mend_alone(
     if not name:
         return drop(line, "it names no package") if NAMELESS.fullmatch(line.requirement) else None
     if found := MODULE_AND_PROJECT.fullmatch(line.requirement):
-        reason = "its line had the name of its module too"
-        return _respelled(line, found["project"], found["pin"] or "", reason)
+        parts = found.groupdict(default="")
+        return _respelled(line, parts["project"], parts["pin"], "its line had the name of its module too")
     if name in _CHOSEN_LINES or "${" in line.code:
         return None
-    if line.url and not _is_frozen_path(line, line.url):
+    if line.url and not _is_frozen_path(line):
         return None
 
     row = None if library_kind(name) else absent_row(name)
-    if row and not row.may_install(_published_versions(line), worker, listed):
+    # No index serves a path, or a pin with a suffix.
+    allowed = None if line.suffix else line.allowed
+    if row and not row.may_install(allowed.specifier if allowed else None, worker, listed):
         return drop(line, f"it belongs to {row.belongs_to}, and does not install here")
     if line.url:
-        return _mend_path(line, name, line.url, given)
-    pin = line.pin
-    if pin and pin.local and is_site_suffix(pin.local):
-        return _respelled(line, name, f"=={pin.public}", "its suffix was that of another site's own build")
+        return _mend_path(line, given)
+    if line.suffix and is_site_suffix(line.suffix):
+        return _respelled(line, name, _public_pin(line), "its suffix was that of another site's own build")
     return _respelled(line, name, "", "its version was missing") if line.versions == "==" else None
 
 
-def _published_versions(line: Line) -> SpecifierSet | None:
-    """The versions by which an index could serve the line; None for a path, or a pin with a suffix."""
-    if line.pin and line.pin.local:
-        return None
-    return line.allowed.specifier if line.allowed else None
-
-
-def _is_frozen_path(line: Line, url: str) -> bool:
+def _is_frozen_path(line: Line) -> bool:
     """Whether it names a wheel, or a build's folder, that only the recording machine had."""
-    path = path_at(url)
-    if path is None or line.is_checkout:
+    if line.is_checkout or not is_elsewhere(line):
         return False
-    is_absolute = path.is_absolute() or local_path(url) is not None
-    return is_absolute and is_elsewhere(line)
+    return local_path(line.url) is not None or Path(line.url).is_absolute()
 
 
-def _mend_path(line: Line, name: str, url: str, given: Mapping[str, Installed] | None) -> Entry | None:
+def _mend_path(line: Line, given: Mapping[str, Installed] | None) -> Entry | None:
     """Find the same package elsewhere. One that may be private stays, as the index's may be a stranger's."""
-    if is_public_build(unquote(url)):
-        versions = f"=={line.pin.public}" if line.pin else ""
-        return _respelled(line, name, versions, "it was a public builder's path")
+    if is_public_build(unquote(line.url)):
+        return _respelled(line, line.name, _public_pin(line), "it was a public builder's path")
     if given is None:
         # pip's format has no hash for one line alone.
         return None
-    if name in given and _is_the_same(given[name], url, line.pin):
+    if line.name in given and _is_the_same(given[line.name], line):
         return drop(line, "its path is gone, and it is installed already")
     if hashes := hashes_of_wheel(line):
         reason = "its path is gone, so a file with its hash is taken"
-        entry = _respelled(attrs.evolve(line, options=hashes), name, f"=={line.pin}", reason)
+        entry = _respelled(attrs.evolve(line, options=hashes), line.name, f"=={line.pin}", reason)
         return attrs.evolve(entry, original=line)
     return None
 
 
-def _is_the_same(present: Installed, url: str, pin: Version | None) -> bool:
+def _is_the_same(present: Installed, line: Line) -> bool:
     """Whether it came from that path, or is the image's own, which the agent would take too."""
-    if pin not in (None, present.version):
+    if line.pin not in (None, present.version):
         return False
     if present.inherited:
         return True
-    return present.url is not None and is_same_url(present.url, url.partition("#")[0])
+    return present.url is not None and is_same_url(present.url, line.url)
+
+
+def _public_pin(line: Line) -> str:
+    return f"=={line.pin.public}" if line.pin else ""
 
 
 def _respelled(line: Line, name: str, versions: str, reason: str) -> Entry:

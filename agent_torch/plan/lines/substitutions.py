@@ -6,21 +6,26 @@ from typing import Iterator, Mapping, Sequence
 
 import attrs
 
-from agent_torch.facts.stack import in_stack, library_kind
-from agent_torch.model.choice import Cap, Choice, Source
+from agent_torch.compat.hardware import may_run
+from agent_torch.facts.stack import PROJECTS, in_stack, library_kind
+from agent_torch.model.choice import Candidate, Cap, Choice, Source
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.entry import Action, Entry, Step, add, drop, keep, replace
 from agent_torch.model.findings import Code, Finding, spelled
-from agent_torch.model.line import Line, requirement_line
-from agent_torch.model.versions import lies_within, overlap
+from agent_torch.model.line import Line, Option, option_line, requirement_line
+from agent_torch.model.settings import DEFAULT_INDEX_URL
+from agent_torch.model.versions import Backend, backend_named, lies_within, overlap
 from agent_torch.plan.lines.candidates import CandidateLines, LockedCandidateLines
-from agent_torch.plan.lines.index_options import IndexOptions
 from agent_torch.plan.lines.library_pins import LibraryPins
-from agent_torch.plan.lines.locked import LockedDependencies, LockedLibraries, closure_of, locked_closure_of
+from agent_torch.plan.lines.locked import LockedDependencies, closure_of, locked_closure_of
 from agent_torch.projects import projects_for
 from agent_torch.projects.moves import moves_for
 from agent_torch.projects.rewriting import RewriteContext, Substitution
 from agent_torch.record.line_syntax import is_noise
+from agent_torch.record.locations import on_index, on_pytorch_host, source_options
+
+# The index has a build of each for every back end, and we do not choose it.
+_FOUND_BY_THE_INSTALLER = {name for row in PROJECTS for name in row.on_the_index}
 
 
 def substitute(context: RewriteContext, lines: Sequence[Line], mends: Mapping[Line, Entry]) -> list[Entry]:
@@ -41,7 +46,8 @@ def substitute(context: RewriteContext, lines: Sequence[Line], mends: Mapping[Li
     # Nothing can follow the release of a torch that does not tell its version.
     if context.choice and context.build is None:
         return entries
-    return [attrs.evolve(entry, stage=_step(entry, context.choice)) for entry in entries]
+    spares = context.choice.spares if context.choice else ()
+    return [attrs.evolve(entry, stage=_step(entry, spares)) if entry.applies else entry for entry in entries]
 
 
 def _substitutions(context: RewriteContext) -> list[Substitution]:
@@ -56,11 +62,11 @@ def _substitutions(context: RewriteContext) -> list[Substitution]:
         closure = locked_closure_of(context, choice)
         return [
             LockedCandidateLines(context, choice),
-            LockedDependencies(context, closure) if closure else LockedLibraries(context),
+            *([LockedDependencies(context, closure)] if closure else []),
             LibraryPins(context, closure),
             # The hashes may be those of the index's copies of PyPI's files.
             IndexOptions(context, serves_any_line=True),
-            CapWarnings(context, choice),
+            Caps(context, choice, only_warns=True),
         ]
     has_libraries = any(library_kind(line.name) for line in context.lines)
     return [
@@ -95,13 +101,10 @@ def _entry(context: RewriteContext, substitutions: Sequence[Substitution], line:
     return keep(line)
 
 
-def _step(entry: Entry, choice: Choice | None) -> Step:
+def _step(entry: Entry, spares: Sequence[Candidate]) -> Step:
     """Tell when an entry is installed."""
-    line, candidate = entry.line or entry.original, entry.candidate
-    if line is None or not entry.applies:
-        return Step.LIST
-    if candidate:
-        if choice and candidate in choice.spares:
+    if candidate := entry.candidate:
+        if candidate in spares:
             return Step.SPARE
         if candidate.source is Source.BUILD:
             return Step.BUILD
@@ -109,15 +112,15 @@ def _step(entry: Entry, choice: Choice | None) -> Step:
             return Step.OPTIONAL
         if candidate.source is Source.WHEEL:
             return Step.STACK
-    elif not in_stack(line.name):
+    elif not in_stack(entry.line.name if entry.line else entry.name):
         return Step.LIST
     # No stand-in can be made for what has no version yet.
-    return Step.LIST if _lacks_a_version(entry.line) else Step.STACK
+    return Step.LIST if entry.line and _lacks_a_version(entry.line) else Step.STACK
 
 
-def _lacks_a_version(line: Line | None) -> bool:
+def _lacks_a_version(line: Line) -> bool:
     """Whether only building the line's package, or expanding its variable, would tell its version."""
-    if line is None or not line.installs:
+    if not line.installs:
         return False
     return line.wheel is None if line.url else "${" in line.versions
 
@@ -141,33 +144,27 @@ class MovedPins(Substitution):
         return replace(line, new, f"{move.owner} needs it", Code.VERSION_MOVED.warning(message))
 
 
-class CapWarnings(Substitution):
-    """Warns of a line that breaks a cap: a limit that old releases need and do not declare, as numpy<2."""
+class Caps(Substitution):
+    """Applies the limits that old releases need and do not declare, and warns of a line that breaks one."""
 
-    def __init__(self, context: RewriteContext, choice: Choice) -> None:
+    def __init__(self, context: RewriteContext, choice: Choice, *, only_warns: bool = False) -> None:
         super().__init__(context)
         self._caps = {cap.name: cap for cap in reversed(choice.caps)}
+        overruled = {line.name for line in context.lines if self._breaks_a_cap(line)}
+        self._applied = [] if only_warns else [name for name in self._caps if name not in overruled]
 
     def rewrite(self, line: Line) -> Entry | None:
-        if line.name not in self._caps:
+        cap = self._caps.get(line.name)
+        if cap is None:
             return None
-        cap = self._caps[line.name]
-        if line.conflicts_with(cap.range):
+        if self._breaks_a_cap(line):
             message = f"{line.cited} stays, but {cap.reason}; use {cap.name}{cap.range}"
             return keep(line, Code.CONFLICT.warning(message))
-        return self._capped(line, cap)
-
-    def _capped(self, line: Line, cap: Cap) -> Entry:
-        return keep(line)
-
-
-class Caps(CapWarnings):
-    """Also applies the caps, for a list that is not locked."""
+        is_its_main_line = line is self.context.requirements.get(cap.name)
+        return self._capped(line, cap) if is_its_main_line and cap.name in self._applied else keep(line)
 
     def additions(self) -> Iterator[Entry]:
-        for cap in self._caps.values():
-            if cap.name in self.context.requirements or self._is_overruled(cap):
-                continue
+        for cap in (self._caps[name] for name in self._applied if name not in self.context.requirements):
             if finding := self._rival(cap):
                 yield Entry(Action.KEPT, None, None, finding=finding)
             else:
@@ -175,10 +172,7 @@ class Caps(CapWarnings):
 
     def _capped(self, line: Line, cap: Cap) -> Entry:
         allowed = line.allowed
-        if allowed is None or line is not self.context.requirements.get(cap.name):
-            return keep(line)
-        is_narrow = allowed.pins or lies_within(allowed.range, cap.range)
-        if is_narrow or self._is_overruled(cap):
+        if allowed is None or lies_within(allowed.specifier, cap.range):
             return keep(line)
         if finding := self._rival(cap):
             return keep(line, finding)
@@ -187,12 +181,87 @@ class Caps(CapWarnings):
         capped = requirement_line(cap.name, versions, extras=line.extras, marker=line.marker)
         return replace(line, capped, cap.reason)
 
-    def _is_overruled(self, cap: Cap) -> bool:
-        return any(line.conflicts_with(cap.range) for line in self.context.lines if line.name == cap.name)
+    def _breaks_a_cap(self, line: Line) -> bool:
+        return line.name in self._caps and line.conflicts_with(self._caps[line.name].range)
 
     def _rival(self, cap: Cap) -> Finding | None:
-        """The warning for a cap that gives way, because a package needs what it rules out."""
+        """Warn of a cap that gives way, because a package needs what it rules out."""
         for dependency in self.context.request.dependencies_on(cap.name):
             if not overlap(dependency.versions, cap.range):
                 return Code.CONFLICT.warning(f"{cap.reason}, but {dependency}")
         return None
+
+
+class IndexOptions(Substitution):
+    """Drops or repoints the options that lead to another back end's index, or past the mirror.
+
+    serves_any_line: whether the index may have to supply any package, and not only those built for it.
+    """
+
+    def __init__(self, context: RewriteContext, *, serves_any_line: bool = False) -> None:
+        super().__init__(context)
+        candidates = context.choice.candidates if context.choice else ()
+        self._pages = [candidate.page for candidate in candidates if candidate.page]
+        # `--index-url` would shut PyPI out.
+        self._needs_pypi = any(candidate.source in (Source.PYPI, Source.PAGE) for candidate in candidates)
+        self._needs_the_index = serves_any_line or bool(_FOUND_BY_THE_INSTALLER & context.request.projects)
+
+    def rewrite(self, line: Line) -> Entry | None:
+        if self.context.torch_source is Source.OWN:
+            return None
+        stale = list(filter(self._is_stale, source_options([line])))
+        if not stale:
+            return None
+        options = (self._repointed(option) if option in stale else option for option in line.options)
+        # What looks like a marker is only words to pip, and it ignores them.
+        kept = [option for option in filter(None, options) if option.name.startswith("-")]
+        reason = f"{self.context.torch} does not come from there"
+        return replace(line, option_line(*kept), reason) if kept else drop(line, reason)
+
+    def _is_stale(self, option: Option) -> bool:
+        """Whether an option must go. One that supplies a team's package stays, lest a namesake come."""
+        return self._misleads(option) and not self.context.holds_private_packages(option, self.context.lines)
+
+    def _misleads(self, option: Option) -> bool:
+        """Whether it shuts PyPI out, goes past the mirror, or names another back end."""
+        settings, url = self.context.query.settings, option.value
+        if not on_index(url, settings) or url in map(self.context.authorized, self._pages):
+            return False
+        if option.name == "--index-url" and self._needs_pypi:
+            return True
+        if DEFAULT_INDEX_URL not in settings.index_url and on_pytorch_host(url):
+            return True
+        named = _backend_in(url)
+        return named not in (None, self._instead_of(named))
+
+    def _instead_of(self, named: Backend | None) -> Backend | None:
+        """Find the back end that an option should name. Until torch is chosen, any that runs here will do."""
+        query = self.context.query
+        if self.context.choice:
+            return self.context.backend
+        if query.forced:
+            return query.forced
+        if query.kind in ("cpu", "xpu"):
+            return Backend(query.kind)
+        return named if named and may_run(named, query.worker) else None
+
+    def _repointed(self, option: Option) -> Option | None:
+        """Name the right folder, if another line needs the index. PyPI has the rest, and newer."""
+        index, named = self.context.query.settings.index_url[0], _backend_in(option.value)
+        backend = self._instead_of(named)
+        is_an_index = option.name != "--find-links" and "://" in index
+        if backend is None or not is_an_index:
+            return None
+        is_only_unmirrored = self.context.choice is None and backend == named
+        if not (self._needs_the_index or is_only_unmirrored):
+            return None
+        if _backend_in(index) is None:
+            index += f"/nightly/{backend}" if "/nightly" in option.value else f"/{backend}"
+        name = "--extra-index-url" if self._needs_pypi else option.name
+        return Option(name, index) if _backend_in(index) == backend else None
+
+
+def _backend_in(url: str) -> Backend | None:
+    """Find the back end of the last folder in a URL that names one."""
+    folders = url.partition("://")[2].split("/")[1:]
+    return next(filter(None, map(backend_named, reversed(folders))), None)
