@@ -12,7 +12,7 @@ from typing import Iterator, Mapping, Sequence
 from agent_torch.doctor.examined import MAX_ERROR_LENGTH, Examined, Result, examine
 from agent_torch.environment.programs import Completed, Running, run
 from agent_torch.facts.stack import XLA
-from agent_torch.model.credentials import hide_credentials
+from agent_torch.model.credentials import excerpt
 from agent_torch.model.worker import Worker
 
 # A first import from a slow disk can take more than a minute.
@@ -147,13 +147,13 @@ def _numpy(outcome: Completed, environment: Examined) -> Iterator[Result]:
 def _failure(check: str, what: str, outcome: Completed, environment: Examined, *arguments: str) -> Result:
     """Explain a run that has failed. ``arguments`` repeat it, for errors that we know no fix for."""
     error = outcome.answers.get("error")
-    summary = f"failed: {' '.join(error.split())[:MAX_ERROR_LENGTH]}" if error else outcome.failure
+    summary = f"failed: {excerpt(' '.join(error.split()), MAX_ERROR_LENGTH)}" if error else outcome.failure
     fix = f"run `{' '.join(environment.script(_SCRIPT, *arguments))}` to see the whole error"
     if outcome.status is None:
         fix = "see whether another process holds the device, or the driver hangs"
     if known := next((known for pattern, known in _FIXES if re.search(pattern, error or summary)), None):
         fix = known.format(xla=environment.xla_install, install=environment.install)
-    return Result(check, "failed", hide_credentials(f"{what} {summary}"), fix)
+    return Result(check, "failed", f"{what} {summary}", fix)
 
 
 def _all_reduce(device: str, count: int, environment: Examined, limit: float) -> Result:

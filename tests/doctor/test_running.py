@@ -76,6 +76,13 @@ def test_each_fault_fails_with_its_cause_and_fix(env, gpus, fault, message, fix)
     assert fix in last.fix
 
 
+def test_a_long_error_is_not_cut_within_a_password(env):
+    add_torch(env)
+    env.write("torch/__init__.py", f"raise OSError('{'x' * 360} https://ada:{'hunter2' * 9}@mirror.test')")
+    (failure,) = run(env, CPU)
+    assert (failure.status, "hunter" in failure.message) == ("failed", False)
+
+
 def test_a_hang_ends_at_the_time_limit_and_nothing_else_is_tried(env):
     add_torch(env)
     found = lines(run(env, TWO_GPUS, 2, "hang", time_limit=1))
