@@ -26,15 +26,14 @@ def read_hocon(path: str | Path, max_megabytes: int = 1) -> Mapping[str, Any]:
     # The parser looks this name up for each include, and offers no other way in.
     factory, config_parser.ConfigFactory = config_parser.ConfigFactory, includes
     try:
-        tree = includes.parse_file(os.fspath(path))
+        tree = _plain(includes.parse_file(os.fspath(path)))
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
     finally:
         config_parser.ConfigFactory = factory
     if not isinstance(tree, Mapping):
         raise InputError(f"{path} holds a list", "write key: value lines")
-    plain: dict[str, Any] = _plain(tree)
-    return plain
+    return tree
 
 
 class _Includes:

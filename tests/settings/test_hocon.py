@@ -39,6 +39,14 @@ def test_an_included_url_is_refused_and_never_fetched(read, tmp_path, index, for
     assert index.requests == []
 
 
+def test_a_key_with_very_many_dots_is_read_or_refused_clearly(read):
+    """The depth at which reading stops depends on the Python."""
+    try:
+        assert "a" in read("a." * 700 + "a: 1")
+    except InputError as error:
+        assert "nested too deeply" in str(error)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
