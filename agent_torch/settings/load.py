@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 from agent_torch.model.settings import Settings
 from agent_torch.settings import layers, values
@@ -27,30 +28,33 @@ def load_settings(
         section = layers.package_manager_section(_read(config_file) if config_file else {})
         section = layers.with_config_variables(section, environ)
     layers.check_block(section)
-    entries = _strongest(flags or {}, section, environ)
-    fields = {field: entry.parsed() for field, entry in entries.items()}
+    strongest: dict[str, layers.RawSetting] = {}
+    for setting in _given(flags or {}, section, environ):
+        strongest.setdefault(setting.field, setting)
+    fields = {field: setting.parsed() for field, setting in strongest.items()}
     defaults = Settings()
-    sources = {name: entries[name].source for name in fields if fields[name] != getattr(defaults, name)}
+    sources = {name: strongest[name].source for name in fields if fields[name] != getattr(defaults, name)}
     fields.setdefault("cache_dir", values.path(defaults.cache_dir))
     return Settings(**fields, sources=sources)
 
 
 def is_enabled(agent_config: Any, environ: Mapping[str, str]) -> bool:
     """Read the ``enabled`` setting alone: the off switch has to work whatever else is wrong."""
-    entry = _strongest({}, layers.package_manager_section(agent_config), environ).get("enabled")
-    return entry is None or bool(entry.parsed())
+    given = _given({}, layers.package_manager_section(agent_config), environ)
+    return next((setting.parsed() for setting in given if setting.field == "enabled"), True)
 
 
-def _strongest(
+def _given(
     flags: Mapping[str, object], section: Mapping[str, Any], environ: Mapping[str, str]
-) -> dict[str, layers.RawSetting]:
-    entries = [
-        *layers.from_flags(flags),
-        *layers.from_variables(environ),
-        *layers.from_block(section),
-        *layers.from_agent(section, environ),
-    ]
-    return {entry.field: entry for entry in reversed(entries) if entry.is_set}
+) -> Iterator[layers.RawSetting]:
+    """Yield what is set, the strongest first. A layer is looked at only when it is reached."""
+    settings = itertools.chain(
+        layers.from_flags(flags),
+        layers.from_variables(environ),
+        layers.from_block(section),
+        layers.from_agent(section, environ),
+    )
+    return (setting for setting in settings if setting.is_set)
 
 
 def _read(config_file: str) -> Mapping[str, Any]:

@@ -183,3 +183,10 @@ def test_the_off_switch_works_whatever_else_is_wrong():
     config = {"agent": {"package_manager": {"agent_torch": {"typo": 1, "backend": "none"}}}}
     assert is_enabled(config, {})
     assert not is_enabled(config, {"AGENT_TORCH_ENABLED": "no"})
+
+
+def test_the_variable_switches_off_although_the_block_is_no_block():
+    config = {"agent": {"package_manager": {"agent_torch": False}}}
+    assert not is_enabled(config, {"AGENT_TORCH_ENABLED": "no"})
+    with pytest.raises(InputError, match="must be a block"):
+        is_enabled(config, {})
