@@ -58,7 +58,13 @@ def _described(file_or_name: str, python: str | None, cpu_only: bool) -> Worker:
     worker = load_worker(file_or_name)
     if cpu_only:
         worker = attrs.evolve(
-            worker, accelerator="cpu", driver=None, driver_cuda=None, devices=(), memory_gb=None
+            worker,
+            accelerator="cpu",
+            driver=None,
+            driver_cuda=None,
+            devices=(),
+            memory_gb=None,
+            device_names={},
         )
     if python:
         from agent_torch.environment.interpreter import inspect_interpreter

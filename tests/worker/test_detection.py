@@ -71,6 +71,13 @@ def test_the_target_interpreter_and_cpu_only_overrule_a_description():
     assert (worker.accelerator, worker.driver, worker.devices) == ("cpu", None, ())
 
 
+def test_a_description_that_is_kept_to_the_cpu_names_no_gpu(tmp_path):
+    named = {**worker_for(Settings(worker="l4")).to_json(), "device_names": {"8.9": "NVIDIA L4"}}
+    (tmp_path / "box.json").write_text(json.dumps(named))
+    worker = worker_for(Settings(worker=str(tmp_path / "box.json")), cpu_only=True)
+    assert worker_from(worker.to_json(), "again") == worker
+
+
 @pytest.mark.parametrize("release", ["3.6", "3.13"])
 def test_the_python_is_the_targets_not_ours(release):
     worker = detect(str(find_python(release)), cpu_only=True)
