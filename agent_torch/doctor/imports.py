@@ -81,9 +81,9 @@ def import_checks(
     projects = [(name, line) for line in lines if (name := project_of(line))]
     listed = list(dict(projects)) or _asked_for(environment)
     # A package fails if it has imported for the record's author. In a freeze, only drift shows that.
-    for_drift: Status = "failed" if projects else "warning"
-    for_others = "warning" if _is_freeze(listed, environment) else for_drift
-    yield from _absent(dict(projects), environment, for_others)
+    drift_status: Status = "failed" if projects else "warning"
+    status = "warning" if _is_freeze(listed, environment) else drift_status
+    yield from _absent(dict(projects), environment, status)
 
     modules = Modules(environment.distributions)
     present = filter(is_worth_importing, environment.present(listed))
@@ -98,7 +98,7 @@ def import_checks(
             yield Result(_CHECK, "warning", message, advice)
             continue
         fix = _Diagnosis(failure, environment, modules, pinned, upload_days).fix()
-        yield Result(_CHECK, for_drift if fix.is_drift else for_others, message, fix.text)
+        yield Result(_CHECK, drift_status if fix.is_drift else status, message, fix.text)
     if untried:
         message = f"no time was left to import {abridged(untried)}"
         yield Result(_CHECK, "warning", message, "run the doctor again, with the files in the system's cache")

@@ -133,6 +133,7 @@ class _ExtensionCheck:
         if missing := {symbol for trial in self.faulty for symbol in trial.missing}:
             message = f"{self.title} was not built for {torch}, which lacks {len(missing)} of its symbols"
             fix = _pairing_fix(self.name, self.environment)
+            # Either side's ABI may be unknown.
             if {_uses_cxx11_abi(used, missing), self.torch.cxx11_abi} == {True, False}:
                 message += "; their C++ ABIs differ"
                 fix += f"; this torch has _GLIBCXX_USE_CXX11_ABI={self.torch.cxx11_abi:d}"
@@ -148,9 +149,10 @@ class _ExtensionCheck:
     def _kernels(self) -> Iterator[Result]:
         """Judge the files together: a package may keep each GPU's kernels in a file of their own."""
         backend, worker = self.torch.backend, self.environment.worker
-        if not backend or backend.kind not in TARGET_VARIABLES:
+        devices = list(dict.fromkeys(worker.devices)) if worker.accelerator in TARGET_VARIABLES else []
+        if not devices:
             return
-        if backend.kind != worker.accelerator or not worker.devices:
+        if not backend or backend.kind != worker.accelerator:
             return
         try:
             kernels = merged(read_kernels(trial.file, backend.kind) for trial in self.loading)
@@ -159,7 +161,6 @@ class _ExtensionCheck:
             return
         if not any(kernels):
             return
-        devices = list(dict.fromkeys(worker.devices))
         rebuild = f'build it again with {TARGET_VARIABLES[backend.kind]}="{";".join(devices)}"'
         if lacking := self._unserved(kernels, backend, attrs.evolve(worker, driver=None, driver_cuda=None)):
             gpus = ("compute capability " if backend.kind == "cuda" else "") + enumerated(lacking)

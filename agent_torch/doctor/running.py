@@ -85,7 +85,8 @@ def _checks(environment: Examined, limit: float) -> Iterator[Result]:
         elif device == "cpu":
             return
     accelerator = environment.worker.accelerator
-    if _TORCH_DEVICES.get(accelerator, "cpu") not in devices and environment.xla_device != accelerator:
+    is_driven_by_torch = _TORCH_DEVICES.get(accelerator, "cpu") in devices
+    if not is_driven_by_torch and environment.xla_device != accelerator:
         message = f"this worker's {accelerator} devices stay idle: torch is a {environment.torch_kind} build"
         yield Result("devices", "warning", message, f"run {environment.install}")
 

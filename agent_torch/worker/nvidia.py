@@ -140,6 +140,7 @@ def _visible(gpus: Sequence[NvidiaGpu], mask: str, host: Host) -> Sequence[Nvidi
 
 
 def _accelerator(host: Host, gpus: Sequence[NvidiaGpu], origin: Reading, inventory: Reading) -> Accelerator:
+    """Describe the GPUs that ``origin`` has listed. ``inventory`` is from NVML or nvidia-smi."""
     devices, sources = tuple(gpu.capability for gpu in gpus), {}
     if not all(devices):
         devices = _jetson_capability(host)
@@ -150,7 +151,7 @@ def _accelerator(host: Host, gpus: Sequence[NvidiaGpu], origin: Reading, invento
     elif not origin.driver_cuda:
         raise _broken(origin.source, Fault("it lists a GPU, but no driver version"))
     # Only libcuda tells an instance's memory. The others tell that of the whole card.
-    sees_whole_card = origin is inventory and host.variable(_MASK).startswith("MIG-")
+    sees_whole_card = origin.source != "libcuda" and host.variable(_MASK).startswith("MIG-")
     return Accelerator(
         kind="cuda",
         devices=devices,
@@ -167,7 +168,7 @@ def _readings(host: Host, origin: Reading, inventory: Reading) -> Iterator[Readi
     """Ask the sources that may tell the driver's version, the slow ones last."""
     yield inventory
     yield ask_kernel(host)
-    if origin is not inventory:
+    if origin.source == "libcuda":
         yield ask_smi(host)
 
 
@@ -187,7 +188,7 @@ def _names(gpus: Sequence[NvidiaGpu]) -> dict[str, str]:
 
 
 def _without_gpus(host: Host, readings: Sequence[Reading]) -> Absent:
-    """No source lists a GPU. Tell a machine that has none for us from one whose driver is broken."""
+    """Tell a machine that has no GPU for us from one whose driver is broken."""
     faults = [(reading.source, reading.fault) for reading in readings if reading.fault]
     for source, fault in faults:
         if fault.proves_gpu:
