@@ -40,7 +40,7 @@ def check_cuda(version: Version, backend: Backend, worker: Worker, read: Kernels
         if not _has_machine_code(row.sass, _capability(device), backend.toolkit)
     ]
     if known:
-        kernels = _by_its_own_row(row, lacking, driver)
+        kernels = _by_its_own_row(row, lacking, driver) if lacking else Fit()
     else:
         kernels = _by_another_row(row, lacking, driver, version, backend.toolkit)
     return attrs.evolve(
@@ -67,10 +67,7 @@ def has_embedded_gpu(worker: Worker) -> bool:
 def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
     """Judge the worker's driver for a toolkit. Raises Unfit if it is too old."""
     toolkits = toolkit_drivers(worker.os)
-    same_major = [known for known in toolkits if known[0] == toolkit[0]]
-    nearest = min(
-        same_major or toolkits, key=lambda known: (abs(known[0] - toolkit[0]), abs(known[1] - toolkit[1]))
-    )
+    nearest = min(toolkits, key=lambda known: (abs(known[0] - toolkit[0]), abs(known[1] - toolkit[1])))
     drivers = toolkits[nearest]
     # From 11.1, a whole major shares one floor.
     cuda = dotted(toolkit[:1] if toolkit >= (11, 1) else toolkit)
@@ -79,9 +76,8 @@ def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
     # libcuda's own answer also covers forward compatibility, WSL2 and toolkits newer than the facts.
     if worker.driver_cuda:
         supported = numbers(worker.driver_cuda)[:2]
-        is_compatible = toolkit[0] == supported[0] and has_minor_compatibility(toolkit)
-        if supported < toolkit and not is_compatible:
-            needed = needed if same_major else f"it needs CUDA {dotted(toolkit)}"
+        if supported < (toolkit[:1] if has_minor_compatibility(toolkit) else toolkit):
+            needed = needed if nearest[0] == toolkit[0] else f"it needs CUDA {dotted(toolkit)}"
             has = f"driver {worker.driver}" if worker.driver else "a driver"
             raise Unfit(Cause.DRIVER, f"{needed}, and this worker has {has}, for CUDA {worker.driver_cuda}")
         return Fit(limited=supported < toolkit)
@@ -97,8 +93,7 @@ def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
 
 
 def _by_its_own_row(row: CudaKernels, lacking: Sequence[str], driver: Fit) -> Fit:
-    if not lacking:
-        return Fit()
+    """Judge a build that is known to lack machine code for some GPUs."""
     reason = _no_kernels(lacking)
     if not _may_have_ptx(row, lacking):
         raise Unfit(Cause.KERNELS, f"{reason}, only for {enumerated(row.sass or row.ptx or ())}")
@@ -116,18 +111,18 @@ def _by_another_row(
 ) -> Fit:
     """Judge a build by the nearest known one. Only what holds for its whole toolkit can rule it out."""
     release = min(row.torch, key=lambda other: distance(Version(other), version))
-    stand_in = f"torch {release} {row.backend} on {row.platform}"
+    nearest = f"torch {release} {row.backend} on {row.platform}"
     if not lacking:
-        return assumed(stand_in, None)
+        return assumed(nearest, None)
     # PTX comes and goes between releases, so another build's is a doubtful thing to rely on.
     if _may_have_ptx(row, lacking) and not driver.limited:
-        return assumed(stand_in, f"at most PTX for compute capability {enumerated(lacking)}")
+        return assumed(nearest, f"at most PTX for compute capability {enumerated(lacking)}")
     reason, devices = _no_kernels(lacking), [_capability(device) for device in lacking]
     if any(_needs_its_own_code(device, toolkit) for device in devices):
         raise Unfit(Cause.KERNELS, f"{reason}, an embedded chip that needs its vendor's build")
     if not all(can_target(toolkit, device) for device in devices):
         raise Unfit(Cause.KERNELS, f"{reason}, which CUDA {dotted(toolkit)} cannot target")
-    return assumed(stand_in, reason)
+    return assumed(nearest, reason)
 
 
 def _no_kernels(devices: Sequence[str]) -> str:
@@ -136,11 +131,10 @@ def _no_kernels(devices: Sequence[str]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _kernels(version: Version, backend: Backend, platform: str) -> tuple[CudaKernels, bool]:
-    """The row for a build, or the nearest row; and whether it is the build's own."""
+    """Find the row for a build, or else the nearest; and tell whether it is the build's own."""
     rows = cuda_kernels()
-    release = ".".join(map(str, (*version.release, 0, 0)[:3]))
     for row in rows:
-        if (row.backend, row.platform) == (str(backend), platform) and release in row.torch:
+        if (row.backend, row.platform) == (str(backend), platform) and version in map(Version, row.torch):
             return row, True
 
     def unlikeness(row: CudaKernels) -> tuple[object, ...]:
@@ -157,13 +151,12 @@ def _kernels(version: Version, backend: Backend, platform: str) -> tuple[CudaKer
 
 
 def _has_machine_code(sass: Sequence[str], device: tuple[int, ...], toolkit: tuple[int, ...]) -> bool:
-    # Code such as 9.0a uses features of that one chip.
-    targets = [
-        _capability(target) for target in sass if not target.endswith("a") or _capability(target) == device
-    ]
+    if device in map(_capability, sass):
+        return True
     if _needs_its_own_code(device, toolkit):
-        return device in targets
-    return any(target[0] == device[0] and target <= device for target in targets)
+        return False
+    # Code such as 9.0a uses features of that one chip.
+    return any(device[:1] <= _capability(target) < device for target in sass if not target.endswith("a"))
 
 
 def _may_have_ptx(row: CudaKernels, devices: Sequence[str]) -> bool:
@@ -184,8 +177,8 @@ def _capability(text: str) -> tuple[int, ...]:
     return _RENUMBERED.get(capability, capability)
 
 
-def assumed(stand_in: str, objection: str | None) -> Fit:
-    """The fit of a build that the facts lack, by the nearest one that they have."""
+def assumed(nearest: str, objection: str | None) -> Fit:
+    """Describe the fit of a build that the facts lack, by the nearest one that they have."""
     verdict = f"has {objection}" if objection else "would run"
-    assumption = f"its kernels are unknown; assuming those of {stand_in}, which {verdict}"
+    assumption = f"its kernels are unknown; assuming those of {nearest}, which {verdict}"
     return Fit(assumption=assumption, doubtful=objection is not None, guessed=True)

@@ -91,7 +91,7 @@ def parse_symbols(data: bytes | mmap.mmap) -> Symbols:
         binding = info >> 4
         if section and binding != _STB_LOCAL:
             exported.add(file.string(name))
-        elif not section and binding == _STB_GLOBAL:
+        elif binding == _STB_GLOBAL:
             required.add(file.string(name))
     return Symbols(frozenset(exported), frozenset(required))
 
@@ -169,8 +169,8 @@ class _File:
             position = position + record[-1] if record[-1] else None
 
     def symbols(self) -> Iterator[tuple[Any, ...]]:
-        for _, kind, offset, size in self._sections():
-            if kind == _SHT_DYNSYM:
+        for _, section_type, offset, size in self._sections():
+            if section_type == _SHT_DYNSYM:
                 yield from self._table(_SYMBOL, offset, size)
 
     def section(self, name: str) -> range | None:
@@ -178,10 +178,10 @@ class _File:
         if self._names_index >= len(sections):
             return None
         names, terminated = self._bytes(*sections[self._names_index][2:]), f"{name}\0".encode()
-        for name_at, kind, offset, size in sections:
+        for name_at, section_type, offset, size in sections:
             if not names.startswith(terminated, name_at):
                 continue
-            if kind == _SHT_NOBITS:
+            if section_type == _SHT_NOBITS:
                 return range(0)
             if offset + size > len(self._data):
                 raise ElfError("it is cut short")

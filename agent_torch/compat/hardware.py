@@ -8,9 +8,10 @@ from packaging.version import Version
 from agent_torch.compat.cuda import assumed, check_cuda, check_driver
 from agent_torch.facts.devices import RocmKernels, last_rocm_for, rocm_kernels, sdk_targets, xpu_families
 from agent_torch.facts.releases import nearest_release
-from agent_torch.model.choice import Cause, Fit, Unfit
+from agent_torch.model.choice import Build, Cause, Fit, Unfit
 from agent_torch.model.contents import Kernels
 from agent_torch.model.findings import enumerated
+from agent_torch.model.labels import Label
 from agent_torch.model.versions import Backend, backend_named, distance, dotted
 from agent_torch.model.worker import Worker
 
@@ -28,22 +29,21 @@ def check_hardware(
     foreign: a vendor or the user has built it, perhaps with libraries of their own.
     """
     check_kind(backend, worker.backend_kind)
-    if backend.kind in ("cuda", "rocm") and not worker.devices:
-        fit = check_driver(backend.toolkit, worker) if backend.kind == "cuda" else Fit()
-        return attrs.evolve(
-            fit, assumption="the worker's GPUs are unknown; assuming that it has their kernels"
-        )
-    if backend.kind == "cuda":
-        return check_cuda(version, backend, worker, read)
-    if backend.kind == "rocm":
-        ended = _why_rocm_has_ended(backend, worker)
-        if ended and not foreign:
-            raise Unfit(Cause.KERNELS, ended)
-        fit = _check_rocm(version, backend, worker, read)
-        return attrs.evolve(fit, assumption=f"{ended}; assuming that it has its own") if ended else fit
+    if backend.kind == "cpu":
+        return Fit()
     if backend.kind == "xpu":
         return _check_xpu(version, worker)
-    return Fit()
+    if not worker.devices:
+        fit = check_driver(backend.toolkit, worker) if backend.kind == "cuda" else Fit()
+        assumption = "the worker's GPUs are unknown; assuming that it has their kernels"
+        return attrs.evolve(fit, assumption=assumption)
+    if backend.kind == "cuda":
+        return check_cuda(version, backend, worker, read)
+    ended = _why_rocm_has_ended(backend, worker)
+    if ended and not foreign:
+        raise Unfit(Cause.KERNELS, ended)
+    fit = _check_rocm(version, backend, worker, read)
+    return attrs.evolve(fit, assumption=f"{ended}; assuming that it has its own") if ended else fit
 
 
 def may_run(backend: Backend, worker: Worker) -> bool:
@@ -69,7 +69,7 @@ def check_kind(backend: Backend, kind: str) -> None:
 def why_unfit(
     version: Version, backend: Backend | None, worker: Worker, read: Kernels | None = None
 ) -> str | None:
-    """Why a build that someone else chose would not use the accelerator. None stands for PyPI's build."""
+    """Say why a build that someone else chose would not use the accelerator. No back end means PyPI's."""
     backend = backend or nearest_release(version).pypi_backend(worker.os, worker.arch)
     # Every build computes on the CPU.
     if backend is None or worker.backend_kind == "cpu":
@@ -79,6 +79,15 @@ def why_unfit(
     except Unfit as unfit:
         return unfit.reason
     return None
+
+
+def loads_beside(label: Label, build: Build, *kinds: str | None) -> bool:
+    """Whether a compiled package may load beside a build: by its major CUDA, or as one of ``kinds``."""
+    if build.backend is None:
+        return True
+    if label.kind == "cuda":
+        return label.toolkit[:1] == (build.cuda_major,)
+    return label.kind in ("", *kinds)
 
 
 def _why_rocm_has_ended(backend: Backend, worker: Worker) -> str | None:

@@ -18,30 +18,45 @@ from agent_torch.model.versions import dotted, numbers
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 
-_VERSIONED = re.compile(r"(manylinux|musllinux|macosx)_(\d+)_(\d+)_(.+)")
 _INTERPRETER = re.compile(r"(cp|py)(\d)(\d{0,3})")
-_LEGACY_GLIBC = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
-_WINDOWS = {"x86_64": "win_amd64", "aarch64": "win_arm64"}
-_MACOS = {"x86_64": ("x86_64", "intel", "universal2"), "aarch64": ("arm64", "universal2")}
+# Each system's platform tags. The groups are the oldest glibc or macOS that a wheel takes.
+_PLATFORMS = {
+    "linux": r"(?:linux|manylinux_(\d+)_(\d+))",
+    "linux without glibc": r"(?:linux|musllinux_\d+_\d+)",
+    "macos": r"macosx_(\d+)_(\d+)",
+    "windows": "win",
+}
+_ARCHITECTURES = {
+    ("macos", "x86_64"): "x86_64|intel|universal2",
+    ("macos", "aarch64"): "arm64|universal2",
+    ("windows", "x86_64"): "amd64",
+    ("windows", "aarch64"): "arm64",
+}
+# PEP 600
+_ALIASES = {
+    "manylinux1": "manylinux_2_5",
+    "manylinux2010": "manylinux_2_12",
+    "manylinux2014": "manylinux_2_17",
+}
 
 
 def best_fitting(wheels: Sequence[Wheel], worker: Worker) -> Wheel:
-    """The wheel that pip would prefer; of equals, the first. Raises Unfit if none fits."""
+    """As ``best_or_none``, but raises Unfit if none fits."""
+    if best := best_or_none(wheels, worker):
+        return best
     require_fit([tag for wheel in wheels for tag in wheel.tags], worker)
+    needed = next(wheel.requires_python for wheel in wheels if not _allows_python(wheel, worker))
+    raise Unfit(Cause.PYTHON, f"it needs Python {needed}, and this worker has {worker.python}")
+
+
+def best_or_none(wheels: Iterable[Wheel], worker: Worker) -> Wheel | None:
+    """Choose the wheel that pip would prefer; of equals, the first."""
 
     def preference(wheel: Wheel) -> tuple[object, ...]:
         closeness = max(_closeness(tag, worker) for tag in wheel.tags if _fits(tag, worker))
         return wheel.origin is Origin.FIND_LINKS, wheel.backend is not None, closeness, wheel.build
 
-    candidates = fitting(wheels, worker)
-    if not candidates:
-        needed = next(wheel.requires_python for wheel in wheels if not _allows_python(wheel, worker))
-        raise Unfit(Cause.PYTHON, f"it needs Python {needed}, and this worker has {worker.python}")
-    return max(candidates, key=preference)
-
-
-def best_or_none(wheels: Sequence[Wheel], worker: Worker) -> Wheel | None:
-    return best_fitting(wheels, worker) if any(fits(wheel, worker) for wheel in wheels) else None
+    return max(fitting(wheels, worker), key=preference, default=None)
 
 
 def fitting(wheels: Iterable[Wheel], worker: Worker) -> list[Wheel]:
@@ -53,10 +68,10 @@ def fits(wheel: Wheel, worker: Worker) -> bool:
 
 
 def require_fit(tags: Iterable[Tag], worker: Worker) -> None:
+    """Raise Unfit, with the part that is wrong, unless one of the tags fits."""
     here = {tag: oldest for tag in tags if (oldest := _system_needed(tag.platform, worker)) is not None}
     if not here:
-        system = "linux without glibc" if worker.os == "linux" and not worker.glibc else worker.os
-        raise Unfit(Cause.PLATFORM, f"no wheel for {system} {worker.arch}")
+        raise Unfit(Cause.PLATFORM, f"no wheel for {_system_name(worker)} {worker.arch}")
     systems = [oldest for tag, oldest in here.items() if _python_fits(tag, worker)]
     if not systems:
         raise Unfit(Cause.PYTHON, f"no wheel for Python {worker.python_name}{_pythons_served(here)}")
@@ -94,29 +109,19 @@ def _system(worker: Worker) -> tuple[int, ...]:
     return (*numbers(version), 0) if version else ()
 
 
+def _system_name(worker: Worker) -> str:
+    return "linux without glibc" if (worker.os, worker.glibc) == ("linux", None) else worker.os
+
+
 def _system_needed(platform: str, worker: Worker) -> tuple[int, ...] | None:
-    """The glibc or macOS that a platform tag asks of this kind of worker; None if it is for another kind."""
+    """Tell which glibc or macOS a platform tag asks of the worker; None if it is for another platform."""
     if platform == "any":
         return ()
-    if worker.os == "windows":
-        return () if platform == _WINDOWS.get(worker.arch) else None
-    if match := _VERSIONED.fullmatch(platform):
-        family, major, minor, arch = match.groups()
-        if not _is_its_platform(family, arch, worker):
-            return None
-        return () if family == "musllinux" else (int(major), int(minor))
-    family, _, arch = platform.partition("_")
-    if worker.os != "linux" or arch != worker.arch:
-        return None
-    if family == "linux":
-        return ()
-    return _LEGACY_GLIBC.get(family) if worker.glibc else None
-
-
-def _is_its_platform(family: str, arch: str, worker: Worker) -> bool:
-    if worker.os == "macos":
-        return family == "macosx" and arch in _MACOS.get(worker.arch, ())
-    return arch == worker.arch and family == ("manylinux" if worker.glibc else "musllinux")
+    family, _, rest = platform.partition("_")
+    architectures = _ARCHITECTURES.get((worker.os, worker.arch), worker.arch)
+    pattern = f"{_PLATFORMS[_system_name(worker)]}_(?:{architectures})"
+    match = re.fullmatch(pattern, f"{_ALIASES.get(family, family)}_{rest}")
+    return tuple(int(number) for number in match.groups() if number) if match else None
 
 
 def _python_fits(tag: Tag, worker: Worker) -> bool:
