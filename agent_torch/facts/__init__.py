@@ -8,7 +8,9 @@ from __future__ import annotations
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping
+
+from packaging.specifiers import SpecifierSet
 
 DATA = Path(__file__).parent.parent / "data"
 SHIPPED_TABLE = DATA / "wheels.txt"
@@ -18,5 +20,11 @@ NAMED_WORKERS = DATA / "workers"
 
 @functools.lru_cache(maxsize=None)
 def read_facts(subject: str) -> Any:
-    """A file of ``data/facts``, for the modules of this package."""
+    """Read a file of ``data/facts``, for the modules of this package."""
     return json.loads((DATA / "facts" / f"{subject}.json").read_bytes())
+
+
+def meets(row: Mapping[str, Any], **versions: object) -> bool:
+    """Whether each version lies in the row's range of that name, if it has one. An absent one counts as 0."""
+    named = (key for key in versions if key in row)
+    return all(SpecifierSet(row[key]).contains(str(versions[key] or 0), prereleases=True) for key in named)

@@ -71,8 +71,7 @@ def is_known_to_be_python(name: str) -> bool:
 
 def is_frozen_from_conda(name: str) -> bool:
     """Whether a pin of this name, in what pip lists of a conda environment, is plainly of conda's build."""
-    facts = read_facts("conda")
-    return any(re.fullmatch(pattern, name) for pattern in facts["frozen_from_conda"])
+    return any(re.fullmatch(pattern, name) for pattern in read_facts("conda")["frozen_from_conda"])
 
 
 def is_public_channel(channel: str) -> bool:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Mapping, NamedTuple, Sequence
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.facts import DATA, read_facts
+from agent_torch.facts import DATA, meets, read_facts
 from agent_torch.facts.releases import FIRST, nearest_release
-from agent_torch.facts.stack import TRITONS
+from agent_torch.facts.stack import TRITONS, library_kind
 from agent_torch.model.choice import Build, Source
 from agent_torch.model.versions import Backend, distance, release_of, series
 from agent_torch.model.wheel import Origin, Wheel, wheel_at
@@ -28,18 +28,21 @@ class RequiresDist(NamedTuple):
 
 
 def build_requires(build: Build, worker: Worker) -> RequiresDist | None:
-    """What the facts say that a build needs; None if they do not know it."""
+    """Tell what a build needs; None if the facts do not know it."""
     version, backend = build.version, build.backend
     if backend is None:
         return None
     on_pypi = _requires_by_version("torch").get(version)
-    shared = [line for line in on_pypi or () if not line.startswith(("nvidia-", "cuda-", "triton"))]
+    names = {line: re.split(r"[^\w.-]", line)[0] for line in on_pypi or ()}
+    tritons = [line for line in names if names[line] in TRITONS]
+    for_cuda = [*tritons, *(line for line in names if library_kind(names[line]) == "cuda")]
+    shared = [line for line in names if line not in for_cuda]
     if not _takes_packages(version, backend, worker):
         return RequiresDist(shared)
     if on_pypi is None or build.flavour:
         return None
     if backend.kind == "cuda":
-        shared += [line for line in on_pypi if line.startswith("triton")]
+        shared += tritons
         if worker.arch != "x86_64" and series(version) < FIRST.libraries_on_arm:
             return RequiresDist(shared, inferred=True)
     if build.source is not Source.PYPI and series(version) < FIRST.libraries_on_the_index:
@@ -55,7 +58,7 @@ def build_requires(build: Build, worker: Worker) -> RequiresDist | None:
 
 
 def package_requires(name: str, version: Version) -> RequiresDist:
-    """What a package needs; inferred from the nearest known version where the facts lack this one."""
+    """Tell what a package needs; inferred from the nearest known version where the facts lack this one."""
     listed = read_facts("runtime_builds")["tritons"].get(f"{name}=={version}")
     if listed is not None:
         return RequiresDist(listed)
@@ -69,17 +72,16 @@ def package_requires(name: str, version: Version) -> RequiresDist:
 
 @functools.lru_cache(maxsize=1024)
 def known_versions(name: str, worker: Worker) -> Sequence[Version]:
-    """The known versions of a package that the worker's Python can have, newest first."""
+    """List the known versions of a package that the worker's Python can have, newest first."""
     rows = read_facts("runtime_packages")["packages"]
+    versions = sorted(_requires_by_version(name), reverse=True)
     return [
-        version
-        for version in sorted(_requires_by_version(name), reverse=True)
-        if worker.python_version in SpecifierSet(rows[f"{name}=={version}"].get("python", ""))
+        version for version in versions if meets(rows[f"{name}=={version}"], python=worker.python_version)
     ]
 
 
 def known_wheels(name: str, version: Version) -> list[Wheel]:
-    """PyPI's files, by name and hash alone."""
+    """List PyPI's files, by name and hash alone."""
     rows = _wheel_rows().get(name.replace("-", "_"), ())
     wheels = (wheel_at(filename, sha256=digest, origin=Origin.TABLE) for filename, digest in rows)
     return [wheel for wheel in wheels if wheel and wheel.version == version]
@@ -88,6 +90,11 @@ def known_wheels(name: str, version: Version) -> list[Wheel]:
 def is_copied_from_pypi(name: str) -> bool:
     """Whether PyTorch's index is known to hold a copy of this project of PyPI's."""
     return name in read_facts("releases")["copied_from_pypi"]
+
+
+def has_pure_dependencies(name: str) -> bool:
+    """Whether all that a package depends on outside the stack has wheels for any Python."""
+    return name in read_facts("releases")["with_pure_dependencies"]
 
 
 def _takes_packages(version: Version, backend: Backend, worker: Worker) -> bool:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import json
 from typing import Mapping, NamedTuple, Sequence
 
 from packaging.version import Version
 
-from agent_torch.facts import DATA, read_facts
+from agent_torch.facts import read_facts
 from agent_torch.model.versions import Backend, dotted, numbers
 
 SDK_DEVICE = "rocm-sdk-device-"
@@ -77,12 +76,9 @@ def first_toolkit_for(capability: tuple[int, ...]) -> tuple[int, ...]:
 
 def can_target(toolkit: tuple[int, ...], capability: tuple[int, ...]) -> bool:
     """Whether a CUDA toolkit can compile code that a GPU runs."""
-    lowest = [
-        numbers(row)
-        for major, row in read_facts("kernels")["lowest_target"].items()
-        if int(major) <= toolkit[0]
-    ]
-    return first_toolkit_for((capability[0], 0)) <= toolkit and max(lowest, default=()) <= capability
+    rows = read_facts("kernels")["lowest_target"]
+    lowest = max((numbers(rows[major]) for major in rows if int(major) <= toolkit[0]), default=())
+    return first_toolkit_for((capability[0], 0)) <= toolkit and lowest <= capability
 
 
 def rocm_kernels() -> Sequence[RocmKernels]:
@@ -116,15 +112,5 @@ def xpu_families() -> Mapping[Version, Sequence[str]]:
     return {Version(name): families for name, families in read_facts("xpu")["families"].items()}
 
 
-@functools.lru_cache(maxsize=None)
 def device_ids() -> DeviceIds:
-    ids = json.loads((DATA / "device_ids.json").read_bytes())
-    return DeviceIds(
-        intel_cards=ids["intel"]["cards"],
-        intel_integrated=ids["intel"]["integrated"],
-        amd_display_only=ids["amd"]["display_only"],
-        amd_integrated=ids["amd"]["integrated"],
-        tpu_generations=ids["tpu"]["generations"],
-        jetson_chips=ids["jetson"]["chips"],
-        memory_sizes=ids["memory"]["sizes"],
-    )
+    return DeviceIds(**read_facts("device_ids")["ids"])

@@ -10,9 +10,9 @@ from agent_torch.facts.stack import XLA, is_torchs_library
 
 def is_worth_importing(project: str) -> bool:
     """Whether the check of imports takes a project. The other checks import torch and XLA."""
-    if project in read_facts("import_errors")["not_imported"]:
+    if project in (*XLA.names, *read_facts("import_errors")["not_imported"]):
         return False
-    return project not in XLA.names and not is_torchs_library(project)
+    return not is_torchs_library(project)
 
 
 def is_optional_in_python(module: str) -> bool:

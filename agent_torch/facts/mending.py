@@ -37,17 +37,17 @@ class MachineBound(NamedTuple):
             return not any(re.fullmatch(self.beside, name) for name in listed)
         if versions is None:
             return False
-        has_x86_wheels = worker.os != "macos" and worker.arch == "x86_64"
-        if self.x86_only and not has_x86_wheels:
+        if self.x86_only and (worker.os, worker.arch) not in (("linux", "x86_64"), ("windows", "x86_64")):
             return False
-        return any(
-            overlap(versions, SpecifierSet(releases)) and worker.python_version in SpecifierSet(pythons)
-            for releases, pythons in self.published.items()
-        )
+        python = worker.python_version
+        usable = (releases for releases, pythons in self.published.items() if python in SpecifierSet(pythons))
+        return any(overlap(versions, SpecifierSet(releases)) for releases in usable)
 
 
+@functools.lru_cache(maxsize=1024)
 def absent_row(name: str) -> MachineBound | None:
-    return next((row for pattern, row in _absent_rows() if pattern.fullmatch(name)), None)
+    rows = read_facts("mending")["absent"]
+    return next((MachineBound(**row) for row in rows if re.fullmatch(row["names"], name)), None)
 
 
 def is_site_suffix(suffix: str) -> bool:
@@ -56,7 +56,7 @@ def is_site_suffix(suffix: str) -> bool:
 
 def is_public_build(path: str) -> bool:
     """Whether a path or ``file:`` URL lies where a public conda channel or a distribution builds packages."""
-    return is_conda_build(path) or _is_under(path, "other_builders")
+    return _is_under(path, "conda_builders", "other_builders")
 
 
 def is_conda_build(path: str) -> bool:
@@ -69,11 +69,6 @@ def is_part_of_conda(name: str) -> bool:
     return row is not None and row.belongs_to == "conda"
 
 
-def _is_under(path: str, builders: str) -> bool:
+def _is_under(path: str, *builders: str) -> bool:
     place = re.sub(r"^(file:)?/*", "", path.replace("\\", "/"))
-    return any(re.match(start, place) for start in read_facts("mending")[builders].values())
-
-
-@functools.lru_cache(maxsize=None)
-def _absent_rows() -> list[tuple[re.Pattern[str], MachineBound]]:
-    return [(re.compile(row["names"]), MachineBound(**row)) for row in read_facts("mending")["absent"]]
+    return any(re.match(start, place) for key in builders for start in read_facts("mending")[key].values())

@@ -9,7 +9,7 @@ from typing import Mapping, NamedTuple, Sequence
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.facts import read_facts
+from agent_torch.facts import meets, read_facts
 from agent_torch.model.choice import Build, Cap
 from agent_torch.model.versions import (
     CPU,
@@ -29,23 +29,22 @@ class Release(NamedTuple):
     """A row of ``releases.json``.
 
     backends: the CUDA and ROCm builds that it is known to have.
-    pypi_backends: of PyPI's Linux wheels, by architecture. Its other wheels are CPU builds.
     abis, platforms: the tags of PyPI's wheels.
     tritons: the range that a cuda, rocm or xpu build pins, where it is known.
+    on_pypi: the back end of PyPI's wheel for some platforms, such as ``linux x86_64``.
     """
 
     version: Version
     backends: Sequence[str]
-    pypi_backends: Mapping[str, str]
     abis: Sequence[str]
     platforms: Sequence[str]
-    tritons: Mapping[str, str]
+    tritons: Mapping[str, str] = {}
+    on_pypi: Mapping[str, str] = {}
 
     def pypi_backend(self, os: str = "linux", arch: str = "x86_64") -> Backend | None:
         """The back end of PyPI's own build; None where it is not known."""
-        if os == "linux" and arch in self.pypi_backends:
-            return backend_named(self.pypi_backends[arch])
-        return None if (os, arch) == ("linux", "x86_64") else CPU
+        usual = "" if (os, arch) == ("linux", "x86_64") else "cpu"
+        return backend_named(self.on_pypi.get(f"{os} {arch}", usual))
 
 
 class FirstSeries(NamedTuple):
@@ -72,23 +71,18 @@ FIRST = FirstSeries(**{name: numbers(row) for name, row in read_facts("releases"
 
 @functools.lru_cache(maxsize=None)
 def releases() -> Mapping[Version, Release]:
-    known = {}
-    for name, row in read_facts("releases")["releases"].items():
-        version, pypi = Version(name), row["pypi"]
-        backends = {arch: pypi[arch] for arch in ("x86_64", "aarch64") if arch in pypi}
-        tags = pypi["abis"], pypi["platforms"]
-        known[version] = Release(version, row["backends"], backends, *tags, row["triton"])
-    return known
+    rows = read_facts("releases")["releases"]
+    return {Version(name): Release(Version(name), **row) for name, row in rows.items()}
 
 
 @functools.lru_cache(maxsize=256)
 def nearest_release(version: Version) -> Release:
     known = releases()
-    return known.get(release_of(version)) or known[min(known, key=lambda other: distance(other, version))]
+    return known[min(known, key=lambda other: distance(other, version))]
 
 
 def backend_of(wheel: Wheel, torch: Version) -> Backend | None:
-    """The folder's or the suffix's back end, else that of the release's default build. None if self-built."""
+    """Tell the back end that a wheel names, or else that of torch's default build. None if self-built."""
     if wheel.backend or wheel.is_self_built:
         return wheel.backend
     on_linux = [tag.platform for tag in wheel.tags if "linux" in tag.platform]
@@ -99,48 +93,34 @@ def backend_of(wheel: Wheel, torch: Version) -> Backend | None:
 
 
 def caps_for(version: Version, os: str) -> tuple[Cap, ...]:
-    """The limits that a torch release needs and does not declare."""
+    """List the limits that a torch release needs and does not declare."""
     found: dict[str, Cap] = {}
     for row in read_facts("caps")["caps"]:
-        if row.get("os", os) == os and release_of(version) in SpecifierSet(row["torch"]):
+        if row.get("os", os) == os and meets(row, torch=release_of(version)):
             reason = f"a newer {row['project']} breaks {row['breaks']} in torch {version.public}"
             found.setdefault(row["project"], Cap(row["project"], SpecifierSet(row["range"]), reason))
     return tuple(found.values())
 
 
 class Flaw(NamedTuple):
-    """A row of ``flaws.json``: builds that install on some Linux x86_64 workers, and then fail."""
+    """How a build fails that installs on a worker."""
 
-    torch: str
     effect: str
-    source: str
-    is_certain: bool = False
-    from_glibc: str | None = None
-    backend: str | None = None
-    toolkits: str = ""
-    capability: str | None = None
-
-    def shows_on(self, worker: Worker) -> bool:
-        if self.from_glibc and numbers(worker.glibc or "0") < numbers(self.from_glibc):
-            return False
-        return self.capability in (None, *worker.devices)
-
-    def is_in(self, version: Version, backend: Backend | None) -> bool:
-        if release_of(version) not in SpecifierSet(self.torch):
-            return False
-        if backend is None:
-            return self.backend is None
-        if self.backend not in (None, backend.kind):
-            return False
-        return not self.toolkits or dotted(backend.toolkit) in SpecifierSet(self.toolkits)
+    is_certain: bool
 
 
 @functools.lru_cache(maxsize=1024)
 def flaws_of(version: Version, backend: Backend | None, worker: Worker) -> list[Flaw]:
     if (worker.os, worker.arch) != ("linux", "x86_64"):
         return []
-    flaws = (Flaw(**row) for row in read_facts("flaws")["flaws"])
-    return [flaw for flaw in flaws if flaw.shows_on(worker) and flaw.is_in(version, backend)]
+    kind, toolkit = (backend.kind, dotted(backend.toolkit)) if backend else (None, None)
+    return [
+        Flaw(row["effect"], row.get("is_certain", False))
+        for row in read_facts("flaws")["flaws"]
+        if row.get("backend") in (None, kind)
+        and row.get("capability") in (None, *worker.devices)
+        and meets(row, torch=release_of(version), toolkits=toolkit, glibc=worker.glibc)
+    ]
 
 
 def has_cxx11_abi(build: Build) -> bool:
@@ -166,11 +146,11 @@ class XlaRelease(NamedTuple):
     cxx11_abi: bool
     libtpu: str
     libtpu_by_python: Mapping[str, str] = {}
-    glibc: str | None = None
-    libtpu_glibc: str | None = None
+    glibc: str = ""
+    libtpu_glibc: str = ""
     extra_resolves: bool = False
     undeclared: Sequence[str] = ()
-    cuda_limit: str | None = None
+    cuda_limit: str = ""
 
 
 class TorchTpu(NamedTuple):
@@ -181,7 +161,7 @@ class TorchTpu(NamedTuple):
     python: str
     glibc: str
     chips: Sequence[str]
-    numpy: str
+    needs: Mapping[str, str]
     libtpu_range: str
     libtpu: str
 
@@ -194,17 +174,17 @@ def xla_releases() -> Mapping[Version, XlaRelease]:
 def xla_release(version: Version) -> XlaRelease:
     """The row of a version. A nightly goes by its release, or else by the last one."""
     known = xla_releases()
-    return known.get(release_of(version)) or known[max(known)]
+    return known.get(release_of(version), known[max(known)])
 
 
 def torch_tpu() -> TorchTpu:
     return TorchTpu(**read_facts("xla")["successor"])
 
 
-def first_to_know(chip: str) -> str | None:
-    """The first series that recognises a TPU generation."""
-    first: str | None = read_facts("xla")["first_release"].get(chip)
-    return first
+def first_xla_for(chip: str) -> tuple[int, ...]:
+    """The first series of torch_xla that recognises a TPU generation; empty where none is known to."""
+    first = read_facts("xla")["first_release"].get(chip)
+    return numbers(first) if first else ()
 
 
 def granted_on(day: date) -> list[str]:

@@ -14,6 +14,8 @@ from agent_torch.facts import DATA, read_facts
 from agent_torch.model.findings import StrEnum
 from agent_torch.model.versions import Backend, dotted, numbers, overlap, series
 
+_NO_RELEASE = "<0"
+
 
 class Publisher(StrEnum):
     """Who lists a project's builds."""
@@ -57,7 +59,7 @@ class ProjectFacts(NamedTuple):
     required: whether a torch that it has no build for is ruled out. Otherwise PyPI's build stands in.
     device_free, one_build: whether it has no GPU code; the releases with one build for all back ends.
     same_toolkit: the releases that need torch's exact CUDA.
-    cuda_on_pypi: the releases whose wheels on PyPI link a major version of CUDA.
+    cuda_on_pypi: by platform, the major CUDA that PyPI's wheels of some releases link.
     replaced_by: another name for the same files, which satisfies packages that ask for this one.
     loose_numbering: whether an unknown release cannot be paired by its number.
     ranges_from_pypi: whether a range is left to PyPI, since the index lacks later releases.
@@ -68,13 +70,14 @@ class ProjectFacts(NamedTuple):
         that have a page.
     runs_on, oldest_gpu: its kinds of back end, and the lowest compute capability for each range of releases.
     pure: the versions without compiled code.
-    unusable: wheels that would not load, by versions, torch, cxx11_abi, below_glibc or from_gpu.
+    unusable: wheels that would not load, by cxx11_abi and the ranges versions, torch, glibc and capability.
     without_wheel: build, pypi or drop.
 
     For a framework:
 
     variants: the distribution that serves each back end; see ``projects.framework.Variant``.
-    holds, limits: the torch that each range of its releases pins; the torch or CUDA that it merely needs.
+    holds: the torch that each range of its releases pins.
+    limits: the ranges of torch and cuda that some versions need without declaring it, and the reason.
     follows, numbered_like: lines that go when its own line changes; lines whose pins also limit it.
     """
 
@@ -90,23 +93,23 @@ class ProjectFacts(NamedTuple):
     also_read: Sequence[str] = ()
     flavours: Sequence[str] = ()
     added_on: Sequence[str] = ()
-    switch: str | None = None
-    pattern: str | None = None
+    switch: str = ""
+    pattern: str = ""
     libraries: Sequence[str] = ()
     pairs: Mapping[str, str] = {}
     device_free: bool = False
-    one_build: str | None = None
+    one_build: str = _NO_RELEASE
     same_toolkit: Sequence[str] = ()
     loose_numbering: bool = False
     ranges_from_pypi: bool = False
-    cuda_on_pypi: Sequence[Mapping[str, str]] | None = None
-    systems: Sequence[str] = ()
+    cuda_on_pypi: Mapping[str, Mapping[str, int]] = {}
+    systems: Sequence[str] = ("linux", "windows", "macos")
     on_other_systems: Sequence[str] = ()
     brings: Sequence[str] = ()
     calls: Mapping[str, str] = {}
-    needs_on_system: str | None = None
-    replaced_by: str | None = None
-    repository: str | None = None
+    needs_on_system: str = ""
+    replaced_by: str = ""
+    repository: str = ""
     vendor_packages: Sequence[str] = ()
     clashes: Mapping[str, str] = {}
     vendor_torches: Sequence[Mapping[str, str]] = ()
@@ -115,21 +118,27 @@ class ProjectFacts(NamedTuple):
     home: str = ""
     page: str = ""
     page_for: str = ""
-    runs_on: Sequence[str] = ()
+    runs_on: Sequence[str] = ("cpu", "cuda", "rocm", "xpu")
     oldest_gpu: Mapping[str, str] = {}
-    pure: str | None = None
+    pure: str = _NO_RELEASE
     unusable: Sequence[Mapping[str, Any]] = ()
     without_wheel: str = "build"
     # Frameworks.
     variants: Sequence[Mapping[str, Any]] = ()
     holds: Mapping[str, str] = {}
     limits: Sequence[Mapping[str, str]] = ()
-    follows: str | None = None
+    follows: str = ""
     numbered_like: Sequence[str] = ()
+
+    def covers(self, name: str, source: str = "") -> bool:
+        """Whether it names a package, or its pattern matches the name followed by a space and the source."""
+        if name in self.names:
+            return True
+        return bool(self.pattern and re.search(self.pattern, f"{name} {source}", re.IGNORECASE))
 
     def exists_for(self, system: str, versions: SpecifierSet) -> bool:
         """Whether some of these versions can be installed on an operating system."""
-        if not self.systems or system in self.systems:
+        if system in self.systems:
             return True
         return any(overlap(versions, SpecifierSet(portable)) for portable in self.on_other_systems)
 
@@ -143,7 +152,7 @@ class ProjectFacts(NamedTuple):
         return self.home + path.replace("+", "%2B")
 
     def held_torches(self, versions: SpecifierSet) -> dict[SpecifierSet, SpecifierSet]:
-        """For the known releases among these versions, the torch that they pin."""
+        """Map the known releases among these versions to the torch that they pin."""
         rows = ((SpecifierSet(releases), SpecifierSet(torch)) for releases, torch in self.holds.items())
         return {releases: torch for releases, torch in rows if overlap(versions, releases)}
 
@@ -171,6 +180,7 @@ TRITONS = CHOSEN["triton"].names
 XLA = CHOSEN["torch-xla"]
 ROCM = "rocm"
 
+_CHOSEN_NAMES = {"torch", *CHOSEN}
 _LIBRARIES = {kind: re.compile(names) for kind, names in read_facts("libraries")["libraries"].items()}
 
 
@@ -207,7 +217,7 @@ def library_users(*, locked: bool) -> Mapping[str, str]:
 
 def in_stack(name: str) -> bool:
     """Whether the project is torch, one that is chosen with it, or one of its runtime libraries."""
-    return name == "torch" or name in CHOSEN or library_kind(name) is not None
+    return name in _CHOSEN_NAMES or library_kind(name) is not None
 
 
 def published_by(publisher: Publisher) -> tuple[str, ...]:

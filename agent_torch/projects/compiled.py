@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from packaging.version import Version
 
+from agent_torch.compat.hardware import loads_beside
 from agent_torch.model.choice import Build, Cause, Source, Unfit
 from agent_torch.model.entry import Entry, keep
 from agent_torch.model.findings import Code
@@ -25,10 +26,10 @@ class Compiled(Project):
                 raise _built_for(line, label)
 
     def select(self, query: Query, build: Build) -> Part:
-        if build.source is Source.OWN or build.backend is None:
+        if build.source is Source.OWN:
             return Part()
         for line, label in query.request.prebuilt.items():
-            if not _loads_beside(label, build):
+            if not loads_beside(label, build, "cpu", build.kind):
                 raise _built_for(line, label)
         return Part()
 
@@ -50,16 +51,7 @@ def _differs_from_the_record(context: RewriteContext) -> bool:
     choice = context.choice
     if choice is None or choice.torch.source is Source.OWN:
         return False
-    if choice.backend != choice.recorded:
-        return True
-    return context.request.torch.pin is not None and not choice.as_pinned
-
-
-def _loads_beside(label: Label, build: Build) -> bool:
-    """A CPU build loads beside any torch, and a CUDA build beside any of its major version."""
-    if label.kind == "cuda":
-        return label.toolkit[:1] == (build.cuda_major,)
-    return label.kind in ("", "cpu", build.kind)
+    return not context.as_recorded if context.request.torch.pin else choice.backend != choice.recorded
 
 
 def _built_for(line: Line, label: Label) -> Unfit:

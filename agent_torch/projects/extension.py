@@ -7,13 +7,15 @@ build, a source build. One that cannot work on the worker is left out.
 from __future__ import annotations
 
 import re
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.compat.tags import fits
+from agent_torch.compat.hardware import loads_beside
+from agent_torch.compat.tags import fitting
+from agent_torch.facts import meets
 from agent_torch.facts.mending import is_site_suffix
 from agent_torch.facts.releases import has_cxx11_abi
 from agent_torch.model.choice import Build, Candidate, Penalty, Requirement, Source
@@ -21,7 +23,7 @@ from agent_torch.model.entry import Entry, drop, keep, replace
 from agent_torch.model.findings import Code, Finding, enumerated
 from agent_torch.model.labels import Label, label_in, label_of
 from agent_torch.model.line import SOURCE_OPTIONS, Line, option_line
-from agent_torch.model.versions import CPU, NEWEST, dotted, numbers, public_version, series, version_within
+from agent_torch.model.versions import CPU, NEWEST, dotted, numbers, series, version_within
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.projects.protocol import Part, Project
@@ -42,31 +44,38 @@ class Extension(Project):
             return self._by_version(query, build, requirement)
         if requirement.wheel:
             return self._with_own_wheel(query, build, requirement, requirement.wheel)
-        return self._from_own_source(query, build, requirement)
+        if obstacle := self._wrong_backend(query, build):
+            return Part.dropped(query, requirement, obstacle)
+        part = Part.left_alone(requirement) if requirement.on_own_index else _from_source(requirement)
+        return part.with_findings(*self._old_gpu_warnings(query, requirement))
 
     def rewrite(self, context: RewriteContext, line: Line) -> Entry:
         if not line.is_options:
             return super().rewrite(context, line)
-        others = [option for option in line.options if not self._is_spent(context, option.value)]
+        build = context.build
+        if build is None:
+            return keep(line)
+        others = [option for option in line.options if not self._is_spent(context, build, option.value)]
         if len(others) == len(line.options):
             return keep(line)
         reason = f"its packages are chosen for {context.torch}"
         return replace(line, option_line(*others), reason) if others else drop(line, reason)
 
-    def _is_spent(self, context: RewriteContext, page: str) -> bool:
+    def _is_spent(self, context: RewriteContext, build: Build, page: str) -> bool:
         """Whether it is a page of the publisher's that is not needed, or whose wheels would not load."""
-        if context.build is None or not re.search(self.facts.pattern or "", page):
+        if not re.search(self.facts.pattern, page):
             return False
         candidate = context.candidate(self.name)
-        if candidate is None or candidate.source is Source.BUILD:
+        source = candidate.source if candidate else Source.BUILD
+        if source is Source.BUILD:
             # This build's page may have a wheel that we could not see.
-            return not _suits(label_in(page), context.build)
-        return candidate.source is not Source.OWN
+            return not _suits(label_in(page), build)
+        return source is not Source.OWN
 
     def _by_version(self, query: Query, build: Build, requirement: Requirement) -> Part:
         """Choose for a line that names no source."""
-        if self._is_pure(requirement):
-            return self._from_source(requirement)
+        if requirement.version and requirement.version in SpecifierSet(self.facts.pure):
+            return _from_source(requirement)
         if obstacle := self._wrong_backend(query, build) or self._old_gpu(query, requirement):
             return Part.dropped(query, requirement, obstacle)
         label = _label_asked(query, requirement)
@@ -97,7 +106,7 @@ class Extension(Project):
             message = f"{requirement.asked} is left to the installer: {lack}"
             return part.with_findings(Code.FOREIGN_BUILD.warning(message))
         message = f"{requirement.asked} is built from source, which can take long: {lack}"
-        return self._from_source(requirement).with_findings(Code.SOURCE_BUILD.note(message))
+        return _from_source(requirement).with_findings(Code.SOURCE_BUILD.note(message))
 
     def _with_own_wheel(self, query: Query, build: Build, requirement: Requirement, wheel: Wheel) -> Part:
         """Keep it if it fits. If not, another build is better; failing that, it is chosen by its version."""
@@ -110,44 +119,35 @@ class Extension(Project):
         part = Part.of(mirrored) if mirrored else Part.left_alone(requirement)
         return part.with_findings(*self._old_gpu_warnings(query, requirement))
 
-    def _from_own_source(self, query: Query, build: Build, requirement: Requirement) -> Part:
-        if obstacle := self._wrong_backend(query, build):
-            return Part.dropped(query, requirement, obstacle)
-        part = Part.left_alone(requirement) if requirement.on_own_index else self._from_source(requirement)
-        return part.with_findings(*self._old_gpu_warnings(query, requirement))
-
-    def _from_source(self, requirement: Requirement) -> Part:
-        return Part((Candidate(name=self.name, version=requirement.version, source=Source.BUILD),))
-
-    def _is_pure(self, requirement: Requirement) -> bool:
-        if not self.facts.pure or requirement.version is None:
-            return False
-        return requirement.version in SpecifierSet(self.facts.pure)
-
     def _is_authors(self, wheel: Wheel) -> bool:
         return bool(self.facts.home) and wheel.url.startswith(self.facts.home)
 
     def _objection_to(self, query: Query, build: Build, wheel: Wheel) -> str | None:
-        """Why a wheel that a line names would not load. The facts describe only the authors' own."""
+        """Say why a wheel that a line names would not load. The facts describe only the authors' own."""
         if build.backend is None:
             return None
         label = label_of(wheel)
         if not _suits(label, build):
             return f"is built for {label}"
-        return self._flaw_of(query, build, wheel) if self._is_authors(wheel) else None
+        return self._flaw_of(query.worker, build, wheel) if self._is_authors(wheel) else None
 
-    def _flaw_of(self, query: Query, build: Build, wheel: Wheel) -> str | None:
-        rules = (rule for rule in self.facts.unusable if _rules_out(rule, wheel, build, query.worker))
-        return next((rule["reason"] for rule in rules), None)
-
-    def _wrong_backend(self, query: Query, build: Build) -> str | None:
-        kind = build.kind or query.kind
-        if self.facts.runs_on and kind not in self.facts.runs_on:
-            return f"it needs a {enumerated(self.facts.runs_on, 'or')} build of torch"
+    def _flaw_of(self, worker: Worker, build: Build, wheel: Wheel) -> str | None:
+        """Give the reason of the first row of ``unusable`` whose conditions all hold."""
+        gpu = dotted(_newest_capability(worker))
+        for row in self.facts.unusable:
+            if row.get("cxx11_abi") not in (None, has_cxx11_abi(build)):
+                continue
+            if meets(row, versions=wheel.version, torch=build.version, glibc=worker.glibc, capability=gpu):
+                return str(row["reason"])
         return None
 
+    def _wrong_backend(self, query: Query, build: Build) -> str | None:
+        if (build.kind or query.kind) in self.facts.runs_on:
+            return None
+        return f"it needs a {enumerated(self.facts.runs_on, 'or')} build of torch"
+
     def _old_gpu(self, query: Query, requirement: Requirement) -> str | None:
-        """Why even the worker's newest GPU is too old for the newest allowed release."""
+        """Say why even the worker's newest GPU is too old for the newest allowed release."""
         newest = _newest_capability(query.worker)
         if not newest:
             return None
@@ -169,7 +169,8 @@ class Extension(Project):
             for version in filter(requirement.allows, listing.versions):
                 if version.is_prerelease and not requirement.pin:
                     continue
-                wheels = [wheel for wheel in listing.wheels(version) if self._is_usable(query, build, wheel)]
+                wheels = fitting(filter(query.can_name, listing.wheels(version)), query.worker)
+                wheels = [wheel for wheel in wheels if self._loads(query.worker, build, wheel)]
                 for wheel in sorted(wheels, key=lambda wheel: _closeness(wheel, build), reverse=True):
                     if not query.extension_finder.is_unmirrored(wheel):
                         return wheel
@@ -177,27 +178,37 @@ class Extension(Project):
 
     def _listings(self, query: Query, build: Build) -> Iterator[Listing]:
         yield query.finder.local(self.name)
-        # No published wheel links against a vendor's build or a nightly.
-        if build.backend is None or build.foreign or build.version.is_prerelease:
+        # No published wheel links against a vendor's build, or against a nightly.
+        if build.backend is None or build.foreign:
+            return
+        if build.version.is_prerelease:
             return
         if build.version in SpecifierSet(self.facts.page_for):
             page = self.facts.page_of(build.version, build.backend)
             yield query.extension_finder.by_authors(self.name, page)
         yield query.extension_finder.by_others(self.name)
 
-    def _is_usable(self, query: Query, build: Build, wheel: Wheel) -> bool:
+    def _loads(self, worker: Worker, build: Build, wheel: Wheel) -> bool:
+        """Whether a listed wheel is known to load beside the build."""
         label = label_of(wheel)
-        if not fits(wheel, query.worker) or not _suits(label, build):
-            return False
-        if query.request.hash_locked and not wheel.sha256:
+        if not _suits(label, build):
             return False
         # The operator's own builds need no label.
         if wheel.origin is Origin.FIND_LINKS:
             return True
-        return _tells_its_build(label, build, query.worker) and not self._flaw_of(query, build, wheel)
+        if self._flaw_of(worker, build, wheel):
+            return False
+        if not label.torch:
+            return False
+        # macOS has only one kind of back end.
+        return label.kind == _wheel_kind(build) if label.kind else worker.os == "macos"
 
 
 PROJECT = Extension
+
+
+def _from_source(requirement: Requirement) -> Part:
+    return Part((Candidate(name=requirement.name, version=requirement.version, source=Source.BUILD),))
 
 
 def _label_asked(query: Query, requirement: Requirement) -> Label | None:
@@ -205,9 +216,9 @@ def _label_asked(query: Query, requirement: Requirement) -> Label | None:
     if requirement.suffix is None or requirement.wheel:
         return None
     # Beside a vendor's torch that we have replaced, it was that vendor's too.
-    if is_site_suffix(requirement.suffix) or query.request.torch.inexact:
+    if query.request.torch.inexact:
         return None
-    return label_in(requirement.suffix)
+    return None if is_site_suffix(requirement.suffix) else label_in(requirement.suffix)
 
 
 def _installer_may_find(query: Query, build: Build, label: Label) -> bool:
@@ -220,15 +231,8 @@ def _installer_may_find(query: Query, build: Build, label: Label) -> bool:
 
 
 def _wheel_kind(build: Build) -> str | None:
-    """The kind of extension wheel that a build takes. None is built for Intel's GPUs: they get the CPU's."""
+    """Tell which kind of wheel a build takes. None is built for Intel's GPUs: they get the CPU's."""
     return "cpu" if build.kind == "xpu" else build.kind
-
-
-def _tells_its_build(label: Label, build: Build, worker: Worker) -> bool:
-    """Whether a label names a torch and this kind of back end. macOS has only one kind."""
-    if not label.torch:
-        return False
-    return label.kind == _wheel_kind(build) if label.kind else worker.os == "macos"
 
 
 def _suits(label: Label, build: Build) -> bool:
@@ -237,12 +241,7 @@ def _suits(label: Label, build: Build) -> bool:
         return False
     if not build.foreign and label.cxx11_abi not in (None, has_cxx11_abi(build)):
         return False
-    if build.backend is None:
-        return True
-    if label.kind == "cuda":
-        # Another CUDA minor loads.
-        return label.toolkit[:1] == (build.cuda_major,)
-    return label.kind in ("", _wheel_kind(build))
+    return loads_beside(label, build, _wheel_kind(build))
 
 
 def _closeness(wheel: Wheel, build: Build) -> tuple[bool, tuple[int, ...]]:
@@ -251,20 +250,6 @@ def _closeness(wheel: Wheel, build: Build) -> tuple[bool, tuple[int, ...]]:
     return toolkit <= build.toolkit, toolkit
 
 
-def _rules_out(rule: Mapping[str, Any], wheel: Wheel, build: Build, worker: Worker) -> bool:
-    """Whether all the conditions of a row of ``unusable`` hold."""
-    conditions = [
-        public_version(wheel.version) in SpecifierSet(rule["versions"]),
-        build.version in SpecifierSet(rule.get("torch", "")),
-        rule.get("cxx11_abi") in (None, has_cxx11_abi(build)),
-    ]
-    if "below_glibc" in rule:
-        conditions.append(numbers(worker.glibc or "0") < numbers(rule["below_glibc"]))
-    if "from_gpu" in rule:
-        conditions.append(_newest_capability(worker) >= numbers(rule["from_gpu"]))
-    return all(conditions)
-
-
 def _newest_capability(worker: Worker) -> tuple[int, ...]:
-    """The highest compute capability among the worker's GPUs; empty without an NVIDIA GPU."""
+    """Find the highest compute capability among the worker's GPUs; empty without an NVIDIA GPU."""
     return max(map(numbers, worker.devices), default=()) if worker.accelerator == "cuda" else ()

@@ -6,7 +6,6 @@ that the environment holds one CUDA major, and a line then becomes the variant f
 
 from __future__ import annotations
 
-import enum
 import functools
 import re
 from typing import NamedTuple, Sequence
@@ -15,12 +14,14 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from agent_torch.compat.hardware import loads_beside
+from agent_torch.facts import meets
 from agent_torch.facts.releases import has_cxx11_abi
 from agent_torch.facts.stack import ProjectFacts
 from agent_torch.model.choice import Build, Cause, Penalty, Unfit
 from agent_torch.model.entry import Entry, drop, keep, replace
 from agent_torch.model.findings import Code, Dropped, Finding, enumerated, spelled
-from agent_torch.model.labels import Label, label_in
+from agent_torch.model.labels import label_in
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.versions import (
     dotted,
@@ -38,8 +39,9 @@ from agent_torch.projects.rewriting import RewriteContext
 class Variant(NamedTuple):
     """A row of a project's ``variants``: the name, versions and extra that serve a target, such as cuda12.
 
-    also, also_extras: other spellings of the name and the extra.
-    adds: an extra to add.
+    extras: the spellings of that extra, the usual one first.
+    also: a pattern for other spellings of the name.
+    adds: extras to add.
     numbers: how much of a pin to keep.
     family: a line switches only among the variants that share it.
     """
@@ -47,59 +49,35 @@ class Variant(NamedTuple):
     target: str
     name: str
     versions: str = ""
-    extra: str | None = None
+    extras: Sequence[str] = ()
     family: str = ""
-    also: str | None = None
-    also_extras: Sequence[str] = ()
-    adds: str | None = None
+    also: str = ""
+    adds: Sequence[str] = ()
     numbers: int | None = None
 
     def stem_in(self, line: Line) -> str | None:
-        """What stands for ``{}`` in the line's name; None if the line is not for this variant."""
-        if self.extra and {self.extra, *self.also_extras}.isdisjoint(line.extras):
+        """Tell what stands for ``{}`` in the line's name; None if the line is not for this variant."""
+        if self.extras and set(self.extras).isdisjoint(line.extras):
             return None
-        name = line.name
-        if found := re.fullmatch(self.name.replace("{}", "(.+)"), name):
-            return "".join(found.groups())
-        return "" if self.also and re.fullmatch(self.also, name) else None
+        found = re.fullmatch(f"{self.name.format('(.+)')}|{self.also}", line.name)
+        return "".join(found.groups("")) if found else None
 
     def admits(self, ranges: Sequence[SpecifierSet]) -> bool:
         return any(overlap(versions, SpecifierSet(self.versions)) for versions in ranges)
 
 
-class Limit(NamedTuple):
-    """A row of ``limits``: the CUDA toolkits and the torches that some releases work beside, undeclared."""
-
-    versions: str
-    reason: str
-    cuda: str = ""
-    torch: str = ""
-
-    def rules_out(self, version: Version, build: Build) -> bool:
-        if version not in SpecifierSet(self.versions):
-            return False
-        if dotted(build.toolkit) not in SpecifierSet(self.cuda):
-            return True
-        return release_of(build.version) not in SpecifierSet(self.torch)
-
-
-class _Fate(enum.Enum):
-    STAYS = enum.auto()
-    SWITCHES = enum.auto()
-    STUCK = enum.auto()  # It stays, and does not work as it was meant to.
-    DROPPED = enum.auto()
-
-
 class _Decision(NamedTuple):
-    fate: _Fate
+    """What becomes of a line. It may leave, for another variant or none, or stay and perhaps not work."""
+
     entry: Entry
+    leaves: bool = False
+    is_stuck: bool = False
 
 
 class Framework(Project):
     def __init__(self, facts: ProjectFacts) -> None:
         super().__init__(facts)
         self._variants = [Variant(**row) for row in facts.variants]
-        self._limits = [Limit(**row) for row in facts.limits]
         # A search asks about each line for every release that it tries.
         self._own_variants = functools.lru_cache(maxsize=1024)(self._variants_of)
 
@@ -108,26 +86,33 @@ class Framework(Project):
         if any(dependency.owner == self.name for dependency in query.request.dependencies_on("torch")):
             return
         for line in self._lines(query):
-            if not line.url:
-                self._check_held_torch(query, line, torch)
+            held = {} if line.url else self.facts.held_torches(line.dependency.versions)
+            if not held or any(release_of(torch) in torches for torches in held.values()):
+                continue
+            # A release that the facts lack may be the one for a torch that no known release takes.
+            is_known = any(overlap(query.request.torch.specifier, torches) for torches in held.values())
+            if is_known or lies_within(line.dependency.versions, *held):
+                needed = sorted({spelled("torch", torches) for torches in held.values()}, key=_numbers_in)
+                raise Unfit(Cause.COMPANION, f"{line.requirement} needs {enumerated(needed, 'or')}")
 
     def select(self, query: Query, build: Build) -> Part:
-        fates = {line: self._decide(query, build, line).fate for line in self._lines(query)}
-        leaving = [line for line, fate in fates.items() if fate in (_Fate.SWITCHES, _Fate.DROPPED)]
-        part = Part(displaced=frozenset(line.dependency.name for line in leaving))
+        decisions = {line: self._decide(query, build, line) for line in self._lines(query)}
+        part = Part(displaced=frozenset(line.name for line in decisions if decisions[line].leaves))
         # Only CUDA's builds differ in what they can offer it.
         if build.kind != "cuda":
             return part
-        if _Fate.STUCK in fates.values():
+        if any(decision.is_stuck for decision in decisions.values()):
             return part.as_fallback(Penalty.IDLE)
-        if leaving or self._links_another_abi(build):
+        # A package that pins torch is built against PyPI's, and has its C++ ABI.
+        built_against = attrs.evolve(build, wheel=None) if self.facts.holds else build
+        if has_cxx11_abi(build) != has_cxx11_abi(built_against):
             return part.as_fallback()
-        return part
+        return part.as_fallback() if part.displaced else part
 
     def rewrite(self, context: RewriteContext, line: Line) -> Entry:
         if context.build is None or not line.installs:
             return keep(line)
-        if self.facts.follows and re.fullmatch(self.facts.follows, line.dependency.name):
+        if re.fullmatch(self.facts.follows, line.name):
             leaders = [leader for leader in self._lines(context.query) if leader.name in context.displaced]
             return drop(line, f"it came with {leaders[0].name}") if leaders else keep(line)
         return self._decide(context.query, context.build, line).entry
@@ -136,47 +121,34 @@ class Framework(Project):
         return bool(self._own_variants(line))
 
     def _lines(self, query: Query) -> list[Line]:
-        return [line for line in query.request.lines if line.installs and self.has_variant(line)]
+        return [line for line in filter(self.has_variant, query.request.lines) if line.installs]
 
     def _variants_of(self, line: Line) -> list[Variant]:
         """Find those that the line names. One with an extra is more exact than one without."""
-        # A variant such as {}-cu12 would match other projects too.
-        if self.facts.pattern and not re.search(self.facts.pattern, f"{line.name} "):
+        # A variant such as {}-cu12 would match other packages too.
+        if not self.facts.covers(line.name):
             return []
         named = [variant for variant in self._variants if variant.stem_in(line) is not None]
-        return [variant for variant in named if variant.extra] or named
-
-    def _check_held_torch(self, query: Query, line: Line, torch: Version) -> None:
-        """Raise Unfit if every release that the line allows pins another torch."""
-        held = self.facts.held_torches(line.dependency.versions)
-        if not held or any(release_of(torch) in torches for torches in held.values()):
-            return
-        # A release that the facts lack may be the one for a torch that no known release takes.
-        has_a_known_torch = any(overlap(query.request.torch.specifier, torches) for torches in held.values())
-        if has_a_known_torch or lies_within(line.dependency.versions, *held):
-            needed = sorted({spelled("torch", torches) for torches in held.values()}, key=_numbers_in)
-            raise Unfit(Cause.COMPANION, f"{line.requirement} needs {enumerated(needed, 'or')}")
-
-    def _links_another_abi(self, build: Build) -> bool:
-        """A package that links torch is built against PyPI's, and has its C++ ABI."""
-        if not self.facts.holds:
-            return False
-        return has_cxx11_abi(build) != has_cxx11_abi(attrs.evolve(build, wheel=None))
+        return [variant for variant in named if variant.extras] or named
 
     def _decide(self, query: Query, build: Build, line: Line) -> _Decision:
         """Decide what becomes of a line beside a build."""
-        is_for_a_gpu = any(variant.target != "cpu" for variant in self._own_variants(line))
-        if line.url or build.backend is None or not is_for_a_gpu:
-            return _stays(line)
+        if line.url or build.backend is None:
+            return _Decision(keep(line))
+        if all(variant.target == "cpu" for variant in self._own_variants(line)):
+            return _Decision(keep(line))
         if not self.facts.exists_for(query.worker.os, line.dependency.versions):
             return self._dropped(query, line, f"it has no wheel for {query.worker.os}")
-        if line.pin and line.pin.local:
-            return _by_its_suffix(query, build, line, label_in(line.pin.local))
+        # A build with a suffix is not PyPI's, so the variants say nothing of it.
+        if line.suffix:
+            label = label_in(line.suffix)
+            loads = loads_beside(label, build, "cpu", "rocm")
+            return _Decision(keep(line)) if loads else _stuck(query, line, f"it is built for {label}")
         variant = self._variant_for(query, build, line)
         if variant is None:
             return self._unserved(query, build, line)
         if limit := self._limit_on(line, variant, build):
-            return _stuck(query, line, f"beside torch {build.version} {build.name}, {limit.reason}")
+            return _stuck(query, line, f"beside torch {build.version} {build.name}, {limit}")
         return self._served(query, line, variant)
 
     def _variant_for(self, query: Query, build: Build, line: Line) -> Variant | None:
@@ -193,39 +165,47 @@ class Framework(Project):
         return next((variant for variant in family if variant.target == "cpu"), None)
 
     def _ranges(self, query: Query, line: Line, torch: Version) -> list[SpecifierSet]:
-        """The ranges that the line can mean beside this torch and the other lines."""
+        """List the ranges that the line can mean beside this torch and the other lines."""
         allowed = line.dependency.versions
+        numbered_like = () if line.pin else self.facts.numbered_like
         for other in query.request.lines:
-            if other.name in self.facts.numbered_like and not line.pin:
+            if other.name in numbered_like:
                 allowed &= without_suffixes(other.dependency.versions)
         held = self.facts.held_torches(allowed)
         return [allowed & releases for releases in held if release_of(torch) in held[releases]] or [allowed]
 
-    def _limit_on(self, line: Line, variant: Variant, build: Build) -> Limit | None:
-        """What keeps the newest release that the line allows from working beside a CUDA build."""
-        version = version_within(line.dependency.versions, SpecifierSet(variant.versions))
-        if version is None or build.kind != "cuda":
+    def _limit_on(self, line: Line, variant: Variant, build: Build) -> str | None:
+        """Say what keeps the newest release that the line allows from working beside a CUDA build."""
+        if build.kind != "cuda":
             return None
-        return next((limit for limit in self._limits if limit.rules_out(version, build)), None)
+        version = version_within(line.dependency.versions, SpecifierSet(variant.versions))
+        rows = (row for row in self.facts.limits if meets(row, versions=version))
+        cuda, torch = dotted(build.toolkit), release_of(build.version)
+        return next((row["reason"] for row in rows if not meets(row, cuda=cuda, torch=torch)), None)
 
     def _served(self, query: Query, line: Line, variant: Variant) -> _Decision:
         """Make the line one for the variant that serves the build."""
-        own, finding = self._own_variants(line), None
-        if variant.target == "cpu":
-            finding = _idle(query, f"{line.cited} has no variant for this worker")
-        versions = self._versions_for(line, variant)
-        is_own = variant in own
-        new = _respelled(line, versions, own, variant)
-        if query.request.hash_locked:
-            unhashed = f"it needs to be {new.requirement}, for which the file has no hash"
-            return _stays(line, finding) if is_own else _stuck(query, line, unhashed)
+        own, versions = self._own_variants(line), self._versions_for(line, variant)
+        reason = f"its variant for {variant.target}"
+        idle = _idle(query, f"{line.cited} has no variant for this worker")
+        finding = idle if variant.target == "cpu" else None
+        if variant in own:
+            if versions == line.versions or not query.can_respell:
+                return _Decision(keep(line, finding))
+            capped = requirement_line(line.name, versions, extras=line.extras, marker=line.marker)
+            return _Decision(replace(line, capped, reason, finding))
 
-        switched = replace(line, new, f"its variant for {variant.target}", finding)
-        if is_own:
-            return _stays(line, finding) if versions == line.versions else _Decision(_Fate.STAYS, switched)
-        if new.name != line.name and new.name in query.request.projects:
-            return _Decision(_Fate.SWITCHES, drop(line, f"{new.name} takes its place", finding))
-        return _Decision(_Fate.SWITCHES, switched)
+        name = variant.name.format(own[0].stem_in(line))
+        gpu_extras = {extra for old in own for extra in (*old.extras, *old.adds)}
+        # Another package has other extras.
+        extras = [extra for extra in line.extras if extra not in gpu_extras] if name == line.name else []
+        extras += [*variant.extras[:1], *variant.adds]
+        new = requirement_line(name, versions, extras=extras, marker=line.marker)
+        if not query.can_respell:
+            return _stuck(query, line, f"it needs to be {new.requirement}, for which the file has no hash")
+        if name in query.request.projects - {line.name}:
+            return _Decision(drop(line, f"{name} takes its place", finding), leaves=True)
+        return _Decision(replace(line, new, reason, finding), leaves=True)
 
     def _versions_for(self, line: Line, variant: Variant) -> str:
         """Spell the line's versions for a variant, with a cap where the newest would be another variant."""
@@ -248,9 +228,7 @@ class Framework(Project):
             return _stuck(query, line, f"this version has no variant for CUDA {build.cuda_major}")
         lack = f"this version has no variant for {build.kind}"
         has_one_name = len({variant.name for variant in self._variants}) == 1
-        # pip would miss it there, as another line's extra may ask for it. A lock file's lines have no extras.
-        is_in_a_hashed_list = query.request.hash_locked and not line.file
-        if has_one_name or is_in_a_hashed_list:
+        if has_one_name or not query.can_drop(line):
             return _stuck(query, line, lack)
         return self._dropped(query, line, lack)
 
@@ -259,28 +237,17 @@ class Framework(Project):
             # Without a plugin, such a framework computes on the CPU.
             finding = _idle(query, f"{self.name} has no plugin for this worker")
         else:
-            finding = Dropped.of(line.dependency.name, line.cited, reason)
-        return _Decision(_Fate.DROPPED, drop(line, reason, finding))
+            finding = Dropped.of(line.name, line.cited, reason)
+        return _Decision(drop(line, reason, finding), leaves=True)
 
 
 PROJECT = Framework
 
 
-def _by_its_suffix(query: Query, build: Build, line: Line, label: Label) -> _Decision:
-    """Judge a pin by its suffix. Such a build is not PyPI's, so the variants say nothing of it."""
-    if label.kind == "cuda" and label.toolkit[:1] != (build.cuda_major,):
-        return _stuck(query, line, f"it is built for {label}")
-    return _stays(line)
-
-
-def _stays(line: Line, finding: Finding | None = None) -> _Decision:
-    return _Decision(_Fate.STAYS, keep(line, finding))
-
-
 def _stuck(query: Query, line: Line, reason: str) -> _Decision:
     code = Code.LIMITED_SUPPORT if query.worker.accelerator == "cpu" else Code.IDLE_ACCELERATOR
     message = f"{line.cited} stays, but may fail or use only the CPU: {reason}"
-    return _Decision(_Fate.STUCK, keep(line, code.warning(message)))
+    return _Decision(keep(line, code.warning(message)), is_stuck=True)
 
 
 def _idle(query: Query, lack: str) -> Finding | None:
@@ -288,18 +255,6 @@ def _idle(query: Query, lack: str) -> Finding | None:
     if query.worker.accelerator == "cpu":
         return None
     return Code.IDLE_ACCELERATOR.warning(f"{lack}, and will use the CPU")
-
-
-def _respelled(line: Line, versions: str, own: Sequence[Variant], variant: Variant) -> Line:
-    """Write the line for a variant. ``own`` are those that it names now."""
-    if variant in own:
-        return requirement_line(line.dependency.name, versions, extras=line.extras, marker=line.marker)
-    name = variant.name.format(own[0].stem_in(line))
-    gpu_extras = {extra for old in own for extra in (old.extra, old.adds, *old.also_extras)}
-    # Another project has other extras.
-    extras = [extra for extra in line.extras if extra not in gpu_extras] if name == line.name else []
-    extras += filter(None, [variant.extra, variant.adds])
-    return requirement_line(name, versions, extras=extras, marker=line.marker)
 
 
 def _numbers_in(text: str) -> list[int]:

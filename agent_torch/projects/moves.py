@@ -8,7 +8,7 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.facts.dependencies import package_requires
+from agent_torch.facts.dependencies import has_pure_dependencies, package_requires
 from agent_torch.facts.stack import FAMILY, in_stack
 from agent_torch.model.choice import Choice
 from agent_torch.model.line import Line
@@ -19,14 +19,14 @@ from agent_torch.projects.query import Query
 
 def moves_for(query: Query, choice: Choice) -> list[Dependency]:
     """For each line that the chosen packages rule out, find the nearest versions that they allow."""
-    by_name = (line for line in reversed(query.request.lines) if not line.url)
-    listed = {line.name: line for line in by_name if line.name and not in_stack(line.name)}
-    if not any(line.versions for line in listed.values()):
+    by_name = {line.name: line for line in reversed(query.request.lines) if not line.url}
+    limited = {name: line for name, line in by_name.items() if line.versions and not in_stack(name)}
+    if not limited:
         return []
 
     def moved(dependencies: Iterable[Dependency]) -> Iterator[Dependency]:
         for dependency in dependencies:
-            line = listed.get(dependency.name)
+            line = limited.get(dependency.name)
             if line is None or not dependency.applies_to(query.worker):
                 continue
             if line.conflicts_with(dependency.versions):
@@ -44,26 +44,22 @@ def moves_for(query: Query, choice: Choice) -> list[Dependency]:
 
 
 def _dependencies_of_family(query: Query, choice: Choice) -> Iterator[Dependency]:
-    published = [candidate for candidate in choice.candidates if candidate.source.is_published]
-    for candidate in published:
-        if candidate.name not in FAMILY or candidate.version is None:
+    for candidate in filter(None, map(choice.candidate, FAMILY)):
+        if candidate.version is None or not candidate.source.is_published:
             continue
         release = public_version(candidate.version)
         known = package_requires(candidate.name, release)
-        read = None
-        if known.inferred and candidate.wheel:
-            read = query.dependency_finder.requires(candidate.wheel)
+        wheel = candidate.wheel if known.inferred else None
+        read = query.dependency_finder.requires(wheel) if wheel else None
         yield from read_dependencies(known.lines if read is None else read, f"{candidate.name} {release}")
 
 
 def _nearest(line: Line, dependency: Dependency) -> SpecifierSet:
     """Pin the lowest allowed release for a pin below it. Any other bound names no release to pin."""
-    # Only torch's own dependencies are pure. Another's oldest release may lack a wheel for this Python.
-    is_pure = str(dependency.owner).startswith(("torch ", "sympy "))
-    if not is_pure or line.pin is None:
+    # The oldest release of a compiled package may lack a wheel for this Python.
+    if line.pin is None or not has_pure_dependencies(str(dependency.owner).split()[0]):
         return dependency.versions
     floors = [Version(clause.version) for clause in dependency.versions if clause.operator == ">="]
-    floor = max(floors, default=line.pin)
-    if line.pin < floor and dependency.admits(floor):
-        return SpecifierSet(f"=={floor}")
-    return dependency.versions
+    # Where the pin is the highest of these, it is not admitted.
+    floor = max([line.pin, *floors])
+    return SpecifierSet(f"=={floor}") if dependency.admits(floor) else dependency.versions

@@ -10,84 +10,84 @@ from packaging.version import Version
 
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN
-from agent_torch.model.choice import Requirement
-from agent_torch.model.findings import enumerated, spelled
+from agent_torch.model.choice import Build, Requirement
+from agent_torch.model.findings import Code, Finding, enumerated, spelled
 from agent_torch.model.versions import release_of
 
 _ANY_TORCH = SpecifierSet()
 
 
 @functools.lru_cache(maxsize=None)
-def known_pairs(project: str) -> Mapping[Version, SpecifierSet]:
-    """The torch that each known release takes, newest release first. x.y.0 stands for a row of x.y.*."""
-    pairs = {
-        Version(name.replace("*", "0")): SpecifierSet(torch) for name, torch in CHOSEN[project].pairs.items()
-    }
-    return {version: pairs[version] for version in sorted(pairs, reverse=True)}
+def known_pairs(name: str) -> Mapping[Version, SpecifierSet]:
+    """Map each known release, newest first, to the torch that it takes. x.y.0 stands for a row of x.y.*."""
+    rows = CHOSEN[name].pairs
+    pairs = {Version(release.replace("*", "0")): SpecifierSet(rows[release]) for release in rows}
+    return dict(sorted(pairs.items(), reverse=True))
 
 
-def torch_for(project: str, version: Version) -> SpecifierSet | None:
-    """The torch that a release takes; None where the facts do not know the release."""
-    pairs = known_pairs(project)
-    if is_series(project, version):
+def torch_for(name: str, version: Version) -> SpecifierSet | None:
+    """Tell which torch a release takes; None where the facts do not know the release."""
+    pairs = known_pairs(name)
+    if is_series(name, version):
         return pairs[Version(f"{version.major}.{version.minor}")]
-    if CHOSEN[project].loose_numbering and not version.is_prerelease:
+    if CHOSEN[name].loose_numbering and not version.is_prerelease:
         # Each of its post-releases may be for another torch.
         return pairs.get(version)
     return pairs.get(release_of(version))
 
 
-def is_known(project: str, version: Version) -> bool:
+def is_known(name: str, version: Version) -> bool:
     """Whether the facts tell which torch the release takes."""
-    return torch_for(project, version) is not None
+    return torch_for(name, version) is not None
 
 
-def is_pure(project: str, version: Version) -> bool:
+def is_pure(name: str, version: Version) -> bool:
     """Whether the release has no compiled code, and so takes any torch."""
-    return torch_for(project, version) == _ANY_TORCH
+    return torch_for(name, version) == _ANY_TORCH
 
 
-def is_series(project: str, version: Version) -> bool:
+def is_series(name: str, version: Version) -> bool:
     """Whether the facts know the release only as one of its series."""
-    return f"{version.major}.{version.minor}.*" in CHOSEN[project].pairs
+    return f"{version.major}.{version.minor}.*" in CHOSEN[name].pairs
 
 
 def oldest_torch(takes: SpecifierSet) -> Version:
     return min(Version(clause.version.rstrip(".*")) for clause in takes)
 
 
+def _may_go_with(torch: Version, name: str, version: Version) -> bool:
+    """Whether the facts pair this release with the torch, or do not know it."""
+    takes = torch_for(name, version)
+    return takes is None or release_of(torch) in takes
+
+
 def goes_with(torch: Version, requirement: Requirement, version: Version) -> bool:
-    """Whether the facts pair this release with the torch, and the requirement can mean it."""
+    """Whether the facts pair an allowed release with the torch, and the requirement can mean it."""
     takes = torch_for(requirement.name, version)
-    if takes is None or release_of(torch) not in takes:
+    if takes is None:
         return False
-    if not requirement.allows(version):
-        return False
-    if requirement.pin or takes != _ANY_TORCH:
-        return True
+    if takes != _ANY_TORCH:
+        return release_of(torch) in takes
     # The pure-Python releases take any torch, but are a decade old.
     compiled = _compiled(requirement.name)
-    predates_the_compiled = torch < oldest_torch(compiled[min(compiled)])
-    return predates_the_compiled or not any(map(requirement.allows, compiled))
+    return torch < oldest_torch(compiled[min(compiled)]) or not any(map(requirement.allows, compiled))
 
 
 def newest_partner(torch: Version, requirement: Requirement) -> Version | None:
     """Find the newest known release that goes with a torch."""
-    for version in known_pairs(requirement.name):
-        if goes_with(torch, requirement, version):
-            return version
-    return None
+    allowed = filter(requirement.allows, known_pairs(requirement.name))
+    return next((version for version in allowed if goes_with(torch, requirement, version)), None)
 
 
 def release_for(torch: Version, requirement: Requirement) -> Version | None:
-    """The release that a requirement means beside a torch: its pin, or else the newest partner."""
+    """Tell which release a requirement means beside a torch: its pin, or else the newest partner."""
     return requirement.version or newest_partner(torch, requirement)
 
 
 def could_pair(torch: Version, requirement: Requirement) -> bool:
     """Whether the facts leave any allowed release that goes with the torch."""
-    if version := requirement.version:
-        return goes_with(torch, requirement, version) or not is_known(requirement.name, version)
+    if requirement.version:
+        return _may_go_with(torch, requirement.name, requirement.version)
     known = known_pairs(requirement.name)
     if not any(map(requirement.allows, known)):
         return True
@@ -95,6 +95,33 @@ def could_pair(torch: Version, requirement: Requirement) -> bool:
     if release_of(torch) not in releases() and requirement.allows(max(known)):
         return True
     return newest_partner(torch, requirement) is not None
+
+
+def is_worth_reading(build: Build, requirement: Requirement, version: Version) -> bool:
+    """Whether the facts leave it open that an allowed release has a wheel for the build."""
+    name, torch = requirement.name, release_of(build.version)
+    if requirement.pin or build.backend is None:
+        return _may_go_with(torch, name, version)
+    if version.is_devrelease:
+        # Nightlies go together by their day.
+        return version.dev == build.version.dev
+    if version.is_prerelease:
+        return False
+    if is_known(name, version):
+        return goes_with(build.version, requirement, version)
+    known = known_pairs(name)
+    if not known:
+        return True
+    if version <= max(known):
+        return False
+    # A release newer than the facts can only be for a torch that is as new as theirs.
+    return torch in known[max(known)] or torch not in releases()
+
+
+def doubts(torch: Version, name: str, version: Version) -> list[Finding]:
+    """Warn of a release that the facts do not know."""
+    message = f"nothing tells whether {name} {version} goes with torch {torch}; assuming that it does"
+    return [] if is_known(name, version) else [Code.ASSUMED_SUPPORT.warning(message)]
 
 
 def mismatch(torch: Version, requirement: Requirement) -> str:
@@ -112,5 +139,5 @@ def mismatch(torch: Version, requirement: Requirement) -> str:
     return f"no {spelled(name, requirement.range)} goes with it{advice}"
 
 
-def _compiled(project: str) -> Mapping[Version, SpecifierSet]:
-    return {version: takes for version, takes in known_pairs(project).items() if takes != _ANY_TORCH}
+def _compiled(name: str) -> Mapping[Version, SpecifierSet]:
+    return {version: takes for version, takes in known_pairs(name).items() if takes != _ANY_TORCH}

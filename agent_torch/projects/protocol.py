@@ -79,14 +79,14 @@ class Part:
 
 
 class Project:
-    """One package, or a few that are chosen together. A kind overrides the steps that concern it."""
+    """One package, or a few that are chosen together. A subclass overrides the steps that concern it."""
 
     def __init__(self, facts: ProjectFacts) -> None:
         self.facts = facts
         self.name = facts.name
 
     def pages(self, query: Query) -> Sequence[str]:
-        """Name the projects whose pages ``select`` will probably read, so that one round fetches them all."""
+        """Name the packages whose pages ``select`` will probably read, so that one round fetches them all."""
         return ()
 
     def published(self, query: Query, requirement: Requirement, pin: Version) -> Requirement:
@@ -94,7 +94,7 @@ class Project:
         return requirement
 
     def table_pages(self, query: Query, pin: Version) -> Sequence[str]:
-        """Name the projects whose table rows must count beside the index's pages for the pin to be met."""
+        """Name the packages whose table rows must count beside the index's pages for the pin to be met."""
         return () if query.has_build(self.name, pin) else [self.name]
 
     def check_release(self, query: Query, torch: Version) -> None:
@@ -109,7 +109,7 @@ class Project:
         return True
 
     def known_releases(self) -> Mapping[Version, SpecifierSet]:
-        """The torch that each known release takes. An installer gets a stand-in for each."""
+        """Map each known release to the torch that it takes. An installer gets a stand-in for each."""
         return {}
 
     def rewrite(self, context: RewriteContext, line: Line) -> Entry:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from datetime import date
 from typing import Iterable, Mapping, Protocol, Sequence
 
@@ -13,13 +12,10 @@ from agent_torch.facts.releases import nearest_release
 from agent_torch.facts.stack import FAMILY, PROJECTS
 from agent_torch.model.choice import Build, Request, Requirement, Source
 from agent_torch.model.contents import Contents, Kernels
+from agent_torch.model.findings import StrEnum
+from agent_torch.model.line import Line
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
-from agent_torch.model.versions import (
-    Backend,
-    has_usual_suffix,
-    public_version,
-    release_of,
-)
+from agent_torch.model.versions import Backend, has_usual_suffix, public_version, release_of
 from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
 
@@ -27,16 +23,16 @@ from agent_torch.model.worker import Worker
 class WheelFinder(Protocol):
     """Lists the wheels of torch and of what is published with it."""
 
-    def expect(self, projects: Sequence[str], backends: Sequence[Backend]) -> None:
+    def expect(self, names: Sequence[str], backends: Sequence[Backend]) -> None:
         """Name the pages that are fetched together when the first of them is needed."""
 
-    def listing(self, project: str, nightly: bool = False) -> Listing:
+    def listing(self, name: str, nightly: bool = False) -> Listing:
         """What the index has, or whatever stands in for it, after the ``find_links`` wheels."""
 
-    def local(self, project: str) -> Listing:
+    def local(self, name: str) -> Listing:
         """The ``find_links`` wheels alone."""
 
-    def table(self, project: str) -> Listing:
+    def table(self, name: str) -> Listing:
         """The static table's rows."""
 
     def yanked(self) -> Sequence[Wheel]:
@@ -45,7 +41,7 @@ class WheelFinder(Protocol):
     def exists(self, wheel: Wheel) -> bool:
         """Whether a table row that the index does not list is there all the same."""
 
-    def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
+    def page_url(self, name: str, backend: Backend | None, nightly: bool) -> str:
         """The page for a find-links line."""
 
     @property
@@ -62,20 +58,20 @@ class DependencyFinder(Protocol):
     def requires(self, wheel: Wheel) -> Sequence[str] | None:
         """The wheel's Requires-Dist lines, if they can be had without downloading it."""
 
-    def listings_for(self, build: Build, projects: Sequence[str]) -> Mapping[str, Listing]:
+    def listings_for(self, build: Build, names: Sequence[str]) -> Mapping[str, Listing]:
         """The pages of some of a build's dependencies, in one round."""
 
-    def in_folder(self, build: Build, projects: Sequence[str]) -> Mapping[str, Listing]:
-        """The same, for projects that only the folder of the build's back end lists."""
+    def in_folder(self, build: Build, names: Sequence[str]) -> Mapping[str, Listing]:
+        """The same, for packages that only the folder of the build's back end lists."""
 
 
 class ExtensionFinder(Protocol):
     """Lists the wheels of extensions, which lie on other sites than PyTorch's."""
 
-    def by_authors(self, project: str, page: str | None) -> Listing:
+    def by_authors(self, name: str, page: str | None) -> Listing:
         """The wheels on a page of its publisher's, or else the table's."""
 
-    def by_others(self, project: str) -> Listing:
+    def by_others(self, name: str) -> Listing:
         """The wheels on ``extension_indexes``."""
 
     def is_unmirrored(self, wheel: Wheel) -> bool:
@@ -92,14 +88,11 @@ class Inspector(Protocol):
         """Read an installed torch."""
 
 
-class Lister(enum.Enum):
+class Lister(StrEnum):
     """Who lists torch's wheels for a query."""
 
-    INDEX = enum.auto()
-    TABLE = enum.auto()
-
-    def __str__(self) -> str:
-        return "the index" if self is Lister.INDEX else "the static table"
+    INDEX = "the index"
+    TABLE = "the static table"
 
 
 @attrs.frozen(kw_only=True)
@@ -110,9 +103,9 @@ class Query:
 
     forced: the back end to take, whether it can run or not.
     keep: installed distributions that may stay.
-    neighbours: projects beside the request's own that the result must not disturb.
+    neighbours: packages beside the request's own that the result must not disturb.
     nightly: whether wheels come from the nightly channel.
-    from_table: the projects for which table rows count that the index does not list.
+    from_table: the packages for which table rows count that the index does not list.
     takes_yanked: whether the wheels count that the index has withdrawn.
     reads_kernels: whether a build that the facts lack is worth some megabytes of its wheel.
     """
@@ -136,9 +129,9 @@ class Query:
         """The query with these requirements in the place of their namesakes."""
         return attrs.evolve(self, request=self.request.replacing(*requirements))
 
-    def with_table(self, *projects: str) -> Query:
-        """The query with these projects' table rows, unless it is for nightlies, which the table lacks."""
-        return self if self.nightly else attrs.evolve(self, from_table=self.from_table.union(projects))
+    def with_table(self, *names: str) -> Query:
+        """The query with these packages' table rows, unless it is for nightlies, which the table lacks."""
+        return self if self.nightly else attrs.evolve(self, from_table=self.from_table.union(names))
 
     @property
     def kind(self) -> str:
@@ -148,6 +141,19 @@ class Query:
     @property
     def is_on_linux_x86(self) -> bool:
         return (self.worker.os, self.worker.arch) == ("linux", "x86_64")
+
+    @property
+    def can_respell(self) -> bool:
+        """Whether a line may be made to ask for something else, which the list's hashes would not cover."""
+        return not self.request.hash_locked
+
+    def can_name(self, wheel: Wheel) -> bool:
+        """Whether a line may be pointed at a wheel. In a list with hashes it needs the wheel's."""
+        return self.can_respell or bool(wheel.sha256)
+
+    def can_drop(self, line: Line) -> bool:
+        """Whether a line may go. An extra may need its hash, but a lock file's lines have no extras."""
+        return self.can_respell or bool(line.file)
 
     @property
     def beside_torch(self) -> list[Requirement]:
@@ -202,48 +208,47 @@ class Query:
         """Whether a release is past those that the table has whole, and the lister may lack its builds."""
         return torch > self.finder.complete_through and self.may_lack(torch)
 
-    def versions(self, project: str) -> Sequence[Version]:
-        """The project's releases, newest first."""
-        listed = self.finder.listing(project, self.nightly).versions
-        unlisted = [public_version(wheel.version) for wheel in self._yanked(project)]
-        if project in self.from_table:
-            unlisted += self.finder.table(project).versions
+    def versions(self, name: str) -> Sequence[Version]:
+        """List a package's releases, newest first."""
+        listed = self.finder.listing(name, self.nightly).versions
+        unlisted = [public_version(wheel.version) for wheel in self._yanked(name)]
+        if name in self.from_table:
+            unlisted += self.finder.table(name).versions
         return sorted({*listed, *unlisted}, reverse=True) if unlisted else listed
 
-    def wheels(self, project: str, version: Version) -> Sequence[Wheel]:
-        """The wheels of one release, for all back ends and platforms."""
-        listed = self.finder.listing(project, self.nightly).wheels(version)
-        if yanked := self._yanked(project):
+    def wheels(self, name: str, version: Version) -> Sequence[Wheel]:
+        """List the wheels of one release, for all back ends and platforms."""
+        listed = self.finder.listing(name, self.nightly).wheels(version)
+        if yanked := self._yanked(name):
             listed = [*listed, *(wheel for wheel in yanked if public_version(wheel.version) == version)]
-        if project not in self.from_table:
+        if name not in self.from_table:
             return listed
         urls = {wheel.url for wheel in listed}
-        rows = [row for row in self.finder.table(project).wheels(version) if row.url not in urls]
+        rows = [row for row in self.finder.table(name).wheels(version) if row.url not in urls]
         # The table has no Requires-Python, and a build's wheels share theirs.
         pythons = {wheel.version: wheel.requires_python for wheel in listed if wheel.requires_python}
         return [*listed, *(attrs.evolve(row, requires_python=pythons.get(row.version, "")) for row in rows)]
 
-    def has_build(self, project: str, pin: Version) -> bool:
+    def has_build(self, name: str, pin: Version) -> bool:
         """Whether any build of the release is listed; or that very one, if the pin names a special one."""
-        wheels = self.wheels(project, public_version(pin))
+        wheels = self.wheels(name, public_version(pin))
         if has_usual_suffix(pin):
             return bool(wheels)
         return any(wheel.version == pin for wheel in wheels)
 
-    def is_on_a_page(self, project: str, version: Version) -> bool:
-        return any(wheel.origin is not Origin.TABLE for wheel in self.finder.listing(project).wheels(version))
+    def is_on_a_page(self, name: str, version: Version) -> bool:
+        return any(wheel.origin is not Origin.TABLE for wheel in self.finder.listing(name).wheels(version))
 
-    def is_ahead_of_the_pages(self, project: str, version: Version) -> bool:
+    def is_ahead_of_the_pages(self, name: str, version: Version) -> bool:
         """Whether a release is so new that a missing wheel of it may exist all the same."""
-        listed = self.finder.listing(project).versions
-        if listed and version < listed[0]:
+        if any(version < listed for listed in self.finder.listing(name).versions):
             return False
-        return not self.is_on_a_page(project, version)
+        return not self.is_on_a_page(name, version)
 
     def exists(self, wheel: Wheel) -> bool:
         """Whether a wheel is listed, or else is a table row that a request finds."""
         listed = self.finder.listing(wheel.name, self.nightly).wheels(public_version(wheel.version))
         return wheel in (*listed, *self._yanked(wheel.name)) or self.finder.exists(wheel)
 
-    def _yanked(self, project: str) -> list[Wheel]:
-        return [wheel for wheel in self.finder.yanked() if wheel.name == project] if self.takes_yanked else []
+    def _yanked(self, name: str) -> list[Wheel]:
+        return [wheel for wheel in self.finder.yanked() if wheel.name == name] if self.takes_yanked else []

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Callable, Iterable, Sequence
 
-from agent_torch.model.choice import Candidate, Choice, Source
+from agent_torch.model.choice import Build, Candidate, Choice, Source
 from agent_torch.model.entry import Entry
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, Option
+from agent_torch.model.versions import Backend
 from agent_torch.projects.query import Query
 from agent_torch.record.freezes import Users
 
@@ -20,9 +21,18 @@ class RewriteContext:
     authorized: gives a URL the credentials that the installer needs for it.
     holds_private_packages: whether the mirror that an option names may supply a package of the team's own.
     lines: those that apply on the worker, from included files too, before any was changed.
-    requirements: the first line that installs each project.
+    requirements: the first line that installs each package.
     is_torchless: whether no package can bring torch in either, because hashes close the list.
+    kind: that of the chosen back end, or the worker's where nothing is chosen.
+    torch: the chosen torch, for reasons.
+    as_recorded: whether the very build was chosen that the record was made with.
     """
+
+    build: Build | None = None
+    backend: Backend | None = None
+    displaced: frozenset[str] = frozenset()
+    torch_source: Source | None = None
+    is_torchless = as_recorded = False
 
     def __init__(
         self,
@@ -38,50 +48,30 @@ class RewriteContext:
         self.holds_private_packages = holds_private_packages
         self.lines = query.request.lines
         self.requirements = {line.name: line for line in reversed(self.lines) if line.name and line.installs}
-        self.build = choice.build if choice else None
-        self.backend = choice.backend if choice else None
-        self.displaced = choice.displaced if choice else frozenset()
-        self._is_locked = query.request.hash_locked
-        self.is_torchless = self._is_locked and choice is None
-
-    @property
-    def kind(self) -> str | None:
-        """The kind of the chosen back end, or the worker's where nothing is chosen."""
-        if self.choice is None:
-            return self.query.kind
-        return self.backend.kind if self.backend else None
-
-    @property
-    def torch(self) -> str:
-        """The chosen torch, for reasons."""
-        if self.choice is None:
-            return "this worker's torch"
-        torch = str(self.choice.torch)
-        return torch if "+" in torch or self.backend is None else f"{torch} ({self.backend})"
-
-    @property
-    def torch_source(self) -> Source | None:
-        return self.choice.torch.source if self.choice else None
-
-    @property
-    def as_recorded(self) -> bool:
-        """Whether the very build was chosen that the record was made with."""
-        if self.choice is None:
-            return False
-        return self.choice.as_pinned and self.backend == self.choice.recorded
+        if choice is None:
+            self.kind: str | None = query.kind
+            self.torch = "this worker's torch"
+            self.is_torchless = not query.can_respell
+            return
+        self.build, self.backend, self.displaced = choice.build, choice.backend, choice.displaced
+        self.kind = choice.backend.kind if choice.backend else None
+        self.torch, self.torch_source = str(choice.torch), choice.torch.source
+        if choice.backend and "+" not in self.torch:
+            self.torch += f" ({choice.backend})"
+        self.as_recorded = choice.as_pinned and choice.backend == choice.recorded
 
     def candidate(self, *names: str) -> Candidate | None:
         return self.choice.candidate(*names) if self.choice else None
 
     @functools.cached_property
     def users(self) -> Users:
-        return Users(self.requirements, gone=self.displaced, locked=self._is_locked)
+        return Users(self.requirements, gone=self.displaced, locked=not self.query.can_respell)
 
     def torch_wins(self, line: Line, user: str | None, code: Code = Code.PACKAGE_DROPPED) -> Finding | None:
-        """The warning for a pin that something else needs, and that has to give way."""
+        """Warn of a pin that something else needs, and that has to give way."""
         if user is None:
             return None
-        advice = ", so install with --no-deps or lock again" if self._is_locked else ""
+        advice = "" if self.query.can_respell else ", so install with --no-deps or lock again"
         conflict = f"{line.requirement} is needed by {user}, but does not go with {self.torch}"
         return code.warning(f"{conflict}; torch wins{advice}")
 

@@ -33,26 +33,29 @@ class RocmSdk(Project):
         sdk = _required(query, dependency, finder.in_folder(build, [self.name])[self.name])
         extras = [extra for line in query.request.lines if line.name == self.name for extra in line.extras]
         parts = _parts_of(query, sdk, [*dependency.extras, *extras])
-        # Such as rocm-sdk-devel. Any that the index lacks is dropped.
-        listed = [name for name in sorted(query.request.projects) if name.startswith("rocm-sdk-")]
+        listed = [
+            name for name in sorted(query.request.projects - set(parts)) if name.startswith("rocm-sdk-")
+        ]
+        listings = finder.in_folder(build, [*parts, *listed])
         candidates, spares = [attrs.evolve(Candidate.of(sdk), extras=dependency.extras)], []
-        for name, listing in finder.in_folder(build, list(dict.fromkeys([*parts, *listed]))).items():
+        for name, part in parts.items():
             if _is_spare(query, name):
-                if name in parts:
-                    spares.append(_spare(query, parts[name], listing, sdk))
-            elif name in parts:
-                candidates.append(Candidate.of(_required(query, parts[name], listing)))
-            elif name in listed and (wheel := _newest(query, _part_of(sdk, name), listing)):
-                candidates.append(Candidate.of(wheel))
-        return Part(tuple(candidates), spares=tuple(spares))
+                spares.append(_spare(query, part, listings[name], sdk))
+            else:
+                candidates.append(Candidate.of(_required(query, part, listings[name])))
+        # Such as rocm-sdk-devel. Any that the index lacks is dropped.
+        further = [name for name in listed if not _is_spare(query, name)]
+        wheels = (_newest(query, _part_of(sdk, name), listings[name]) for name in further)
+        return Part((*candidates, *map(Candidate.of, filter(None, wheels))), spares=tuple(spares))
 
     def _dependency_of(self, query: Query, build: Build) -> Dependency | None:
-        """What a build from the index asks of the SDK, if anything."""
-        if build.source is not Source.WHEEL or build.wheel is None:
+        """Tell what a build from the index asks of the SDK, if anything."""
+        wheel = build.wheel if build.source is Source.WHEEL else None
+        if wheel is None:
             return None
         if build.backend is None or not comes_with_sdk(build.backend):
             return None
-        requires = query.dependency_finder.requires(build.wheel)
+        requires = query.dependency_finder.requires(wheel)
         if requires is None:
             return Dependency(self.name, SpecifierSet(f"=={dotted(build.toolkit)}.*"), _EXTRAS)
         return declared(self.name, requires)
@@ -82,9 +85,10 @@ def _own_kernels(query: Query) -> list[str]:
 
 def _is_spare(query: Query, name: str) -> bool:
     """Whether a package has the kernels of another GPU. A worker whose GPUs are not known needs them all."""
-    if query.worker.accelerator != "rocm" or not query.worker.devices:
+    own = _own_kernels(query) if query.worker.accelerator == "rocm" else []
+    if not own:
         return False
-    return name.startswith(SDK_DEVICE) and name not in _own_kernels(query)
+    return name.startswith(SDK_DEVICE) and name not in own
 
 
 def _spare(query: Query, part: Dependency, listing: Listing, sdk: Wheel) -> Candidate:

@@ -15,16 +15,23 @@ from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code
 from agent_torch.model.line import SOURCE_OPTIONS, Line
 from agent_torch.model.requires import Dependency, declared
-from agent_torch.model.versions import parse_versions, release_of, series
+from agent_torch.model.versions import NEWEST, parse_versions, release_of, series
 from agent_torch.model.wheel import Wheel
 from agent_torch.projects.protocol import Part, Project
 from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 from agent_torch.record.locations import is_elsewhere, on_index
 
-# The project of that name on PyPI, which is CUDA's; and a port of it, which no torch depends on.
+# The package of that name on PyPI, which is CUDA's; and a port of it, which no torch depends on.
 _ON_PYPI = "triton"
 _FOR_WINDOWS = "triton-windows"
+# The first series whose builds have a triton, by system and kind of back end.
+_SINCE = {
+    ("linux", "cuda"): FIRST.triton,
+    ("linux", "rocm"): FIRST.triton,
+    ("linux", "xpu"): FIRST.triton,
+    ("windows", "xpu"): FIRST.triton_on_windows,
+}
 
 
 class Triton(Project):
@@ -39,12 +46,12 @@ class Triton(Project):
         if name is None:
             return Part()
         if build.source is Source.OWN:
-            return _beside_own(query, build.wheel)
-        versions = _pinned_by(release_of(build.version), build.kind)
-        if versions and not build.version.is_devrelease:
+            return _beside_own(query, build.wheel, name)
+        # A nightly has a triton of its own day, which the facts do not know.
+        torch = build.version if build.version.is_devrelease else release_of(build.version)
+        if versions := _pinned_by(torch, build.kind):
             return _from_the_index(query, build, Dependency(name, versions))
-        requires = query.dependency_finder.requires(build.wheel)
-        dependency = Dependency(name) if requires is None else _declared_in(requires)
+        dependency = _declared_by(query, build.wheel, name)
         return _from_the_index(query, build, dependency) if dependency else Part()
 
     def known_releases(self) -> Mapping[Version, SpecifierSet]:
@@ -59,16 +66,17 @@ class Triton(Project):
             return keep(line)
         if context.torch_source is Source.INSTALLED:
             return drop(line, f"{context.torch} is installed already, with its triton")
-        user = context.users.of(line.dependency.name)
+        user = context.users.of(line.name)
         if needed := _needed_instead(context, line):
             return drop(line, f"{context.torch} needs {needed}", context.torch_wins(line, user))
-        if line.values("--editable") or _is_handpicked(context, line):
+        if _is_handpicked(context, line):
             return keep(line)
         if reason := _why_unavailable(context, line):
             return drop(line, reason)
-        # A pin that nothing else needs was frozen along with the recorded torch.
-        came_with_torch = line.pin and not user
-        if context.choice is None or not came_with_torch:
+        if context.choice is None:
+            return keep(line)
+        # Only a pin that nothing else needs was frozen along with the recorded torch.
+        if user or not line.pin:
             return keep(line)
         if context.kind != "cuda":
             return drop(line, f"{context.torch} does not use it")
@@ -82,7 +90,7 @@ PROJECT = Triton
 
 def _flavour(kind: str, torch: Version, os: str) -> str | None:
     """Name the triton that such a build takes from the index, if it takes one."""
-    if not _has_triton(kind, torch, os):
+    if series(torch) < _SINCE.get((os, kind), series(NEWEST)):
         return None
     name = "triton" if series(torch) >= FIRST.short_triton_names else "pytorch-triton"
     if kind == "cuda":
@@ -90,54 +98,43 @@ def _flavour(kind: str, torch: Version, os: str) -> str | None:
     return f"{name}-{kind}"
 
 
-def _has_triton(kind: str, torch: Version, os: str) -> bool:
-    if (os, kind) == ("windows", "xpu"):
-        return series(torch) >= FIRST.triton_on_windows
-    if os != "linux" or kind == "cpu":
-        return False
-    return series(torch) >= FIRST.triton
-
-
 def _pinned_by(torch: Version, kind: str) -> SpecifierSet:
-    """The versions that a release of torch takes; empty where the facts do not tell."""
+    """Tell which versions a release of torch takes; empty where the facts do not tell."""
     release = releases().get(torch)
     return SpecifierSet(release.tritons.get(kind, "") if release else "")
 
 
-def _declared_in(requires: Sequence[str]) -> Dependency | None:
+def _declared_by(query: Query, torch: Wheel, name: str) -> Dependency | None:
+    """Read which triton a wheel depends on. If it cannot be read, assume any version of this flavour."""
+    requires = query.dependency_finder.requires(torch)
+    if requires is None:
+        return Dependency(name)
     return next(filter(None, (declared(flavour, requires) for flavour in TRITONS)), None)
 
 
 def _from_the_index(query: Query, build: Build, dependency: Dependency) -> Part:
     """Name the wheel if we can find it, and else the page on which the installer will."""
     name, versions = dependency.name, dependency.versions
-    if versions and (wheel := _wheel(query, dependency)):
-        return Part.of(wheel)
-    page = query.finder.page_url(name, build.backend, query.nightly)
-    return Part((Candidate(name=name, version=_pin_in(versions), source=Source.PAGE, page=page),))
-
-
-def _wheel(query: Query, dependency: Dependency) -> Wheel | None:
-    name = dependency.name
-    for attempt in (query, query.with_table(name)):
+    attempts = (query, query.with_table(name)) if versions else ()
+    for attempt in attempts:
         for version in filter(dependency.admits_release, attempt.versions(name)):
             wheels = [wheel for wheel in attempt.wheels(name, version) if dependency.admits(wheel.version)]
             best = best_or_none(wheels, query.worker)
             if best and attempt.exists(best):
-                return best
-    return None
+                return Part.of(best)
+    page = query.finder.page_url(name, build.backend, query.nightly)
+    return Part((Candidate(name=name, version=_pin_in(versions), source=Source.PAGE, page=page),))
 
 
 def _pin_in(versions: SpecifierSet) -> Version | None:
     return next(iter(parse_versions(str(versions)).pins), None)
 
 
-def _beside_own(query: Query, torch: Wheel) -> Part:
+def _beside_own(query: Query, torch: Wheel, name: str) -> Part:
     """Warn where the installer has nowhere to find the triton of a wheel that is the user's own."""
-    if query.settings.extra_index_url or any(map(_may_supply_triton, query.request.lines)):
+    if any(map(_may_supply_triton, query.request.lines)):
         return Part()
-    requires = query.dependency_finder.requires(torch)
-    if requires is not None and _declared_in(requires) is None:
+    if query.settings.extra_index_url or _declared_by(query, torch, name) is None:
         return Part()
     message = (
         f"torch {torch.version} needs a triton of its own make, which PyPI lacks; list that wheel's URL too"
@@ -146,9 +143,7 @@ def _beside_own(query: Query, torch: Wheel) -> Part:
 
 
 def _may_supply_triton(line: Line) -> bool:
-    if line.values(*SOURCE_OPTIONS):
-        return True
-    return line.name in TRITONS and bool(line.url)
+    return bool(line.url if line.name in TRITONS else line.values(*SOURCE_OPTIONS))
 
 
 def _needed_instead(context: RewriteContext, line: Line) -> str | None:
@@ -162,8 +157,10 @@ def _needed_instead(context: RewriteContext, line: Line) -> str | None:
 
 
 def _is_handpicked(context: RewriteContext, line: Line) -> bool:
-    """Whether the line names a wheel from elsewhere than the index, and one that this worker can use."""
-    if line.name != _ON_PYPI or not line.url:
+    """Whether the line names a checkout, or a wheel from elsewhere than the index that is of use here."""
+    if line.values("--editable"):
+        return True
+    if line.name != _ON_PYPI:
         return False
     if not line.url.startswith("http") or on_index(line.url, context.query.settings):
         return False
@@ -178,11 +175,10 @@ def _why_unavailable(context: RewriteContext, line: Line) -> str | None:
         return "it is a path on another machine"
     if line.url and not line.pin:
         return None
-    suffix = line.pin.local if line.pin else None
-    if line.name == _ON_PYPI and not suffix:
+    if (line.name, line.suffix) == (_ON_PYPI, None):
         return None if context.worker.os == "linux" else f"there is no such triton for {context.worker.os}"
     # Until torch is chosen, any flavour for this kind of worker may be the right one.
-    kind = line.dependency.name.rpartition("triton")[2].lstrip("-") or "cuda"
-    if context.choice is None and kind == context.kind:
+    ending = "triton" if context.kind == "cuda" else f"triton-{context.kind}"
+    if context.choice is None and line.name.endswith(ending):
         return None
     return f"{context.torch} does not use this triton"

@@ -7,8 +7,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch.facts import DATA
+from agent_torch.facts.dependencies import package_requires
 from agent_torch.facts.devices import cuda_kernels, toolkit_drivers
 from agent_torch.facts.releases import releases
+from agent_torch.facts.stack import library_kind
+from agent_torch.model.requires import read_dependencies
 from agent_torch.model.versions import backend_named
 from agent_torch.projects.pairing import known_pairs
 
@@ -27,6 +30,13 @@ def test_each_build_has_one_row_of_kernels_and_a_driver_row():
     assert len(builds) == len(set(builds))
     assert {Version(version) for version, _, _ in builds} <= set(releases())
     assert {backend_named(backend).toolkit for _, backend, _ in builds} <= set(toolkit_drivers("linux"))
+
+
+def test_each_cuda_library_of_torch_is_known_as_one():
+    """Any other would count as a dependency of the CPU build too."""
+    needed = (package_requires("torch", version).lines for version in releases())
+    names = {dependency.name for lines in needed for dependency in read_dependencies(lines)}
+    assert {library_kind(name) for name in names if name.startswith(("nvidia-", "cuda-"))} == {"cuda"}
 
 
 def test_each_release_has_a_torchvision_and_readable_tritons():

@@ -38,8 +38,9 @@ _TPU_EXTRAS = frozenset({"tpu", "tpuvm"})
 
 class XlaRuntime(Project):
     def pages(self, query: Query) -> Sequence[str]:
-        is_on_cuda = query.kind == _device(query) == "cuda"
-        return [self.name, CUDA_PLUGIN] if is_on_cuda and query.request.required(self.name) else []
+        if not query.request.required(self.name):
+            return []
+        return [self.name, CUDA_PLUGIN] if query.kind == _device(query) == "cuda" else []
 
     def published(self, query: Query, requirement: Requirement, pin: Version) -> Requirement:
         if _is_published(query, pin):
@@ -80,9 +81,15 @@ class XlaRuntime(Project):
         return {version: SpecifierSet(f"=={dotted(series(version))}.*") for version in xla_releases()}
 
     def rewrite(self, context: RewriteContext, line: Line) -> Entry:
-        if line.name == CUDA_PLUGIN:
-            return _cuda_plugin_entry(context, line)
-        return _libtpu_entry(context, line) if line.name in XLA.flavours else keep(line)
+        device = context.choice.xla_device if context.choice else None
+        if line.name in XLA.flavours:
+            return _libtpu_entry(context, line, device or context.worker.accelerator)
+        runtime = context.candidate(XLA.name) if line.name == CUDA_PLUGIN else None
+        if runtime is None:
+            return keep(line)
+        if device == "cuda" and runtime.source.is_given:
+            return keep(line)
+        return drop(line, f"{runtime} has no CUDA plugin for this worker")
 
     def after_install(self, interpreter: Interpreter) -> str | None:
         from agent_torch.environment.distributions import distributions
@@ -106,31 +113,32 @@ def _is_published(query: Query, pin: Version) -> bool:
         return has_usual_suffix(pin) or pin.local == NEW_ABI_SUFFIX
     # A nightly links only against a nightly torch, and a release candidate tells no torch by itself.
     has_its_torch = query.nightly if pin.is_devrelease else query.request.torch.pin is not None
-    return has_its_torch and bool(query.finder.listing(XLA.name).wheels(version))
+    if not has_its_torch:
+        return False
+    return bool(query.finder.listing(XLA.name).wheels(version))
 
 
 def _runtime_if_needed(query: Query, build: Build) -> Part:
     """Choose the runtime that a line or the settings ask for, or else one for a TPU that would be idle."""
-    request, is_on_a_tpu = query.request, query.worker.accelerator == "tpu"
+    request, is_switched_on = query.request, query.settings.xla == "on"
     if request.required(XLA.name):
         return _asked_runtime(query, build)
-    if is_on_a_tpu and request.required(SUCCESSOR):
+    if query.worker.accelerator != "tpu":
+        return _asked_runtime(query, build) if is_switched_on else Part()
+    if request.required(SUCCESSOR):
         return successor_for(query, build.version)
-    if query.settings.xla == "on":
-        return _asked_runtime(query, build)
-    if not is_on_a_tpu:
-        return Part()
-    needed = [dependency.name for dependency in request.dependencies]
-    present = [*sorted(request.projects), *needed, *sorted(query.neighbours)]
-    if rival := other_xla_user(present):
-        return Part().with_findings(_left_to(rival, present, request.lines))
-    return _optional_runtime(query, build)
+    return _asked_runtime(query, build) if is_switched_on else _optional_runtime(query, build)
 
 
-def _left_to(rival: str, present: Sequence[str], lines: Sequence[Line]) -> Finding:
-    """Say why no runtime is added. That is a warning unless the other framework drives the TPU."""
-    has_libtpu = any(name in XLA.flavours or name.endswith("-tpu") for name in present)
-    if has_libtpu or any("tpu" in line.extras for line in lines):
+def _left_to_another_framework(query: Query) -> Finding | None:
+    """Say why no runtime is added, if so. That is a warning unless the other framework drives the TPU."""
+    needed = [dependency.name for dependency in query.request.dependencies]
+    present = [*sorted(query.request.projects), *needed, *sorted(query.neighbours)]
+    rival = other_xla_user(present)
+    if rival is None:
+        return None
+    has_libtpu = any(name.endswith(("-tpu", *XLA.flavours)) for name in present)
+    if has_libtpu or any("tpu" in line.extras for line in query.request.lines):
         return Code.RUNTIME_SKIPPED.note(f"{rival} has its own XLA runtime here, so none is added for torch")
     return Code.IDLE_ACCELERATOR.warning(
         f"torch gets no TPU runtime and will use the CPU: {rival} has an XLA runtime of its own\n"
@@ -154,16 +162,16 @@ def _asked_runtime(query: Query, build: Build) -> Part:
 
 def _optional_runtime(query: Query, build: Build) -> Part:
     """Choose the runtime for a TPU that nobody asked for, which rules no build out."""
+    if finding := _left_to_another_framework(query):
+        return Part().with_findings(finding)
     try:
         part = _runtime(query, build)
     except Unfit as unfit:
         message = f"torch {build.version} gets no TPU runtime and will use the CPU: {unfit.reason}"
         return Part(findings=(Code.IDLE_ACCELERATOR.warning(message),), penalty=Penalty.IDLE)
     listed = query.request.projects
-    candidates = (
-        attrs.evolve(candidate, optional=candidate.name not in listed) for candidate in part.candidates
-    )
-    return attrs.evolve(part, candidates=tuple(candidates))
+    marked = (attrs.evolve(candidate, optional=candidate.name not in listed) for candidate in part.candidates)
+    return attrs.evolve(part, candidates=tuple(marked))
 
 
 def _runtime(query: Query, build: Build) -> Part:
@@ -223,7 +231,7 @@ def _with_dependencies(query: Query, torch_xla: Candidate) -> Part:
 
 
 def _known_release(torch_xla: Candidate) -> Version | None:
-    """The release that it is, if the facts describe it."""
+    """Tell which release it is, if the facts describe it."""
     if torch_xla.version is None or torch_xla.version.is_prerelease:
         return None
     release = release_of(torch_xla.version)
@@ -238,26 +246,12 @@ def _for_cuda(query: Query, torch_xla: Candidate, version: Version) -> Part:
     return part
 
 
-def _chosen_device(context: RewriteContext) -> str | None:
-    return context.choice.xla_device if context.choice else None
-
-
-def _cuda_plugin_entry(context: RewriteContext, line: Line) -> Entry:
-    runtime = context.candidate(XLA.name)
-    if runtime is None:
-        return keep(line)
-    if _chosen_device(context) == "cuda" and runtime.source.is_given:
-        return keep(line)
-    return drop(line, f"{runtime} has no CUDA plugin for this worker")
-
-
-def _libtpu_entry(context: RewriteContext, line: Line) -> Entry:
+def _libtpu_entry(context: RewriteContext, line: Line, device: str) -> Entry:
     if libtpu := context.candidate(*XLA.flavours):
         return drop(line, f"{libtpu} takes its place")
-    device = _chosen_device(context) or context.worker.accelerator
-    if device == "tpu" or other_xla_user(context.request.projects):
+    if device == "tpu":
         return keep(line)
-    # Then it is listed for a package that we do not know.
-    if context.is_torchless:
+    if other_xla_user(context.request.projects):
         return keep(line)
-    return drop(line, "nothing drives a TPU on this worker")
+    # Without torch, it is listed for a package that we do not know.
+    return keep(line) if context.is_torchless else drop(line, "nothing drives a TPU on this worker")

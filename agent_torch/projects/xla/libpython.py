@@ -32,7 +32,7 @@ if not mapped():
 
 
 def provide_libpython(interpreter: Interpreter) -> str | None:
-    """Returns what was done, or None if the library is found already."""
+    """Have the library loaded at start-up. Returns what was done, or None if it is found already."""
     name = soname(interpreter)
     if interpreter.platform != "linux" or _is_found(interpreter, name):
         return None
@@ -69,7 +69,7 @@ def _is_found(interpreter: Interpreter, name: str) -> bool:
 
 
 def empty_library(name: str, executable: Path) -> bytes:
-    """A 64-bit ELF shared object that has a soname and nothing else, for the machine of ``executable``.
+    """Make a 64-bit ELF shared object that has only a soname, for the machine of ``executable``.
 
     That is enough: a static Python exports every symbol that the real library would.
     """
@@ -106,8 +106,8 @@ def empty_library(name: str, executable: Path) -> bytes:
             struct.pack("<16sH2sI", b"\x7fELF\x02\x01\x01", shared_object, machine, 1),
             struct.pack("<3QI6H", 0, header_size, 0, 0, header_size, segment_size, len(segments), 0, 0, 0),
             *(
-                struct.pack("<2I6Q", kind, read_write, start, start, start, length, length, alignment)
-                for kind, start, length, alignment in segments
+                struct.pack("<2I6Q", p_type, read_write, start, start, start, length, length, alignment)
+                for p_type, start, length, alignment in segments
             ),
             *(struct.pack("<2Q", *entry) for entry in entries),
             hash_table,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Mapping
 
+from agent_torch.facts.releases import xla_releases
 from agent_torch.facts.stack import XLA, other_xla_user
 from agent_torch.model.settings import Settings
-from agent_torch.model.versions import CPU, series
+from agent_torch.model.versions import CPU, distance, series
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 
@@ -26,7 +27,7 @@ _XRT = {
 
 
 def device_for(settings: Settings, worker: Worker, *, has_cuda: bool) -> str:
-    """tpu, cuda or cpu."""
+    """Choose tpu, cuda or cpu."""
     if settings.xla_device != "auto":
         return settings.xla_device
     if worker.accelerator == "tpu":
@@ -37,12 +38,14 @@ def device_for(settings: Settings, worker: Worker, *, has_cuda: bool) -> str:
 def variables_for(
     installed: Mapping[str, Installed], worker: Worker, settings: Settings, environ: Mapping[str, str]
 ) -> dict[str, str]:
-    """What to add to ``environ`` for a task in this environment; never a name that it has already."""
-    if XLA.name not in installed or settings.xla == "off":
+    """Tell what to add to ``environ`` for a task in this environment; never a name that it has already."""
+    if settings.xla == "off":
+        return {}
+    if XLA.name not in installed:
         return {}
     if other_xla_user(claimants(installed)):
         return {}
-    device = device_for(settings, worker, has_cuda=worker.accelerator == "cuda" and _may_have_cuda(installed))
+    device = device_for(settings, worker, has_cuda=_may_use_cuda(installed, worker))
     variables = _selectors(installed[XLA.name], device)
     if any(environ[name] != variables.get(name) for name in _DEVICE_SELECTORS if name in environ):
         # The user has chosen another device, and the rest of ours would contradict it.
@@ -55,7 +58,7 @@ def variables_for(
 
 
 def _selectors(xla: Installed, device: str) -> dict[str, str]:
-    """The variables by which this torch_xla is told its device."""
+    """Give the variables that tell this torch_xla its device."""
     release = series(xla.version)
     if release < (2, 0) or xla.version.local == "xrt":
         return dict(_XRT[device])
@@ -65,18 +68,20 @@ def _selectors(xla: Installed, device: str) -> dict[str, str]:
 
 
 def claimants(installed: Mapping[str, Installed]) -> list[str]:
-    """The installed projects whose claim on the device counts, if they have one.
+    """List the installed packages whose claim on the device counts, if they have one.
 
     Images ship JAX and TensorFlow whether or not a task uses them. Neuron is there only for its hardware.
     """
     return [name for name, package in installed.items() if "neuron" in name or not package.inherited]
 
 
-def _may_have_cuda(installed: Mapping[str, Installed]) -> bool:
+def _may_use_cuda(installed: Mapping[str, Installed], worker: Worker) -> bool:
     """Guess by its company whether torch_xla is a CUDA build, which has the plain one's name and version."""
-    xla, torch = installed[XLA.name], installed.get("torch")
-    if CUDA_PLUGIN in installed or "/cuda/" in (xla.url or ""):
+    xla, torch, known = installed[XLA.name], installed.get("torch"), xla_releases()
+    if worker.accelerator != "cuda":
+        return False
+    if CUDA_PLUGIN in installed or "/cuda/" in str(xla.url):
         return True
     if torch and torch.backend == CPU:
         return False
-    return series(xla.version) < (2, 6) or series(xla.version) == (2, 7)
+    return bool(known[min(known, key=lambda release: distance(release, xla.version))].cuda)

@@ -7,8 +7,8 @@ from typing import Iterable, Sequence
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.compat.tags import best_fitting, best_or_none, fitting, require_system
-from agent_torch.facts.releases import first_to_know, has_cxx11_abi, torch_tpu, xla_release, xla_releases
+from agent_torch.compat.tags import best_or_none, fitting, require_system
+from agent_torch.facts.releases import first_xla_for, has_cxx11_abi, torch_tpu, xla_release, xla_releases
 from agent_torch.facts.stack import XLA
 from agent_torch.model.choice import Build, Candidate, Cause, Requirement, Source, Unfit
 from agent_torch.model.findings import Code, enumerated, spelled
@@ -39,15 +39,15 @@ def _linking(torch: Version, requirement: Requirement, versions: Iterable[Versio
 
 def published_versions(torch: Version, requirement: Requirement) -> list[Version]:
     """List the allowed releases that link against this torch, newest first. Raises Unfit if there is none."""
-    if requirement.version and requirement.version.is_prerelease:
-        return [requirement.version]
     known = xla_releases()
     if versions := _linking(torch, requirement, known):
         return sorted(versions, reverse=True)
-    if requirement.version:
-        missing = f"there is no torch_xla {requirement.version}"
-    else:
+    if requirement.version is None:
         missing = f"no {spelled('torch_xla', requirement.range)} links against torch {dotted(series(torch))}"
+    elif requirement.version.is_prerelease:
+        return [requirement.version]
+    else:
+        missing = f"there is no torch_xla {requirement.version}"
     raise Unfit(Cause.XLA, f"{missing}; its known releases are {min(known)} to {max(known)}")
 
 
@@ -69,10 +69,8 @@ def cuda_plugin(query: Query, runtime: Wheel) -> Wheel | None:
     """Find the plugin for a CUDA runtime. It was built for one toolkit, and serves that whole major."""
     if runtime.backend is None:
         return None
-    wheels, major = (
-        _in_bucket(query, CUDA_PLUGIN, public_version(runtime.version)),
-        runtime.backend.toolkit[:1],
-    )
+    wheels = _in_bucket(query, CUDA_PLUGIN, public_version(runtime.version))
+    major = runtime.backend.toolkit[:1]
     wheels = [wheel for wheel in wheels if wheel.backend and wheel.backend.toolkit[:1] == major]
     return best_or_none(wheels, query.worker)
 
@@ -80,8 +78,8 @@ def cuda_plugin(query: Query, runtime: Wheel) -> Wheel | None:
 def _check_worker(query: Query, version: Version, device: str) -> None:
     release, name = xla_release(version), f"torch_xla {version}"
     for chip in query.worker.devices if device == "tpu" else ():
-        first = first_to_know(chip)
-        if first and series(version) < numbers(first):
+        if series(version) < first_xla_for(chip):
+            first = dotted(first_xla_for(chip))
             raise Unfit(Cause.XLA, f"{name} does not know the {chip} TPU; {first} is the first that does")
     if device == "cuda" and not release.cuda:
         raise Unfit(Cause.XLA, f"{name} has no CUDA build; {_cuda_releases(query)}")
@@ -90,7 +88,7 @@ def _check_worker(query: Query, version: Version, device: str) -> None:
 
 
 def _abi_suffix(query: Query, build: Build, version: Version) -> str | None:
-    """The suffix of the release's build that has this torch's C++ ABI."""
+    """Tell the suffix of the release's build that has this torch's C++ ABI."""
     new_abi = query.keep["torch"].cxx11_abi if build.source is Source.INSTALLED else None
     if new_abi is None:
         new_abi = has_cxx11_abi(build)
@@ -102,11 +100,10 @@ def _abi_suffix(query: Query, build: Build, version: Version) -> str | None:
 
 
 def _file_of(query: Query, build: Build, version: Version, suffix: str | None, device: str) -> Candidate:
-    pythons, python = xla_release(version).pypi, query.worker.python_name
     if device == "cuda":
         return Candidate.of(_cuda_wheel(query, build, version, suffix))
-    is_on_pypi = pythons and not version.is_prerelease
-    if suffix or not is_on_pypi:
+    python, pythons = query.worker.python_name, () if version.is_prerelease else xla_release(version).pypi
+    if suffix or not pythons:
         return Candidate.of(_tpu_wheel(query, version, suffix))
     if python not in pythons:
         only = f"only for {enumerated(pythons)}"
@@ -121,18 +118,16 @@ def _tpu_wheel(query: Query, version: Version, suffix: str | None) -> Wheel:
         return wheel
     if suffix:
         raise Unfit(Cause.XLA, f"this torch has the C++11 ABI, and torch_xla {version} has the old one")
-    raise Unfit(
-        Cause.XLA, f"the XLA bucket lists no torch_xla {version} for Python {query.worker.python_name}"
-    )
+    python = query.worker.python_name
+    raise Unfit(Cause.XLA, f"the XLA bucket lists no torch_xla {version} for Python {python}")
 
 
 def _cuda_wheel(query: Query, build: Build, version: Version, suffix: str | None) -> Wheel:
     name, pythons, python = f"torch_xla {version}", xla_release(version).cuda, query.worker.python_name
-    wheels = fitting(_in_bucket(query, XLA.name, version, suffix), query.worker)
-    backends = sorted({wheel.backend for wheel in wheels if wheel.backend})
-    if build.backend in backends:
-        return best_fitting([wheel for wheel in wheels if wheel.backend == build.backend], query.worker)
-    if backends:
+    wheels = [wheel for wheel in _in_bucket(query, XLA.name, version, suffix) if wheel.backend]
+    if best := best_or_none((wheel for wheel in wheels if wheel.backend == build.backend), query.worker):
+        return best
+    if backends := sorted({wheel.backend for wheel in fitting(wheels, query.worker) if wheel.backend}):
         raise Unfit(Cause.XLA, f"{name} has CUDA builds for Python {python} only with {enumerated(backends)}")
     if python not in pythons:
         only = f"only for Python {enumerated(pythons)}"
@@ -172,7 +167,7 @@ def libtpu_for(query: Query, xla: Version) -> Part:
             message = f"{requirement.asked} does not go with torch_xla {xla}, which needs {needed}"
             findings.append(Code.VERSION_MOVED.warning(message))
     for chip in dict.fromkeys(query.worker.devices):
-        if not first_to_know(chip):
+        if not first_xla_for(chip):
             message = f"the {chip} TPU is unknown; assuming that torch_xla {xla} drives it"
             findings.append(Code.ASSUMED_SUPPORT.warning(message))
     return Part((_libtpu(query, name, version),), tuple(findings))
@@ -197,26 +192,24 @@ def successor_for(query: Query, torch: Version) -> Part:
 
 def _check_successor(query: Query, torch: Version) -> None:
     known, worker = torch_tpu(), query.worker
-    name, takes, pythons = (
-        f"{SUCCESSOR} {known.version}",
-        SpecifierSet(known.torch),
-        SpecifierSet(known.python),
-    )
+    name = f"{SUCCESSOR} {known.version}"
+    takes, pythons = SpecifierSet(known.torch), SpecifierSet(known.python)
     if release_of(torch) not in takes:
         raise Unfit(Cause.XLA, f"{name} needs {spelled('torch', takes)}")
     if not query.is_on_linux_x86 or worker.python_version not in pythons:
         raise Unfit(Cause.XLA, f"{name} needs linux x86_64 and {spelled('Python', pythons)}")
     require_system(numbers(known.glibc), worker, "its libtpu")
     # A chip that no runtime is known for is a newer one.
-    for chip in filter(first_to_know, worker.devices):
+    for chip in filter(first_xla_for, worker.devices):
         if chip not in known.chips:
             raise Unfit(Cause.XLA, f"{name} does not drive the {chip} TPU, only {enumerated(known.chips)}")
-    if obstacle := query.request.obstacle_to("numpy", SpecifierSet(known.numpy)):
-        raise Unfit(Cause.XLA, f"{name} needs numpy{known.numpy}, and {obstacle}")
+    for package, versions in known.needs.items():
+        if obstacle := query.request.obstacle_to(package, SpecifierSet(versions)):
+            raise Unfit(Cause.XLA, f"{name} needs {package}{versions}, and {obstacle}")
 
 
 def _listed_libtpus(query: Query) -> list[Requirement]:
-    """The requirements for libtpu, but for the empty one by which torch_xla 2.6 removes libtpu-nightly."""
+    """List the libtpus that are asked for, but the empty one by which torch_xla 2.6 removes the nightly."""
     listed = filter(None, map(query.request.required, XLA.flavours))
     return [requirement for requirement in listed if requirement.suffix != "nightly.cleanup"]
 
