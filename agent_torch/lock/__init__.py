@@ -1,10 +1,9 @@
 """Resolving a list to a ``Lock``, for an install (``locker``) or for a verdict (``check``).
 
-Both hand the work to a ``Reconciler``, which goes back and forth between two sides until they agree:
+Each part calls only those below it:
 
-- the ``Planner`` chooses torch's stack for the worker, given what the packages are known to need;
-- the ``Resolver`` is uv, which pins the rest. It meets the stack only as stand-ins (``offers``), and the
-  ``MetadataProvider`` tells it of the packages that it cannot look up.
-
-``DatedResolver`` holds uv's answers to the record's day, and ``CulpritSearch`` finds the lines that fail.
+- ``reconciler`` tries plans until torch's stack and the rest of the list agree;
+- ``culprits`` resolves one plan beside stand-ins for its stack (``offers``), and finds the lines that fail;
+- ``dating`` holds the answers to the record's day, and ``provider`` knows what no index can tell;
+- ``planner`` chooses the stack for the worker, and ``resolver`` runs uv.
 """

@@ -12,7 +12,7 @@ import tempfile
 import time
 from datetime import date
 from pathlib import Path
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import attrs
 
@@ -20,20 +20,21 @@ from agent_torch.environment.installer import Installer, pip_flags
 from agent_torch.environment.uv import NoSolution, UvError
 from agent_torch.index.catalog import Catalog
 from agent_torch.lock.conda_pins import amend_conda_lines
-from agent_torch.lock.culprits import dependencies_in, flaw_of, involves_conda, quoted
+from agent_torch.lock.culprits import Resolution, dependencies_in, flaw_of, involves_conda, quoted
+from agent_torch.lock.dating import DatedResolver
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.provider import MetadataProvider
-from agent_torch.lock.reconciler import Reconciler, Solution
-from agent_torch.lock.release_files import files_of
-from agent_torch.lock.resolver import Resolver, bare
+from agent_torch.lock.reconciler import Reconciler, Rules
+from agent_torch.lock.release_files import Upload, files_of
+from agent_torch.lock.resolver import Problem, Resolver, bare
 from agent_torch.lock.result import Lock, Package
 from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.choice import Candidate, Source
 from agent_torch.model.credentials import without_user_info
 from agent_torch.model.entry import Action
 from agent_torch.model.findings import Code, Finding
-from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, option_line, requirement_line
+from agent_torch.model.line import Line, Option, option_line, requirement_line
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import numbers
 from agent_torch.model.wheel import Installed
@@ -41,7 +42,14 @@ from agent_torch.model.worker import Worker
 from agent_torch.net.parallel import in_parallel
 from agent_torch.net.trust import sharing_trust
 from agent_torch.plan import Plan
-from agent_torch.record.locations import hashes_of_wheel, is_elsewhere, on_index, path_at, relocated
+from agent_torch.record.locations import (
+    hashes_of_wheel,
+    is_elsewhere,
+    on_index,
+    path_at,
+    relocated,
+    source_options,
+)
 from agent_torch.record.requirements_txt import STEERING_MARK
 
 # uv names these, and every one from 2.31 to 2.40.
@@ -49,6 +57,8 @@ _OLD_GLIBCS = (17, 28)
 _NEWEST_GLIBC = 40
 # From this Python on, the pip that the agent installs by default refuses a conflict.
 _FIRST_STRICT_PYTHON = (3, 12)
+_DATING_SECONDS = 20
+_AT_ONCE = 8
 
 
 class Check(contextlib.ExitStack):
@@ -72,8 +82,7 @@ class Check(contextlib.ExitStack):
         if self._fault:
             raise self._fault
         try:
-            resolver = self.resolver(plan, settings)
-            lock = _Verdict(plan, settings, resolver, self._catalog, self._scratch).lock()
+            lock = _lock(plan, settings, self._catalog, self.resolver(plan, settings))
         except UvError as fault:
             self._fault = fault
             raise
@@ -91,8 +100,7 @@ class Check(contextlib.ExitStack):
         variables = {}
         if worker.macos:
             variables["MACOSX_DEPLOYMENT_TARGET"] = ".".join(f"{worker.macos}.0".split(".")[:2])
-        cache = UvCache(settings, self._scratch).folder
-        resolver = Resolver(self._indexes(plan, settings), flags, cache, self._scratch, variables)
+        resolver = Resolver(self._indexes(plan, settings), flags, UvCache(settings, self._scratch), variables)
         if self._seconds:
             resolver.deadline = time.monotonic() + self._seconds
         return resolver
@@ -111,56 +119,24 @@ class Check(contextlib.ExitStack):
         return attrs.evolve(indexes, as_pip=False)
 
 
-class _Verdict:
-    """The rules of a verdict. The worker's installer is not known, so a conflict is only a warning."""
+class _VerdictRules(Rules):
+    """The rules of a verdict. The worker's installer is not known, so a conflict is only a warning.
 
-    tolerates_conflicts = True
-    builds_sdists = False
+    elsewhere: the lines that were excused as a source that is not asked may have them.
+    """
 
-    def __init__(
-        self, plan: Plan, settings: Settings, resolver: Resolver, catalog: Catalog, scratch: Path
-    ) -> None:
-        self._plan, self._settings, self._resolver = plan, settings, resolver
-        self._elsewhere: list[Line] = []
-        planner = Planner(document=plan.document, worker=plan.worker, settings=settings, catalog=catalog)
-        provider = MetadataProvider(planner, resolver, scratch)
-        self._reconciler = Reconciler(provider, UvCache(settings, scratch), rules=self)
+    def __init__(self, plan: Plan, settings: Settings, resolver: Resolver) -> None:
+        super().__init__(tolerates_conflicts=True)
+        self._settings, self._resolver = settings, resolver
+        self._sources = [option.value for option in source_options(plan.lines)]
+        self.elsewhere: list[Line] = []
 
-    def lock(self) -> Lock:
-        amend_conda_lines(self._reconciler.planner, self._resolver, self._has_no_other_source)
-        solution = self._reconciler.reconcile()
-        plan = solution.plan
-        unread = self._reconciler.unread(plan)
-        unread += [line for line in plan.lines if line.values("--requirement")]
-        unchecked = {
-            "their own sources are not asked": [
-                *(line.name or line.requirement for line in unread),
-                *(line.requirement for line in self._elsewhere),
-            ],
-            "they have only an sdist for this worker": sorted(solution.diagnosis.sdists),
-            "they are built from source": [
-                candidate.name for candidate in plan.candidates if candidate.source is Source.BUILD
-            ],
-        }
-        notes = [
-            Code.LINE_UNCHECKED.note(f"not checked, as {cause}: {', '.join(names)}")
-            for cause, names in unchecked.items()
-            if names
-        ]
-        plan = attrs.evolve(plan, is_resolved=not notes)
-        plan = plan.with_findings(*notes, *self._resolver.findings, *self._conflicts(solution))
-        packages = [
-            Package(name=pin.name, version=pin.line.pin, line=pin.line) for pin in solution.diagnosis.pins
-        ]
-        return Lock(plan=plan, packages=packages, unresolved=[*unread, *self._reconciler.set_aside])
-
-    def resolves(self, line: Line, candidate: Candidate | None) -> bool:
+    def resolves(self, line: Line, candidate: Candidate | None = None) -> bool:
         # An install looks for a file with its hash.
         is_foreign_wheel = hashes_of_wheel(line) and is_elsewhere(line)
         if self._settings.mend and is_foreign_wheel:
             return False
-        is_chosen_wheel = candidate is not None and candidate.source is Source.WHEEL
-        if is_chosen_wheel or flaw_of(line):
+        if flaw_of(line) or (candidate and candidate.download):
             return True
         if line.index and not self._is_asked(line.index):
             return False
@@ -168,47 +144,68 @@ class _Verdict:
 
     def excuses(self, line: Line, failure: NoSolution) -> bool:
         if self._may_be_elsewhere(line):
-            self._elsewhere.append(line)
+            self.elsewhere.append(line)
             return True
-        if line.url or not self._resolver.finds(bare(line)):
+        if line.url:
             return False
         # Its own dependencies conflict, and all of them exist.
-        return all(map(self._resolver.finds, dependencies_in(failure)))
+        return all(map(self._resolver.finds, [bare(line), *dependencies_in(failure)]))
 
-    def _conflicts(self, solution: Solution) -> list[Finding]:
-        set_aside = [
-            failure for line, failure in self._reconciler.set_aside.items() if line not in self._elsewhere
-        ]
-        failures = [*set_aside, *filter(None, [solution.diagnosis.overruled])]
-        findings = [
-            Code.CONFLICT.warning(
-                f"uv and pip's current resolver refuse this list. uv says: {quoted(failure)}"
-            )
-            for failure in failures
-        ]
-        # An install keeps conda's pins with any installer.
-        failures = [failure for failure in failures if not involves_conda(failure, solution.lines)]
-        if failures and self._plan.worker.python_release >= _FIRST_STRICT_PYTHON:
-            message = "on this Python the list installs only if the agent is set to use pip's legacy resolver"
-            findings.append(Code.LINE_UNCHECKED.warning(message))
-        return findings
-
-    def _has_no_other_source(self, line: Line) -> bool:
-        return self.resolves(line, None) and not self._may_be_elsewhere(line)
+    def has_no_other_source(self, line: Line) -> bool:
+        return self.resolves(line) and not self._may_be_elsewhere(line)
 
     def _is_asked(self, url: str) -> bool:
         return _plain(url) in map(_plain, self._resolver.indexes.urls) or _is_here(url)
 
     def _may_be_elsewhere(self, line: Line) -> bool:
         """Whether a source that only the file names may have it."""
-        named = [
-            url for other in self._plan.lines if other.is_options for url in other.values(*SOURCE_OPTIONS)
-        ]
-        others = [url for url in named if not self._is_asked(url)]
+        others = [url for url in self._sources if not self._is_asked(url)]
         # PyTorch's index counts only for a build with a suffix.
-        if line.pin and line.pin.local:
-            return bool(others)
-        return not all(on_index(url, self._settings) for url in others)
+        return any(line.suffix or not on_index(url, self._settings) for url in others)
+
+
+def _lock(listed: Plan, settings: Settings, catalog: Catalog, resolver: Resolver) -> Lock:
+    planner = Planner(document=listed.document, worker=listed.worker, settings=settings, catalog=catalog)
+    provider, dated = MetadataProvider(planner, resolver), DatedResolver(planner, resolver)
+    rules = _VerdictRules(listed, settings, resolver)
+    amend_conda_lines(planner, resolver, rules.has_no_other_source)
+    resolution = Reconciler(provider, dated, rules, Problem(flags=("--no-build",))).reconcile()
+
+    plan = resolution.plan
+    unread = [*rules.unread(plan), *(line for line in plan.lines if line.values("--requirement"))]
+    unchecked = {
+        "their own sources are not asked": [
+            *(line.name or line.requirement for line in unread),
+            *(line.requirement for line in rules.elsewhere),
+        ],
+        "they have only an sdist for this worker": sorted(resolution.sdists),
+        "they are built from source": [
+            candidate.name for candidate in plan.candidates if candidate.source is Source.BUILD
+        ],
+    }
+    notes = [
+        Code.LINE_UNCHECKED.note(f"not checked, as {cause}: {', '.join(names)}")
+        for cause, names in unchecked.items()
+        if names
+    ]
+    plan = attrs.evolve(plan, is_resolved=not notes)
+    plan = plan.with_findings(*notes, *resolver.findings, *_conflicts(resolution, rules))
+    packages = [Package(name=pin.name, version=pin.line.pin, line=pin.line) for pin in resolution.pins]
+    return Lock(plan=plan, packages=packages, unresolved=[*unread, *rules.set_aside])
+
+
+def _conflicts(resolution: Resolution, rules: _VerdictRules) -> Iterator[Finding]:
+    failures = [failure for line, failure in rules.set_aside.items() if line not in rules.elsewhere]
+    failures += filter(None, [resolution.overruled])
+    for failure in failures:
+        yield Code.CONFLICT.warning(
+            f"uv and pip's current resolver refuse this list. uv says: {quoted(failure)}"
+        )
+    # An install keeps conda's pins with any installer.
+    is_strict = resolution.plan.worker.python_release >= _FIRST_STRICT_PYTHON
+    if is_strict and not all(involves_conda(failure, resolution.lines) for failure in failures):
+        message = "on this Python the list installs only if the agent is set to use pip's legacy resolver"
+        yield Code.LINE_UNCHECKED.warning(message)
 
 
 def steered(listed: Plan, locked: Plan) -> Plan:
@@ -216,9 +213,9 @@ def steered(listed: Plan, locked: Plan) -> Plan:
     named = {entry.name for entry in listed.entries}
     entries = list(locked.entries)
     for position, entry in enumerate(entries):
-        if entry.line and entry.action is Action.ADDED and entry.name not in named:
-            marked = attrs.evolve(entry.line, comment=STEERING_MARK)
-            entries[position] = attrs.evolve(entry, line=marked)
+        is_new = entry.action is Action.ADDED and entry.name not in named
+        if entry.line and is_new:
+            entries[position] = attrs.evolve(entry, line=attrs.evolve(entry.line, comment=STEERING_MARK))
     return attrs.evolve(locked, entries=tuple(entries))
 
 
@@ -235,7 +232,9 @@ def _is_harmless(option: Option) -> bool:
 
 def _is_here(place: str) -> bool:
     path = path_at(place)
-    return path is not None and path.is_absolute() and os.path.isdir(path)
+    if path is None:
+        return False
+    return path.is_absolute() and os.path.isdir(path)
 
 
 def _platform(worker: Worker) -> str:
@@ -249,27 +248,21 @@ def _platform(worker: Worker) -> str:
     return f"{worker.arch}-manylinux_2_{minor}"
 
 
-_SECONDS = 20
-_AT_ONCE = 8
-
-
 def upload_days(worker: Worker, settings: Settings, packages: Sequence[Installed]) -> dict[str, date]:
     """Ask the indexes that a verdict would. A package that none has, or dates, is left out."""
     if settings.offline:
         return {}
     packages = [package for package in packages if not (package.url or package.version.local)]
-    with Check(Catalog(settings), _SECONDS) as check:
+    with Check(Catalog(settings), _DATING_SECONDS) as check:
         resolver = check.resolver(Plan(worker=worker), settings)
 
-        def first_upload(package: Installed) -> str:
+        def upload_of(package: Installed) -> Upload | None:
             try:
                 rows = resolver.locate([requirement_line(package.name, f"=={package.version}")])
             except UvError:
                 # The fix then names no date.
-                return ""
-            return min(
-                (str(file.get("upload-time", "")) for row in rows for file in files_of(row)), default=""
-            )
+                return None
+            return Upload.of([file for row in rows for file in files_of(row)])
 
-        times = in_parallel(first_upload, packages, _AT_ONCE)
-    return {package.name: date.fromisoformat(time[:10]) for package, time in zip(packages, times) if time}
+        uploads = in_parallel(upload_of, packages, _AT_ONCE)
+    return {package.name: upload.day for package, upload in zip(packages, uploads) if upload}

@@ -17,7 +17,7 @@ from agent_torch.environment.uv import NoSolution
 from agent_torch.facts.stack import CHOSEN, in_stack
 from agent_torch.lock.nearest import Neighbours, neighbours, shared_numbers
 from agent_torch.lock.planner import Planner
-from agent_torch.lock.resolver import Problem, Resolver, bare, names_in
+from agent_torch.lock.resolver import WITHOUT_DEPENDENCIES, Resolver, bare, is_by_name, names_in
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Amendment, Line, Provenance, requirement_line
 from agent_torch.model.versions import parse_versions
@@ -67,8 +67,9 @@ def _condas_lines(plan: Plan) -> Iterator[tuple[Line, Line]]:
         line, original = entry.line, entry.original
         if line is None or original is None:
             continue
-        is_left_to_the_resolver = entry.applies and entry.candidate is None
-        if original.provenance in _CONDAS and is_left_to_the_resolver and _is_asked_by_name(line):
+        if entry.candidate or not entry.applies:
+            continue
+        if original.provenance in _CONDAS and _is_asked_by_name(line):
             yield line, original
 
 
@@ -78,12 +79,12 @@ def _is_asked_by_name(line: Line) -> bool:
         return False
     if line.index or line.hashes:
         return False
-    return line.installs and line.allowed is not None
+    return line.installs and is_by_name(line)
 
 
 def _lacks(lines: Sequence[Line], resolver: Resolver) -> list[_Lack]:
     """Find what the indexes lack. Nothing is found while one of them is down, or refuses the login."""
-    if not lines or _failure(lines, resolver) is None:
+    if not _failure(lines, resolver):
         return []
     if _is_impaired(resolver) or _is_refused(_ON_NO_INDEX, resolver):
         return []
@@ -96,23 +97,23 @@ def _lacks(lines: Sequence[Line], resolver: Resolver) -> list[_Lack]:
 def _lacks_among(lines: Sequence[Line], resolver: Resolver) -> list[_Lack]:
     """Find what the indexes lack of a share. uv stops at the first line that fails, so ask again."""
     lines, lacks = list(lines), []
-    while lines and (failure := _failure(lines, resolver)):
-        names = names_in(failure)
-        suspect = next((line for line in lines if line.name in names), lines[0])
+    while failure := _failure(lines, resolver):
+        suspect = next((line for line in lines if line.name in names_in(failure)), lines[0])
         lines.remove(suspect)
         alone = _failure([suspect], resolver)
         if alone and not _is_refused(suspect.name, resolver):
-            has_no_page = _NO_PAGE in alone.words
-            lacks.append(_Lack(suspect) if has_no_page else _with_its_neighbours(suspect, resolver))
+            lacks.append(_Lack(suspect) if _NO_PAGE in alone else _with_its_neighbours(suspect, resolver))
     return lacks
 
 
-def _failure(lines: Sequence[Line], resolver: Resolver) -> NoSolution | None:
+def _failure(lines: Sequence[Line], resolver: Resolver) -> str:
+    """Give uv's words on why it cannot find all the lines, or nothing if it can."""
     try:
-        resolver.resolve(Problem(tuple(map(bare, lines))), "--no-deps")
+        if lines:
+            resolver.resolve(WITHOUT_DEPENDENCIES.plus(map(bare, lines)))
     except NoSolution as failure:
-        return failure
-    return None
+        return failure.words
+    return ""
 
 
 def _is_impaired(resolver: Resolver) -> bool:
@@ -122,7 +123,7 @@ def _is_impaired(resolver: Resolver) -> bool:
 def _is_refused(name: str, resolver: Resolver) -> bool:
     """Whether an index withholds a project's page. Under pip's strategy, uv passes over that in silence."""
     failure = _failure([requirement_line(name)], resolver.with_switch("--index-strategy", "first-index"))
-    return failure is not None and _REFUSED.search(failure.words) is not None
+    return _REFUSED.search(failure) is not None
 
 
 def _with_its_neighbours(line: Line, resolver: Resolver) -> _Lack:
@@ -147,9 +148,9 @@ def is_the_same_project(around: Neighbours, provenance: Provenance) -> bool:
     if around.nearest is None:
         return False
     shared = shared_numbers(around.nearest, around.version)
-    is_spanned = around.below is not None and around.above is not None
+    is_spanned = None not in (around.below, around.above)
     if provenance is not Provenance.CONDA_PYTHON:
-        return shared == 3 or (shared == 2 and is_spanned)
+        return shared >= (2 if is_spanned else 3)
     # Every young project has a 0.x, so that number tells nothing.
     return is_spanned or shared >= (1 if around.version.major else 2)
 

@@ -1,4 +1,4 @@
-"""Finding the lines that keep a list from resolving, by resolving parts of it.
+"""Resolving a plan's lines beside one stack, and finding those that fail by resolving parts of the list.
 
 uv's explanation is quoted, and suggests what to try first. No verdict rests on its wording.
 """
@@ -6,15 +6,27 @@ uv's explanation is quoted, and suggests what to try first. No verdict rests on 
 from __future__ import annotations
 
 import re
-from typing import Collection, Mapping, Protocol, Sequence
+from typing import Mapping, Sequence
 
 import attrs
 
-from agent_torch.environment.uv import NoSolution
+from agent_torch.environment.uv import BuildFailure, NoSolution
 from agent_torch.facts.stack import CHOSEN
-from agent_torch.lock.resolver import Pin, Resolver, SourceDown, names_in
+from agent_torch.lock.dating import DatedResolver
+from agent_torch.lock.offers import GATE, Stack, offered
+from agent_torch.lock.provider import MetadataProvider
+from agent_torch.lock.resolver import (
+    Pin,
+    Problem,
+    Resolver,
+    SourceDown,
+    bare,
+    is_by_name,
+    names_in,
+    no_solution,
+)
 from agent_torch.model.errors import AgentTorchError, uninstallable
-from agent_torch.model.findings import spelled
+from agent_torch.model.findings import Finding, spelled
 from agent_torch.model.line import Line, Provenance, requirement_line
 from agent_torch.model.versions import STAND_IN_SUFFIX
 from agent_torch.plan import Plan
@@ -32,75 +44,73 @@ _HINT = "change or remove each; if it is on an index of your own, name that in p
 _XLA_HINT = "put the runtime on the installer's index, or set xla: off to leave the TPU idle"
 
 
-class Solve(Protocol):
-    def __call__(self, lines: Sequence[Line], excluded: Collection[str], *, tolerant: bool) -> list[Pin]:
-        """Resolve a part of the list. If ``tolerant``, its pins overrule its packages, as in legacy pip."""
-
-
 @attrs.define
-class Diagnosis:
-    """What became of a list.
+class Resolution:
+    """One list, and what becomes of it beside one stack. Call ``resolve`` or ``diagnose``, once.
 
-    pins: all that the rest of it resolves to.
+    lines: those that have not been found to fail.
+    may_overrule: whether the list's pins may overrule its packages, as in legacy pip. conda's always may.
+    pins: all that ``lines`` resolve to.
     unavailable: the lines that fail even alone.
     conflicting: the lines that fail only beside others, even if the list's pins overrule its packages.
     overruled: the failure that those pins have overruled, if there was one.
-    sdists: the projects that only a source build could tell more about.
+    sdists: the projects that only a source build could tell more about. They are left out.
     """
 
+    plan: Plan
+    lines: list[Line]
+    _stack: Stack
+    _provider: MetadataProvider
+    _dated: DatedResolver
+    _may_overrule: bool
     pins: Sequence[Pin] = ()
-    unavailable: dict[Line, NoSolution] = attrs.field(factory=dict)
-    conflicting: dict[Line, NoSolution] = attrs.field(factory=dict)
+    unavailable: dict[Line, NoSolution] = attrs.Factory(dict)
+    conflicting: dict[Line, NoSolution] = attrs.Factory(dict)
     overruled: NoSolution | None = None
-    sdists: set[str] = attrs.field(factory=set)
+    sdists: set[str] = attrs.Factory(set)
+    _overrules: bool = False
+    _probed: set[str] = attrs.Factory(set)
 
-
-class CulpritSearch:
-    """Resolves one list, and narrows a failure down to its lines.
-
-    tolerant: whether the list's pins may overrule its packages. Against conda's pins, they always may.
-    builds_sdists: whether the resolver builds them. If not, they are left out.
-    """
-
-    def __init__(self, resolver: Resolver, solve: Solve, *, tolerant: bool, builds_sdists: bool) -> None:
-        self._resolver, self._solve = resolver, solve
-        self._may_tolerate, self._builds_sdists = tolerant, builds_sdists
-        self._is_tolerant = False
-        self._diagnosis = Diagnosis()
-        self._probed: set[str] = set()
-
-    def run(self, lines: Sequence[Line], *, names_culprits: bool = True) -> Diagnosis:
-        """Resolve the lines. Raises NoSolution where there are culprits, unless it ``names_culprits``."""
-        lines = list(lines)
-        strict = self._failure_beyond_sdists(lines)
-        if strict is None:
-            return self._diagnosis
-        self._is_tolerant = self._may_tolerate or involves_conda(strict, lines)
-        failure = self._failure_beyond_sdists(lines)
-        if failure is None:
-            self._diagnosis.overruled = strict
-        while failure:
-            if not (lines and names_culprits):
+    def resolve(self) -> Resolution:
+        """Resolve all the lines. Raises NoSolution."""
+        if strict := self._failure_beyond_sdists():
+            self._overrules = self._may_overrule or involves_conda(strict, self.lines)
+            if failure := self._failure_beyond_sdists():
                 raise failure
-            self._remove_culprit(lines, failure)
-            failure = self._failure_beyond_sdists(lines)
-        return self._diagnosis
+            self.overruled = strict
+        return self
 
-    def _remove_culprit(self, lines: list[Line], failure: NoSolution) -> None:
-        culprit, together = self._first_to_fail(lines, failure)
+    def diagnose(self) -> Resolution:
+        """Resolve the lines, without each that fails. Raises NoSolution if no line is to blame."""
+        try:
+            return self.resolve()
+        except NoSolution as error:
+            failure: NoSolution | None = error
+        while failure:
+            if not self.lines:
+                raise failure
+            self._remove_culprit(failure)
+            failure = self._failure_beyond_sdists()
+        return self
+
+    def with_findings(self, *findings: Finding) -> Resolution:
+        return attrs.evolve(self, plan=self.plan.with_findings(*findings))
+
+    def _remove_culprit(self, failure: NoSolution) -> None:
+        culprit, together = self._first_to_fail(failure)
         alone = self._failure([culprit])
-        if self._set_sdists_aside(alone or together, lines):
+        if self._set_sdist_aside(alone or together):
             return
-        lines.remove(culprit)
+        self.lines.remove(culprit)
         if alone:
-            self._diagnosis.unavailable[culprit] = alone
+            self.unavailable[culprit] = alone
         else:
-            self._diagnosis.conflicting[culprit] = together
+            self.conflicting[culprit] = together
 
-    def _first_to_fail(self, lines: Sequence[Line], failure: NoSolution) -> tuple[Line, NoSolution]:
+    def _first_to_fail(self, failure: NoSolution) -> tuple[Line, NoSolution]:
         """Find the last line of the shortest start of the list that fails, with the suspects in front."""
-        words = names_in(failure)
-        ordered = sorted(lines, key=lambda line: line.name not in words)
+        words = names_in(failure.words)
+        ordered = sorted(self.lines, key=lambda line: line.name not in words)
         passing, failing = 0, len(ordered)
         while failing - passing > 1:
             length = min(2 * passing + 1, (passing + failing) // 2)
@@ -110,52 +120,85 @@ class CulpritSearch:
                 passing = length
         return ordered[failing - 1], failure
 
-    def _failure_beyond_sdists(self, lines: Sequence[Line]) -> NoSolution | None:
-        failure = self._failure(lines)
-        while failure and self._set_sdists_aside(failure, lines):
-            self._set_more_sdists_aside(lines)
-            failure = self._failure(lines)
+    def _failure_beyond_sdists(self) -> NoSolution | None:
+        while self._set_sdist_aside(failure := self._failure(self.lines)):
+            # The cache points at the next ones. On the network, each would cost every page once more.
+            while self._set_sdist_aside(self._failure(self.lines, is_guess=True)):
+                pass
         return failure
 
-    def _set_more_sdists_aside(self, lines: Sequence[Line]) -> None:
-        """Let the cache point at the next ones. On the network, each would cost every page once more."""
-        while True:
-            with self._resolver.guessing():
-                failure = self._failure(lines)
-            if not (failure and self._set_sdists_aside(failure, lines)):
-                return
-
-    def _set_sdists_aside(self, failure: NoSolution, lines: Sequence[Line]) -> bool:
+    def _set_sdist_aside(self, failure: NoSolution | None) -> bool:
         """Leave out a project that the failure mentions, if its indexes have no wheel of it but an sdist."""
-        if self._builds_sdists:
+        if failure is None or self._stack.setting.builds_sdists:
             return False
-        listed = {line.name: line for line in lines if not line.url}
+        listed = {line.name: line for line in self.lines if not line.url}
+        finds = self._provider.resolver.finds
         for mention in mentions(failure):
             line = _within(mention, listed.get(mention.name))
-            if line.name in {"torch", *CHOSEN, *self._excluded} or line.code in self._probed:
+            if line.name in {"torch", *CHOSEN, *self._left_out} or line.code in self._probed:
                 continue
             self._probed.add(line.code)
-            if not self._resolver.finds(line, "--no-build") and self._resolver.finds(line):
-                self._diagnosis.sdists.add(line.name)
+            if not finds(line, "--no-build") and finds(line):
+                self.sdists.add(line.name)
                 return True
         return False
 
     @property
-    def _excluded(self) -> set[str]:
+    def _left_out(self) -> set[str]:
         # A listed line that has failed is not held against the packages that need it.
-        failed = (line.name for line in self._diagnosis.unavailable if line.name)
-        return {*self._diagnosis.sdists, *failed}
+        return self.sdists.union(line.name for line in self.unavailable)
 
-    def _failure(self, lines: Sequence[Line]) -> NoSolution | None:
+    def _failure(self, lines: Sequence[Line], *, is_guess: bool = False) -> NoSolution | None:
+        """Resolve a part of the list, and again without each sdist that fails to build."""
         if flaw := next(filter(None, map(flaw_of, lines)), None):
-            failure = NoSolution(flaw)
-            failure.words = flaw
-            return failure
-        try:
-            self._diagnosis.pins = self._solve(lines, self._excluded, tolerant=self._is_tolerant)
-        except NoSolution as failure:
-            return failure
-        return None
+            return no_solution(flaw)
+        while True:
+            try:
+                pins = self._dated.resolve(self._problem(lines)._replace(is_guess=is_guess))
+            except BuildFailure as failure:
+                self._provider.learn_failure(failure)
+            except NoSolution as failure:
+                return failure
+            else:
+                self.pins = [pin for pin in pins if pin.name != GATE.name]
+                return None
+
+    def _problem(self, lines: Sequence[Line]) -> Problem:
+        """Put a part of the list into the resolver's terms."""
+        plan, provider, stack = self.plan, self._provider, self._stack
+        setting = stack.setting.plus([], excluded=self._left_out)
+        lines = [line for line in lines if line.name not in setting.excluded]
+        asked = [line if line in stack.asked else provider.asked(line, plan) for line in lines]
+        constraints = _records_constraints(plan)
+
+        # A stand-in whose version only a source build will tell must meet any range.
+        provided = [provider.provide(line, plan) for line in lines if line.url and line not in stack.asked]
+        overrides = [found.asked for found in provided if found.is_guess]
+        overrides += _overriding(plan.document.overriding, [*asked, *constraints])
+        if self._overrules:
+            overrides += _overruling_pins(lines, asked)
+            overrides += stack.asked if plan.request.torch.pin else ()
+        overrides += [provider.asked(line, plan) for line in provider.unbuilt_urls()]
+        unbuilt = offered(provider.unbuilt(), provider.resolver.scratch)
+        return setting.plus([*constraints, *unbuilt, *asked], overrides=overrides)
+
+
+def _records_constraints(plan: Plan) -> list[Line]:
+    constraints = [line for line in plan.lines if line.constraint and line.name]
+    return [bare(line) for line in constraints if line.allowed or line.url]
+
+
+def _overriding(names: frozenset[str], lines: Sequence[Line]) -> list[Line]:
+    """Turn the lines of these projects into overrides. That would free a line from its index."""
+    names = names.difference(line.name for line in lines if line.index)
+    return [attrs.evolve(line, constraint=False) for line in lines if line.name in names]
+
+
+def _overruling_pins(lines: Sequence[Line], asked: Sequence[Line]) -> list[Line]:
+    """List the pins that may overrule what packages ask for, but for those that are bound to an index."""
+    pins = [line for line in asked if line.pin and not line.url]
+    pins += [bare(line) for line in lines if _is_condas_pin(line)]
+    return [line for line in pins if not line.index]
 
 
 def refusal_of(culprits: Mapping[Line, NoSolution], plan: Plan, resolver: Resolver) -> AgentTorchError:
@@ -172,18 +215,16 @@ def refusal_of(culprits: Mapping[Line, NoSolution], plan: Plan, resolver: Resolv
 
 def _cited(line: Line) -> str:
     """Name a line. One of ours for a stand-in has a path that would mean nothing."""
-    if line.name and line.url and "/stand-ins-" in line.url:
-        return line.name
-    return line.cited
+    return line.name if line.name and "/stand-ins-" in line.url else line.cited
 
 
 def involves_conda(failure: NoSolution, lines: Sequence[Line]) -> bool:
     """Whether a conflict is about a pin of conda's, whose build may have other needs than PyPI's has."""
-    names = names_in(failure)
-    return any(is_condas_pin(line) and line.name in names for line in lines)
+    names = names_in(failure.words)
+    return any(_is_condas_pin(line) for line in lines if line.name in names)
 
 
-def is_condas_pin(line: Line) -> bool:
+def _is_condas_pin(line: Line) -> bool:
     """Whether it may name what conda had installed. An export without builds spells 1.12 as a series."""
     if line.url or line.provenance is Provenance.PIP:
         return False
@@ -192,13 +233,13 @@ def is_condas_pin(line: Line) -> bool:
 
 def flaw_of(line: Line) -> str | None:
     """Tell why no installer would get as far as to look the line up."""
-    if not (line.name or line.url or "${" in line.code):
-        return "it is not a valid requirement"
+    if not line.url:
+        return None if line.name or "${" in line.code else "it is not a valid requirement"
     path = path_at(line.url)
-    if path is None:
+    if path is None or not is_elsewhere(line):
         return None
-    is_anchored = path.is_absolute() or line.folder is not None
-    return "there is no such path" if is_anchored and is_elsewhere(line) else None
+    # Without its file's folder, only the installer knows where a relative path starts.
+    return "there is no such path" if path.is_absolute() or line.folder else None
 
 
 def _within(mention: Line, listed: Line | None) -> Line:
@@ -227,7 +268,7 @@ def dependencies_in(failure: NoSolution) -> list[Line]:
 def _lines(found: Sequence[tuple[str, str]]) -> list[Line]:
     texts = dict.fromkeys((name + versions).rstrip(".") for name, versions in found)
     lines = map(parse_line, list(texts)[:_MENTIONS_TRIED])
-    return [line for line in lines if line.name and line.allowed]
+    return list(filter(is_by_name, lines))
 
 
 def quoted(failure: NoSolution) -> str:

@@ -46,29 +46,22 @@ class Includes:
         """Read the rest of the list, and fill in the variables of its versions."""
         unread = [line for line in document.flattened() if _is_include(line)]
         starts = tuple(f"{line.location}: " for line in unread)
-        findings = [
-            finding
-            for finding in document.findings
-            if not (finding.code is Code.LINE_UNCHECKED and finding.message.startswith(starts))
-        ]
-        return self._followed(attrs.evolve(document, findings=tuple(findings)), "", 0)
+        unchecked = [finding for finding in document.findings if finding.code is Code.LINE_UNCHECKED]
+        obsolete = [finding for finding in unchecked if finding.message.startswith(starts)]
+        findings = tuple(finding for finding in document.findings if finding not in obsolete)
+        return self._followed(attrs.evolve(document, findings=findings), "", 0)
 
-    def constraints(self) -> list[Line]:
-        return self._lines_in(self.indexes.constraints, is_constraints=True)
-
-    def overrides(self) -> list[Line]:
-        return [line for line in self._lines_in(self.indexes.overrides, is_constraints=False) if line.name]
-
-    def _lines_in(self, files: Sequence[str], *, is_constraints: bool) -> list[Line]:
+    def lines_in(self, files: Sequence[str], *, is_constraints: bool) -> list[Line]:
+        """Read the installer's own constraints or overrides."""
         documents = (self._read(self.indexes.location(file), is_constraints, 0) for file in files)
-        return [line for document in documents for line in document.flattened() if line.code]
+        return [line for document in documents for line in document.flattened()]
 
     def _followed(self, document: Document, address: str, depth: int) -> Document:
         includes = {
             line: self._followed(included, address, depth) for line, included in document.includes.items()
         }
-        for line in document.lines:
-            if _is_include(line) and line not in includes:
+        for line in filter(_is_include, document.lines):
+            if line not in includes:
                 url = self._url_of(line, address)
                 includes[line] = self._read(url, not line.values("--requirement"), depth + 1)
         return attrs.evolve(document, lines=tuple(map(_with_versions, document.lines)), includes=includes)
@@ -90,7 +83,7 @@ class Includes:
         else:
             document = read_requirements_txt(decode(self._download(url), origin), origin)
         document = self._followed(document, url, depth)
-        return as_constraints(document.flattened()) if is_constraints else document
+        return _as_constraints(document.flattened()) if is_constraints else document
 
     def _download(self, url: str) -> bytes:
         data = bytearray()
@@ -101,7 +94,7 @@ class Includes:
         return bytes(data)
 
 
-def as_constraints(lines: Sequence[Line]) -> Document:
+def _as_constraints(lines: Sequence[Line]) -> Document:
     return Document(lines=tuple(attrs.evolve(line, constraint=True) for line in lines))
 
 
@@ -110,7 +103,7 @@ def with_constraints(document: Document, lines: Sequence[Line]) -> Document:
     if not lines:
         return document
     include = Line(text="# the installer's own limits", options=(Option("--constraint", ""),))
-    includes = {**document.includes, include: as_constraints(lines)}
+    includes = {**document.includes, include: _as_constraints(lines)}
     return attrs.evolve(document, lines=(*document.lines, include), includes=includes)
 
 

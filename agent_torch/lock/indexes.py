@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import re
 from pathlib import Path
@@ -82,16 +83,14 @@ class Indexes:
     def following(self, document: Document) -> Indexes:
         """Search them as the project's own tool would, whichever installer the task has."""
         first = [url for url in map(expanded, document.first_indexes) if url in self.extra]
-        if not first:
-            return attrs.evolve(self, flat=document.flat_indexes)
-        switches = [switch for switch in self.switches if not switch.startswith("--index-strategy")]
-        return attrs.evolve(
-            self,
-            first=first,
-            flat=document.flat_indexes,
-            extra=list(dict.fromkeys([*first, *self.extra])),
-            switches=[*switches, "--index-strategy=first-index"],
-        )
+        indexes = self.with_switch("--index-strategy", "first-index") if first else self
+        extra = list(dict.fromkeys([*first, *self.extra]))
+        return attrs.evolve(indexes, first=first, flat=document.flat_indexes, extra=extra)
+
+    def with_switch(self, flag: str, value: str) -> Indexes:
+        """Replace one setting, as uv takes no flag twice."""
+        others = [switch for switch in self.switches if not switch.startswith(f"{flag}=")]
+        return attrs.evolve(self, switches=[*others, f"{flag}={value}"])
 
     def options(self) -> list[Line]:
         """Spell the sources for a requirements file, where other users cannot see their passwords."""
@@ -149,10 +148,9 @@ class Indexes:
         """Whether a source counts. pip passes over a missing folder, and plain HTTP to an untrusted host."""
         if "://" not in place:
             return os.path.exists(self._path(place))
-        is_in_the_clear = place.startswith("http://") and not _LOOPBACK.fullmatch(host_of(place))
-        if not (self.as_pip and is_in_the_clear):
+        if not place.startswith("http://") or _LOOPBACK.fullmatch(host_of(place)):
             return True
-        return Trust(insecure_hosts=tuple(self.trusted_hosts)).is_insecure(place)
+        return not self.as_pip or Trust(insecure_hosts=tuple(self.trusted_hosts)).is_insecure(place)
 
 
 def expanded(text: str) -> str:
@@ -161,11 +159,10 @@ def expanded(text: str) -> str:
 
 
 def indexes_of(installer: Installer, lines: Sequence[Line]) -> Indexes:
-    """Read the installer's configuration and flags, and then the options among the lines that it is given."""
+    """Read the installer's configuration and flags, and then the lines of options that it is given."""
     flags, as_pip = installer.flags, installer.uv is None
     found = _parse(flags)
-    heeded = [line for line in lines if line.is_options and installer.heeds(line)]
-    for option in (option for line in heeded for option in line.options):
+    for option in (option for line in filter(installer.heeds, lines) for option in line.options):
         if option.name in ("--constraint", "--requirement"):
             continue
         # In a file, it also ends pip's use of the extra indexes that were named before.
@@ -213,23 +210,18 @@ def _switches(names: Sequence[str], found: argparse.Namespace) -> Iterator[str]:
 def _parse(flags: Sequence[str], earlier: argparse.Namespace | None = None) -> argparse.Namespace:
     """Read the flags of pip and uv that have values. The installer will say what is wrong with any."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    single = {
-        "main": ["-i", "--index-url", "--pypi-url", "--default-index"],
-        "strategy": ["--index-strategy"],
-        "cutoff": ["--exclude-newer", "--uploaded-prior-to"],
-        "retries": ["--retries"],
-        "keyring": ["--keyring-provider"],
-    }
-    lists = {
-        "extra": ["--extra-index-url", "--index"],
-        "find_links": ["-f", "--find-links"],
-        "constraints": ["-c", "--constraint", "--constraints"],
-        "overrides": ["--override", "--overrides"],
-        "trusted_hosts": ["--trusted-host", "--allow-insecure-host"],
-        **{flag: [flag] for flag in _VALUED},
-    }
-    for field, names in single.items():
-        parser.add_argument(*names, dest=field, nargs="?")
-    for field, names in lists.items():
-        parser.add_argument(*names, dest=field, action="extend", nargs="*", default=[])
+    single = functools.partial(parser.add_argument, nargs="?")
+    several = functools.partial(parser.add_argument, action="extend", nargs="*", default=[])
+    single("-i", "--index-url", "--pypi-url", "--default-index", dest="main")
+    single("--index-strategy", dest="strategy")
+    single("--exclude-newer", "--uploaded-prior-to", dest="cutoff")
+    single("--retries")
+    single("--keyring-provider", dest="keyring")
+    several("--extra-index-url", "--index", dest="extra")
+    several("-f", "--find-links")
+    several("-c", "--constraints", "--constraint")
+    several("--overrides", "--override")
+    several("--trusted-host", "--allow-insecure-host", dest="trusted_hosts")
+    for flag in _VALUED:
+        several(flag, dest=flag)
     return parser.parse_known_args(flags, earlier)[0]

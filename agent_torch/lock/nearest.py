@@ -34,11 +34,9 @@ def neighbours(line: Line, version: Version, resolver: Resolver, *flags: str) ->
     """Ask for the releases of a line's project around a version that is of no use. Raises UvError."""
 
     def first(operator: str, resolution: str) -> Version | None:
-        asked = requirement_line(line.name, f"{operator}{version.public}")
-        found = resolver.with_switch("--resolution", resolution).finds(
-            attrs.evolve(asked, index=line.index), *flags
-        )
-        return found.pin if found else None
+        asked = attrs.evolve(requirement_line(line.name, f"{operator}{version.public}"), index=line.index)
+        found = resolver.with_switch("--resolution", resolution).finds(asked, *flags)
+        return found.version if found else None
 
     # `>` would pass over the version's own post-releases.
     return Neighbours(version, first("<", "highest"), first(">=", "lowest"))

@@ -15,9 +15,9 @@ from packaging.version import Version
 from agent_torch.environment.site import Packages, is_met
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, FAMILY, NEEDING_TORCH, PROJECTS, in_stack, is_torchs_library
-from agent_torch.lock.planner import chosen_names, is_complete
-from agent_torch.lock.resolver import Pin
-from agent_torch.model.choice import Source
+from agent_torch.lock.planner import candidate_for, chosen_names, kept_packages
+from agent_torch.lock.resolver import Pin, Problem
+from agent_torch.model.choice import Cap, Requirement, Source
 from agent_torch.model.entry import Action, keep
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, requirement_line
@@ -33,19 +33,15 @@ from agent_torch.projects import project_named
 GATE = StandIn.outranking("clearml-agent-torch-stand-ins", Version("0"))
 
 
-class StackLines(NamedTuple):
-    """The lines that stand for the stack in one resolve.
+class Stack(NamedTuple):
+    """What stands for torch's stack in one resolve.
 
     asked: its requirements.
-    setting: the pages and constraints that go with any part of the list.
-    excluded: the projects that must stay out, whoever needs them.
-    probes: overrides that let any dependency on a project pass, and show that there is one.
+    setting: the pages, constraints and exclusions that go with any part of the list.
     """
 
     asked: Sequence[Line]
-    setting: Sequence[Line] = ()
-    excluded: frozenset[str] = frozenset()
-    probes: Sequence[Line] = ()
+    setting: Problem
 
 
 def offered(stand_ins: Iterable[StandIn], scratch: Path) -> list[Line]:
@@ -87,39 +83,45 @@ def _may_be_added(dependency: Dependency, owner: Installed) -> bool:
 
 def kept_stand_in(package: Installed) -> StandIn:
     """Describe a package of the stack that the choice has kept. A snapshot stands for its release."""
-    stand_in = installed_stand_in(package, {})
-    dependencies = zip(stand_in.requires, read_dependencies(stand_in.requires))
-    requires = tuple(text for text, dependency in dependencies if dependency.name not in NEEDING_TORCH)
+    lines = installed_stand_in(package, {}).requires
+    requires = (
+        text for text, needed in zip(lines, read_dependencies(lines)) if needed.name not in NEEDING_TORCH
+    )
     version = package.stands_for[-1] if package.version.pre else package.version
-    return StandIn(package.name, version, requires)
+    return StandIn(package.name, version, tuple(requires))
 
 
-def rivals(plan: Plan, installed: Packages) -> frozenset[str]:
+def rivals(plan: Plan, installed: Collection[str]) -> set[str]:
     """Name what is for other GPUs, and what would overwrite the worker's own flavour of a project."""
     names = {spare.name for spare in plan.spares}
-    is_kept = plan.choice is not None and plan.choice.torch.source is Source.INSTALLED
-    for row in PROJECTS:
-        present = chosen_names(plan).intersection(row.flavours)
-        if is_kept and not present:
-            present = set(installed).intersection(row.flavours)
-        if present:
-            names |= set(row.flavours) - present
-    return frozenset(names)
+    staying = set(installed if "torch" in kept_packages(plan) else ())
+    for flavours in (set(row.flavours) for row in PROJECTS):
+        if present := flavours & chosen_names(plan) or flavours & staying:
+            names |= flavours - present
+    return names
+
+
+def follows_torch(line: Line, plan: Plan) -> bool:
+    """Whether the line is for a part of the stack that follows torch's release."""
+    candidate = candidate_for(line, plan)
+    if candidate is None:
+        return in_stack(line.name) and not line.url
+    if candidate.source is Source.OWN:
+        return candidate.name == "torch" and candidate.version is not None
+    return candidate.source is not Source.BUILD
 
 
 def called_by(plan: Plan) -> list[Dependency]:
     """List the companions that a chosen release calls and does not declare, and that the plan lacks."""
-    if is_complete(plan):
-        return []
-    chosen, dependencies = chosen_names(plan), []
-    for candidate in plan.candidates:
-        is_known = candidate.name in CHOSEN and candidate.source.is_published
-        if not is_known or candidate.version is None:
-            continue
-        for name, versions in CHOSEN[candidate.name].calls.items():
-            if name not in chosen and release_of(candidate.version) in SpecifierSet(versions):
-                dependencies.append(Dependency(name, owner=candidate.name))
-    return dependencies
+    published = [candidate for candidate in plan.candidates if candidate.source.is_published]
+    called = [
+        Dependency(name, owner=caller.name)
+        for caller in published
+        if caller.name in CHOSEN and caller.version
+        for name, versions in CHOSEN[caller.name].calls.items()
+        if release_of(caller.version) in SpecifierSet(versions)
+    ]
+    return [dependency for dependency in called if dependency.name not in chosen_names(plan)]
 
 
 def note_on_called(dependency: Dependency) -> Finding:
@@ -133,42 +135,39 @@ class ReleaseMenu:
     """Offers the resolver a stand-in for each release of the stack that could be chosen.
 
     torches: the versions of torch that run on the worker.
-    taken: the projects that the list gets from a source of its own.
     """
 
-    def __init__(self, plan: Plan, torches: Sequence[Version], taken: Collection[str]) -> None:
+    def __init__(self, plan: Plan, torches: Sequence[Version]) -> None:
         self._plan, self._torches = plan, torches
-        projects = [row.name for row in PROJECTS if row.chosen]
-        self._names = [name for name in ("torch", *projects) if name not in taken]
-        self._candidates = {
-            candidate.name: candidate for candidate in plan.candidates if not candidate.optional
-        }
+        needed = [candidate for candidate in plan.candidates if not candidate.optional]
+        self._versions = {candidate.name: candidate.version for candidate in needed}
 
-    def lines(self, scratch: Path) -> StackLines:
-        stand_ins, setting, asked = [], [], []
-        for name in self._names:
+    def stack(self, setting: Problem, taken: Collection[str], scratch: Path) -> Stack:
+        """Write the stand-ins, but for the projects that the list has ``taken`` from a source of its own."""
+        names = [
+            name for name in ("torch", *(row.name for row in PROJECTS if row.chosen)) if name not in taken
+        ]
+        stand_ins, constraints, asked = [], [], []
+        for name in names:
             if chosen := self._fixed_version(name):
                 asked.append(StandIn(name, chosen, self._fixed_requires(name, chosen)).line(scratch))
-                setting.append(as_constraint(asked[-1]))
+                constraints.append(as_constraint(asked[-1]))
                 continue
             offers, barred = self._torch_offer() if name == "torch" else self._project_offer(name)
             stand_ins += offers
-            setting += barred
-            if name in self._candidates:
+            constraints += barred
+            if name in self._versions:
                 asked.append(requirement_line(name, str(self._range_of(name))))
-        return StackLines(
-            asked, [*offered(stand_ins, scratch), *setting], rivals(self._plan, {}) - set(self._names)
-        )
+        excluded = rivals(self._plan, ()).difference(names)
+        return Stack(asked, setting.plus([*offered(stand_ins, scratch), *constraints], excluded=excluded))
 
     def _fixed_version(self, name: str) -> Version | None:
         """Find the version of a candidate in which the resolver has no say."""
-        candidate = self._candidates.get(name)
-        if candidate is None or name not in self._plan.request.requirements:
-            return None
         is_open = len(self._torches) > 1 if name == "torch" else _is_open(name, self._plan)
-        if is_open:
+        if is_open or name not in self._versions:
             return None
-        return kept_stand_in(candidate.kept).version if candidate.kept else candidate.version
+        kept = kept_packages(self._plan).get(name)
+        return kept_stand_in(kept).version if kept else self._versions[name]
 
     def _fixed_requires(self, name: str, version: Version) -> tuple[str, ...]:
         takes = None if name == "torch" else self._declared(name).get(public_version(version))
@@ -183,8 +182,8 @@ class ReleaseMenu:
 
     def _project_offer(self, name: str) -> tuple[list[StandIn], list[Line]]:
         """Make a stand-in for each release that could be chosen, and a constraint against the other ones."""
-        chosen = self._candidates[name].version if name in self._candidates else None
-        stand_ins = [StandIn.outranking(name, chosen)] if chosen else []
+        chosen = [public_version(version) for version in filter(None, [self._versions.get(name)])]
+        stand_ins = [StandIn.outranking(name, version) for version in chosen]
         declared = self._declared(name)
         if not declared:
             versions = [*project_named(name).known_releases(), NEWEST]
@@ -193,7 +192,7 @@ class ReleaseMenu:
         for version, takes in declared.items():
             if self._suits(takes):
                 stand_ins.append(StandIn.outranking(name, version, (f"torch{takes}",)))
-            elif chosen is None or public_version(chosen) != version:
+            elif version not in chosen:
                 barred.append(f"!={version}")
         return stand_ins, [requirement_line(name, ",".join(barred), constraint=True)]
 
@@ -209,14 +208,14 @@ class ReleaseMenu:
 
     def _range_of(self, name: str) -> SpecifierSet:
         """Give the list's own range, unless the plan has had to leave it."""
-        requirement, chosen = self._plan.request.requirements.get(name), self._candidates[name].version
+        requirement, chosen = self._plan.request.requirements.get(name), self._versions[name]
         if requirement is None:
             return SpecifierSet()
         is_within = chosen is None or requirement.range.contains(chosen, prereleases=False)
         return requirement.range if is_within else SpecifierSet()
 
 
-def dependencies_from(pins: Sequence[Pin]) -> list[Dependency]:
+def dependencies_shown(pins: Sequence[Pin]) -> list[Dependency]:
     """Tell what packages need, as far as a resolver's answer does: it has names, and no ranges."""
     dependencies = []
     for pin in pins:
@@ -230,42 +229,40 @@ def dependencies_from(pins: Sequence[Pin]) -> list[Dependency]:
 def limits_from(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Dependency]:
     """Turn what the packages have chosen of the stack into an upper limit on torch, or into each pin."""
     names, operator = (NEEDING_TORCH, "==") if exact else (["torch"], "<=")
-    for pin in pins:
-        if pin.name not in names or pin.line.pin is None:
-            continue
-        version = public_version(pin.line.pin)
-        is_a_release = version != NEWEST and not version.is_prerelease
-        if is_a_release and _is_open(pin.name, plan):
+    open_names = [name for name in names if _is_open(name, plan)]
+    for pin in (pin for pin in pins if pin.name in open_names):
+        version = public_version(pin.version)
+        if version != NEWEST and not version.is_prerelease:
             owner = next((user for user in pin.users if not in_stack(user)), "the list")
             yield Dependency(pin.name, SpecifierSet(f"{operator}{version}"), owner=owner)
 
 
 def open_companions(plan: Plan) -> set[str]:
     """Name the packages whose release the choice has taken from several that may fit its torch."""
-    if plan.choice is None or is_complete(plan):
-        return set()
     names = {candidate.name for candidate in plan.candidates if candidate.source.is_published}
-    names.update(cap.name for cap in plan.choice.caps)
+    names.update(cap.name for cap in _caps(plan))
     return {name for name in names.intersection(NEEDING_TORCH).difference(FAMILY) if _is_open(name, plan)}
 
 
 def _is_open(name: str, plan: Plan) -> bool:
     """Whether the list leaves a project's release to be chosen."""
-    requirement = plan.request.requirements.get(name)
-    return requirement is None or not (requirement.pin or requirement.own)
+    requirement = plan.request.requirements.get(name, Requirement(name=name))
+    return not (requirement.pin or requirement.own)
 
 
 def without_caps(plan: Plan, names: Collection[str] | None = None) -> Plan:
     """Take back the limits that we have put on these projects, or on all, with a warning for each."""
-    caps = plan.choice.caps if plan.choice else ()
-    reasons = {cap.name: cap.reason for cap in caps if names is None or cap.name in names}
+    reasons = {cap.name: cap.reason for cap in _caps(plan) if names is None or cap.name in names}
     entries, warnings = [], []
     for entry in plan.entries:
-        is_changed = entry.line is not None and entry.action is not Action.KEPT
-        if not (is_changed and (entry.name, entry.reason) in reasons.items()):
+        if entry.action in (Action.KEPT, Action.DROPPED) or reasons.get(entry.name) != entry.reason:
             entries.append(entry)
             continue
         if entry.original:
             entries.append(keep(entry.original))
         warnings.append(Code.CONFLICT.warning(f"{entry.reason}, but a package needs another {entry.name}"))
     return attrs.evolve(plan, entries=tuple(entries)).with_findings(*warnings) if warnings else plan
+
+
+def _caps(plan: Plan) -> Sequence[Cap]:
+    return plan.choice.caps if plan.choice else ()

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from datetime import date
 from pathlib import Path
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 import attrs
 from packaging.version import Version
 
 from agent_torch.environment.site import Packages
-from agent_torch.facts.dependencies import build_requires
-from agent_torch.facts.releases import granted_on, releases
+from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import COMPANIONS, FAMILY, NEEDING_TORCH, in_stack
 from agent_torch.index.catalog import Catalog
-from agent_torch.lock.includes import with_constraints
-from agent_torch.model.choice import Candidate, Request, Source
+from agent_torch.model.choice import Candidate, Request
 from agent_torch.model.entry import Step
 from agent_torch.model.errors import NoBuildError
 from agent_torch.model.findings import Code, enumerated
@@ -30,8 +27,7 @@ from agent_torch.net.hosts import host_of
 from agent_torch.plan import Plan, pipeline
 from agent_torch.plan.choice.builds import running_releases
 from agent_torch.plan.choice.search import installed_torch
-from agent_torch.record.line_syntax import parse_line
-from agent_torch.record.locations import is_elsewhere, on_pytorch_host, path_at, relocated
+from agent_torch.record.locations import on_pytorch_host, path_at, relocated
 
 
 @attrs.define(kw_only=True)
@@ -41,7 +37,6 @@ class Planner:
     keep, neighbours: as for ``pipeline.plan_for``.
     installed: what the environment holds; None for a worker that is not this machine.
     given: those of its packages that are there on purpose, and must go on working.
-    oldest_pin: the day of the oldest release that the list pins, once a resolver has told it.
     """
 
     document: Document
@@ -51,7 +46,6 @@ class Planner:
     given: Packages = attrs.field(factory=dict)
     keep: Packages = attrs.field(factory=dict)
     neighbours: Sequence[str] = ()
-    oldest_pin: date = date.max
     catalog: Catalog = attrs.Factory(lambda self: Catalog(self.settings), takes_self=True)
     _outages: dict[str, str | None] = attrs.field(factory=dict, init=False)
     _requires: dict[Wheel, Sequence[str] | None] = attrs.field(factory=dict, init=False)
@@ -83,35 +77,20 @@ class Planner:
             self._plans.clear()
         return outage is not None
 
-    def constrain(self, limit: Line) -> None:
-        self.revise(with_constraints(self.document, [limit]))
-
     def revise(self, document: Document) -> None:
         self.document = document
         self._plans.clear()
-
-    @property
-    def is_fully_pinned(self) -> bool:
-        """Whether each line names one release or one file, as in a list that a program has recorded."""
-        lines = [line for line in self.document.flattened() if line.installs]
-        return not self.document.is_closed and all(map(_is_pinned, lines))
-
-    @property
-    def granted(self) -> list[Line]:
-        """What an environment had without asking on the record's day, or on that of its oldest pin."""
-        return list(map(parse_line, granted_on(min(self.settings.day or date.max, self.oldest_pin))))
 
     def set_day(self, day: date, origin: str) -> None:
         if day != self.settings.day:
             self.settings = self.settings.dated(day, origin)
             self._plans.clear()
 
-    def torches(self, plan: Plan) -> list[Version]:
+    def torch_versions(self, plan: Plan) -> list[Version]:
         """List the versions of torch that a resolver may choose from, newest first."""
-        requirement, choice = plan.request.torch, plan.choice
-        chosen = [choice.torch.version] if choice and choice.torch.version else []
-        is_nightly = choice is not None and choice.is_nightly
-        if is_nightly or is_torch_fixed(plan):
+        requirement = plan.request.torch
+        chosen = [torch.version for torch in plan.candidates[:1] if torch.version]
+        if is_torch_fixed(plan) or (plan.choice and plan.choice.is_nightly):
             return chosen or list(filter(None, [requirement.version]))
         query = pipeline.query_for(
             Request(requirements={"torch": requirement}), self.worker, self.settings, self.catalog
@@ -130,26 +109,11 @@ class Planner:
 
     def _read_requires(self, wheel: Wheel) -> Sequence[str] | None:
         # A file on this machine may have changed since it was installed.
-        present = self.installed.get(wheel.name) if self.installed and not wheel.is_local else None
+        present = None if wheel.is_local else self._installed(wheel.name)
         if present and present.url and is_same_url(present.url, wheel.url):
             return present.requires
         path = path_at(wheel.url) or self._stored_file(wheel)
         return parse_requires(metadata_in(path)) if path else self.catalog.requires(wheel)
-
-    def likely_requires(self, candidate: Candidate | None) -> list[str]:
-        """Tell by the facts what torch needs of the projects that the list names too."""
-        plan = next((plan for plan in self._plans.values() if plan.candidates[:1] == (candidate,)), None)
-        if plan is None or plan.build is None:
-            return []
-        known = build_requires(plan.build, self.worker)
-        if known is None or known.inferred:
-            return []
-        listed = plan.request.projects
-        return [
-            text
-            for text in known.lines
-            if any(dependency.name in listed for dependency in read_dependencies([text]))
-        ]
 
     def _plan(
         self, dependencies: Sequence[Dependency], settings: Settings, *, from_pypi: bool = False
@@ -192,7 +156,7 @@ class Planner:
 
     def _stranded(self, plan: Plan) -> list[Dependency]:
         """Find the companions that other installed packages need, and that would go with the old torch."""
-        if plan.choice is None or plan.choice.torch.source is Source.INSTALLED:
+        if plan.choice is None or "torch" in kept_packages(plan):
             return []
         own = {name: package for name, package in self.given.items() if not package.inherited}
         leaving = set(own).intersection(COMPANIONS) - chosen_names(plan)
@@ -222,22 +186,49 @@ class Planner:
 
     def _wheel_to_download(self, plan: Plan) -> Wheel | None:
         """Find the first of the plan's wheels that an install would have to get from PyTorch's own hosts."""
-        uses_those_hosts = not self.settings.offline and self.settings.index_url == (DEFAULT_INDEX_URL,)
-        if self.installed is None or not uses_those_hosts:
+        if self.installed is None or self.settings.offline:
             return None
-        wheels = [candidate.wheel for candidate in plan.candidates if candidate.source is Source.WHEEL]
-        for wheel in filter(None, wheels):
-            present = self.installed.get(wheel.name)
-            if not on_pytorch_host(wheel.url) or (present and present.is_from(wheel)):
-                continue
-            if not self._stored_file(wheel):
-                return wheel
-        return None
+        if self.settings.index_url != (DEFAULT_INDEX_URL,):
+            return None
+        wheels = filter(None, (candidate.download for candidate in plan.candidates))
+        return next((wheel for wheel in wheels if on_pytorch_host(wheel.url) and self._lacks(wheel)), None)
+
+    def _lacks(self, wheel: Wheel) -> bool:
+        present = self._installed(wheel.name)
+        if present and present.is_from(wheel):
+            return False
+        return self._stored_file(wheel) is None
+
+    def _installed(self, name: str) -> Installed | None:
+        return self.installed.get(name) if self.installed else None
 
     def _stored_file(self, wheel: Wheel) -> Path | None:
         from agent_torch.downloads.store import stored_file
 
         return stored_file(wheel, self.settings)
+
+
+class Leeway(NamedTuple):
+    """What a lock may do with its list.
+
+    steers_stack: whether what the packages need may choose torch's release, or add to the stack.
+    adds_packages: whether it may add what nothing asks for, for the task's own good.
+    """
+
+    steers_stack: bool
+    adds_packages: bool
+    tolerates_conflicts: bool = False
+    demands_hashes: bool = False
+
+    @classmethod
+    def of(cls, plan: Plan) -> Leeway:
+        is_open = not plan.document.is_closed
+        if plan.request.hash_locked:
+            # A list with hashes names all that it installs, and may have been locked with overrides.
+            return cls(
+                steers_stack=False, adds_packages=False, tolerates_conflicts=True, demands_hashes=is_open
+            )
+        return cls(steers_stack=True, adds_packages=is_open)
 
 
 def lines_to_install(plan: Plan) -> dict[Line, Candidate | None]:
@@ -256,46 +247,14 @@ def chosen_names(plan: Plan) -> set[str]:
 
 
 def candidate_for(line: Line, plan: Plan) -> Candidate | None:
-    return next((candidate for candidate in plan.candidates if candidate.name == line.name), None)
+    return plan.choice.candidate(line.name) if plan.choice else None
 
 
-def kept_packages(plan: Plan) -> list[Installed]:
-    """List the installed packages of the stack that the choice keeps."""
-    kept = (candidate.kept for candidate in plan.candidates if candidate.source is Source.INSTALLED)
-    return list(filter(None, kept))
+def kept_packages(plan: Plan) -> Packages:
+    """Find the installed packages of the stack that the choice keeps."""
+    return {candidate.name: candidate.kept for candidate in plan.candidates if candidate.kept}
 
 
 def is_torch_fixed(plan: Plan) -> bool:
     """Whether the list decides torch's release, by a pin or by its hashes."""
-    return plan.request.torch.pin is not None or plan.request.hash_locked
-
-
-def has_open_torch(plan: Plan) -> bool:
-    return plan.choice is not None and not (is_torch_fixed(plan) or plan.request.torch.own)
-
-
-def follows_torch(line: Line, plan: Plan) -> bool:
-    """Whether the line is for a part of the stack that follows torch's release."""
-    candidate = candidate_for(line, plan)
-    if candidate is None:
-        return in_stack(line.name) and not line.url
-    if candidate.source is Source.OWN:
-        return candidate.name == "torch" and candidate.version is not None
-    return candidate.source is not Source.BUILD
-
-
-def is_as_good(other: Plan, plan: Plan) -> bool:
-    """Whether another plan has the same build of torch, and the same warnings."""
-    return (other.build, other.warnings) == (plan.build, plan.warnings)
-
-
-def is_complete(plan: Plan) -> bool:
-    """Whether the list names all that it installs, so that nothing may be added for its own good."""
-    return plan.request.hash_locked or plan.document.is_closed
-
-
-def _is_pinned(line: Line) -> bool:
-    """Whether it names one release or file. A path on another machine does, as it is a freeze's."""
-    if not line.url:
-        return line.pin is not None
-    return bool(line.wheel or is_elsewhere(line) or re.search(r"@[0-9a-f]{40}\b", line.url))
+    return plan.request.torch.pin is not None or not Leeway.of(plan).steers_stack

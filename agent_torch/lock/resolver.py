@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import json
 import re
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import attrs
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from agent_torch.environment.installer import requirements_file
 from agent_torch.environment.uv import BuildFailure, NoSolution, UvError, UvTimeout, run_uv
 from agent_torch.lock.indexes import Indexes
+from agent_torch.lock.uv_cache import UvCache
 from agent_torch.model.credentials import without_secrets
 from agent_torch.model.findings import Code, Finding, spelled
 from agent_torch.model.line import Line, requirement_line
+from agent_torch.model.versions import NEWEST
 from agent_torch.record.line_syntax import parse_line
 from agent_torch.record.sections import toml_values
 
@@ -27,7 +29,6 @@ from agent_torch.record.sections import toml_values
 NO_TORCH = requirement_line("torch", "<0")
 _PROJECT = "agent-torch-list"
 _OFFLINE_SECONDS = 30
-_LOCATING = ("--no-deps", "--format=pylock.toml")
 
 # A package of a pylock.toml.
 Row = Mapping[str, Any]
@@ -43,23 +44,53 @@ class Problem(NamedTuple):
     excluded: the projects that stay out, whoever needs them.
     overrides: the lines that overrule what packages ask for.
     preferred: the pins that are kept where they can be.
+    is_guess: whether the cache alone answers, though it may be stale or lack a page.
     """
 
-    lines: tuple[Line, ...]
+    lines: tuple[Line, ...] = ()
+    flags: tuple[str, ...] = ()
     excluded: frozenset[str] = frozenset()
     overrides: tuple[Line, ...] = ()
     preferred: tuple[Line, ...] = ()
+    is_guess: bool = False
+
+    @property
+    def builds_sdists(self) -> bool:
+        return "--no-build" not in self.flags
+
+    def plus(
+        self, lines: Iterable[Line], *flags: str, excluded: Iterable[str] = (), overrides: Iterable[Line] = ()
+    ) -> Problem:
+        return self._replace(
+            lines=(*self.lines, *lines),
+            flags=(*self.flags, *flags),
+            excluded=self.excluded.union(excluded) - {""},
+            overrides=tuple(dict.fromkeys([*self.overrides, *overrides])),
+        )
+
+
+# uv builds no sdist for these.
+WITHOUT_DEPENDENCIES = Problem(flags=("--no-deps",))
+_LOCATING = WITHOUT_DEPENDENCIES.plus([], "--format=pylock.toml")
 
 
 class Pin(NamedTuple):
-    """A line of uv's answer, and the projects that need it."""
+    """A line of uv's answer, and the projects that need it. A URL that tells no version is the newest."""
 
+    name: str
+    version: Version
     line: Line
-    users: list[str]
+    users: tuple[str, ...]
 
     @property
-    def name(self) -> str:
-        return self.line.name
+    def release(self) -> Line:
+        """The line without its extras."""
+        return requirement_line(self.name, self.line.versions)
+
+
+def is_by_name(line: Line) -> bool:
+    """Whether it has a project's name and versions that can be read, and no URL."""
+    return bool(line.name and line.allowed)
 
 
 def bare(line: Line) -> Line:
@@ -83,19 +114,15 @@ class Resolver:
     """
 
     def __init__(
-        self,
-        indexes: Indexes,
-        flags: Sequence[str],
-        cache: Path,
-        scratch: Path,
-        variables: Mapping[str, str] = {},
+        self, indexes: Indexes, flags: Sequence[str], cache: UvCache, variables: Mapping[str, str] = {}
     ) -> None:
         self.indexes = self._all_indexes = indexes
-        self.prefers_cache = self.was_online = self.is_guessing = False
+        self.cache, self.scratch = cache, cache.scratch
+        self.prefers_cache = self.was_online = False
         self.build_limits: Sequence[Line] = ()
         self.findings: list[Finding] = []
         self.deadline: float | None = None
-        self._flags, self._scratch, self._variables = [*flags, f"--cache-dir={cache}"], scratch, variables
+        self._flags, self._variables = [*flags, f"--cache-dir={cache.folder}"], variables
         self._outage: UvError | None = None
         self._answers: dict[object, str | UvError] = {}
 
@@ -109,39 +136,30 @@ class Resolver:
         """Whether it goes on without a source that has failed."""
         return self.indexes != self._all_indexes
 
-    def resolve(self, problem: Problem, *flags: str) -> list[Pin]:
+    def resolve(self, problem: Problem) -> list[Pin]:
         """Pin the lines and all that they need."""
-        return _pins_in(self._answer(problem, ("--no-strip-extras", "--annotation-style=line", *flags)))
+        problem = problem.plus([], "--no-strip-extras", "--annotation-style=line")
+        return _pins_in(self._guess(problem) if problem.is_guess else self._answer(problem))
 
     def locate(self, lines: Iterable[Line], *flags: str) -> list[Row]:
         """Find the files of each line."""
-        return _rows_in(self._answer(Problem(tuple(lines)), (*_LOCATING, *flags)))
+        return _rows_in(self._answer(_LOCATING.plus(lines, *flags)))
 
     def locate_offline(self, lines: Iterable[Line]) -> list[Row] | None:
         """Find them by the cached pages, if those tell every hash."""
-        answer = self._from_cache(Problem(tuple(lines)), _LOCATING)
+        answer = self._from_cache(_LOCATING.plus(lines))
         return None if answer is None else _rows_in(answer)
 
-    def finds(self, line: Line, *flags: str) -> Line | None:
-        """Pin one line, if an index has a file for it. Without dependencies, uv builds no sdist."""
+    def finds(self, line: Line, *flags: str) -> Pin | None:
+        """Pin one line, if an index has a file for it."""
         try:
-            return self.resolve(Problem((line,)), "--no-deps", *flags)[0].line
+            return self.resolve(WITHOUT_DEPENDENCIES.plus([line], *flags))[0]
         except NoSolution:
             return None
 
     def with_switch(self, flag: str, value: str) -> Resolver:
-        """Make a resolver that differs in one of the installer's settings. uv takes no flag twice."""
-        others = [switch for switch in self.indexes.switches if not switch.startswith(f"{flag}=")]
-        return self._with(attrs.evolve(self.indexes, switches=[*others, f"{flag}={value}"]))
-
-    @contextlib.contextmanager
-    def guessing(self) -> Iterator[None]:
-        """Answer from the cache alone, which may be stale or lack a page."""
-        self.is_guessing = True
-        try:
-            yield
-        finally:
-            self.is_guessing = False
+        """Make a resolver that differs in one of the installer's settings."""
+        return self._with(self.indexes.with_switch(flag, value))
 
     def of_main_index(self) -> Resolver | None:
         """Make a resolver without the extra sources, if there are any and all are asked for each name."""
@@ -158,13 +176,11 @@ class Resolver:
         other._answers = {}
         return other
 
-    def _answer(self, problem: Problem, flags: tuple[str, ...]) -> str:
-        if self.is_guessing:
-            return self._guess(problem, flags)
-        question = (problem, flags, *self.build_limits)
+    def _answer(self, problem: Problem) -> str:
+        question = (problem, *self.build_limits)
         if question not in self._answers:
             try:
-                self._answers[question] = self._from_cache_or_network(problem, flags)
+                self._answers[question] = self._from_cache_or_network(problem)
             except (NoSolution, BuildFailure) as failure:
                 self._answers[question] = failure
         answer = self._answers[question]
@@ -172,26 +188,26 @@ class Resolver:
             raise answer
         return answer
 
-    def _guess(self, problem: Problem, flags: Sequence[str]) -> str:
+    def _guess(self, problem: Problem) -> str:
         try:
-            return self._compile(problem, [*flags, "--offline"], _OFFLINE_SECONDS)
+            return self._compile(problem.plus([], "--offline"), _OFFLINE_SECONDS)
         except NoSolution:
             raise
         except UvError as fault:
             raise NoSolution(fault.message) from None
 
-    def _from_cache_or_network(self, problem: Problem, flags: Sequence[str]) -> str:
+    def _from_cache_or_network(self, problem: Problem) -> str:
         if not self._outage:
-            answer = self._from_cache(problem, flags) if self.prefers_cache else None
+            answer = self._from_cache(problem) if self.prefers_cache else None
             if answer is not None:
                 return answer
             try:
-                return self._from_network(problem, flags)
+                return self._from_network(problem)
             except (NoSolution, BuildFailure):
                 raise
             except UvError as fault:
                 self._outage, self.indexes = fault, self._all_indexes
-        answer = self._from_cache(problem, flags)
+        answer = self._from_cache(problem)
         if answer is None:
             # What the cache lacks may well exist. Unless time is up, the next question may be luckier.
             outage = self._outage
@@ -202,22 +218,22 @@ class Resolver:
         self.findings = [Code.INDEX_FALLBACK.note(message)]
         return answer
 
-    def _from_cache(self, problem: Problem, flags: Sequence[str]) -> str | None:
+    def _from_cache(self, problem: Problem) -> str | None:
+        flags = tuple(flag for flag in (*problem.flags, "--offline") if flag != "--refresh")
         try:
-            offline = [flag for flag in (*flags, "--offline") if flag != "--refresh"]
-            return self._compile(problem, offline, _OFFLINE_SECONDS)
+            return self._compile(problem._replace(flags=flags), _OFFLINE_SECONDS)
         except BuildFailure:
             raise
         except UvError:
             return None
 
-    def _from_network(self, problem: Problem, flags: Sequence[str]) -> str:
+    def _from_network(self, problem: Problem) -> str:
         """Ask the indexes. Like pip, go on without an extra one that fails."""
         while True:
             seconds = None if self.deadline is None else max(0.01, self.deadline - time.monotonic())
             self.was_online = True
             try:
-                return self._compile(problem, flags, seconds)
+                return self._compile(problem, seconds)
             except (NoSolution, BuildFailure):
                 raise
             except UvError as fault:
@@ -228,10 +244,10 @@ class Resolver:
                 message = f"{without_secrets(dead)} is left out, as pip would leave it: {fault.message}"
                 self.findings.append(Code.INDEX_FALLBACK.note(message))
 
-    def _compile(self, problem: Problem, flags: Sequence[str], seconds: float | None) -> str:
+    def _compile(self, problem: Problem, seconds: float | None) -> str:
         command = ["pip", "compile", "--quiet", "--no-header"]
         command.append(f"--build-constraints={self._file([NO_TORCH, *self.build_limits])}")
-        command += dict.fromkeys([*self._flags, *flags, *self.indexes.switches])
+        command += dict.fromkeys([*self._flags, *problem.flags, *self.indexes.switches])
         if problem.excluded:
             command.append(f"--excludes={self._file(map(requirement_line, sorted(problem.excluded)))}")
         if problem.overrides:
@@ -241,9 +257,8 @@ class Resolver:
         if output:
             command.append(f"--output-file={output}")
         bound = [line for line in problem.lines if line.index and line.installs]
-        command.append(
-            self._file([*self.indexes.options(), *(line for line in problem.lines if line not in bound)])
-        )
+        free = [line for line in problem.lines if line not in bound]
+        command.append(self._file([*self.indexes.options(), *free]))
         if bound:
             command.append(self._project_with(bound))
         environ = {**self.indexes.environ(), **self._variables}
@@ -251,7 +266,7 @@ class Resolver:
         return Path(output).read_text("utf-8") if output else answer
 
     def _file(self, lines: Iterable[Line]) -> str:
-        return requirements_file(list(lines), self._scratch)
+        return requirements_file(list(lines), self.scratch)
 
     def _project_with(self, lines: Sequence[Line]) -> str:
         """Write a pyproject.toml, the one format in which a package can be bound to an index."""
@@ -265,14 +280,21 @@ class Resolver:
             rows += ["[[tool.uv.index]]", f'name = "bound-{number}"', f"url = {url}", "explicit = true"]
             if index in self.indexes.flat:
                 rows.append('format = "flat"')
-        path = Path(tempfile.mkdtemp(dir=self._scratch), "pyproject.toml")
+        path = Path(tempfile.mkdtemp(dir=self.scratch), "pyproject.toml")
         path.write_text("\n".join(rows), encoding="utf-8")
         return str(path)
 
 
-def names_in(failure: UvError) -> set[str]:
+def no_solution(words: str) -> NoSolution:
+    """Make a failure that uv has not reported itself."""
+    failure = NoSolution(words)
+    failure.words = words
+    return failure
+
+
+def names_in(words: str) -> set[str]:
     """List the words of uv's explanation, spelled as the names of projects."""
-    return {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", failure.words)}
+    return {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", words)}
 
 
 def _rows_in(answer: str) -> list[Row]:
@@ -281,9 +303,10 @@ def _rows_in(answer: str) -> list[Row]:
 
 def _pins_in(answer: str) -> list[Pin]:
     """Read lines such as ``sympy==1.13.3  # via -r in.txt, torch``."""
-    pins = []
-    for line in map(parse_line, answer.splitlines()):
-        users = [user.split()[0] for user in line.comment.partition("via ")[2].split(", ") if user.strip()]
-        if line.installs:
-            pins.append(Pin(line, [user for user in users if not user.startswith(("-", _PROJECT))]))
-    return pins
+    lines = [line for line in map(parse_line, answer.splitlines()) if line.installs]
+    return [Pin(line.name, line.pin or NEWEST, line, _users_in(line.comment)) for line in lines]
+
+
+def _users_in(comment: str) -> tuple[str, ...]:
+    users = [user.split()[0] for user in comment.partition("via ")[2].split(", ") if user.strip()]
+    return tuple(user for user in users if not user.startswith(("-", _PROJECT)))

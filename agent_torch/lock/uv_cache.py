@@ -25,7 +25,7 @@ class UvCache:
     """Finds uv's cache and keeps it small. It lies in ``scratch`` where nothing may or can be kept."""
 
     def __init__(self, settings: Settings, scratch: Path, *, may_keep: bool = True) -> None:
-        self.folder = scratch / "uv"
+        self.scratch, self.folder = scratch, scratch / "uv"
         self._limit = settings.wheel_cache_gb * 1e9 * _SHARE_OF_THE_LIMIT
         # uv runs the builds that lie there, so users do not share one.
         user = os.getuid() if hasattr(os, "getuid") else 0
