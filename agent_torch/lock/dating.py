@@ -18,7 +18,7 @@ from agent_torch.environment.uv import BuildFailure, NoSolution, UvError
 from agent_torch.facts.releases import granted_on, python_released, python_supported
 from agent_torch.lock.planner import Leeway, Planner
 from agent_torch.lock.release_files import Upload, Uploads
-from agent_torch.lock.resolver import WITHOUT_DEPENDENCIES, Pin, Problem, Resolver, names_in
+from agent_torch.lock.resolver import WITHOUT_DEPENDENCIES, Pin, Problem, Resolver, names_in, no_solution
 from agent_torch.model.findings import Code, Finding, abridged
 from agent_torch.model.line import Document, Line, requirement_line
 from agent_torch.model.requires import Dependency
@@ -253,7 +253,7 @@ class DatedResolver:
     def _try(self, problem: Problem, day: date, move: Move = _NO_MOVE) -> list[Pin] | UvError:
         """Resolve with the cut-offs of a day, or return why that fails."""
         try:
-            return self._resolver.resolve(self._with_cutoffs(problem, day, move))
+            return self._with_every_extra(problem, self._with_cutoffs(problem, day, move))
         except NoSolution as failure:
             return failure
         except BuildFailure as failure:
@@ -261,6 +261,25 @@ class DatedResolver:
             if failure.needs_torch:
                 raise
             return failure
+
+    def _with_every_extra(self, problem: Problem, dated: Problem) -> list[Pin]:
+        """Resolve ``dated``. Raises NoSolution if a release is too old for an extra, where uv only warns."""
+        pins, todays = self._resolver.resolve(dated), self._resolver.resolve(problem)
+        older = {pin.name: pin for pin in pins}
+        # The override that tells what an extra brings would free a line from its index.
+        held = self._held(problem).difference(line.name for line in problem.lines if line.index)
+        for newer in (pin for pin in todays if pin.name in held.intersection(older)):
+            lost, old = _needed_by(newer.name, todays).difference(older), older[newer.name]
+            for extra in old.line.extras if lost else ():
+                if lost & self._brought_by(extra, newer, problem) and not self._brought_by(extra, old, dated):
+                    raise no_solution(f"{old.release.code} lacks the extra {extra}")
+        return pins
+
+    def _brought_by(self, extra: str, pin: Pin, problem: Problem) -> set[str]:
+        """Name the projects that a release needs only for an extra. An override decides its extras."""
+        lines = (requirement_line(pin.name, pin.line.versions, extras=[extra]), pin.release)
+        with_it, without = (self._resolver.resolve(problem.plus([], overrides=[line])) for line in lines)
+        return _needed_by(pin.name, with_it) - _needed_by(pin.name, without)
 
     def _with_cutoffs(self, problem: Problem, day: date, move: Move) -> Problem:
         held = sorted(self._held(problem))
@@ -292,6 +311,10 @@ def end_of(day: date) -> str:
 def _fixed(problem: Problem) -> set[str]:
     """Name the projects whose release the list decides."""
     return {line.name for line in (*problem.lines, *problem.overrides) if line.pin or line.url}
+
+
+def _needed_by(name: str, pins: Sequence[Pin]) -> set[str]:
+    return {pin.name for pin in pins if name in pin.users}
 
 
 def _pinned_releases(lines: Iterable[Line]) -> set[tuple[str, Version]]:
