@@ -117,9 +117,9 @@ class Store(contextlib.ExitStack):
             return None
         return self._unpack(path) if is_there else None
 
-    def has_build(self, key: str) -> bool:
-        """Whether it has a package that was built under this key, for some make of torch."""
-        return bool(self._folder.limit) and any((self._folder.root / key).glob(f"*/{SEAL_FILE}"))
+    def has_build(self, key: str, make: str = "") -> bool:
+        """Whether it has a package that was built under this key, for this make of torch or else for any."""
+        return bool(self._folder.limit) and any((self._folder.root / key).glob(f"*-{make}*/{SEAL_FILE}"))
 
     def built(self, key: str, make: str, package: object, build: Callable[[], Path]) -> Tree | None:
         """Find a built package, or keep the prefix that ``build`` returns. None if it cannot be kept."""

@@ -104,7 +104,8 @@ class SourceBuilder:
         if present := self._installed_with(receipt):
             self.report(f"built for this torch already: {present.name} {present.version}")
             return present
-        is_complete = self.is_kept or not isinstance(self._compilers(), CompilerError)
+        is_stored = self.stager.store.has_build(self._key, receipt.built_for)
+        is_complete = is_stored or not isinstance(self._compilers(), CompilerError)
         if not (self._key and is_complete):
             return Staged(read_tree(self._compile()), receipt._replace(source=""))
         tree = self.stager.store.built(self._key, receipt.built_for, package, self._compile)

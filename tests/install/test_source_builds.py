@@ -251,6 +251,22 @@ def test_a_known_package_that_works_without_gpu_code_needs_no_nvcc(
     assert switch not in project.builds[0]
 
 
+def test_a_build_without_gpu_code_is_not_kept_beside_one_for_another_make_of_torch(
+    uv_env, tmp_path, monkeypatch
+):
+    add_package(uv_env.index, "ninja")
+    project, nvcc = Project(tmp_path, "detectron2"), cuda(tmp_path / "cuda", "12.6")
+    project.publish(uv_env.index)
+    monkeypatch.setenv("CUDA_HOME", str(nvcc))
+    uv_env.install("detectron2\ntorch==2.8.0\n", worker="gpu")
+    with open(uv_env.site / "torch" / "version.py", "a") as description:
+        description.write("\ngit_version = 'another'\n")
+    for home in (tmp_path / "gone", nvcc):
+        monkeypatch.setenv("CUDA_HOME", str(home))
+        uv_env.install("detectron2\ntorch==2.8.0\n", worker="gpu")
+    assert ["FORCE_CUDA" in build for build in project.builds] == [True, False, True]
+
+
 def test_a_release_without_compiled_code_is_built_without_any(uv_env, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "gone"))
     for tool in ("packaging", "setuptools", "ninja"):
