@@ -58,55 +58,51 @@ class Downloaded:
     revision: str
 
 
+@attrs.define
 class _Partial:
     """The start of a file on disk. Beside it lies the revision that it is the start of."""
 
-    def __init__(self, path: Path, *, hashed: bool) -> None:
-        self._path = path
-        self._revision_file = path.with_name(f"{path.name}.revision")
-        self._hashed = hashed
-        self.pieced = False
+    path: Path
+    is_resumed: bool = False
 
     @property
     def size(self) -> int:
-        return self._path.stat().st_size if self._path.exists() else 0
+        return self.path.stat().st_size if self.path.exists() else 0
 
     @property
     def revision(self) -> str:
         return self._revision_file.read_text("latin-1") if self._revision_file.exists() else ""
 
-    def continues_with(self, stream: Stream) -> bool:
-        """Whether the stream may be written here. A hash would show pieces of two files."""
-        if not stream.start or self._hashed:
+    @property
+    def _revision_file(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.revision")
+
+    def is_continued_by(self, stream: Stream) -> bool:
+        if not stream.start:
             return True
         return bool(stream.revision) and stream.revision == self.revision
 
     def open_for(self, stream: Stream) -> BinaryIO:
         missing = (stream.size or 0) - self.size
-        if missing > shutil.disk_usage(self._path.parent).free:
+        if missing > shutil.disk_usage(self.path.parent).free:
             raise OSError(errno.ENOSPC, f"no room on the disk for {size_text(missing)} more")
-        self.pieced = bool(stream.start)
-        if not self.pieced:
+        self.is_resumed = bool(stream.start)
+        if not self.is_resumed:
             self.discard()
             self._revision_file.write_text(stream.revision, "latin-1")
-        return open(self._path, "ab")
-
-    def move_to(self, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(self._path, target)
-        self.discard()
+        return open(self.path, "ab")
 
     def discard(self) -> None:
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
         self._revision_file.unlink(missing_ok=True)
 
 
+@attrs.frozen
 class Downloader:
     """Downloads a wheel from any of its hosts, and resumes where one breaks off."""
 
-    def __init__(self, settings: Settings, progress: Progress) -> None:
-        self._settings = settings
-        self._progress = progress
+    _settings: Settings
+    _progress: Progress
 
     def download(
         self, wheel: Wheel, partial: Path, target: Path, admit: Callable[[int], None] = lambda size: None
@@ -116,39 +112,45 @@ class Downloader:
         ``admit`` is told the file's size before any of it is written, and may raise to stop that.
         Raises InstallError, or OSError where our own disk fails.
         """
-        part = _Partial(partial, hashed=bool(wheel.sha256))
-        restarted = False
+        part, has_restarted = _Partial(partial), False
         while True:
             url = self._complete(wheel, part, admit)
-            receipt = Downloaded(file_sha256(partial), part.size, part.revision)
-            fault = _fault_in(wheel, url, partial, receipt)
+            downloaded = Downloaded(file_sha256(partial), part.size, part.revision)
+            fault = _fault_in(wheel, hide_credentials(url), partial, downloaded)
             if not fault:
-                part.move_to(target)
-                return receipt
+                break
+            error = InstallError(fault, _hint(partial))
             part.discard()
-            if restarted or not part.pieced:
-                raise fault
+            if has_restarted or not part.is_resumed:
+                raise error
             # The pieces may be to blame: a crash can leave junk at the end of one.
             self._progress.say(f"the resumed download of {wheel.filename} is damaged; starting it again")
-            restarted = True
+            has_restarted = True
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(partial, target)
+        part.discard()
+        return downloaded
 
     def look_at(self, wheel: Wheel, *, patient: bool = True) -> tuple[int | None, str]:
         """Ask for the wheel's size and revision, without downloading it. Raises Unavailable."""
-        failures = {}
+        failures, timeout = {}, self._settings.timeout
         with Session(self._settings) as session:
             for url in self._sources(wheel):
                 # Some servers, and signed links, refuse HEAD. A GET that is never read tells the same.
                 for method in ("HEAD", "GET"):
                     try:
-                        with open_stream(
-                            session, url, self._settings.timeout, method=method, patient=patient
-                        ) as stream:
+                        with open_stream(session, url, timeout, method=method, patient=patient) as stream:
                             return stream.size, stream.revision
                     except StreamFailed as failure:
                         failures[url] = failure
                         if not failure.lasting:
                             break
         raise _unavailable(failures)
+
+    def is_current(self, wheel: Wheel, known: Downloaded) -> bool:
+        """Whether the source shows that it still has the file that was downloaded. Raises Unavailable."""
+        size, revision = self.look_at(wheel)
+        return bool(revision) and revision == known.revision and size in (None, known.size)
 
     def _complete(self, wheel: Wheel, part: _Partial, admit: Callable[[int], None]) -> str:
         """Take turns among the sources for as long as the file grows. Returns the one that finished it."""
@@ -180,7 +182,8 @@ class Downloader:
         timeout = self._settings.timeout
         with Session(self._settings) as session:
             with open_stream(session, url, timeout, start=part.size) as stream:
-                if part.continues_with(stream):
+                # A hash would show pieces of two files.
+                if wheel.sha256 or part.is_continued_by(stream):
                     self._receive(wheel, stream, part, admit)
                     return
             with open_stream(session, url, timeout) as stream:
@@ -222,33 +225,28 @@ def plain_filename(wheel: Wheel) -> str:
     return wheel.filename
 
 
-def _fault_in(wheel: Wheel, url: str, path: Path, receipt: Downloaded) -> InstallError | None:
-    url = hide_credentials(url)
+def _fault_in(wheel: Wheel, url: str, path: Path, downloaded: Downloaded) -> str:
+    """Tell what is wrong with a file, if anything is."""
     if not wheel.sha256:
-        is_sound = _is_sound_sdist(path) if wheel.is_sdist else _is_sound_archive(path)
-        return None if is_sound else InstallError(f"{url} is not a sound wheel", _hint(path))
-    if receipt.sha256 == wheel.sha256.lower():
-        return None
-    return InstallError(
+        return "" if _is_sound(wheel, path) else f"{url} is not a sound wheel"
+    if downloaded.sha256 == wheel.sha256.lower():
+        return ""
+    return (
         f"{wheel.filename} is not the file that was chosen: its sha256 differs\n"
         f"  expected {wheel.sha256}, from {_HASH_ORIGINS.get(wheel.origin, wheel.origin)}\n"
-        f"  received {receipt.sha256}, {receipt.size} bytes from {url}",
-        _hint(path),
+        f"  received {downloaded.sha256}, {downloaded.size} bytes from {url}"
     )
 
 
-def _is_sound_archive(path: Path) -> bool:
+def _is_sound(wheel: Wheel, path: Path) -> bool:
     """Test the archive's own checksums, which without a hash are all there is to go by."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError):
-        return False
-
-
-def _is_sound_sdist(path: Path) -> bool:
     with open(path, "rb") as file:
-        return sdist_metadata(file) is not None
+        if wheel.is_sdist:
+            return sdist_metadata(file) is not None
+        try:
+            return zipfile.ZipFile(file).testzip() is None
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError):
+            return False
 
 
 def _hint(path: Path) -> str:

@@ -22,7 +22,7 @@ from agent_torch.net.http import (
     retry_after,
 )
 
-CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _SLOWEST_BYTES_A_SECOND = 1000
 # A caching proxy may fetch much of a wheel before it sends the first byte.
 _SILENCE_IN_TIMEOUTS = 6
@@ -60,13 +60,16 @@ def open_stream(
     session: Session, url: str, timeout: float, *, start: int = 0, method: str = "GET", patient: bool = True
 ) -> Iterator[Stream]:
     """Start reading a URL. ``patient`` allows for a mirror that fetches the file itself before it answers."""
-    timeouts = (timeout, timeout * _SILENCE_IN_TIMEOUTS if patient else timeout)
+    silence = timeout * _SILENCE_IN_TIMEOUTS if patient else timeout
     with contextlib.ExitStack() as stack:
+
+        def ask(headers: dict[str, str]) -> requests.Response:
+            reply = session.request(method, url, headers=headers, stream=True, timeout=(timeout, silence))
+            return stack.enter_context(reply)
+
         with _as_failure():
-            if path := local_path(url):
-                stream = _from_folder(stack, path, start)
-            else:
-                stream = _from_server(stack, session, method, url, timeouts, start)
+            path = local_path(url)
+            stream = _from_folder(stack, path, start) if path else _from_server(ask, start, silence)
         yield stream
 
 
@@ -84,17 +87,9 @@ def _from_folder(stack: contextlib.ExitStack, path: Path, start: int) -> Stream:
     )
 
 
-def _from_server(
-    stack: contextlib.ExitStack,
-    session: Session,
-    method: str,
-    url: str,
-    timeouts: tuple[float, float],
-    start: int,
-) -> Stream:
+def _from_server(ask: Callable[[dict[str, str]], requests.Response], start: int, silence: float) -> Stream:
     # Offsets and hashes count the bytes of the file, not of a compressed copy.
-    headers = {"Accept-Encoding": "identity", **({"Range": f"bytes={start}-"} if start else {})}
-    reply = stack.enter_context(session.request(method, url, headers=headers, stream=True, timeout=timeouts))
+    reply = ask({"Accept-Encoding": "identity", **({"Range": f"bytes={start}-"} if start else {})})
     part = CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
     size: int | None
     if reply.status_code == 200:
@@ -103,7 +98,7 @@ def _from_server(
         size = int(part[2])
     elif reply.status_code in (206, 416) and start:
         reply.close()
-        return _from_server(stack, session, method, url, timeouts, 0)
+        return _from_server(ask, 0, silence)
     else:
         passing = reply.status_code in (408, 429) or reply.status_code >= 500
         raise StreamFailed(f"HTTP {reply.status_code}", lasting=not passing, pause=retry_after(reply.headers))
@@ -115,14 +110,14 @@ def _from_server(
         start=start,
         size=size,
         revision=reply.headers.get("ETag") or reply.headers.get("Last-Modified", ""),
-        chunks=_unless_trickling(_chunks(read, None if size is None else size - start), timeouts[1]),
+        chunks=_unless_trickling(_chunks(read, None if size is None else size - start), silence),
     )
 
 
 def _chunks(read: Callable[[int], bytes], expected: int | None) -> Iterator[bytes]:
     received = 0
     with _as_failure():
-        while chunk := read(CHUNK_BYTES):
+        while chunk := read(_CHUNK_BYTES):
             received += len(chunk)
             yield chunk
     if expected is not None and received < expected:

@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from agent_torch.downloads.store_folder import WheelFolder, place_for
+from agent_torch.downloads.store_folder import place_for
 from agent_torch.model.settings import Settings
 
 # In a container's own cache_dir, these links lead to the host's folders.
@@ -62,14 +62,9 @@ class HostStore(NamedTuple):
         """Where the host would keep the wheel whose place in the container's store is ``own``."""
         return self.root / place_for(sha256.lower(), own.parent.name, own.name)
 
-    def has(self, own: Path, sha256: str) -> bool:
-        """Whether the host has this very wheel. Raises OSError if its store cannot be read."""
-        path = self.place_of(own, sha256)
-        return path.exists() and WheelFolder.of(path).verify(path, sha256.lower())
-
     def offer(self, wheel: Path, sha256: str, python: str) -> None:
         """Tell the host of a use, and hand it the wheel unless that is its own. Raises OSError."""
-        offer = UsedWheel(python, sha256.lower(), wheel.parent.name, wheel.name)
+        offer = UsedWheel(python, sha256, wheel.parent.name, wheel.name)
         partial = self.outbox / f".{os.urandom(8).hex()}"
         try:
             partial.touch()

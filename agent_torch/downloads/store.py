@@ -22,7 +22,7 @@ from agent_torch.downloads.download import Downloader, Unavailable, for_each
 from agent_torch.downloads.host_store import HostStore
 from agent_torch.downloads.progress import Progress, size_text
 from agent_torch.downloads.store_folder import StoreFolder, WheelFolder
-from agent_torch.downloads.unpacked import PREFIX, SEAL_FILE, Unpacked
+from agent_torch.downloads.unpacked import PREFIX, SEAL_FILE, Unpacked, seal_of
 from agent_torch.environment.interpreter import Interpreter
 from agent_torch.environment.locks import hold, lock
 from agent_torch.environment.trees import Tree
@@ -50,12 +50,13 @@ class Stored(NamedTuple):
 
 def stored_file(wheel: Wheel, settings: Settings) -> Path | None:
     """Find a wheel in the store, without verifying it."""
-    with contextlib.suppress(Unavailable):
-        path, host = StoreFolder(settings).place_of(wheel), HostStore.of(settings)
-        if host and wheel.sha256 and not os.path.exists(path):
-            path = host.place_of(path, wheel.sha256)
-        return path if settings.wheel_cache_gb and os.path.exists(path) else None
-    return None
+    try:
+        places = [StoreFolder(settings).place_of(wheel)]
+    except Unavailable:
+        return None
+    if (host := HostStore.of(settings)) and wheel.sha256:
+        places.append(host.place_of(places[0], wheel.sha256))
+    return next(filter(os.path.exists, places), None) if settings.wheel_cache_gb else None
 
 
 class Store(contextlib.ExitStack):
@@ -75,7 +76,7 @@ class Store(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._for_containers = for_containers
-        self._host = HostStore.of(settings)
+        self._host = HostStore.of(settings) if interpreter else None
         self._settings, self._report, self._interpreter = settings, report, interpreter
         self._folder = StoreFolder(settings)
         self._progress = Progress(report)
@@ -111,11 +112,10 @@ class Store(contextlib.ExitStack):
         path = self._folder.root / receipt.wheel
         if borrowed := self._borrow(path, receipt.source):
             return borrowed.tree
-        try:
-            is_there = self._hold(path, receipt.source)
-        except OSError:
-            return None
-        return self._unpack(path) if is_there else None
+        with contextlib.suppress(OSError):
+            if self._hold(path, receipt.source):
+                return self._unpack(path)
+        return None
 
     def has_build(self, key: str, make: str = "") -> bool:
         """Whether it has a package that was built under this key, for this make of torch or else for any."""
@@ -139,8 +139,9 @@ class Store(contextlib.ExitStack):
         return tree
 
     def _keep(self, unpacked: Unpacked, prefix: Path) -> Tree:
-        with self._room(WheelFolder(unpacked.folder.parent), WheelFolder(prefix).usage().size):
-            return unpacked.make(functools.partial(shutil.copytree, prefix))
+        return self._make(
+            unpacked, WheelFolder(prefix).usage().size, functools.partial(shutil.copytree, prefix)
+        )
 
     def _fetch(self, wheel: Wheel) -> Stored | None:
         try:
@@ -170,13 +171,15 @@ class Store(contextlib.ExitStack):
 
     def _borrow(self, own: Path, sha256: str | None) -> Stored | None:
         """In a container, find a wheel in the host's store."""
-        if not (self._host and self._interpreter and sha256):
+        if not (self._host and sha256):
             return None
-        path = self._host.place_of(own, sha256)
+        path, sha256 = self._host.place_of(own, sha256), sha256.lower()
         try:
-            if not self._host.has(own, sha256):
+            if not WheelFolder.of(path).verify(path, sha256):
                 return None
             descriptor = hold(path)
+        except FileNotFoundError:
+            return None
         except OSError as error:
             self._note(f"cannot read {own.name} in the host's store: {_cause(error)}")
             return None
@@ -187,61 +190,59 @@ class Store(contextlib.ExitStack):
             os.set_inheritable(descriptor, True)
         else:
             self.callback(os.close, descriptor)
-        return Stored(path, sha256.lower(), attrs.evolve(tree, is_borrowed=True) if tree else None)
+        return Stored(path, sha256, attrs.evolve(tree, is_borrowed=True) if tree else None)
 
     def _offer(self, path: Path, sha256: str) -> None:
-        if not (self._host and self._interpreter):
-            return
         try:
-            self._host.offer(path, sha256, self._interpreter.version)
+            if self._host and self._interpreter:
+                self._host.offer(path, sha256, self._interpreter.version)
         except OSError as error:
             self._note(f"cannot offer {path.name} to the host's store: {_cause(error)}")
 
-    def _provide(self, wheel: Wheel, path: Path) -> str | None:
-        """See that the wheel is at its place, and return its hash."""
+    def _provide(self, wheel: Wheel, path: Path) -> str:
+        """See that the wheel is at its place, and return its hash. Empty if it may not be downloaded."""
         seen = _identity(path)
         if seen and (sha256 := self._usable_hash(wheel, path)):
             return sha256
         if not self._may_fetch(wheel):
-            return None
+            return ""
         with self._locked(path):
             # Another task may have brought it meanwhile.
-            sha256 = None if _identity(path) in (None, seen) else self._usable_hash(wheel, path)
+            sha256 = "" if _identity(path) in (None, seen) else self._usable_hash(wheel, path)
             return sha256 or self._download(wheel, path)
 
     def _may_fetch(self, wheel: Wheel) -> bool:
         return not self._settings.offline or bool(local_path(wheel.url))
 
-    def _usable_hash(self, wheel: Wheel, path: Path) -> str | None:
+    def _usable_hash(self, wheel: Wheel, path: Path) -> str:
         """Return the stored file's hash, if it is the wheel."""
-        expected = (wheel.sha256 or self._current_hash(wheel, WheelFolder.of(path)) or "").lower()
-        try:
-            if expected and not self._hold(path, expected):
-                self._note(f"the stored {path.name} is damaged; downloading it again")
-                return None
-        except FileNotFoundError:
-            return None
-        return expected or None
+        expected = (wheel.sha256 or self._current_hash(wheel, path)).lower()
+        with contextlib.suppress(FileNotFoundError):
+            if not expected or self._hold(path, expected):
+                return expected
+            self._note(f"the stored {path.name} is damaged; downloading it again")
+        return ""
 
-    def _hold(self, path: Path, sha256: str) -> bool:
+    def _hold(self, path: Path, sha256: str, *, is_hashed: bool = False) -> bool:
         """Whether the file has this hash. If it has, nobody evicts it from now on."""
-        if not WheelFolder.of(path).verify(path, sha256):
+        if not WheelFolder.of(path).verify(path, sha256, is_hashed=is_hashed):
             return False
         self.callback(os.close, hold(path))
         return bool(path.stat())
 
-    def _current_hash(self, wheel: Wheel, entry: WheelFolder) -> str | None:
+    def _current_hash(self, wheel: Wheel, path: Path) -> str:
         """Return the hash of a wheel that was listed without one, unless its source has a newer file."""
-        receipt = entry.receipt()
-        if receipt and self._may_fetch(wheel):
-            try:
-                size, revision = Downloader(self._settings, self._progress).look_at(wheel)
-            except Unavailable as error:
-                self._note(f"{error.message}; the stored copy may be out of date")
-            else:
-                if not revision or revision != receipt.revision or size not in (None, receipt.size):
-                    return None
-        return str(receipt.sha256) if receipt else None
+        known = WheelFolder.of(path).downloaded()
+        if known is None:
+            return ""
+        try:
+            if self._may_fetch(wheel) and not Downloader(self._settings, self._progress).is_current(
+                wheel, known
+            ):
+                return ""
+        except Unavailable as error:
+            self._note(f"{error.message}; the stored copy may be out of date")
+        return str(known.sha256)
 
     def _download(self, wheel: Wheel, path: Path) -> str:
         entry = WheelFolder.of(path)
@@ -253,7 +254,9 @@ class Store(contextlib.ExitStack):
 
         entry.folder.mkdir(exist_ok=True)
         try:
-            receipt = Downloader(self._settings, self._progress).download(wheel, entry.partial, path, admit)
+            downloaded = Downloader(self._settings, self._progress).download(
+                wheel, entry.partial, path, admit
+            )
         except OSError:
             # The installer will need what room there is.
             entry.partial.unlink(missing_ok=True)
@@ -261,10 +264,9 @@ class Store(contextlib.ExitStack):
         finally:
             self._folder.release(entry)
         if not wheel.sha256:
-            entry.keep(receipt)
-        entry.verify(path, receipt.sha256, is_hashed=True)
-        self.callback(os.close, hold(path))
-        return receipt.sha256
+            entry.note(downloaded)
+        self._hold(path, downloaded.sha256, is_hashed=True)
+        return downloaded.sha256
 
     def _unpack(self, path: Path) -> Tree | None:
         """Find the wheel's unpacked form, or make it if it is absent or changed."""
@@ -289,27 +291,27 @@ class Store(contextlib.ExitStack):
         return Unpacked(entry.folder / name, self._interpreter)
 
     def _unpack_afresh(self, unpacked: Unpacked, path: Path) -> Tree:
-        if unpacked.is_sealed:
+        if seal_of(unpacked.folder):
             self._note(f"something has changed the unpacked {path.name}; unpacking it again")
         # An earlier layout's folder would take room for as long as the wheel is in use.
         for other in unpacked.folder.parent.glob("unpacked-*"):
-            if other == unpacked.folder or not other.name.startswith(PREFIX):
-                Unpacked(other, unpacked.interpreter).remove()
-        size = _unpacked_size(path)
+            if not other.name.startswith(PREFIX):
+                shutil.rmtree(other, ignore_errors=True)
         command = [*_UNPACK, f"--cache-dir={self._uv_cache}", f"--python={unpacked.interpreter.executable}"]
         if self._for_containers:
             command.append(f"--python-version={unpacked.interpreter.version}")
             command.append(f"--python-platform={unpacked.interpreter.machine}-{_ANY_LINUX}")
-        with self._room(WheelFolder.of(path), size):
-            return unpacked.make(
-                lambda prefix: run_uv([*command, "--prefix", prefix, path.as_uri()], unconfigured_environ())
-            )
+        command += [path.as_uri(), "--prefix"]
+        return self._make(
+            unpacked, _unpacked_size(path), lambda prefix: run_uv([*command, prefix], unconfigured_environ())
+        )
 
-    @contextlib.contextmanager
-    def _room(self, entry: WheelFolder, size: int) -> Iterator[None]:
+    def _make(self, unpacked: Unpacked, size: int, fill: Callable[[Path], object]) -> Tree:
+        entry = WheelFolder(unpacked.folder.parent)
+        unpacked.remove()
         try:
             self._folder.reserve(entry, size)
-            yield
+            return unpacked.make(fill)
         finally:
             self._folder.release(entry)
 

@@ -75,14 +75,14 @@ class WheelFolder:
     def partial(self) -> Path:
         return self.folder / "partial"
 
-    def receipt(self) -> Downloaded | None:
+    def downloaded(self) -> Downloaded | None:
         try:
             return Downloaded(**json.loads((self.folder / "receipt.json").read_bytes()))
         except (OSError, ValueError, TypeError):
             return None
 
-    def keep(self, receipt: Downloaded) -> None:
-        write_atomically(self.folder / "receipt.json", json.dumps(attrs.asdict(receipt)).encode())
+    def note(self, downloaded: Downloaded) -> None:
+        write_atomically(self.folder / "receipt.json", json.dumps(attrs.asdict(downloaded)).encode())
 
     def verify(self, wheel: Path, sha256: str, *, is_hashed: bool = False) -> bool:
         """Whether the file has this hash, which counts as a use. It is read again only after a change."""
@@ -184,8 +184,7 @@ class StoreFolder:
         excess = sum(used.size for used in usage.values()) + coming - self.limit
         shortage = self._shortage(coming)
         for entry in sorted(usage.keys() - self._promised.keys(), key=usage.__getitem__):
-            is_cramped = excess > 0 or shortage > 0
-            if usage[entry].size and not is_cramped:
+            if usage[entry].size and max(excess, shortage) <= 0:
                 continue
             try:
                 if entry.remove_if_idle():
@@ -199,9 +198,7 @@ class StoreFolder:
     def _measure(self) -> dict[WheelFolder, Usage]:
         """Measure the entries, once: a store has thousands, and an install adds hundreds."""
         if not self._usage:
-            entries = [
-                WheelFolder(self.root / name) for name in os.listdir(self.root) if _KEY.fullmatch(name)
-            ]
+            entries = [WheelFolder(self.root / key) for key in filter(_KEY.fullmatch, os.listdir(self.root))]
             self._usage = {entry: entry.usage() for entry in entries}
         return self._usage
 

@@ -22,7 +22,7 @@ from agent_torch.model.versions import numbers
 # The layout's version is in the folder's name.
 PREFIX = "unpacked-2"
 SEAL_FILE = "seal.json"
-FILES_FOLDER = "files"
+_FILES_FOLDER = "files"
 _FIRST_WITH_HASHED_BYTECODE = (3, 7)
 _COMPILER = Path(__file__).parents[1] / "environment" / "scripts" / "compile_trees.py"
 
@@ -49,10 +49,6 @@ class Unpacked:
     folder: Path
     interpreter: Interpreter
 
-    @property
-    def is_sealed(self) -> bool:
-        return seal_of(self.folder) is not None
-
     def intact(self) -> Tree | None:
         """Read the tree, if every file is as it was made. A write to a shared binary is a write here too."""
         seal = seal_of(self.folder)
@@ -70,11 +66,10 @@ class Unpacked:
         return tree
 
     def make(self, fill: Callable[[Path], object]) -> Tree:
-        """Have ``fill`` install the package under a prefix, and seal that."""
-        self.remove()
+        """Have ``fill`` install the package under a prefix, and seal that. The folder must be absent."""
         self.folder.mkdir(parents=True)
         try:
-            fill(self.folder / FILES_FOLDER)
+            fill(self.folder / _FILES_FOLDER)
             tree = self._read()
             # Windows removes no read-only file.
             for file in (file for file in tree.files if file.is_shared and os.name != "nt"):
@@ -93,7 +88,7 @@ class Unpacked:
 
     def _read(self) -> Tree:
         python = f"{self.interpreter.implementation}-{self.interpreter.version.rpartition('.')[0]}"
-        return attrs.evolve(read_tree(self.folder / FILES_FOLDER), bytecode=self.folder / f"{python}.zip")
+        return attrs.evolve(read_tree(self.folder / _FILES_FOLDER), bytecode=self.folder / f"{python}.zip")
 
 
 def compile_later(trees: Iterable[Tree], interpreter: Interpreter) -> None:

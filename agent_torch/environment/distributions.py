@@ -21,6 +21,8 @@ from agent_torch.model.stand_in import STAND_IN_SUMMARY
 from agent_torch.model.versions import backend_named
 from agent_torch.model.wheel import Installed
 
+# An interrupted pip leaves ~orch-2.1.dist-info behind.
+_METADATA_FOLDER = re.compile(r"(?!~).*(\.dist-info|egg-info)", re.IGNORECASE)
 # The constructor of c10::Error takes a std::string, whose mangled name depends on the ABI.
 _ERROR_CONSTRUCTOR = re.compile(rb"_ZN3c105ErrorC[12]ENS_14SourceLocationE(?:RK)?(Ss|NSt7__cxx11)")
 
@@ -38,6 +40,15 @@ class Distribution:
         """The entry of ``sys.path`` that holds it."""
         return self.info.parent
 
+    @property
+    def is_egg(self) -> bool:
+        return self.info.suffix != ".dist-info"
+
+    @property
+    def needs_its_installer(self) -> bool:
+        """Whether it is an egg, or a seed that virtualenv has linked in. We cannot remove those."""
+        return self.is_egg or (self.info.is_symlink() and self.info.with_suffix(".virtualenv").exists())
+
 
 def distributions(interpreter: Interpreter) -> dict[str, Distribution]:
     """Read the real distributions, by normalised name. The first on the path wins, as for imports."""
@@ -50,16 +61,17 @@ def distributions(interpreter: Interpreter) -> dict[str, Distribution]:
 
 def all_distributions(interpreter: Interpreter) -> Iterator[Distribution]:
     """Read them in the order of the path, hidden ones too. Like pip, we skip broken metadata."""
-    for folder in dict.fromkeys(interpreter.path):
-        infos = metadata_folders(folder)
-        inherited = bool(infos) and interpreter.is_virtual and not _is_within(folder, interpreter.prefix)
-        yield from filter(None, (read_distribution(info, inherited=inherited) for info in infos))
+    prefix = Path(os.path.realpath(interpreter.prefix))
+    for folder in interpreter.path:
+        inherited = interpreter.is_virtual and prefix not in Path(os.path.realpath(folder)).parents
+        yield from filter(
+            None, (read_distribution(info, inherited=inherited) for info in metadata_folders(folder))
+        )
 
 
 def read_distribution(info: Path, *, inherited: bool = False) -> Distribution | None:
-    fields = metadata_fields(
-        text_if_any(info / "METADATA") or text_if_any(info / "PKG-INFO") or text_if_any(info)
-    )
+    texts = map(text_if_any, (info / "METADATA", info / "PKG-INFO", info))
+    fields = metadata_fields(next(filter(None, texts), ""))
     try:
         name, version = canonicalize_name(fields["name"][0]), Version(fields["version"][0])
     except (IndexError, InvalidVersion):
@@ -95,19 +107,12 @@ def installed_packages(python: str | None, environ: Mapping[str, str] | None = N
     return {name: distribution.installed for name, distribution in found.items()}
 
 
-def _is_within(path: str, folder: str) -> bool:
-    return Path(os.path.realpath(folder)) in Path(os.path.realpath(path)).parents
-
-
 def metadata_folders(folder: str | Path) -> list[Path]:
     try:
-        names = [
-            name for name in os.listdir(folder or ".") if name.lower().endswith((".dist-info", "egg-info"))
-        ]
+        names = sorted(os.listdir(folder or "."))
     except OSError:
         return []
-    # An interrupted pip leaves ~orch-2.1.dist-info behind.
-    return [Path(folder, name) for name in sorted(names) if not name.startswith("~")]
+    return [Path(folder, name) for name in names if _METADATA_FOLDER.fullmatch(name)]
 
 
 def _direct_url(info: Path) -> str | None:
@@ -125,8 +130,8 @@ def _with_backend(torch: Installed, package: Path) -> Installed:
 
 def kernels_of(torch: Installed) -> Kernels | None:
     """Read an installed torch's kernels from its files."""
-    for name in KERNEL_FILES if torch.folder else ():
-        with contextlib.suppress(OSError), open(Path(torch.folder or "", name), "rb") as library:
+    for path in [torch.folder / name for name in KERNEL_FILES] if torch.folder else ():
+        with contextlib.suppress(OSError), open(path, "rb") as library:
             return kernels_in(iter(lambda: library.read(1 << 20), b""), torch.backend)
     return None
 

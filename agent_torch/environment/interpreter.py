@@ -48,6 +48,12 @@ class Interpreter:
         return self.prefix != self.base_prefix
 
     @property
+    def is_externally_managed(self) -> bool:
+        """Whether its packages belong to the system's package manager (PEP 668)."""
+        markers = (os.path.join(folder, "EXTERNALLY-MANAGED") for folder in self.path)
+        return not self.is_virtual and any(map(os.path.exists, markers))
+
+    @property
     def target(self) -> Path:
         """Where an installer writes: pip takes the user's own folder if the system's is read-only."""
         folders = [self.site_packages, *(folder for folder in self.path if folder.endswith("site-packages"))]
@@ -70,11 +76,10 @@ def _virtual_environment_state(python: str) -> tuple[object, ...] | None:
     prefix = Path(python).parent.parent
     if not prefix.is_absolute():
         return None
+    site = "Lib/site-packages" if os.name == "nt" else "lib/*/site-packages"
     try:
-        path_files = prefix.glob(
-            "Lib/site-packages/*.pth" if os.name == "nt" else "lib/*/site-packages/*.pth"
-        )
-        texts = [(path, path.read_bytes()) for path in (prefix / "pyvenv.cfg", *sorted(path_files))]
+        paths = [prefix / "pyvenv.cfg", *sorted(prefix.glob(f"{site}/*.pth"))]
+        texts = [(path, path.read_bytes()) for path in paths]
         program = os.stat(python)
     except (OSError, ValueError):
         return None

@@ -18,57 +18,31 @@ _POLL_SECONDS = 0.1
 if sys.platform == "win32":
     import msvcrt
 
-    def _acquire(descriptor: int) -> bool:
-        try:
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        except PermissionError:
-            return False
-        return True
-
-    def _share(descriptor: int) -> None:
-        """Windows removes no file that is open."""
-
-    def _release(descriptor: int) -> None:
-        """Closing the file does that."""
-
-    def remove_unless_held(path: Path) -> bool:
-        try:
-            path.unlink()
-        except PermissionError:
-            return False
-        return True
-
+    _TAKEN = PermissionError
 else:
     import fcntl
 
-    def _acquire(descriptor: int) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    def _share(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-
-    def _release(descriptor: int) -> None:
-        """Closing is not enough: a program that another thread is just starting has the file open too."""
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-    def remove_unless_held(path: Path) -> bool:
-        # NFS grants an exclusive lock only on a file that is open for writing.
-        with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as file:
-            free = _acquire(file.fileno())
-            if free:
-                path.unlink()
-            return free
+    _TAKEN = BlockingIOError
 
 
 def hold(path: Path) -> int:
     """Keep ``remove_unless_held`` off a file, until the descriptor that is returned is closed."""
     descriptor = os.open(path, os.O_RDONLY)
-    _share(descriptor)
+    # Windows removes no file that is open.
+    if sys.platform != "win32":
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
     return descriptor
+
+
+def remove_unless_held(path: Path) -> bool:
+    with contextlib.suppress(_TAKEN), contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            # NFS grants an exclusive lock only on a file that is open for writing.
+            file = stack.enter_context(open(path, "r+b" if os.access(path, os.W_OK) else "rb"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path.unlink()
+        return True
+    return False
 
 
 @contextlib.contextmanager
@@ -80,11 +54,12 @@ def try_lock(path: Path) -> Iterator[BinaryIO | None]:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
     with open(descriptor, "r+b", buffering=0) as file:
         try:
-            yield file if _acquire(descriptor) and _is_at(descriptor, path) else None
+            yield file if _acquire(descriptor, path) else None
         finally:
-            # One that was handed to an installer on purpose lasts for as long as that runs.
-            if not os.get_inheritable(descriptor):
-                _release(descriptor)
+            # Closing is not enough: a program that another thread is just starting has the file open too.
+            # A lock that was handed to an installer on purpose lasts for as long as that runs.
+            if sys.platform != "win32" and not os.get_inheritable(descriptor):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 @contextlib.contextmanager
@@ -103,8 +78,13 @@ def lock(
         time.sleep(_POLL_SECONDS)
 
 
-def _is_at(descriptor: int, path: Path) -> bool:
+def _acquire(descriptor: int, path: Path) -> bool:
+    """Try to lock an open file. False if it is taken, or is no longer the one at its path."""
     try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
+    except (_TAKEN, FileNotFoundError):
         return False

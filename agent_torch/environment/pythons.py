@@ -11,7 +11,7 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Iterator
 
 from agent_torch.environment.programs import run
 from agent_torch.environment.uv import UvError, UvTimeout, run_uv
@@ -47,19 +47,18 @@ def installed_pythons(release: str = "3.*", *, beyond_path: bool = True) -> Iter
 
 
 def _candidates(release: str, beyond_path: bool) -> Iterator[str]:
-    folders = [folder for folder in os.get_exec_path() if os.path.isabs(folder)]
-    yield from _named_in(folders, release)
-    if beyond_path and os.name == "nt":
-        yield from filter(os.path.isfile, (os.path.join(prefix, "python.exe") for prefix in _prefixes()))
-    elif beyond_path:
-        yield from _named_in((os.path.join(prefix, "bin") for prefix in _prefixes()), release)
+    for folder in filter(os.path.isabs, os.get_exec_path()):
+        yield from _named_in(folder, release)
+    for prefix in _prefixes() if beyond_path else ():
+        if os.name == "nt":
+            yield from filter(os.path.isfile, [os.path.join(prefix, "python.exe")])
+        else:
+            yield from _named_in(os.path.join(prefix, "bin"), release)
 
 
-def _named_in(folders: Iterable[str], release: str) -> Iterator[str]:
-    for folder in folders:
-        for python in sorted(glob.glob(os.path.join(glob.escape(folder), f"python{release}"))):
-            if _NAME.fullmatch(os.path.basename(python)):
-                yield python
+def _named_in(folder: str, release: str) -> list[str]:
+    pythons = glob.glob(os.path.join(glob.escape(folder), f"python{release}"))
+    return sorted(python for python in pythons if _NAME.fullmatch(os.path.basename(python)))
 
 
 def _prefixes() -> Iterator[str]:
@@ -115,9 +114,9 @@ class Fetcher:
     def releases(self) -> tuple[str, ...]:
         """List the releases that are worth a try, such as ``3.12``. Raises UvError."""
         is_forbidden = os.environ.get("UV_PYTHON_DOWNLOADS", "").lower() in ("never", "false", "0")
-        if self._settings.python == "installed" or self._settings.offline or is_forbidden:
+        if is_forbidden or self._settings.python == "installed":
             return ()
-        if self._has_failed("host"):
+        if self._settings.offline or self._has_failed("host"):
             return ()
         listing = self._uv(["list", "--only-downloads", "--output-format=json"], _PROBE_SECONDS)
         releases = {

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import shutil
+import stat
 from pathlib import Path
 from typing import Collection, Iterable, Iterator, Sequence
 
@@ -35,7 +35,7 @@ def remove_distributions(infos: Sequence[Path], prefix: str) -> None:
 def room_freed_by(info: Path) -> int:
     """Count the bytes that a distribution shares with no other folder."""
     size = 0
-    for path in payload(info, info.parent):
+    for path in payload(info):
         with contextlib.suppress(OSError):
             status = os.lstat(path)
             size += status.st_size if status.st_nlink == 1 else 0
@@ -45,13 +45,13 @@ def room_freed_by(info: Path) -> int:
 def remove_stashes(site: Path, since: float) -> None:
     """Delete the folders such as ``~orch``, in which a pip that was killed had set files aside."""
     for path in site.glob("~*"):
-        if path.is_dir() and not path.is_symlink() and is_newer(path, since):
+        if stat.S_ISDIR(path.lstat().st_mode) and is_newer(path, since):
             shutil.rmtree(path)
 
 
 def linked_folder(info: Path) -> Path | None:
     """Find a folder of the distribution that is a symbolic link, as into a place that others share."""
-    folders = [info, *(info.parent / name for name in top_level(info, info.parent))]
+    folders = [info, *(info.parent / name for name in top_level(info))]
     return next((folder for folder in folders if folder.is_symlink() and folder.is_dir()), None)
 
 
@@ -59,7 +59,7 @@ def _remove_files(info: Path, in_use: Collection[str], prefix: str) -> None:
     site = info.parent
     # A RECORD may name any path, and a link may lead anywhere.
     allowed = tuple(os.path.join(os.path.realpath(top), "") for top in (prefix, site))
-    recorded = payload(info, site)
+    recorded = payload(info)
     folders = set(map(os.path.dirname, recorded))
     folders = {folder for folder in folders if os.path.join(os.path.realpath(folder), "").startswith(allowed)}
     files = {path for path in recorded if os.path.dirname(path) in folders}
@@ -75,8 +75,9 @@ def _remove_unrecorded(info: Path, remaining: Iterable[Path]) -> None:
     """Delete the folder of a project of the stack that has no RECORD, unless another project uses it."""
     name = canonicalize_name(info.stem.partition("-")[0])
     folder = info.parent / name.replace("-", "_")
-    is_shared = any(folder.name in top_level(other, other.parent) for other in remaining)
-    if name in ("torch", *CHOSEN) and not (is_shared or folder.is_symlink()):
+    is_shared = any(folder.name in top_level(other) for other in remaining)
+    if name in ("torch", *CHOSEN) and not is_shared:
+        # It follows no link.
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -93,7 +94,8 @@ def _remove_empty_folders(folder: Path, site: Path) -> None:
     while site in folder.parents:
         try:
             folder.rmdir()
-        except OSError as error:
-            if error.errno != errno.ENOENT:
-                return
+        except FileNotFoundError:
+            pass
+        except OSError:
+            return
         folder = folder.parent

@@ -7,6 +7,7 @@ hard-link across its mounts, so there a symbolic link leads to the host's librar
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import csv
 import hashlib
@@ -24,7 +25,6 @@ from typing import Iterator, NamedTuple, Sequence
 
 import attrs
 
-from agent_torch.environment.damage import record_digest
 from agent_torch.environment.distributions import read_distribution, text_if_any
 from agent_torch.environment.interpreter import Interpreter
 from agent_torch.environment.receipts import RECEIPT_FILE, receipt_json
@@ -35,6 +35,7 @@ from agent_torch.model.wheel import Installed, Receipt
 
 _LARGE_BYTES = 1 << 20
 _BINARY = re.compile(r"(\.(a|so(\.\d+)*|dll|dylib|pyd|lib|bc|co|hsaco)|[/\\]bin[/\\][^./\\]+)$")
+_SCRIPT = re.compile(r"\.\..*[/\\]bin[/\\][^/\\]+")
 _SHEBANG = re.compile(rb"#!(/bin/sh\n'''exec' .*\n' '''|/\S*python[\w.]*(?=\s))")
 _LONGEST_SHEBANG = 127
 _FICLONE = 0x40049409
@@ -62,8 +63,7 @@ class File(NamedTuple):
 
     @property
     def is_script(self) -> bool:
-        is_outside = self.path.startswith(os.pardir)
-        return is_outside and self.size < _LARGE_BYTES and Path(self.path).parent.name == "bin"
+        return self.size < _LARGE_BYTES and bool(_SCRIPT.fullmatch(self.path))
 
 
 @attrs.frozen
@@ -134,19 +134,18 @@ def place(tree: Tree, interpreter: Interpreter, receipt: Receipt) -> None:
     written[os.path.join(info, "INSTALLER")] = b"uv"
     notes = {os.path.join(info, name) for name in _INSTALLERS_NOTES}
     files = [file for file in tree.files if file.path not in notes]
-    scripts = {file: _script(tree.site / file.path, interpreter) for file in files if file.is_script}
+    scripts = {file.path: _script(tree.site / file.path, interpreter) for file in files if file.is_script}
 
     with _archive(tree.bytecode) as bytecode:
-        changed = {**written, **{file.path: data for file, data in scripts.items()}}
         (site / info).mkdir(parents=True, exist_ok=True)
-        write_atomically(site / info / "RECORD", _record(tree, changed, bytecode.namelist()))
+        write_atomically(site / info / "RECORD", _record(tree, {**written, **scripts}, bytecode.namelist()))
         paths = [*(file.path for file in files), *bytecode.namelist()]
         for folder in sorted(set(map(os.path.dirname, paths))):
             os.makedirs(os.path.join(site, folder), exist_ok=True)
         source, target = os.path.join(tree.site, ""), os.path.join(site, "")
         for file in files:
-            if file in scripts:
-                _write(target + file.path, scripts[file], file.mode)
+            if file.path in scripts:
+                _write(target + file.path, scripts[file.path], file.mode)
             elif tree.is_borrowed and file.is_library and _may_link():
                 Path(target + file.path).unlink(missing_ok=True)
                 os.symlink(os.path.normpath(source + file.path), target + file.path)
@@ -186,7 +185,8 @@ def _record(tree: Tree, changed: dict[str, bytes], bytecode: Sequence[str]) -> b
         rows.pop(f"{tree.info.name}/{name}", None)
     rows.update({path: ["", ""] for path in bytecode})
     for path, data in changed.items():
-        rows[path.replace(os.sep, "/")] = [record_digest(data), str(len(data))]
+        digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+        rows[path.replace(os.sep, "/")] = [f"sha256={digest}", str(len(data))]
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([path, *row] for path, row in rows.items())
     return text.getvalue().encode(errors="surrogateescape")
@@ -219,14 +219,23 @@ def _write(path: str, data: bytes, mode: int = 0) -> None:
 
 
 def _copy(source: str, target: str, file: File) -> None:
+    """Copy a file. A large binary is cloned, or else hard-linked, where that can be."""
     with open(source, "rb", buffering=0) as old, open(_create(target, file.mode), "wb", buffering=0) as new:
         if not file.is_shared:
             _copy_content(old, new, file.size)
             return
-        if _clone(old, new):
+        if sys.platform == "linux":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                fcntl.ioctl(new, _FICLONE, old.fileno())
+                return
+    if _may_link():
+        with contextlib.suppress(OSError):
+            os.link(source, f"{target}.link")
+            os.replace(f"{target}.link", target)
             return
-    if not _link(source, target):
-        shutil.copyfile(source, target)
+    shutil.copyfile(source, target)
 
 
 def _copy_content(old: io.FileIO, new: io.FileIO, size: int) -> None:
@@ -239,30 +248,5 @@ def _copy_content(old: io.FileIO, new: io.FileIO, size: int) -> None:
             chunk = chunk[new.write(chunk) :]
 
 
-def _clone(old: io.FileIO, new: io.FileIO) -> bool:
-    if sys.platform != "linux":
-        return False
-    import fcntl
-
-    try:
-        fcntl.ioctl(new, _FICLONE, old.fileno())
-    except OSError:
-        return False
-    return True
-
-
 def _may_link() -> bool:
     return os.environ.get("UV_LINK_MODE") not in ("copy", "clone")
-
-
-def _link(source: str, target: str) -> bool:
-    """Put a hard link in the place of ``target``. False, with the file untouched, where that cannot be."""
-    if not _may_link():
-        return False
-    link = f"{target}.link"
-    try:
-        os.link(source, link)
-    except OSError:
-        return False
-    os.replace(link, target)
-    return True

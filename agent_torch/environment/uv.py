@@ -19,6 +19,7 @@ _BUILD_FAILED = re.compile(r"build backend returned an error|from `build-system\
 _NEEDS_TORCH = re.compile(
     r"No module named .torch|torch<0|\b(py)?torch\b[^.]{0,40}(install|found|requir)", re.I
 )
+_FOREIGN_VARIABLE = re.compile(r"UV_(?!HTTP_)|PYTHON(?!HOME)")
 # The search uses sysconfig, whose first use is not safe in threads.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -66,11 +67,7 @@ def default_index() -> str:
 
 def unconfigured_environ() -> dict[str, str]:
     """Copy our variables, without those that set uv or its Python up for another purpose."""
-    kept = ("PYTHONHOME", "UV_HTTP_")
-    foreign = [
-        name for name in os.environ if name.startswith(("UV_", "PYTHON")) and not name.startswith(kept)
-    ]
-    environ = {name: value for name, value in os.environ.items() if name not in foreign}
+    environ = {name: value for name, value in os.environ.items() if not _FOREIGN_VARIABLE.match(name)}
     return {**environ, "UV_NO_CONFIG": "1"}
 
 
@@ -112,7 +109,7 @@ def _failure(status: int, output: str) -> UvError:
     elif not words:
         failure = UvError(f"uv ended with status {status}")
     else:
-        kind = NoSolution if status == _UNMET and "No solution found" in words else UvError
-        failure = kind(f"uv says: {words[:_QUOTED_CHARACTERS]}")
+        is_unmet = status == _UNMET and "No solution found" in words
+        failure = (NoSolution if is_unmet else UvError)(f"uv says: {words[:_QUOTED_CHARACTERS]}")
     failure.words = words
     return failure

@@ -9,7 +9,6 @@ import functools
 import hashlib
 import json
 import os
-import shutil
 import time
 from pathlib import Path
 from typing import Mapping
@@ -21,7 +20,7 @@ from packaging.version import Version
 from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.installer import requirements_file, run_program
 from agent_torch.environment.site import Environment, is_met
-from agent_torch.environment.trees import read_tree
+from agent_torch.environment.trees import Tree, read_tree
 from agent_torch.environment.uv import run_uv, uv_program
 from agent_torch.facts.releases import granted_on, releases
 from agent_torch.facts.source_builds import Recipe, recipes
@@ -53,88 +52,78 @@ def _digest(*facts: object) -> str:
 
 
 def _is_within(version: Version | None, versions: str | None) -> bool:
-    """Whether a version is known, and in a range of the facts. An empty range has none."""
+    """Whether a version is known, and in a range that the facts may lack."""
     if version is None or not versions:
         return False
     return version in SpecifierSet(versions)
 
 
-def make_of(torch: Installed) -> str:
+def _make_of(torch: Installed) -> str:
     """Tell one torch from any other of its version. Its ``version.py`` has its commit."""
-    description = text_if_any(Path(torch.folder or "", "torch", "version.py"))
-    return _digest(str(torch.version), torch.cxx11_abi, description)
+    assert torch.folder
+    return _digest(str(torch.version), torch.cxx11_abi, text_if_any(torch.folder / "torch" / "version.py"))
 
 
-@attrs.define(kw_only=True, slots=False)
+@attrs.define(slots=False)
 class SourceBuilder:
     """Builds one package from source, unless that is kept. ``environ`` has the task's variables."""
 
-    package: Package
-    plan: Plan
+    stager: Stager
+    environment: Environment
     settings: Settings
     environ: Mapping[str, str]
-    environment: Environment
-    stager: Stager
     report: Report
+    plan: Plan
+    package: Package
     _prefix: Path | None = attrs.field(default=None, init=False)
 
     def check_compilers(self) -> None:
         """Raise CompilerError, before torch is downloaded, for a source build that must fail."""
         if self.package.needs_torch and self._chosen_torch and not self.is_kept:
-            self._compilers()
+            self._require_compilers()
 
     @property
     def is_kept(self) -> bool:
         """Whether the environment or the store has it, for some make of the chosen torch."""
         if not self._key:
             return False
-        present = self.environment.installed.get(self.package.name)
-        if present and present.receipt and present.receipt.source == self._key:
-            return True
-        return self.stager.store.has_build(self._key)
+        return bool(self._installed_builds()) or self.stager.store.has_build(self._key)
 
-    def staged(self) -> Staged | Installed:
+    def build(self) -> Staged | Installed:
         """Find it in the environment or the store, or build it. Raises InstallError."""
-        package, torch = self.package, self.environment.installed.get("torch")
+        package, store, torch = self.package, self.stager.store, self.environment.installed.get("torch")
         if not package.needs_torch:
-            return self._without_torch()
+            return Staged(self._without_torch(), Receipt(package.source, origin=package.origin))
         if torch is None:
             raise InstallError(f"torch is needed to build {package}, and is not installed", "list torch too")
-        receipt = Receipt(source=self._key, origin=package.origin, built_for=make_of(torch))
-        if present := self._installed_with(receipt):
+        make = _make_of(torch)
+        if present := self._installed_builds().get(make):
             self.report(f"built for this torch already: {present.name} {present.version}")
             return present
-        is_stored = self.stager.store.has_build(self._key, receipt.built_for)
-        is_complete = is_stored or not isinstance(self._compilers(), CompilerError)
+        receipt = Receipt(self._key, origin=package.origin, built_for=make)
+        is_complete = store.has_build(self._key, make) or not self._loses_gpu_code
         if not (self._key and is_complete):
             return Staged(read_tree(self._compile()), receipt._replace(source=""))
-        tree = self.stager.store.built(self._key, receipt.built_for, package, self._compile)
-        if tree and not self._prefix:
+        tree = store.built(self._key, make, package, self._compile) or read_tree(self._compile())
+        if not self._prefix:
             self.report(
                 f"reusing {tree.package.name} {tree.package.version}, which was built for {self._target}"
             )
-        return Staged(tree or read_tree(self._compile()), receipt)
+        return Staged(tree, receipt)
 
-    def _installed_with(self, receipt: Receipt) -> Installed | None:
-        """Find the package that was made of the same source for the same torch, from any address."""
-        for present in self.environment.installed.values() if self._key else ():
-            if present.receipt and present.receipt._replace(origin=receipt.origin) == receipt:
-                return present
-        return None
+    def _installed_builds(self) -> dict[str, Installed]:
+        """Find the packages that were made of the same source, from any address, by their make of torch."""
+        installed = self.environment.installed.values() if self._key else ()
+        receipts = {package.receipt: package for package in installed if package.receipt}
+        return {receipt.built_for: receipts[receipt] for receipt in receipts if receipt.source == self._key}
 
-    def _without_torch(self) -> Staged:
+    def _without_torch(self) -> Tree:
         """Build what has failed in isolation, beside the list's packages. pip may have its own way."""
-        package = self.package
-        receipt = Receipt(source=package.source, origin=package.origin)
-        if tree := self.stager.built_as_of(package):
-            return Staged(tree, receipt)
-        if self.stager.indexes.installer.can_take_over:
-            return Staged(self.stager.by_the_installer(package), receipt)
-        return Staged(read_tree(self._run({})), receipt)
-
-    @functools.cached_property
-    def _toolchain(self) -> Toolchain:
-        return Toolchain(self._torch.backend or CPU, self.plan.worker, self.environ)
+        if tree := self.stager.built_as_of(self.package):
+            return tree
+        if self.stager.installer.can_take_over:
+            return self.stager.by_the_installer(self.package)
+        return read_tree(self._run({}))
 
     @property
     def _chosen_torch(self) -> Installed | None:
@@ -150,6 +139,15 @@ class SourceBuilder:
         return self._chosen_torch or self.environment.installed.get("torch", unknown)
 
     @functools.cached_property
+    def _toolchain(self) -> Toolchain:
+        return Toolchain(self._torch.backend or CPU, self.plan.worker, self.environ)
+
+    @property
+    def _target(self) -> str:
+        details = [str(self._toolchain.backend), *self._toolchain.targets]
+        return f"torch {self._torch.version.public} ({', '.join(details)})"
+
+    @functools.cached_property
     def _key(self) -> str:
         """A digest of all that bears on the result. Empty for a folder, which may read files elsewhere."""
         line, worker = self.package.line, self.plan.worker
@@ -158,25 +156,13 @@ class SourceBuilder:
         source = (self.package.source, line.url.partition("#")[2], line.values("--config-settings"))
         system = (worker.os, worker.arch, worker.glibc, worker.macos, worker.python_name)
         torch = (self._torch.version.public, str(self._toolchain.backend))
-        return _digest(
-            source, torch, system, self._toolchain.variables(self._recipe), bool(self._lacking_compiler)
-        )
-
-    @functools.cached_property
-    def _lacking_compiler(self) -> CompilerError | None:
-        """The lack of a GPU compiler, for a source that may or may not want one."""
-        if self.package.name in recipes() or not (self.package.source and self._toolchain.vendor):
-            return None
-        try:
-            self._toolchain.gpu_compiler(self.package, self._recipe)
-        except CompilerError as error:
-            return error
-        return None
+        # An unknown source may or may not want a GPU compiler, so its builds with and without one are kept.
+        lacks_compiler = not self._is_known and self._gpu_compiler_fault is not None
+        return _digest(source, torch, system, self._toolchain.variables(self._recipe), lacks_compiler)
 
     @property
-    def _target(self) -> str:
-        details = [str(self._toolchain.backend), *self._toolchain.targets]
-        return f"torch {self._torch.version.public} ({', '.join(details)})"
+    def _is_known(self) -> bool:
+        return self.package.name in recipes()
 
     @property
     def _is_pure(self) -> bool:
@@ -186,68 +172,79 @@ class SourceBuilder:
 
     @property
     def _recipe(self) -> Recipe:
-        recipe = recipes().get(self.package.name, Recipe())
+        recipe, line = recipes().get(self.package.name, Recipe()), self.package.line
         # Its variables would switch on the compiled code of another distribution of the same source.
         if self._is_pure:
             return recipe._replace(variables={})
-        if self._may_fetch_itself(recipe):
+        # Its setup.py may fetch a wheel, but a checkout would get a release's for its own code.
+        if line.url or self.settings.offline or self.settings.extensions_url:
+            return recipe
+        if _is_within(line.pin, recipe.fetches_itself):
             return recipe._replace(variables={**recipe.variables, "any": {}})
         return recipe
 
-    def _may_fetch_itself(self, recipe: Recipe) -> bool:
-        """Whether its setup.py may fetch a wheel. A checkout would get a release's for its own code."""
-        line, is_firewalled = self.package.line, self.settings.offline or self.settings.extensions_url
-        if line.url or is_firewalled:
-            return False
-        return _is_within(line.pin, recipe.fetches_itself)
+    @functools.cached_property
+    def _gpu_compiler_fault(self) -> CompilerError | None:
+        try:
+            self._gpu_compiler()
+        except CompilerError as error:
+            return error
+        return None
 
-    def _compilers(self) -> Mapping[str, str] | CompilerError:
-        """Find the compilers, as variables. Raises CompilerError, or returns one that is no bar."""
-        package, toolchain, recipe = self.package, self._toolchain, self._recipe
-        is_known = package.name in recipes()
-        if self._is_pure:
-            return {}
-        if recipe.needs_gpu and not toolchain.vendor:
+    def _gpu_compiler(self) -> Mapping[str, str]:
+        return {} if self._is_pure else self._toolchain.gpu_compiler(self.package, self._recipe)
+
+    @property
+    def _loses_gpu_code(self) -> bool:
+        """Whether it is known to have GPU code, and there is no compiler for that."""
+        folder = folder_at(self.package.line.url)
+        has_gpu_code = "CUDAExtension" in text_if_any(folder / "setup.py") if folder else False
+        return (has_gpu_code or self._is_known) and self._gpu_compiler_fault is not None
+
+    def _require_compilers(self) -> None:
+        """Raise CompilerError for a known package that lacks a compiler which it cannot do without."""
+        package, recipe = self.package, self._recipe
+        if self._is_pure or not self._is_known:
+            return
+        if recipe.needs_gpu and not self._toolchain.vendor:
             raise CompilerError(
                 f"{package} builds only against a CUDA or ROCm torch, and this worker gets {self._target}",
                 "use a worker with a GPU, or take the package out of the list",
             )
-        if is_known:
-            toolchain.check_cxx(package)
-        if not toolchain.vendor:
-            return {}
-        try:
-            return toolchain.gpu_compiler(package, recipe)
-        except CompilerError as error:
-            if is_known and not recipe.gpu_code_is_optional:
-                raise
-            folder = folder_at(package.line.url)
-            has_gpu_code = is_known or (folder and "CUDAExtension" in text_if_any(folder / "setup.py"))
-            return error if has_gpu_code else {}
+        self._toolchain.check_cxx(package)
+        if not recipe.gpu_code_is_optional:
+            self._gpu_compiler()
 
     def _compile(self) -> Path:
         """Compile it, once, and return the prefix that it is installed under."""
         if self._prefix:
             return self._prefix
-        compilers, recipe, started = self._compilers(), self._recipe, time.monotonic()
-        if isinstance(compilers, CompilerError):
-            message = f"{self.package} may get no GPU code, or fail to build: {compilers}"
-            self.report(Code.IDLE_ACCELERATOR.warning(message))
+        self._require_compilers()
+        package, recipe, fault, started = (
+            self.package,
+            self._recipe,
+            self._gpu_compiler_fault,
+            time.monotonic(),
+        )
+        if self._loses_gpu_code:
+            self.report(
+                Code.IDLE_ACCELERATOR.warning(f"{package} may get no GPU code, or fail to build: {fault}")
+            )
             # The recipe's variables would demand the GPU code.
-            compilers, recipe = {}, recipe._replace(variables={})
-        elif self._lacking_compiler:
-            message = f"any GPU code of {self.package} is left out: {self._lacking_compiler}"
-            self.report(Code.LINE_UNCHECKED.note(message))
-        variables = {**self._toolchain.variables(recipe, jobs_for(recipe.gb_per_job)), **compilers}
-        self.report(f"building {self.package} for {self._target}, with MAX_JOBS={variables.get('MAX_JOBS')}")
+            recipe = recipe._replace(variables={})
+        elif fault and package.source:
+            self.report(Code.LINE_UNCHECKED.note(f"any GPU code of {package} is left out: {fault}"))
+        variables = self._toolchain.variables(recipe, jobs_for(recipe.gb_per_job))
+        variables.update({} if fault else self._gpu_compiler())
+        self.report(f"building {package} for {self._target}, with MAX_JOBS={variables.get('MAX_JOBS')}")
         try:
             self._prefix = self._run(variables)
         except InstallError as error:
             raise InstallError(
-                f"{self.package} did not build for {self._target}: {error.message}",
+                f"{package} did not build for {self._target}: {error.message}",
                 "pin a torch that it supports; if a compiler was killed, set MAX_JOBS lower",
             ) from None
-        self.report(f"built {self.package} in {time.monotonic() - started:.0f} s")
+        self.report(f"built {package} in {time.monotonic() - started:.0f} s")
         return self._prefix
 
     def _run(self, variables: Mapping[str, str]) -> Path:
@@ -257,7 +254,7 @@ class SourceBuilder:
         (startup / "sitecustomize.py").write_text(_SITE_CUSTOMIZE.format(sites), encoding="ascii")
         (startup / "setup.cfg").write_text(_FRESH_BUILD.format(startup / "build"), encoding="utf-8")
         page, limits = self._stack_for_builds(startup)
-        programs = [tools / "bin", Path(interpreter.executable).parent, self._path]
+        programs = [tools / "bin", Path(interpreter.executable).parent, self.environ.get("PATH", os.defpath)]
         environ = {
             **stager.uv_environ(self.package),
             **variables,
@@ -268,7 +265,7 @@ class SourceBuilder:
         }
         # uv's cache would give a wheel that was built for any torch.
         command = [uv_program(), *stager.uv_command(self.package, prefix, limits, page), "--no-cache"]
-        run_program("uv", command, environ, folder=stager.indexes.installer.folder)
+        run_program("uv", command, environ, folder=stager.installer.folder)
         return prefix
 
     def _stack_for_builds(self, startup: Path) -> tuple[Line, list[Line]]:
@@ -281,26 +278,20 @@ class SourceBuilder:
         torches = {*releases(), *(public_version(found.version) for found in stack if found.name == "torch")}
         offers = [StandIn.outranking("torch", release) for release in sorted(torches)]
         others = [stand_in.line(self.stager.scratch) for stand_in in stack if stand_in.name != "torch"]
-        caps = [
-            requirement_line(cap.name, str(cap.range))
-            for cap in (self.plan.choice.caps if self.plan.choice else ())
-        ]
+        choice = self.plan.choice
+        caps = [requirement_line(cap.name, str(cap.range)) for cap in choice.caps] if choice else []
         # It gets one attempt, so an old pin elsewhere in the list must not limit it.
         if self.package.needs_torch and self.stager.day:
             caps += map(parse_line, granted_on(self.stager.day))
         limit = attrs.evolve(only_releases(torches, ()), constraint=False)
         return page_of(offers, self.stager.scratch), [limit, *others, *caps]
 
-    @property
-    def _path(self) -> str:
-        return self.environ.get("PATH", os.defpath)
-
     def _tools(self) -> Path:
         """Install what a known package needs and does not declare, where it moves no pin."""
         folder, installed = self.stager.new_prefix(), self.environment.installed
         dependencies = read_dependencies(self._recipe.tools)
         # Without ninja, torch compiles one file at a time.
-        if self.package.name in recipes() and not shutil.which("ninja", path=self._path):
+        if self._is_known and not self._toolchain.which("ninja"):
             dependencies += read_dependencies(["ninja"])
         lacking = [dependency for dependency in dependencies if not is_met(dependency, installed)]
         if lacking:

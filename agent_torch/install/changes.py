@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Collection, Sequence
+from typing import Collection, Iterable, Sequence
 from urllib.parse import unquote
 
 import attrs
+from packaging.version import Version
 
 from agent_torch.environment.site import Environment, Packages
 from agent_torch.facts.stack import CHOSEN, EXTENSIONS, FAMILY, PROJECTS, in_stack, is_torchs_library
@@ -36,29 +37,44 @@ class Changes:
 
 def diff(lock: Lock, installed: Packages) -> Changes:
     """Compare a lock with what is installed."""
-    own = {name: package for name, package in installed.items() if not package.inherited}
+    own = own_packages(installed)
     wheels = [package for package in lock.packages if not package.is_late]
     clashing = _clashing_flavours(lock, own)
     sound = {name: package for name, package in installed.items() if name not in clashing}
-    install = [package for package in wheels if not package.kept and not is_installed(package, sound)]
+    install = [package for package in wheels if not _is_installed(package, sound)]
     # An earlier task's package may hide the image's.
-    hiding = {package.name for package in wheels if package.kept and package.kept.inherited}
+    kept = filter(None, (package.kept for package in wheels))
+    hiding = {package.name for package in kept if package.inherited}.intersection(own)
 
-    leaving = clashing | _left_by_torch(install, installed, lock.plan.worker)
-    if "torch" in hiding.intersection(own):
+    leaving, versions = clashing, {package.name: package.version for package in install}
+    if "torch" in hiding.union(versions).intersection(installed):
         leaving |= _belongings_of_torch(installed, lock.plan.worker)
+    elif version := versions.get("torch"):
+        leaving |= set(FAMILY) - _companions_of(version, own)
     leaving -= {package.name for package in lock.packages}
-    return Changes(install, lock.builds, frozenset((leaving | hiding).intersection(own)))
+    return Changes(install, lock.builds, frozenset(leaving.intersection(own) | hiding))
 
 
-def is_installed(package: Package, installed: Packages) -> bool:
+def own_packages(installed: Packages) -> Packages:
+    """Leave out the packages that the environment inherits."""
+    return {name: package for name, package in installed.items() if not package.inherited}
+
+
+def namesakes(lock: Lock, installed: Packages) -> set[str]:
+    """Name the locked projects that we have installed before, from another file than the lock's."""
+    ours = {name for name, package in own_packages(installed).items() if package.receipt}
+    return ours & {package.name for package in lock.packages if not _is_installed(package, installed)}
+
+
+def _is_installed(package: Package, installed: Packages) -> bool:
     """Whether the environment has this very package. A folder never counts, as it may have changed."""
-    present = installed.get(package.name)
+    present, wheel = installed.get(package.name), package.wheel
+    if package.kept:
+        return True
     if present is None:
         return False
     if present.receipt and package.source:
         return present.receipt.source == package.source
-    wheel = package.wheel
     if wheel is None or package.line.hashes:
         return False
     if present.url:
@@ -70,43 +86,31 @@ def is_installed(package: Package, installed: Packages) -> bool:
     return present.is_from(wheel) if package.origin else present.version == package.version
 
 
-def namesakes(lock: Lock, installed: Packages) -> set[str]:
-    """Name the locked projects that we have installed before, from another file than the lock's."""
-    ours = {name for name, package in installed.items() if package.receipt and not package.inherited}
-    others = (
-        package for package in lock.packages if not package.kept and not is_installed(package, installed)
-    )
-    return ours.intersection(package.name for package in others)
+def _companions_of(torch: Version, packages: Packages) -> set[str]:
+    """Name the companions that were built for this torch."""
+    return {name for name in set(FAMILY[1:]).intersection(packages) if _goes_with(packages[name], torch)}
 
 
-def goes_with(package: Installed, torch: Installed) -> bool:
-    """Whether a companion was built for this torch."""
-    if torch.inherited:
-        return package.inherited
-    if package.inherited or package.name not in FAMILY:
+def _goes_with(companion: Installed, torch: Version) -> bool:
+    if companion.version.local != torch.local and not CHOSEN[companion.name].device_free:
         return False
-    if package.version.local != torch.version.local and not CHOSEN[package.name].device_free:
-        return False
-    dependency = declared("torch", package.requires)
-    return dependency is None or dependency.admits_release(torch.version)
-
-
-def _left_by_torch(install: Sequence[Package], installed: Packages, worker: Worker) -> set[str]:
-    """Name what is of no use once torch is replaced."""
-    new = next((package for package in install if package.name == "torch"), None)
-    if new is None:
-        return set()
-    if "torch" in installed:
-        return _belongings_of_torch(installed, worker)
-    if new.version is None:
-        return set()
-    torch = Installed(name="torch", version=new.version)
-    return {name for name in FAMILY[1:] if name in installed and not goes_with(installed[name], torch)}
+    dependency = declared("torch", companion.requires)
+    return dependency is None or dependency.admits_release(torch)
 
 
 def _belongings_of_torch(installed: Packages, worker: Worker) -> set[str]:
-    linked = {name for name, package in installed.items() if _is_linked(package)}
-    return linked | _orphans(installed, worker)
+    """Name what was built for the old torch, and the libraries that only it needs.
+
+    Two CUDA majors would overwrite each other's files.
+    """
+
+    def needed_by(names: Iterable[str], packages: Packages) -> set[str]:
+        return {needed.name for needed in installed_dependencies(map(Dependency, names), packages, worker)}
+
+    libraries = set(filter(is_torchs_library, needed_by(["torch"], installed)))
+    others = {name: package for name, package in installed.items() if name != "torch"}
+    orphans = libraries - needed_by(others.keys() - libraries, others)
+    return orphans | {name for name, package in installed.items() if _is_linked(package)}
 
 
 def _clashing_flavours(lock: Lock, own: Collection[str]) -> set[str]:
@@ -130,54 +134,43 @@ def _is_linked(package: Installed) -> bool:
     return row.required or row.name in EXTENSIONS or package.version.local is not None
 
 
-def _orphans(installed: Packages, worker: Worker) -> set[str]:
-    """Name the libraries that only the old torch needs. Two CUDA majors overwrite each other's files."""
-    of_torch = {
-        dependency.name for dependency in installed_dependencies([Dependency("torch")], installed, worker)
-    }
-    libraries = set(filter(is_torchs_library, of_torch))
-    others = {name: package for name, package in installed.items() if name != "torch"}
-    users = [Dependency(name) for name in others if name not in libraries]
-    return libraries - {dependency.name for dependency in installed_dependencies(users, others, worker)}
-
-
 def given_packages(environment: Environment, own: Collection[str], *, is_reused: bool) -> Packages:
     """Find the packages that are there on purpose. An earlier task's may be a namesake of the list's."""
     installed = environment.installed
     if not is_reused:
         return installed
-    seeds = {name: installed[name] for name in _SEEDS if name in installed and not installed[name].receipt}
-    return {**environment.inherited, **seeds, **{name: installed[name] for name in own if name in installed}}
+    seeds = [name for name in _SEEDS if name in installed and not installed[name].receipt]
+    return {
+        **environment.inherited,
+        **{name: installed[name] for name in (*seeds, *own) if name in installed},
+    }
 
 
 def keepable(
     environment: Environment, given: Packages, lines: Sequence[Line], settings: Settings
 ) -> Packages:
     """Find the torch that the choice should keep if it meets the lines and runs here, with its companions."""
-    inherited, torch = environment.inherited, environment.installed.get("torch")
     # Outside a virtual environment, all that is installed is the image's.
     if not environment.interpreter.is_virtual:
         return environment.installed
-    if torch is None or torch.inherited:
-        return inherited
-    asked = [line for line in lines if line.name == "torch"]
-    if "torch" in given and not given["torch"].inherited:
+    own = own_packages(environment.installed)
+    if "torch" not in own:
+        return environment.inherited
+    torch, asked = own["torch"], [line for line in lines if line.name == "torch"]
+    if "torch" in own_packages(given):
         may_stay = not _names_another(torch, asked, settings)
     else:
         # No index has such a build.
         is_rare = torch.version.is_prerelease or not has_usual_suffix(torch.version)
         may_stay = is_rare and any(torch.version.public in unquote(line.code) for line in asked)
     if not may_stay:
-        return inherited
-    installed = environment.installed
-    return {
-        name: package for name, package in installed.items() if package is torch or goes_with(package, torch)
-    }
+        return environment.inherited
+    return {name: own[name] for name in sorted({"torch", *_companions_of(torch.version, own)})}
 
 
 def _names_another(torch: Installed, asked: Sequence[Line], settings: Settings) -> bool:
     """Whether the list or the settings ask for another build than this one, or for one very file."""
-    if settings.backend and settings.backend != torch.backend:
+    if settings.backend not in (None, torch.backend):
         return True
     if any(line.hashes or line.url for line in asked):
         return True

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Collection, Mapping, Sequence
 
 import attrs
 
 from agent_torch.environment.installer import Installer
 from agent_torch.environment.site import Environment, Packages
-from agent_torch.facts.stack import XLA, in_stack
+from agent_torch.facts.stack import CHOSEN, XLA, in_stack
 from agent_torch.install.changes import given_packages, keepable, namesakes
-from agent_torch.install.checks import Checker, broken_pins, touched, unfit_torch
+from agent_torch.install.checks import Checker, broken_pins, unfit_torch
 from agent_torch.install.old_nightlies import download_old_nightlies
 from agent_torch.lock.locker import Locker
 from agent_torch.lock.planner import Planner
@@ -32,8 +32,8 @@ from agent_torch.projects import project_named
 if TYPE_CHECKING:
     from agent_torch.install.apply import Applier
 
-# What a download or a source build tells may change the lock. Real lists take two rounds at most.
-_ROUNDS = 8
+# What a download or a source build tells may change the lock. Real lists take a few.
+_MAX_LOCKS = 16
 
 
 class Install(contextlib.ExitStack):
@@ -43,7 +43,6 @@ class Install(contextlib.ExitStack):
     own: the projects there that this task's earlier lists have asked for.
     environ: the task's variables, for its source builds and its checks.
     before: what the environment held at the start.
-    scratch: a private folder, for stand-ins and for files that may hold credentials.
     """
 
     def __init__(
@@ -62,6 +61,7 @@ class Install(contextlib.ExitStack):
         self._is_reused, self._own, self._environ = is_reused, own, environ
         self._findings: list[Finding] = []
         self._applier: Applier | None = None
+        self._locks = 0
         try:
             self._open()
         except BaseException:
@@ -76,8 +76,8 @@ class Install(contextlib.ExitStack):
         Two kinds of file are downloaded for that, as nothing else tells what they are: an old nightly,
         and, while no torch is known to be needed, a package whose metadata is not to be had.
         """
-        document = download_old_nightlies(document, self._worker, self._settings, self.scratch, self._report)
-        environment = self.environment
+        environment, scratch = self.environment, self.environment.claim.scratch
+        document = download_old_nightlies(document, self._worker, self._settings, scratch, self._report)
         given = given_packages(environment, self._own, is_reused=self._is_reused)
         planner = Planner(
             document=document,
@@ -89,38 +89,26 @@ class Install(contextlib.ExitStack):
             neighbours=neighbours,
         )
         self._given_torch = given.get("torch")
-        self._locker = Locker(planner, self._installer, self.scratch, self._why_not_ours())
-        for _ in range(_ROUNDS):
+        self._locker = Locker(planner, self._installer, scratch, self._why_not_ours())
+        lock = self._lock()
+        while _may_hide_torch(lock) and self._carry_out(lock, only_assumed=True):
             lock = self._lock()
-            unknown = [package for package in lock.packages if package.is_assumed and not package.is_late]
-            if lock.plan.choice or not unknown:
-                return lock
-            with self._forgetting():
-                if not self._applying(lock).fetch(lock, only_assumed=True):
-                    return lock
-        raise _endless()
+        return lock
 
     def apply(self, lock: Lock) -> Plan:
         """Make the environment hold the lock, and check it. Returns the plan with all that was found."""
         shown = summary(lock.plan)
         if self._is_reused:
-            self.environment.find_damage(
-                [package.name for package in lock.packages if not in_stack(package.name)], counts_edits=True
-            )
-        for _ in range(_ROUNDS):
-            with self._forgetting():
-                applier = self._applying(lock)
-                has_learned = applier.fetch(lock) or applier.apply(lock)
-            if not has_learned:
-                break
+            names = [package.name for package in lock.packages if not in_stack(package.name)]
+            self.environment.find_damage(names, counts_edits=True)
+        while self._carry_out(lock):
             lock = self._lock()
             if news := [line for line in summary(lock.plan) if line not in shown]:
                 self._show("\n".join(["with what has come to light:", *news]))
                 shown += news
-        else:
-            raise _endless()
         self._locker.remember()
-        self.clear_damage()
+        if self._is_reused:
+            self.environment.remove(self.environment.damaged)
         self._finish(lock.plan)
         return lock.plan.with_findings(*self._findings)
 
@@ -128,18 +116,39 @@ class Install(contextlib.ExitStack):
         """Leave a list that needs no torch to the agent, without what its pip would wrongly keep."""
         self._locker.remember()
         if self._is_reused:
-            self.environment.find_damage([package.name for package in lock.packages], counts_edits=True)
-            self.environment.damaged |= namesakes(lock, self.environment.installed)
-        self.clear_damage()
+            environment = self.environment
+            environment.find_damage([package.name for package in lock.packages], counts_edits=True)
+            environment.remove(environment.damaged | namesakes(lock, environment.installed))
 
-    def clear_damage(self) -> None:
-        """Remove the damaged packages of an environment that holds only what earlier tasks have left."""
-        if self._is_reused and self.environment.damaged:
-            self._claim.is_whole = False
-            self.environment.remove(set(self.environment.damaged))
-            self._claim.is_whole = True
+    def _open(self) -> None:
+        environment, claim = self.enter_context(Environment.claimed(self._installer.python, self._show))
+        self.environment = environment
+        self.callback(self._clean_up)
+        self.enter_context(
+            sharing_trust(environment.interpreter.prefix, claim.scratch, self._installer.flags)
+        )
+        # Of what earlier tasks have left, the others are examined once it is known that they would stay.
+        stack = list(filter(in_stack, environment.installed))
+        environment.find_damage(stack if self._is_reused else None, counts_edits=self._is_reused)
+        if damaged := ", ".join(sorted(environment.damaged)):
+            self._show(f"installed twice, changed, or with files missing: {damaged}")
+        self.before = environment.installed
+
+    def _why_not_ours(self) -> str | None:
+        """Tell why only the installer may change this environment, if that is so."""
+        interpreter = self.environment.interpreter
+        if not os.access(interpreter.target, os.W_OK):
+            return f"we may not write in {interpreter.target}"
+        if interpreter.is_externally_managed and "--break-system-packages" not in self._installer.flags:
+            return "this Python belongs to the system's package manager"
+        return None
 
     def _lock(self) -> Lock:
+        self._locks += 1
+        if self._locks > _MAX_LOCKS:
+            raise InstallError(
+                "the source builds keep asking for another torch, or for more builds", "pin them"
+            )
         lock = self._locker.lock()
         if lock.plan.choice is None:
             plan = lock.plan.with_findings(*unfit_torch(self._given_torch, self._worker))
@@ -147,57 +156,44 @@ class Install(contextlib.ExitStack):
         self._settings.enforce(lock.plan.findings)
         return lock
 
-    def _applying(self, lock: Lock) -> Applier:
+    def _carry_out(self, lock: Lock, *, only_assumed: bool = False) -> bool:
+        """Fetch and apply a lock, or only fetch what it has guessed at. True if that calls for another."""
         # A list that is left to the agent need not load the downloader.
         from agent_torch.install.apply import Applier
 
         if self._applier is None:
             applier = Applier(
-                self.environment, self._claim, self._locker, self._settings, self._environ, self._report, lock
+                lock, self._locker, self.environment, self._settings, self._environ, self._report
             )
             self._applier = self.enter_context(applier)
-        return self._applier
-
-    @contextlib.contextmanager
-    def _forgetting(self) -> Iterator[None]:
-        """After a failure, have the next install ask the network."""
         try:
-            yield
+            if only_assumed:
+                return self._applier.fetch(lock, only_assumed=True)
+            return self._applier.fetch(lock) or self._applier.apply(lock)
         except InstallError:
             self._locker.forget()
             raise
 
     def _finish(self, plan: Plan) -> None:
-        environment = self.environment
-        for finding in broken_pins(plan, environment.installed):
+        """Let each project that was chosen or has changed complete its install, and check the result."""
+        environment, installed = self.environment, self.environment.installed
+        for finding in broken_pins(plan, installed):
             self._report(finding)
-        new = touched(plan, self.before, environment.installed)
-        for project in map(project_named, new):
+        touched = {name for name, package in installed.items() if package != self.before.get(name)}
+        touched.update(candidate.name for candidate in plan.candidates if candidate.name in installed)
+        projects = dict.fromkeys(CHOSEN[name].name for name in CHOSEN if name in touched)
+        for project in map(project_named, projects):
             if done := project.after_install(environment.interpreter):
                 self._show(done)
-        verify = self._settings.verify
-        if verify or XLA.name in new:
-            # A runtime that nobody asked for must not cost the task its run.
-            is_asked = any(
-                candidate.name in XLA.names and not candidate.optional for candidate in plan.candidates
-            )
-            checker = Checker(environment, self._worker, self._settings, self._environ, self._report)
-            checker.check(must_pass=verify or is_asked, computes=verify)
-            if verify:
-                checker.check_imports(plan.lines)
 
-    def _why_not_ours(self) -> str | None:
-        """Tell why only the installer may change this environment, if that is so."""
-        interpreter = self.environment.interpreter
-        if not os.access(interpreter.target, os.W_OK):
-            return f"we may not write in {interpreter.target}"
-        is_managed = any(
-            os.path.exists(os.path.join(folder, "EXTERNALLY-MANAGED")) for folder in interpreter.path
-        )
-        may_break = "--break-system-packages" in self._installer.flags
-        if is_managed and not (interpreter.is_virtual or may_break):
-            return "this Python belongs to the system's package manager"
-        return None
+        checker = Checker(environment, self._worker, self._settings, self._environ, self._report)
+        if self._settings.verify:
+            checker.check(must_pass=True, computes=True)
+            checker.check_imports(plan.lines)
+        elif XLA.name in projects:
+            # A runtime that nobody asked for must not cost the task its run.
+            asked = [candidate.name for candidate in plan.candidates if not candidate.optional]
+            checker.check(must_pass=any(name in XLA.names for name in asked), computes=False)
 
     def _report(self, news: str | Finding) -> None:
         if isinstance(news, Finding):
@@ -205,30 +201,17 @@ class Install(contextlib.ExitStack):
             self._findings.append(news)
         self._show(news)
 
-    def _open(self) -> None:
-        self.environment, self._claim = self.enter_context(
-            Environment.claimed(self._installer.python, self._show)
-        )
-        environment, self.scratch = self.environment, self._claim.scratch
-        self.callback(self._clean_up)
-        self.enter_context(sharing_trust(environment.interpreter.prefix, self.scratch, self._installer.flags))
-        # Of what earlier tasks have left, the others are examined once it is known that they would stay.
-        stack = list(filter(in_stack, environment.installed))
-        environment.find_damage(stack if self._is_reused else None, counts_edits=self._is_reused)
-        if environment.damaged:
-            self._show(
-                f"installed twice, changed, or with files missing: {', '.join(sorted(environment.damaged))}"
-            )
-        self.before = environment.installed
-
     def _clean_up(self) -> None:
-        if self._claim.is_whole:
+        claim = self.environment.claim
+        if claim.is_whole:
             return
-        self.environment.repair(self._claim.since, self._show)
-        self._claim.is_whole = True
+        self.environment.repair(claim.since, self._show)
         if "torch" in self.before and "torch" not in self.environment.installed:
             self._show("the environment has no torch now; run the install again")
 
 
-def _endless() -> InstallError:
-    return InstallError("the source builds keep asking for another torch, or for more builds", "pin them")
+def _may_hide_torch(lock: Lock) -> bool:
+    """Whether no torch is known to be needed, though a download may yet show that."""
+    return not lock.plan.choice and any(
+        package.is_assumed for package in lock.packages if not package.is_late
+    )

@@ -20,22 +20,13 @@ from agent_torch.model.versions import Backend, dotted, numbers
 from agent_torch.model.worker import Worker
 
 _ANSWER_SECONDS = 30
-_COMPILER_VARIABLES = (
-    "CC",
-    "CXX",
-    "CFLAGS",
-    "CXXFLAGS",
-    "CPPFLAGS",
-    "LDFLAGS",
-    "NVCC_",
-    "FORCE_CUDA",
-    "FORCE_ONLY_",
-)
+_COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "FORCE_CUDA")
+_COMPILER_PREFIXES = ("NVCC_", "FORCE_ONLY_")
 
 
 @attrs.frozen
 class Vendor:
-    """How torch finds a GPU compiler and its targets.
+    """How torch finds a GPU compiler.
 
     homes: the variables that name the toolkit's folder.
     folder: where it is installed by default; each release has ``FOLDER-VERSION`` too.
@@ -47,16 +38,11 @@ class Vendor:
     homes: Sequence[str]
     folder: str
     version: str
-    targets: str
 
 
 VENDORS = {
-    "cuda": Vendor(
-        "CUDA", "nvcc", ("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda", "release ", TARGET_VARIABLES["cuda"]
-    ),
-    "rocm": Vendor(
-        "ROCm", "hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm", "HIP version: ", TARGET_VARIABLES["rocm"]
-    ),
+    "cuda": Vendor("CUDA", "nvcc", ("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda", "release "),
+    "rocm": Vendor("ROCm", "hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm", "HIP version: "),
 }
 
 
@@ -81,7 +67,7 @@ class Toolchain:
         """Compute capabilities or gfx names. A GPU that is newer than the toolkit gets its family's code."""
         if self.vendor is None:
             return []
-        if asked := self.environ.get(self.vendor.targets):
+        if asked := self.environ.get(TARGET_VARIABLES[self.backend.kind]):
             return re.findall(r"gfx\w+|\d+\.\d", asked)
         if self.worker.accelerator != self.backend.kind:
             return []
@@ -95,9 +81,9 @@ class Toolchain:
 
     def variables(self, recipe: Recipe, jobs: int | None = None) -> dict[str, str]:
         """Make the variables of a source build. Without ``jobs``, only those that bear on its result."""
-        templates = {"MAX_JOBS": "{jobs}", **({self.vendor.targets: "{targets}"} if self.vendor else {})}
-        for kind in ("any", self.backend.kind):
-            templates.update(recipe.variables.get(kind, {}))
+        kind = self.backend.kind
+        templates = {"MAX_JOBS": "{jobs}", **({TARGET_VARIABLES[kind]: "{targets}"} if self.vendor else {})}
+        templates.update({**recipe.variables.get("any", {}), **recipe.variables.get(kind, {})})
         families = dict.fromkeys(f"{target.partition('.')[0]}0" for target in self.targets)
         values = {
             "jobs": self.environ.get("MAX_JOBS") or jobs,
@@ -107,24 +93,27 @@ class Toolchain:
             "families": ";".join(families),
         }
         variables = {name: template.format(**values) for name, template in templates.items()}
-        prefixes = (*templates, *_COMPILER_VARIABLES, *recipe.prefixes)
-        variables.update({name: value for name, value in self.environ.items() if _is_among(name, prefixes)})
-        left_out = [] if jobs else [name for name in templates if templates[name] == "{jobs}"]
-        return {name: value for name, value in variables.items() if value and name not in left_out}
+        prefixes = (*_COMPILER_PREFIXES, *recipe.prefixes)
+        for name, value in self.environ.items():
+            if name in (*templates, *_COMPILER_VARIABLES) or name.startswith(prefixes):
+                variables[name] = value
+        bearing = [name for name in variables if jobs or templates.get(name) != "{jobs}"]
+        return {name: variables[name] for name in bearing if variables[name]}
 
     def check_cxx(self, package: object) -> None:
         """Raise CompilerError without a C++ compiler. On Windows, setuptools finds one that is on no path."""
         program = [*shlex.split(self.environ.get("CXX", "")), "c++"][0]
-        if self.worker.os != "windows" and not self._which(program):
+        if self.worker.os != "windows" and not self.which(program):
             raise CompilerError(
                 f"{package} has to be compiled, but there is no C++ compiler ({program})",
                 "install one, such as Debian's build-essential, or set CXX to it",
             )
 
     def gpu_compiler(self, package: object, recipe: Recipe) -> dict[str, str]:
-        """Make the variable that names a toolkit which goes with torch. Raises CompilerError."""
+        """Make the variable that names a toolkit for torch, if that needs one. Raises CompilerError."""
         vendor, faults = self.vendor, []
-        assert vendor
+        if vendor is None:
+            return {}
         for home in self._homes(vendor):
             fault = self._fault_of(home, vendor, recipe)
             if fault is None:
@@ -141,7 +130,7 @@ class Toolchain:
     def _homes(self, vendor: Vendor) -> list[Path]:
         if named := [self.environ[name] for name in vendor.homes if self.environ.get(name)]:
             return [Path(named[0])]
-        on_path, default = self._which(vendor.compiler), Path(vendor.folder)
+        on_path, default = self.which(vendor.compiler), Path(vendor.folder)
         homes = [Path(on_path).parent.parent] if on_path else []
         homes += [Path(f"{default}-{dotted(self.backend.toolkit)}"), default]
         homes += sorted(default.parent.glob(f"{default.name}-{self.backend.toolkit[0]}.*"), reverse=True)
@@ -167,13 +156,8 @@ class Toolchain:
                 return f"{compiler} is from CUDA {found[1]}, which knows no compute capability {target}"
         return None
 
-    def _which(self, program: str) -> str | None:
+    def which(self, program: str) -> str | None:
         return shutil.which(program, path=self.environ.get("PATH", os.defpath))
-
-
-def _is_among(name: str, names: Sequence[str]) -> bool:
-    """Whether a variable is listed. A name that ends in ``_`` stands for all that start with it."""
-    return any(name.startswith(listed) if listed.endswith("_") else name == listed for listed in names)
 
 
 def jobs_for(gb_per_job: float, root: Path = Path("/")) -> int:

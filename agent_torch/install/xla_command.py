@@ -27,10 +27,8 @@ def settings_for(installed: Packages, python: str, settings: Settings) -> Settin
             f"torch is not installed for {python}",
             "list torch and torch_xla in a file, and give it to `agent-torch install`",
         )
-    backend = settings.backend
-    if backend is None and installed["torch"].backend == CPU:
-        backend = CPU
-    return attrs.evolve(settings, xla="on", backend=backend, nearest=False)
+    default = CPU if installed["torch"].backend == CPU else None
+    return attrs.evolve(settings, xla="on", backend=settings.backend or default, nearest=False)
 
 
 def lock_runtime(install: Install) -> Lock:
@@ -66,8 +64,9 @@ def lock_runtime(install: Install) -> Lock:
 
 def _is_chosen_again(package: Installed) -> bool:
     """Whether it is a published runtime, which may be for another device, or lack its libtpu."""
-    is_published = not (package.version.is_prerelease or package.version.local)
-    return package.name in XLA.names and is_published and not package.inherited
+    if package.version.is_prerelease or package.version.local:
+        return False
+    return package.name in XLA.names and not package.inherited
 
 
 def _refusal(torch: Installed, rejected: Sequence[Rejection]) -> NoBuildError:
