@@ -14,8 +14,8 @@ from typing import Mapping, Sequence
 
 import attrs
 
-from agent_torch.downloads.host_store import UsedWheel
 from agent_torch.downloads.store import Store
+from agent_torch.downloads.store_folder import UsedWheel
 from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.environment.locks import lock
 from agent_torch.environment.trees import Tree

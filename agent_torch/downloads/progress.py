@@ -54,11 +54,12 @@ class Progress:
                 self._show()
 
     def finish(self) -> None:
+        """Sum up what has been received. Another set of downloads may follow."""
         with self._lock:
             if self._received:
-                self._report(
-                    f"downloaded {size_text(self._received)} in {self._clock() - self._started:.0f} s"
-                )
+                seconds = self._clock() - self._started
+                self._report(f"downloaded {size_text(self._received)} in {seconds:.0f} s")
+            self._files, self._received, self._lines = {}, 0, 0
 
     def _show(self) -> None:
         done = sum(done for done, _ in self._files.values())

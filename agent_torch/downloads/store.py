@@ -6,7 +6,6 @@ docs/installing.md has the rules. The store fails no install that could do witho
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
 import re
@@ -19,13 +18,12 @@ from typing import Callable, Iterable, Iterator, Mapping, NamedTuple
 import attrs
 
 from agent_torch.downloads.download import Downloader, Unavailable, for_each
-from agent_torch.downloads.host_store import HostStore
 from agent_torch.downloads.progress import Progress, size_text
-from agent_torch.downloads.store_folder import StoreFolder, WheelFolder
+from agent_torch.downloads.store_folder import HostStore, StoreFolder, WheelFolder
 from agent_torch.downloads.unpacked import PREFIX, SEAL_FILE, Unpacked, seal_of
 from agent_torch.environment.interpreter import Interpreter
 from agent_torch.environment.locks import hold, lock
-from agent_torch.environment.trees import Tree
+from agent_torch.environment.trees import Tree, read_tree
 from agent_torch.environment.uv import run_uv, unconfigured_environ
 from agent_torch.model.errors import InstallError
 from agent_torch.model.files import local_path
@@ -77,9 +75,10 @@ class Store(contextlib.ExitStack):
         super().__init__()
         self._for_containers = for_containers
         self._host = HostStore.of(settings) if interpreter else None
-        self._settings, self._report, self._interpreter = settings, report, interpreter
+        self._settings, self._interpreter = settings, interpreter
         self._folder = StoreFolder(settings)
         self._progress = Progress(report)
+        self._downloader = Downloader(settings, self._progress)
         # On the store's own file system, so that uv links what it unpacks. If we are killed, it is evicted.
         self._uv_cache = self._folder.root / os.urandom(16).hex()
         self.callback(shutil.rmtree, self._uv_cache, ignore_errors=True)
@@ -91,7 +90,6 @@ class Store(contextlib.ExitStack):
         """
         if not self._settings.wheel_cache_gb:
             return {}
-        self._progress = Progress(self._report)
         try:
             fetched = for_each(wheels, self._fetch)
         finally:
@@ -119,29 +117,31 @@ class Store(contextlib.ExitStack):
 
     def has_build(self, key: str, make: str = "") -> bool:
         """Whether it has a package that was built under this key, for this make of torch or else for any."""
-        return bool(self._folder.limit) and any((self._folder.root / key).glob(f"*-{make}*/{SEAL_FILE}"))
+        seals = (self._folder.root / key).glob(f"*-{make}*/{SEAL_FILE}")
+        return any(seals) if key and self._folder.limit else False
 
-    def built(self, key: str, make: str, package: object, build: Callable[[], Path]) -> Tree | None:
-        """Find a built package, or keep the prefix that ``build`` returns. None if it cannot be kept."""
-        if not self._folder.limit:
-            return None
+    def built(self, key: str, make: str, package: object, build: Callable[[], Path]) -> Tree:
+        """Find a built package, or keep the prefix that ``build`` returns, unless the key is empty.
+
+        ``build`` is called again if that prefix cannot be kept.
+        """
+        if not (key and self._folder.limit):
+            return read_tree(build())
         entry = WheelFolder(self._folder.root / key)
-        unpacked = self._unpacked(entry, make)
-        waiting = f"waiting for another task that builds {package}"
+        unpacked, waiting = self._unpacked(entry, make), f"waiting for another task that builds {package}"
         try:
             self._folder.root.mkdir(parents=True, exist_ok=True)
-            with lock(entry.lock, lambda: self._report(waiting)):
+            with lock(entry.lock, lambda: self._progress.say(waiting)):
                 tree = unpacked.intact() or self._keep(unpacked, build())
                 self.callback(os.close, hold(unpacked.folder / SEAL_FILE))
+                return tree
         except OSError as error:
             self._note(f"cannot keep the build of {package} in {self._folder.root}: {_cause(error)}")
-            return None
-        return tree
+            return read_tree(build())
 
     def _keep(self, unpacked: Unpacked, prefix: Path) -> Tree:
-        return self._make(
-            unpacked, WheelFolder(prefix).usage().size, functools.partial(shutil.copytree, prefix)
-        )
+        size = WheelFolder(prefix).usage().size
+        return self._make(unpacked, size, lambda target: shutil.copytree(prefix, target))
 
     def _fetch(self, wheel: Wheel) -> Stored | None:
         try:
@@ -236,9 +236,7 @@ class Store(contextlib.ExitStack):
         if known is None:
             return ""
         try:
-            if self._may_fetch(wheel) and not Downloader(self._settings, self._progress).is_current(
-                wheel, known
-            ):
+            if self._may_fetch(wheel) and not self._downloader.is_current(wheel, known):
                 return ""
         except Unavailable as error:
             self._note(f"{error.message}; the stored copy may be out of date")
@@ -254,9 +252,7 @@ class Store(contextlib.ExitStack):
 
         entry.folder.mkdir(exist_ok=True)
         try:
-            downloaded = Downloader(self._settings, self._progress).download(
-                wheel, entry.partial, path, admit
-            )
+            downloaded = self._downloader.download(wheel, entry.partial, path, admit)
         except OSError:
             # The installer will need what room there is.
             entry.partial.unlink(missing_ok=True)
@@ -291,7 +287,7 @@ class Store(contextlib.ExitStack):
         return Unpacked(entry.folder / name, self._interpreter)
 
     def _unpack_afresh(self, unpacked: Unpacked, path: Path) -> Tree:
-        if seal_of(unpacked.folder):
+        if seal_of(unpacked.folder).fingerprint:
             self._note(f"something has changed the unpacked {path.name}; unpacking it again")
         # An earlier layout's folder would take room for as long as the wheel is in use.
         for other in unpacked.folder.parent.glob("unpacked-*"):
@@ -302,9 +298,8 @@ class Store(contextlib.ExitStack):
             command.append(f"--python-version={unpacked.interpreter.version}")
             command.append(f"--python-platform={unpacked.interpreter.machine}-{_ANY_LINUX}")
         command += [path.as_uri(), "--prefix"]
-        return self._make(
-            unpacked, _unpacked_size(path), lambda prefix: run_uv([*command, prefix], unconfigured_environ())
-        )
+        environ = unconfigured_environ()
+        return self._make(unpacked, _unpacked_size(path), lambda prefix: run_uv([*command, prefix], environ))
 
     def _make(self, unpacked: Unpacked, size: int, fill: Callable[[Path], object]) -> Tree:
         entry = WheelFolder(unpacked.folder.parent)

@@ -1,4 +1,4 @@
-"""The store on disk: an entry for each wheel, and the room that they may take.
+"""The store on disk: an entry for each wheel, the room that they may take, and a container's view of them.
 
 A wheel appears under its name only when it is whole and verified, so reading one takes no lock and works
 on a read-only disk. Downloading, unpacking or evicting an entry takes that entry's lock.
@@ -44,6 +44,10 @@ GRACE_SECONDS = 600
 _FREE_SHARE = 0.05
 _MOST_FREE_BYTES = 5 * 10**9
 _KEY = re.compile(r"[0-9a-f]{32}")
+# In a container's own cache_dir, these links lead to the host's folders.
+STORE_LINK = "host-store"
+OUTBOX_LINK = "host-outbox"
+_OFFER = re.compile(r"(3\.\d{1,2}\.\d{1,3})@([0-9a-f]{64})@(\w[\w.]*)@(\w[\w.+!-]*\.whl)", re.ASCII)
 
 
 def place_for(hash_or_url: str, backend: str, filename: str) -> Path:
@@ -101,8 +105,8 @@ class WheelFolder:
         times, size = [0.0], 0
         for folder, folders, names in os.walk(self.folder):
             # Its ten thousand files were added up once.
-            if unpacked.SEAL_FILE in names and (seal := unpacked.seal_of(Path(folder))):
-                size += seal.size
+            if unpacked.SEAL_FILE in names and (sealed := unpacked.seal_of(Path(folder)).size):
+                size += sealed
                 folders.clear()
             for name in names:
                 with contextlib.suppress(FileNotFoundError):
@@ -205,3 +209,62 @@ class StoreFolder:
     def _shortage(self, coming: int) -> int:
         disk = shutil.disk_usage(self.root)
         return coming + min(int(disk.total * _FREE_SHARE), _MOST_FREE_BYTES) - disk.free
+
+
+class UsedWheel(NamedTuple):
+    """A wheel that a container has used with this Python. Its file is empty if it came from the host."""
+
+    python: str
+    sha256: str
+    backend: str
+    filename: str
+
+    @classmethod
+    def named(cls, name: str) -> UsedWheel | None:
+        found = _OFFER.fullmatch(name)
+        return cls(*found.groups()) if found else None
+
+    @property
+    def name(self) -> str:
+        return "@".join(self)
+
+    @property
+    def place(self) -> Path:
+        """Where a store keeps the wheel, from its root."""
+        return place_for(self.sha256, self.backend, self.filename)
+
+
+class HostStore(NamedTuple):
+    """The host's store as a container sees it: read-only, beside an outbox for what the container has used.
+
+    A wheel's place there follows from its hash, which the host computes of its own copy. So whatever a
+    container puts in the outbox, it cannot change what another one gets.
+    """
+
+    root: Path
+    outbox: Path
+
+    @classmethod
+    def of(cls, settings: Settings) -> HostStore | None:
+        """Find the host's store, if this is a container that has one."""
+        cache = Path(os.path.expanduser(settings.cache_dir))
+        if not os.path.isdir(cache / STORE_LINK):
+            return None
+        return cls((cache / STORE_LINK).resolve(), (cache / OUTBOX_LINK).resolve())
+
+    def place_of(self, own: Path, sha256: str) -> Path:
+        """Where the host would keep the wheel whose place in the container's store is ``own``."""
+        return self.root / place_for(sha256.lower(), own.parent.name, own.name)
+
+    def offer(self, wheel: Path, sha256: str, python: str) -> None:
+        """Tell the host of a use, and hand it the wheel unless that is its own. Raises OSError."""
+        offer = UsedWheel(python, sha256, wheel.parent.name, wheel.name)
+        partial = self.outbox / f".{os.urandom(8).hex()}"
+        try:
+            partial.touch()
+            if self.root not in wheel.parents:
+                shutil.copyfile(wheel, partial)
+            partial.chmod(0o644)
+            partial.replace(self.outbox / offer.name)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -28,18 +28,18 @@ _COMPILER = Path(__file__).parents[1] / "environment" / "scripts" / "compile_tre
 
 
 class Seal(NamedTuple):
-    """The state of the files when they were made, and the room that they take."""
+    """The state of the files when they were made, and the room that they take. Empty without a seal."""
 
-    fingerprint: str
-    size: int
+    fingerprint: str = ""
+    size: int = 0
 
 
-def seal_of(folder: Path) -> Seal | None:
+def seal_of(folder: Path) -> Seal:
     try:
         row = json.loads((folder / SEAL_FILE).read_bytes())
         return Seal(row["fingerprint"], int(row["size"]))
     except (OSError, ValueError, TypeError, KeyError):
-        return None
+        return Seal()
 
 
 @attrs.frozen
@@ -51,14 +51,11 @@ class Unpacked:
 
     def intact(self) -> Tree | None:
         """Read the tree, if every file is as it was made. A write to a shared binary is a write here too."""
-        seal = seal_of(self.folder)
-        if seal is None:
-            return None
         try:
             tree = self._read()
         except (OSError, InstallError):
             return None
-        if tree.fingerprint != seal.fingerprint:
+        if tree.fingerprint != seal_of(self.folder).fingerprint:
             return None
         # It counts as a use. On a read-only disk nothing is evicted either.
         with contextlib.suppress(OSError):

@@ -64,9 +64,8 @@ def all_distributions(interpreter: Interpreter) -> Iterator[Distribution]:
     prefix = Path(os.path.realpath(interpreter.prefix))
     for folder in interpreter.path:
         inherited = interpreter.is_virtual and prefix not in Path(os.path.realpath(folder)).parents
-        yield from filter(
-            None, (read_distribution(info, inherited=inherited) for info in metadata_folders(folder))
-        )
+        infos = metadata_folders(folder)
+        yield from filter(None, (read_distribution(info, inherited=inherited) for info in infos))
 
 
 def read_distribution(info: Path, *, inherited: bool = False) -> Distribution | None:

@@ -185,7 +185,6 @@ def run_program(
 
 def installer_failure(name: str, status: int) -> InstallError:
     if status < 0:
-        return InstallError(
-            f"{name} was ended by signal {-status}", "if memory ran out, free some and run again"
-        )
+        hint = "if memory ran out, free some and run again"
+        return InstallError(f"{name} was ended by signal {-status}", hint)
     return InstallError(f"{name} failed with exit status {status}; its output is above")

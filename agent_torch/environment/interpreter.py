@@ -105,9 +105,8 @@ def _ask(python: str, environ: Mapping[str, str]) -> Interpreter:
     try:
         return _interpreter(ast.literal_eval(answer.strip()))
     except (SyntaxError, ValueError):
-        raise InputError(
-            f"{python} did not describe itself as a Python: it {outcome.failure}", hint
-        ) from None
+        message = f"{python} did not describe itself as a Python: it {outcome.failure}"
+        raise InputError(message, hint) from None
 
 
 def _interpreter(facts: Mapping[str, Any]) -> Interpreter:

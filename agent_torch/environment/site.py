@@ -13,16 +13,15 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Collection, Iterable, Iterator, Mapping
+from typing import Collection, Iterator, Mapping
 
 import attrs
 
-from agent_torch.environment.damage import is_edited, is_unfinished, lacks_files, lacks_last_files
+from agent_torch.environment import damage
 from agent_torch.environment.distributions import Distribution, all_distributions, metadata_folders
 from agent_torch.environment.interpreter import Interpreter, inspect_interpreter
 from agent_torch.environment.locks import lock
 from agent_torch.environment.programs import no_temporary_folder
-from agent_torch.environment.removal import remove_distributions, remove_stashes
 from agent_torch.facts.stack import in_stack
 from agent_torch.model.errors import cannot_write
 from agent_torch.model.findings import Report
@@ -135,58 +134,54 @@ class Environment:
     def read(self) -> None:
         # An editable package may have added a folder to the path.
         self.interpreter = interpreter_at(self.python)
-        found = list(all_distributions(self.interpreter))
-        self._stand_ins = [distribution for distribution in found if distribution.is_stand_in]
-        self._found = [distribution for distribution in found if not distribution.is_stand_in]
+        self._dists = list(all_distributions(self.interpreter))
         self._take_stock()
 
     def _take_stock(self) -> None:
-        packages = [found.installed for found in reversed(self._found)]
+        packages = [dist.installed for dist in reversed(self._dists) if not dist.is_stand_in]
         self.inherited: Packages = {package.name: package for package in packages if package.inherited}
         whole = [package for package in packages if package.inherited or package.name not in self.damaged]
         self.installed: Packages = {package.name: package for package in whole}
 
     def own(self, names: Collection[str]) -> list[Distribution]:
         """List the distributions of these projects that are the environment's to change."""
-        return self._writable(found for found in self._found if found.installed.name in names)
+        return [dist for dist in self._writable() if dist.installed.name in names and not dist.is_stand_in]
 
-    def _writable(self, distributions: Iterable[Distribution]) -> list[Distribution]:
+    def _writable(self) -> list[Distribution]:
         sites = (self.interpreter.target, Path(self.interpreter.platform_packages))
         writable = [site for site in sites if os.access(site, os.W_OK)]
-        return [found for found in distributions if found.folder in writable]
+        return [dist for dist in self._dists if dist.folder in writable]
 
     def find_damage(self, names: Collection[str] | None = None, *, counts_edits: bool = False) -> None:
         """Find the projects that are there twice or edited, and those of the stack that lack files."""
         own = self.own(self.installed if names is None else names)
-        copies = collections.Counter(found.installed.name for found in own if not found.is_egg)
+        copies = collections.Counter(dist.installed.name for dist in own if not dist.is_egg)
         self.damaged |= {name for name, count in copies.items() if count > 1}
-        self.damaged |= {found.installed.name for found in own if self._is_damaged(found, counts_edits)}
+        self.damaged |= {dist.installed.name for dist in own if self._is_damaged(dist, counts_edits)}
         self._take_stock()
 
-    def _is_damaged(self, found: Distribution, counts_edits: bool) -> bool:
-        package = found.installed
+    def _is_damaged(self, dist: Distribution, counts_edits: bool) -> bool:
+        package = dist.installed
         if package.receipt and counts_edits:
-            return is_edited(found.info)
+            return damage.is_edited(dist.info)
         # An image's torch is the image's business, and no index has a build of the user's own.
         is_replaceable = self.interpreter.is_virtual and has_usual_suffix(package.version)
         if not (is_replaceable and in_stack(package.name)):
             return False
-        return lacks_last_files(found.info) or lacks_files(found.info)
+        return damage.lacks_last_files(dist.info) or damage.lacks_files(dist.info)
 
     def repair(self, since: float | None, report: Report) -> None:
         """Remove what is half installed. ``since`` is when an install began that has failed, if one has."""
-        site, is_virtual = self.interpreter.target, self.interpreter.is_virtual
+        interpreter, site = self.interpreter, self.interpreter.target
         if not os.access(site, os.W_OK):
             return
-        halves = [
-            info for info in metadata_folders(site) if is_unfinished(info, since, is_virtual=is_virtual)
-        ]
+        halves = [info for info in metadata_folders(site) if damage.is_unfinished(info, interpreter, since)]
         # Stand-ins keep Poetry off the stack, and outlast an install that is killed.
-        leftovers = sorted({*halves, *(found.info for found in self._writable(self._stand_ins))})
+        leftovers = sorted({*halves, *(dist.info for dist in self._writable() if dist.is_stand_in)})
         with self.changing():
-            remove_distributions(leftovers, self.interpreter.prefix)
+            damage.remove_distributions(leftovers, interpreter.prefix)
             if since is not None:
-                remove_stashes(site, since)
+                damage.remove_stashes(site, since)
         self.claim.is_whole = True
         if halves:
             self.has_lost_packages = True
@@ -197,12 +192,12 @@ class Environment:
 
     def remove(self, names: Collection[str]) -> None:
         """Delete the environment's own distributions of these projects."""
-        infos = [found.info for found in self.own(names) if not found.is_egg]
+        infos = [dist.info for dist in self.own(names) if not dist.is_egg]
         with self.changing():
-            remove_distributions(infos, self.interpreter.prefix)
+            damage.remove_distributions(infos, self.interpreter.prefix)
         self.has_lost_packages |= bool(infos)
         self.damaged.difference_update(names)
-        self._found = [found for found in self._found if found.info not in infos]
+        self._dists = [dist for dist in self._dists if dist.info not in infos]
         self._take_stock()
 
     @contextlib.contextmanager

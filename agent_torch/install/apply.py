@@ -10,8 +10,8 @@ from typing import Collection, Mapping, Sequence
 
 from agent_torch.downloads.progress import size_text
 from agent_torch.downloads.unpacked import compile_later
+from agent_torch.environment.damage import linked_folder, room_freed_by
 from agent_torch.environment.distributions import Distribution
-from agent_torch.environment.removal import linked_folder, room_freed_by
 from agent_torch.environment.site import Environment
 from agent_torch.environment.trees import Tree, place, room_for
 from agent_torch.environment.uv import BuildFailure
@@ -78,22 +78,19 @@ class Applier(contextlib.ExitStack):
         return any(news)
 
     def apply(self, lock: Lock) -> bool:
-        """Change the environment to what has been fetched."""
-        environment = self._environment
-        changes, lacking = diff(lock, environment.installed), self._lacking(lock)
+        """Fetch what the environment lacks, and then change it."""
+        if self.fetch(lock):
+            return True
+        changes, lacking = diff(lock, self._environment.installed), self._lacking(lock)
         if not self._has_begun:
             self._tell_what_stays(lock, lacking)
         self._has_begun = True
-        own, leaving = (
-            own_packages(environment.installed),
-            {package.name for package in lacking} | changes.remove,
-        )
-        if outdated := sorted(filter(in_stack, leaving.intersection(own))):
-            self._report(
-                f"replacing or removing {', '.join(f'{name} {own[name].version}' for name in outdated)}"
-            )
+        own = own_packages(self._environment.installed)
+        leaving = changes.remove.union(package.name for package in lacking).intersection(own)
+        if outdated := [f"{name} {own[name].version}" for name in sorted(leaving) if in_stack(name)]:
+            self._report(f"replacing or removing {', '.join(outdated)}")
         self._replace(list(map(self._stager.stage, lacking)), changes.remove)
-        self._done.update(package.line for package in lacking)
+        self._done.update((package.line, package.source) for package in lacking if not package.source)
 
         # What a source build needs in its turn may change torch, and so comes before the installer's lines.
         news = [self._build_from_source(package, lock) for package in changes.builds]
@@ -103,7 +100,7 @@ class Applier(contextlib.ExitStack):
 
     def _lacking(self, lock: Lock) -> list[Package]:
         install = diff(lock, self._environment.installed).install
-        return [package for package in install if package.source or package.line not in self._done]
+        return [package for package in install if (package.line, package.source) not in self._done]
 
     def _tell_what_stays(self, lock: Lock, lacking: Sequence[Package]) -> None:
         coming = {package.name for package in (*lacking, *lock.builds)}
@@ -127,15 +124,15 @@ class Applier(contextlib.ExitStack):
         environment, started = self._environment, time.monotonic()
         trees = [tree for tree, _ in staged]
         coming = [tree.package.name for tree in trees]
-        leaving = environment.own({*remove, *coming})
-        if not (leaving or coming):
+        if not (names := {*remove, *coming}):
             return
-        _check_the_way([found for found in leaving if not found.needs_its_installer], trees, environment)
+        leaving = environment.own(names)
+        _check_the_way([dist for dist in leaving if not dist.needs_its_installer], trees, environment)
         with environment.changing():
-            if foreign := [found.installed.name for found in leaving if found.needs_its_installer]:
+            if foreign := [dist.installed.name for dist in leaving if dist.needs_its_installer]:
                 self._stager.installer.uninstall(foreign)
                 environment.read()
-            environment.remove({*remove, *coming})
+            environment.remove(names)
             for tree, receipt in staged:
                 place(tree, environment.interpreter, receipt)
         environment.read()
@@ -172,23 +169,21 @@ class Applier(contextlib.ExitStack):
         others = {name: package for name, package in environment.installed.items() if not in_stack(name)}
         roots = [line.dependency for line in lock.unresolved if not in_stack(line.name)]
         roots += [Dependency(name) for name in others if others[name] != before.get(name)]
-        needed = installed_dependencies(roots, others, lock.plan.worker)
+        dependencies = installed_dependencies(roots, others, lock.plan.worker)
         unchosen = set(NEEDING_TORCH) - chosen_names(lock.plan)
-        return self._locker.learn_dependencies(
-            [dependency for dependency in needed if dependency.name in unchosen]
-        )
+        return self._locker.learn_dependencies([needed for needed in dependencies if needed.name in unchosen])
 
 
 def _check_the_way(leaving: Sequence[Distribution], coming: Sequence[Tree], environment: Environment) -> None:
     """Raise InstallError, while the old packages are whole, for a change that would stop halfway."""
-    for found in leaving:
-        if link := linked_folder(found.info):
-            name = found.installed.name
+    for dist in leaving:
+        if link := linked_folder(dist.info):
+            name = dist.installed.name
             raise InstallError(f"{link} is a link, so {name} is not replaced", "remove it, and run again")
     site = environment.interpreter.target
     shortage = sum(room_for(tree, site) for tree in coming) - shutil.disk_usage(site).free
     if shortage > 0:
-        shortage -= sum(room_freed_by(found.info) for found in leaving)
+        shortage -= sum(room_freed_by(dist.info) for dist in leaving)
     if shortage > 0:
         message = f"the disk of {site} lacks {size_text(shortage)} for the new packages"
         raise InstallError(message, "free it, and run again")

@@ -30,6 +30,7 @@ from agent_torch.install.toolchain import CompilerError, Toolchain, jobs_for
 from agent_torch.lock.offers import only_releases
 from agent_torch.lock.provider import folder_at
 from agent_torch.lock.result import Package
+from agent_torch.model.choice import Build
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code, Report
 from agent_torch.model.line import Line, requirement_line
@@ -79,14 +80,14 @@ class SourceBuilder:
 
     def check_compilers(self) -> None:
         """Raise CompilerError, before torch is downloaded, for a source build that must fail."""
-        if self.package.needs_torch and self._chosen_torch and not self.is_kept:
+        if isinstance(self._torch, Installed):
+            return
+        if self.package.needs_torch and not self.is_kept:
             self._require_compilers()
 
     @property
     def is_kept(self) -> bool:
         """Whether the environment or the store has it, for some make of the chosen torch."""
-        if not self._key:
-            return False
         return bool(self._installed_builds()) or self.stager.store.has_build(self._key)
 
     def build(self) -> Staged | Installed:
@@ -100,16 +101,13 @@ class SourceBuilder:
         if present := self._installed_builds().get(make):
             self.report(f"built for this torch already: {present.name} {present.version}")
             return present
-        receipt = Receipt(self._key, origin=package.origin, built_for=make)
-        is_complete = store.has_build(self._key, make) or not self._loses_gpu_code
-        if not (self._key and is_complete):
-            return Staged(read_tree(self._compile()), receipt._replace(source=""))
-        tree = store.built(self._key, make, package, self._compile) or read_tree(self._compile())
+        # What lacks its GPU code is not kept.
+        key = self._key if store.has_build(self._key, make) or not self._loses_gpu_code else ""
+        tree = store.built(key, make, package, self._compile)
         if not self._prefix:
-            self.report(
-                f"reusing {tree.package.name} {tree.package.version}, which was built for {self._target}"
-            )
-        return Staged(tree, receipt)
+            release = f"{tree.package.name} {tree.package.version}"
+            self.report(f"reusing {release}, which was built for {self._target}")
+        return Staged(tree, Receipt(key, origin=package.origin, built_for=make))
 
     def _installed_builds(self) -> dict[str, Installed]:
         """Find the packages that were made of the same source, from any address, by their make of torch."""
@@ -126,17 +124,10 @@ class SourceBuilder:
         return read_tree(self._run({}))
 
     @property
-    def _chosen_torch(self) -> Installed | None:
-        """The plan's torch, if the choice tells its back end."""
-        build = self.plan.build
-        if build is None or build.backend is None:
-            return None
-        return Installed(name="torch", version=build.version, backend=build.backend)
-
-    @property
-    def _torch(self) -> Installed:
-        unknown = Installed(name="torch", version=Version("0"))
-        return self._chosen_torch or self.environment.installed.get("torch", unknown)
+    def _torch(self) -> Build | Installed:
+        """The plan's torch if the choice tells its back end, or else the environment's."""
+        build, unknown = self.plan.build, Installed(name="torch", version=Version("0"))
+        return build if build and build.backend else self.environment.installed.get("torch", unknown)
 
     @functools.cached_property
     def _toolchain(self) -> Toolchain:
@@ -157,8 +148,8 @@ class SourceBuilder:
         system = (worker.os, worker.arch, worker.glibc, worker.macos, worker.python_name)
         torch = (self._torch.version.public, str(self._toolchain.backend))
         # An unknown source may or may not want a GPU compiler, so its builds with and without one are kept.
-        lacks_compiler = not self._is_known and self._gpu_compiler_fault is not None
-        return _digest(source, torch, system, self._toolchain.variables(self._recipe), lacks_compiler)
+        fault = None if self._is_known else self._gpu_compiler_fault
+        return _digest(source, torch, system, self._toolchain.variables(self._recipe), bool(fault))
 
     @property
     def _is_known(self) -> bool:
@@ -168,7 +159,7 @@ class SourceBuilder:
     def _is_pure(self) -> bool:
         """Whether the facts say that this release has no compiled code."""
         facts = CHOSEN.get(self.package.name)
-        return facts is not None and _is_within(self.package.version, facts.pure)
+        return _is_within(self.package.version, facts.pure if facts else None)
 
     @property
     def _recipe(self) -> Recipe:
@@ -197,9 +188,10 @@ class SourceBuilder:
     @property
     def _loses_gpu_code(self) -> bool:
         """Whether it is known to have GPU code, and there is no compiler for that."""
+        if self._gpu_compiler_fault is None:
+            return False
         folder = folder_at(self.package.line.url)
-        has_gpu_code = "CUDAExtension" in text_if_any(folder / "setup.py") if folder else False
-        return (has_gpu_code or self._is_known) and self._gpu_compiler_fault is not None
+        return self._is_known or "CUDAExtension" in (text_if_any(folder / "setup.py") if folder else "")
 
     def _require_compilers(self) -> None:
         """Raise CompilerError for a known package that lacks a compiler which it cannot do without."""
@@ -220,16 +212,10 @@ class SourceBuilder:
         if self._prefix:
             return self._prefix
         self._require_compilers()
-        package, recipe, fault, started = (
-            self.package,
-            self._recipe,
-            self._gpu_compiler_fault,
-            time.monotonic(),
-        )
+        package, recipe, fault = self.package, self._recipe, self._gpu_compiler_fault
         if self._loses_gpu_code:
-            self.report(
-                Code.IDLE_ACCELERATOR.warning(f"{package} may get no GPU code, or fail to build: {fault}")
-            )
+            message = f"{package} may get no GPU code, or fail to build: {fault}"
+            self.report(Code.IDLE_ACCELERATOR.warning(message))
             # The recipe's variables would demand the GPU code.
             recipe = recipe._replace(variables={})
         elif fault and package.source:
@@ -237,6 +223,7 @@ class SourceBuilder:
         variables = self._toolchain.variables(recipe, jobs_for(recipe.gb_per_job))
         variables.update({} if fault else self._gpu_compiler())
         self.report(f"building {package} for {self._target}, with MAX_JOBS={variables.get('MAX_JOBS')}")
+        started = time.monotonic()
         try:
             self._prefix = self._run(variables)
         except InstallError as error:
@@ -275,7 +262,7 @@ class SourceBuilder:
         # A setup.py that asks for torch's version by its metadata must find the real one first.
         for stand_in in stack:
             stand_in.unpack(startup)
-        torches = {*releases(), *(public_version(found.version) for found in stack if found.name == "torch")}
+        torches = {*releases(), *(public_version(torch.version) for torch in stack if torch.name == "torch")}
         offers = [StandIn.outranking("torch", release) for release in sorted(torches)]
         others = [stand_in.line(self.stager.scratch) for stand_in in stack if stand_in.name != "torch"]
         choice = self.plan.choice
@@ -288,17 +275,14 @@ class SourceBuilder:
 
     def _tools(self) -> Path:
         """Install what a known package needs and does not declare, where it moves no pin."""
-        folder, installed = self.stager.new_prefix(), self.environment.installed
-        dependencies = read_dependencies(self._recipe.tools)
+        stager, folder = self.stager, self.stager.new_prefix()
         # Without ninja, torch compiles one file at a time.
-        if self._is_known and not self._toolchain.which("ninja"):
-            dependencies += read_dependencies(["ninja"])
-        lacking = [dependency for dependency in dependencies if not is_met(dependency, installed)]
-        if lacking:
-            indexes = self.stager.indexes
-            lines = [requirement_line(dependency.name, str(dependency.versions)) for dependency in lacking]
-            path = requirements_file([*indexes.options(), *lines], self.stager.scratch)
-            command = ["pip", "install", f"--python={indexes.installer.python}", f"--target={folder}"]
-            command += [*indexes.switches, f"--cache-dir={self.stager.cache}", "-r", path]
-            run_uv(command, indexes.environ(), folder=indexes.installer.folder)
+        ninja = ["ninja"] if self._is_known and not self._toolchain.which("ninja") else []
+        tools = read_dependencies([*self._recipe.tools, *ninja])
+        if lacking := [tool for tool in tools if not is_met(tool, self.environment.installed)]:
+            lines = [requirement_line(tool.name, str(tool.versions)) for tool in lacking]
+            command = ["pip", "install", f"--python={stager.installer.python}", f"--target={folder}"]
+            command += [*stager.indexes.switches, f"--cache-dir={stager.cache}"]
+            command += ["-r", requirements_file([*stager.indexes.options(), *lines], stager.scratch)]
+            run_uv(command, stager.indexes.environ(), folder=stager.installer.folder)
         return folder

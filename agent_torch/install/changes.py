@@ -46,10 +46,10 @@ def diff(lock: Lock, installed: Packages) -> Changes:
     kept = filter(None, (package.kept for package in wheels))
     hiding = {package.name for package in kept if package.inherited}.intersection(own)
 
-    leaving, versions = clashing, {package.name: package.version for package in install}
-    if "torch" in hiding.union(versions).intersection(installed):
+    leaving, coming = clashing, {package.name: package.version for package in install}
+    if "torch" in installed and "torch" in (*coming, *hiding):
         leaving |= _belongings_of_torch(installed, lock.plan.worker)
-    elif version := versions.get("torch"):
+    elif version := coming.get("torch"):
         leaving |= set(FAMILY) - _companions_of(version, own)
     leaving -= {package.name for package in lock.packages}
     return Changes(install, lock.builds, frozenset(leaving.intersection(own) | hiding))
@@ -139,11 +139,9 @@ def given_packages(environment: Environment, own: Collection[str], *, is_reused:
     installed = environment.installed
     if not is_reused:
         return installed
-    seeds = [name for name in _SEEDS if name in installed and not installed[name].receipt]
-    return {
-        **environment.inherited,
-        **{name: installed[name] for name in (*seeds, *own) if name in installed},
-    }
+    seeds = {name for name, package in installed.items() if not package.receipt}.intersection(_SEEDS)
+    given = seeds.union(own).intersection(installed)
+    return {**environment.inherited, **{name: installed[name] for name in sorted(given)}}
 
 
 def keepable(

@@ -52,10 +52,8 @@ def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
             continue
         dependencies = installed_dependencies(map(Dependency, installed), installed, plan.worker)
         named = [dependency for dependency in dependencies if dependency.name == package.name]
-        rivals = abridged(
-            [str(dependency) for dependency in named if line.conflicts_with(dependency.versions)]
-        )
-        reason = rivals or "a later install, or a setting of the installer's, has overruled it"
+        rivals = [str(dependency) for dependency in named if line.conflicts_with(dependency.versions)]
+        reason = abridged(rivals) or "a later install, or a setting of the installer's, has overruled it"
         yield Code.PIN_NOT_KEPT.warning(f"{line.cited} is installed as {package.version}: {reason}")
 
 
@@ -99,16 +97,16 @@ class Checker:
 
     def _judge(self, results: Sequence[Result], code: Code, error: type[CheckError] | None) -> None:
         """Report the results, and raise ``error`` for the failures. Without one, they are warnings too."""
-        failed = []
+        warned_of = ["warning"] if error else ["warning", "failed"]
         for result in results:
-            if result.status == "ok":
-                self.report(f"checked: {result.message}")
-            elif error and result.status == "failed":
-                failed.append(result)
-            elif result.status in ("warning", "failed"):
+            if result.status in warned_of:
                 # The finding names its code itself.
                 self.report(code.warning(f"{result.message.replace(f' [{code}]', '')}\nhint: {result.fix}"))
-        if error and failed:
+            elif result.status == "ok":
+                self.report(f"checked: {result.message}")
+        if error is None:
+            return
+        if failed := [result for result in results if result.status == "failed"]:
             causes = "".join(f"\n  {result.message}" for result in failed)
             fixes = dict.fromkeys(result.fix for result in failed if result.fix)
             raise error(f"the environment does not work on this worker:{causes}", *fixes)

@@ -53,10 +53,9 @@ class Stager(contextlib.ExitStack):
         self.cache, self.scratch, self._report = locker.cache.folder, environment.claim.scratch, report
         self.day = max(locker.day, python_supported(lock.plan.worker)) if locker.day else None
         # A server's credentials are found in the addresses that the settings name.
-        named = filter(user_info_in, (expanded(line.url or line.index) for line in lock.plan.lines))
-        settings = attrs.evolve(
-            settings, extra_index_url=(*settings.extra_index_url, *self.indexes.urls, *named)
-        )
+        named = [expanded(url) for line in lock.plan.lines for url in (line.url, line.index)]
+        urls = (*settings.extra_index_url, *self.indexes.urls, *filter(user_info_in, named))
+        settings = attrs.evolve(settings, extra_index_url=urls)
         self.store = self.enter_context(Store(settings, report, environment.interpreter))
         self._options = [line for line in lock.holding if line.is_options]
         self._build_limits = locker.granted
@@ -76,9 +75,8 @@ class Stager(contextlib.ExitStack):
         """Stage a package once, without the store. Raises InstallError, or BuildFailure in isolation."""
         key = (package.line, package.source)
         if key not in self._staged:
-            self._staged[key] = Staged(
-                self._installed_aside(package), Receipt(package.source, origin=package.origin)
-            )
+            receipt = Receipt(package.source, origin=package.origin)
+            self._staged[key] = Staged(self._installed_aside(package), receipt)
         return self._staged[key]
 
     def built_as_of(self, package: Package) -> Tree | None:
@@ -122,11 +120,9 @@ class Stager(contextlib.ExitStack):
         return read_tree(prefix)
 
     def _from_store(self, package: Package, stored: Stored) -> Staged:
-        allowed = [digest.lower() for digest in package.line.values("--hash")]
-        if allowed and f"sha256:{stored.sha256}" not in allowed:
-            raise InstallError(
-                f"{stored.path.name} has the hash sha256:{stored.sha256}, which the list lacks"
-            )
+        found, allowed = f"sha256:{stored.sha256}", package.line.values("--hash")
+        if allowed and found not in map(str.lower, allowed):
+            raise InstallError(f"{stored.path.name} has the hash {found}, which the list lacks")
         local = attrs.evolve(package, line=requirement_line(package.name, url=stored.path.as_uri()))
         return Staged(stored.tree or self._by_uv(local), self.store.receipt_for(stored, package.origin))
 

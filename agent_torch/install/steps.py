@@ -61,7 +61,7 @@ class Install(contextlib.ExitStack):
         self._is_reused, self._own, self._environ = is_reused, own, environ
         self._findings: list[Finding] = []
         self._applier: Applier | None = None
-        self._locks = 0
+        self._lock_count = 0
         try:
             self._open()
         except BaseException:
@@ -91,7 +91,10 @@ class Install(contextlib.ExitStack):
         self._given_torch = given.get("torch")
         self._locker = Locker(planner, self._installer, scratch, self._why_not_ours())
         lock = self._lock()
-        while _may_hide_torch(lock) and self._carry_out(lock, only_assumed=True):
+        while lock.plan.choice is None:
+            unknown = [package for package in lock.packages if package.is_assumed and not package.is_late]
+            if not (unknown and self._carry_out(lock, only_assumed=True)):
+                break
             lock = self._lock()
         return lock
 
@@ -121,12 +124,10 @@ class Install(contextlib.ExitStack):
             environment.remove(environment.damaged | namesakes(lock, environment.installed))
 
     def _open(self) -> None:
-        environment, claim = self.enter_context(Environment.claimed(self._installer.python, self._show))
-        self.environment = environment
+        self.environment, claim = self.enter_context(Environment.claimed(self._installer.python, self._show))
+        environment, flags = self.environment, self._installer.flags
         self.callback(self._clean_up)
-        self.enter_context(
-            sharing_trust(environment.interpreter.prefix, claim.scratch, self._installer.flags)
-        )
+        self.enter_context(sharing_trust(environment.interpreter.prefix, claim.scratch, flags))
         # Of what earlier tasks have left, the others are examined once it is known that they would stay.
         stack = list(filter(in_stack, environment.installed))
         environment.find_damage(stack if self._is_reused else None, counts_edits=self._is_reused)
@@ -144,11 +145,10 @@ class Install(contextlib.ExitStack):
         return None
 
     def _lock(self) -> Lock:
-        self._locks += 1
-        if self._locks > _MAX_LOCKS:
-            raise InstallError(
-                "the source builds keep asking for another torch, or for more builds", "pin them"
-            )
+        self._lock_count += 1
+        if self._lock_count > _MAX_LOCKS:
+            message = "the source builds keep asking for another torch, or for more builds"
+            raise InstallError(message, "pin them")
         lock = self._locker.lock()
         if lock.plan.choice is None:
             plan = lock.plan.with_findings(*unfit_torch(self._given_torch, self._worker))
@@ -162,14 +162,11 @@ class Install(contextlib.ExitStack):
         from agent_torch.install.apply import Applier
 
         if self._applier is None:
-            applier = Applier(
-                lock, self._locker, self.environment, self._settings, self._environ, self._report
+            self._applier = self.enter_context(
+                Applier(lock, self._locker, self.environment, self._settings, self._environ, self._report)
             )
-            self._applier = self.enter_context(applier)
         try:
-            if only_assumed:
-                return self._applier.fetch(lock, only_assumed=True)
-            return self._applier.fetch(lock) or self._applier.apply(lock)
+            return self._applier.fetch(lock, only_assumed=True) if only_assumed else self._applier.apply(lock)
         except InstallError:
             self._locker.forget()
             raise
@@ -206,12 +203,5 @@ class Install(contextlib.ExitStack):
         if claim.is_whole:
             return
         self.environment.repair(claim.since, self._show)
-        if "torch" in self.before and "torch" not in self.environment.installed:
+        if "torch" in self.before.keys() - self.environment.installed.keys():
             self._show("the environment has no torch now; run the install again")
-
-
-def _may_hide_torch(lock: Lock) -> bool:
-    """Whether no torch is known to be needed, though a download may yet show that."""
-    return not lock.plan.choice and any(
-        package.is_assumed for package in lock.packages if not package.is_late
-    )

@@ -11,10 +11,9 @@ from pathlib import Path
 import attrs
 import pytest
 
-from agent_torch.downloads.host_store import OUTBOX_LINK, STORE_LINK, UsedWheel
 from agent_torch.downloads.intake import Intake
 from agent_torch.downloads.store import Store, stored_file
-from agent_torch.downloads.store_folder import FOLDER
+from agent_torch.downloads.store_folder import FOLDER, OUTBOX_LINK, STORE_LINK, UsedWheel
 from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.environment.locks import remove_unless_held
 from agent_torch.environment.trees import place, room_for

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from agent_torch.cli.main import main
-from agent_torch.downloads.host_store import OUTBOX_LINK, STORE_LINK
+from agent_torch.downloads.store_folder import OUTBOX_LINK, STORE_LINK
 from agent_torch.plugin import container_host
 from agent_torch.plugin.container_host import ContainerHost
 from agent_torch.plugin.scripts import launch
