@@ -28,7 +28,7 @@ from agent_torch.plugin.install_manager import as_text, read_section
 from agent_torch.plugin.log import explained, optional, say
 from agent_torch.plugin.outcome import publish_build, tasks_of
 from agent_torch.projects.xla.variables import variables_for
-from agent_torch.record.locations import LOCK_FILES
+from agent_torch.record.format_table import LOCK_FILES
 from agent_torch.record.python_pin import nearest_file
 from agent_torch.server.lineage import Dated, Dates
 from agent_torch.server.tasks import is_on

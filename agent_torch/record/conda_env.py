@@ -151,7 +151,8 @@ def _unreadable(text: str, origin: str) -> InputError:
     )
 
 
-def read_environment(table: Section, folder: Path | None) -> Document:
+def read_environment(table: Section, folder: Path | None, _: object) -> Document:
+    """Read an ``environment.yml``, which has no extras or groups to select."""
     specs, pip = [], []
     for item in table.items("dependencies"):
         if isinstance(item, str):

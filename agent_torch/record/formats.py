@@ -5,56 +5,48 @@ The other formats' readers are imported only for their files, as most runs read 
 
 from __future__ import annotations
 
-import enum
+import importlib
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
 from agent_torch.model.line import Document, Record
-from agent_torch.record import pip_list
-from agent_torch.record.line_syntax import FORMATS, without_noise
+from agent_torch.record.format_table import FORMATS, FORMATS_HINT, Syntax
+from agent_torch.record.line_syntax import without_noise
 from agent_torch.record.requirements_txt import read_requirements_txt
 
 if TYPE_CHECKING:
     from agent_torch.record.lock_files import Selection
+    from agent_torch.record.sections import Section
 
-_CONDA_LISTS = (
-    r"([\w.-]+=\d[\w.+!]*=[\w.+-]+|@EXPLICIT)[ \t]*$",
-    r"(# packages in environment at |List of packages in environment: |(# *)?Name +Version +Build\b)",
-    r"\S+/(noarch|(linux|osx|win)-\w+)(/[^\s/]+\.(conda|tar\.bz2)(#\S*)?|::[\w.+!-]+)[ \t]*$",
-)
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_CONDA_ROW = re.compile(r"[\w.-]+\s+\w[\w.+!]*\s+([\w.+]+|<pip>)(\s+\S+)?")
-
-
-class Syntax(enum.Enum):
-    """Each value finds a line that only files of that syntax have."""
-
-    TOML = r"""\[\[?[ \t]*[\w"'][\w."' -]*\]\]?[ \t]*(#.*)?$|(lock-version|requires-python) *="""
-    JSON = r"""(\[\s*)?\{\s*"\w"""
-    CONDA_YAML = r"""["']?(dependencies|channels)["']?[ \t]*:"""
-    CONDA_LIST = "|".join(_CONDA_LISTS)
-    PIP_TABLE = pip_list.HEADER
-
-
-_KINDS = {
-    Syntax.TOML: "a project or lock file",
-    Syntax.JSON: "JSON",
-    Syntax.PIP_TABLE: "the table of `pip list`",
-}
 _ANY_SIGN = "|".join(f"(?P<{syntax.name}>{syntax.value})" for syntax in Syntax)
 _SIGNS = re.compile(f"^[ \t]*(?:{_ANY_SIGN})", re.MULTILINE)
+_DESCRIPTIONS = {"TOML": "a project or lock file", "JSON": "JSON", "PIP_TABLE": "the table of `pip list`"}
+_UNKNOWN = {
+    Syntax.TOML: "no project or lock file that lists its dependencies as we read them",
+    Syntax.JSON: "not a list of requirements or packages",
+    Syntax.YAML: "has no list of conda's dependencies",
+}
+_EXPORT_HINT = "other tools can export one, as with `pdm export` or `pipenv requirements`"
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_CONDA_ROW = re.compile(r"[\w.-]+\s+\w[\w.+!]*\s+([\w.+]+|<pip>)(\s+\S+)?")
+# Before pip 10, a row read `numpy (1.14.0)`.
+_PIP_ROW = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)\s+\(?(?P<version>\d[\w.+!-]*)(?P<rest>[\s,)].*|)")
+_PIP_HEADER = re.compile(rf"{Syntax.PIP_TABLE.value}|-{{3}}[-\s]*$")
+_BEFORE_A_PATH = re.compile(r"\s(?=/|[A-Za-z]:\\)")
 
 
 def syntax_of(text: str) -> Syntax | None:
     """Tell a text's syntax by its first sign. None for pip's requirements, and for an unknown one."""
     if sign := _SIGNS.search(text):
-        return Syntax[sign.lastgroup or ""]
+        return Syntax[str(sign.lastgroup)]
     # A table that has lost its header, as to grep.
     rows = [row for line in without_noise(text).split("\n") if (row := line.partition("#")[0].strip())]
-    if rows and all(map(pip_list.is_row, rows)):
+    if rows and all(map(_is_pip_row, rows)):
         return Syntax.PIP_TABLE
     has_versions = any(re.search(r"\s\d", row) for row in rows)
     return Syntax.CONDA_LIST if has_versions and all(map(_CONDA_ROW.fullmatch, rows)) else None
@@ -83,23 +75,16 @@ def read_record(
     syntax = syntax_of(spaced)
     if syntax is None:
         return read_requirements_txt(text, origin, folder, skip_steering=skip_steering)
-    if syntax is Syntax.TOML:
-        return _read_toml(text, origin, folder, selection)
-    text = without_noise(spaced)
+    if syntax is not Syntax.TOML:
+        text = without_noise(spaced)
     if syntax is Syntax.PIP_TABLE:
-        return read_requirements_txt(pip_list.requirements_in_table(text), origin, folder)
-    if syntax is Syntax.JSON:
-        return _read_json(text, origin, folder)
-
-    from agent_torch.record.conda_env import read_environment, read_export
-    from agent_torch.record.sections import parse_yaml
-
+        lines = (_respelled_row(line.strip()) for line in text.split("\n"))
+        return read_requirements_txt("\n".join(lines), origin, folder)
     if syntax is Syntax.CONDA_LIST:
+        from agent_torch.record.conda_env import read_export
+
         return read_export(text, origin, folder)
-    table = parse_yaml(text, origin)
-    if not table.holds("dependencies", list):
-        raise InputError(f"{origin} is YAML, but has no list of conda's dependencies", FORMATS)
-    return read_environment(table, folder)
+    return _read_table(text, syntax, origin, folder, selection)
 
 
 def read_document(
@@ -119,53 +104,69 @@ def read_document(
     """
     code = re.sub(r"(?m)^[ \t]*#.*", "", text)
     if sign := _SIGNS.search(code):
-        kind = _KINDS.get(Syntax[sign.lastgroup or ""], "a conda environment export")
+        found = _DESCRIPTIONS.get(str(sign.lastgroup), "a conda environment export")
         number = code.count("\n", 0, sign.start()) + 1
         raise InputError(
-            f"{origin}:{number}: this is {kind}, not pip requirements",
+            f"{origin}:{number}: this is {found}, not pip requirements",
             "pip cannot read it here; give that file to agent-torch by itself",
         )
     return read_requirements_txt(text, origin, folder, of_task=of_task, skip_steering=skip_steering)
 
 
-def _read_json(text: str, origin: str, folder: Path | None) -> Document:
-    from agent_torch.record.conda_env import read_environment, read_rows
-    from agent_torch.record.sections import parse_json
+def _read_table(
+    text: str, syntax: Syntax, origin: str, folder: Path | None, selection: Selection | None
+) -> Record:
+    from agent_torch.record.lock_files import Selection
+    from agent_torch.record.sections import parse_json, parse_toml, parse_yaml
 
-    table = parse_json(text, origin, list_as="packages")
-    if table.holds("dependencies", list):
-        return read_environment(table, folder)
-    rows = table.tables("packages") if table.holds("packages", list) else []
-    if not rows:
-        raise InputError(f"{origin} is JSON, but not a list of requirements or packages", FORMATS)
+    table = {Syntax.TOML: parse_toml, Syntax.JSON: parse_json, Syntax.YAML: parse_yaml}[syntax](text, origin)
+    for known in FORMATS:
+        if syntax in known.syntaxes and known.recognises(table):
+            module, _, name = known.reader.partition(".")
+            reader = getattr(importlib.import_module(f"agent_torch.record.{module}"), name)
+            record: Record = reader(table, folder, selection or Selection())
+            return record
+    hints = [FORMATS_HINT, _EXPORT_HINT] if syntax is Syntax.TOML else [FORMATS_HINT]
+    raise InputError(f"{origin} is {syntax.name}, but {_UNKNOWN[syntax]}", *hints)
+
+
+def read_json_list(table: Section, folder: Path | None, _: Selection) -> Document:
+    """Read the JSON that ``pip list``, ``uv pip list`` or ``conda list`` prints."""
+    from agent_torch.record.conda_env import read_rows
+
+    origin, rows = table.origin, table.tables("packages")
     for number, row in enumerate(rows, 1):
         if not re.fullmatch(r"[\w.~-]+ [\w.+!-]+", f"{row.text('name')} {row.text('version')}", re.ASCII):
-            raise InputError(f"{origin}: its package number {number} lacks a valid name or version", FORMATS)
+            raise InputError(
+                f"{origin}: its package number {number} lacks a valid name or version", FORMATS_HINT
+            )
     if "build_string" in rows[0]:
         return read_rows(rows, origin, folder)
-    return read_requirements_txt(pip_list.requirements_in_json(rows), origin, folder)
+    keys = ("name", "version", "editable_project_location")
+    return read_requirements_txt("\n".join(_pin(*map(row.text, keys)) for row in rows), origin, folder)
 
 
-def _read_toml(text: str, origin: str, folder: Path | None, selection: Selection | None) -> Record:
-    from agent_torch.record.lock_files import Selection
-    from agent_torch.record.poetry_lock import PoetryLock
-    from agent_torch.record.pylock import PyLock
-    from agent_torch.record.pyproject import PyProject
-    from agent_torch.record.sections import parse_toml
-    from agent_torch.record.uv_lock import UvLock
+def _is_pip_row(text: str) -> bool:
+    """Whether it has a name, a version, and at most the paths that the other columns of ``pip list`` hold."""
+    row = _PIP_ROW.fullmatch(text)
+    return row is not None and not _BEFORE_A_PATH.split(row["rest"])[0].strip(" \t,)")
 
-    table, selection = parse_toml(text, origin), selection or Selection()
-    if "lock-version" in table:
-        return PyLock(table, folder, selection)
-    if "content-hash" in table.table("metadata"):
-        return PoetryLock(table, folder, selection)
-    is_standard_project = "project" in table or "dependency-groups" in table
-    if is_standard_project or "poetry" in table.table("tool"):
-        return PyProject(table, folder, selection)
-    if "version" in table and "requires-python" in table:
-        return UvLock(table, folder, selection)
-    raise InputError(
-        f"{origin} is TOML, but no project or lock file that lists its dependencies as we read them",
-        FORMATS,
-        "other tools can export one, as with `pdm export` or `pipenv requirements`",
-    )
+
+def _respelled_row(text: str) -> str:
+    """Turn a row of ``pip list`` into a requirement. Any other line stays, to be read or reported as one."""
+    if _PIP_HEADER.match(text):
+        return ""
+    row = _PIP_ROW.fullmatch(text)
+    if row is None:
+        return text
+    path = "".join(_BEFORE_A_PATH.split(row["rest"])[1:2]).rstrip(" \t)")
+    # With --verbose, every row also tells where it is installed.
+    return _pin(row["name"], row["version"], "" if re.search(r"(site|dist)-packages", path) else path)
+
+
+def _pin(name: str, version: str, project: str) -> str:
+    """Spell a listed package. An editable one keeps its folder, as the index may have a stranger's namesake."""
+    if not project:
+        return f"{name}=={version}"
+    path = quote(project.replace("\\", "/").lstrip("/"), safe="/:", errors="replace")
+    return f"-e file:///{path}#egg={name}"

@@ -13,36 +13,37 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.facts.stack import PROJECTS, in_stack
 from agent_torch.model.line import Line, Option
+from agent_torch.record.format_table import FORMATS_HINT
 
-# pip takes any unambiguous start of an option's name.
-_OPTIONS_WITH_VALUES = {
-    "--requirement": "-r",
-    "--constraint": "-c",
-    "--editable": "-e",
-    "--index-url": "-i",
-    "--find-links": "-f",
-    "--extra-index-url": None,
-    "--hash": None,
-    "--trusted-host": None,
-    "--no-binary": None,
-    "--only-binary": None,
-    "--config-settings": "-C",
-    "--pypi-url": None,
-    "--global-option": None,
-    "--install-option": None,
-    "--use-feature": None,
+_SHORT_OPTIONS = {
+    "-r": "--requirement",
+    "-c": "--constraint",
+    "-e": "--editable",
+    "-i": "--index-url",
+    "-f": "--find-links",
+    "-C": "--config-settings",
 }
-_FLAGS = ("--no-index", "--pre", "--prefer-binary", "--require-hashes")
+_OPTIONS_WITH_VALUES = (
+    *_SHORT_OPTIONS.values(),
+    "--extra-index-url",
+    "--hash",
+    "--trusted-host",
+    "--no-binary",
+    "--only-binary",
+    "--pypi-url",
+    "--global-option",
+    "--install-option",
+    "--use-feature",
+)
+_LONG_OPTIONS = (*_OPTIONS_WITH_VALUES, "--no-index", "--pre", "--prefer-binary", "--require-hashes")
 _ALIASES = {"--pypi-url": "--index-url"}
-_SHORT_OPTIONS = {short: name for name, short in _OPTIONS_WITH_VALUES.items() if short}
 # Repositories whose address tells the project, for VCS lines without #egg=.
 _REPOSITORIES = {"pytorch": "torch", **{row.repository: row.name for row in PROJECTS if row.repository}}
 
 _COMMENT = re.compile(r"(?:^|\s)#")
 _FIRST_OPTION = re.compile(r"(?:^|\s)-")
 # As a shell splits: no other space ends a word, so none becomes an option that pip would not have seen.
-_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^ \t])+""")
-_PLAIN_WORD = re.compile(r"[^ \t]+")
+_WORD = re.compile(r"""(?:[^ \t"']+|"[^"]*"|'[^']*'|["'])+""")
 _NAMED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[([^\[\]]*)\])?\s*(.*)", re.DOTALL)
 _LOCATION = re.compile(
     r"[A-Za-z][A-Za-z0-9+.-]*:[/\\]|file:|[./\\~]|\$\{|[\w.+%-]*[/\\]|[^\s@;=<>]*\.whl\b", re.I
@@ -54,6 +55,7 @@ _SUBDIRECTORY = re.compile(r"[#&]subdirectory=(?![./]*(?:&|$))")
 _REPOSITORY = re.compile(r"github\.com[/:]pytorch/(\w+)(?:\.git)?/?(?:[@#]|$)")
 # Pasted from a web page, these look like a space or like nothing.
 _INVISIBLE = {0x200B: None, 0x00A0: " "}
+_BLANK = Line()
 
 _EXTRA = re.compile(r"[a-z0-9]([\w.-]*[a-z0-9])?")
 # Old pips took any word for a version.
@@ -68,10 +70,6 @@ MODULE_AND_PROJECT = re.compile(r"(\w+) (?P<project>\1[_.-][\w.-]+) *(?P<pin>== 
 NAMELESS = re.compile(r"==\s*\S*")
 
 INVALID_MARKER = 'its marker is not valid; one looks like `; sys_platform == "linux"`'
-FORMATS = (
-    "give pip requirements, uv.lock, poetry.lock, pylock.toml, pyproject.toml, "
-    "conda's environment.yml, or the list that pip, uv or conda prints"
-)
 
 # What gets saved or pasted along with a list of packages: warnings, notices, prompts and code fences.
 _MESSAGES = (
@@ -89,20 +87,19 @@ _LISTING = (
     r"(?:freeze|list|export|env export)\b"
 )
 _AFTER_A_PROMPT = r"(?:cat|type|cd|source|conda activate) |$"
-_NOISE = re.compile(
-    "|".join([*_MESSAGES, rf"(?:{_PROMPT})?{_LISTING}", rf"{_PROMPT}(?:{_AFTER_A_PROMPT})", r"```\w*$"])
-)
-# An interrupted pip leaves a folder such as `~umpy`, which is then listed as `~umpy` or `-umpy`.
-_LEFTOVER = re.compile(r"(?:~|-(?!-))([\w.~-]*)(?:==| +)\d[\w.+!]*")
 # Python's own warnings end with the line that has raised them. Those of conda take several.
 _WARNING_START = re.compile(r"\S.{0,300}\.py:\d+: \w*Warning: ")
-_WARNING_END = re.compile(r" +(?:warnings\.)?warn\(")
+_WARN_CALL = r" *(?:warnings\.)?warn\("
+_WARNING_END = re.compile(f" {_WARN_CALL}")
+_COMMANDS = (rf"(?:{_PROMPT})?{_LISTING}", rf"{_PROMPT}(?:{_AFTER_A_PROMPT})")
+_NOISE = re.compile("|".join([*_MESSAGES, *_COMMANDS, _WARNING_START.pattern, _WARN_CALL, r"```\w*$"]))
+# An interrupted pip leaves a folder such as `~umpy`, which is then listed as `~umpy` or `-umpy`.
+_LEFTOVER = re.compile(r"(?:~|-(?!-))([\w.~-]*)(?:==| +)\d[\w.+!]*")
 
 
-def parse_line(code: str, blank: Line | None = None) -> Line:
+def parse_line(code: str, blank: Line = _BLANK) -> Line:
     """Fill in a line from its joined text. This never fails: ``problem_in`` tells what is wrong with one."""
     code, comment = _split_at(_COMMENT, code)
-    blank = blank or Line()
     if is_noise(code):
         return attrs.evolve(blank, code=code, comment=comment)
     head, options = _split_at(_FIRST_OPTION, code)
@@ -116,7 +113,8 @@ def parse_line(code: str, blank: Line | None = None) -> Line:
     named = _NAMED.fullmatch(head)
     if not named:
         return line
-    name, extras, rest = canonicalize_name(named[1].rstrip(".-")), _extras(named[2]), named[3]
+    spelled, in_brackets, rest = named.groups("")
+    name, extras = canonicalize_name(spelled.rstrip(".-")), _extras(in_brackets)
     if rest.startswith("@") and (sourced := _with_source(line, rest[1:].strip())).url:
         return attrs.evolve(sourced, name=name, extras=extras)
     versions, _, marker = rest.partition(";")
@@ -131,15 +129,15 @@ def _split_at(pattern: re.Pattern[str], text: str) -> tuple[str, str]:
 
 def _with_source(line: Line, source: str) -> Line:
     url, marker = _split_at(_URL_MARKER, source)
-    extras = None
+    extras = ""
     if found := _TRAILING_EXTRAS.search(url):
         url, extras = url[: found.start()], found[1]
     return attrs.evolve(
-        line, name=_project_at(url) or "", extras=_extras(extras), url=url, marker=marker[1:].strip()
+        line, name=_project_at(url), extras=_extras(extras), url=url, marker=marker[1:].strip()
     )
 
 
-def _project_at(url: str) -> str | None:
+def _project_at(url: str) -> str:
     filename = re.split(r"[/\\]", unquote(re.split(r"[#?]", url)[0]))[-1]
     if filename.lower().endswith(".whl"):
         return canonicalize_name(filename.partition("-")[0])
@@ -147,15 +145,15 @@ def _project_at(url: str) -> str | None:
         return canonicalize_name(egg[1])
     # A folder of a repository holds another project, as pytorch/xla holds torchax.
     found = None if _SUBDIRECTORY.search(url) else _REPOSITORY.search(url)
-    return _REPOSITORIES.get(found[1]) if found else None
+    return _REPOSITORIES.get(found[1], "") if found else ""
 
 
-def _extras(text: str | None) -> tuple[str, ...]:
-    return tuple(extra.strip().lower() for extra in (text or "").split(",") if extra.strip())
+def _extras(text: str) -> tuple[str, ...]:
+    return tuple(extra.strip().lower() for extra in text.split(",") if extra.strip())
 
 
 def _options(text: str) -> tuple[Option, ...]:
-    words = iter(_WORD.findall(text) if "'" in text or '"' in text else _PLAIN_WORD.findall(text))
+    words = iter(_WORD.findall(text))
     options = []
     for word in words:
         if word.startswith("--"):
@@ -173,9 +171,8 @@ def _options(text: str) -> tuple[Option, ...]:
 
 
 def _long_name(start: str) -> str:
-    if start in _OPTIONS_WITH_VALUES or start in _FLAGS:
-        return start
-    names = [name for name in (*_OPTIONS_WITH_VALUES, *_FLAGS) if name.startswith(start)]
+    """Complete an option's name, of which pip takes any unambiguous start."""
+    names = [name for name in _LONG_OPTIONS if name.startswith(start)]
     return names[0] if len(names) == 1 else start
 
 
@@ -224,7 +221,7 @@ def _problem_in_requirement(line: Line) -> str | None:
     if line.versions.startswith("@"):
         return "a URL must follow the @"
     if not (line.name or line.url):
-        return FORMATS
+        return FORMATS_HINT
     if not all(map(_EXTRA.fullmatch, line.extras)):
         return "extras are names, separated by commas"
     if line.marker and not _is_marker(line.marker):
@@ -240,7 +237,7 @@ def _problem_in_requirement(line: Line) -> str | None:
 
 
 def version_hint(line: Line) -> str:
-    name = (line.name)[:80]
+    name = line.name[:80]
     return f"write a version like `{name}==2.5.1` or `{name}>=2.1,<3`"
 
 
@@ -259,8 +256,7 @@ def is_noise(code: str) -> bool:
     code = code.replace("\xa0", " ")
     if leftover := _LEFTOVER.fullmatch(code):
         return not in_stack(leftover[1].lower())
-    is_a_warning = _WARNING_START.match(code) or _WARNING_END.match(f" {code}")
-    return bool(is_a_warning or _NOISE.match(code))
+    return bool(_NOISE.match(code))
 
 
 def without_noise(text: str) -> str:

@@ -14,14 +14,13 @@ from agent_torch.model.line import SOURCE_OPTIONS, Line, Option, hash_options
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS, Settings
 
 _PYTORCH = re.compile(rf"https?://({'|'.join(map(re.escape, PYTORCH_HOSTS))})(:\d+)?(/|$)", re.IGNORECASE)
-LOCK_FILES = ("uv.lock", "poetry.lock", "pylock.toml")
 _XLA_BUCKETS = ("pytorch-xla-releases", "tpu-pytorch")
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
 
 
 def source_options(lines: Iterable[Line]) -> list[Option]:
-    """The options that name an index or a page of links."""
+    """List the options that name an index or a page of links."""
     options = [option for line in lines if line.is_options for option in line.options]
     return [option for option in options if option.name in SOURCE_OPTIONS]
 
@@ -52,7 +51,7 @@ def _is_below(url: str, base: str) -> bool:
 
 
 def path_at(location: str) -> Path | None:
-    """The path that a plain path or a ``file:`` URL names; None for any other URL."""
+    """Return the path that a plain path or a ``file:`` URL names; None for any other URL."""
     if path := local_path(location):
         return path
     return None if _SCHEME.match(location) else Path(location.replace("\0", ""))
@@ -60,24 +59,26 @@ def path_at(location: str) -> Path | None:
 
 def is_elsewhere(line: Line) -> bool:
     """Whether its source is a path that this machine lacks. With a variable, only pip can tell."""
-    if not line.url or "${" in line.url:
-        return False
-    path = path_at(line.url)
-    if path is None or os.path.exists(path):
-        return False
-    return _beside_its_file(line, path) is None
+    path = None if "${" in line.url else _absent_path(line)
+    return path is not None and not _beside_its_file(line, path)
 
 
-def _beside_its_file(line: Line, path: Path) -> str | None:
-    """The absolute form of a path that starts at the line's file, if it exists there."""
+def _absent_path(line: Line) -> Path | None:
+    """Return the path of its source, if an installer would not find that from the working folder."""
+    path = path_at(line.url) if line.url else None
+    return None if path is None or os.path.exists(path) else path
+
+
+def _beside_its_file(line: Line, path: Path) -> str:
+    """Make a path that starts at the line's file absolute; nothing if it does not exist there."""
     if line.folder is None or not os.path.exists(line.folder / path):
-        return None
+        return ""
     return os.path.abspath(line.folder / path)
 
 
 def hashes_of_wheel(line: Line) -> tuple[Option, ...]:
-    """The hashes by which the wheel that a line names can be known on an index."""
-    if not (line.url and line.wheel):
+    """List the hashes by which the wheel that a line names can be known on an index."""
+    if not line.wheel:
         return ()
     digests = re.findall(r"[#&]sha256=([0-9a-fA-F]{64})", line.url)
     return tuple(hash_options(digests)) if digests else line.hashes
@@ -96,31 +97,22 @@ def with_absolute_options(line: Line) -> Line:
     return line
 
 
-def with_absolute_source(line: Line) -> Line:
-    """Give a package beside the line's file its whole path. Installers look in the working folder."""
-    url = line.url
-    if not url or url.startswith("file:"):
-        return line
-    path = path_at(url)
-    if path is None or os.path.exists(path):
-        return line
-    absolute = _beside_its_file(line, path)
-    if absolute is None:
+def relocated(line: Line) -> Line:
+    """Spell a line as it must read in a file of its own: what lies beside its file gets its whole path."""
+    line = with_absolute_options(line)
+    path = None if line.url.startswith("file:") else _absent_path(line)
+    absolute = _beside_its_file(line, path) if path else ""
+    if not absolute:
         return line
     # pip splits options as a shell does, and takes only a URL after a name.
-    if "@" in line.code.partition(url)[0] or not re.fullmatch(r"[\w./+-]+", absolute):
+    if "@" in line.code.partition(line.url)[0] or not re.fullmatch(r"[\w./+-]+", absolute):
         absolute = Path(absolute).as_uri()
-    return line.with_part(url, absolute, url=absolute)
+    return line.with_part(line.url, absolute, url=absolute)
 
 
 def paths_elsewhere(lines: Iterable[Line]) -> list[Finding]:
-    """A note on the frozen paths that the installer will miss. They may be private packages."""
-    frozen = {line.name: line for line in lines if line.url and local_path(line.url)}
+    """Note the frozen paths that the installer will miss. They may be private packages."""
+    frozen = {line.name: line for line in lines if local_path(line.url)}
     names = [name for name, line in frozen.items() if name and is_elsewhere(line)]
     message = f"these lines name paths that this machine lacks: {abridged(names)}"
     return [Code.LINE_UNCHECKED.note(message)] if names else []
-
-
-def relocated(line: Line) -> Line:
-    """Spell a line as it must read in a file of its own."""
-    return with_absolute_source(with_absolute_options(line))

@@ -17,7 +17,7 @@ from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.requires import applies
 from agent_torch.model.worker import Worker
 from agent_torch.record import poetry_project
-from agent_torch.record.locations import LOCK_FILES
+from agent_torch.record.format_table import LOCK_FILES
 from agent_torch.record.lock_files import Selection
 from agent_torch.record.project_lines import (
     located,

@@ -1,11 +1,15 @@
-"""TOML and YAML as checked tables: a value of the wrong type is an error that names its key."""
+"""TOML, JSON and YAML as checked tables: a value of the wrong type is an error that names its key."""
 
 from __future__ import annotations
 
+import itertools
+import json
 import re
 import sys
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
+
+from packaging.utils import canonicalize_name
 
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
@@ -33,14 +37,27 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
-    def holds(self, key: str, kind: type) -> bool:
-        return isinstance(self._values.get(key), kind)
+    @property
+    def name(self) -> str:
+        """Its ``name``, normalised."""
+        return canonicalize_name(self.text("name"))
+
+    def spellings(self, *names: str) -> list[str]:
+        """Find its own keys for these names of projects, extras or groups."""
+        normalised = set(map(canonicalize_name, names))
+        return [key for key in self if canonicalize_name(key) in normalised]
+
+    def holds(self, key: str, expected: type) -> bool:
+        return isinstance(self._values.get(key), expected)
 
     def text(self, key: str) -> str:
         return self._on_one_line(key, self._typed(key, self._values.get(key, ""), str, "text"))
 
-    def flag(self, key: str) -> bool:
-        return bool(self._typed(key, self._values.get(key, False), bool, "true or false"))
+    def first_text(self, *keys: str) -> str:
+        return next(filter(None, map(self.text, keys)), "")
+
+    def flag(self, key: str, *, default: bool = False) -> bool:
+        return bool(self._typed(key, self._values.get(key, default), bool, "true or false"))
 
     def number(self, key: str) -> int:
         return int(self._typed(key, self._values.get(key, 0), int, "a number"))
@@ -51,7 +68,7 @@ class Section:
         return found.table(*deeper) if deeper else found
 
     def items(self, key: str) -> list[str | Section]:
-        """A list of texts and tables. A single one counts as a list of one."""
+        """Read a list of texts and tables. A single one counts as a list of one."""
         found = self._values.get(key, [])
         return [
             self._on_one_line(key, item) if isinstance(item, str) else self._child(key, item)
@@ -73,13 +90,13 @@ class Section:
     def _child(self, key: str, value: object) -> Section:
         return Section(self._typed(key, value, dict, "a table"), self.origin, f"{self._path}{key[:80]}.")
 
-    def _typed(self, key: str, value: object, kind: type, described: str) -> Any:
-        if not isinstance(value, kind):
+    def _typed(self, key: str, value: object, expected: type, described: str) -> Any:
+        if not isinstance(value, expected):
             raise self.error(key, f"must be {described}")
         return value
 
     def _on_one_line(self, key: str, text: str) -> str:
-        """A line break would start a line of its own among the requirements."""
+        """Join its lines, as each would become a line of its own among the requirements."""
         text = " ".join(text.split())
         if not text.isprintable() or text.endswith("\\"):
             raise self.error(key, "has a control character, or ends in a backslash")
@@ -99,88 +116,70 @@ def toml_values(text: str, origin: str) -> Mapping[str, Any]:
 
     if _DEEP_KEY.search(text):
         raise _too_deep(origin)
-    try:
-        return tomllib.loads(text)
-    except RecursionError:
-        raise _too_deep(origin) from None
-    except ValueError as error:
-        raise _invalid(origin, "TOML", str(error)) from None
+    values: Mapping[str, Any] = _loaded(tomllib.loads, text, origin, "TOML")
+    return values
+
+
+def parse_json(text: str, origin: str) -> Section:
+    """Parse JSON. A bare list is found under ``packages``."""
+    values = _loaded(json.loads, text, origin, "JSON")
+    return Section(values if isinstance(values, dict) else {"packages": values}, origin)
 
 
 def parse_yaml(text: str, origin: str) -> Section:
     import yaml
 
+    too_large = f"is larger than the limit of {MAX_YAML_BYTES >> 10} kB for YAML"
     if len(text) > MAX_YAML_BYTES:
-        limit = f"{MAX_YAML_BYTES >> 10} kB"
-        raise InputError(f"{origin} is larger than the limit of {limit} for YAML", "is it the right file?")
+        raise InputError(f"{origin} {too_large}", "is it the right file?")
     if re.search(r"(?:[\[{]\s*){32}", text):
         raise _too_deep(origin)
     try:
-        if "*" in text and "&" in text:
-            _check_aliases(text, origin)
         # This loader builds no objects, and leaves 3.10 as text.
-        values = yaml.load(text, yaml.BaseLoader)
-    except RecursionError:
-        raise _too_deep(origin) from None
-    except (yaml.YAMLError, ValueError, OverflowError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{origin}:{mark.line + 1}" if mark else origin
-        problem = str(getattr(error, "problem", None) or error).partition("\n")[0]
-        raise _invalid(place, "YAML", problem) from None
+        values = _loaded(lambda text: yaml.load(text, yaml.BaseLoader), text, origin, "YAML")
+    except yaml.MarkedYAMLError as error:
+        place = f"{origin}:{error.problem_mark.line + 1}" if error.problem_mark else origin
+        raise _invalid(place, "YAML", error.problem) from None
+    except yaml.YAMLError as error:
+        raise _invalid(origin, "YAML", error) from None
+    if any(size > MAX_YAML_BYTES for size in itertools.accumulate(_sizes(values))):
+        raise InputError(f"{origin}, with its aliases written out, {too_large}", "list each package once")
     return Section(values if isinstance(values, dict) else {}, origin)
 
 
-def _check_aliases(text: str, origin: str) -> None:
-    """Hold the text to the limit on size as if each alias were written out."""
-    import yaml
-
-    size = 0
-    sizes: dict[str | None, int] = {}
-    starts = []
-    for event in yaml.parse(text, yaml.BaseLoader):
-        if isinstance(event, yaml.AliasEvent):
-            size += sizes.get(event.anchor, 0)
-        elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = len(event.value) + 1
-            size += sizes[event.anchor]
-        elif isinstance(event, yaml.CollectionStartEvent):
-            starts.append((event.anchor, size))
-            size += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = starts.pop()
-            sizes[anchor] = size - start
-        if size > MAX_YAML_BYTES:
-            limit = f"{MAX_YAML_BYTES >> 10} kB"
-            raise InputError(
-                f"{origin}, with its aliases written out, is larger than the limit of {limit} for YAML",
-                "list each package once",
-            )
-
-
-def parse_json(text: str, origin: str, *, list_as: str) -> Section:
-    """``list_as`` is the key under which a bare list is found."""
-    import json
-
-    try:
-        values = json.loads(text)
-    except RecursionError:
-        raise _too_deep(origin) from None
-    except ValueError as error:
-        raise _invalid(origin, "JSON", str(error)) from None
-    return Section(values if isinstance(values, dict) else {list_as: values}, origin)
+def _sizes(root: object) -> Iterator[int]:
+    """Yield the size of each value in a YAML document, as often as aliases repeat it."""
+    waiting = [root]
+    while waiting:
+        value = waiting.pop()
+        yield len(value) + 1 if isinstance(value, str) else 1
+        if isinstance(value, dict):
+            waiting += [*value, *value.values()]
+        elif isinstance(value, list):
+            waiting += value
 
 
 def project_beside(folder: Path | None) -> Section:
-    """The ``pyproject.toml`` that a lock file was made from; empty where there is none."""
+    """Read the ``pyproject.toml`` in a folder; empty where there is none."""
     path = (folder or Path()) / "pyproject.toml"
     if folder is None or not path.is_file():
         return Section({}, str(path))
     return parse_toml(read_text(path), str(path))
 
 
+def _loaded(load: Callable[[str], Any], text: str, origin: str, language: str) -> Any:
+    try:
+        return load(text)
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except (ValueError, OverflowError) as error:
+        raise _invalid(origin, language, error) from None
+
+
 def _too_deep(origin: str) -> InputError:
     return InputError(f"{origin} is nested too deeply to be read", "is it the right file?")
 
 
-def _invalid(place: str, language: str, problem: str) -> InputError:
-    return InputError(f"{place} is not valid {language}: {problem[:200]}", "correct that place")
+def _invalid(place: str, language: str, problem: object) -> InputError:
+    first_line = str(problem).partition("\n")[0]
+    return InputError(f"{place} is not valid {language}: {first_line[:200]}", "correct that place")
