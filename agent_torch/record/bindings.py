@@ -15,7 +15,7 @@ from agent_torch.facts.stack import CHOSEN, FAMILY, in_stack
 from agent_torch.model.line import SOURCE_OPTIONS, Document, Line, hash_options, requirement_line
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend, backend_named
-from agent_torch.record.locations import on_index, on_pytorch_host
+from agent_torch.record.locations import on_index, on_lts_channel, on_pytorch_host
 
 
 def with_known_sources(document: Document, settings: Settings) -> Document:
@@ -24,14 +24,12 @@ def with_known_sources(document: Document, settings: Settings) -> Document:
         return document
     named = [line.index for line in document.lines if line.name in FAMILY]
     named += [url for line in document.lines for url in line.values(*SOURCE_OPTIONS)]
-    backends = [_backend_of(url) for url in named if url and on_index(url, settings)]
-    known = [backend for backend in (document.recorded, *backends) if backend]
-    # PyTorch's own index only tells the recorded build. A mirror may hold more.
-    spent = {line for line in document.lines if _names_pytorchs_own(line, settings)}
+    backends = (_backend_of(url) for url in filter(None, named) if on_index(url, settings))
     document = attrs.evolve(
         document,
-        lines=tuple(line for line in document.lines if line not in spent),
-        recorded=known[0] if known else None,
+        # PyTorch's own index only tells the recorded build. A mirror may hold more.
+        lines=tuple(line for line in document.lines if not _names_pytorchs_own(line)),
+        recorded=next(filter(None, (document.recorded, *backends)), None),
         first_indexes=tuple(url for url in document.first_indexes if not on_pytorch_host(url)),
     )
     return with_lines(document, lambda line: _sourced(line, settings))
@@ -67,42 +65,34 @@ def may_be_private(name: str, index: str) -> bool:
     return not on_pytorch_host(index)
 
 
-def _names_pytorchs_own(line: Line, settings: Settings) -> bool:
+def _names_pytorchs_own(line: Line) -> bool:
     urls = line.values(*SOURCE_OPTIONS) if line.folder is None else []
-    return any(on_pytorch_host(url) and on_index(url, settings) for url in urls)
+    return any(on_pytorch_host(url) for url in urls if not on_lts_channel(url))
 
 
 def _sourced(line: Line, settings: Settings) -> Line:
     """Free a bound line, or give it the URL of its locked file."""
-    if not (line.name and line.index):
+    if not line.index:
         return line
     if on_index(line.index, settings) and _is_public(line):
-        return _freed(line.name, line)
+        return _freed(line)
     if line.file and line.file.is_placed:
-        hashes = hash_options([line.file.sha256] if line.file.sha256 and line.hashes else [])
+        hashes = hash_options(filter(None, [line.file.sha256])) if line.hashes else []
         return respelled(line, requirement_line(line.name, url=line.file.place, options=hashes))
-    return attrs.evolve(line, index="") if _is_its_publishers(line.name, line.index) else line
+    # A project's authors have a page for each build of torch, so the worker may need another.
+    home = CHOSEN[line.name].home if line.name in CHOSEN else ""
+    return attrs.evolve(line, index="") if home and line.index.startswith(home) else line
 
 
 def _is_public(line: Line) -> bool:
     """Whether a package from PyTorch's index, or a mirror of it, can be had without that binding."""
-    if in_stack(line.name):
-        return True
-    if line.suffix:
-        return False
-    return not may_be_private(line.name, line.index)
+    return in_stack(line.name) if line.suffix else not may_be_private(line.name, line.index)
 
 
-def _is_its_publishers(name: str, index: str) -> bool:
-    """Whether an index is one of a project's authors' pages, of which each build of torch has its own."""
-    home = CHOSEN[name].home if name in CHOSEN else ""
-    return bool(home) and index.startswith(home)
-
-
-def _freed(name: str, line: Line) -> Line:
+def _freed(line: Line) -> Line:
     """Unbind a package from PyTorch's index, for the choice or for the worker's own index."""
-    version = line.pin
-    is_locked = line.file or line.obstacle
+    name, version, file, obstacle = line.name, line.pin, line.file, line.obstacle
+    is_locked = file or obstacle
     if version is None or not is_locked:
         return attrs.evolve(line, index="")
     backend = _backend_of(line.index) if name in FAMILY else None
@@ -110,11 +100,10 @@ def _freed(name: str, line: Line) -> Line:
         version = Version(f"{version}+{backend}")
     # That index gives no hash for many of its copies, and its triton has other bytes.
     known = hash_options(wheel.sha256 for wheel in known_wheels(name, version) if wheel.sha256)
-    hashes, obstacle = [*line.hashes, *known], line.obstacle
+    hashes = [*line.hashes, *known]
     if obstacle and not in_stack(name):
         # It copies only some of a release's files from PyPI, whose others the lock has no hash for.
         hashes, obstacle = known, ""
-    file = line.file
     if file and not file.is_placed:
         file = file._replace(place=f"{line.index}/{file.place}")
     freed = respelled(line, requirement_line(name, f"=={version}", options=dict.fromkeys(hashes)))

@@ -5,29 +5,21 @@ from __future__ import annotations
 import contextlib
 import re
 from pathlib import Path
-from typing import Collection, Iterator, NamedTuple, Sequence
+from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 from urllib.parse import unquote
 
 import attrs
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from agent_torch.facts.conda import (
-    Counterpart,
-    as_pip_names_it,
-    build_signs,
-    counterpart,
-    gpu_counterpart,
-    is_known_to_be_python,
-    is_public_channel,
-)
+from agent_torch.facts import conda
 from agent_torch.facts.stack import FAMILY
 from agent_torch.model.credentials import excerpt
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, abridged
 from agent_torch.model.line import Document, Line, Provenance
 from agent_torch.model.python_choice import RecordedPython
-from agent_torch.model.versions import CPU, Backend, parse_versions
+from agent_torch.model.versions import CPU, Backend, numbers, parse_versions
 from agent_torch.record.project_lines import located, named_line, with_marker
 from agent_torch.record.requirements_txt import read_requirements_txt
 from agent_torch.record.sections import Section
@@ -69,7 +61,16 @@ class Spec(NamedTuple):
     @property
     def is_pips(self) -> bool:
         """Whether pip has installed it, and conda only lists it."""
-        return self.build == "<pip>" or self.build.startswith("pypi")
+        return self.build.startswith(("<pip>", "pypi"))
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.channel) and not conda.is_public_channel(self.channel)
+
+    @property
+    def project(self) -> conda.Counterpart | None:
+        """What pip installs in its place; None if conda alone can supply it."""
+        return conda.counterpart(self.name, self.build)
 
     @property
     def versions(self) -> str | None:
@@ -85,11 +86,15 @@ class Spec(NamedTuple):
     @property
     def release(self) -> Version | None:
         """The release that it was recorded with. ClearML writes that after ``==`` or ``~=``."""
-        named = re.fullmatch(r"[=~]=(.*?)(\.\*)?", self.versions or "")
         try:
-            return Version(named[1]) if named else None
+            return Version(self.version_part(r"[=~]=(.*?)(\.\*)?"))
         except InvalidVersion:
             return None
+
+    def version_part(self, pattern: str) -> str:
+        """Return the first group of a pattern that matches its ``versions``; or nothing."""
+        found = re.fullmatch(pattern, self.versions or "")
+        return found[1] if found else ""
 
     def _clause(self, clause: str) -> str:
         bare = clause.lstrip("=")
@@ -97,15 +102,10 @@ class Spec(NamedTuple):
             return ""
         if not bare[:1].isalnum():
             return bare
-        if "*" in bare or self._is_a_prefix(clause):
-            return f"=={bare.rstrip('.*')}.*"
-        return f"=={bare}"
-
-    def _is_a_prefix(self, clause: str) -> bool:
-        """conda's ``=1.2`` is a prefix. With a build or a third number, it means one release."""
-        if self.build and "*" not in self.build:
-            return False
-        return bool(re.fullmatch(r"=?\d+(\.\d+)?", clause))
+        # conda's `=1.2` is a prefix. With a build or a third number, it means one release.
+        names_a_build = re.fullmatch(r"[^*]+", self.build)
+        is_a_prefix = not names_a_build and re.fullmatch(r"=?\d+(\.\d+)?", clause)
+        return f"=={bare.rstrip('.*')}.*" if is_a_prefix or "*" in bare else f"=={bare}"
 
 
 def read_spec(text: str, origin: str) -> Spec:
@@ -117,17 +117,18 @@ def read_spec(text: str, origin: str) -> Spec:
     found = _SPEC.fullmatch(text)
     if not found:
         raise _unreadable(text, origin)
-    rest = re.sub(r"([<>=!~,|])\s+|\s+(?=[,|])", r"\1", found["rest"].strip())
+    prefix, name, rest, in_brackets = found.groups("")
+    rest = re.sub(r"([<>=!~,|])\s+|\s+(?=[,|])", r"\1", rest.strip())
     # Only a table has the channel, in a fourth column.
     version, build, channel, *more = [*re.sub(r"(?<=[\w*])=", " ", rest, count=1).split(), "", "", ""]
     if any(more) or not re.fullmatch(r"([<>=!~(*\d][\w.*+!<>=~,|()]*|[\w.]*\d[\w.]*)?", version):
         raise _unreadable(text, origin)
-    keys = dict(_KEY.findall(found["keys"] or ""))
+    keys = dict(_KEY.findall(in_brackets))
     return Spec(
-        name=canonicalize_name(found["name"]),
+        name=canonicalize_name(name),
         version=keys.get("version", version).replace(" ", ""),
         build=keys.get("build", build),
-        channel=keys.get("channel") or found["channel"] or channel,
+        channel=keys.get("channel", prefix or channel),
     )
 
 
@@ -137,11 +138,11 @@ def _span(choices: Sequence[str]) -> str | None:
     if len(choices) < 2 or len(series) < len(choices):
         return None
     stem, *other_stems = {found[1] for found in series}
-    numbers = {int(found[2]) for found in series}
-    first, last = min(numbers), max(numbers)
+    ends = {int(found[2]) for found in series}
+    first, last = min(ends), max(ends)
     if other_stems or last - first > _MAX_GAP:
         return None
-    gaps = [f"!={stem}{number}.*" for number in range(first, last) if number not in numbers]
+    gaps = [f"!={stem}{number}.*" for number in range(first, last) if number not in ends]
     return ",".join([f">={stem}{first}", f"<{stem}{last + 1}", *gaps])
 
 
@@ -186,17 +187,17 @@ def read_export(text: str, origin: str, folder: Path | None) -> Document:
 
 def read_rows(rows: Sequence[Section], origin: str, folder: Path | None) -> Document:
     """Read what ``conda list --json`` prints."""
-    specs = []
-    for row in rows:
-        name, channel = canonicalize_name(row.text("name")), row.text("base_url") or row.text("channel")
-        specs.append(Spec(name, row.text("version"), row.text("build_string"), channel))
+    specs = [
+        Spec(row.name, row.text("version"), row.text("build_string"), row.first_text("base_url", "channel"))
+        for row in rows
+    ]
     return _document(specs, [], origin, folder)
 
 
 def with_conda_list(document: Document, text: str) -> Document:
     """Add a task's conda packages to its pip requirements, but for those that only its worker can judge."""
     specs = [read_spec(line, document.origin) for line in _without_comments(text)]
-    specs = [spec for spec in specs if spec.versions is not None and not _is_private(spec)]
+    specs = [spec for spec in specs if spec.versions is not None and not spec.is_private]
     return _joined(specs, document, document.origin)
 
 
@@ -207,7 +208,7 @@ def with_condas_pins(document: Document, text: str) -> Document:
         # Such an agent never reads the line, so it is no reason to fail.
         with contextlib.suppress(InputError):
             specs.append(read_spec(line, document.origin))
-    specs = [spec for spec in specs if not (spec.is_pips or _is_private(spec))]
+    specs = [spec for spec in specs if not (spec.is_pips or spec.is_private)]
     return attrs.evolve(document, lines=tuple(_with_condas_marked(document.lines, specs)))
 
 
@@ -219,7 +220,7 @@ def _document(
     specs: Sequence[Spec], pip: Sequence[str], origin: str, folder: Path | None, channels: Sequence[str] = ()
 ) -> Document:
     pip = [*pip, *(f"{spec.name}=={spec.version.lstrip('=')}" for spec in specs if spec.is_pips)]
-    by_pip = read_requirements_txt("\n".join(map(as_pip_names_it, pip)), f"{origin} (pip)", folder)
+    by_pip = read_requirements_txt("\n".join(map(conda.as_pip_names_it, pip)), f"{origin} (pip)", folder)
     return _joined([spec for spec in specs if not spec.is_pips], by_pip, origin, channels)
 
 
@@ -230,89 +231,70 @@ def _joined(specs: Sequence[Spec], by_pip: Document, origin: str, channels: Sequ
     _check_channels(taken, channels, origin)
     lines = dict.fromkeys(_line(spec, project, origin) for spec, project in taken.items())
 
-    python = _python_in(specs)
-    supplied = ("pip", "python") if python.names_a_release else ("pip",)
+    # A range names no release.
+    pythons = (spec.version_part(r"==(3\.\d{1,2})(\.[\w.*]+)?") for spec in specs if spec.name == "python")
+    release = next(pythons, "")
     # A task's own interpreter comes first.
-    if by_pip.recorded_python.names_a_release or not python.names_a_release:
-        python = by_pip.recorded_python
+    keeps_python = by_pip.recorded_python.names_a_release or not release
 
-    findings = list(by_pip.findings)
-    left_out = [spec.name for spec in specs if not counterpart(spec.name, spec.build)]
+    findings, supplied = list(by_pip.findings), ("pip", "python") if release else ("pip",)
+    left_out = [spec.name for spec in specs if spec.project is None]
     if names := [name.lstrip("-") for name in left_out if name not in supplied]:
-        message = f"left out, as only conda can supply them: {', '.join(names)}"
-        findings.append(Code.LINE_UNCHECKED.note(message))
+        findings.append(
+            Code.LINE_UNCHECKED.note(f"left out, as only conda can supply them: {', '.join(names)}")
+        )
     return attrs.evolve(
         by_pip,
         lines=(*lines, *_with_condas_marked(by_pip.lines, specs)),
         origin=origin,
         findings=tuple(findings),
         recorded=next(_backends(specs), None),
-        recorded_python=python,
+        recorded_python=by_pip.recorded_python if keeps_python else RecordedPython(release),
     )
 
 
-def _counterparts(specs: Sequence[Spec], without: Collection[str]) -> dict[Spec, Counterpart]:
+def _counterparts(specs: Sequence[Spec], without: Collection[str]) -> dict[Spec, conda.Counterpart]:
     """Find the project on PyPI for each package that has one."""
-    for_gpu = _gpu_counterparts(specs)
+    projects = {spec: project for spec in specs if (project := spec.project)}
+    for_gpu = dict(_gpu_counterparts(projects))
     taken = {}
     # Several of conda's packages may be parts of one project, as numpy and numpy-base are.
     first_parts: dict[str, str] = {}
-    for spec in specs:
-        project = counterpart(spec.name, spec.build)
-        if project is None:
-            continue
-        project = for_gpu.get(project.name, project)
+    for spec, plain in projects.items():
+        project = for_gpu.get(plain.name, plain)
         if project.name not in without and first_parts.setdefault(project.name, spec.name) == spec.name:
             taken[spec] = project
     return taken
 
 
+def _gpu_counterparts(projects: Mapping[Spec, conda.Counterpart]) -> Iterator[tuple[str, conda.Counterpart]]:
+    """Find the projects whose GPU build has a name of its own on PyPI, and was the recorded one."""
+    for spec, project in projects.items():
+        if spec.name.endswith("-gpu") or re.search("gpu|cuda", spec.build):
+            versions = (part.versions for part, whole in projects.items() if whole == project)
+            if for_gpu := conda.gpu_counterpart(project.name, next(filter(None, versions), "")):
+                yield project.name, for_gpu
+
+
 def _with_condas_marked(lines: Sequence[Line], specs: Sequence[Spec]) -> Iterator[Line]:
     """Mark the pins of the pip list that only repeat conda's, as older exports have them."""
-    projects = ((counterpart(spec.name, spec.build), spec) for spec in specs if spec.version)
-    pins = {(project.name if project else spec.name, spec.release) for project, spec in projects}
+    pins = {((spec.project or spec).name, release) for spec in specs if (release := spec.release)}
     for line in lines:
-        is_repeated = line.pin is not None and (line.name, line.pin) in pins
-        yield attrs.evolve(line, provenance=Provenance.CONDA_PYTHON) if is_repeated else line
+        yield (
+            attrs.evolve(line, provenance=Provenance.CONDA_PYTHON) if (line.name, line.pin) in pins else line
+        )
 
 
-def _gpu_counterparts(specs: Sequence[Spec]) -> dict[str, Counterpart]:
-    """Find the projects whose GPU build has a name of its own on PyPI, and was the recorded one."""
-    found = {}
-    for spec in specs:
-        is_for_gpu = spec.name.endswith("-gpu") or re.search("gpu|cuda", spec.build)
-        project = counterpart(spec.name, spec.build) if is_for_gpu else None
-        if project and (variant := gpu_counterpart(project.name, _versions_of(project, specs))):
-            found[project.name] = variant
-    return found
-
-
-def _python_in(specs: Sequence[Spec]) -> RecordedPython:
-    """Read the release that the ``python`` package is pinned to. A range names none."""
-    versions = next((spec.versions for spec in specs if spec.name == "python"), None)
-    found = re.fullmatch(r"==(3\.\d{1,2})(\.[\w.*]+)?", versions or "")
-    return RecordedPython(found[1] if found else "")
-
-
-def _versions_of(project: Counterpart, specs: Sequence[Spec]) -> str:
-    parts = (spec for spec in specs if spec.versions and counterpart(spec.name, spec.build) == project)
-    return next((spec.versions or "" for spec in parts), "")
-
-
-def _is_private(spec: Spec) -> bool:
-    return bool(spec.channel) and not is_public_channel(spec.channel)
-
-
-def _check_channels(taken: dict[Spec, Counterpart], channels: Sequence[str], origin: str) -> None:
+def _check_channels(taken: Mapping[Spec, conda.Counterpart], channels: Sequence[str], origin: str) -> None:
     """Raise InputError where a package of the same name on PyPI may be a stranger's."""
     into_pips = "list it under `pip`, with the index or the URL that has it"
-    if bound := [spec for spec in taken if _is_private(spec)]:
+    if bound := [spec for spec in taken if spec.is_private]:
         raise InputError(
             f"{origin} takes {abridged([spec.name for spec in bound])} from the channel "
             f"{_shown(bound[0].channel)}, for which PyPI cannot stand in",
             into_pips,
         )
-    private = [channel for channel in channels if not is_public_channel(channel)]
+    private = [channel for channel in channels if not conda.is_public_channel(channel)]
     free = [spec.name for spec, project in taken.items() if not spec.channel and project.name not in FAMILY]
     if private and free:
         raise InputError(
@@ -324,11 +306,11 @@ def _check_channels(taken: dict[Spec, Counterpart], channels: Sequence[str], ori
 
 
 def _shown(channel: str) -> str:
-    """conda keeps a channel's token in its path."""
+    """Hide the token that conda keeps in a channel's path."""
     return excerpt(re.sub(r"/t/[^/]+", "/t/****", channel))
 
 
-def _line(spec: Spec, project: Counterpart, origin: str) -> Line:
+def _line(spec: Spec, project: conda.Counterpart, origin: str) -> Line:
     versions = "" if project.numbering == "other" else spec.versions
     if versions is None:
         raise InputError(
@@ -338,14 +320,14 @@ def _line(spec: Spec, project: Counterpart, origin: str) -> Line:
     if project.numbering == "longer":
         versions = re.sub(r"^(==[\d.]*\d)$", r"\1.*", versions)
     line = with_marker(named_line(project.name, versions, origin, extras=project.extras), spec.marker)
-    is_python = "py" in spec.build or is_known_to_be_python(spec.name)
+    is_python = "py" in spec.build or conda.is_known_to_be_python(spec.name)
     provenance = Provenance.CONDA_PYTHON if is_python else Provenance.CONDA
-    return attrs.evolve(located(line, origin), provenance=provenance)
+    return located(line, origin, provenance=provenance)
 
 
 def _backends(specs: Sequence[Spec]) -> Iterator[Backend]:
     """Yield each back end that the packages point to, by the surest sign first."""
-    signs = build_signs()
+    signs = conda.build_signs()
     for build in (spec.build for spec in specs if spec.name in signs.by_build_string):
         if cuda := _CUDA_BUILD.search(build):
             yield Backend("cuda", (int(cuda[1]), int(cuda[2])))
@@ -355,5 +337,5 @@ def _backends(specs: Sequence[Spec]) -> Iterator[Backend]:
     if any(name in by_name for name in signs.of_cpu):
         yield CPU
     for spec in (by_name[name] for name in signs.toolkits if name in by_name):
-        if toolkit := re.match(r"==(\d{1,2})\.(\d)\b", spec.versions or ""):
-            yield Backend("cuda", (int(toolkit[1]), int(toolkit[2])))
+        if toolkit := spec.version_part(r"==(\d{1,2}\.\d)\b.*"):
+            yield Backend("cuda", numbers(toolkit))

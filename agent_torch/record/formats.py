@@ -165,7 +165,7 @@ def _respelled_row(text: str) -> str:
 
 
 def _pin(name: str, version: str, project: str) -> str:
-    """Spell a listed package. An editable one keeps its folder, as the index may have a stranger's namesake."""
+    """Spell a listed package. An editable one keeps its folder, as the index may have a namesake."""
     if not project:
         return f"{name}=={version}"
     path = quote(project.replace("\\", "/").lstrip("/"), safe="/:", errors="replace")

@@ -19,7 +19,7 @@ from agent_torch.facts.stack import (
     library_users,
     toolkit_with,
 )
-from agent_torch.model.labels import label_in, label_of
+from agent_torch.model.labels import Label, label_in, label_of
 from agent_torch.model.line import Document, Line, Provenance
 from agent_torch.model.versions import Backend
 from agent_torch.record.bindings import with_lines
@@ -39,19 +39,22 @@ def backend_of_runtime_pins(lines: Sequence[Line]) -> Backend | None:
 
 
 def backend_of_other_lines(lines: Sequence[Line]) -> Backend | None:
-    """The CUDA that a compiled package's suffix, wheel or page names."""
+    """Find the CUDA that a compiled package's page, wheel or suffix names."""
     for line in lines:
         if _comes_with_torch(line.name):
             continue
-        labels = [label_in(page) for page in line.values("--find-links")]
-        labels = [label for label in labels if label.torch]
-        if wheel := line.wheel:
-            labels.append(label_of(wheel))
-        elif "+" in line.versions:
-            labels.append(label_in(line.versions.partition("+")[2]))
-        if cuda := next((label.cuda for label in labels if label.cuda), None):
-            return cuda
+        pages = (label for label in map(label_in, line.values("--find-links")) if label.torch)
+        for label in (*pages, label_of_line(line)):
+            if label.cuda:
+                return label.cuda
     return None
+
+
+def label_of_line(line: Line) -> Label:
+    """Read what a line's wheel or suffix says of the torch that it was built for."""
+    if wheel := line.wheel:
+        return label_of(wheel)
+    return label_in(line.versions.partition("+")[2]) if "+" in line.versions else Label()
 
 
 def toolkit_of(line: Line) -> tuple[int, ...] | None:
@@ -65,15 +68,13 @@ class Users:
 
     def __init__(self, requirements: Mapping[str, Line], *, gone: Collection[str], locked: bool) -> None:
         """``gone``: listed projects that will not be installed as they are listed."""
-        self._gone = gone
-        self._requirements = requirements
+        self._requirements, self._gone = requirements, gone
         spellings = [
             spelling
             for name, line in requirements.items()
             if name not in gone
             for spelling in (name, *(f"{name}[{extra}]" for extra in line.extras))
         ]
-        self._found: dict[str, str | None] = {}
         self._known = [
             (spelling, re.compile(packages))
             for user, packages in library_users(locked=locked).items()
@@ -81,19 +82,15 @@ class Users:
         ]
 
     def of(self, name: str) -> str | None:
-        """One project that needs the package directly, and is no part of torch's own runtime."""
-        if name not in self._found:
-            self._found[name] = self._find(name)
-        return self._found[name]
-
-    def _find(self, name: str) -> str | None:
+        """Name one project that needs the package directly, and is no part of torch's own runtime."""
         if known := next((user for user, packages in self._known if packages.fullmatch(name)), None):
             return known
         via = self._requirements[name].via if name in self._requirements else ()
         # Beside a project, `-r requirements.in` may only mean that the input was a freeze.
-        if via and all(user.startswith("-") for user in via):
+        projects = [user for user in via if not user.startswith("-")]
+        if via and not projects:
             return "the file's author"
-        users = (user for user in via if not user.startswith("-") and user not in self._gone)
+        users = (user for user in projects if user not in self._gone)
         return next((user for user in users if not _comes_with_torch(user)), None)
 
 
@@ -107,7 +104,7 @@ def with_provenance(document: Document) -> Document:
     # An export lists conda's packages apart, so its other lines are pip's.
     if any(line.provenance is not Provenance.PIP for line in lines):
         return with_lines(document, _marked_in_an_export)
-    if document.is_declared or document.is_closed:
+    if document.is_declared:
         return document
     return with_lines(document, _marked_in_a_freeze) if any(map(_is_a_sign_of_conda, lines)) else document
 
@@ -119,16 +116,10 @@ def _marked_in_an_export(line: Line) -> Line:
 
 
 def _marked_in_a_freeze(line: Line) -> Line:
-    is_condas = _is_a_sign_of_conda(line) or _is_usually_condas(line)
+    # An unknown name may be a private package's, and a suffix names a build that its publisher has.
+    is_plain_pin = line.pin is not None and not line.suffix
+    is_condas = _is_a_sign_of_conda(line) or (is_plain_pin and is_frozen_from_conda(line.name))
     return attrs.evolve(line, provenance=Provenance.CONDA_PYTHON if is_condas else Provenance.PIP_OR_CONDA)
-
-
-def _is_usually_condas(line: Line) -> bool:
-    """Whether it pins a name that the facts know. Any other may be a private package's."""
-    # A suffix names a build that its publisher has.
-    if line.pin is None or line.suffix:
-        return False
-    return is_frozen_from_conda(line.name)
 
 
 def _is_a_sign_of_conda(line: Line) -> bool:

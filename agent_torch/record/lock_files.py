@@ -7,7 +7,7 @@ import functools
 import os
 import re
 from pathlib import Path
-from typing import Collection, Iterable, Mapping, Sequence
+from typing import Callable, Collection, Iterable, Mapping, NamedTuple, Sequence
 
 import attrs
 from packaging.utils import canonicalize_name
@@ -58,13 +58,13 @@ class Selection:
     default_groups: bool = True
     project: bool = True
 
-    def extras_of(self, declared: Iterable[str]) -> set[str]:
-        return {name for name in declared if self.all_extras or canonicalize_name(name) in self.extras}
+    def extras_of(self, declared: Iterable[str]) -> list[str]:
+        return sorted(name for name in declared if self.all_extras or canonicalize_name(name) in self.extras)
 
-    def groups_of(self, declared: Iterable[str], defaults: Iterable[str]) -> set[str]:
+    def groups_of(self, declared: Iterable[str], defaults: Iterable[str]) -> list[str]:
         chosen = {*self.groups, *(map(canonicalize_name, defaults) if self.default_groups else ())}
         allowed = (name for name in declared if canonicalize_name(name) not in self.without_groups)
-        return {name for name in allowed if self.all_groups or canonicalize_name(name) in chosen}
+        return sorted(name for name in allowed if self.all_groups or canonicalize_name(name) in chosen)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -73,14 +73,21 @@ class LockedPackage:
 
     index: the registry that it was found on; empty for the tool's default one.
     source: a URL or a path, for a package that comes from no registry.
+    entry: its table in the file.
     """
 
+    entry: Section
     name: str
     version: str = ""
     index: str = ""
     source: str = ""
     editable: bool = False
     files: Sequence[LockedFile] = ()
+
+    @property
+    def is_root(self) -> bool:
+        """Whether it is the project that was locked."""
+        return self.source == "."
 
     def wheel_for(self, worker: Worker) -> LockedFile | None:
         wheels = {wheel: file for file in self.files if (wheel := wheel_at(file.place.partition("#")[0]))}
@@ -92,6 +99,16 @@ class LockedPackage:
         return self.wheel_for(worker) or next(sdists, None)
 
 
+class Edge(NamedTuple):
+    """A dependency, in its tool's spelling. ``versions`` and ``source`` tell locked namesakes apart."""
+
+    name: str
+    versions: str = ""
+    extras: Sequence[str] = ()
+    marker: str = ""
+    source: str = ""
+
+
 # The packages to install, each with the projects that need it.
 Selected = Mapping[LockedPackage, Sequence[str]]
 # The user of a package that the project itself lists, as pip-compile spells it.
@@ -99,7 +116,7 @@ THE_PROJECT = "-r pyproject.toml"
 
 
 class LockFile:
-    """A format's reader fills ``packages``, and tells which of them a worker gets.
+    """A format's reader fills ``packages`` in ``_read``, and tells which of them a worker gets.
 
     python: the range of Pythons that it was locked for.
     platforms: the markers of the environments that it was locked for, if not for all.
@@ -108,16 +125,19 @@ class LockFile:
     overruled: the projects that it was locked for with an override or an exclusion.
     """
 
+    packages: Sequence[LockedPackage] = ()
+    python = ""
+    platforms: Sequence[str] = ()
+    side_indexes: Collection[str] = ()
+    project: LockedPackage | None = None
+    overruled: frozenset[str] = frozenset()
+
     def __init__(self, table: Section, folder: Path | None, selection: Selection) -> None:
-        self.origin = table.origin
-        self.folder = folder
-        self.selection = selection
-        self.packages: Sequence[LockedPackage] = ()
-        self.python = ""
-        self.platforms: Sequence[str] = ()
-        self.side_indexes: set[str] = set()
-        self.project: LockedPackage | None = None
-        self.overruled: set[str] = set()
+        self.table, self.origin, self.folder, self.selection = table, table.origin, folder, selection
+        self._read(table)
+
+    def _read(self, table: Section) -> None:
+        raise NotImplementedError
 
     def select(self, worker: Worker) -> Selected:
         raise NotImplementedError
@@ -135,26 +155,27 @@ class LockFile:
         return python_range(self.origin, self.python, [self.python])
 
     def for_worker(self, worker: Worker) -> Document:
-        by_python = python_exclusion(self.origin, self.recorded_python, worker.python)
-        if exclusion := by_python or self._platform_exclusion(worker):
-            has_torch = any(package.name == "torch" for package in self.packages)
-            return Document(origin=self.origin, exclusion=exclusion, hides_torch=has_torch)
+        declared = [package.name for package in self.packages]
+        if exclusion := self._exclusion(worker):
+            return Document(origin=self.origin, exclusion=exclusion, hides_torch="torch" in declared)
         selected, main = self.select(worker), self._main_index()
         lines = [
-            self._located(self._line(package, main, worker), via=selected[package])
+            located(
+                self._line(package, main, worker), self.origin, via=tuple(dict.fromkeys(selected[package]))
+            )
             for package in sorted(selected, key=lambda package: package.name)
         ]
-        left_out = list(torch_left_out(self.origin, [package.name for package in self.packages], lines))
+        left_out = list(torch_left_out(self.origin, declared, lines))
         findings, project = [*left_out], None
         if self.project and self.selection.project:
-            if self.folder and _holds_a_project(self.folder):
-                project = self._located(self._line(self.project, main, worker))
+            if _holds_a_project(self.folder):
+                project = located(self._line(self.project, main, worker), self.origin)
             else:
                 lack = f"{self.project.name} itself is left out: its code is not beside {self.origin}"
                 findings.append(Code.LINE_UNCHECKED.note(lack))
-        names = {package.name for package in selected}
+        names = frozenset(package.name for package in selected)
         # What a package asks of the stack still counts, as the worker may get another torch.
-        overriding = {name for name in names if name in self.overruled or not in_stack(name)}
+        negotiable = set(filter(in_stack, names)) - self.overruled
         return Document(
             lines=(*lines, project) if project else tuple(lines),
             origin=self.origin,
@@ -163,14 +184,13 @@ class LockFile:
             is_declared=True,
             hides_torch=bool(left_out),
             project=project,
-            overriding=frozenset(overriding),
-            omitted=frozenset(self.overruled - names),
+            overriding=names - negotiable,
+            omitted=self.overruled - names,
         )
 
-    def _located(self, line: Line, via: Sequence[str] = ()) -> Line:
-        return attrs.evolve(located(line, self.origin), via=tuple(dict.fromkeys(via)))
-
-    def _platform_exclusion(self, worker: Worker) -> Exclusion | None:
+    def _exclusion(self, worker: Worker) -> Exclusion | None:
+        if by_python := python_exclusion(self.origin, self.recorded_python, worker.python):
+            return by_python
         if not self.platforms or any(marker_holds(marker, worker, self.origin) for marker in self.platforms):
             return None
         reason = f"{self.origin} is locked only for {abridged(self.platforms)}"
@@ -210,16 +230,47 @@ class LockFile:
             raise InputError(message, "lock the project again") from None
 
 
-def _holds_a_project(folder: Path) -> bool:
+def walk(
+    roots: Iterable[Edge],
+    edges_of: Callable[[LockedPackage, str], Iterable[Edge]],
+    target: Callable[[Edge, Sequence[str]], LockedPackage | None],
+) -> Selected:
+    """Follow a lock's graph from the project's dependencies.
+
+    edges_of: what a package needs for an extra, or with an empty one in any case.
+    target: where an edge leads, given the extras that its owner was asked for with. None to skip it.
+    """
+    waiting: collections.deque[tuple[Edge, Edge]] = collections.deque(
+        (Edge(THE_PROJECT), edge) for edge in roots
+    )
+    needed_by: dict[LockedPackage, list[str]] = {}
+    visited = set()
+    while waiting:
+        owner, edge = waiting.popleft()
+        package = target(edge, owner.extras)
+        if package is None:
+            continue
+        needed_by.setdefault(package, []).append(owner.name)
+        for extra in ("", *edge.extras):
+            if (package, extra) not in visited:
+                visited.add((package, extra))
+                waiting.extend((edge, child) for child in edges_of(package, extra))
+    return needed_by
+
+
+def uv_default_groups(settings: Section, declared: Iterable[str]) -> Iterable[str]:
+    """Tell which groups uv installs without being asked, by the project's ``tool.uv``."""
+    defaults = settings.texts("default-groups") if "default-groups" in settings else ["dev"]
+    return declared if defaults == ["all"] else defaults
+
+
+def _holds_a_project(folder: Path | None) -> bool:
     """Whether there is something to build. An image's first layer often gets the two TOML files alone."""
-    if not (folder / "pyproject.toml").is_file():
+    if folder is None or not (folder / "pyproject.toml").is_file():
         return False
-    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
-    return any(path.suffix == ".py" or _is_a_source_folder(path) for path in visible)
-
-
-def _is_a_source_folder(path: Path) -> bool:
-    return os.path.isdir(path) and not os.path.exists(path / "pyvenv.cfg")
+    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    sources = (path for path in filter(os.path.isdir, visible) if not os.path.exists(path / "pyvenv.cfg"))
+    return any(path.suffix == ".py" for path in visible) or any(sources)
 
 
 def is_pypis(file: LockedFile) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from packaging.utils import canonicalize_name
 
@@ -29,17 +29,17 @@ _CLAUSE = re.compile(r"(\^|~=|~|===?|=|!=|<=|>=|<|>|)\s*v?(\d[\w.*+!-]{0,100}|\*
 
 
 def group_tables(poetry: Section) -> list[tuple[str, Section]]:
-    """The dependencies of each group. ``dev`` has an old spelling too, and a project may use both."""
+    """List the dependencies of each group. ``dev`` has an old spelling too, and a project may use both."""
     groups = [(MAIN, poetry.table("dependencies")), ("dev", poetry.table("dev-dependencies"))]
     return [*groups, *((name, poetry.table("group", name, "dependencies")) for name in poetry.table("group"))]
 
 
-def is_optional(poetry: Section, group: str) -> bool:
-    return poetry.table("group", group).flag("optional")
+def default_groups(poetry: Section, declared: Iterable[str]) -> list[str]:
+    return [group for group in declared if not poetry.table("group", group).flag("optional")]
 
 
 def alternatives(dependencies: Section, name: str) -> list[Section]:
-    """A dependency is a constraint, a table, or a list of tables for different markers."""
+    """Read a dependency, which is a constraint, a table, or a list of tables for different markers."""
     return [
         Section({"version": item}, dependencies.origin) if isinstance(item, str) else item
         for item in dependencies.items(name)
@@ -107,7 +107,7 @@ def _release(version: str) -> list[int]:
 
 
 def _ceiling(operator: str, version: str) -> str:
-    """``^`` keeps the first number that is not zero, and ``~`` the first two."""
+    """Find the upper bound: ``^`` keeps the first number that is not zero, and ``~`` the first two."""
     release = _release(version)
     nonzero = next((place for place, number in enumerate(release) if number), len(release) - 1)
     kept = nonzero if operator == "^" else min(1, len(release) - 1)

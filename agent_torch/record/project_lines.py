@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 from urllib.parse import quote
 
 import attrs
@@ -16,7 +16,7 @@ from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Exclusion, Line, Option, requirement_line
 from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.versions import parse_versions
-from agent_torch.record.line_syntax import parse_line
+from agent_torch.record.line_syntax import is_readable, parse_line
 from agent_torch.record.locations import path_at
 from agent_torch.record.sections import Section
 
@@ -26,8 +26,7 @@ _NAME = re.compile(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", re.ASCII)
 def read_requirement(text: str, origin: str) -> Line:
     """Read a PEP 508 requirement. pip's options have no place in it."""
     line = parse_line(text, Line(text=text, location=origin))
-    is_readable = line.url or line.allowed
-    if line.name and is_readable and not line.options:
+    if line.name and is_readable(line) and not line.options:
         return line
     raise InputError(
         f"{origin}: cannot read the requirement `{excerpt(text)}`", "write it like `numpy>=1.26`"
@@ -55,33 +54,29 @@ def source_line(
     extras: Sequence[str] = (),
     options: Sequence[Option] = (),
 ) -> Line:
-    """The line for a URL, or for a path that starts at ``folder``."""
+    """Make the line for a URL, or for a path that starts at ``folder``."""
     _check_names(name, extras, excerpt(source))
     path = path_at(source)
-    if path is None:
-        return requirement_line(
-            name, url=quote(source, safe="%/:=&?~#+!$,@{}"), extras=extras, options=options
-        )
-    url = _file_url(path, folder)
-    if editable:
+    url = _file_url(path, folder) if path else quote(source, safe="%/:=&?~#+!$,@{}")
+    if path and editable:
         line = parse_line(f"-e {url}[{','.join(extras)}]" if extras else f"-e {url}")
         return attrs.evolve(line, name=name)
     return requirement_line(name, url=url, extras=extras, options=options)
 
 
 def source_in(spec: Section) -> str:
-    """The path or the URL in a dependency's table, which uv and Poetry spell alike; or nothing."""
+    """Read the path or the URL in a dependency's table, which uv and Poetry spell alike; or nothing."""
     if "git" in spec:
-        revision = spec.text("rev") or spec.text("tag") or spec.text("branch")
+        revision = spec.first_text("rev", "tag", "branch")
         return checkout_url(spec.text("git"), revision, spec.text("subdirectory"))
     return spec.text("path") or with_subdirectory(spec.text("url"), spec.text("subdirectory"))
 
 
-def checkout_url(address: str, commit: str, subdirectory: str = "", kind: str = "git") -> str:
-    """A repository's commit, as pip spells it."""
+def checkout_url(address: str, commit: str, subdirectory: str = "", vcs: str = "git") -> str:
+    """Spell a repository's commit as pip does."""
     # git@host:path is no URL.
     address = re.sub(r"^([\w.-]+@[\w.-]+):(?!//)", r"ssh://\1/", address)
-    url = address if address.startswith(f"{kind}+") else f"{kind}+{address}"
+    url = address if address.startswith(f"{vcs}+") else f"{vcs}+{address}"
     return with_subdirectory(f"{url}@{commit}" if commit else url, subdirectory)
 
 
@@ -95,9 +90,9 @@ def conjunction(*markers: str) -> str:
     return " and ".join(f"({part})" for part in parts) if len(parts) > 1 else "".join(parts)
 
 
-def located(line: Line, origin: str) -> Line:
+def located(line: Line, origin: str, **fields: Any) -> Line:
     """Make a line of ours read as one of that file."""
-    return attrs.evolve(line, text=line.code, location=origin)
+    return attrs.evolve(line, text=line.code, location=origin, **fields)
 
 
 def with_marker(line: Line, *markers: str) -> Line:
@@ -111,11 +106,9 @@ def with_marker(line: Line, *markers: str) -> Line:
 
 
 def index_address(index: str, folder: Path | None) -> str:
-    """An index or a find-links page as one word. A project may name it by a path."""
+    """Spell an index or a find-links page as one word. A project may name it by a path."""
     path = path_at(index) if index and "${" not in index else None
-    if path is not None:
-        return _file_url(path, folder)
-    return quote(index.rstrip("/"), safe=":/@%?=&+${}[]~!*,")
+    return _file_url(path, folder) if path else quote(index.rstrip("/"), safe=":/@%?=&+${}[]~!*,")
 
 
 def _file_url(path: Path, folder: Path | None) -> str:
@@ -141,7 +134,7 @@ def python_exclusion(origin: str, recorded: RecordedPython, python: str) -> Excl
     return Exclusion("python", reason, "run it with such a Python, or widen the project's range")
 
 
-def torch_left_out(origin: str, declared: Iterable[str | None], lines: Sequence[Line]) -> Iterator[Finding]:
+def torch_left_out(origin: str, declared: Iterable[str], lines: Sequence[Line]) -> Iterator[Finding]:
     """Warn of a torch that the file declares and the lines lack. Only then is ``declared`` read."""
     if not any(line.name == "torch" for line in lines) and "torch" in declared:
         yield Code.LINE_UNCHECKED.warning(

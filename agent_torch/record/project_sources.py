@@ -8,8 +8,6 @@ import re
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
-from packaging.utils import canonicalize_name
-
 from agent_torch.facts.stack import in_stack
 from agent_torch.model.errors import InputError
 from agent_torch.model.line import Line, Option, option_line
@@ -38,9 +36,9 @@ class Workspace(NamedTuple):
             return own
 
     def member(self, name: str) -> str:
-        """The folder of one of its projects."""
+        """Find the folder of one of its projects."""
         for folder in (self.folder or Path(), *sorted(self._folders("members"))):
-            if canonicalize_name(project_beside(folder).table("project").text("name")) == name:
+            if project_beside(folder).table("project").name == name:
                 return os.path.abspath(folder)
         raise InputError(
             f"{self.settings.origin}: no member of its workspace is {name}",
@@ -84,7 +82,7 @@ class ProjectIndexes:
         return tuple(index.url for index in self._indexes if index.is_flat)
 
     def option_lines(self) -> Iterator[Line]:
-        """pip's options for those that any package may come from."""
+        """Yield pip's options for those that any package may come from."""
         for index in self._ranked("default")[:1]:
             yield option_line(Option("--find-links" if index.is_flat else "--index-url", index.url))
             if index.is_flat:
@@ -93,19 +91,17 @@ class ProjectIndexes:
             yield option_line(Option("--find-links" if index.is_flat else "--extra-index-url", index.url))
 
     def assigned(self, package: str, name: str) -> str:
-        """The address of the index that a package is assigned to by name; nothing for PyPI."""
-        if not name:
-            return ""
-        index = next((index for index in self._indexes if index.name.lower() == name.lower()), None)
+        """Find the index that a package is assigned to by name; nothing for PyPI."""
+        urls = {"pypi": "", **{index.name.lower(): index.url for index in reversed(self._indexes)}, "": ""}
         # Projects spell PyPI out to have its torch on a Mac, and Poetry knows it by this name alone.
-        if name.lower() == "pypi" and (index is None or in_stack(package)):
-            return ""
-        if index is None:
+        if in_stack(package):
+            urls["pypi"] = ""
+        if name.lower() not in urls:
             raise InputError(
                 f"{self._origin} takes {package} from the index `{name[:80]}`, and does not declare that",
                 "add it under [[tool.uv.index]] or [[tool.poetry.source]]",
             )
-        return index.url
+        return urls[name.lower()]
 
     def _ranked(self, rank: str) -> list[_Index]:
         return [index for index in self._indexes if index.rank == rank and index.url]
@@ -114,9 +110,8 @@ class ProjectIndexes:
 def _of_uv(settings: Section, folder: Path | None) -> Iterator[_Index]:
     for table in settings.tables("index"):
         rank = next((key for key in ("explicit", "default") if table.flag(key)), "primary")
-        yield _index(
-            table.text("name"), table.text("url"), rank, folder, is_flat=table.text("format") == "flat"
-        )
+        is_flat = table.text("format") == "flat"
+        yield _index(table.text("name"), table.text("url"), rank, folder, is_flat=is_flat)
     for key, rank in (("extra-index-url", "primary"), ("index-url", "default"), ("find-links", "primary")):
         for url in settings.texts(key):
             yield _index("", url, rank, folder, is_flat=key == "find-links")

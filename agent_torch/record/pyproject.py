@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import shlex
 from pathlib import Path
 from typing import Iterable, Iterator, NamedTuple, Sequence
@@ -18,7 +19,7 @@ from agent_torch.model.requires import applies
 from agent_torch.model.worker import Worker
 from agent_torch.record import poetry_project
 from agent_torch.record.format_table import LOCK_FILES
-from agent_torch.record.lock_files import Selection
+from agent_torch.record.lock_files import Selection, uv_default_groups
 from agent_torch.record.project_lines import (
     located,
     python_exclusion,
@@ -52,7 +53,6 @@ class PyProject:
         self._table, self._folder, self._selection = table, folder, selection
         self._project = table.table("project")
         self._uv, self._poetry = table.table("tool", "uv"), table.table("tool", "poetry")
-        self._name = canonicalize_name(self._project.text("name"))
         self._workspace = Workspace.around(table, folder)
         self._indexes = ProjectIndexes(table, folder, self._workspace)
         self._is_pixis = bool(table.table("tool", "pixi"))
@@ -77,17 +77,15 @@ class PyProject:
         lines = self._applying(self.dependencies(), worker)
         included = self._dynamic()
         left_out = list(self._left_out([*lines, *included.flattened()]))
-        own, includes = [*self._indexes.option_lines(), *_merged(lines)], dict(included.includes)
-        own = [located(line, self.origin) for line in own]
-        if constraints := self._applying(self._constraints({line.name for line in lines}), worker):
-            option = located(option_line(Option("--constraint", self.origin)), self.origin)
-            own.append(option)
-            limits = tuple(located(line, self.origin) for line in constraints)
-            includes[option] = Document(lines=limits, origin=self.origin)
-        overrides = self._of_uv("override-dependencies")
-        overriding = {line.name for line in self._applying(overrides, worker)}
+        own = [located(line, self.origin) for line in (*self._indexes.option_lines(), *_merged(lines))]
+        includes = dict(included.includes)
+        limits = self._applying(self._effective(self._limits(lines, needed=False)), worker)
+        if constraints := tuple(located(line, self.origin, constraint=True) for line in limits):
+            own.append(located(option_line(Option("--constraint", self.origin)), self.origin))
+            includes[own[-1]] = Document(lines=constraints, origin=self.origin)
+        overriding = frozenset(line.name for line in self._applying(self._overrides, worker))
         # An override for other platforms alone leaves nothing for this one.
-        omitted = {*self._excluded(), *(line.name for line in overrides if line.name not in overriding)}
+        overridden_away = {line.name for line in self._overrides} - overriding
         return attrs.evolve(
             included,
             lines=(*dict.fromkeys(own), *included.lines),
@@ -97,42 +95,42 @@ class PyProject:
             hides_torch=bool(left_out),
             first_indexes=self._indexes.first,
             flat_indexes=self._indexes.flat,
-            overriding=frozenset(overriding),
-            omitted=frozenset(omitted),
+            overriding=overriding,
+            omitted=self._excluded() | overridden_away,
             exclusion=python_exclusion(self.origin, self.recorded_python, worker.python),
         )
 
     def dependencies(self) -> Iterator[Line]:
-        """Each requirement, with the source that the project assigns to it."""
-        lines = list(self._standard())
-        names = {line.name for line in lines}
-        lines += [line for line in self._limits() if line.name in names or self._is_used(line)]
-        excluded = self._excluded()
-        yield from self._overridden(line for line in lines if line.name not in excluded)
+        """Yield each requirement, with the source that the project assigns to it."""
+        listed, excluded = list(self._standard()), self._excluded()
+        lines = (*listed, *self._limits(listed, needed=True))
+        yield from self._effective(line for line in lines if line.name not in excluded)
         yield from self._of_poetry()
 
-    def _is_used(self, limit: Line) -> bool:
-        """Whether a limit tells that some package needs its project: it is torch's, or has a source."""
-        specs, _ = self._uv_specs(limit.name)
-        return limit.name in FAMILY or bool(specs)
+    def _limits(self, lines: Sequence[Line], *, needed: bool) -> Iterator[Line]:
+        """Yield uv's limits on the projects that are needed beside these lines, or on the rest.
 
-    def _constraints(self, listed: set[str]) -> Iterator[Line]:
-        """uv's limits on the packages that the project does not list itself."""
-        others = (line for line in self._limits() if line.name not in listed and not self._is_used(line))
-        return (attrs.evolve(line, constraint=True) for line in self._overridden(others))
+        A limit on one of torch's packages, or on one with a source, tells that some package needs it.
+        """
+        listed = {*FAMILY, *(line.name for line in lines)}
+        for limit in (*self._of_uv("constraint-dependencies"), *self._overrides):
+            specs, _ = self._uv_specs(limit.name)
+            if needed == (limit.name in listed or bool(specs)):
+                yield limit
 
-    def _overridden(self, lines: Iterable[Line]) -> Iterator[Line]:
-        overrides = self._of_uv("override-dependencies")
+    def _effective(self, lines: Iterable[Line]) -> Iterator[Line]:
+        """Apply the overrides and the sources."""
         for line in lines:
-            replacements = [override for override in overrides if override.name == line.name]
+            replacements = [override for override in self._overrides if override.name == line.name]
             for effective in replacements or [line]:
                 yield from self._with_sources(effective)
 
-    def _limits(self) -> list[Line]:
-        return [*self._of_uv("constraint-dependencies"), *self._of_uv("override-dependencies")]
+    @functools.cached_property
+    def _overrides(self) -> list[Line]:
+        return self._of_uv("override-dependencies")
 
-    def _excluded(self) -> list[str]:
-        return list(map(canonicalize_name, self._workspace.settings.texts("exclude-dependencies")))
+    def _excluded(self) -> frozenset[str]:
+        return frozenset(map(canonicalize_name, self._workspace.settings.texts("exclude-dependencies")))
 
     def _of_uv(self, key: str) -> list[Line]:
         return [read_requirement(text, self.origin) for text in self._workspace.settings.texts(key)]
@@ -142,22 +140,22 @@ class PyProject:
         return [attrs.evolve(line, marker="") if line.values("--editable") else line for line in here]
 
     def _standard(self) -> Iterator[Line]:
-        """The lines of the chosen lists. ``via`` has the extra or group, since a source may be for one."""
+        """Yield the lines of the chosen lists. ``via`` has the extra or group, to match sources."""
         extras, groups = self._project.table("optional-dependencies"), self._table.table("dependency-groups")
         waiting = [_List(self._project, "dependencies")]
-        waiting += [_List(extras, name) for name in sorted(self._selection.extras_of(extras))]
-        waiting += [_List(groups, name) for name in sorted(self._chosen_groups(groups))]
+        waiting += [_List(extras, name) for name in self._selection.extras_of(extras)]
+        waiting += [_List(groups, name) for name in self._chosen_groups(groups)]
         if self._chosen_groups(["dev"]):
             waiting.append(_List(self._uv, "dev-dependencies"))
         # An extra or a group may take in others, so the list grows while it is read.
         for table, key, markers in waiting:
             for item in table.items(key):
                 if isinstance(item, Section):
-                    names = _spellings(groups, [item.text("include-group")])
+                    names = groups.spellings(item.text("include-group"))
                     further = [_List(groups, name, markers) for name in names]
-                elif (line := read_requirement(item, self.origin)).name == self._name:
+                elif (line := read_requirement(item, self.origin)).name == self._project.name:
                     both = markers.union(filter(None, [line.marker]))
-                    further = [_List(extras, name, both) for name in _spellings(extras, line.extras)]
+                    further = [_List(extras, name, both) for name in extras.spellings(*line.extras)]
                 else:
                     marked = with_marker(line, *sorted(markers)) if markers else line
                     yield attrs.evolve(marked, via=(canonicalize_name(key),))
@@ -169,14 +167,11 @@ class PyProject:
                     "give its lock file instead",
                 )
 
-    def _chosen_groups(self, groups: Iterable[str]) -> set[str]:
-        """Poetry installs each group that is not optional, and uv ``dev``; pip installs none."""
-        defaults = self._uv.texts("default-groups")
+    def _chosen_groups(self, groups: Iterable[str]) -> list[str]:
+        """Select among groups. Poetry and uv each have their defaults; pip installs none."""
         if self._poetry:
-            defaults = [name for name in groups if not poetry_project.is_optional(self._poetry, name)]
-        elif self._uv and "default-groups" not in self._uv:
-            defaults = ["dev"]
-        return self._selection.groups_of(groups, groups if defaults == ["all"] else defaults)
+            return self._selection.groups_of(groups, poetry_project.default_groups(self._poetry, groups))
+        return self._selection.groups_of(groups, uv_default_groups(self._uv, groups) if self._uv else ())
 
     def _with_sources(self, line: Line) -> Iterator[Line]:
         name = line.name
@@ -194,13 +189,10 @@ class PyProject:
             yield attrs.evolve(line, via=())
 
     def _uv_specs(self, name: str) -> tuple[list[Section], Path | None]:
-        """uv's sources for a package, and where their paths start. The workspace's hold for its members."""
-        for settings, folder in (
-            (self._uv, self._folder),
-            (self._workspace.settings, self._workspace.folder),
-        ):
+        """Find uv's sources for a package, and where their paths start. A member has its workspace's too."""
+        for settings, folder in ((self._uv, self._folder), self._workspace):
             sources = settings.table("sources")
-            if keys := _spellings(sources, [name]):
+            if keys := sources.spellings(name):
                 return [spec for key in keys for spec in sources.tables(key)], folder
         return [], self._folder
 
@@ -209,17 +201,14 @@ class PyProject:
         source = self._workspace.member(name) if is_member else source_in(spec)
         if not source:
             return requirement_line(name, line.versions, extras=line.extras)
-        is_editable = spec.flag("editable") if "editable" in spec else is_member or spec.flag("develop")
+        is_editable = spec.flag("editable", default=is_member or spec.flag("develop"))
         return source_line(name, source, folder, editable=is_editable, extras=line.extras)
 
     def _of_poetry(self) -> Iterator[Line]:
         groups, extras = poetry_project.group_tables(self._poetry), self._poetry.table("extras")
-        of_extras = {
-            canonicalize_name(name)
-            for extra in self._selection.extras_of(extras)
-            for name in extras.texts(extra)
-        }
-        chosen = self._chosen_groups([name for name, _ in groups])
+        wanted = (name for extra in self._selection.extras_of(extras) for name in extras.texts(extra))
+        of_extras = set(map(canonicalize_name, wanted))
+        chosen = set(self._chosen_groups([name for name, _ in groups]))
         # Beside PEP 621's list, Poetry's main table only tells the sources.
         if "dependencies" in self._project:
             chosen.discard(poetry_project.MAIN)
@@ -233,10 +222,10 @@ class PyProject:
 
     def _poetry_specs(self, name: str) -> list[Section]:
         main = self._poetry.table("dependencies")
-        return [spec for key in _spellings(main, [name]) for spec in poetry_project.alternatives(main, key)]
+        return [spec for key in main.spellings(name) for spec in poetry_project.alternatives(main, key)]
 
     def _dynamic(self) -> Document:
-        """The files from which setuptools takes the dependencies."""
+        """Read the files from which setuptools takes the dependencies."""
         if "dependencies" not in self._project.texts("dynamic") or self._poetry:
             return Document(origin=self.origin)
         files = self._table.table("tool", "setuptools", "dynamic", "dependencies").texts("file")
@@ -249,7 +238,7 @@ class PyProject:
         return read_requirements_txt(text, self.origin, self._folder)
 
     def _left_out(self, lines: Sequence[Line]) -> Iterator[Finding]:
-        """The warnings about parts of the project that may have its torch."""
+        """Warn of the parts of the project that may have its torch."""
         everything = PyProject(self._table, self._folder, Selection(all_extras=True, all_groups=True))
         yield from torch_left_out(self.origin, (line.name for line in everything.dependencies()), lines)
         if self._is_pixis:
@@ -264,18 +253,12 @@ class PyProject:
 
 def _is_for(spec: Section, line: Line) -> bool:
     """Whether a source holds for the list that a line is in."""
-    only = spec.text("extra") or spec.text("group")
-    return not only or canonicalize_name(only) in line.via
-
-
-def _spellings(table: Section, names: Iterable[str]) -> list[str]:
-    """The table's own keys for these names."""
-    normalised = set(map(canonicalize_name, names))
-    return [key for key in table if canonicalize_name(key) in normalised]
+    only = spec.first_text("extra", "group")
+    return canonicalize_name(only) in ("", *line.via)
 
 
 def _merged(lines: Sequence[Line]) -> list[Line]:
-    """One line for each project, as pip's legacy resolver demands. Their markers have been applied."""
+    """Leave one line for each project, as pip's legacy resolver demands. Their markers have been applied."""
     by_name: dict[str, list[Line]] = {}
     for line in lines:
         by_name.setdefault(line.name, []).append(line)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from typing import Iterator, Mapping, Sequence
 
@@ -14,7 +15,6 @@ from agent_torch.model.choice import Request, Requirement
 from agent_torch.model.credentials import hide_credentials, without_user_info
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Code, Finding, enumerated
-from agent_torch.model.labels import Label, label_in, label_of
 from agent_torch.model.line import Line
 from agent_torch.model.requires import Dependency, applies
 from agent_torch.model.settings import Settings
@@ -28,8 +28,8 @@ from agent_torch.model.versions import (
 )
 from agent_torch.model.wheel import Origin, Wheel, wheel_at
 from agent_torch.model.worker import Worker
-from agent_torch.record.freezes import backend_of_other_lines, backend_of_runtime_pins
-from agent_torch.record.line_syntax import INVALID_MARKER, problem_in, version_hint
+from agent_torch.record.freezes import backend_of_other_lines, backend_of_runtime_pins, label_of_line
+from agent_torch.record.line_syntax import INVALID_MARKER, is_readable, problem_in, version_hint
 from agent_torch.record.locations import in_xla_bucket, is_elsewhere, on_index, on_lts_channel, source_options
 
 MISNAMED_TORCH = "pytorch"
@@ -39,17 +39,15 @@ _LTS_RELEASE = Version("1.8.2")
 
 
 def active_lines(lines: Sequence[Line], worker: Worker) -> list[Line]:
-    """The requirements and options that count on this worker. A malformed one of ours is an InputError."""
+    """Keep the lines that count on this worker. Raises InputError for a malformed one of the stack."""
     for line in lines:
-        if project_of(line) not in _REQUESTED or "${" in line.code:
-            continue
-        if problem := _problem_in(line, worker):
+        if project_of(line) in _REQUESTED and (problem := _problem_in(line, worker)):
             raise InputError(f"{line.location}: cannot read `{_shown(line)}`", problem)
     return [line for line in lines if applies(line.marker, worker) is not False]
 
 
-def project_of(line: Line) -> str | None:
-    """The project that a line means."""
+def project_of(line: Line) -> str:
+    """Name the project that a line means."""
     return "torch" if line.name == MISNAMED_TORCH else line.name
 
 
@@ -66,16 +64,17 @@ def request_from(
 ) -> tuple[Request, list[Finding]]:
     """Build the request, and warn of lines that could not be taken as written."""
     findings: list[Finding] = []
-    lists_torch = any(line.name == "torch" for line in lines if line.installs)
-    found: dict[str, list[Requirement]] = {}
+    installing = [line for line in lines if line.installs]
+    lists_torch = any(line.name == "torch" for line in installing)
+    found: dict[str, list[Requirement]] = collections.defaultdict(list)
     for line in lines:
         if lists_torch and line.name == MISNAMED_TORCH:
             continue
         if (name := project_of(line)) in _REQUESTED:
-            found.setdefault(name, []).append(_requirement(line, name, settings, findings))
-    for dependency in (*_undeclared_dependencies(lines, dependencies), *dependencies):
+            found[name].append(_requirement(line, settings, findings))
+    for dependency in (*_undeclared_dependencies(installing, dependencies), *dependencies):
         if dependency.name in NEEDING_TORCH:
-            findings += _add_dependency(found.setdefault(dependency.name, []), dependency)
+            found[dependency.name].append(_needed(dependency, found[dependency.name], findings))
     requirements = {name: _merged(parts) for name, parts in found.items()}
 
     torch = requirements.setdefault("torch", Requirement(name="torch", required=False))
@@ -83,72 +82,61 @@ def request_from(
     if torch.version == _LTS_RELEASE and any(map(on_lts_channel, sources)):
         requirements["torch"] = attrs.evolve(torch, own=True)
     takes_prereleases = any(line.values("--pre") for line in lines if line.is_options)
+    labels = {line: label_of_line(line) for line in installing if not in_stack(line.name)}
     request = Request(
         requirements=requirements,
-        projects=frozenset(name for line in lines if line.installs and (name := project_of(line))),
+        projects=frozenset(filter(None, map(project_of, installing))),
         dependencies=dependencies,
-        recorded=_recorded_backend(requirements, lines, recorded),
+        recorded=next(filter(None, _backends(requirements, lines, recorded)), None),
         nightly=takes_prereleases and any(on_index(url, settings) for url in sources if "/nightly" in url),
         lines=lines,
-        prebuilt=_prebuilt(lines),
+        prebuilt={line: label for line, label in labels.items() if label.torch},
     )
     return request, findings
 
 
-def _recorded_backend(
-    requirements: Mapping[str, Requirement], lines: Sequence[Line], stated: Backend | None
-) -> Backend | None:
-    """The back end that a list was recorded with, by its surest sign. Its format may have ``stated`` one."""
-    torch = requirements["torch"]
-    if backend := torch.backend or backend_of_runtime_pins(lines) or stated:
-        return backend
+def _backends(
+    requirements: Mapping[str, Requirement], lines: Sequence[Line], of_format: Backend | None
+) -> Iterator[Backend | None]:
+    """Yield what each sign says of the back end that a list was recorded with, the surest first."""
+    yield requirements["torch"].backend
+    yield backend_of_runtime_pins(lines)
+    yield of_format
     # Where torch itself is not listed, the first companion speaks for it.
-    speakers = [] if torch.required else [requirements[name] for name in FAMILY[1:] if name in requirements]
-    if speakers and speakers[0].backend:
-        return speakers[0].backend
-    return backend_of_other_lines(lines)
-
-
-def _prebuilt(lines: Sequence[Line]) -> dict[Line, Label]:
-    labels = {}
-    for line in lines:
-        if not line.installs or in_stack(line.name):
-            continue
-        if wheel := line.wheel:
-            labels[line] = label_of(wheel)
-        elif "+" in line.versions:
-            labels[line] = label_in(line.versions.partition("+")[2])
-    return {line: label for line, label in labels.items() if label.torch}
+    if not requirements["torch"].required:
+        yield next((requirements[name].backend for name in FAMILY[1:] if name in requirements), None)
+    yield backend_of_other_lines(lines)
 
 
 def _undeclared_dependencies(
     lines: Sequence[Line], dependencies: Sequence[Dependency]
 ) -> Iterator[Dependency]:
-    """What the facts say that these packages bring, before any metadata is read."""
-    listed = {line.name: line for line in lines if line.installs}
-    needed = {dependency.name for dependency in dependencies}
+    """Yield what the facts say that these packages bring, before any metadata is read."""
+    listed = {line.name: line for line in lines}
+    present = {*listed, *(dependency.name for dependency in dependencies)}
+    by_version = {name: line for name, line in listed.items() if not line.url}
     for row in PROJECTS:
-        line = listed.get(row.name)
-        if line or row.name in needed:
+        if row.name in present:
             yield from (Dependency(name, owner=row.name) for name in row.brings)
-        if line is None or line.url:
-            continue
-        if row.held_torches(line.dependency.versions):
+        if (line := by_version.get(row.name)) and row.held_torches(line.dependency.versions):
             yield Dependency("torch", owner=_cited(line))
 
 
 def _problem_in(line: Line, worker: Worker) -> str | None:
+    # Only pip expands variables.
+    if "${" in line.code:
+        return None
     if applies(line.marker, worker) is None:
         return INVALID_MARKER
     if problem := problem_in(line):
         return problem
-    return None if line.url or line.allowed else version_hint(line)
+    return None if is_readable(line) else version_hint(line)
 
 
-def _requirement(line: Line, name: str, settings: Settings, findings: list[Finding]) -> Requirement:
-    requirement = Requirement(name=name, asked=_cited(line), required=not line.constraint)
+def _requirement(line: Line, settings: Settings, findings: list[Finding]) -> Requirement:
+    requirement = Requirement(name=project_of(line), asked=_cited(line), required=not line.constraint)
     if line.url:
-        return _at_source(requirement, line, line.url, settings, findings)
+        return _at_source(requirement, line, settings, findings)
     if allowed := line.allowed:
         is_bound = bool(line.index)
         return attrs.evolve(_within(requirement, allowed), own=is_bound, on_own_index=is_bound)
@@ -165,42 +153,34 @@ def _within(requirement: Requirement, allowed: Versions) -> Requirement:
     return _merged([requirement, *pinned])
 
 
-def _add_dependency(requirements: list[Requirement], dependency: Dependency) -> list[Finding]:
-    """Narrow the requirements by a dependency. In a conflict the earlier wins, as in legacy pip."""
+def _needed(dependency: Dependency, earlier: Sequence[Requirement], findings: list[Finding]) -> Requirement:
+    """Turn a dependency into a requirement. In a conflict the earlier ones win, as in legacy pip."""
     bare = Requirement(name=dependency.name)
     # The installer has had its say on a version that the list itself fixes.
-    if any(map(_is_fixed_by_a_line, requirements)):
-        requirements.append(bare)
-        return []
-    if not overlap(dependency.versions, *(requirement.specifier for requirement in requirements)):
-        limits = [requirement.asked for requirement in requirements if requirement.specifier]
-        earlier = enumerated(limits) if limits else "no version is both"
-        requirements.append(bare)
-        return [Code.CONFLICT.warning(f"{dependency}, but {earlier}")]
+    if any(part.own or part.pin for part in earlier if not part.owner):
+        return bare
+    if not overlap(dependency.versions, *(part.specifier for part in earlier)):
+        limits = [part.asked for part in earlier if part.specifier]
+        obstacle = enumerated(limits) if limits else "no version is both"
+        findings.append(Code.CONFLICT.warning(f"{dependency}, but {obstacle}"))
+        return bare
     requirement = attrs.evolve(bare, asked=str(dependency), owner=dependency.owner)
-    requirements.append(_within(requirement, parse_versions(str(dependency.versions))))
-    return []
-
-
-def _is_fixed_by_a_line(requirement: Requirement) -> bool:
-    if requirement.own:
-        return True
-    return requirement.pin is not None and not requirement.owner
+    return _within(requirement, parse_versions(str(dependency.versions)))
 
 
 def _at_source(
-    requirement: Requirement, line: Line, url: str, settings: Settings, findings: list[Finding]
+    requirement: Requirement, line: Line, settings: Settings, findings: list[Finding]
 ) -> Requirement:
     """Read a line that names a URL or a path. It is the user's own, unless we could choose that file too."""
     if line.is_checkout:
         return attrs.evolve(requirement, own=True)
-    address = without_user_info(url).replace("\\", "/").partition("#")[0].partition("?")[0]
+    address = without_user_info(line.url).replace("\\", "/").partition("#")[0].partition("?")[0]
     wheel = wheel_at(address)
     if wheel:
         requirement = attrs.evolve(requirement, pin=wheel.version, backend=wheel.backend)
-        if on_index(url, settings):
+        if on_index(line.url, settings):
             return requirement
-        if in_xla_bucket(url, settings):
+        if in_xla_bucket(line.url, settings):
             return _in_bucket(requirement, wheel)
     elif address.lower().endswith(".whl"):
         _refuse_misnamed_wheel(requirement, address)

@@ -25,6 +25,7 @@ MAX_FILES = 1000
 # Ends the lines of `resolve --steer`, which hold for one worker and name files that may be gone.
 STEERING_MARK = "# agent-torch: steering"
 
+_WRONG_FILE = "is it the right file?"
 _FROM = re.compile(r"#\s*from\s")
 _VIA = re.compile(r"#\s*via(\s.*|)$")
 
@@ -37,35 +38,32 @@ def read_requirements_txt(
     of_task: bool = False,
     skip_steering: bool = False,
 ) -> Document:
+    """Read pip's requirements, and the files that they include. ``read_document`` describes the options."""
     reader = _Reader(of_task, skip_steering)
-    text = text.replace("\ufeff", "")
     itself = (Path(os.path.realpath(folder / Path(origin).name)),) if folder else ()
-    document = reader.read(text, origin, folder, constraint=False, chain=itself)
+    document = reader.read(text.replace("\ufeff", ""), origin, folder, constraint=False, chain=itself)
     return attrs.evolve(document, findings=tuple(reader.findings))
 
 
 class _Reader:
+    """Reads each file once, and holds all of them together to the limits."""
+
     def __init__(self, of_task: bool, skip_steering: bool) -> None:
-        self._skip_steering = skip_steering
+        self._of_task, self._skip_steering = of_task, skip_steering
         self.findings: list[Finding] = []
-        self._of_task = of_task
         self._files: dict[tuple[Path, bool], Document] = {}
-        self._size = 0
-        self._lines = 0
+        self._size = self._lines = 0
 
     def read(
         self, text: str, origin: str, folder: Path | None, *, constraint: bool, chain: tuple[Path, ...]
     ) -> Document:
-        self._size += len(text)
         # pip breaks lines where Python does: at a form feed too.
         physical = text.splitlines()
+        self._size += len(text)
         self._lines += len(physical)
-        is_too_long = self._size > MAX_FILE_BYTES or self._lines > MAX_LINES
-        if is_too_long or len(self._files) >= MAX_FILES:
+        if self._size > MAX_FILE_BYTES or self._lines > MAX_LINES or len(self._files) >= MAX_FILES:
             limits = f"{MAX_FILE_BYTES >> 20} MB, {MAX_LINES:,} lines and {MAX_FILES:,} files"
-            raise InputError(
-                f"{origin} takes the requirements past the limit of {limits}", "is it the right file?"
-            )
+            raise InputError(f"{origin} takes the requirements past the limit of {limits}", _WRONG_FILE)
         lines = []
         for written, joined, number in _logical_lines(physical, origin):
             if self._skip_steering and joined.rstrip().endswith(STEERING_MARK):
@@ -73,10 +71,8 @@ class _Reader:
             blank = Line(text=written, location=f"{origin}:{number}", folder=folder, constraint=constraint)
             lines.append(parse_line(joined, blank))
             self._check(lines[-1])
-        includes = {}
-        for line in lines:
-            if line.is_options and (included := self._included(line, chain)):
-                includes[line] = included
+        options = (line for line in lines if line.is_options)
+        includes = {line: included for line in options if (included := self._included(line, chain))}
         return Document(lines=tuple(_with_via(lines)), origin=origin, includes=includes)
 
     def _check(self, line: Line) -> None:
@@ -117,9 +113,9 @@ class _Reader:
 
 
 def _included_path(line: Line, target: str) -> Path | None:
-    """The file that an include names; None for a URL, a variable, or a path without a folder to start at."""
-    path = path_at(target)
-    if path is None or "${" in target:
+    """Find the file that an include names; None for a URL, a variable, or a path that starts nowhere."""
+    path = None if "${" in target else path_at(target)
+    if path is None:
         return None
     if line.folder:
         return Path(os.path.normpath(line.folder / path))
@@ -135,7 +131,7 @@ def _check_chain(line: Line, file: Path, chain: tuple[Path, ...]) -> None:
 
 
 def _logical_lines(physical: list[str], origin: str) -> Iterator[tuple[str, str, int]]:
-    """The text as written, the text with its continuations joined, and the first line's number."""
+    """Yield the text as written, the text with its continuations joined, and the first line's number."""
     parts: list[str] = []
     length = 0
     for number, part in enumerate(physical, 1):
@@ -143,9 +139,7 @@ def _logical_lines(physical: list[str], origin: str) -> Iterator[tuple[str, str,
         length += len(part)
         if length > MAX_LINE_LENGTH:
             limit = f"{MAX_LINE_LENGTH >> 10} kB"
-            raise InputError(
-                f"{origin}:{number}: the line is longer than the limit of {limit}", "is it the right file?"
-            )
+            raise InputError(f"{origin}:{number}: the line is longer than the limit of {limit}", _WRONG_FILE)
         is_comment = part.lstrip().startswith("#")
         goes_on = continues(part) and not is_comment
         if goes_on and number < len(physical):
@@ -171,7 +165,7 @@ def _with_via(lines: list[Line]) -> list[Line]:
     for position, line in enumerate(lines):
         if line.code or not line.text[:1].isspace():
             owner = position if line.name else None
-        if owner is None or not line.comment:
+        if owner is None:
             continue
         if via := _VIA.match(line.comment):
             users[owner] = via[1].split(",")

@@ -161,10 +161,10 @@ def _sizes(root: object) -> Iterator[int]:
 
 def project_beside(folder: Path | None) -> Section:
     """Read the ``pyproject.toml`` in a folder; empty where there is none."""
-    path = (folder or Path()) / "pyproject.toml"
-    if folder is None or not path.is_file():
-        return Section({}, str(path))
-    return parse_toml(read_text(path), str(path))
+    if folder is None:
+        return Section({}, "pyproject.toml")
+    path = folder / "pyproject.toml"
+    return parse_toml(read_text(path) if path.is_file() else "", str(path))
 
 
 def _loaded(load: Callable[[str], Any], text: str, origin: str, language: str) -> Any:
