@@ -25,14 +25,14 @@ class NotAListing(PageError):
 
 
 def listing_urls(storage: str, backends: Sequence[Backend]) -> list[str]:
-    """The listings that hold torch_xla and its CUDA plugin for these back ends, or for any."""
+    """Name the listings that hold torch_xla and its CUDA plugin for these back ends, or for any."""
     cuda = not backends or any(backend.kind == "cuda" for backend in backends)
     folders = ["tpuvm", *(f"cuda/{toolkit}" for toolkit in _CUDA_FOLDERS if cuda)]
     return [f"{storage}/{XLA_BUCKET}?prefix=wheels/{folder}/torch_xla" for folder in folders]
 
 
 def read_listing(url: str, get: Callable[[str], bytes]) -> Page:
-    """Follows a listing through its pages. Raises PageError, and what ``get`` raises."""
+    """Follow a listing through its pages. Raises PageError, and what ``get`` raises."""
     from furl import furl
 
     from agent_torch.index.pages import PageBuilder
@@ -51,7 +51,7 @@ def read_listing(url: str, get: Callable[[str], bytes]) -> Page:
 
 
 def parse_listing(data: bytes) -> tuple[list[str], str | None]:
-    """The keys on one page of a listing, and the marker of the next page if there is one.
+    """Read the keys on one page of a listing, and the marker of the next page if there is one.
 
     <ListBucketResult><IsTruncated>true</IsTruncated><NextMarker>a.whl</NextMarker>
     <Contents><Key>a.whl</Key><Size>1</Size></Contents></ListBucketResult>

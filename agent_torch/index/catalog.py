@@ -23,14 +23,11 @@ from agent_torch.model.findings import Code, Finding
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend, dotted, series
 from agent_torch.model.wheel import Listing, Origin, Wheel
-from agent_torch.net.hosts import Hosts
 from agent_torch.net.network import MAX_PARALLEL, SHORT_TRY, Network
 from agent_torch.net.outcomes import OFFLINE, Deadline, Failure
-from agent_torch.net.page_cache import PageCache
 from agent_torch.net.parallel import Background, in_parallel
 
 if TYPE_CHECKING:
-    from agent_torch.index.publishers import Publishers
     from agent_torch.index.table import Table
 
 _REFRESH = "refresh it with `agent-torch table build`"
@@ -62,12 +59,10 @@ class _Answer:
     parts: list[Rows] = attrs.field(factory=list)
     warnings: list[str] = attrs.field(factory=list)
     range_warning: str | None = None
-    from_table: bool = False
 
     def add(self, repository: Repository, holdings: Holdings, origin: Origin | None = None) -> None:
         for found in holdings.pages.get(self.project, ()):
-            page, source = found.page, origin or (Origin.CACHE if found.cached else Origin.INDEX)
-            self.parts.append(Rows(page.projects[self.project], repository.locate, source, page.signatures))
+            self.parts.append(found.rows(self.project, repository.locate, origin))
 
     def warn(self, repository: Repository, failure: Failure, instead: str) -> None:
         if failure != OFFLINE:
@@ -79,16 +74,12 @@ class Catalog:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._hosts = Hosts(settings)
         self._repositories = Repositories(settings)
-        self._cache = PageCache(settings.cache_dir)
-        network = Network(settings, self._cache)
-        self._pages = PageReader(network, self._cache)
-        self._probes = WheelProbes(network, self._cache, settings.timeout)
+        self._network = Network(settings)
+        self.pages, self._probes = PageReader(self._network), WheelProbes(self._network)
         self._lock = threading.RLock()
         self._lookups: dict[object, Lookup] = {}
         self._local_listings: dict[str, Listing] = {}
-        self._table_releases: dict[str, Mapping[str, str]] = {}
         self._table_listings: dict[object, Listing] = {}
         self._failed_indexes: set[Index | None] = set()
         self._unanswered: set[str] = set()
@@ -112,21 +103,19 @@ class Catalog:
             return self._lookups[question]
 
     def listings_for(self, build: Build, projects: Sequence[str]) -> Mapping[str, Listing]:
-        """The pages of some projects in the folder and the channel of a torch build."""
+        """List some projects in the folder and the channel of a torch build."""
         # torch comes along: beside its page, a 403 means absent and not blocked.
         backends, nightly = [build.backend] if build.backend else [], build.version.is_devrelease
         return self.lookup(["torch", *projects], backends=backends, nightly=nightly).listings
 
     def in_folder(self, build: Build, projects: Sequence[str]) -> Mapping[str, Listing]:
         """As ``listings_for``, for projects that PyTorch lists in the back end's folder alone."""
-        listings = self.lookup(
-            projects, nightly=build.version.is_devrelease, folder=str(build.backend)
-        ).listings
-        has_any = any(listing.versions for listing in listings.values())
-        return listings if has_any else self.listings_for(build, projects)
+        lookup = self.lookup(projects, nightly=build.version.is_devrelease, folder=str(build.backend))
+        has_any = any(listing.versions for listing in lookup.listings.values())
+        return lookup.listings if has_any else self.listings_for(build, projects)
 
     def local(self, project: str) -> Listing:
-        """The ``find_links`` wheels alone."""
+        """List the ``find_links`` wheels alone."""
         with self._lock:
             if project not in self._local_listings:
                 answer = _Answer(project)
@@ -135,7 +124,7 @@ class Catalog:
             return self._local_listings[project]
 
     def table(self, project: str) -> Listing:
-        """The static table's rows, on the settings' hosts. ``confirm`` tells which are there."""
+        """List the static table's rows, on the settings' hosts. ``confirm`` tells which are there."""
         indexes = tuple(sorted(self._repositories.indexes, key=self._failed_indexes.__contains__))
         if (project, indexes) not in self._table_listings:
             self._table_listings[project, indexes] = MergedListing([self._table_part(project, indexes)])
@@ -147,38 +136,28 @@ class Catalog:
         with self._lock:
             doubtful = list(filter(self._can_ask_for, wheels))
             present = self._probes.present([wheel.url for wheel in doubtful])
-        return wheels - {wheel for wheel in doubtful if wheel.url not in present}
+        return wheels - {wheel for wheel in doubtful if not present[wheel.url]}
 
     def requires(self, wheel: Wheel) -> tuple[str, ...] | None:
-        """The wheel's Requires-Dist lines, if they can be had without downloading it."""
-        recorded = self.facts.of(wheel)
-        if recorded and recorded.requires is not None:
-            return recorded.requires
+        """Read the wheel's Requires-Dist lines, if they can be had without downloading it."""
+        if (recorded := self.facts.of(wheel).requires) is not None:
+            return recorded
         with self._lock:
             return self._probes.requires(wheel)
 
     def contents(self, wheel: Wheel) -> Contents:
-        """What a torch wheel says of itself, as far as that can be had without downloading it."""
+        """Read what a torch wheel says of itself, as far as that can be had without downloading it."""
         recorded = self.facts.of(wheel)
         with self._lock:
-            return recorded if recorded and recorded.backend else self._probes.contents(wheel)
-
-    @functools.cached_property
-    def publishers(self) -> Publishers:
-        from agent_torch.index.publishers import Publishers
-
-        def own_rows(project: str) -> Mapping[str, str]:
-            return self._table.releases(project) if self._settings.table else {}
-
-        return Publishers(self._settings, self._pages, own_rows)
+            return recorded if recorded.backend else self._probes.contents(wheel)
 
     def lacks(self, wheel: Wheel) -> bool:
         """Whether its server says that it is not there. An outage says nothing."""
         with self._lock:
-            return self._probes.is_absent(wheel.url)
+            return self._probes.present([wheel.url])[wheel.url] is False
 
     def yanked(self) -> list[Wheel]:
-        """The wheels that the pages read so far have withdrawn."""
+        """List the wheels that the pages read so far have withdrawn."""
         return list(self._yanked.values())
 
     @functools.cached_property
@@ -186,7 +165,7 @@ class Catalog:
         return load_facts(self._settings.table)
 
     def page_url(self, project: str, backend: Backend | None, nightly: bool) -> str:
-        """The page for a find-links line."""
+        """Name the page for a find-links line."""
         storage = self._repositories.storage
         if project in XLA_PROJECTS:
             return f"{storage}/{XLA_BUCKET}/index.html"
@@ -204,9 +183,9 @@ class Catalog:
         return "/".join(filter(None, (index.url, None if index.folder else folder, project))) + "/"
 
     def authorized(self, url: str) -> str:
-        """The URL with the credentials that it needs: for the installer's eyes only."""
+        """Give a URL the credentials that it needs: for the installer's eyes only."""
         bare, mark, fragment = url.partition("#")
-        return self._hosts.authorized(bare + self._signatures.get(bare, "")) + mark + fragment
+        return self._network.hosts.authorized(bare + self._signatures.get(bare, "")) + mark + fragment
 
     def _can_ask_for(self, wheel: Wheel) -> bool:
         if wheel.url.startswith("file:"):
@@ -233,10 +212,11 @@ class Catalog:
             asked = {repository: survey[repository] for repository in main if project in repository.projects}
             having = {repository: found for repository, found in extra.items() if project in found.pages}
             self._add_pages(answer, {**asked, **having})
-        notes = [Code.CACHE_UNUSABLE.note(self._cache.trouble)] if self._cache.trouble else []
-        is_offline_table = self._settings.offline and any(answer.from_table for answer in answers.values())
-        if is_offline_table and self._table.is_old:
-            message = f"the static table of {self._table.date} is over a year old; {_REFRESH}"
+        trouble = self._network.cache.trouble
+        notes = [Code.CACHE_UNUSABLE.note(trouble)] if trouble else []
+        origins = {part.origin for answer in answers.values() for part in answer.parts}
+        if self._settings.offline and Origin.TABLE in origins and self.static_table.is_old:
+            message = f"the static table of {self.static_table.date} is over a year old; {_REFRESH}"
             notes.append(Code.INDEX_FALLBACK.note(message))
         return Lookup(
             {project: MergedListing(answer.parts) for project, answer in answers.items()},
@@ -270,10 +250,10 @@ class Catalog:
     def _holdings_of(self, repository: Repository, seconds: float) -> Holdings:
         """Find a repository's pages, and note their signed links and yanked wheels."""
         deadline = Deadline(seconds)
-        get = functools.partial(self._pages.current, deadline=deadline)
+        get = functools.partial(self.pages.current, deadline=deadline)
         holdings = repository.survey(get)
         witness = holdings.witness
-        if witness and not self._pages.remember_missing(holdings.missing, witness, deadline):
+        if witness and not self.pages.remember_missing(holdings.missing, witness, deadline):
             holdings = repository.survey(get)
         for found in holdings.all_pages:
             signatures = found.page.signatures
@@ -286,7 +266,7 @@ class Catalog:
     def _add_find_links(self, answer: _Answer, survey: _Survey) -> None:
         for repository, holdings in survey.items():
             if failure := holdings.failures.get(answer.project):
-                holdings = repository.survey(self._pages.last_known)
+                holdings = repository.survey(self.pages.last_known)
                 instead = "going on without it" if holdings.failures else "using the cache"
                 answer.warn(repository, failure, instead)
             answer.add(repository, holdings, Origin.FIND_LINKS)
@@ -308,7 +288,7 @@ class Catalog:
         for repository in failing:
             failure = survey[repository].failures[project]
             self._failed_indexes.add(repository.index)
-            lacks_only_torch = survey[repository].barren and failure.is_absent
+            lacks_only_torch = survey[repository].lacks_torch and failure.is_absent
             if lacks_only_torch and len(failing) < len(survey):
                 continue
             stand_in = next((other for other in listing if other.stands_in_for(repository)), None)
@@ -319,7 +299,7 @@ class Catalog:
         """Add the best that is left, and say what that is."""
         if not answer.nightly:
             self._unanswered.add(answer.project)
-        holdings = repository.survey(self._pages.last_known)
+        holdings = repository.survey(self.pages.last_known)
         if answer.project not in holdings.failures and holdings.pages:
             answer.add(repository, holdings, Origin.CACHE)
             stored_at = min(found.stored_at for found in holdings.all_pages)
@@ -327,18 +307,15 @@ class Catalog:
         if answer.nightly:
             return "no nightly build is known"
         answer.parts.append(self._table_part(answer.project, [repository.index] if repository.index else []))
-        answer.from_table = True
-        age = f", which is over a year old; {_REFRESH}" if self._table.is_old else ""
-        return f"using the static table of {self._table.date}{age}"
+        age = f", which is over a year old; {_REFRESH}" if self.static_table.is_old else ""
+        return f"using the static table of {self.static_table.date}{age}"
 
     def _table_part(self, project: str, indexes: Sequence[Index]) -> Rows:
-        if project not in self._table_releases:
-            self._table_releases[project] = self._table.releases(project)
         locate = functools.partial(self._repositories.locate_row, project, indexes=indexes)
-        return Rows(self._table_releases[project], locate, Origin.TABLE)
+        return Rows(self.static_table.releases(project), locate, Origin.TABLE)
 
     @functools.cached_property
-    def _table(self) -> Table:
+    def static_table(self) -> Table:
         from agent_torch.index.table import Table
 
         return Table(self._settings.table)
@@ -346,7 +323,7 @@ class Catalog:
 
 def _is_frozen(holdings: Holdings) -> bool:
     """Whether it is a flat page that PyTorch no longer updates, and that no operator has kept up either."""
-    if not holdings.frozen:
+    if not holdings.is_legacy:
         return False
     releases = (
         Version(release) for found in holdings.all_pages for release in found.page.projects.get("torch", ())

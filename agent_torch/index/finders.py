@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from datetime import date
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from packaging.version import Version
 
+from agent_torch.facts import EXTENSIONS_TABLE
 from agent_torch.index.catalog import Catalog, Lookup
+from agent_torch.index.listing import MergedListing, Rows
+from agent_torch.index.page_reader import Found
+from agent_torch.index.repositories import quoted_address
 from agent_torch.model.contents import Contents, Kernels
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import Backend
 from agent_torch.model.wheel import Installed, Listing, Origin, Wheel
+from agent_torch.net.hosts import host_of
+from agent_torch.net.outcomes import OFFLINE, Failure
+
+if TYPE_CHECKING:
+    from agent_torch.index.table import Table
 
 MAX_WHEELS_READ = 6
 
@@ -78,32 +88,62 @@ class IndexFinder:
 
 
 class PublisherFinder:
-    """Reads the sites of extensions' publishers."""
+    """Finds the wheels of compiled packages: on their authors' pages, in tables, and on others' indexes."""
 
     def __init__(self, catalog: Catalog, settings: Settings) -> None:
-        self._catalog = catalog
-        self._is_mirrored = bool(settings.extensions_url)
+        self._catalog, self._settings = catalog, settings
+        self._mirror = quoted_address(settings.extensions_url) if settings.extensions_url else ""
         self._outages: list[str] = []
 
     def by_authors(self, project: str, page: str | None) -> Listing:
-        listing, outages = self._catalog.publishers.authors(project, page)
-        self._outages += outages
-        return listing
+        """List what the publisher's page has; without an answer from it, the cache's copy or the tables."""
+        if page and (found := self._read(project, self._located(page), "the table of known wheels")):
+            return MergedListing([found.rows(project, self._located)])
+        own = [self._catalog.static_table] if self._settings.table else []
+        tables = (table.releases(project) for table in (*own, _extensions_table()))
+        return MergedListing([Rows(releases, self._located, Origin.TABLE) for releases in tables])
 
     def by_others(self, project: str) -> Listing:
-        listing, outages = self._catalog.publishers.others(project)
-        self._outages += outages
-        return listing
+        """List what ``extension_indexes`` have. Their files are not mirrored with the authors'."""
+        urls = [f"{quoted_address(index)}/{project}/" for index in self._settings.extension_indexes]
+        # In one round, so that silent servers are waited for once.
+        self._catalog.pages.current(urls)
+        pages = (self._read(project, url, "the other sources") for url in urls)
+        return MergedListing([found.rows(project) for found in pages if found])
 
     def is_unmirrored(self, wheel: Wheel) -> bool:
         # Only a mirror is asked: the publishers' own hosts answer with a redirect to another.
-        if not self._is_mirrored:
+        if not self._mirror:
             return False
         return wheel.origin is Origin.TABLE and self._catalog.lacks(wheel)
 
     def findings(self) -> list[Finding]:
         """Tell which sites could not be read."""
         return [Code.INDEX_FALLBACK.warning(outage) for outage in dict.fromkeys(self._outages)]
+
+    def _located(self, url: str) -> str:
+        """Move a publisher's address below ``extensions_url``, if that is set."""
+        if not self._mirror or url.startswith(f"{self._mirror}/"):
+            return url
+        return url.replace("https:/", self._mirror, 1) if url.startswith("https://") else url
+
+    def _read(self, project: str, url: str, instead: str) -> Found | None:
+        outcome = self._catalog.pages.current([url])[url]
+        # Publishers have no page for most builds.
+        if isinstance(outcome, Failure) and not outcome.is_absent:
+            failure, outcome = outcome, self._catalog.pages.last_known([url])[url]
+            instead = "the expired cache" if isinstance(outcome, Found) else instead
+            if failure != OFFLINE:
+                place = f"{project}'s pages at {host_of(url) or url}"
+                self._outages.append(f"cannot read {place} ({failure.reason}); using {instead}")
+        return outcome if isinstance(outcome, Found) else None
+
+
+@functools.lru_cache(maxsize=None)
+def _extensions_table() -> Table:
+    from agent_torch.index.table import Table
+
+    return Table(EXTENSIONS_TABLE)
 
 
 class LimitedInspector:
@@ -114,7 +154,7 @@ class LimitedInspector:
         self._read: set[Wheel] = set()
 
     def contents(self, wheel: Wheel) -> Contents:
-        is_free = wheel.is_local or self._catalog.facts.of(wheel)
+        is_free = wheel.is_local or self._catalog.facts.of(wheel) != Contents()
         if not is_free:
             if len(self._read | {wheel}) > MAX_WHEELS_READ:
                 return Contents(trouble=f"one choice reads no more than {MAX_WHEELS_READ} wheels")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 import attrs
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from agent_torch.model.wheel import Listing, Origin, Wheel, file_at
 
@@ -80,6 +81,16 @@ class MergedListing:
         return rows
 
 
+def by_release(rows: Mapping[str, Iterable[str]]) -> dict[str, str]:
+    """Turn the rows of each version, as a file name spells it, into one project of ``Page.projects``."""
+    releases: dict[str, list[str]] = {}
+    for version in sorted(rows):
+        # No current installer takes torch_xla-nightly-...
+        with contextlib.suppress(InvalidVersion):
+            releases.setdefault(str(Version(version)), []).extend(rows[version])
+    return {release: "\n".join(sorted(lines)) for release, lines in releases.items()}
+
+
 def all_wheels(listing: Listing) -> list[Wheel]:
     return [wheel for version in listing.versions for wheel in listing.wheels(version)]
 
@@ -92,7 +103,7 @@ def wheels_in(part: Rows, rows: str) -> list[Wheel]:
         if url := part.locate(link):
             sha256 = None if digest == NO_HASH else digest
             wheel = file_at(url, sha256=sha256, has_metadata=HAS_METADATA in marks, origin=part.origin)
-            pythons = marks[-1] if marks and marks[-1] != HAS_METADATA else ""
+            pythons = "".join(mark for mark in marks if mark != HAS_METADATA)
             if wheel and (pythons or part.signatures):
                 wheel = attrs.evolve(wheel, requires_python=pythons, signature=part.signatures.get(link, ""))
             wheels[url] = wheel

@@ -9,14 +9,13 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from typing import Callable, Iterator
+from typing import Iterator
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
 from agent_torch.facts.stack import ROCM
-from agent_torch.index.listing import HAS_METADATA, NO_HASH, Page, PageError
+from agent_torch.index.listing import HAS_METADATA, NO_HASH, Page, PageError, by_release
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS
 from agent_torch.model.versions import backend_named
 from agent_torch.net.hosts import host_of
@@ -72,7 +71,7 @@ class PageBuilder:
         self._yanked: set[str] = set()
         self._signatures: dict[str, str] = {}
         # Thousands of links share a few dozen folders, and resolving one is the slow part.
-        self._resolved: dict[str, str | None] = {}
+        self._resolved: dict[str, str] = {}
         self._links = 0
 
     def set_base(self, href: str) -> None:
@@ -80,14 +79,12 @@ class PageBuilder:
         self._resolved.clear()
 
     def add(self, href: str, has_metadata: bool = False, pythons: str = "", *, yanked: bool = False) -> None:
-        """Raises PageError past the limit."""
+        """Take a link. Raises PageError past the limit."""
         self._count_link()
         link, _, fragment = href.partition("#")
         path, _, query = link.partition("?")
         folder, slash, name = path.rpartition("/")
-        name = name.replace("%2B", "+")
-        if "%" in name:
-            name = unquote(name)
+        name = unquote(name.replace("%2B", "+"))
         wheel = (_WHEEL_NAME.fullmatch(name) or _SDIST_NAME.fullmatch(name)) if len(name) < 256 else None
         if not wheel:
             self._add_folder(path.rstrip("/").rpartition("/")[2])
@@ -105,12 +102,12 @@ class PageBuilder:
             return
         if has_metadata:
             row += f" {HAS_METADATA}"
-        if pythons and _SPECIFIERS.fullmatch(pythons):
+        if _SPECIFIERS.fullmatch(pythons):
             row += f" {pythons}"
         self._rows[wheel[1], wheel[2]].add(row)
 
     def add_usual_links(self, text: str, position: int) -> int:
-        """Those that follow one another from a position. Returns where they end."""
+        """Take the links that follow one another from a position. Returns where they end."""
         while link := _USUAL_LINK.match(text, position):
             self._count_link()
             folder, name, project, version, digest, metadata = link.groups()
@@ -121,17 +118,10 @@ class PageBuilder:
         return position
 
     def page(self) -> Page:
-        releases: dict[str, dict[str, list[str]]] = defaultdict(dict)
-        for (name, version), rows in sorted(self._rows.items()):
-            try:
-                public = str(Version(version))
-            except InvalidVersion:
-                continue  # torch_xla-nightly-..., which no current installer takes.
-            releases[canonicalize_name(name)].setdefault(public, []).extend(rows)
-        projects = {
-            project: {version: "\n".join(sorted(rows)) for version, rows in versions.items()}
-            for project, versions in releases.items()
-        }
+        rows: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for name, version in sorted(self._rows):
+            rows[canonicalize_name(name)][version] |= self._rows[name, version]
+        projects = {name: releases for name in rows if (releases := by_release(rows[name]))}
         return Page(projects, tuple(sorted(self._folders)), self._signatures, tuple(sorted(self._yanked)))
 
     def _count_link(self) -> None:
@@ -139,10 +129,10 @@ class PageBuilder:
         if self._links > MAX_LINKS:
             raise PageError(f"the page has more than the limit of {MAX_LINKS} links")
 
-    def _folder_url(self, folder: str) -> str | None:
+    def _folder_url(self, folder: str) -> str:
         if folder not in self._resolved:
             url = self._safe_url(folder or "./")
-            self._resolved[folder] = url if url and url.endswith("/") else None
+            self._resolved[folder] = url if url.endswith("/") else ""
         return self._resolved[folder]
 
     def _add_folder(self, name: str) -> None:
@@ -150,37 +140,38 @@ class PageBuilder:
         if backend and str(backend) == name:
             self._folders.add(name)
 
-    def _safe_url(self, href: str) -> str | None:
+    def _safe_url(self, href: str) -> str:
+        """Make a link absolute, and drop its credentials and query. Nothing for one that is not safe."""
         try:
             target, page = urlsplit(urljoin(self._base, href)), urlsplit(self._page_url)
         except ValueError:
-            return None
+            return ""
         scheme, server = target.scheme, target.netloc.rpartition("@")[2]
         if scheme == "http" and page.scheme == "https":
             # A mirror behind a TLS proxy often links to itself over HTTP.
             if target.hostname == page.hostname:
                 server = page.netloc.rpartition("@")[2]
             elif target.hostname not in _KNOWN_HOSTS:
-                return None
+                return ""
             scheme = "https"
         if len(server + target.path) > MAX_FOLDER_LENGTH or ".." in unquote(target.path).split("/"):
-            return None
+            return ""
         if scheme == "file":
             is_safe = page.scheme == "file" and server in ("", page.netloc)
         else:
             is_safe = scheme in ("http", "https") and bool(_SERVER.fullmatch(server))
-        return f"{scheme}://{server}{quote(target.path, _PLAIN, errors='replace')}" if is_safe else None
+        return f"{scheme}://{server}{quote(target.path, _PLAIN, errors='replace')}" if is_safe else ""
 
 
 def parse_page(data: bytes, url: str) -> Page:
-    """Raises PageError for a page that is cut short, or of a later kind."""
+    """Read HTML or JSON. Raises PageError for a page that is cut short, or follows a later API."""
     text = data.decode(json.detect_encoding(data), errors="replace")
     builder = PageBuilder(url)
     if text.lstrip().startswith("{") and '"api-version"' in text:
         _add_json_files(builder, text)
         return builder.page()
     inside_html = has_base = False
-    for name, attributes in _tags(text, builder.add_usual_links):
+    for name, attributes in _tags(text, builder):
         if name == "a":
             _add_anchor(builder, attributes)
         elif name == "meta":
@@ -202,12 +193,12 @@ def _add_anchor(builder: PageBuilder, attributes: str) -> None:
     if href := _href(attributes):
         # PEP 714's name for the attribute beats PEP 658's.
         metadata = data.get("core-metadata", data.get("dist-info-metadata", "false"))
-        pythons = "".join(_unescaped(data["requires-python"]).split()) if "requires-python" in data else ""
+        pythons = "".join(_unescaped(data.get("requires-python", "")).split())
         builder.add(href, metadata != "false", pythons, yanked="yanked" in data)
 
 
 def _add_json_files(builder: PageBuilder, text: str) -> None:
-    """A project's page as PEP 691 has it."""
+    """Read a project's page as PEP 691 has it."""
     try:
         page = json.loads(text)
         if (api := page["meta"]["api-version"].partition(".")[0]) != "1":
@@ -222,27 +213,24 @@ def _add_json_files(builder: PageBuilder, text: str) -> None:
         raise PageError("the reply is JSON, but no whole page of an index") from None
 
 
-def _tags(text: str, take: Callable[[str, int], int]) -> Iterator[tuple[str, str]]:
-    """Name and attributes of each tag that matters, outside comments, scripts and styles.
-
-    ``take`` may deal with the text from a position on, and returns where it has stopped.
-    """
+def _tags(text: str, builder: PageBuilder) -> Iterator[tuple[str, str]]:
+    """Yield the name and attributes of each tag that matters. The usual links go straight to the builder."""
     position = 0
-    while tag := _TAG.search(text, take(text, position)):
-        name, position = (tag[1] or "").lower(), tag.end()
+    while tag := _TAG.search(text, builder.add_usual_links(text, position)):
+        spelled, attributes, is_closed = tag.groups("")
+        name, position = spelled.lower(), tag.end()
         if name in _END_OF:
             end = re.compile(_END_OF[name], _FLAGS).search(text, position)
             position = end.end() if end else len(text)
-        elif tag[3]:
-            yield name, tag[2]
+        elif is_closed:
+            yield name, attributes
         elif position == len(text):
             raise PageError("the page is cut short")
 
 
 def _href(attributes: str) -> str:
     found = _HREF.search(attributes)
-    href = "".join(found.groups("")).strip() if found else ""
-    return _unescaped(href)
+    return _unescaped("".join(found.groups("")).strip()) if found else ""
 
 
 def _unescaped(value: str) -> str:

@@ -6,13 +6,13 @@ from typing import Mapping, NamedTuple, Sequence
 
 import attrs
 
-from agent_torch.index.listing import MergedListing, Rows, all_wheels
+from agent_torch.index.listing import MergedListing, all_wheels
 from agent_torch.index.page_reader import Found, PageOutcome, PageReader
 from agent_torch.index.repositories import quoted_address
 from agent_torch.model.settings import Settings
-from agent_torch.model.wheel import Origin, Wheel
-from agent_torch.net.hosts import Hosts
-from agent_torch.net.outcomes import Deadline, FailureKind
+from agent_torch.model.wheel import Wheel
+from agent_torch.net.network import Network
+from agent_torch.net.outcomes import FailureKind
 
 
 class IndexAnswer(NamedTuple):
@@ -31,9 +31,8 @@ class RecordIndex:
     """An index, or a find-links page. Its address may have credentials."""
 
     def __init__(self, url: str, settings: Settings, *, is_flat: bool = False) -> None:
-        settings = attrs.evolve(settings, extra_index_url=(*settings.extra_index_url, url))
-        self._pages = PageReader.for_settings(settings)
-        self._hosts, self._timeout = Hosts(settings), settings.timeout
+        network = Network(attrs.evolve(settings, extra_index_url=(*settings.extra_index_url, url)))
+        self._pages, self._hosts = PageReader(network), network.hosts
         self._url, self._is_flat = url, is_flat
 
     def offers(self, projects: Sequence[str]) -> Mapping[str, IndexAnswer]:
@@ -42,17 +41,16 @@ class RecordIndex:
         root = quoted_address(self._url)
         page = root + "/" * self._url.endswith("/")
         urls = {name: page if self._is_flat else f"{root}/{name}/" for name in projects}
-        pages = self._pages.current(list(dict.fromkeys(urls.values())), Deadline(self._timeout))
+        pages = self._pages.current(list(urls.values()))
         return {name: self._offer(name, pages[url]) for name, url in urls.items()}
 
     def address_of(self, wheel: Wheel) -> str:
-        """The URL for an installer, with the credentials that it needs."""
+        """Return the URL for an installer, with the credentials that it needs."""
         return self._hosts.authorized(wheel.url + wheel.signature)
 
     def _offer(self, project: str, outcome: PageOutcome) -> IndexAnswer:
         if isinstance(outcome, Found):
-            rows = Rows(outcome.page.projects.get(project, {}), str, Origin.INDEX, outcome.page.signatures)
-            wheels = all_wheels(MergedListing([rows]))
+            wheels = all_wheels(MergedListing([outcome.rows(project)]))
             return IndexAnswer(wheels, is_listed=bool(wheels) or not self._is_flat)
         if outcome.kind is FailureKind.EMPTY:
             return IndexAnswer(is_listed=not self._is_flat)

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 import attrs
 
 from agent_torch.index.bucket import LIBTPU, LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS, listing_urls
-from agent_torch.index.page_reader import NO_WHEEL, Found, GetPages, PageOutcome
+from agent_torch.index.page_reader import NO_WHEEL, Found, GetPages
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS, Settings
 from agent_torch.model.versions import Backend, backend_named
@@ -22,6 +22,9 @@ _ON_PYTORCH = re.compile(rf"https?://(?:{'|'.join(map(re.escape, PYTORCH_HOSTS))
 
 # For how long the pages of the layouts that a server does not have are not asked for again.
 LAYOUT_SECONDS = 600
+_ABSENT = (FailureKind.ABSENT,)
+_NOT_HERE = (FailureKind.ABSENT, FailureKind.EMPTY)
+IN_STORAGE = (*XLA_PROJECTS, *LIBTPU)
 
 # Project -> the pages that would list it.
 Layout = Mapping[str, Sequence[str]]
@@ -52,7 +55,7 @@ class Index:
         return Index(url, self.root, "nightly", self.folder)
 
     def within(self, folder: str | None) -> Index:
-        """The index of one back end's folder, if this is one of them all."""
+        """Narrow an index of all back ends to one folder."""
         if folder is None or self.folder or self.is_page:
             return self
         return Index(f"{self.url}/{folder}", self.root, self.channel, folder)
@@ -62,7 +65,7 @@ class Index:
         return self.folder in (None, folder)
 
     def rebased(self, url: str) -> str:
-        """A link on one of this index's pages, as it works from here."""
+        """Make a link on one of this index's pages work from here."""
         if original := _ON_PYTORCH.match(url):
             return f"{self.root}/{url[original.end() :]}"
         # PyTorch's links are relative to the root of its server, which breaks a copy under a path.
@@ -87,13 +90,8 @@ def index_at(location: str) -> Index:
 
 
 def quoted_address(location: str) -> str:
-    """A configured URL or path, fit to start the URLs in a requirements file."""
+    """Make a configured URL or path fit to start the URLs in a requirements file."""
     return quote(address(location), "/%+:@=&,?[]", errors="surrogateescape")
-
-
-def rebased_on_storage(url: str, storage: str) -> str:
-    below = url[len(DEFAULT_STORAGE_URL) :]
-    return storage + below if url.startswith(f"{DEFAULT_STORAGE_URL}/") else url
 
 
 def _last_folder(url: str) -> str:
@@ -106,16 +104,16 @@ class Holdings:
 
     missing: the URLs that were taken for missing, and for how many seconds that may be remembered.
     witness: a page which shows that the server works.
-    barren: whether the server works but has no torch, which is a failure only where no other has it.
-    frozen: whether the pages are those that PyTorch no longer updates.
+    lacks_torch: whether the server works but has no torch, which is a failure only where no other has it.
+    is_legacy: whether the pages are those that PyTorch no longer updates.
     """
 
     pages: Mapping[str, Sequence[Found]] = attrs.field(factory=dict)
     failures: Mapping[str, Failure] = attrs.field(factory=dict)
     missing: Mapping[str, float] = attrs.field(factory=dict)
     witness: Found | None = None
-    barren: bool = False
-    frozen: bool = False
+    lacks_torch: bool = False
+    is_legacy: bool = False
 
     @property
     def all_pages(self) -> list[Found]:
@@ -129,14 +127,14 @@ def survey_index(
     search = _Search(projects, get)
     for layout in _index_layouts(index, projects, [str(backend) for backend in backends], search):
         if holdings := search.attempt(layout):
-            if "torch" in projects and "torch" not in {*holdings.pages, *holdings.failures}:
+            if "torch" in set(projects).difference(holdings.pages, holdings.failures):
                 failures = {**holdings.failures, "torch": search.first_failure}
-                return Holdings(holdings.pages, failures, barren=True)
-            frozen = any(url.endswith(("_stable.html", "_nightly.html")) for url in layout[projects[0]])
-            return attrs.evolve(holdings, frozen=frozen)
-    home = search.seen.get(f"{index.url}/")
-    has_home = isinstance(home, Found) or home == NO_WHEEL
-    return search.give_up(barren=has_home and search.first_failure.is_absent)
+                return Holdings(holdings.pages, failures, lacks_torch=True)
+            is_legacy = any(url.endswith(("_stable.html", "_nightly.html")) for url in layout[projects[0]])
+            return attrs.evolve(holdings, is_legacy=is_legacy)
+    home = f"{index.url}/"
+    has_home = home in search.pages or search.failures.get(home) == NO_WHEEL
+    return search.give_up(lacks_torch=has_home and search.first_failure.is_absent)
 
 
 def survey_xla_bucket(
@@ -144,10 +142,10 @@ def survey_xla_bucket(
 ) -> Holdings:
     search = _Search(projects, get)
     listings = [] if storage.startswith("file:") else listing_urls(storage, backends)
+    if holdings := search.attempt(dict.fromkeys(projects, listings), any_page=True):
+        return holdings
     return (
-        search.attempt(dict.fromkeys(projects, listings), any_page=True)
-        or search.attempt(dict.fromkeys(projects, (f"{storage}/{XLA_BUCKET}/index.html",)))
-        or search.give_up()
+        search.attempt(dict.fromkeys(projects, (f"{storage}/{XLA_BUCKET}/index.html",))) or search.give_up()
     )
 
 
@@ -164,7 +162,7 @@ def survey_extra_index(index: Index, projects: Sequence[str], get: GetPages) -> 
     pages = {}
     for project, outcome in zip(projects, outcomes.values()):
         # PyPI takes no version with a suffix.
-        if isinstance(outcome, Found) and "%2B" in "".join(outcome.page.projects.get(project, {}).values()):
+        if isinstance(outcome, Found) and "%2B" in "".join(outcome.rows(project).releases.values()):
             pages[project] = [outcome]
     return Holdings(pages)
 
@@ -186,14 +184,16 @@ def _index_layouts(
 
     # Only the folders that have torch are asked for the rest, which spares a blocked index many requests.
     bases = [] if index.folder else [f"{index.url}/{folder}" for folder in folders]
-    probes = search.get([f"{base}/torch/" for base in bases])
-    yield project_pages([base for base in bases if not _not_here(probes[f"{base}/torch/"])], with_torch)
+    search.get([f"{base}/torch/" for base in bases])
+    yield project_pages(
+        [base for base in bases if f"{base}/torch/" not in search.failed(_NOT_HERE)], with_torch
+    )
 
     # The index's own page may be flat, or a web server's list of the files and folders that it has.
-    home = search.get([f"{index.url}/"])[f"{index.url}/"]
-    linked = [folder for folder in home.page.folders if folder in folders] if isinstance(home, Found) else []
-    flat = [f"{index.url}/", *(f"{index.url}/{folder}/" for folder in linked)]
-    yield dict.fromkeys(with_torch, flat)
+    linked = [
+        folder for home in search.get([f"{index.url}/"]) for folder in home.page.folders if folder in folders
+    ]
+    yield dict.fromkeys(with_torch, (f"{index.url}/", *(f"{index.url}/{folder}/" for folder in linked)))
 
     name = "torch_nightly.html" if index.channel == "nightly" else "torch_stable.html"
     yield dict.fromkeys(with_torch, (f"{index.url}/{name}",))
@@ -203,71 +203,58 @@ class _Search:
     """The pages that one server has been asked for, while its layout is being found."""
 
     def __init__(self, projects: Sequence[str], get: GetPages) -> None:
-        self._projects = projects
-        self._get = get
+        self._projects, self._get = projects, get
         self._ruled_out: set[str] = set()
-        self.seen: dict[str, PageOutcome] = {}
+        self.pages: dict[str, Found] = {}
+        self.failures: dict[str, Failure] = {}
 
-    def get(self, urls: Sequence[str]) -> Mapping[str, PageOutcome]:
-        self.seen.update(self._get(list(dict.fromkeys(urls))))
-        return self.seen
+    def get(self, urls: Sequence[str]) -> list[Found]:
+        """Ask for pages, and return those that are there."""
+        for url, outcome in self._get(urls).items():
+            if isinstance(outcome, Found):
+                self.pages[url] = outcome
+            else:
+                self.failures[url] = outcome
+        return [self.pages[url] for url in urls if url in self.pages]
 
     def attempt(self, layout: Layout, *, any_page: bool = False) -> Holdings | None:
         """Read a layout's pages. None if the server lacks it. ``any_page``: an empty one counts too."""
         urls = [url for pages in layout.values() for url in pages]
-        outcomes = self.get(urls)
-        asked = [outcomes[url] for url in urls]
-        working = [found for found in _pages_among(asked) if any_page or found.page.projects]
-        if not working and all(_not_here(outcome) for outcome in asked if isinstance(outcome, Failure)):
-            self._ruled_out.update(url for url, outcome in outcomes.items() if _not_here(outcome))
+        working = [found for found in self.get(urls) if any_page or found.page.projects]
+        if not working and self._fault(urls, _NOT_HERE) is None:
+            self._ruled_out.update(self.failed(_NOT_HERE))
             return None
         pages, failures = {}, {}
         for project in self._projects:
-            own = [outcomes[url] for url in layout[project]]
-            listing = [found for found in _pages_among(own) if project in found.page.projects]
+            own = (self.pages[url] for url in layout[project] if url in self.pages)
+            listing = [found for found in own if project in found.page.projects]
+            # An empty page does not matter, once another lists the project.
+            harmless = _NOT_HERE if listing else _ABSENT
             # Half an answer would look like a back end that does not exist.
-            if failure := _first_fault(own if working else asked, is_listed=bool(listing)):
-                failures[project] = failure
+            if fault := self._fault(layout[project] if working else urls, harmless):
+                failures[project] = fault
             elif listing:
                 pages[project] = listing
         if not working:
             return Holdings(pages, failures)
-        witness = min(working, key=lambda found: found.cached)
-        return Holdings(pages, failures, self._missing(urls, working), witness)
-
-    def _missing(self, urls: Sequence[str], working: Sequence[Found]) -> Mapping[str, float]:
-        """Tell for how long each missing page may be remembered."""
         # A mirror that gains a project or a back end shows it as soon as its other pages would.
-        brief = min(found.max_age for found in working)
-        absent = [
-            url for url, outcome in self.seen.items() if isinstance(outcome, Failure) and outcome.is_absent
-        ]
-        return {**dict.fromkeys(absent, brief), **dict.fromkeys(self._ruled_out - set(urls), LAYOUT_SECONDS)}
+        missing = dict.fromkeys(self.failed(_ABSENT), min(found.max_age for found in working))
+        missing.update(dict.fromkeys(self._ruled_out - set(urls), LAYOUT_SECONDS))
+        return Holdings(pages, failures, missing, witness=min(working, key=lambda found: found.cached))
+
+    def failed(self, kinds: Sequence[FailureKind]) -> list[str]:
+        return [url for url, failure in self.failures.items() if failure.kind in kinds]
 
     @property
     def first_failure(self) -> Failure:
-        return next((outcome for outcome in self.seen.values() if isinstance(outcome, Failure)), NO_WHEEL)
+        return next(iter(self.failures.values()), NO_WHEEL)
 
-    def give_up(self, *, barren: bool = False) -> Holdings:
-        return Holdings(failures=dict.fromkeys(self._projects, self.first_failure), barren=barren)
+    def give_up(self, *, lacks_torch: bool = False) -> Holdings:
+        return Holdings(failures=dict.fromkeys(self._projects, self.first_failure), lacks_torch=lacks_torch)
 
-
-def _not_here(outcome: PageOutcome) -> bool:
-    return isinstance(outcome, Failure) and outcome.kind in (FailureKind.ABSENT, FailureKind.EMPTY)
-
-
-def _pages_among(outcomes: Sequence[PageOutcome]) -> list[Found]:
-    return [outcome for outcome in outcomes if isinstance(outcome, Found)]
-
-
-def _first_fault(outcomes: Sequence[PageOutcome], *, is_listed: bool) -> Failure | None:
-    """Find a failure that matters. An empty page does not, once another lists the project."""
-    harmless = (FailureKind.ABSENT, FailureKind.EMPTY) if is_listed else (FailureKind.ABSENT,)
-    failures = (outcome for outcome in outcomes if isinstance(outcome, Failure))
-    return next((failure for failure in failures if failure.kind not in harmless), None)
-
-
-IN_STORAGE = (*XLA_PROJECTS, *LIBTPU)
+    def _fault(self, urls: Sequence[str], harmless: Sequence[FailureKind]) -> Failure | None:
+        failures = (self.failures[url] for url in urls if url in self.failures)
+        return next((failure for failure in failures if failure.kind not in harmless), None)
 
 
 @attrs.frozen(eq=False)
@@ -297,28 +284,28 @@ class Repositories:
     def main(
         self, projects: Sequence[str], backends: Sequence[Backend], nightly: bool, folder: str | None = None
     ) -> list[Repository]:
-        """The indexes in their order, or one ``folder`` of each; then the buckets."""
+        """List the indexes in their order, or one ``folder`` of each; then the buckets."""
         indexed = [project for project in projects if project not in IN_STORAGE]
         xla = [project for project in projects if project in XLA_PROJECTS]
         libtpu = [project for project in projects if project in LIBTPU]
-        indexes = dict.fromkeys(
-            (index.nightly() if nightly else index).within(folder) for index in self.indexes
-        )
-        storage = self.storage
-        locate = partial(rebased_on_storage, storage=storage)
-        of_bucket = partial(survey_xla_bucket, storage, xla, backends)
-        of_libtpu = partial(survey_flat_pages, [f"{storage}/{page}" for page in LIBTPU_PAGES], libtpu)
+        channels = (index.nightly() if nightly else index for index in self.indexes)
         repositories = [
-            *(_index_repository(index, indexed, backends) for index in indexes),
-            Repository(f"{storage}/{XLA_BUCKET}", xla, of_bucket, locate),
-            Repository(f"libtpu's pages at {storage}", libtpu, of_libtpu, locate),
+            Repository(
+                index.url, indexed, partial(survey_index, index, indexed, backends), index.rebased, index
+            )
+            for index in dict.fromkeys(index.within(folder) for index in channels)
+        ]
+        of_bucket = partial(survey_xla_bucket, self.storage, xla, backends)
+        of_libtpu = partial(survey_flat_pages, [f"{self.storage}/{page}" for page in LIBTPU_PAGES], libtpu)
+        repositories += [
+            Repository(f"{self.storage}/{XLA_BUCKET}", xla, of_bucket, self._in_storage),
+            Repository(f"libtpu's pages at {self.storage}", libtpu, of_libtpu, self._in_storage),
         ]
         return [repository for repository in repositories if repository.projects]
 
     def find_links(self, projects: Sequence[str]) -> list[Repository]:
         def locate(url: str) -> str:
-            on_pytorch = ".pytorch.org/" in url
-            return self.indexes[0].rebased(url) if on_pytorch else rebased_on_storage(url, self.storage)
+            return self.indexes[0].rebased(url) if ".pytorch.org/" in url else self._in_storage(url)
 
         urls = dict.fromkeys(quoted_address(link) + "/" * link.endswith("/") for link in self._find_links)
         return [
@@ -327,7 +314,7 @@ class Repositories:
         ]
 
     def extra(self, projects: Sequence[str]) -> list[Repository]:
-        """The agent's ``extra_index_url``, in which its pip would have found torch during an outage."""
+        """List the agent's ``extra_index_url``, in which its pip would have found torch during an outage."""
 
         def repository(index: Index) -> Repository:
             def locate(link: str) -> str | None:
@@ -339,7 +326,7 @@ class Repositories:
         return [repository(index) for index in dict.fromkeys(map(index_at, self._extra)) if projects]
 
     def locate_row(self, project: str, path: str, indexes: Sequence[Index]) -> str | None:
-        """The URL of a table row, on the first of ``indexes`` that would have it."""
+        """Find the URL of a table row, on the first of ``indexes`` that would have it."""
         if "://" in path:
             return path
         if project in IN_STORAGE:
@@ -347,7 +334,7 @@ class Repositories:
         folder = path.rpartition("/")[0]
         return next((f"{index.root}/{path}" for index in indexes if not folder or index.covers(folder)), None)
 
-
-def _index_repository(index: Index, projects: Sequence[str], backends: Sequence[Backend]) -> Repository:
-    survey = partial(survey_index, index, projects, backends)
-    return Repository(index.url, projects, survey, index.rebased, index)
+    def _in_storage(self, url: str) -> str:
+        """Move a link into Google's buckets onto ``storage_url``."""
+        is_googles = url.startswith(f"{DEFAULT_STORAGE_URL}/")
+        return url.replace(DEFAULT_STORAGE_URL, self.storage, 1) if is_googles else url

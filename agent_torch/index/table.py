@@ -19,10 +19,9 @@ from pathlib import Path
 from typing import Iterator, Mapping
 
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
 from agent_torch.facts import SHIPPED_TABLE
-from agent_torch.index.listing import NO_HASH
+from agent_torch.index.listing import NO_HASH, by_release
 from agent_torch.model.errors import InputError
 from agent_torch.model.files import read_text
 from agent_torch.model.wheel import SDIST_SUFFIX
@@ -49,6 +48,7 @@ class Table:
         for heading, end in zip(headings, ends[1:]):
             project = canonicalize_name(heading[1].strip())
             self._sections.setdefault(project, []).append((heading.end(), end))
+        self._releases: dict[str, Mapping[str, str]] = {}
         self.date = self._date({key.lower(): value for key, value in _FIELD.findall(self._text, 0, ends[0])})
 
     @property
@@ -60,25 +60,27 @@ class Table:
         return (datetime.date.today() - self.date).days > OLD_AFTER_DAYS
 
     def rows(self, project: str) -> dict[str, str | None]:
-        """Path -> hash."""
+        """Map each path to its hash."""
         return {path: digest for _, path, digest in self._read(project)}
 
     def releases(self, project: str) -> Mapping[str, str]:
-        """The rows in the form of ``Page.projects``."""
-        releases: dict[str, list[str]] = {}
-        for version, path, digest in self._read(project):
-            releases.setdefault(version, []).append(f"{path} {digest or NO_HASH}")
-        return {version: "\n".join(sorted(rows)) for version, rows in releases.items() if _valid(version)}
+        """Return the rows in the form of ``Page.projects``."""
+        if project not in self._releases:
+            rows: dict[str, list[str]] = {}
+            for version, path, digest in self._read(project):
+                rows.setdefault(version, []).append(f"{path} {digest or NO_HASH}")
+            self._releases[project] = by_release(rows)
+        return self._releases[project]
 
     def _read(self, project: str) -> Iterator[tuple[str, str, str | None]]:
         for start, end in self._sections.get(project, ()):
             for number, line in enumerate(self._text[start:end].split("\n")):
-                path, *rest = line.partition("#")[0].split() or [""]
-                if not path:
+                words = line.partition("#")[0].split()
+                if not words:
                     continue
+                path, digest = words[0], " ".join(words[1:]).lower()
                 filename = path.partition("?")[0].rpartition("/")[2]
                 name = filename.replace(SDIST_SUFFIX, "-py3-none-any").split("-")
-                digest = " ".join(rest).lower()
                 if len(name) < 5 or not is_row_path(path) or not _DIGEST_IF_ANY.fullmatch(digest):
                     where = self._text.count("\n", 0, start) + number + 1
                     raise InputError(f"{self.path}:{where}: expected a wheel's path and its SHA-256", _HINT)
@@ -94,9 +96,8 @@ class Table:
                 )
             return datetime.date.fromisoformat(fields["date"])
         except (KeyError, ValueError):
-            raise InputError(
-                f"{self.path} is not a wheel table: it lacks a format or a date", _HINT
-            ) from None
+            message = f"{self.path} is not a wheel table: it lacks a format or a date"
+            raise InputError(message, _HINT) from None
 
 
 def is_row_path(path: str) -> bool:
@@ -110,11 +111,3 @@ def table_text(rows: Mapping[str, Mapping[str, str | None]], date: datetime.date
         lines += ["", f"[{project}]"]
         lines += [f"{path} {digest}" if digest else path for path, digest in sorted(rows[project].items())]
     return "\n".join([*lines, ""])
-
-
-def _valid(version: str) -> bool:
-    try:
-        Version(version)
-    except InvalidVersion:
-        return False
-    return True

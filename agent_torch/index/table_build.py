@@ -6,7 +6,7 @@ import datetime
 import functools
 import tempfile
 from pathlib import Path
-from typing import Callable, Dict, Iterable, Iterator, Mapping, Optional, Sequence, Tuple
+from typing import Callable, Dict, Iterable, Iterator, Optional, Sequence, Tuple
 
 import attrs
 from packaging.version import Version
@@ -14,8 +14,8 @@ from packaging.version import Version
 from agent_torch.facts.devices import comes_with_sdk, sdk_packages
 from agent_torch.facts.stack import CHOSEN, COMPANIONS, PUBLISHERS, ROCM, library_kind
 from agent_torch.index.catalog import Catalog
-from agent_torch.index.listing import MergedListing, Rows, all_wheels
-from agent_torch.index.page_reader import Found, GetPages, PageReader
+from agent_torch.index.listing import MergedListing, all_wheels
+from agent_torch.index.page_reader import Found, PageReader
 from agent_torch.index.repositories import Repositories, Repository
 from agent_torch.index.table import Table, is_row_path, table_text
 from agent_torch.index.table_facts import TableFacts, build_key, facts_path, load_facts
@@ -26,7 +26,7 @@ from agent_torch.model.files import write_atomically
 from agent_torch.model.requires import read_dependencies
 from agent_torch.model.settings import DEFAULT_INDEX_URL, Settings
 from agent_torch.model.versions import NEWEST, Backend, backend_named, public_version
-from agent_torch.model.wheel import Origin, Wheel
+from agent_torch.model.wheel import Wheel
 from agent_torch.net.outcomes import Deadline
 
 _PROJECTS = ("torch", *PUBLISHERS)
@@ -36,10 +36,11 @@ _PATIENCE = 6
 _Rows = Dict[str, Dict[str, Optional[str]]]
 # A row's path, and its wheel.
 _Listed = Tuple[str, Wheel]
+_Report = Callable[[str], None]
 _DayOf = Callable[[Version], Optional[datetime.date]]
 
 
-def build_table(settings: Settings, output: Path, report: Callable[[str], None], day_of: _DayOf) -> None:
+def build_table(settings: Settings, output: Path, report: _Report, day_of: _DayOf) -> None:
     """Merge what the indexes and buckets list into ``output``, and what their wheels tell into its facts.
 
     ``day_of`` tells when a torch came out. A failure leaves both as they were.
@@ -50,8 +51,9 @@ def build_table(settings: Settings, output: Path, report: Callable[[str], None],
     with tempfile.TemporaryDirectory() as scratch:
         settings = attrs.evolve(settings, cache_dir=scratch, timeout=settings.timeout * _PATIENCE, table=None)
         catalog = Catalog(settings)
-        listed = list(_listed(settings, report))
-        listed += _sdk_files(catalog, [wheel for _, wheel in listed], Repositories(settings).indexes[0].root)
+        repositories = Repositories(settings)
+        listed = list(_listed(repositories, catalog.pages, settings.timeout, report))
+        listed += _sdk_files(catalog, [wheel for _, wheel in listed], repositories.indexes[0].root)
         wheels = [wheel for _, wheel in listed]
         read = _read_new_builds(catalog, wheels, facts, report)
     added, changed = _merge(rows, listed, report)
@@ -74,9 +76,7 @@ def build_table(settings: Settings, output: Path, report: Callable[[str], None],
     report(f"{facts_path(output)}: {len(facts.builds)} builds read from their wheels, {len(read)} new")
 
 
-def _with_days(
-    facts: TableFacts, wheels: Sequence[Wheel], day_of: _DayOf, report: Callable[[str], None]
-) -> TableFacts:
+def _with_days(facts: TableFacts, wheels: Sequence[Wheel], day_of: _DayOf, report: _Report) -> TableFacts:
     """Add the days of the releases of torch that are newer than the facts."""
     released, newest = dict(facts.released), max(facts.released)
     torches = {public_version(wheel.version) for wheel in wheels if wheel.name == "torch"}
@@ -88,21 +88,22 @@ def _with_days(
     return facts._replace(released=released)
 
 
-def _merge(rows: _Rows, listed: Sequence[_Listed], report: Callable[[str], None]) -> tuple[int, int]:
+def _merge(rows: _Rows, listed: Sequence[_Listed], report: _Report) -> tuple[int, int]:
     """Add the rows, and count the new ones and those with another hash. Of two sources, the first counts."""
     added = changed = 0
     for path, wheel in dict(reversed(listed)).items():
         known = rows.setdefault(wheel.name, {})
         added += path not in known
-        if wheel.sha256 and known.get(path) not in (None, wheel.sha256):
+        old = known.get(path)
+        known[path] = wheel.sha256 or old
+        if old not in (None, known[path]):
             changed += 1
-            report(f"warning: the hash of {path} has changed from {known[path]} to {wheel.sha256}")
-        known[path] = wheel.sha256 or known.get(path)
+            report(f"warning: the hash of {path} has changed from {old} to {wheel.sha256}")
     return added, changed
 
 
 def _read_new_builds(
-    catalog: Catalog, wheels: Sequence[Wheel], facts: TableFacts, report: Callable[[str], None]
+    catalog: Catalog, wheels: Sequence[Wheel], facts: TableFacts, report: _Report
 ) -> dict[str, Contents]:
     """Read one wheel of each build that neither the shipped facts nor the table's own describe."""
     read, described_through = {}, catalog.facts.complete_through
@@ -130,20 +131,17 @@ def _is_new(wheel: Wheel, described_through: Version) -> bool:
 
 
 def _sdk_files(catalog: Catalog, wheels: Sequence[Wheel], root: str) -> Iterator[_Listed]:
-    """ROCm's packages, which only the folder of each back end lists."""
+    """List ROCm's packages, which only the folder of each back end lists."""
     torches = {wheel.backend: wheel.version for wheel in wheels if wheel.name == "torch"}
-    for backend, version in torches.items():
-        if backend is None or not comes_with_sdk(backend):
-            continue
-        build = Build(version=version, backend=backend)
+    for backend in filter(comes_with_sdk, filter(None, torches)):
+        build = Build(version=torches[backend], backend=backend)
         metas = all_wheels(catalog.in_folder(build, [ROCM])[ROCM])
         requires = [line for meta in metas for line in catalog.requires(meta) or ()]
         needed = [*sdk_packages(), *(dependency.name for dependency in read_dependencies(requires))]
         names = [name for name in dict.fromkeys(needed) if library_kind(name) == "rocm"]
         listings = catalog.in_folder(build, names)
-        yield from _rows(
-            [*metas, *(wheel for name in names for wheel in all_wheels(listings[name]))], f"{root}/"
-        )
+        parts = [wheel for name in names for wheel in all_wheels(listings[name])]
+        yield from _rows([*metas, *parts], f"{root}/")
 
 
 def _rows(wheels: Iterable[Wheel], base: str) -> Iterator[_Listed]:
@@ -153,15 +151,12 @@ def _rows(wheels: Iterable[Wheel], base: str) -> Iterator[_Listed]:
             yield path, wheel
 
 
-def _listed(settings: Settings, report: Callable[[str], None]) -> Iterator[_Listed]:
-    repositories, reader = Repositories(settings), PageReader.for_settings(settings)
-
-    def get_pages() -> GetPages:
-        return functools.partial(reader.current, deadline=Deadline(settings.timeout))
-
-    for repository in repositories.main(_PROJECTS, _backends(repositories, get_pages()), nightly=False):
-        holdings = repository.survey(get_pages())
-        for failure in list(holdings.failures.values())[:1]:
+def _listed(
+    repositories: Repositories, reader: PageReader, timeout: float, report: _Report
+) -> Iterator[_Listed]:
+    for repository in repositories.main(_PROJECTS, _backends(repositories, reader), nightly=False):
+        holdings = repository.survey(functools.partial(reader.current, deadline=Deadline(timeout)))
+        if failure := next(iter(holdings.failures.values()), None):
             problem = f"cannot read {repository.name} ({failure.reason})"
             if repository.index:
                 raise InstallError(problem, "check --index-url; the table is unchanged")
@@ -171,22 +166,17 @@ def _listed(settings: Settings, report: Callable[[str], None]) -> Iterator[_List
             yield from _rows(_stable_wheels(project, repository, pages), base)
 
 
-def _stable_wheels(project: str, repository: Repository, pages: Sequence[Found]) -> Iterator[Wheel]:
-    listing = MergedListing(
-        [Rows(found.page.projects[project], repository.locate, Origin.INDEX) for found in pages]
-    )
+def _stable_wheels(project: str, repository: Repository, pages: Sequence[Found]) -> list[Wheel]:
+    listing = MergedListing([found.rows(project, repository.locate) for found in pages])
     # Old torch_xla releases pin one libtpu-nightly each, and it has only development versions.
-    has_only_nightlies = project.endswith("-nightly")
-    for version in listing.versions:
-        if not version.is_prerelease or has_only_nightlies:
-            yield from listing.wheels(version)
+    if project.endswith("-nightly"):
+        return all_wheels(listing)
+    return [wheel for wheel in all_wheels(listing) if not wheel.version.is_prerelease]
 
 
-def _backends(repositories: Repositories, get: GetPages) -> list[Backend]:
-    """The folders to try on a mirror without root pages: all that it or the shipped table names."""
-    homes: Mapping[str, object] = get(
-        [f"{index.url}/" for index in repositories.indexes if not index.is_page]
-    )
+def _backends(repositories: Repositories, reader: PageReader) -> list[Backend]:
+    """List the folders to try on a mirror without root pages: all that it or the shipped table names."""
+    homes = reader.current([f"{index.url}/" for index in repositories.indexes if not index.is_page])
     folders = {folder for home in homes.values() if isinstance(home, Found) for folder in home.page.folders}
     folders.update(path.rpartition("/")[0] for path in Table().rows("torch"))
     return sorted({backend for backend in map(backend_named, folders) if backend})

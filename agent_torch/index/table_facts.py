@@ -40,11 +40,13 @@ class TableFacts(NamedTuple):
             return max(self.dated_on, *self.released.values())
         return max((day for known, day in self.released.items() if known <= torch), default=date.min)
 
-    def of(self, wheel: Wheel) -> Contents | None:
-        return None if wheel.origin is Origin.FIND_LINKS else self.builds.get(build_key(wheel))
+    def of(self, wheel: Wheel) -> Contents:
+        """Tell what was read from a wheel of that build, which may be nothing."""
+        published = {} if wheel.origin is Origin.FIND_LINKS else self.builds
+        return published.get(build_key(wheel), Contents())
 
     def to_text(self) -> str:
-        """JSON with a line for each build, so that diffs are small."""
+        """Write JSON with a line for each build, so that diffs are small."""
         rows = [
             f"\n    {json.dumps(key)}: {json.dumps(self.builds[key].to_json())}"
             for key in sorted(self.builds)
@@ -56,7 +58,7 @@ class TableFacts(NamedTuple):
 
 
 def build_key(wheel: Wheel) -> str:
-    """What a build's wheels for all Pythons have in common."""
+    """Name what a build's wheels for all Pythons have in common."""
     platform = min(tag.platform for tag in wheel.tags)
     return f"{wheel.name} {wheel.version} {wheel.backend or 'any'} {platform}"
 
@@ -66,7 +68,7 @@ def facts_path(table: str | Path) -> Path:
 
 
 def load_facts(table: str | Path | None) -> TableFacts:
-    """A table without facts of its own gets the shipped ones. Raises InputError."""
+    """Read a table's facts. One that has none gets the shipped ones. Raises InputError."""
     path = facts_path(table) if table and facts_path(table).exists() else facts_path(SHIPPED_TABLE)
     try:
         stored = json.loads(read_text(path))

@@ -27,6 +27,7 @@ _CHUNK_BYTES = 1 << 18
 _TAIL_BYTES = 22 + 0xFFFF + 76
 # A member's local header may have other extra fields than the directory tells.
 _HEADER_ALLOWANCE = 2048
+_METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError, OSError)
 
 # From a range, as its header spells it: the range's start, the size of the file, and the range's bytes.
@@ -34,7 +35,6 @@ OpenRange = Callable[[str], "tuple[int, int, Generator[bytes, None, None]]"]
 
 
 def read_remote(client: LookupClient, url: str) -> Contents:
-    """Raises FetchError."""
     return read_ranges(lambda span: client.open_range(url, span))
 
 
@@ -51,7 +51,7 @@ def read_local(path: Path) -> Contents:
 
 
 def read_ranges(open_range: OpenRange) -> Contents:
-    """Raises FetchError."""
+    """Read the back end, the kernels and the dependencies. Raises FetchError."""
     try:
         with _RangeFile(open_range) as file, zipfile.ZipFile(file) as archive:
             members = {member.filename: member for member in archive.infolist()}
@@ -61,9 +61,7 @@ def read_ranges(open_range: OpenRange) -> Contents:
                     yield from _inflated(archive, file, members[name], limit)
 
             backend = parse_backend(b"".join(chunks(VERSION_FILE, _MAX_TEXT_BYTES)).decode(errors="replace"))
-            metadata = next(
-                (name for name in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)), None
-            )
+            metadata = next(filter(_METADATA.fullmatch, members), None)
             requires = parse_requires(b"".join(chunks(metadata, _MAX_TEXT_BYTES)))
             library = next((name for name in KERNEL_FILES if name in members), None)
             return Contents(backend, kernels_in(chunks(library, MAX_INFLATED_BYTES), backend), requires)

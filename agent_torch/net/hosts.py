@@ -16,27 +16,23 @@ class Hosts:
     def __init__(self, settings: Settings) -> None:
         named = (*settings.index_url, settings.storage_url, *settings.find_links, *settings.extra_index_url)
         urls = [url for url in (*named, *settings.extension_indexes, settings.extensions_url) if url]
-        self._user_info = [(address(url), user_info_in(url)) for url in urls]
-        self._names = {host_of(base) for base, _ in self._user_info}
+        self._logins = [(address(url), login) for url in urls if (login := user_info_in(url))]
+        self._names = {host_of(address(url)) for url in urls} - {""}
         if self._names.intersection(PYTORCH_HOSTS):
             self._names.update(PYTORCH_HOSTS)
 
     def names(self, url: str) -> bool:
-        host = host_of(url)
-        return bool(host) and host in self._names
+        return host_of(url) in self._names
 
     def user_info(self, url: str) -> str:
-        """``user:password`` as the settings spell it, or nothing.
+        """Find ``user:password`` as the settings spell it, or nothing.
 
         Only the same scheme, host and port get it. Files need not lie below their index (devpi's do not),
         so the path only decides between several addresses on one server.
         """
-        origin = origin_of(url)
-        here = [(base, info) for base, info in self._user_info if info and origin_of(base) == origin]
-        above = [(base, info) for base, info in here if f"{url}/".startswith(f"{base}/")]
-        if above:
-            return max(above)[1]
-        return here[0][1] if here else ""
+        here = [(base, login) for base, login in self._logins if origin_of(base) == origin_of(url)]
+        above = [(base, login) for base, login in here if f"{url}/".startswith(f"{base}/")]
+        return max(above, default=here[0])[1] if here else ""
 
     def authorized(self, url: str) -> str:
         info = "" if user_info_in(url) else self.user_info(url)
@@ -44,7 +40,7 @@ class Hosts:
 
 
 def address(location: str) -> str:
-    """A configured URL or path, as a URL without credentials or a trailing slash."""
+    """Spell a configured URL or path as a URL without credentials or a trailing slash."""
     if "://" not in location:
         return Path(os.path.abspath(os.path.expanduser(location))).as_uri()
     return without_user_info(location).rstrip("/")
@@ -58,7 +54,7 @@ def host_of(url: str) -> str:
 
 
 def origin_of(url: str) -> str:
-    """Scheme, host and port, spelled one way; empty where the URL is malformed."""
+    """Spell scheme, host and port in one way; empty where the URL is malformed."""
     try:
         parts = urlsplit(url)
         return f"{parts.scheme}://{parts.hostname}:{parts.port or _DEFAULT_PORTS.get(parts.scheme)}"

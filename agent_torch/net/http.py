@@ -13,7 +13,7 @@ import time
 import warnings
 from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPException, IncompleteRead
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 import requests
@@ -86,13 +86,11 @@ def _tls_context(trust: Trust, is_checked: bool) -> ssl.SSLContext:
     else:
         context.verify_mode = ssl.CERT_NONE
 
-    try:
-        if trust.client_cert:
-            context.load_cert_chain(trust.client_cert, password="")
-    except OSError:
-        raise Misconfigured(
-            f"{trust.client_cert} is no client certificate with its unencrypted key"
-        ) from None
+    if path := trust.client_cert:
+        try:
+            context.load_cert_chain(path, password="")
+        except OSError:
+            raise Misconfigured(f"{path} is no client certificate with its unencrypted key") from None
     return context
 
 
@@ -106,7 +104,7 @@ class PlainSession(requests.Session):
         self.headers["User-Agent"] = f"agent-torch/{__version__} (like pip/24)"
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
-        proxy = requests.utils.select_proxy(request.url or "", options.get("proxies") or {}) or ""
+        proxy = requests.utils.select_proxy(str(request.url), options.get("proxies")) or ""
         if "/" in user_info_in(proxy if "://" in proxy else f"http://{proxy}"):
             raise Misconfigured("the proxy's address is malformed; percent-encode its password")
         try:
@@ -159,8 +157,7 @@ class Session(PlainSession):
         return location
 
     def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        info = self._hosts.user_info(request.url or "")
-        if info:
+        if info := self._hosts.user_info(str(request.url)):
             user, _, password = info.partition(":")
             HTTPBasicAuth(unquote_to_bytes(user), unquote_to_bytes(password))(request)
         return request
@@ -172,7 +169,7 @@ def header_number(headers: Mapping[str, str], name: str) -> int | None:
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds that a server asks us to wait, as a number or as a date; 0 if it does not ask."""
+    """Read for how many seconds a server asks us to wait, by a number or a date; 0 if it does not ask."""
     try:
         date = parsedate_tz(headers.get("Retry-After", ""))
         return max(mktime_tz(date) - time.time(), 0) if date else header_number(headers, "Retry-After") or 0
@@ -181,7 +178,7 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 
 def describe(error: BaseException) -> str:
-    """One of ``REQUEST_ERRORS`` in a few words, which hold no URL and so no credentials."""
+    """Put one of ``REQUEST_ERRORS`` in a few words, which hold no URL and so no credentials."""
     if isinstance(error, (RefusedRedirect, Misconfigured)):
         return str(error)
     cause = _cause(_root(error)) or type(error).__name__
@@ -198,17 +195,15 @@ def is_dropped(error: BaseException) -> bool:
 
 
 def _root(error: BaseException) -> BaseException:
-    """The innermost error that we have words for."""
-    known = [link for link in _chain(error) if _cause(link)]
-    return known[-1] if known else error
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
+    """Find the innermost error that we have words for."""
+    root: BaseException = error
+    link: BaseException | None = error
+    while link:
+        root = link if _cause(link) else root
         # urllib3 passes some causes on as arguments.
-        inner = (error.__cause__, error.__context__, *error.args, getattr(error, "reason", None))
-        error = next((cause for cause in inner if isinstance(cause, BaseException)), None)
+        inner = (link.__cause__, link.__context__, *link.args, getattr(link, "reason", None))
+        link = next((cause for cause in inner if isinstance(cause, BaseException)), None)
+    return root
 
 
 def _cause(error: BaseException) -> str | None:
@@ -224,8 +219,8 @@ def _cause(error: BaseException) -> str | None:
         return f"TLS error: {error.reason or 'the handshake failed'}"
     if type(error).__name__ == "CertificateError":
         return "TLS error: the certificate is for another host"
-    for kind, words in _WORDS.items():
-        if isinstance(error, kind):
+    for classes, words in _WORDS.items():
+        if isinstance(error, classes):
             return words
     if isinstance(error, ConnectionError):
         return (error.strerror or "connection closed").lower()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from typing import Any, Callable, Generator, Iterator, Mapping, TypeVar
@@ -22,6 +23,7 @@ from agent_torch.net.http import (
     retry_after,
 )
 from agent_torch.net.outcomes import MAX_PAGE_BYTES, TOO_LARGE, Deadline, Failure, FailureKind, FetchError
+from agent_torch.net.parallel import Background
 
 MAX_AGE = 24 * 3600
 RETRY_PAUSES = (0.1, 0.4)
@@ -40,11 +42,12 @@ T = TypeVar("T")
 
 @attrs.frozen
 class Reply:
-    """``url`` is where the redirects ended. ``body`` is None where the server says "not modified"."""
+    """``url`` is where the redirects ended. ``is_unchanged``: whether the server says "not modified"."""
 
     url: str
-    body: bytes | None
     headers: Mapping[str, str]
+    body: bytes = b""
+    is_unchanged: bool = False
 
     @property
     def etag(self) -> str | None:
@@ -56,7 +59,7 @@ class Reply:
         """For how long the reply is fresh. A server that does not say is asked each time."""
         control = self.headers.get("Cache-Control", "").lower()
         limit = re.search(r"max-age=\"?([0-9]{1,12})", control)
-        if not limit or "no-store" in control or "no-cache" in control:
+        if not limit or re.search("no-store|no-cache", control):
             return 0
         return min(int(limit[1]) - (header_number(self.headers, "Age") or 0), MAX_AGE)
 
@@ -74,13 +77,22 @@ class LookupClient:
         self.is_done = False
 
     def run(self, read: Callable[[LookupClient, str], T], url: str) -> T | Failure:
-        with self._session:
-            try:
-                return read(self, url)
-            except FetchError as error:
-                return error.failure
+        """Call ``read(client, url)``, and wait for it until the deadline, which it may renew meanwhile."""
 
-    def too_slow(self) -> FetchError:
+        def read_and_close() -> T:
+            with self._session:
+                return read(self, url)
+
+        running = Background(read_and_close)
+        while not running.finished(max(self._deadline.left(), 0)) and not self.is_done:
+            if self._deadline.left() <= 0:
+                return self._too_slow().failure
+        try:
+            return running.result()
+        except FetchError as error:
+            return error.failure
+
+    def _too_slow(self) -> FetchError:
         what = "the reply was still incomplete after" if self.answered else "no answer in"
         return FetchError(FailureKind.OUTAGE, f"{what} {self._deadline.seconds:g} s")
 
@@ -90,7 +102,7 @@ class LookupClient:
         headers = {"Accept": _ACCEPTED, "Accept-Encoding": "gzip"}
         if etag:
             headers["If-None-Match"] = etag
-        pauses = list(RETRY_PAUSES)
+        pauses = iter(RETRY_PAUSES)
         while (left := self._deadline.left()) > 0:
             asked_to_wait = 0.0
             try:
@@ -98,9 +110,9 @@ class LookupClient:
                     self.answered = True
                     status = reply.status_code
                     if status == 200:
-                        return Reply(reply.url, b"".join(self._chunks(reply)), reply.headers)
+                        return Reply(reply.url, reply.headers, b"".join(self._chunks(reply)))
                     if status == 304 and etag:
-                        return Reply(reply.url, None, reply.headers)
+                        return Reply(reply.url, reply.headers, is_unchanged=True)
                     reason = f"HTTP {status}" + (", check the credentials" if status == 401 else "")
                     if status not in _RETRIED:
                         kind = FailureKind.ABSENT if status in _ABSENT else FailureKind.FAULT
@@ -115,14 +127,14 @@ class LookupClient:
                     continue
                 if not is_dropped(error):
                     raise FetchError(FailureKind.FAULT, reason) from None
-            pause = max(pauses.pop(0), asked_to_wait) if pauses else None
-            if pause is None or pause >= self._deadline.left():
+            pause = max(next(pauses, math.inf), asked_to_wait)
+            if pause >= self._deadline.left():
                 raise FetchError(FailureKind.OUTAGE if asked_to_wait else FailureKind.FAULT, reason)
             time.sleep(pause)
-        raise self.too_slow()
+        raise self._too_slow()
 
     def open_range(self, url: str, span: str) -> tuple[int, int, Generator[bytes, None, None]]:
-        """A range's start, the size of the file, and the bytes as they come. Closing those hangs up."""
+        """Return a range's start, the file's size, and the bytes as they come. Closing those hangs up."""
 
         def reply_and_chunks() -> Generator[Any, None, None]:
             headers = {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
@@ -133,7 +145,7 @@ class LookupClient:
                     yield from self._chunks(reply)
             except REQUEST_ERRORS as error:
                 if is_timeout(error):
-                    raise self.too_slow() from None
+                    raise self._too_slow() from None
                 raise FetchError(FailureKind.FAULT, describe(error)) from None
 
         chunks = reply_and_chunks()
@@ -157,7 +169,7 @@ class LookupClient:
             if size > MAX_PAGE_BYTES:
                 raise FetchError(FailureKind.FAULT, TOO_LARGE)
             if self._deadline.left() <= 0:
-                raise self.too_slow()
+                raise self._too_slow()
         # urllib3 1 does not hold a body to its Content-Length.
         if reply.raw.length_remaining:
             raise requests.exceptions.ChunkedEncodingError

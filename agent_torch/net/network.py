@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Iterable, TypeVar
 
 from agent_torch.model.settings import Settings
 from agent_torch.net.hosts import Hosts, origin_of
 from agent_torch.net.outcomes import OFFLINE, Deadline, Failure, FailureKind
 from agent_torch.net.page_cache import CacheEntry, PageCache
-from agent_torch.net.parallel import Background, in_parallel
+from agent_torch.net.parallel import in_parallel
 
 if TYPE_CHECKING:
     from agent_torch.net.lookup_client import LookupClient
@@ -20,56 +19,49 @@ MAX_PARALLEL = 16
 SHORT_TRY = 0.2
 
 T = TypeVar("T")
+_Read = Callable[["LookupClient", str], T]
 
 
 class Network:
     """A server's time is lost once. After that, whatever is likely to hang too gets a short try."""
 
-    def __init__(self, settings: Settings, cache: PageCache) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._hosts = Hosts(settings)
-        self._cache = cache
+        self.hosts = Hosts(settings)
+        self.cache = PageCache(settings.cache_dir)
         self._indexes = {origin_of(url) for url in settings.index_url}
         self._outages: dict[str, Failure] = {}
         self._answering: set[str] = set()
         self._late: set[str] = set()
 
     def fetch(
-        self,
-        urls: Sequence[str],
-        read: Callable[[LookupClient, str], T],
-        deadline: Deadline,
-        *,
-        files: bool = False,
+        self, urls: Iterable[str], read: _Read[T], deadline: Deadline | None = None, *, files: bool = False
     ) -> dict[str, T | Failure]:
-        """``read(client, url)`` for each URL, or why it failed. Returns by the deadline.
+        """Call ``read(client, url)`` for each URL, or tell why that failed, by the deadline or the timeout.
 
         files: the URLs are no pages. A server's files fail together, and apart from its pages.
         """
+        shared, distinct = deadline or Deadline(self._settings.timeout), list(dict.fromkeys(urls))
 
         def outcome(url: str) -> T | Failure:
             scope = f"files {origin_of(url)}" if files else url
-            return self._reason_not_to_ask(url, scope) or self._fetch(url, scope, read, deadline)
+            return self._reason_not_to_ask(url, scope) or self._fetch(url, scope, read, shared)
 
-        distinct = list(dict.fromkeys(urls))
         return dict(zip(distinct, in_parallel(outcome, distinct, MAX_PARALLEL)))
 
     def _reason_not_to_ask(self, url: str, scope: str) -> Failure | None:
         if self._settings.offline:
             return OFFLINE
-        if not self._hosts.names(url):
+        if not self.hosts.names(url):
             return Failure(FailureKind.FAULT, "the settings do not name this host")
         for key in map(self._outage_key, (origin_of(url), scope)):
             if key in self._outages:
                 return self._outages[key]
-            entry = self._cache.load(key)
-            if entry and entry.fresh:
+            if (entry := self.cache.load(key)).fresh:
                 return Failure(FailureKind.OUTAGE, f"{entry.content}, a moment ago")
         return None
 
-    def _fetch(
-        self, url: str, scope: str, read: Callable[[LookupClient, str], T], deadline: Deadline
-    ) -> T | Failure:
+    def _fetch(self, url: str, scope: str, read: _Read[T], deadline: Deadline) -> T | Failure:
         from agent_torch.net.lookup_client import LookupClient
 
         origin, short_try = origin_of(url), self._settings.timeout * SHORT_TRY
@@ -78,7 +70,7 @@ class Network:
         client = LookupClient(self._settings, deadline)
         # A server that had little of the time is not to blame for missing the deadline.
         had_time = deadline.left() > deadline.seconds / 2
-        result = _in_time(functools.partial(client.run, read, url), client, deadline)
+        result = client.run(read, url)
         if not isinstance(result, Failure):
             deadline.renew()
         if not isinstance(result, Failure) or result.kind is not FailureKind.OUTAGE:
@@ -89,26 +81,16 @@ class Network:
         if had_time:
             key = self._outage_key(scope if origin in self._answering or client.answered else origin)
             self._outages[key] = result
-            self._cache.store(key, CacheEntry(result.reason, OUTAGE_SECONDS))
+            self.cache.store(key, CacheEntry(result.reason, OUTAGE_SECONDS))
         return result
 
     def _is_suspect(self, origin: str) -> bool:
         """Whether a server is likely to hang."""
-        if origin in self._late:
-            return True
         # Where no server has answered, the network is to blame. An index is worth its time even then.
-        is_cut_off = bool(self._late) and not self._answering
-        return is_cut_off and origin not in self._indexes
+        if self._answering or origin in self._indexes:
+            return origin in self._late
+        return bool(self._late)
 
     def _outage_key(self, where: str) -> str:
         # Whoever raises the timeout wants another try.
         return f"outage {self._settings.timeout:g} {where}"
-
-
-def _in_time(fetch: Callable[[], T | Failure], client: LookupClient, deadline: Deadline) -> T | Failure:
-    """Wait for a fetch until the deadline, which it may renew meanwhile."""
-    running = Background(fetch)
-    while not running.finished(max(deadline.left(), 0)) and not client.is_done:
-        if deadline.left() <= 0:
-            return client.too_slow().failure
-    return running.result()

@@ -37,6 +37,9 @@ class CacheEntry:
         return 0 <= time.time() - self.stored_at < self.max_age
 
 
+NO_ENTRY = CacheEntry(None, max_age=0)
+
+
 class PageCache:
     """``trouble`` says why something could not be stored, if that has happened."""
 
@@ -45,26 +48,21 @@ class PageCache:
         self._swept = False
         self.trouble: str | None = None
 
-    def load(self, key: str) -> CacheEntry | None:
-        try:
-            with open(self._path(key), "rb") as file:
-                header, body = file.readline(200), file.read()
-        except OSError:
-            return None
-        if header != _header(key, body):
-            return None
-        try:
-            row = json.loads(body)
-            return CacheEntry(row["content"], float(row["max_age"]), row["etag"], float(row["stored_at"]))
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return None
+    def load(self, key: str) -> CacheEntry:
+        """Read an entry, however old. One that is missing has no content, and is never fresh."""
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+            header, _, body = self._path(key).read_bytes().partition(b"\n")
+            if header == _header(key, body):
+                row = json.loads(body)
+                return CacheEntry(row["content"], float(row["max_age"]), row["etag"], float(row["stored_at"]))
+        return NO_ENTRY
 
     def store(self, key: str, entry: CacheEntry) -> None:
         body = json.dumps(attrs.asdict(entry, recurse=False)).encode()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._sweep()
-            write_atomically(self._path(key), _header(key, body) + body)
+            write_atomically(self._path(key), _header(key, body) + b"\n" + body)
         except OSError as error:
             self.trouble = f"cannot write the page cache in {self._folder}: {error.strerror or error}"
 
@@ -86,7 +84,7 @@ class PageCache:
 
 def _header(key: str, body: bytes) -> bytes:
     checksum = zlib.crc32(body, zlib.adler32(_bytes(key)))
-    return json.dumps({"format": CACHE_FORMAT, "crc32": checksum}).encode() + b"\n"
+    return json.dumps({"format": CACHE_FORMAT, "crc32": checksum}).encode()
 
 
 def _bytes(key: str) -> bytes:

@@ -39,7 +39,7 @@ class Background(Generic[_Result]):
 
 
 def in_parallel(job: Callable[[_Item], _Result], items: Iterable[_Item], at_once: int) -> list[_Result]:
-    """The job's result for each item, in order. A failure is raised once the others have finished."""
+    """Run the job for each item, and list the results in order. A failure is raised after the rest."""
     waiting = collections.deque(enumerate(items))
     if len(waiting) == 1:
         return [job(waiting[0][1])]

@@ -45,19 +45,15 @@ class Trust:
     def is_insecure(self, url: str) -> bool:
         parts = urlsplit(url)
         server = parts.netloc.rpartition("@")[2].lower()
-        return not {server, parts.hostname, f"{parts.hostname}:{parts.port or 443}"}.isdisjoint(
-            self.insecure_hosts
-        )
+        spellings = (server, parts.hostname, f"{parts.hostname}:{parts.port or 443}")
+        return any(host in spellings for host in self.insecure_hosts)
 
 
 def configured_trust(environ: Mapping[str, str], prefix: str = sys.prefix) -> Trust:
-    """From pip's files and variables, and from those of requests, OpenSSL and uv."""
+    """Read pip's files and variables, and those of requests, OpenSSL and uv."""
     pip = pip_settings(environ, prefix)
-    named = [
-        pip.get("cert"),
-        *map(environ.get, _BUNDLE_VARIABLES),
-        *environ.get("SSL_CERT_DIR", "").split(os.pathsep),
-    ]
+    folders = environ.get("SSL_CERT_DIR", "").split(os.pathsep)
+    named = [pip.get("cert"), *map(environ.get, _BUNDLE_VARIABLES), *folders]
     client_cert = pip.get("client-cert") or environ.get("SSL_CLIENT_CERT")
     hosts = f"{pip.get('trusted-host', '')} {environ.get('UV_INSECURE_HOST', '')}".lower().split()
     proxy = pip.get("proxy")
@@ -94,7 +90,7 @@ def sharing_trust(prefix: str, scratch: Path, flags: Sequence[str]) -> Iterator[
 
 
 def _as_variables(flags: Sequence[str]) -> dict[str, str]:
-    """The variables that mean the same as an installer's flags for the network."""
+    """Turn an installer's flags for the network into the variables that mean the same."""
     given: dict[str, list[str]] = {}
     for flag, following in zip(flags, [*flags[1:], ""]):
         name, has_value, value = flag.partition("=")
@@ -104,13 +100,13 @@ def _as_variables(flags: Sequence[str]) -> dict[str, str]:
 
 
 def proxy_variables(trust: Trust) -> dict[str, str]:
-    """pip's proxy, as other programs are told it."""
+    """Spell pip's proxy as other programs are told it."""
     names = [*_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES)]
     return dict.fromkeys(names, trust.proxy) if trust.proxy else {}
 
 
 def public_authorities() -> list[str]:
-    """The bundle that requests and older pips carry, and the system's, which newer pips use."""
+    """List the bundle of requests and older pips, and the system's, which newer pips use."""
     import ssl
 
     import certifi
@@ -119,7 +115,7 @@ def public_authorities() -> list[str]:
 
 
 def certificates_in(places: Iterable[str]) -> list[bytes]:
-    """Each PEM certificate once. Images preset these variables, so a place that is not there has none."""
+    """Read each PEM certificate once. Images preset these variables, so a missing place has none."""
     found: dict[bytes, None] = {}
     for place in map(Path, places):
         for file in sorted(place.glob("*")) if os.path.isdir(place) else [place]:
@@ -130,7 +126,7 @@ def certificates_in(places: Iterable[str]) -> list[bytes]:
 
 
 def pip_settings(environ: Mapping[str, str], prefix: str) -> dict[str, str]:
-    """As ``pip install`` would see them: a later file overrules, and a variable overrules all."""
+    """Read them as ``pip install`` does: a later file overrules, and a variable overrules all."""
     files = configparser.RawConfigParser(strict=False)
     for path in _pip_files(environ, prefix):
         # pip reports a broken file itself.
@@ -148,11 +144,8 @@ def _pip_files(environ: Mapping[str, str], prefix: str) -> list[str]:
     if named == os.devnull:
         return []
     if os.name == "nt":
-        name, system, user = (
-            "pip.ini",
-            [f"{environ.get('PROGRAMDATA')}/pip"],
-            ["~/pip", f"{environ.get('APPDATA')}/pip"],
-        )
+        name, system = "pip.ini", [f"{environ.get('PROGRAMDATA')}/pip"]
+        user = ["~/pip", f"{environ.get('APPDATA')}/pip"]
     else:
         shared = (environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
         name, system = "pip.conf", [*(f"{folder}/pip" for folder in shared), "/etc"]
