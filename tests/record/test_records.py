@@ -279,6 +279,13 @@ def test_both_spellings_of_poetrys_dev_group_count():
     assert lines_of(text) == ["old", "new"]
 
 
+def test_a_group_named_all_brings_no_optional_group_of_poetrys():
+    text = (
+        """[dependency-groups]\nall = ["one"]\ndocs = ["sphinx"]\n[tool.poetry.group.docs]\noptional = true"""
+    )
+    assert lines_of(text) == ["one"]
+
+
 @pytest.mark.parametrize("constraint", ["^1.2 || ^2.0", "^2.0 || ^1.2"])
 def test_of_poetrys_choices_the_newest_counts(constraint):
     assert pep440(constraint, "test") == ">=2.0,<3"
