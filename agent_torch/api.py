@@ -71,7 +71,7 @@ def matrix(
     """
     from agent_torch.fleet.deployment import Deployment
     from agent_torch.fleet.matrix import build_matrix
-    from agent_torch.fleet.members import is_live, load_fleet
+    from agent_torch.fleet.members import load_fleet, means_the_server
 
     config_file, name = os.fspath(config) if config else None, os.fspath(fleet)
     if task is not None and requirements is None:
@@ -81,7 +81,7 @@ def matrix(
         raise InputError("matrix() takes either requirements or a task", "give one of them")
 
     record = _record(requirements)
-    if not is_live(name):
+    if not means_the_server(name):
         return build_matrix(record, load_fleet(name), load_settings(settings, config_file), check=check)
     deployment = Deployment(config_file, settings)
     return build_matrix(record, deployment.fleet(name), deployment.settings, check=check)

@@ -7,18 +7,17 @@ import functools
 import os
 import textwrap
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Collection, Iterator, Sequence
 
 from agent_torch.cli.options import add_choice_options, add_fleet_option, add_lookup_options
 from agent_torch.cli.output import emit, report
 from agent_torch.cli.subjects import FILE_HELP, Subject, add_task_options, read_requirements
 from agent_torch.downloads.progress import size_text
-from agent_torch.fleet.members import Fleet
-from agent_torch.fleet.mirror import Case, MirrorReport, NeededWheel, cases_of, estimate, mirror
+from agent_torch.fleet.members import Fleet, means_the_server
+from agent_torch.fleet.mirror import Case, Mirror, NeededWheel, cases_of
 from agent_torch.fleet.mirror_folder import EXTENSION_HOSTS, INDEX, STORAGE
 from agent_torch.fleet.replays import document_of
-from agent_torch.model.errors import InputError
-from agent_torch.model.settings import Settings
+from agent_torch.model.errors import InputError, InstallError
 from agent_torch.record.requirements import active_lines
 from agent_torch.settings.layers import SECTION
 
@@ -36,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    subject = Subject(args)
+    subject = Subject(args, has_live_fleet=means_the_server(args.fleet))
     if not (args.files or subject.has_tasks):
         raise InputError("there is nothing to mirror", "name files, --task, --project or --queue")
     settings, fleet = subject.settings, subject.fleet()
@@ -50,22 +49,26 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             "a mirror cannot be filled offline", "drop --offline, or set AGENT_TORCH_OFFLINE=false"
         )
-    _name_a_configured_origin(settings, args.config)
-    outcome = estimate(cases, settings, root) if args.dry_run else mirror(cases, settings, root, report)
-    emit("".join(f"{line}\n" for line in _lines(outcome, root, args.dry_run)))
-    for warning in outcome.warnings:
-        report(warning)
-    for problem in outcome.problems:
-        report(f"error: {problem}")
-    return 1 if outcome.problems else 0
-
-
-def _name_a_configured_origin(settings: Settings, config: str | None) -> None:
-    """Say where the wheels come from if clearml.conf tells, as it may name the very mirror to be filled."""
     source = settings.sources.get("index_url", "")
-    if source.startswith(SECTION) and not config:
+    if source.startswith(SECTION) and not args.config:
+        # The agent's clearml.conf may name the very mirror that is to be filled.
         report(f"note: copying from {' '.join(settings.index_url)}, which {source} names")
         report("hint: if that is this mirror, give its origin with --index-url")
+
+    mirror = Mirror(cases, settings, root)
+    try:
+        wheels = mirror.estimate() if args.dry_run else mirror.fill(report)
+        lines = list(_lines(mirror, wheels, root, args.dry_run))
+    except OSError as error:
+        raise InstallError(
+            f"cannot keep a mirror in {root}: {error.strerror or error}", "check --dest"
+        ) from None
+    emit("".join(f"{line}\n" for line in lines))
+    for warning in mirror.warnings:
+        report(warning)
+    for problem in mirror.problems:
+        report(f"error: {problem}")
+    return 1 if mirror.problems else 0
 
 
 def _of_tasks(subject: Subject, fleet: Fleet) -> Iterator[Case]:
@@ -84,22 +87,21 @@ def _of_tasks(subject: Subject, fleet: Fleet) -> Iterator[Case]:
         yield from cases
 
 
-def _lines(outcome: MirrorReport, root: Path, dry_run: bool) -> Iterator[str]:
-    for wheel in outcome.wheels:
+def _lines(mirror: Mirror, wheels: Sequence[NeededWheel], root: Path, dry_run: bool) -> Iterator[str]:
+    for wheel in wheels:
         size = "?" if wheel.size is None else size_text(wheel.size)
         yield f"{'have' if wheel.present else 'new':<4} {size:>7}  {wheel.path}"
-    new = [wheel for wheel in outcome.wheels if not wheel.present]
-    yield f"Needed: {_amount(outcome.wheels)}. {'To download' if dry_run else 'Downloaded'}: {_amount(new)}."
+    new = [wheel for wheel in wheels if not wheel.present]
+    yield f"Needed: {_amount(wheels)}. {'To download' if dry_run else 'Downloaded'}: {_amount(new)}."
     yield ""
     yield "Workers still need your PyPI mirror, for:"
     yield "  - the other lines of the requirements"
-    yield from _item(
-        f"what these wheels require{', as far as the index tells' * dry_run}", outcome.dependencies
-    )
-    yield from _item("what agent-torch pins there", outcome.pins)
-    if outcome.own:
+    limit = ", as far as the index tells" if dry_run else ""
+    yield from _item(f"what these wheels require{limit}", mirror.dependencies)
+    yield from _item("what agent-torch pins there", mirror.pins)
+    if mirror.own:
         yield "They also need their own way to:"
-        yield from _item("wheels from find_links, and lines with a source of their own", outcome.own)
+        yield from _item("wheels from find_links, and lines with a source of their own", mirror.own)
     if not dry_run:
         yield ""
         yield f"Serve {root} at some URL, or share it, and set on the workers:"
@@ -115,13 +117,6 @@ def _amount(wheels: Sequence[NeededWheel]) -> str:
     return f"{count}, {size}" + f" without the {unknown} of unknown size" * bool(unknown)
 
 
-def _item(what: str, names: Sequence[str]) -> list[str]:
-    text = f"{what}: {', '.join(names)}" if names else ""
-    return textwrap.wrap(
-        text,
-        100,
-        initial_indent="  - ",
-        subsequent_indent="    ",
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
+def _item(what: str, names: Collection[str]) -> list[str]:
+    text = f"  - {what}: {', '.join(sorted(names))}" if names else ""
+    return textwrap.wrap(text, 100, subsequent_indent="    ", break_on_hyphens=False, break_long_words=False)

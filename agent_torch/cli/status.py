@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import os
 import sys
-from typing import TYPE_CHECKING, Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 import attrs
 
@@ -14,19 +13,13 @@ from agent_torch import __version__
 from agent_torch.cli.options import add_config_option
 from agent_torch.cli.output import emit, emit_json
 from agent_torch.model.credentials import hide_credentials
-from agent_torch.model.errors import AgentTorchError
-from agent_torch.model.findings import Code, enumerated
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
 from agent_torch.plugin import activation
-from agent_torch.plugin.container_hooks import Absence, compiled_bootstrap, misfit_agent
 from agent_torch.plugin.hooks import AGENTS_HINT
 from agent_torch.settings import load_settings
 from agent_torch.settings.load import agent_config_files, read_agent_config
 from agent_torch.settings.values import KEYS
-
-if TYPE_CHECKING:
-    from agent_torch.fleet.readiness import Readiness
 
 STATUS_FORMAT = 1
 
@@ -67,40 +60,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _checks(settings: Settings, config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    from agent_torch.fleet.readiness import readiness
+    from agent_torch.cli.readiness import containers, readiness
 
-    results = readiness(settings, os.environ, cpu_only=bool(config["agent"].get("cpu_only")))
-    return [result._asdict() for result in (*results, _containers(config))]
-
-
-def _containers(config: Mapping[str, Any]) -> Readiness:
-    from agent_torch.fleet.readiness import Readiness
-    from agent_torch.plugin.container_host import too_new
-
-    if absence := _absence_from_containers(config):
-        return Readiness("containers", False, f"{absence.cause} [{Code.PLUGIN_ABSENT}]", absence.hint)
-    if packages := too_new():
-        # This worker may have no containers, or only newer images.
-        problem = f"the host's {enumerated(packages)} may be too new for an image's Python"
-        return Readiness("containers", True, problem, "install clearml-agent-torch again")
-    return Readiness("containers", True, "images with Python 3.8 or later get the plugin")
-
-
-def _absence_from_containers(config: Mapping[str, Any]) -> Absence | None:
-    from agent_torch.plugin.container_host import bundled_files
-    from agent_torch.plugin.container_image import outdated_default_image
-    from agent_torch.server.client import value_at
-
-    if activation.agent_version() and (absence := misfit_agent()):
-        return absence
-    try:
-        bundled_files()
-    except AgentTorchError as error:
-        return Absence(error.message, " ".join(error.hints))
-    # The agent's default is on, and its own configuration is not among the files that we read.
-    agent_key = functools.partial(value_at, config["agent"])
-    switch = agent_key("bootstrap.use_bootstrap")
-    return compiled_bootstrap(True if switch is None else switch) or outdated_default_image(agent_key)
+    results = readiness(settings, cpu_only=bool(config["agent"].get("cpu_only")))
+    return [result._asdict() for result in (*results, containers(config["agent"]))]
 
 
 def _switched_off(settings: Settings) -> tuple[str, str] | None:

@@ -6,7 +6,7 @@ import argparse
 import functools
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterable
+from typing import TYPE_CHECKING
 
 from agent_torch.cli.options import setting_flags, settings_from
 from agent_torch.cli.output import report
@@ -38,22 +38,18 @@ def add_task_options(parser: argparse._ActionsContainer, *, many: bool) -> None:
     if many:
         parser.add_argument("--project", metavar="NAME", help="take the tasks of this project")
         parser.add_argument("--queue", metavar="NAME", help="take the tasks that wait in this queue")
-
-
-def _is_live(fleet: str) -> bool:
-    from agent_torch.fleet.members import is_live
-
-    return is_live(fleet)
+    else:
+        parser.set_defaults(project=None, queue=None)
 
 
 class Subject:
     """A command that asks the server reads the agent's whole clearml.conf. Any other only ``--config``."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, *, has_live_fleet: bool = False) -> None:
         self._args = args
-        self.has_many_tasks = any(getattr(args, key, None) is not None for key in ("project", "queue"))
+        self.has_many_tasks = args.project is not None or args.queue is not None
         self.has_tasks = self.has_many_tasks or args.task is not None
-        self._asks_server = self.has_tasks or ("fleet" in args and _is_live(args.fleet))
+        self._asks_server = self.has_tasks or has_live_fleet
         self.settings = self.deployment.settings if self._asks_server else settings_from(args)
 
     @functools.cached_property
@@ -70,9 +66,9 @@ class Subject:
     def tasks(self) -> list[ServerTask]:
         args = self._args
         tasks = [] if args.task is None else [self.deployment.tasks.named(args.task)]
-        if getattr(args, "project", None) is not None:
+        if args.project is not None:
             tasks += _counted(self.deployment.tasks.of_project(args.project), "latest")
-        if getattr(args, "queue", None) is not None:
+        if args.queue is not None:
             tasks += _counted(self.deployment.queued_in(args.queue), "first")
         # Tasks are grouped by their demands, and a clone has the day of its original.
         return [self.deployment.dated(task) if task.demands.day else task for task in tasks]
@@ -103,13 +99,12 @@ class Subject:
         return document, replay.worker, replay.settings(self.settings)
 
 
-def _counted(tasks: Iterable[ServerTask], which: str) -> list[ServerTask]:
+def _counted(tasks: list[ServerTask], which: str) -> list[ServerTask]:
     from agent_torch.server.tasks import MAX_TASKS
 
-    found = list(tasks)
-    if len(found) >= MAX_TASKS:
+    if len(tasks) >= MAX_TASKS:
         report(f"warning: only the {which} {MAX_TASKS:,} tasks are read")
-    return found
+    return tasks
 
 
 def read_requirements(file: str, *, skip_steering: bool = False) -> Record:

@@ -8,7 +8,7 @@ from typing import Mapping
 import attrs
 
 from agent_torch.fleet.matrix import Matrix, build_matrix
-from agent_torch.fleet.members import Fleet, is_live, live_fleet, load_fleet
+from agent_torch.fleet.members import Fleet, live_fleet, load_fleet, means_the_server
 from agent_torch.fleet.profiles import WorkerProfile
 from agent_torch.fleet.replays import Replay, pip_document_of, replay_of
 from agent_torch.index.catalog import Catalog
@@ -38,17 +38,9 @@ class Deployment:
     def queues(self) -> Queues:
         return Queues(self.tasks.client)
 
-    def fleet(self, name: str) -> Fleet:
-        """The fleet, as it would be if its workers had the flags for settings."""
-        fleet = self.actual_fleet(name)
-        if not is_live(name):
-            return fleet
-        workers = {worker: self._under_the_flags(profile) for worker, profile in fleet.workers.items()}
-        return attrs.evolve(fleet, workers=workers)
-
-    def actual_fleet(self, name: str) -> Fleet:
-        """The fleet, with the settings that its workers have published."""
-        if not is_live(name):
+    def fleet(self, name: str, *, with_flags: bool = True) -> Fleet:
+        """Read a fleet. ``with_flags``, the flags overrule the settings that live workers have published."""
+        if not means_the_server(name):
             return load_fleet(name)
         try:
             fleet = live_fleet(self.queues)
@@ -59,7 +51,9 @@ class Deployment:
                 f"no worker of {self.tasks.client} has described itself",
                 f"start a daemon that has agent-torch, or {_OTHER_FLEETS}",
             )
-        return fleet
+        overruled = self._flagged if with_flags else set()
+        workers = {worker: profile.without_settings(overruled) for worker, profile in fleet.workers.items()}
+        return attrs.evolve(fleet, workers=workers)
 
     def queued_in(self, name: str) -> list[ServerTask]:
         """The tasks that wait in a queue, from its head, up to ``MAX_TASKS``."""
@@ -89,7 +83,3 @@ class Deployment:
     @functools.cached_property
     def _dates(self) -> Dates:
         return Dates(self.tasks.client)
-
-    def _under_the_flags(self, profile: WorkerProfile) -> WorkerProfile:
-        own = frozenset((key, value) for key, value in profile.own_settings if key not in self._flagged)
-        return attrs.evolve(profile, own_settings=own)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+import re
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -31,18 +32,16 @@ from agent_torch.record.requirements import active_lines
 MATRIX_FORMAT = 1
 # Each release of these pins one release of torch.
 _HOLDERS = {row.name: row for row in PROJECTS if row.holds}
+_MACHINE = re.compile(r"\A(.* on this worker) \(.*\)$", re.MULTILINE)
 
 
 @attrs.frozen
 class CommonTorch:
     """A torch that runs on every worker. ``pins`` has it first, then the packages that go with it."""
 
-    version: Version
-    pins: tuple[str, ...]
-    warnings: tuple[str, ...]
-
-    def to_json(self) -> Mapping[str, Any]:
-        return {"torch": str(self.version), "pins": list(self.pins), "warnings": list(self.warnings)}
+    torch: str
+    pins: list[str]
+    warnings: list[str]
 
 
 @attrs.frozen(repr=False, slots=False)
@@ -79,8 +78,9 @@ class Matrix:
     def prediction_on(self, worker: str) -> Prediction:
         return self.predictions[self.fleet.workers[worker]]
 
-    def runs_on(self, worker: str) -> bool:
-        return self.prediction_on(worker).verdict is not Verdict.REFUSED
+    def refusers_in(self, queue: str) -> list[str]:
+        names = self.fleet.queues[queue]
+        return [name for name in names if self.prediction_on(name).verdict is Verdict.REFUSED]
 
     def takers_in(self, queue: str) -> list[Judgement]:
         judgements = {profile: self.predictions[profile].judgement for profile in self._profiles_in(queue)}
@@ -111,8 +111,15 @@ class Matrix:
             "verdict": self.verdict.value,
             "workers": {name: by_profile[profile] for name, profile in self.fleet.workers.items()},
             "queues": {name: self._queue_json(name) for name in self.fleet.queues},
-            "newest": self.newest.to_json() if self.newest else None,
+            "newest": attrs.asdict(self.newest) if self.newest else None,
         }
+
+    def verdicts_json(self) -> Mapping[str, Any]:
+        """Only the verdicts, and the causes of the refusals."""
+        answers = [prediction.answer for prediction in self.predictions.values()]
+        causes = {cause for answer in answers if not isinstance(answer, Plan) for cause in answer.causes}
+        verdicts = {"verdict": self.verdict, "workers": self.workers, "queues": self.queues}
+        return {**verdicts, "causes": sorted(causes), "error": None}
 
     def __repr__(self) -> str:
         places = self.queues or self.workers
@@ -125,7 +132,7 @@ class Matrix:
         members, strangers = self.fleet.queues[queue], self.fleet.undescribed.get(queue, ())
         is_known = bool(members) and not strangers
         return {
-            "runs": is_known and all(map(self.runs_on, members)),
+            "runs": is_known and not self.refusers_in(queue),
             "verdict": self.judgement_in(queue).verdict.value,
             "workers": list(members),
             "undescribed": list(strangers),
@@ -133,7 +140,7 @@ class Matrix:
 
 
 def _order(judgement: Judgement) -> tuple[object, ...]:
-    """Sorts from the best to the worst, where ``beats`` leaves some pairs open."""
+    """Order from the best to the worst, where ``beats`` leaves some pairs open."""
     return list(Verdict).index(judgement.verdict), judgement.is_blind, judgement.rank
 
 
@@ -150,13 +157,13 @@ def build_matrix(
     catalog = catalog or Catalog(settings)
     replays = {profile: set_up(profile) for profile in fleet.profiles}
     predictions = predict_all(record, replays, settings, catalog, check=check)
-    fleet = fleet.without(_needless_memories(fleet, predictions))
+    fleet = fleet.without(_not_awaited(fleet, predictions))
     predictions = {profile: predictions[profile] for profile in fleet.profiles}
     find_newest = functools.partial(_newest_on_all, predictions.values(), record, settings, catalog)
     return Matrix(fleet, predictions, find_newest)
 
 
-def _needless_memories(fleet: Fleet, predictions: Mapping[WorkerProfile, Prediction]) -> set[str]:
+def _not_awaited(fleet: Fleet, predictions: Mapping[WorkerProfile, Prediction]) -> set[str]:
     """Name the remembered workers that no task would wait for. It does only if all live ones refuse it."""
     needless: set[str] = set()
     for queue, names in fleet.queues.items():
@@ -166,14 +173,14 @@ def _needless_memories(fleet: Fleet, predictions: Mapping[WorkerProfile, Predict
         if queue in fleet.undescribed or not all(judgement.rank.is_refused for judgement in live):
             needless |= remembered
         elif live:
-            needless |= {name for name in remembered if judged[name].is_blind or judged[name].rank.is_refused}
+            needless |= {name for name in remembered if not judged[name].is_seen_to_run}
     return needless
 
 
 def _newest_on_all(
     predictions: Iterable[Prediction], record: Record, settings: Settings, catalog: Catalog
 ) -> CommonTorch | None:
-    """With the file's pins lifted, bring a ceiling down to the oldest worker's newest until all agree.
+    """Find the newest torch for all: lift the pins, and bring a ceiling down until the workers agree.
 
     A release that runs with a warning, such as one that leaves a TPU idle, loses to an older one without.
     """
@@ -206,7 +213,7 @@ def _newest_on_all(
 
 
 def _without_pins(record: Record, prediction: Prediction) -> Request | None:
-    """The request for any version of the list's packages. None if they need no torch on this worker."""
+    """Make the request for any version of the list's packages. None if they need no torch on this worker."""
     worker, answer = prediction.replay.worker, prediction.answer
     lines = active_lines(record.for_worker(worker).flattened(), worker)
     names = frozenset(line.name for line in lines if line.name and line.installs)
@@ -228,14 +235,14 @@ def _common(version: Version, queries: Sequence[Query], choices: Sequence[Choice
         if candidate.version and not candidate.added and candidate.name in NEEDING_TORCH:
             versions.setdefault(candidate.name, set()).add(candidate.version.public)
     pins = [f"{name}=={min(found)}" if len(found) == 1 else name for name, found in versions.items()]
+    # Of each listed package that pins torch, the releases that pin this one.
+    for name in (name for name in _HOLDERS if any(name in query.request.projects for query in queries)):
+        held = _HOLDERS[name].held_torches(SpecifierSet())
+        pins += [spelled(name, releases) for releases in held if release_of(version) in held[releases]][-1:]
     findings = dict.fromkeys(finding for choice in choices for finding in choice.findings)
-    return CommonTorch(version, (*pins, *_holders_of(version, queries)), messages(findings, Level.WARNING))
+    return CommonTorch(str(version), pins, list(messages(findings, Level.WARNING)))
 
 
-def _holders_of(torch: Version, queries: Sequence[Query]) -> Iterator[str]:
-    """For each listed package that pins torch, its releases that pin this one."""
-    for name, facts in _HOLDERS.items():
-        if any(name in query.request.projects for query in queries):
-            held = facts.held_torches(SpecifierSet())
-            ranges = [releases for releases in held if release_of(torch) in held[releases]]
-            yield from (spelled(name, releases) for releases in ranges[-1:])
+def without_machine(refusal: str) -> str:
+    """Take the worker's description out of a refusal's first line, so that workers can share the text."""
+    return _MACHINE.sub(r"\1", refusal)

@@ -30,7 +30,8 @@ SERVER = "server"
 OWN_SETTINGS = ("backend", "xla", "xla_device")
 
 _SECTIONS = ("workers", "queues")
-_ENTRY_KEYS = ("like", "pythons", *OWN_SETTINGS, *attrs.fields_dict(Worker))
+_PROFILE_KEYS = ("like", "pythons", *OWN_SETTINGS)
+_ENTRY_KEYS = (*_PROFILE_KEYS, *attrs.fields_dict(Worker))
 # A field that was detected along with another does not outlive it.
 _FOLLOWS = {"driver_cuda": "driver", "free_threaded": "python"}
 _EXAMPLE = 'write, for example: workers { small: t4, big { like: h100, python: "3.12" }, lab: "lab.json" }'
@@ -62,8 +63,15 @@ class Fleet:
         }
         return attrs.evolve(self, workers=workers, queues=queues)
 
+    def serving(self, queues: Collection[str]) -> Fleet:
+        """Keep only these queues, and their workers."""
+        members = {queue: self.queues.get(queue, ()) for queue in queues}
+        workers = {name: self.workers[name] for names in members.values() for name in names}
+        undescribed = {queue: names for queue, names in self.undescribed.items() if queue in queues}
+        return Fleet(workers, members, undescribed)
 
-def is_live(fleet: str) -> bool:
+
+def means_the_server(fleet: str) -> bool:
     """Whether a fleet's name means the server's workers. A file of that name comes first."""
     return fleet == SERVER and not os.path.isfile(fleet)
 
@@ -92,8 +100,8 @@ def live_fleet(queues: Queues) -> Fleet:
                 name = f"{queue.name}/{id_of(profile)}"
                 workers[name] = attrs.evolve(profile.serving(queue.id), is_remembered=True)
                 members[queue.name].append(name)
-    names = [queue.name for queue in by_id.values() if queue.name in members or queue.name in undescribed]
-    return Fleet(workers, {name: tuple(members[name]) for name in names}, dict(undescribed))
+    served = {name: tuple(members[name]) for name in sorted({*members, *undescribed})}
+    return Fleet(workers, served, dict(undescribed))
 
 
 def load_fleet(file: str) -> Fleet:
@@ -141,9 +149,7 @@ def _sections(document: Mapping[str, Any], path: Path) -> Mapping[str, Mapping[s
             f"{path} has format {top['format']}, and this version reads {FLEET_FORMAT}",
             "upgrade clearml-agent-torch",
         )
-    for key in top.keys() - _SECTIONS:
-        for near in difflib.get_close_matches(key[:80], _SECTIONS, n=1, cutoff=0.8):
-            raise InputError(f"{path}: unknown key {key!r}", f"did you mean {near}?")
+    _refuse_slips(top.keys() - _SECTIONS, _SECTIONS, str(path), cutoff=0.8)
     sections = {}
     for section in _SECTIONS:
         entries = top.get(section) or {}
@@ -216,7 +222,14 @@ class _Reader:
         fields = {re.sub(r"[ -]", "_", key.lower()): value for key, value in spelled.items()}
         if len(fields) < len(spelled):
             raise InputError(f"{where} has one key in two spellings", "remove one of them")
-        _check_keys(fields, where)
+        # These are a fleet file's own keys. The worker's reader finds slips in the others.
+        _refuse_slips(fields.keys() - _ENTRY_KEYS, _PROFILE_KEYS, where, cutoff=0.7)
+        if fields.keys().isdisjoint(_ENTRY_KEYS):
+            raise InputError(
+                f"{where}: unknown key {next(iter(fields))!r}",
+                "a name with dots needs quotes",
+                f"the keys are {', '.join(key for key in _ENTRY_KEYS if key != 'sources')}",
+            )
         own = {key: _setting(key, fields.pop(key), where) for key in OWN_SETTINGS if key in fields}
         pythons = _pythons(fields.pop("pythons"), where) if "pythons" in fields else None
         if "like" not in fields:
@@ -244,17 +257,10 @@ class _Reader:
             raise InputError(f"{where}: {error.message}", *error.hints) from None
 
 
-def _check_keys(fields: Mapping[str, Any], where: str) -> None:
-    """The slips that are a fleet file's own. The worker's reader finds the others."""
-    for key in sorted(fields.keys() - _ENTRY_KEYS):
-        for near in difflib.get_close_matches(key[:80], ("like", "pythons", *OWN_SETTINGS), n=1, cutoff=0.7):
+def _refuse_slips(unknown: Collection[str], known: Sequence[str], where: str, *, cutoff: float) -> None:
+    for key in sorted(unknown):
+        for near in difflib.get_close_matches(key[:80], known, n=1, cutoff=cutoff):
             raise InputError(f"{where}: unknown key {key!r}", f"did you mean {near}?")
-    if not fields.keys() & _ENTRY_KEYS:
-        raise InputError(
-            f"{where}: unknown key {next(iter(fields))!r}",
-            "a name with dots needs quotes",
-            f"the keys are {', '.join(key for key in _ENTRY_KEYS if key != 'sources')}",
-        )
 
 
 def _pythons(value: object, where: str) -> Pythons:

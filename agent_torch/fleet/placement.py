@@ -7,9 +7,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import attrs
 
 from agent_torch.fleet.deployment import Deployment
-from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix
-from agent_torch.fleet.matrix_text import without_machine
-from agent_torch.fleet.members import Fleet
+from agent_torch.fleet.matrix import MATRIX_FORMAT, Matrix, without_machine
 from agent_torch.fleet.verdicts import UNKNOWN, Verdict
 from agent_torch.model.errors import AgentTorchError, InputError, NoBuildError
 from agent_torch.model.findings import abridged
@@ -41,10 +39,8 @@ class Placement:
         }
 
     def __str__(self) -> str:
-        reasons = dict.fromkeys(self._reasons())
-        return "\n  ".join(
-            [f"task {self.task} is in {self.queue}, with the verdict: {self.verdict}", *reasons]
-        )
+        heading = f"task {self.task} is in {self.queue}, with the verdict: {self.verdict}"
+        return "\n  ".join([heading, *dict.fromkeys(self._reasons())])
 
     def _reasons(self) -> Iterator[str]:
         fleet = self.matrix.fleet
@@ -63,20 +59,23 @@ def enqueue(
     deployment: Deployment, task_reference: str, queues: str | Sequence[str], fleet_name: str, *, check: bool
 ) -> Placement:
     """Put the task in the first queue with the best verdict. Raises NoBuildError if all would refuse it."""
-    names = _names(queues)
+    given = queues.split(",") if isinstance(queues, str) else queues
+    names = [name.strip() for name in given if name.strip()]
+    if not names:
+        raise InputError("no queue is named", "name them in order of preference, such as a,b")
     task = deployment.tasks.named(task_reference)
     ids = {name: deployment.queues.named(name).id for name in names}
-    fleet = deployment.actual_fleet(fleet_name)
+    fleet = deployment.fleet(fleet_name, with_flags=False)
     if not fleet.queues:
         raise InputError(
             f"the fleet {fleet_name} does not say which queues its workers serve",
             "leave --fleet out, or give a fleet file with `queues`",
         )
 
-    matrix = deployment.matrix(task, _serving(fleet, names), check=check)
+    matrix = deployment.matrix(task, fleet.serving(names), check=check)
     candidates = matrix.best_first(names)
     if not candidates:
-        others = _serving(fleet, [name for name in fleet.queues if name not in names])
+        others = fleet.serving([name for name in fleet.queues if name not in names])
         raise _no_queue(task.id, matrix, deployment.matrix(task, others, check=check))
     best = candidates[0]
     try:
@@ -94,23 +93,6 @@ def enqueue(
             "clone it or reset it, and enqueue that",
         ) from None
     return Placement(task.id, best, matrix)
-
-
-def _names(queues: str | Sequence[str]) -> list[str]:
-    given = queues.split(",") if isinstance(queues, str) else queues
-    names = [name.strip() for name in given if name.strip()]
-    if not names:
-        raise InputError("no queue is named", "name them in order of preference, such as a,b")
-    return names
-
-
-def _serving(fleet: Fleet, queues: Sequence[str]) -> Fleet:
-    members = {name: fleet.queues.get(name, ()) for name in queues}
-    return Fleet(
-        {worker: fleet.workers[worker] for names in members.values() for worker in names},
-        members,
-        {name: fleet.undescribed[name] for name in queues if name in fleet.undescribed},
-    )
 
 
 def _suggestions(matrix: Matrix) -> list[str]:
@@ -133,15 +115,12 @@ def _no_queue(task: str, matrix: Matrix, elsewhere: Matrix) -> NoBuildError:
         f"{', '.join(queues)}: {reason}".replace("\n", "\n  ") for reason, queues in queues_by_reason.items()
     ]
     hints = dict.fromkeys(hint for refusal in refusals.values() for hint in refusal.hints)
-    message = "\n  ".join(
-        [f"task {task} is not enqueued, as each queue has a worker that refuses it", *reasons]
-    )
-    error = NoBuildError(message, *_suggestions(elsewhere), *hints)
+    heading = f"task {task} is not enqueued, as each queue has a worker that refuses it"
+    error = NoBuildError("\n  ".join([heading, *reasons]), *_suggestions(elsewhere), *hints)
     error.causes = tuple(dict.fromkeys(cause for refusal in refusals.values() for cause in refusal.causes))
     return error
 
 
 def _refusal_in(matrix: Matrix, queue: str) -> AgentTorchError:
-    refusing = (name for name in matrix.fleet.queues[queue] if not matrix.runs_on(name))
-    answers = (matrix.prediction_on(name).answer for name in refusing)
+    answers = (matrix.prediction_on(name).answer for name in matrix.refusers_in(queue))
     return next(answer for answer in answers if isinstance(answer, AgentTorchError))

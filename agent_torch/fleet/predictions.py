@@ -16,14 +16,9 @@ from agent_torch.model.errors import AgentTorchError, CheckError, DriverError, N
 from agent_torch.model.findings import Code, Finding, Level
 from agent_torch.model.gpu_needs import has_gpu
 from agent_torch.model.line import Record
-from agent_torch.model.python_choice import (
-    ANY_PYTHON,
-    Pythons,
-    RecordedPython,
-    nearest_first,
-    release_of_python,
-)
+from agent_torch.model.python_choice import Pythons, RecordedPython, nearest_first, release_of_python
 from agent_torch.model.settings import Settings
+from agent_torch.model.versions import CPU
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, pipeline
 
@@ -39,8 +34,6 @@ _CHECK_SECONDS = 30
 _RECENT_GLIBC = "2.39"
 # Every torch since 1.4 has a build for one of these.
 _LIKELY_PYTHONS = ("3.10", "3.13", "3.8")
-# A build that lost for one of these would have suited the host.
-_BEYOND_THE_HOST = {Cause.MISSING, Cause.COMPANION, Cause.XLA}
 
 
 @attrs.frozen(slots=False)
@@ -93,7 +86,7 @@ class Prediction:
         rank = Rank(
             may_fall_short=bool(replay.needs_doubt),
             is_degraded=bool(losses),
-            lacks_gpu=_names_gpu_build(plan) and not has_gpu(replay.worker),
+            lacks_gpu=plan.request.recorded not in (None, CPU) and not has_gpu(replay.worker),
         )
         doubts = _given(replay.image_doubt, *_doubts(plan))
         if doubts or replay.needs_doubt:
@@ -103,11 +96,6 @@ class Prediction:
 
 def _given(*reasons: str) -> tuple[str, ...]:
     return tuple(filter(None, reasons))
-
-
-def _names_gpu_build(plan: Plan) -> bool:
-    recorded = plan.request.recorded
-    return recorded is not None and recorded.kind != "cpu"
 
 
 def _doubts(plan: Plan) -> list[str]:
@@ -153,9 +141,8 @@ def _checked(prediction: Prediction, checker: Check, settings: Settings) -> Pred
     except (NoBuildError, CheckError) as refusal:
         answer = refusal
     except UvError as fault:
-        answer = plan.with_findings(
-            Code.LINE_UNCHECKED.warning(f"the list could not be checked: {fault.message}")
-        )
+        doubt = Code.LINE_UNCHECKED.warning(f"the list could not be checked: {fault.message}")
+        answer = plan.with_findings(doubt)
     return Prediction(replay, answer)
 
 
@@ -179,9 +166,7 @@ def answer_for(
         return _unless_broken(replay, plan.with_findings(*findings))
 
     if not replay.profile.uses_images:
-        worker = with_nearest_python(
-            record, replay.worker, replay.profile.pythons or ANY_PYTHON, own, catalog
-        )
+        worker = with_nearest_python(record, replay.worker, replay.profile.available_pythons, own, catalog)
         if worker == replay.worker:
             return predict(worker, *replay.findings)
         return predict(worker, RecordedPython(replay.worker.python_name).moved_to(worker.python, WHY))
@@ -240,7 +225,7 @@ def _is_about_the_host(refusal: AgentTorchError) -> bool:
     if not isinstance(refusal, NoBuildError):
         return isinstance(refusal, DriverError)
     causes = {rejection.cause for rejection in refusal.rejected}
-    if not causes or causes & _BEYOND_THE_HOST:
+    if not causes or any(rejection.would_run for rejection in refusal.rejected):
         return False
     return bool(causes & {Cause.KERNELS, Cause.DRIVER}) or causes <= {Cause.ACCELERATOR, Cause.PLATFORM}
 

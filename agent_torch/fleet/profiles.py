@@ -8,13 +8,13 @@ import functools
 import hashlib
 import json
 import re
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Collection, Iterable, Iterator, Mapping
 
 import attrs
 
 from agent_torch.model.errors import InputError
 from agent_torch.model.findings import Code, StrEnum
-from agent_torch.model.python_choice import Pythons, release_of_python
+from agent_torch.model.python_choice import ANY_PYTHON, Pythons, release_of_python
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
 from agent_torch.model.worker import Worker
@@ -76,12 +76,20 @@ class WorkerProfile:
     broken: str = ""
     is_remembered: bool = False
 
+    @property
+    def available_pythons(self) -> Pythons:
+        return self.pythons or ANY_PYTHON
+
     def serving(self, queue_id: str) -> WorkerProfile:
         """The profile as a task of that queue meets it: with dynamic GPUs, it gets only the queue's share."""
         count = dict(self.gpus_by_queue).get(queue_id)
         if count is None:
             return self
         return attrs.evolve(self, worker=attrs.evolve(self.worker, devices=self.worker.devices[:count]))
+
+    def without_settings(self, keys: Collection[str]) -> WorkerProfile:
+        own = frozenset((key, value) for key, value in self.own_settings if key not in keys)
+        return attrs.evolve(self, own_settings=own)
 
     def settings(self, shared: Settings) -> Settings:
         # The CUDA ceiling comes from this machine's variables, and says nothing of another.
@@ -130,19 +138,16 @@ def read_profile(text: str) -> WorkerProfile | None:
         }
         later_codes = [code for code in Code if code in fields.get("also_fails_on", ())]
         changed["fail_on"] = (*changed.get("fail_on", ()), *later_codes)
+        switches: dict[str, Any] = {key: bool(fields.get(key)) for key in _SWITCHES}
+        shares = fields.get("gpus_by_queue", {})
         return WorkerProfile(
             worker=worker_from(fields["worker"], "a worker's tag"),
             own_settings=own_settings(Settings(**changed)),
             pythons=_pythons_in(fields),
             installer=PackageManager(fields.get("installer", PackageManager.PIP)),
             broken=str(fields.get("broken", "")),
-            takes_task_settings=bool(fields.get("takes_task_settings")),
-            uses_images=bool(fields.get("uses_images")),
-            leaves_tasks=bool(fields.get("leaves_tasks")),
-            ranks_tasks=bool(fields.get("ranks_tasks")),
-            gpus_by_queue=frozenset(
-                (queue, int(count)) for queue, count in fields.get("gpus_by_queue", {}).items()
-            ),
+            gpus_by_queue=frozenset((queue, int(count)) for queue, count in shares.items()),
+            **switches,
         )
     except (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None

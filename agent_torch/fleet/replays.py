@@ -14,7 +14,7 @@ from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.findings import Finding, abridged
 from agent_torch.model.gpu_needs import GpuNeeds, gpu_needs_in
 from agent_torch.model.line import Document
-from agent_torch.model.python_choice import ANY_PYTHON, RecordedPython, python_for, release_of_python
+from agent_torch.model.python_choice import RecordedPython, python_for, release_of_python
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
 from agent_torch.record.conda_env import with_conda_list, with_condas_pins
@@ -98,7 +98,7 @@ class Replay:
     def with_python(self, recorded: RecordedPython) -> Replay:
         """Give the worker the Python that it would take for a record."""
         replay, own = self, self.worker.python
-        python = python_for(recorded, own, self.profile.pythons or ANY_PYTHON)
+        python = python_for(recorded, own, self.profile.available_pythons)
         keeps_its_own = release_of_python(python) == self.worker.python_name and recorded.admits(own)
         if not keeps_its_own and python != own:
             replay = self.with_profile(worker=attrs.evolve(self.worker, python=python, free_threaded=False))

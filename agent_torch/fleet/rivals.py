@@ -78,8 +78,7 @@ class Rivals:
             return ""
         # None of these may ever come to try, so after a build only what that has found counts.
         known = [profile for profile in self.absent if not marks.marked or id_of(profile) in marks.marked]
-        seen = {profile: theirs for profile in known if not (theirs := judge(profile)).is_blind}
-        able = {profile: theirs for profile, theirs in seen.items() if theirs.beats(own)}
+        able = {profile: theirs for profile in known if (theirs := judge(profile)).is_seen_to_run}
         return f"{_best_of(able)}, which this queue has had but has not now" if able else ""
 
 

@@ -58,6 +58,10 @@ class Judgement:
             return "this worker has no GPU"
         return self.reasons[0]
 
+    @property
+    def is_seen_to_run(self) -> bool:
+        return not (self.is_blind or self.rank.is_refused)
+
     def beats(self, other: Judgement) -> bool:
         """Whether a worker with the other judgement leaves the task to a worker with this one."""
         if self.is_blind == other.is_blind:
@@ -95,11 +99,9 @@ def takers(judgements: Mapping[WorkerProfile, Judgement], *, has_strangers: bool
     rivals = [*judgements.values(), *strangers]
 
     def leaves(profile: WorkerProfile, own: Judgement) -> bool:
-        if not profile.leaves_tasks:
+        if not (profile.ranks_tasks or own.rank.is_refused):
             return False
-        if not profile.ranks_tasks and own.verdict is not Verdict.REFUSED:
-            return False
-        return any(rival.beats(own) for rival in rivals)
+        return profile.leaves_tasks and any(rival.beats(own) for rival in rivals)
 
     return [*(own for profile, own in judgements.items() if not leaves(profile, own)), *strangers]
 

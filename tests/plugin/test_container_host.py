@@ -68,7 +68,7 @@ def test_a_carried_module_counts_and_not_its_metadata(monkeypatch):
 
 def test_status_fails_where_the_host_lacks_what_containers_need(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("agent_torch.fleet.readiness.readiness", lambda *_, **__: [])
+    monkeypatch.setattr("agent_torch.cli.readiness.readiness", lambda *_, **__: [])
     monkeypatch.setitem(container_host.CARRIED, "removed", ("removed",))
     assert main(["status", "--check"]) == 1
     output = capsys.readouterr().out
