@@ -149,7 +149,7 @@ def read_profile(text: str) -> WorkerProfile | None:
             gpus_by_queue=frozenset((queue, int(count)) for queue, count in shares.items()),
             **switches,
         )
-    except (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (InputError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         return None
 
 

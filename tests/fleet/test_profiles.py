@@ -101,6 +101,7 @@ def test_no_address_or_path_is_published():
         '{"worker": 1}',
         '{"worker": {"os": "plan9"}}',
         pytest.param(profile_text(KINDS["supply"]).replace("3.9.2", "new"), id="python"),
+        pytest.param(profile_text(KINDS["dynamic"]).replace('"a":1', '"a":1e999'), id="infinite"),
         pytest.param("[" * 5000, id="deep"),
     ],
 )
