@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     with Install(installer, worker, settings, report) as install, explaining_a_refusal(args):
         # The environment is the user's own, so its other frameworks are there on purpose.
         lock = install.lock(record.for_worker(worker), neighbours=claimants(install.before))
-        explain(args, lock.plan)
+        explain(args, lock.plan.choice)
         carry_out(install, lock, settings, as_json=args.json)
     return 0
 

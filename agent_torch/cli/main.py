@@ -36,7 +36,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Without ``argv``, the process is ours."""
+    """Run a command, and return its exit status. Without ``argv``, the process is ours to set up."""
     if argv is not None:
         return _run(argv)
     # Start-up makes many objects and no garbage. Searching them, then and again at exit, is 7% of a run.

@@ -87,9 +87,15 @@ class _Trial:
             worker = self._detect(python)
             with self._environment(python) as scratch_python:
                 self._install(document, worker, scratch_python)
-                self._examine(worker, scratch_python)
+                self._step = "doctor"
+                report("checking it")
+                self.results.extend(examination(scratch_python, worker, self._settings))
         except Exception as error:  # noqa: BLE001 (a bug of ours is what the report is for)
-            return self._fail(error)
+            known = foreseen(error)
+            quoted = self._log.last_lines() if isinstance(known, InstallError) else []
+            message = "\n".join([*quoted, str(known or unexpected(error))])
+            self.results.append(Result(self._step, "failed", message))
+            return known.exit_status if known else BUG_STATUS
         return CheckError.exit_status if any(result.status == "failed" for result in self.results) else 0
 
     def _detect(self, python: str) -> Worker:
@@ -144,20 +150,6 @@ class _Trial:
                 self.results.append(
                     Result(self._step, "warning" if finding.level is Level.WARNING else "ok", message)
                 )
-
-    def _examine(self, worker: Worker, python: str) -> None:
-        self._step = "doctor"
-        report("checking it")
-        for result in examination(python, worker, self._settings):
-            self.results.append(result)
-
-    def _fail(self, error: Exception) -> int:
-        known = foreseen(error)
-        quoted = self._log.last_lines() if isinstance(known, InstallError) else []
-        self.results.append(
-            Result(self._step, "failed", "\n".join([*quoted, str(known or unexpected(error))]))
-        )
-        return known.exit_status if known else BUG_STATUS
 
 
 def _stack(plan: Plan) -> str:

@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import os
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterator
 
 from agent_torch.cli.options import (
     add_check_option,
@@ -17,7 +17,7 @@ from agent_torch.cli.options import (
 from agent_torch.cli.output import emit, emit_json, report
 from agent_torch.cli.subjects import Subject, add_subject_arguments
 from agent_torch.index.catalog import Catalog
-from agent_torch.model.choice import Rejection
+from agent_torch.model.choice import Choice
 from agent_torch.model.credentials import has_secrets, without_added_secrets
 from agent_torch.model.errors import CheckError, InputError, InstallError, NoBuildError
 from agent_torch.model.files import read_text, write_atomically
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise
     # Writing it can fail, and then no summary should promise a result.
     _ = plan.text
-    explain(args, plan)
+    explain(args, plan.choice)
     report("\n".join(summary(plan)))
     to_file = args.output not in (None, "-")
     if to_file:
@@ -101,7 +101,7 @@ def _public_text(plan: Plan) -> str:
 
 
 def _save(path: Path, plan: Plan) -> None:
-    if os.path.isfile(path) and _is_another_format(path):
+    if _is_another_format(path):
         raise InputError(
             f"{path} is not pip requirements, so it is not overwritten", "choose another path for -o"
         )
@@ -118,7 +118,7 @@ def _save(path: Path, plan: Plan) -> None:
 
 def _is_another_format(path: Path) -> bool:
     try:
-        return syntax_of(read_text(path)) is not None
+        return os.path.isfile(path) and syntax_of(read_text(path)) is not None
     except InputError:
         return False
 
@@ -132,14 +132,11 @@ def explaining_a_refusal(args: argparse.Namespace) -> Iterator[None]:
     try:
         yield
     except NoBuildError as refusal:
-        _show(args, refusal.rejected)
+        explain(args, refusal)
         raise
 
 
-def explain(args: argparse.Namespace, plan: Plan) -> None:
-    _show(args, plan.choice.rejected if plan.choice else ())
-
-
-def _show(args: argparse.Namespace, rejected: Sequence[Rejection]) -> None:
+def explain(args: argparse.Namespace, outcome: Choice | NoBuildError | None) -> None:
+    rejected = outcome.rejected if outcome else ()
     if args.explain and rejected:
         report("\n".join(explanation(rejected)))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import functools
+import math
 import re
 import time
-from typing import NamedTuple
+from collections import OrderedDict
 
 import attrs
 from packaging.utils import canonicalize_name
@@ -15,7 +15,7 @@ from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS, in_stack, other_xla
 from agent_torch.fleet.predictions import Answer, Prediction, answer_for
 from agent_torch.fleet.profiles import WorkerProfile
 from agent_torch.fleet.replays import pip_document_of, replay_of
-from agent_torch.fleet.verdicts import Judgement, unknown
+from agent_torch.fleet.verdicts import UNKNOWN, Judgement, unknown
 from agent_torch.index.catalog import Catalog
 from agent_torch.model.errors import AgentTorchError, unexpected
 from agent_torch.model.findings import Code, Level, Report
@@ -44,51 +44,47 @@ _READ_BY_THE_CHOICE = {MISNAMED_TORCH, "numpy", *NEEDING_TORCH}.union(
 _IN_THEIR_PLACE = "other-packages==1"
 
 
-class _Known(NamedTuple):
-    judgement: Judgement
-    expires: float
-
-
 class Judge:
     """Judges as ``matrix --no-check`` does, and remembers."""
 
     def __init__(self, settings: Settings, report: Report) -> None:
         self._settings, self._report = settings, report
-        self._known: collections.OrderedDict[tuple[Demands, WorkerProfile], _Known] = (
-            collections.OrderedDict()
-        )
+        # With the time at which each expires. The one that was used last comes last.
+        self._known: OrderedDict[tuple[Demands, WorkerProfile], tuple[Judgement, float]] = OrderedDict()
         self._renew_catalog()
 
     def judgement(self, demands: Demands, profile: WorkerProfile) -> Judgement:
         if not _heeds_every_line(profile, demands):
             demands = attrs.evolve(demands, pip=deciding_lines(demands.pip))
-        known = self._known.pop((demands, profile), None)
-        if known is None or known.expires < time.monotonic():
-            known = self._judge(demands, profile)
-        self._known[demands, profile] = known
+        key, now = (demands, profile), time.monotonic()
+        judgement, expiry = self._known.pop(key, (UNKNOWN, -math.inf))
+        if expiry < now:
+            judgement, lifetime = self._judge(demands, profile)
+            expiry = now + lifetime
+        self._known[key] = judgement, expiry
         if len(self._known) > _MAX_JUDGEMENTS:
             self._known.popitem(last=False)
-        return known.judgement
+        return judgement
 
-    def _judge(self, demands: Demands, profile: WorkerProfile) -> _Known:
-        now = time.monotonic()
-        if now > self._catalog_expires:
+    def _judge(self, demands: Demands, profile: WorkerProfile) -> tuple[Judgement, int]:
+        """Judge afresh, and tell for how many seconds that holds."""
+        if time.monotonic() > self._catalog_expires:
             self._renew_catalog()
         try:
             replay = replay_of(demands, profile)
-            if replay.blindness:
-                return _Known(
-                    Prediction(replay, Plan(worker=replay.worker)).judgement, now + _RELEASE_SECONDS
+            answer: Answer = Plan(worker=replay.worker)
+            if not replay.blindness:
+                answer = answer_for(
+                    _document_of(demands), replay, self._settings, self._catalog, advises=False
                 )
-            answer = answer_for(_document_of(demands), replay, self._settings, self._catalog, advises=False)
         except AgentTorchError as error:
             # This is no worker's fault, and the first that takes the task says why.
-            return _Known(unknown(error.message), now + INDEX_SECONDS)
+            return unknown(error.message), INDEX_SECONDS
         except Exception as error:  # noqa: BLE001 (one task must not keep the others from being routed)
             self._report(f"warning: cannot tell where a task runs: {unexpected(error)}")
-            return _Known(unknown("agent-torch has failed to judge it"), now + _RELEASE_SECONDS)
-        lifetime = INDEX_SECONDS if _rests_on_a_gap(answer) else _RELEASE_SECONDS
-        return _Known(Prediction(replay, answer).judgement, now + lifetime)
+            return unknown("agent-torch has failed to judge it"), _RELEASE_SECONDS
+        lifetime = INDEX_SECONDS if _may_change_with_the_index(answer) else _RELEASE_SECONDS
+        return Prediction(replay, answer).judgement, lifetime
 
     def _renew_catalog(self) -> None:
         self._catalog = Catalog(self._settings)
@@ -101,17 +97,17 @@ def deciding_lines(requirements: str) -> str:
     if _TIES_LINES.search(requirements):
         return requirements
     deciding: list[str] = []
-    has_bystanders = is_kept = False
+    has_others = is_kept = False
     for line in requirements.splitlines():
         pin = _PLAIN_PIN.fullmatch(line)
         if pin and not _is_known(pin[1]):
-            has_bystanders, is_kept = True, False
+            has_others, is_kept = True, False
         # An indented comment tells what needs the line above it.
         elif not _INDENTED_COMMENT.match(line):
             is_kept = bool(line.partition("#")[0].strip())
         if is_kept:
             deciding.append(line)
-    return "\n".join([*deciding, _IN_THEIR_PLACE] if has_bystanders else deciding)
+    return "\n".join([*deciding, _IN_THEIR_PLACE] if has_others else deciding)
 
 
 @functools.lru_cache(maxsize=16_384)
@@ -138,7 +134,7 @@ def _document_of(demands: Demands) -> Document:
     return document if document.includes else attrs.evolve(document, lines=lines)
 
 
-def _rests_on_a_gap(answer: Answer) -> bool:
+def _may_change_with_the_index(answer: Answer) -> bool:
     if not isinstance(answer, Plan):
         return "missing" in answer.causes or not answer.causes
     warnings = (finding for finding in answer.findings if finding.level is Level.WARNING)

@@ -100,7 +100,7 @@ def flaws_of(judgement: Judgement) -> frozenset[str]:
 
 
 def mark_of(worker_id: str) -> str:
-    """Stands for one worker among the IDs of profiles. A worker's own ID may have spaces."""
+    """Name one worker among the IDs of profiles. A worker's own ID may have spaces."""
     return _WORKER_PREFIX + hashlib.sha256(worker_id.encode(errors="replace")).hexdigest()[:10]
 
 

@@ -134,7 +134,7 @@ def _read(path: Path) -> Mapping[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Raises ValueError for a repeated key, whose blocks HOCON merges."""
+    """Make a JSON object. Raises ValueError for a repeated key, whose blocks HOCON merges."""
     block = dict(pairs)
     if len(block) < len(pairs):
         raise ValueError("a repeated key")
@@ -142,7 +142,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _sections(document: Mapping[str, Any], path: Path) -> Mapping[str, Mapping[str, Any]]:
-    """Other keys are let be, because substitutions draw on them; but not one that looks like a slip."""
+    """Pick the workers and the queues. Other keys may serve substitutions, unless they look like slips."""
     top = {key.lower(): value for key, value in document.items()}
     if str(top.get("format", FLEET_FORMAT)) != str(FLEET_FORMAT):
         raise InputError(
@@ -246,7 +246,7 @@ class _Reader:
         )
 
     def _like(self, name: str, where: str) -> WorkerProfile:
-        """Another worker of the fleet, else a file beside the fleet's, else a built-in name."""
+        """Find another worker of the fleet, else a file beside the fleet's, else a built-in name."""
         if name in self._entries and self._chain[-1:] != [name]:
             return self.named(name)
         file = str(self._path.parent / os.path.expanduser(name))

@@ -83,7 +83,7 @@ class Mirrored:
 
 
 def path_for(wheel: Wheel, *, nightly: bool, storage_url: str) -> str:
-    """The last folder stays as it is at the source, because it tells a wheel's back end."""
+    """Place a wheel in the mirror. The last folder stays as at the source, as it tells the back end."""
     filename = plain_filename(wheel)
     if wheel.name in (*XLA_PROJECTS, *LIBTPU):
         # Requirements name the buckets' files by URL too, so these keep their whole path.
@@ -102,7 +102,7 @@ def path_for(wheel: Wheel, *, nightly: bool, storage_url: str) -> str:
 
 
 def extension_path(wheel: Wheel, extensions_url: str | None) -> str | None:
-    """Its publisher's host and whole path, since only the folder tells some builds apart.
+    """Place an extension under its publisher's host and whole path, as only that tells some builds apart.
 
     None for another's build, which stays on its own index.
     """
@@ -114,7 +114,7 @@ def extension_path(wheel: Wheel, extensions_url: str | None) -> str | None:
 
 
 def pages_for(wheels: Iterable[Mirrored]) -> Mapping[str, str]:
-    """Each page's path and text. torch's come last: whoever sees a new torch finds what goes with it."""
+    """Write the pages, by their path. torch's come last: whoever sees a new torch finds its companions."""
     wheels = sorted(wheels, key=lambda wheel: (wheel.project == "torch", wheel.path))
     folders = {posixpath.dirname(wheel.path) for wheel in wheels}
     links: dict[str, list[str]] = defaultdict(list)
@@ -150,7 +150,7 @@ def _publishers_pages(wheel: Mirrored) -> set[str]:
 
 
 def _indexes_with(wheel: Mirrored, folders: Iterable[str]) -> list[str]:
-    """As on PyTorch's index: the channel has everything, and a back end its own and the shared files."""
+    """List where a wheel shows. As at PyTorch, a back end has its own files and the shared ones."""
     channel = _NIGHTLY if wheel.path.startswith(f"{_NIGHTLY}/") else INDEX
     own = posixpath.dirname(wheel.path)
     if own != channel:
@@ -162,7 +162,7 @@ def _indexes_with(wheel: Mirrored, folders: Iterable[str]) -> list[str]:
 
 
 def _link(wheel: Mirrored, page: str) -> str:
-    """Relative, so that the mirror works under any address."""
+    """Make a relative link, so that the mirror works under any address."""
     href = quote(posixpath.relpath(f"/{wheel.path}", f"/{posixpath.dirname(page)}"))
     data = {"requires-python": wheel.requires_python}
     if wheel.metadata_sha256:
@@ -178,7 +178,7 @@ def _page(anchors: Iterable[str]) -> str:
 
 
 class MirrorFolder:
-    """A published wheel never changes: workers may hold its hash in a cached page or in a task's record."""
+    """A mirror's files. A published wheel never changes: a cached page or a record may hold its hash."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -204,7 +204,7 @@ class MirrorFolder:
         )
 
     def download(self, path: str, wheel: Wheel, downloader: Downloader) -> Mirrored:
-        """No page names the wheel until ``publish``."""
+        """Fetch a wheel. No page names it until ``publish``."""
         partial = self.root / _WORK / hashlib.sha256(f"{path} {wheel.sha256}".encode()).hexdigest()[:32]
         receipt = downloader.download(wheel, partial, self.root / path)
         return _mirrored(path, wheel, receipt.sha256, receipt.size)
@@ -221,7 +221,7 @@ class MirrorFolder:
         )
 
     def stand_in(self, spare: Candidate) -> Mirrored:
-        """An empty wheel for a package that installers demand, and that no worker of the fleet needs."""
+        """Add an empty wheel for a package that installers demand, and that no worker of the fleet needs."""
         stand_in = StandIn.outranking(spare.name, spare.version or NEWEST)
         file = self.root / INDEX / stand_in.filename
         if not file.is_file():
@@ -252,7 +252,7 @@ class MirrorFolder:
 
 @contextlib.contextmanager
 def writing(root: Path, say: Report) -> Iterator[MirrorFolder]:
-    """The folder, for this run alone: another one waits, and then finds what this one has brought."""
+    """Lock the folder for this run. Another one waits, and then finds what this one has brought."""
     (root / _WORK).mkdir(parents=True, exist_ok=True)
     with lock(root / _WORK / "lock", lambda: say(f"waiting for another run that is writing to {root}")):
         yield MirrorFolder(root)
@@ -283,7 +283,7 @@ def _read_manifest(file: Path) -> Mapping[str, Mirrored]:
 
 
 def _write_if_changed(file: Path, data: bytes) -> None:
-    """An untouched file keeps its ETag, and rsync leaves it alone."""
+    """Write a file unless it is the same, so that it keeps its ETag and rsync leaves it alone."""
     if not file.is_file() or file.read_bytes() != data:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, data)

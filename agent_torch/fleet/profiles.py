@@ -35,7 +35,7 @@ _READERS = {
 # The first release cannot read a profile whose `fail_on` has one of these, so they have their own key.
 _LATER_CODES = (Code.DATE_MOVED, Code.IMPORT_FAILED, Code.PLUGIN_ABSENT, Code.PYTHON_MOVED)
 _SWITCHES = ("takes_task_settings", "uses_images", "leaves_tasks", "ranks_tasks")
-# A kind that has not served a queue for a week no longer counts, and after a month it is deleted.
+# A profile that has not served a queue for a week no longer counts, and after a month it is deleted.
 _REMEMBERED_DAYS, _RETIRED_DAYS = 7, 30
 
 
@@ -98,7 +98,7 @@ class WorkerProfile:
 
 
 def own_settings(settings: Settings) -> frozenset[tuple[str, Any]]:
-    """All that a profile holds, the defaults too: they overrule those of whoever reads it."""
+    """Pick the settings that a profile holds. Defaults too, as they overrule those of whoever reads it."""
     return frozenset((key, getattr(settings, key)) for key in _READERS)
 
 
@@ -130,7 +130,7 @@ def profile_text(profile: WorkerProfile) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def read_profile(text: str) -> WorkerProfile | None:
-    """None for a profile that this release cannot read."""
+    """Parse a profile's text. None if this release cannot."""
     try:
         fields = json.loads(text)
         changed: dict[str, Any] = {
@@ -172,14 +172,14 @@ def id_of(profile: WorkerProfile) -> str:
 
 
 def remembered(profile: WorkerProfile, today: datetime.date) -> str:
-    """The value for a queue's metadata."""
+    """Make the value by which a queue's metadata remembers a profile."""
     return f"{today} {tag_of(profile)}"
 
 
 def remembered_profiles(metadata: Mapping[str, str]) -> list[WorkerProfile]:
-    """The kinds that served a queue last. One that was seen a week before those has been retired."""
+    """List the profiles that served a queue last. One that was seen a week before those has been retired."""
     seen = {}
-    for _, day, tag in _memories(metadata):
+    for _, day, tag in _dated_tags(metadata):
         profile = profile_in_tags([tag])
         if profile and not profile.broken:
             seen[profile] = day
@@ -187,11 +187,11 @@ def remembered_profiles(metadata: Mapping[str, str]) -> list[WorkerProfile]:
 
 
 def retired_keys(metadata: Mapping[str, str], today: datetime.date) -> list[str]:
-    """List the keys of the kinds that have not served a queue for long."""
-    return [key for key, day, _ in _memories(metadata) if (today - day).days > _RETIRED_DAYS]
+    """List the keys of the profiles that have not served a queue for long."""
+    return [key for key, day, _ in _dated_tags(metadata) if (today - day).days > _RETIRED_DAYS]
 
 
-def _memories(metadata: Mapping[str, str]) -> Iterator[tuple[str, datetime.date, str]]:
+def _dated_tags(metadata: Mapping[str, str]) -> Iterator[tuple[str, datetime.date, str]]:
     """Yield the key, the day and the tag of each of our items."""
     for key, value in metadata.items():
         day, _, tag = value.partition(" ")

@@ -63,12 +63,12 @@ class Rivals:
 
         head: the task's entry, if it is the first of its queue.
         """
-        excuses = _excuses(head, own) if head else set()
+        leaving = _leaving_tags(head, own) if head else set()
 
         def would_take(worker: LiveWorker) -> bool:
             if worker.id in self.silent and not own.rank.is_refused:
                 return False
-            return mark_of(worker.id) not in marks.refused_by and excuses.isdisjoint(worker.tags)
+            return mark_of(worker.id) not in marks.refused_by and leaving.isdisjoint(worker.tags)
 
         live = {profile: judge(profile) if profile else UNKNOWN for profile in self.live}
         better = [profile for profile in live if live[profile].beats(own)]
@@ -143,7 +143,7 @@ class Roster:
         self._rivals, self._read_at, self._is_fresh = {}, time.monotonic(), True
 
 
-def _excuses(head: QueueEntry, own: Judgement) -> set[str]:
+def _leaving_tags(head: QueueEntry, own: Judgement) -> set[str]:
     """The tags of a worker that has left a task, and so knows that it is no better than one with ``own``."""
     prefixes = [_REFUSES_PREFIX] if own.rank.is_refused else LEAVING_PREFIXES
     # A daemon of an earlier release gives the task's ID.
@@ -151,7 +151,7 @@ def _excuses(head: QueueEntry, own: Judgement) -> set[str]:
 
 
 def _hash_of(entry: QueueEntry) -> str:
-    """A task that is enqueued again gets another, since it may have been corrected."""
+    """Name an entry. A task that is enqueued again gets another name, as it may have been corrected."""
     return hashlib.sha256(f"{entry.task} {entry.added}".encode()).hexdigest()[:_HASH_LENGTH]
 
 

@@ -220,7 +220,7 @@ class Router:
         return None
 
     def _wait_of(self, queued: _Queued, scan: Scan) -> _Wait | None:
-        """None for a task that this worker should take, if only to refuse it."""
+        """Tell why this worker leaves a task. None if it should take it, if only to refuse it."""
         if not self.profile.leaves_tasks:
             return None
         marks = self._all_marks(queued)

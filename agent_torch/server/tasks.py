@@ -181,6 +181,7 @@ class Tasks:
 
     def _demands(self, row: Row) -> Demands:
         pip, conda = self._list_in(row, "pip"), self._list_in(row, "conda")
+        has_open_torch = bool(pip) and not _TORCH_PIN.search(pip)
         has_repository = bool(value_at(row, "script.repository"))
         return Demands(
             pip=pip,
@@ -191,7 +192,7 @@ class Tasks:
             properties=_parameters(row, "properties", is_ours),
             has_repository=has_repository,
             in_repository=has_repository and not (pip or conda),
-            day=created_on(row) if pip and not _TORCH_PIN.search(pip) else None,
+            day=created_on(row) if has_open_torch else None,
         )
 
     def _list_in(self, row: Row, key: str) -> str:
