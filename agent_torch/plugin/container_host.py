@@ -37,10 +37,11 @@ from agent_torch.model.findings import Code
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import dotted
 from agent_torch.plugin.log import optional, say
-from agent_torch.plugin.scripts import launch
 from agent_torch.settings import layers
 
-MOUNTS = PurePosixPath(launch.MOUNTS)
+# The launcher must know these two without the plugin, so it has its own. A test holds them equal.
+OLDEST_PYTHON = (3, 8)
+MOUNTS = PurePosixPath("/.agent-torch")
 LAUNCHER_INSIDE = str(MOUNTS / "launch.py")
 _FILE_KEYS = ("worker", "table")
 _LOCATION_KEYS = (
@@ -237,7 +238,7 @@ def too_new() -> list[str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             metadata = importlib.metadata.metadata(name)
             pythons = SpecifierSet(" ".join(metadata.get_all("Requires-Python", ())))
-            if dotted(launch.OLDEST_PYTHON) not in pythons:
+            if dotted(OLDEST_PYTHON) not in pythons:
                 found.append(f"{metadata['Name']} {metadata['Version']}")
     return found
 

@@ -11,8 +11,8 @@ import attrs
 from agent_torch.environment.programs import run
 from agent_torch.model.versions import dotted
 from agent_torch.plugin.container_hooks import Absence
+from agent_torch.plugin.container_host import OLDEST_PYTHON
 from agent_torch.plugin.log import say_aside
-from agent_torch.plugin.scripts.launch import OLDEST_PYTHON
 
 _PROBE_SECONDS = 30
 # The agent starts itself with the newest of these that the image has.

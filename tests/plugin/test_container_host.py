@@ -36,10 +36,13 @@ def test_all_that_a_container_is_given_runs_on_the_oldest_python():
     assert container_host.too_new() == []
 
 
-def test_the_launchers_oldest_python_is_the_packages_and_the_host_goes_by_it(monkeypatch):
+def test_the_launcher_the_host_and_the_package_agree_on_the_oldest_python():
+    assert launch.OLDEST_PYTHON == container_host.OLDEST_PYTHON
     assert "python_requires = >={}.{}\n".format(*launch.OLDEST_PYTHON) in (ROOT / "setup.cfg").read_text()
-    monkeypatch.setattr(launch, "OLDEST_PYTHON", (3, 0))
-    assert container_host.too_new()
+
+
+def test_the_launcher_and_the_host_agree_on_the_mounts():
+    assert str(container_host.MOUNTS) == launch.MOUNTS
 
 
 def test_the_launcher_and_the_store_agree_on_the_links():
