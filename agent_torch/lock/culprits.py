@@ -13,7 +13,7 @@ import attrs
 from agent_torch.environment.uv import BuildFailure, NoSolution
 from agent_torch.facts.stack import CHOSEN
 from agent_torch.lock.dating import DatedResolver
-from agent_torch.lock.offers import GATE, Stack, offered
+from agent_torch.lock.offers import GATE, offered
 from agent_torch.lock.provider import MetadataProvider
 from agent_torch.lock.resolver import (
     Pin,
@@ -49,6 +49,8 @@ class Resolution:
     """One list, and what becomes of it beside one stack. Call ``resolve`` or ``diagnose``, once.
 
     lines: those that have not been found to fail.
+    stack: the requirements that stand for torch's stack, as the resolver reads them.
+    setting: the pages, constraints and exclusions that go with any part of the list.
     may_overrule: whether the list's pins may overrule its packages, as in legacy pip. conda's always may.
     pins: all that ``lines`` resolve to.
     unavailable: the lines that fail even alone.
@@ -59,7 +61,8 @@ class Resolution:
 
     plan: Plan
     lines: list[Line]
-    _stack: Stack
+    _stack: Sequence[Line]
+    _setting: Problem
     _provider: MetadataProvider
     _dated: DatedResolver
     _may_overrule: bool
@@ -129,7 +132,7 @@ class Resolution:
 
     def _set_sdist_aside(self, failure: NoSolution | None) -> bool:
         """Leave out a project that the failure mentions, if its indexes have no wheel of it but an sdist."""
-        if failure is None or self._stack.setting.builds_sdists:
+        if failure is None or self._setting.builds_sdists:
             return False
         listed = {line.name: line for line in self.lines if not line.url}
         finds = self._provider.resolver.finds
@@ -166,18 +169,18 @@ class Resolution:
     def _problem(self, lines: Sequence[Line]) -> Problem:
         """Put a part of the list into the resolver's terms."""
         plan, provider, stack = self.plan, self._provider, self._stack
-        setting = stack.setting.plus([], excluded=self._left_out)
+        setting = self._setting.plus([], excluded=self._left_out)
         lines = [line for line in lines if line.name not in setting.excluded]
-        asked = [line if line in stack.asked else provider.asked(line, plan) for line in lines]
+        asked = [line if line in stack else provider.asked(line, plan) for line in lines]
         constraints = _records_constraints(plan)
 
         # A stand-in whose version only a source build will tell must meet any range.
-        provided = [provider.provide(line, plan) for line in lines if line.url and line not in stack.asked]
+        provided = [provider.provide(line, plan) for line in lines if line.url and line not in stack]
         overrides = [found.asked for found in provided if found.is_guess]
         overrides += _overriding(plan.document.overriding, [*asked, *constraints])
         if self._overrules:
             overrides += _overruling_pins(lines, asked)
-            overrides += stack.asked if plan.request.torch.pin else ()
+            overrides += stack if plan.request.torch.pin else ()
         overrides += [provider.asked(line, plan) for line in provider.unbuilt_urls()]
         unbuilt = offered(provider.unbuilt(), provider.resolver.scratch)
         return setting.plus([*constraints, *unbuilt, *asked], overrides=overrides)

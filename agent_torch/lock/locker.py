@@ -177,9 +177,8 @@ class Locker:
         """Resolve the list, and again if only a source build turns out to need torch."""
         while True:
             setting = self._setting_with_installed()
-            resolution = Reconciler(
-                self.provider, self._dated, self._rules, setting, self._dependencies
-            ).reconcile()
+            reconciler = Reconciler(self.provider, self._dated, self._rules, setting, self._dependencies)
+            resolution = reconciler.reconcile()
             packages = self._packages(resolution)
             builds = filter(self.provider.builds_against_torch, packages)
             needed = [Dependency("torch", owner=f"the build of {package}") for package in builds]

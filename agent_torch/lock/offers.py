@@ -6,7 +6,7 @@ The resolver meets the stack as stand-ins, wheels with metadata and no files, in
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Collection, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 from packaging.specifiers import SpecifierSet
@@ -17,7 +17,7 @@ from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, FAMILY, NEEDING_TORCH, PROJECTS, in_stack, is_torchs_library
 from agent_torch.lock.planner import candidate_for, chosen_names, kept_packages
 from agent_torch.lock.resolver import Pin, Problem
-from agent_torch.model.choice import Cap, Requirement, Source
+from agent_torch.model.choice import Requirement, Source
 from agent_torch.model.entry import Action, keep
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Line, requirement_line
@@ -31,17 +31,6 @@ from agent_torch.projects import project_named
 # uv offers our pages to isolated builds too, which need real files. So each stand-in there depends on this
 # one, which only a constraint leads to; and constraints do not reach those builds.
 GATE = StandIn.outranking("clearml-agent-torch-stand-ins", Version("0"))
-
-
-class Stack(NamedTuple):
-    """What stands for torch's stack in one resolve.
-
-    asked: its requirements.
-    setting: the pages, constraints and exclusions that go with any part of the list.
-    """
-
-    asked: Sequence[Line]
-    setting: Problem
 
 
 def offered(stand_ins: Iterable[StandIn], scratch: Path) -> list[Line]:
@@ -63,13 +52,14 @@ def only_releases(allowed: Collection[Version], known: Iterable[Version]) -> Lin
     return requirement_line("torch", ",".join([f">={oldest}", f"<={newest}", *barred]), constraint=True)
 
 
-def installed_stand_in(package: Installed, installed: Packages) -> StandIn:
-    """Describe a package that may stay."""
+def installed_stand_in(package: Installed, installed: Packages, *, without: Collection[str] = ()) -> StandIn:
+    """Describe a package that may stay, ``without`` its dependencies on some projects."""
     requires = []
     for dependency in read_dependencies(package.requires):
+        if dependency.name in without:
+            continue
         if is_met(dependency, installed) or _may_be_added(dependency, package):
-            marker = f" ; {dependency.marker}" if dependency.marker else ""
-            requires.append(dependency.requirement + marker)
+            requires.append(dependency.requirement + (f" ; {dependency.marker}" if dependency.marker else ""))
     return StandIn(package.name, package.version, tuple(requires))
 
 
@@ -83,12 +73,8 @@ def _may_be_added(dependency: Dependency, owner: Installed) -> bool:
 
 def kept_stand_in(package: Installed) -> StandIn:
     """Describe a package of the stack that the choice has kept. A snapshot stands for its release."""
-    lines = installed_stand_in(package, {}).requires
-    requires = (
-        text for text, needed in zip(lines, read_dependencies(lines)) if needed.name not in NEEDING_TORCH
-    )
-    version = package.stands_for[-1] if package.version.pre else package.version
-    return StandIn(package.name, version, tuple(requires))
+    stand_in = installed_stand_in(package, {}, without=NEEDING_TORCH)
+    return attrs.evolve(stand_in, version=package.stands_for[-1]) if package.version.pre else stand_in
 
 
 def rivals(plan: Plan, installed: Collection[str]) -> set[str]:
@@ -142,11 +128,13 @@ class ReleaseMenu:
         needed = [candidate for candidate in plan.candidates if not candidate.optional]
         self._versions = {candidate.name: candidate.version for candidate in needed}
 
-    def stack(self, setting: Problem, taken: Collection[str], scratch: Path) -> Stack:
-        """Write the stand-ins, but for the projects that the list has ``taken`` from a source of its own."""
-        names = [
-            name for name in ("torch", *(row.name for row in PROJECTS if row.chosen)) if name not in taken
-        ]
+    def stack(self, setting: Problem, taken: Collection[str], scratch: Path) -> tuple[list[Line], Problem]:
+        """Make the stack's requirements, and the setting that offers their stand-ins.
+
+        taken: the projects that the list gets from a source of its own.
+        """
+        projects = [row.name for row in PROJECTS if row.chosen]
+        names = [name for name in ("torch", *projects) if name not in taken]
         stand_ins, constraints, asked = [], [], []
         for name in names:
             if chosen := self._fixed_version(name):
@@ -159,7 +147,7 @@ class ReleaseMenu:
             if name in self._versions:
                 asked.append(requirement_line(name, str(self._range_of(name))))
         excluded = rivals(self._plan, ()).difference(names)
-        return Stack(asked, setting.plus([*offered(stand_ins, scratch), *constraints], excluded=excluded))
+        return asked, setting.plus([*offered(stand_ins, scratch), *constraints], excluded=excluded)
 
     def _fixed_version(self, name: str) -> Version | None:
         """Find the version of a candidate in which the resolver has no say."""
@@ -182,8 +170,8 @@ class ReleaseMenu:
 
     def _project_offer(self, name: str) -> tuple[list[StandIn], list[Line]]:
         """Make a stand-in for each release that could be chosen, and a constraint against the other ones."""
-        chosen = [public_version(version) for version in filter(None, [self._versions.get(name)])]
-        stand_ins = [StandIn.outranking(name, version) for version in chosen]
+        chosen = self._versions.get(name)
+        stand_ins = [StandIn.outranking(name, chosen)] if chosen else []
         declared = self._declared(name)
         if not declared:
             versions = [*project_named(name).known_releases(), NEWEST]
@@ -192,7 +180,7 @@ class ReleaseMenu:
         for version, takes in declared.items():
             if self._suits(takes):
                 stand_ins.append(StandIn.outranking(name, version, (f"torch{takes}",)))
-            elif version not in chosen:
+            elif chosen is None or public_version(chosen) != version:
                 barred.append(f"!={version}")
         return stand_ins, [requirement_line(name, ",".join(barred), constraint=True)]
 
@@ -208,11 +196,8 @@ class ReleaseMenu:
 
     def _range_of(self, name: str) -> SpecifierSet:
         """Give the list's own range, unless the plan has had to leave it."""
-        requirement, chosen = self._plan.request.requirements.get(name), self._versions[name]
-        if requirement is None:
-            return SpecifierSet()
-        is_within = chosen is None or requirement.range.contains(chosen, prereleases=False)
-        return requirement.range if is_within else SpecifierSet()
+        listed, chosen = _requirement(name, self._plan).range, self._versions[name]
+        return listed if chosen is None or listed.contains(chosen, prereleases=False) else SpecifierSet()
 
 
 def dependencies_shown(pins: Sequence[Pin]) -> list[Dependency]:
@@ -240,19 +225,28 @@ def limits_from(plan: Plan, pins: Sequence[Pin], *, exact: bool) -> Iterator[Dep
 def open_companions(plan: Plan) -> set[str]:
     """Name the packages whose release the choice has taken from several that may fit its torch."""
     names = {candidate.name for candidate in plan.candidates if candidate.source.is_published}
-    names.update(cap.name for cap in _caps(plan))
+    names.update(caps_of(plan))
     return {name for name in names.intersection(NEEDING_TORCH).difference(FAMILY) if _is_open(name, plan)}
 
 
 def _is_open(name: str, plan: Plan) -> bool:
     """Whether the list leaves a project's release to be chosen."""
-    requirement = plan.request.requirements.get(name, Requirement(name=name))
+    requirement = _requirement(name, plan)
     return not (requirement.pin or requirement.own)
 
 
-def without_caps(plan: Plan, names: Collection[str] | None = None) -> Plan:
-    """Take back the limits that we have put on these projects, or on all, with a warning for each."""
-    reasons = {cap.name: cap.reason for cap in _caps(plan) if names is None or cap.name in names}
+def _requirement(name: str, plan: Plan) -> Requirement:
+    return plan.request.requirements.get(name, Requirement(name=name))
+
+
+def caps_of(plan: Plan) -> dict[str, str]:
+    """Give the reason for each project on which we have put a limit."""
+    return {cap.name: cap.reason for cap in plan.choice.caps} if plan.choice else {}
+
+
+def without_caps(plan: Plan, names: Collection[str]) -> Plan:
+    """Take back the limits that we have put on these projects, with a warning for each."""
+    reasons = {name: reason for name, reason in caps_of(plan).items() if name in names}
     entries, warnings = [], []
     for entry in plan.entries:
         if entry.action in (Action.KEPT, Action.DROPPED) or reasons.get(entry.name) != entry.reason:
@@ -262,7 +256,3 @@ def without_caps(plan: Plan, names: Collection[str] | None = None) -> Plan:
             entries.append(keep(entry.original))
         warnings.append(Code.CONFLICT.warning(f"{entry.reason}, but a package needs another {entry.name}"))
     return attrs.evolve(plan, entries=tuple(entries)).with_findings(*warnings) if warnings else plan
-
-
-def _caps(plan: Plan) -> Sequence[Cap]:
-    return plan.choice.caps if plan.choice else ()

@@ -85,7 +85,8 @@ class Reconciler:
     def _first_agreement(self) -> Resolution:
         plan = self._planner.plan(self._dependencies)
         self._planner.settings.enforce(plan.findings)
-        if not _has_open_torch(plan):
+        is_decided = is_torch_fixed(plan) or plan.request.torch.own
+        if plan.choice is None or is_decided:
             with contextlib.suppress(NoSolution):
                 resolution = self._attempt(self._dependencies)
                 if resolution.plan.choice or not _concerns_torch(resolution.pins):
@@ -94,7 +95,7 @@ class Reconciler:
 
     def _with_release_chosen(self, plan: Plan) -> Resolution:
         """Let the packages choose among the releases that run, and take the best plan that agrees."""
-        pins = self._without_culprits(self._beside_menu(offers.without_caps(plan))).pins
+        pins = self._without_culprits(self._beside_menu(offers.without_caps(plan, offers.caps_of(plan)))).pins
         dependencies = [*self._dependencies, *offers.dependencies_shown(pins)]
         preferred = [*dependencies, *offers.limits_from(plan, pins, exact=False)]
         try:
@@ -220,9 +221,10 @@ class Reconciler:
         """Set the list beside a stand-in for each release that runs here."""
         lines = [line for line in self._lines(plan) if not offers.follows_torch(line, plan)]
         menu = offers.ReleaseMenu(plan, self._planner.torch_versions(plan))
-        stack = menu.stack(self._setting_for(plan), {line.name for line in lines}, self._resolver.scratch)
+        taken = {line.name for line in lines}
+        stack, setting = menu.stack(self._setting_for(plan), taken, self._resolver.scratch)
         # What comes first is decided first, and no package should go back for the sake of the newest torch.
-        return self._resolution(plan, [*lines, *stack.asked], stack)
+        return self._resolution(plan, [*lines, *stack], stack, setting)
 
     def _beside_stack(self, plan: Plan, dependencies: Sequence[Dependency]) -> Resolution:
         """Set the list beside the very stack that the plan has chosen."""
@@ -243,10 +245,11 @@ class Reconciler:
             # These let any dependency on a project pass, and show that there is one.
             overrides=[StandIn(name, NEWEST).line(scratch) for name in possible if name not in known],
         )
-        return self._resolution(plan, [*stand_ins, *lines], offers.Stack([*stand_ins, *chosen], setting))
+        return self._resolution(plan, [*stand_ins, *lines], [*stand_ins, *chosen], setting)
 
-    def _resolution(self, plan: Plan, lines: list[Line], stack: offers.Stack) -> Resolution:
-        return Resolution(plan, lines, stack, self._provider, self._dated, self._rules.tolerates_conflicts)
+    def _resolution(self, plan: Plan, lines: list[Line], stack: list[Line], setting: Problem) -> Resolution:
+        may_overrule = self._rules.tolerates_conflicts
+        return Resolution(plan, lines, stack, setting, self._provider, self._dated, may_overrule)
 
     def _setting_for(self, plan: Plan) -> Problem:
         omitted = plan.document.omitted - chosen_names(plan)
@@ -262,12 +265,6 @@ class Reconciler:
             for pin in filter(None, [self._resolver.finds(bare(line)), self._dated.finds(bare(line))]):
                 self._provider.build_late(pin.release, needs_torch=True)
         return lines
-
-
-def _has_open_torch(plan: Plan) -> bool:
-    if plan.choice is None or is_torch_fixed(plan):
-        return False
-    return not plan.request.torch.own
 
 
 def _concerns_torch(needed: Sequence[Pin | Line]) -> bool:
