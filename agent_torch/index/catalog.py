@@ -13,7 +13,7 @@ from packaging.version import Version
 from agent_torch.facts.releases import FIRST
 from agent_torch.index.bucket import LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS
 from agent_torch.index.listing import MergedListing, Rows, wheels_in
-from agent_torch.index.page_reader import Found, PageReader
+from agent_torch.index.page_reader import PageReader
 from agent_torch.index.repositories import IN_STORAGE, Holdings, Index, Repositories, Repository
 from agent_torch.index.table_facts import TableFacts, load_facts
 from agent_torch.index.wheel_probes import WheelProbes
@@ -31,9 +31,6 @@ if TYPE_CHECKING:
     from agent_torch.index.table import Table
 
 _REFRESH = "refresh it with `agent-torch table build`"
-
-# What each repository has, in their order.
-_Survey = Mapping[Repository, Holdings]
 
 
 class Lookup(NamedTuple):
@@ -60,10 +57,6 @@ class _Answer:
     warnings: list[str] = attrs.field(factory=list)
     range_warning: str | None = None
 
-    def add(self, repository: Repository, holdings: Holdings, origin: Origin | None = None) -> None:
-        for found in holdings.pages.get(self.project, ()):
-            self.parts.append(found.rows(self.project, repository.locate, origin))
-
     def warn(self, repository: Repository, failure: Failure, instead: str) -> None:
         if failure != OFFLINE:
             self.warnings.append(f"cannot read {repository.name} ({failure.reason}); {instead}")
@@ -83,7 +76,7 @@ class Catalog:
         self._table_listings: dict[object, Listing] = {}
         self._failed_indexes: set[Index | None] = set()
         self._unanswered: set[str] = set()
-        self._listed_on: dict[tuple[str, bool], Sequence[Found]] = {}
+        self._listed_on: dict[tuple[str, bool], Sequence[str]] = {}
         self._signatures: dict[str | None, str] = {}
         self._yanked: dict[str, Wheel] = {}
 
@@ -172,8 +165,7 @@ class Catalog:
         if project in IN_STORAGE:
             return f"{storage}/{LIBTPU_PAGES[0]}"
         folder = str(backend) if backend else None
-        seen = [found.url for found in self._listed_on.get((project, nightly), ())]
-        if seen:
+        if seen := self._listed_on.get((project, nightly)):
             return next((url for url in seen if f"/{folder}/" in url), seen[0])
         indexes = self._repositories.indexes
         index = next((index for index in indexes if index.covers(folder)), indexes[0])
@@ -198,20 +190,18 @@ class Catalog:
         links = self._repositories.find_links(projects)
         wait_for_extra = self._ask_extra_soon([] if nightly else projects)
         main = self._repositories.main(projects, backends, nightly, folder)
-        survey = self._survey([*links, *main])
-        failed = {
-            project for repository in main if repository.index for project in survey[repository].failures
-        }
-        unlisted = sorted(failed.difference(*(survey[repository].pages for repository in main)))
+        surveyed = self._survey([*links, *main])
+        of_links, of_main = surveyed[: len(links)], surveyed[len(links) :]
+        failed = {name for holdings in of_main if holdings.repository.index for name in holdings.failures}
+        unlisted = sorted(failed.difference(*(holdings.pages for holdings in of_main)))
         wait_for_extra(bool(unlisted))
-        extra = {} if nightly else self._survey(self._repositories.extra(unlisted))
+        of_extra = self._survey(self._repositories.extra([] if nightly else unlisted))
 
         answers = {project: _Answer(project, nightly and project not in IN_STORAGE) for project in projects}
         for project, answer in answers.items():
-            self._add_find_links(answer, {link: survey[link] for link in links})
-            asked = {repository: survey[repository] for repository in main if project in repository.projects}
-            having = {repository: found for repository, found in extra.items() if project in found.pages}
-            self._add_pages(answer, {**asked, **having})
+            self._add_find_links(answer, of_links)
+            asked = [holdings for holdings in of_main if project in holdings.repository.projects]
+            self._add_pages(answer, asked + [holdings for holdings in of_extra if project in holdings.pages])
         trouble = self._network.cache.trouble
         notes = [Code.CACHE_UNUSABLE.note(trouble)] if trouble else []
         origins = {part.origin for answer in answers.values() for part in answer.parts}
@@ -226,7 +216,7 @@ class Catalog:
         )
 
     def _ask_extra_soon(self, projects: Sequence[str]) -> Callable[[bool], None]:
-        """While the indexes are silent, the extra ones use the rest of the same time.
+        """Ask the extra indexes if the others stay silent for a while, so that both share one timeout.
 
         Call the result when the indexes are done, with whether the extra ones are needed.
         """
@@ -243,9 +233,9 @@ class Catalog:
 
         return finish
 
-    def _survey(self, repositories: Sequence[Repository], late_by: float = 0) -> _Survey:
+    def _survey(self, repositories: Sequence[Repository], late_by: float = 0) -> list[Holdings]:
         read = functools.partial(self._holdings_of, seconds=self._settings.timeout - late_by)
-        return dict(zip(repositories, in_parallel(read, repositories, MAX_PARALLEL)))
+        return in_parallel(read, repositories, MAX_PARALLEL)
 
     def _holdings_of(self, repository: Repository, seconds: float) -> Holdings:
         """Find a repository's pages, and note their signed links and yanked wheels."""
@@ -263,35 +253,35 @@ class Catalog:
             self._yanked.update({wheel.url: wheel for wheel in yanked})
         return holdings
 
-    def _add_find_links(self, answer: _Answer, survey: _Survey) -> None:
-        for repository, holdings in survey.items():
+    def _add_find_links(self, answer: _Answer, surveyed: Sequence[Holdings]) -> None:
+        for holdings in surveyed:
             if failure := holdings.failures.get(answer.project):
-                holdings = repository.survey(self.pages.last_known)
+                holdings = holdings.repository.survey(self.pages.last_known)
                 instead = "going on without it" if holdings.failures else "using the cache"
-                answer.warn(repository, failure, instead)
-            answer.add(repository, holdings, Origin.FIND_LINKS)
+                answer.warn(holdings.repository, failure, instead)
+            answer.parts += holdings.rows(answer.project, Origin.FIND_LINKS)
 
-    def _add_pages(self, answer: _Answer, survey: _Survey) -> None:
+    def _add_pages(self, answer: _Answer, surveyed: Sequence[Holdings]) -> None:
         """Add what servers list now, and then a fallback for each failed one that no other stands in for."""
         project = answer.project
-        listing = [repository for repository in survey if project in survey[repository].pages]
-        failing = [repository for repository in survey if project in survey[repository].failures]
-        pages = [found for repository in listing for found in survey[repository].pages[project]]
-        self._listed_on[project, answer.nightly] = pages
-        for repository in listing:
-            answer.add(repository, survey[repository])
-        if listing and all(_is_frozen(survey[repository]) for repository in listing):
+        listing = [holdings for holdings in surveyed if project in holdings.pages]
+        failing = [holdings for holdings in surveyed if project in holdings.failures]
+        working = [holdings.repository for holdings in listing]
+        urls = [found.url for holdings in listing for found in holdings.pages[project]]
+        self._listed_on[project, answer.nightly] = urls
+        answer.parts += [rows for holdings in listing for rows in holdings.rows(project)]
+        if listing and all(map(_is_outdated, listing)):
             answer.range_warning = (
-                f"{listing[0].name} has only a flat page that ends before torch "
+                f"{working[0].name} has only a flat page that ends before torch "
                 f"{dotted(FIRST.missing_from_flat_pages)}, so newer releases may be missing"
             )
-        for repository in failing:
-            failure = survey[repository].failures[project]
+        for holdings in failing:
+            repository, failure = holdings.repository, holdings.failures[project]
             self._failed_indexes.add(repository.index)
-            lacks_only_torch = survey[repository].lacks_torch and failure.is_absent
-            if lacks_only_torch and len(failing) < len(survey):
+            lacks_only_torch = holdings.lacks_torch and failure.is_absent
+            if lacks_only_torch and len(failing) < len(surveyed):
                 continue
-            stand_in = next((other for other in listing if other.stands_in_for(repository)), None)
+            stand_in = next((other for other in working if other.stands_in_for(repository)), None)
             instead = f"using {stand_in.name}" if stand_in else self._fall_back(answer, repository)
             answer.warn(repository, failure, instead)
 
@@ -301,7 +291,7 @@ class Catalog:
             self._unanswered.add(answer.project)
         holdings = repository.survey(self.pages.last_known)
         if answer.project not in holdings.failures and holdings.pages:
-            answer.add(repository, holdings, Origin.CACHE)
+            answer.parts += holdings.rows(answer.project, Origin.CACHE)
             stored_at = min(found.stored_at for found in holdings.all_pages)
             return f"using the expired cache of {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(stored_at))}"
         if answer.nightly:
@@ -321,11 +311,7 @@ class Catalog:
         return Table(self._settings.table)
 
 
-def _is_frozen(holdings: Holdings) -> bool:
+def _is_outdated(holdings: Holdings) -> bool:
     """Whether it is a flat page that PyTorch no longer updates, and that no operator has kept up either."""
-    if not holdings.is_legacy:
-        return False
-    releases = (
-        Version(release) for found in holdings.all_pages for release in found.page.projects.get("torch", ())
-    )
-    return all(series(release) < FIRST.missing_from_flat_pages for release in releases)
+    releases = (Version(release) for found in holdings.all_pages for release in found.rows("torch").releases)
+    return holdings.is_legacy and all(series(release) < FIRST.missing_from_flat_pages for release in releases)

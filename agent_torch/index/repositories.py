@@ -10,11 +10,12 @@ from urllib.parse import quote, urlsplit
 import attrs
 
 from agent_torch.index.bucket import LIBTPU, LIBTPU_PAGES, XLA_BUCKET, XLA_PROJECTS, listing_urls
+from agent_torch.index.listing import Rows
 from agent_torch.index.page_reader import NO_WHEEL, Found, GetPages
 from agent_torch.model.credentials import hide_credentials
 from agent_torch.model.settings import DEFAULT_STORAGE_URL, PYTORCH_HOSTS, Settings
 from agent_torch.model.versions import Backend, backend_named
-from agent_torch.model.wheel import wheel_at
+from agent_torch.model.wheel import Origin, wheel_at
 from agent_torch.net.hosts import address
 from agent_torch.net.outcomes import Failure, FailureKind
 
@@ -98,9 +99,33 @@ def _last_folder(url: str) -> str:
     return urlsplit(url).path.rpartition("/")[2]
 
 
+@attrs.frozen(eq=False)
+class Repository:
+    """A place that is asked for some projects.
+
+    locate: makes one of its links a working URL, or drops it.
+    strategy: finds its pages, for the kind of server that it is.
+    """
+
+    name: str = attrs.field(converter=hide_credentials)
+    projects: Sequence[str]
+    locate: Callable[[str], str | None]
+    strategy: Callable[[_Search], Holdings]
+    index: Index | None = None
+
+    def survey(self, get: GetPages) -> Holdings:
+        return self.strategy(_Search(self, get))
+
+    def stands_in_for(self, other: Repository) -> bool:
+        """Whether it can replace one that failed. An index of one back end could lose an accelerator."""
+        if self.index is None or other.index is None:
+            return True
+        return self.index.covers(other.index.folder)
+
+
 @attrs.frozen
 class Holdings:
-    """What one server has. A project that is in neither ``pages`` nor ``failures`` is absent from it.
+    """What a repository has. A project that is in neither ``pages`` nor ``failures`` is absent from it.
 
     missing: the URLs that were taken for missing, and for how many seconds that may be remembered.
     witness: a page which shows that the server works.
@@ -108,6 +133,7 @@ class Holdings:
     is_legacy: whether the pages are those that PyTorch no longer updates.
     """
 
+    repository: Repository
     pages: Mapping[str, Sequence[Found]] = attrs.field(factory=dict)
     failures: Mapping[str, Failure] = attrs.field(factory=dict)
     missing: Mapping[str, float] = attrs.field(factory=dict)
@@ -119,57 +145,47 @@ class Holdings:
     def all_pages(self) -> list[Found]:
         return [found for pages in self.pages.values() for found in pages]
 
+    def rows(self, project: str, origin: Origin | None = None) -> list[Rows]:
+        return [found.rows(project, self.repository.locate, origin) for found in self.pages.get(project, ())]
 
-def survey_index(
-    index: Index, projects: Sequence[str], backends: Sequence[Backend], get: GetPages
-) -> Holdings:
+
+def _search_index(index: Index, backends: Sequence[Backend], search: _Search) -> Holdings:
     """Try each layout in turn, for as long as the server says nothing but "not here"."""
-    search = _Search(projects, get)
-    for layout in _index_layouts(index, projects, [str(backend) for backend in backends], search):
+    for layout in _index_layouts(index, list(map(str, backends)), search):
         if holdings := search.attempt(layout):
-            if "torch" in set(projects).difference(holdings.pages, holdings.failures):
+            if "torch" in set(search.projects).difference(holdings.pages, holdings.failures):
                 failures = {**holdings.failures, "torch": search.first_failure}
-                return Holdings(holdings.pages, failures, lacks_torch=True)
-            is_legacy = any(url.endswith(("_stable.html", "_nightly.html")) for url in layout[projects[0]])
+                return Holdings(holdings.repository, holdings.pages, failures, lacks_torch=True)
+            urls = layout[search.projects[0]]
+            is_legacy = any(url.endswith(("_stable.html", "_nightly.html")) for url in urls)
             return attrs.evolve(holdings, is_legacy=is_legacy)
     home = f"{index.url}/"
     has_home = home in search.pages or search.failures.get(home) == NO_WHEEL
-    return search.give_up(lacks_torch=has_home and search.first_failure.is_absent)
+    return attrs.evolve(search.give_up(), lacks_torch=has_home and search.first_failure.is_absent)
 
 
-def survey_xla_bucket(
-    storage: str, projects: Sequence[str], backends: Sequence[Backend], get: GetPages
-) -> Holdings:
-    search = _Search(projects, get)
+def _search_xla_bucket(storage: str, backends: Sequence[Backend], search: _Search) -> Holdings:
     listings = [] if storage.startswith("file:") else listing_urls(storage, backends)
-    if holdings := search.attempt(dict.fromkeys(projects, listings), any_page=True):
-        return holdings
-    return (
-        search.attempt(dict.fromkeys(projects, (f"{storage}/{XLA_BUCKET}/index.html",))) or search.give_up()
-    )
+    listed = search.attempt(dict.fromkeys(search.projects, listings), any_page=True)
+    return listed or _search_flat_pages([f"{storage}/{XLA_BUCKET}/index.html"], search)
 
 
-def survey_flat_pages(
-    urls: Sequence[str], projects: Sequence[str], get: GetPages, *, any_page: bool = False
-) -> Holdings:
-    search = _Search(projects, get)
-    return search.attempt(dict.fromkeys(projects, urls), any_page=any_page) or search.give_up()
+def _search_flat_pages(urls: Sequence[str], search: _Search, *, any_page: bool = False) -> Holdings:
+    return search.attempt(dict.fromkeys(search.projects, urls), any_page=any_page) or search.give_up()
 
 
-def survey_extra_index(index: Index, projects: Sequence[str], get: GetPages) -> Holdings:
+def _search_extra_index(index: Index, search: _Search) -> Holdings:
     """Read an index that may be a copy of PyPI. It counts only for projects of which it has other builds."""
-    outcomes = get([f"{index.url}/{project}/" for project in projects])
-    pages = {}
-    for project, outcome in zip(projects, outcomes.values()):
+    projects, pages = {f"{index.url}/{project}/": project for project in search.projects}, {}
+    for found in search.get(list(projects)):
         # PyPI takes no version with a suffix.
-        if isinstance(outcome, Found) and "%2B" in "".join(outcome.rows(project).releases.values()):
-            pages[project] = [outcome]
-    return Holdings(pages)
+        if "%2B" in "".join(found.rows(projects[found.url]).releases.values()):
+            pages[projects[found.url]] = [found]
+    return Holdings(search.repository, pages)
 
 
-def _index_layouts(
-    index: Index, projects: Sequence[str], folders: Sequence[str], search: _Search
-) -> Iterator[Layout]:
+def _index_layouts(index: Index, folders: Sequence[str], search: _Search) -> Iterator[Layout]:
+    projects = search.projects
     if index.is_page:
         yield dict.fromkeys(projects, (index.url,))
         return
@@ -202,8 +218,8 @@ def _index_layouts(
 class _Search:
     """The pages that one server has been asked for, while its layout is being found."""
 
-    def __init__(self, projects: Sequence[str], get: GetPages) -> None:
-        self._projects, self._get = projects, get
+    def __init__(self, repository: Repository, get: GetPages) -> None:
+        self.repository, self.projects, self._get = repository, repository.projects, get
         self._ruled_out: set[str] = set()
         self.pages: dict[str, Found] = {}
         self.failures: dict[str, Failure] = {}
@@ -225,7 +241,7 @@ class _Search:
             self._ruled_out.update(self.failed(_NOT_HERE))
             return None
         pages, failures = {}, {}
-        for project in self._projects:
+        for project in self.projects:
             own = (self.pages[url] for url in layout[project] if url in self.pages)
             listing = [found for found in own if project in found.page.projects]
             # An empty page does not matter, once another lists the project.
@@ -236,11 +252,12 @@ class _Search:
             elif listing:
                 pages[project] = listing
         if not working:
-            return Holdings(pages, failures)
+            return Holdings(self.repository, pages, failures)
         # A mirror that gains a project or a back end shows it as soon as its other pages would.
         missing = dict.fromkeys(self.failed(_ABSENT), min(found.max_age for found in working))
         missing.update(dict.fromkeys(self._ruled_out - set(urls), LAYOUT_SECONDS))
-        return Holdings(pages, failures, missing, witness=min(working, key=lambda found: found.cached))
+        witness = min(working, key=lambda found: found.cached)
+        return Holdings(self.repository, pages, failures, missing, witness)
 
     def failed(self, kinds: Sequence[FailureKind]) -> list[str]:
         return [url for url, failure in self.failures.items() if failure.kind in kinds]
@@ -249,29 +266,12 @@ class _Search:
     def first_failure(self) -> Failure:
         return next(iter(self.failures.values()), NO_WHEEL)
 
-    def give_up(self, *, lacks_torch: bool = False) -> Holdings:
-        return Holdings(failures=dict.fromkeys(self._projects, self.first_failure), lacks_torch=lacks_torch)
+    def give_up(self) -> Holdings:
+        return Holdings(self.repository, failures=dict.fromkeys(self.projects, self.first_failure))
 
     def _fault(self, urls: Sequence[str], harmless: Sequence[FailureKind]) -> Failure | None:
         failures = (self.failures[url] for url in urls if url in self.failures)
         return next((failure for failure in failures if failure.kind not in harmless), None)
-
-
-@attrs.frozen(eq=False)
-class Repository:
-    """``survey`` finds its pages for ``projects``; ``locate`` makes a link a working URL, or drops it."""
-
-    name: str = attrs.field(converter=hide_credentials)
-    projects: Sequence[str]
-    survey: Callable[[GetPages], Holdings]
-    locate: Callable[[str], str | None]
-    index: Index | None = None
-
-    def stands_in_for(self, other: Repository) -> bool:
-        """Whether it can replace one that failed. An index of one back end could lose an accelerator."""
-        if self.index is None or other.index is None:
-            return True
-        return self.index.covers(other.index.folder)
 
 
 class Repositories:
@@ -289,17 +289,15 @@ class Repositories:
         xla = [project for project in projects if project in XLA_PROJECTS]
         libtpu = [project for project in projects if project in LIBTPU]
         channels = (index.nightly() if nightly else index for index in self.indexes)
+        of_bucket = partial(_search_xla_bucket, self.storage, backends)
+        of_libtpu = partial(_search_flat_pages, [f"{self.storage}/{page}" for page in LIBTPU_PAGES])
         repositories = [
-            Repository(
-                index.url, indexed, partial(survey_index, index, indexed, backends), index.rebased, index
-            )
+            Repository(index.url, indexed, index.rebased, partial(_search_index, index, backends), index)
             for index in dict.fromkeys(index.within(folder) for index in channels)
         ]
-        of_bucket = partial(survey_xla_bucket, self.storage, xla, backends)
-        of_libtpu = partial(survey_flat_pages, [f"{self.storage}/{page}" for page in LIBTPU_PAGES], libtpu)
         repositories += [
-            Repository(f"{self.storage}/{XLA_BUCKET}", xla, of_bucket, self._in_storage),
-            Repository(f"libtpu's pages at {self.storage}", libtpu, of_libtpu, self._in_storage),
+            Repository(f"{self.storage}/{XLA_BUCKET}", xla, self._in_storage, of_bucket),
+            Repository(f"libtpu's pages at {self.storage}", libtpu, self._in_storage, of_libtpu),
         ]
         return [repository for repository in repositories if repository.projects]
 
@@ -309,21 +307,21 @@ class Repositories:
 
         urls = dict.fromkeys(quoted_address(link) + "/" * link.endswith("/") for link in self._find_links)
         return [
-            Repository(url, projects, partial(survey_flat_pages, [url], projects, any_page=True), locate)
+            Repository(url, projects, locate, partial(_search_flat_pages, [url], any_page=True))
             for url in urls
         ]
 
     def extra(self, projects: Sequence[str]) -> list[Repository]:
         """List the agent's ``extra_index_url``, in which its pip would have found torch during an outage."""
 
-        def repository(index: Index) -> Repository:
-            def locate(link: str) -> str | None:
-                wheel = wheel_at(index.rebased(link))
-                return wheel.url if wheel and wheel.backend else None
+        def locate(index: Index, link: str) -> str | None:
+            wheel = wheel_at(index.rebased(link))
+            return wheel.url if wheel and wheel.backend else None
 
-            return Repository(index.url, projects, partial(survey_extra_index, index, projects), locate)
-
-        return [repository(index) for index in dict.fromkeys(map(index_at, self._extra)) if projects]
+        return [
+            Repository(index.url, projects, partial(locate, index), partial(_search_extra_index, index))
+            for index in dict.fromkeys(map(index_at, self._extra if projects else ()))
+        ]
 
     def locate_row(self, project: str, path: str, indexes: Sequence[Index]) -> str | None:
         """Find the URL of a table row, on the first of ``indexes`` that would have it."""

@@ -16,7 +16,7 @@ from agent_torch.facts.stack import CHOSEN, COMPANIONS, PUBLISHERS, ROCM, librar
 from agent_torch.index.catalog import Catalog
 from agent_torch.index.listing import MergedListing, all_wheels
 from agent_torch.index.page_reader import Found, PageReader
-from agent_torch.index.repositories import Repositories, Repository
+from agent_torch.index.repositories import Repositories
 from agent_torch.index.table import Table, is_row_path, table_text
 from agent_torch.index.table_facts import TableFacts, build_key, facts_path, load_facts
 from agent_torch.model.choice import Build
@@ -162,16 +162,12 @@ def _listed(
                 raise InstallError(problem, "check --index-url; the table is unchanged")
             report(f"warning: {problem}; the rows of {' and '.join(repository.projects)} stay as they are")
         base = f"{repository.index.root if repository.index else repositories.storage}/"
-        for project, pages in holdings.pages.items():
-            yield from _rows(_stable_wheels(project, repository, pages), base)
-
-
-def _stable_wheels(project: str, repository: Repository, pages: Sequence[Found]) -> list[Wheel]:
-    listing = MergedListing([found.rows(project, repository.locate) for found in pages])
-    # Old torch_xla releases pin one libtpu-nightly each, and it has only development versions.
-    if project.endswith("-nightly"):
-        return all_wheels(listing)
-    return [wheel for wheel in all_wheels(listing) if not wheel.version.is_prerelease]
+        for project in holdings.pages:
+            wheels = all_wheels(MergedListing(holdings.rows(project)))
+            # Old torch_xla releases pin one libtpu-nightly each, and it has only development versions.
+            if not project.endswith("-nightly"):
+                wheels = [wheel for wheel in wheels if not wheel.version.is_prerelease]
+            yield from _rows(wheels, base)
 
 
 def _backends(repositories: Repositories, reader: PageReader) -> list[Backend]:

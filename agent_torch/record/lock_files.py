@@ -159,12 +159,10 @@ class LockFile:
         if exclusion := self._exclusion(worker):
             return Document(origin=self.origin, exclusion=exclusion, hides_torch="torch" in declared)
         selected, main = self.select(worker), self._main_index()
-        lines = [
-            located(
-                self._line(package, main, worker), self.origin, via=tuple(dict.fromkeys(selected[package]))
-            )
-            for package in sorted(selected, key=lambda package: package.name)
-        ]
+        lines = []
+        for package in sorted(selected, key=lambda package: package.name):
+            via = tuple(dict.fromkeys(selected[package]))
+            lines.append(located(self._line(package, main, worker), self.origin, via=via))
         left_out = list(torch_left_out(self.origin, declared, lines))
         findings, project = [*left_out], None
         if self.project and self.selection.project:
@@ -240,9 +238,7 @@ def walk(
     edges_of: what a package needs for an extra, or with an empty one in any case.
     target: where an edge leads, given the extras that its owner was asked for with. None to skip it.
     """
-    waiting: collections.deque[tuple[Edge, Edge]] = collections.deque(
-        (Edge(THE_PROJECT), edge) for edge in roots
-    )
+    waiting = collections.deque((Edge(THE_PROJECT), edge) for edge in roots)
     needed_by: dict[LockedPackage, list[str]] = {}
     visited = set()
     while waiting:

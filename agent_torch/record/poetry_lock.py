@@ -87,7 +87,7 @@ class PoetryLock(LockFile):
         return [Edge(package.name) for package in tops if not package.entry.flag("optional")]
 
     def _target(self, edge: Edge, extras: Sequence[str], worker: Worker) -> LockedPackage | None:
-        """Of several locked versions, take the one that suits the edge and the worker best."""
+        """Find the locked version that suits the edge and the worker best."""
 
         def suitability(package: LockedPackage) -> tuple[bool, ...]:
             pythons = package.entry.text("python-versions")
