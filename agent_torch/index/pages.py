@@ -75,8 +75,9 @@ class PageBuilder:
         self._links = 0
 
     def set_base(self, href: str) -> None:
-        self._base = self._safe_url(href) or self._base
-        self._resolved.clear()
+        if base := self._safe_url(href):
+            self._base = base
+            self._resolved.clear()
 
     def add(self, href: str, has_metadata: bool = False, pythons: str = "", *, yanked: bool = False) -> None:
         """Take a link. Raises PageError past the limit."""

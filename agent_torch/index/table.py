@@ -61,7 +61,7 @@ class Table:
 
     def rows(self, project: str) -> dict[str, str | None]:
         """Map each path to its hash."""
-        return {path: digest for _, path, digest in self._read(project)}
+        return {path: digest or None for _, path, digest in self._read(project)}
 
     def releases(self, project: str) -> Mapping[str, str]:
         """Return the rows in the form of ``Page.projects``."""
@@ -72,7 +72,7 @@ class Table:
             self._releases[project] = by_release(rows)
         return self._releases[project]
 
-    def _read(self, project: str) -> Iterator[tuple[str, str, str | None]]:
+    def _read(self, project: str) -> Iterator[tuple[str, str, str]]:
         for start, end in self._sections.get(project, ()):
             for number, line in enumerate(self._text[start:end].split("\n")):
                 words = line.partition("#")[0].split()
@@ -85,7 +85,7 @@ class Table:
                     where = self._text.count("\n", 0, start) + number + 1
                     raise InputError(f"{self.path}:{where}: expected a wheel's path and its SHA-256", _HINT)
                 path = path.replace("+", "%2B") if "://" not in path else path
-                yield name[1].partition("%")[0].partition("+")[0], path, digest or None
+                yield name[1].partition("%")[0].partition("+")[0], path, digest
 
     def _date(self, fields: Mapping[str, str]) -> datetime.date:
         try:

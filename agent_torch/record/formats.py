@@ -44,12 +44,13 @@ def syntax_of(text: str) -> Syntax | None:
     """Tell a text's syntax by its first sign. None for pip's requirements, and for an unknown one."""
     if sign := _SIGNS.search(text):
         return Syntax[str(sign.lastgroup)]
-    # A table that has lost its header, as to grep.
+    # A table may have lost its header, as to grep. Then its column of versions tells it.
     rows = [row for line in without_noise(text).split("\n") if (row := line.partition("#")[0].strip())]
-    if rows and all(map(_is_pip_row, rows)):
+    if not any(re.search(r"\s\(?\d", row) for row in rows):
+        return None
+    if all(map(_is_pip_row, rows)):
         return Syntax.PIP_TABLE
-    has_versions = any(re.search(r"\s\d", row) for row in rows)
-    return Syntax.CONDA_LIST if has_versions and all(map(_CONDA_ROW.fullmatch, rows)) else None
+    return Syntax.CONDA_LIST if all(map(_CONDA_ROW.fullmatch, rows)) else None
 
 
 def read_file(path: str | Path, *, skip_steering: bool = False, selection: Selection | None = None) -> Record:
