@@ -7,9 +7,7 @@ import sys
 
 from agent_torch.plugin import patches
 from agent_torch.plugin.hooks import AGENTS_HINT
-from agent_torch.plugin.install_hooks import INSTALL
-
-_HOOK_MODULE = "_agent_torch_hook"
+from agent_torch.plugin.task_hooks import INSTALL
 
 
 def agent_version() -> str | None:
@@ -26,7 +24,7 @@ def why_inactive() -> tuple[str, str] | None:
             f"clearml-agent is not installed for {sys.executable}",
             "install this package with the Python that runs the agent",
         )
-    if _HOOK_MODULE not in sys.modules:
+    if "_agent_torch_hook" not in sys.modules:
         return (
             "Python did not load agent_torch.pth at start-up",
             "install this package with pip or uv; --target and PYTHONPATH skip .pth files",

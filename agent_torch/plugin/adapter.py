@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import sys
 import types
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
@@ -24,9 +25,9 @@ def config_of(agent: Any) -> Any:
     return session_of(agent).config
 
 
-def agent_key(agent: Any, key: str) -> Any:
-    """Read a key of the configuration's ``agent`` section. None if it is not set."""
-    return config_of(agent).get(f"agent.{key}", None)
+def agent_key(agent: Any, key: str, default: Any = None) -> Any:
+    """Read a key of the configuration's ``agent`` section. The default also stands in for an empty value."""
+    return config_of(agent).get(f"agent.{key}", None) or default
 
 
 def is_hooked(owner: Any, member: str) -> bool:
@@ -38,29 +39,31 @@ def is_glue(agent: Any) -> bool:
     return any(base.__name__ == "K8sIntegration" for base in type(agent).__mro__)
 
 
-def node_rank(agent: Any) -> int:
-    """Return its place among the nodes that run one task."""
-    return int(agent._get_node_rank() or 0) if hasattr(agent, "_get_node_rank") else 0
+def is_follower(agent: Any) -> bool:
+    """Tell whether another node speaks for the task. Of several that run it, only the first does."""
+    return bool(agent._get_node_rank()) if hasattr(agent, "_get_node_rank") else False
 
 
-def host_mount() -> str | None:
-    """Return ``ENGINE:OWN``, the two names of the folder that a daemon in a container shares."""
+def host_mount() -> str:
+    """Return ``ENGINE:OWN``, the two names of the folder that a daemon in a container shares, or nothing."""
     from clearml_agent.definitions import ENV_DOCKER_HOST_MOUNT
 
-    mount: str | None = ENV_DOCKER_HOST_MOUNT.get()
-    return mount
+    return str(ENV_DOCKER_HOST_MOUNT.get() or "")
 
 
-def has_build_script(agent: Any) -> bool:
-    from clearml_agent.definitions import ENV_CUSTOM_BUILD_SCRIPT
+def installer_name(agent: Any) -> str:
+    """Name what builds its tasks' environments."""
+    from clearml_agent.definitions import ENV_AGENT_SKIP_PYTHON_ENV_INSTALL, ENV_CUSTOM_BUILD_SCRIPT
 
-    return bool(agent_key(agent, "custom_build_script") or ENV_CUSTOM_BUILD_SCRIPT.get())
-
-
-def installs_nothing() -> bool:
-    from clearml_agent.definitions import ENV_AGENT_SKIP_PYTHON_ENV_INSTALL
-
-    return bool(ENV_AGENT_SKIP_PYTHON_ENV_INSTALL.get())
+    if agent_key(agent, "custom_build_script", ENV_CUSTOM_BUILD_SCRIPT.get()):
+        return "script"
+    if ENV_AGENT_SKIP_PYTHON_ENV_INSTALL.get():
+        return "none"
+    if agent.poetry.enabled:
+        return "poetry"
+    if agent.uv.enabled:
+        return "uv"
+    return "conda" if agent.is_conda else "pip"
 
 
 def report_at_least_every(agent: Any, seconds: int) -> None:
@@ -68,7 +71,7 @@ def report_at_least_every(agent: Any, seconds: int) -> None:
 
 
 def follow_tasks_until_they_start(agent: Any) -> None:
-    """With dynamic GPUs and in services mode, a daemon turns away from a task at one line of its log.
+    """Move the line of a task's log at which a daemon with dynamic GPUs or in services mode turns away.
 
     The agent's own line comes before the last step that can refuse the task.
     """
@@ -183,15 +186,15 @@ def skips_venv(agent: Any) -> bool:
     return bool(agent._get_skip_pip_venv_install())
 
 
-def find_python(agent: Any, request: str) -> str | None:
-    """Return the interpreter that the agent itself finds for a version or a path."""
+def find_python(agent: Any, request: str) -> str:
+    """Return the interpreter that the agent itself finds for a version or a path, or else its own."""
     from clearml_agent.errors import CommandFailedError
 
     try:
         _, _, name = agent.find_python_executable_for_version(request)
     except CommandFailedError:
-        return None
-    return shutil.which(os.path.expanduser(str(name)))
+        return sys.executable
+    return shutil.which(os.path.expanduser(str(name))) or sys.executable
 
 
 @contextlib.contextmanager

@@ -7,11 +7,11 @@ import functools
 import importlib.util
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Iterable, NamedTuple
 
 from agent_torch.model.errors import AgentTorchError
 from agent_torch.model.findings import Code, Finding
-from agent_torch.plugin import adapter
+from agent_torch.plugin import adapter, hooks
 from agent_torch.plugin.hooks import AGENTS_HINT, WORKER, Call, Group, Point, State, attributes
 from agent_torch.plugin.log import explained, optional, prefixed, say
 
@@ -88,11 +88,9 @@ def compiled_bootstrap(use_bootstrap: object) -> Absence | None:
 
 def start_daemon(state: State, call: Call) -> Any:
     """Warn of containers that will lack the plugin, and give the glue its script for pods."""
-    agent, options = call["self"], call["kwargs"]
-    if options.get("stop", False) is not False or options.get("status"):
-        return call.proceed()
-    has_engine = any(mode not in (False, None) for mode in (call["docker"], options.get("podman")))
-    settings = _settings_of(agent) if has_engine or adapter.is_glue(agent) else None
+    agent = call["self"]
+    has_containers = hooks.uses_containers(call) or adapter.is_glue(agent)
+    settings = _settings_of(agent) if has_containers and hooks.starts_daemon(call) else None
     if settings is None:
         return call.proceed()
     if absence := why_absent(agent):
@@ -118,8 +116,7 @@ def docker_command(state: State, call: Call) -> Any:
         call["temp_config"].put(f"{SECTION}.{BLOCK}", host.block_for(adapter.config_of(agent)))
     launcher = _launcher(LAUNCHER_INSIDE, settings)
     if getattr(agent, "_bootstrap", False):
-        lines = agent._extra_shell_script or []
-        script = "".join(f"{line} ; " for line in ([lines] if isinstance(lines, str) else lines))
+        script = "".join(f"{line} ; " for line in _lines(agent._extra_shell_script))
         script += _UNDER_BOOTSTRAP.format(launcher=launcher)
         command = call.proceed(kwargs={**call["kwargs"], "extra_shell_script": script})
     else:
@@ -141,7 +138,7 @@ def _without_plugin(call: Call, command: list[str], absence: Absence, settings: 
     if task_id:
         with optional("write to the task's log"):
             agent.send_logs(task_id, [prefixed(str(absence.finding)) + "\n"], level="WARNING")
-        publish_build(agent, task_id, settings.mode, "", [], None, [Code.PLUGIN_ABSENT.value])
+        publish_build(agent, task_id, settings.mode, [Code.PLUGIN_ABSENT])
     if not _is_required(settings):
         return command
     if not task_id:
@@ -160,17 +157,14 @@ def _why_absent_from_pods(glue: Any, settings: Settings) -> Absence | None:
 
 def _pod_script(lines: list[str], settings: Settings) -> list[str]:
     """Have a pod install the plugin beside our launcher, which is all that the glue can hand it."""
-    steps = [
-        f"{_POD_FOLDER}=$(mktemp -d)",
-        _writing(Path(__file__).parent / "scripts" / "launch.py", "launch.py"),
-    ]
+    source = (Path(__file__).parent / "scripts" / "launch.py").read_bytes()
+    steps = [f"{_POD_FOLDER}=$(mktemp -d)", f"{_echo(source)} > ${_POD_FOLDER}/launch.py"]
     if settings.worker and os.path.isfile(settings.worker):
-        steps.append(_writing(Path(settings.worker), "worker.json"))
+        steps.append(f"{_echo(Path(settings.worker).read_bytes())} > ${_POD_FOLDER}/worker.json")
         steps.append(f"export AGENT_TORCH_WORKER=${_POD_FOLDER}/worker.json")
     if settings.pod_package:
-        package = f'"$(echo {_base64(settings.pod_package.encode())} | base64 --decode)"'
         options = f"--quiet --no-compile --target ${_POD_FOLDER}/plugin"
-        steps.append(f"$LOCAL_PYTHON -m pip install {options} {package}")
+        steps.append(f'$LOCAL_PYTHON -m pip install {options} "$({_echo(settings.pod_package.encode())})"')
     launcher = _launcher(f"${_POD_FOLDER}/launch.py", settings)
     script = []
     for line in "\n".join(lines).splitlines():
@@ -178,18 +172,19 @@ def _pod_script(lines: list[str], settings: Settings) -> list[str]:
     return script
 
 
-def _writing(source: Path, name: str) -> str:
-    return f"echo {_base64(source.read_bytes())} | base64 --decode > ${_POD_FOLDER}/{name}"
-
-
-def _base64(data: bytes) -> str:
-    """Encode data for a pod's script, so that neither the glue's formatting nor the shell reads it."""
-    return base64.b64encode(data).decode()
+def _echo(data: bytes) -> str:
+    """Spell a command that prints the data, which neither the glue's formatting nor the shell may read."""
+    return f"echo {base64.b64encode(data).decode()} | base64 --decode"
 
 
 def _script_of(glue: Any) -> list[str]:
     """Return the lines with which the glue starts a pod. Any other agent has none."""
-    script = getattr(glue, "container_bash_script", ())
+    return _lines(getattr(glue, "container_bash_script", None))
+
+
+def _lines(script: str | Iterable[str] | None) -> list[str]:
+    if not script:
+        return []
     return [script] if isinstance(script, str) else list(script)
 
 
@@ -202,16 +197,16 @@ def _is_required(settings: Settings) -> bool:
     return settings.mode == "apply" and (settings.strict or Code.PLUGIN_ABSENT in settings.fail_on)
 
 
+@explained()
 def _settings_of(agent: Any) -> Settings | None:
     """Load the settings. None if the plugin is off, or a key of the agent's is beyond it, as others say."""
     from agent_torch.settings import AgentKeyError, is_enabled, load_settings
 
     config = adapter.config_of(agent)
-    with explained():
-        try:
-            return load_settings(agent_config=config) if is_enabled(config, os.environ) else None
-        except AgentKeyError:
-            return None
+    try:
+        return load_settings(agent_config=config) if is_enabled(config, os.environ) else None
+    except AgentKeyError:
+        return None
 
 
 @functools.lru_cache(maxsize=None)

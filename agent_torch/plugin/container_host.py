@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import hashlib
 import importlib.metadata
+import itertools
 import os
 import shutil
 import subprocess
@@ -73,8 +74,8 @@ _UNUSED_SECONDS = 30 * 24 * 3600
 class ContainerHost:
     """``host_mount`` is the agent's ``ENGINE:OWN``, for a daemon that itself runs in a container."""
 
-    def __init__(self, settings: Settings, host_mount: str | None) -> None:
-        self._engines_top, _, self._own_top = (host_mount or "").partition(":")
+    def __init__(self, settings: Settings, host_mount: str) -> None:
+        self._engines_top, _, self._own_top = host_mount.partition(":")
         if self._for_engine(Path(settings.cache_dir)) is None:
             settings = attrs.evolve(settings, cache_dir=os.path.join(self._own_top, "agent-torch"))
         self.settings = settings
@@ -261,9 +262,8 @@ def bundle_in(parent: Path) -> Path:
 def bundled_files() -> Mapping[str, Path]:
     """Map each path in the bundle to its source. Raises AgentTorchError if one is missing."""
     files = {"bin/uv": Path(uv_program())}
-    for modules in (("agent_torch",), *CARRIED.values()):
-        for module in modules:
-            files.update(_files_of(module))
+    for module in itertools.chain(["agent_torch"], *CARRIED.values()):
+        files.update(_files_of(module))
     return files
 
 

@@ -33,8 +33,8 @@ def outdated_default_image(
     words = " ".join(docker_option).split() or str(configured or "").split()
     if not words or any(map(agent_key, _SET_UP_KEYS)):
         return None
-    python = _newest_python_in(words[0])
-    if python is None or python >= OLDEST_PYTHON:
+    python = max(_pythons_in(words[0]), default=OLDEST_PYTHON)
+    if python >= OLDEST_PYTHON:
         return None
     return Absence(
         f"the default image {words[0]} has only Python {dotted(python)}",
@@ -42,7 +42,7 @@ def outdated_default_image(
     )
 
 
-def _newest_python_in(image: str) -> tuple[int, int] | None:
+def _pythons_in(image: str) -> list[tuple[int, int]]:
     """Look into an image, and say why if that fails. Each task is still told by its own container."""
     options = ["--rm", "--pull=never", "--network=none", "--entrypoint=bash"]
     try:
@@ -55,8 +55,8 @@ def _newest_python_in(image: str) -> tuple[int, int] | None:
             stderr = re.sub(r".*'docker run --help'.*", "", probe.stderr)
             cause = f"docker {attrs.evolve(probe, stderr=stderr).failure}"
         elif minors := re.findall(r"python3\.(\d+)$", probe.stdout, re.MULTILINE):
-            return 3, max(map(int, minors))
+            return [(3, int(minor)) for minor in minors]
         else:
             cause = "it has none on its PATH"
     say_aside(f"note: the Python of the default image {image} is not checked: {cause}")
-    return None
+    return []

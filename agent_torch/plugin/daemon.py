@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import math
 import time
 from typing import Any, Callable, Iterable, Mapping
 
@@ -23,7 +24,7 @@ from agent_torch.fleet.routing import Router
 from agent_torch.fleet.transit import Transit
 from agent_torch.model.errors import InstallError
 from agent_torch.model.settings import Settings
-from agent_torch.plugin.adapter import follow_tasks_until_they_start, report_at_least_every
+from agent_torch.plugin import adapter
 from agent_torch.plugin.log import described, optional, prefixed, say
 from agent_torch.plugin.outcome import BRIEF_PATIENCE, tasks_of
 from agent_torch.server.client import AGENTS_PATIENCE, OLDEST_API, OLDEST_SERVER, ServerBusy
@@ -58,20 +59,11 @@ class Daemon:
     """One daemon.
 
     describe: detects its profile, given ``gpus_by_queue``.
-    runs_tasks: false for the Kubernetes glue, which passes its tasks on.
     resting: the queues from which it takes nothing for now, as in its downtime.
     """
 
-    def __init__(
-        self,
-        agent: Any,
-        settings: Settings,
-        describe: Callable[..., WorkerProfile],
-        *,
-        runs_tasks: bool = True,
-    ) -> None:
-        self.settings = settings
-        self._agent, self._describe, self._runs_tasks = agent, describe, runs_tasks
+    def __init__(self, agent: Any, settings: Settings, describe: Callable[..., WorkerProfile]) -> None:
+        self._agent, self.settings, self._describe = agent, settings, describe
         self._routes = settings.mode == "apply" and _is_supported(agent)
         self._gpus_by_queue: Mapping[str, int] = {}
         self.profile = self._detect()
@@ -80,15 +72,15 @@ class Daemon:
         self._remembered: dict[str, tuple[WorkerProfile, datetime.date]] = {}
         self._reminder_at: dict[str, float] = {}
         self._rescue_at: dict[str, float] = {}
-        self._report_begun: float | None = None
+        self._report_due = math.inf
         self._has_reached_server = False
         self._failing_since: float | None = None
 
-        report_at_least_every(agent, _REPORT_SECONDS)
-        follow_tasks_until_they_start(agent)
+        adapter.report_at_least_every(agent, _REPORT_SECONDS)
+        adapter.follow_tasks_until_they_start(agent)
 
     def tags(self, last: Iterable[str]) -> list[str]:
-        """Those of the last status report, with ours renewed. The agent asks from a thread of its own."""
+        """Renew ours among those of the last status report. The agent asks from a thread of its own."""
         theirs = [tag for tag in last if not tag.startswith((TAG_PREFIX, RESTS_PREFIX, *LEAVING_PREFIXES))]
         leaving = self._router.leaving_tags if self._router else []
         resting = [RESTS_PREFIX + queue for queue in sorted(self.resting)]
@@ -96,19 +88,19 @@ class Daemon:
 
     def report(self, send: Callable[[], Any]) -> Any:
         """Send a status report. If that is held up, so are the other workers', and they seem dead."""
-        self._report_begun = time.monotonic()
+        self._report_due = time.monotonic() + _SLOW_REPORT_SECONDS
         has_arrived = send()
         self._watch_for_outage(has_failed=has_arrived is False)
-        self._report_begun = None
+        self._report_due = math.inf
         return has_arrived
 
     def allot_gpus(self, gpus_by_queue: Mapping[str, int]) -> None:
         self._gpus_by_queue = gpus_by_queue
-        self._become(self._detect_safely())
+        self._set_profile(self._detect_safely())
 
     def next_task(self, queue: str, with_owner: bool, stock: Callable[[], Any]) -> Any:
         if time.monotonic() >= self._detection_at:
-            self._become(self._detect_safely())
+            self._set_profile(self._detect_safely())
         self._remember_in(queue)
         answer = self._routed(queue, with_owner) if self._routes else None
         return stock() if answer is None else answer
@@ -123,7 +115,7 @@ class Daemon:
             # This may be the first sign of a driver that has stopped working. Nothing else counts
             # before the next poll: with dynamic GPUs, we now see only the task's.
             profile = self._detect_safely()
-            self._become(profile if profile.broken else self.profile)
+            self._set_profile(profile if profile.broken else self.profile)
         self._detection_at = time.monotonic()
         self._watch_for_outage()
         return self._routing().hand_back(
@@ -131,7 +123,7 @@ class Daemon:
         )
 
     def _routed(self, queue: str, with_owner: bool) -> Mapping[str, Any] | None:
-        """None where the agent must take the head."""
+        """Answer a poll in the server's place. None where the agent must take the head."""
         try:
             self._watch_for_outage()
             self._rescue(queue)
@@ -151,20 +143,13 @@ class Daemon:
     def _routing(self) -> Router:
         # The agent knows its worker's ID only after it has started.
         if self._router is None:
-            agent = self._agent
-            self._router = Router(
-                tasks_of(agent),
-                agent.worker_id,
-                self.profile,
-                self.settings,
-                say,
-                runs_tasks=self._runs_tasks,
-            )
+            tasks, name = tasks_of(self._agent), self._agent.worker_id
+            runs_tasks = not adapter.is_glue(self._agent)
+            self._router = Router(tasks, name, self.profile, self.settings, say, runs_tasks=runs_tasks)
         return self._router
 
     def _watch_for_outage(self, *, has_failed: bool = False) -> None:
-        begun = self._report_begun
-        is_slow = begun is not None and time.monotonic() - begun > _SLOW_REPORT_SECONDS
+        is_slow = time.monotonic() > self._report_due
         if self._router and (has_failed or is_slow):
             self._router.roster.note_outage()
 
@@ -193,7 +178,7 @@ class Daemon:
             self._remembered[queue] = news
             del self._reminder_at[queue]
 
-    def _become(self, profile: WorkerProfile) -> None:
+    def _set_profile(self, profile: WorkerProfile) -> None:
         if profile == self.profile:
             return
         if (profile.broken, profile.worker) != (self.profile.broken, self.profile.worker):
@@ -209,7 +194,7 @@ class Daemon:
         return self.profile
 
     def _detect(self) -> WorkerProfile:
-        profile = self._describe(gpus_by_queue=self._gpus_by_queue)
+        profile = self._describe(gpus_by_queue=self._gpus_by_queue.items())
         self._detection_at = time.monotonic() + (_BROKEN_SECONDS if profile.broken else _DETECTION_SECONDS)
         return profile if self._routes else attrs.evolve(profile, leaves_tasks=False)
 
@@ -223,6 +208,8 @@ def _is_supported(agent: Any) -> bool:
 
 def conclude(agent: Any, task_id: str, session: Any, daemon: Daemon | None) -> bool:
     """Pass on or fail a task whose process has ended. False if we have not refused it, or cannot tell."""
+    if adapter.is_follower(agent):
+        return False
     is_routed = daemon is not None and daemon.has_routed(task_id)
     tasks = tasks_of(agent, session, patience=AGENTS_PATIENCE if is_routed else BRIEF_PATIENCE)
     task = None
@@ -241,17 +228,20 @@ def conclude(agent: Any, task_id: str, session: Any, daemon: Daemon | None) -> b
         # With dynamic GPUs and in services mode, this agent runs between the daemon and the task.
         return True
 
-    awaited = ""
+    def log(news: str) -> None:
+        with optional("write to the task's log"):
+            agent.send_logs(task_id, [f"{prefixed(news)}\n"], session=session)
+
     with optional("hand the task to another worker"):
         awaited = daemon.hand_back(task) if daemon else ""
-    if awaited:
-        _log(agent, task_id, session, f"{agent.worker_id} has put the task back, and it waits for {awaited}")
-        return True
+        if awaited:
+            log(f"{agent.worker_id} has put the task back, and it waits for {awaited}")
+            return True
 
     cause = str(task.runtime[REFUSAL])
     if queues := task.runtime.get(OTHER_QUEUES):
         hint = f"hint: reset the task, and enqueue it where a worker can run it: {queues}"
-        _log(agent, task_id, session, hint)
+        log(hint)
         cause = f"{cause}\n{hint}"
     # Before it fails, as a pipeline may then enqueue it again at once.
     with optional("tag the task"):
@@ -262,8 +252,3 @@ def conclude(agent: Any, task_id: str, session: Any, daemon: Daemon | None) -> b
         Transit(tasks.client, say).fail(task, cause)
         return True
     return False
-
-
-def _log(agent: Any, task_id: str, session: Any, news: str) -> None:
-    with optional("write to the task's log"):
-        agent.send_logs(task_id, [f"{prefixed(news)}\n"], session=session)

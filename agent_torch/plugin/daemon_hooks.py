@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from agent_torch.plugin.hooks import WORKER, Call, Group, Point, State, attributes
+from agent_torch.plugin import hooks
+from agent_torch.plugin.hooks import WORKER, Call, Group, Point, State, attributes, with_daemon
 from agent_torch.plugin.log import say
+
+if TYPE_CHECKING:
+    from agent_torch.plugin.daemon import Daemon
 
 _MONITOR = "helper.resource_monitor.ResourceMonitor"
 # The status of an agent's process whose build has failed.
@@ -14,69 +18,59 @@ _FAILED = 1
 
 
 def start_daemon(state: State, call: Call) -> Any:
-    """The same method also stops a daemon, and tells its status."""
-    options = call["kwargs"]
-    if options.get("stop", False) is not False or options.get("status"):
+    if not hooks.starts_daemon(call):
         return call.proceed()
-    from agent_torch.plugin.daemon_start import start
-    from agent_torch.plugin.profile import Undescribed
+    from agent_torch.plugin.daemon_start import Undescribed, start
 
-    in_containers = any(option not in (False, None) for option in (call["docker"], options.get("podman")))
     try:
-        state.daemon = start(call["self"], in_containers=in_containers, docker_option=call["docker"] or ())
+        state.daemon = start(call["self"], hooks.uses_containers(call), docker_option=call["docker"] or ())
         state.is_daemon_off = state.daemon is None
     except Undescribed as cause:
         say(f"this daemon takes any task, and does not say what it is: {cause}")
     return call.proceed()
 
 
-def allot_gpus(state: State, call: Call) -> Any:
-    """With dynamic GPUs, each queue has the least and the most GPUs that a task gets."""
+@with_daemon
+def allot_gpus(daemon: Daemon, call: Call) -> Any:
+    """Note the fewest GPUs that a task of each queue gets, where they are dynamic."""
     parsed = call.proceed()
-    if state.daemon and parsed[0]:
-        state.daemon.allot_gpus({queue: math.ceil(least) for queue, (least, _) in parsed[0]})
+    if parsed[0]:
+        daemon.allot_gpus({queue: math.ceil(least) for queue, (least, _) in parsed[0]})
     return parsed
 
 
-def send_report(state: State, call: Call) -> Any:
-    """The server keeps only the tags of a worker's last report."""
-    if not state.daemon:
-        return call.proceed()
+@with_daemon
+def send_report(daemon: Daemon, call: Call) -> Any:
+    """Renew our tags. The server keeps only those of a worker's last report."""
     monitor = call["self"]
-    monitor._worker_tags = state.daemon.tags(monitor._worker_tags or ())
-    return state.daemon.report(call.proceed)
+    monitor._worker_tags = daemon.tags(monitor._worker_tags or ())
+    return daemon.report(call.proceed)
 
 
-def note_activity(state: State, call: Call) -> Any:
-    """The agent reads its queues' tags and its own properties before each round of polls."""
+@with_daemon
+def note_activity(daemon: Daemon, call: Call) -> Any:
+    """Note the queues that rest. The agent reads their tags and its properties before each round of polls."""
     queues, properties = call.proceed()
-    if state.daemon:
-        is_active = call["self"].should_be_currently_active
-        state.daemon.resting = frozenset(
-            queue for queue in queues if not is_active(queues[queue], properties)
-        )
+    is_active = call["self"].should_be_currently_active
+    daemon.resting = frozenset(queue for queue in queues if not is_active(queues[queue], properties))
     return queues, properties
 
 
-def next_task(state: State, call: Call) -> Any:
-    if not state.daemon:
-        return call.proceed()
-    return state.daemon.next_task(call["queue"], bool(call["get_task_info"]), call.proceed)
+@with_daemon
+def next_task(daemon: Daemon, call: Call) -> Any:
+    return daemon.next_task(call["queue"], bool(call["get_task_info"]), call.proceed)
 
 
 def end_task(state: State, call: Call) -> Any:
-    """Runs in the daemon, which would overwrite any status that the task's process has set."""
+    """Pass on or fail a refused task. The daemon would overwrite a status that the task's process had set."""
     agent = call["self"]
-    # The agent between such a daemon and its task exits with 0 in any case.
-    has_failed = call["exit_code"] == _FAILED or bool(state.daemon and agent._services_mode)
-    if not has_failed or state.is_daemon_off:
+    # The agent between a daemon in services mode and its task exits with 0 in any case.
+    may_have_failed = call["exit_code"] == _FAILED or (state.daemon and agent._services_mode)
+    if state.is_daemon_off or not may_have_failed:
         return call.proceed()
     from agent_torch.plugin.daemon import conclude
-    from agent_torch.plugin.outcome import is_follower
 
-    if is_follower(agent) or not conclude(agent, call["task_id"], call["session"], state.daemon):
-        return call.proceed()
-    return None
+    return None if conclude(agent, call["task_id"], call["session"], state.daemon) else call.proceed()
 
 
 ROUTING = Group(

@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, Sequence, TypeVar
 
 if TYPE_CHECKING:
     from agent_torch.plugin.daemon import Daemon
-    from agent_torch.plugin.install_rehearsal import Rehearsal
     from agent_torch.plugin.installation import Installation
     from agent_torch.plugin.python_of_task import TaskPython
-    from agent_torch.plugin.task import Task
+    from agent_torch.plugin.task import DryRun, Task
 
 WORKER = "commands.worker.Worker"
-PACKAGE_MANAGER = "helper.package.base.PackageManager"
-UV_CONFIG = "helper.package.uv_api.UvConfig"
-POETRY_CONFIG = "helper.package.poetry_api.PoetryConfig"
 AGENTS_HINT = "this release fits clearml-agent 1.9, 2.0 and 3.0"
 
 
 class Call:
     """An intercepted call. Its arguments are read by name, so that an agent may add more."""
 
-    def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._function = function
         self._bound = inspect.signature(function).bind(*args, **kwargs)
         self._bound.apply_defaults()
@@ -33,34 +27,52 @@ class Call:
     def __getitem__(self, name: str) -> Any:
         return self._bound.arguments[name]
 
-    def get(self, name: str) -> Any:
-        """Return an argument that only some agents have, or None."""
-        return self._bound.arguments.get(name)
-
     def proceed(self, **changed: Any) -> Any:
-        """Run the agent's own method."""
+        """Run the agent's own method. A changed argument that this agent lacks is ignored."""
         self._bound.arguments.update(changed)
         return self._function(*self._bound.args, **self._bound.kwargs)
+
+
+def starts_daemon(call: Call) -> bool:
+    """Tell whether a call of ``Worker.daemon`` starts one. It also stops a daemon, and tells its status."""
+    return call["kwargs"].get("stop", False) is False and not call["kwargs"].get("status")
+
+
+def uses_containers(call: Call) -> bool:
+    return any(option not in (False, None) for option in (call["docker"], call["kwargs"].get("podman")))
 
 
 class State:
     """What the hooks of one process share. The daemon starts a process for each task.
 
     task: None until one begins, and still None where the plugin is off or only reports.
-    inactive: the names of the groups that do not fit this agent.
     """
 
-    def __init__(self) -> None:
-        self.task: Task | None = None
-        self.python: TaskPython | None = None
-        self.installation: Installation | None = None
-        self.rehearsal: Rehearsal | None = None
-        self.daemon: Daemon | None = None
-        self.is_daemon_off = False
-        self.inactive: set[str] = set()
+    task: Task | None = None
+    python: TaskPython | None = None
+    installation: Installation | None = None
+    dry_run: DryRun | None = None
+    daemon: Daemon | None = None
+    is_daemon_off = False
 
 
 Hook = Callable[[State, Call], Any]
+_Part = TypeVar("_Part")
+
+
+def _needing(part_of: Callable[[State], _Part | None]) -> Callable[[Callable[[_Part, Call], Any]], Hook]:
+    """Make a decorator that gives a hook one part of the state, and skips the hook while there is none."""
+
+    def decorate(hook: Callable[[_Part, Call], Any]) -> Hook:
+        return lambda state, call: hook(part, call) if (part := part_of(state)) else call.proceed()
+
+    return decorate
+
+
+with_task = _needing(lambda state: state.task)
+with_python = _needing(lambda state: state.python)
+with_installation = _needing(lambda state: state.installation)
+with_daemon = _needing(lambda state: state.daemon)
 
 
 class Point(NamedTuple):
@@ -86,18 +98,15 @@ class Point(NamedTuple):
     def misfit(self) -> str | None:
         """Tell how the installed agent differs here, if it does."""
         name = f"{self.owner.rpartition('.')[2]}.{self.member}"
-        is_function = bool(self.hook or self.parameters)
         try:
-            if self.since and _agents_major() < self.since:
+            if _agents_major() < self.since:
                 return None
             owner = self.find_owner()
-            if not is_function and _is_set_up(owner, self.member):
-                return None
+            if not (self.hook or self.parameters):
+                return None if _has_attribute(owner, self.member) else f"this agent has no {name}"
             member = getattr(owner, self.member)
         except (ImportError, AttributeError):
             return f"this agent has no {name}"
-        if not is_function:
-            return None
         # A compiled agent's own calls would not go through a patch.
         if not inspect.isfunction(getattr(member, "__func__", member)):
             return f"this agent's {name} is not a Python function"
@@ -128,7 +137,9 @@ def _agents_major() -> int:
     return int(__version__.partition(".")[0])
 
 
-def _is_set_up(owner: Any, attribute: str) -> bool:
-    """Tell whether a class's ``__init__``, or that of a base, names an attribute. No instance exists yet."""
-    methods = (vars(base).get("__init__") for base in getattr(owner, "__mro__", ()))
-    return any(attribute in method.__code__.co_names for method in methods if inspect.isfunction(method))
+def _has_attribute(owner: Any, attribute: str) -> bool:
+    """Tell whether it has an attribute, or its ``__init__`` or a base's names one. No instance exists yet."""
+    methods = filter(
+        inspect.isfunction, (vars(base).get("__init__") for base in getattr(owner, "__mro__", ()))
+    )
+    return hasattr(owner, attribute) or any(attribute in method.__code__.co_names for method in methods)

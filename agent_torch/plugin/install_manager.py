@@ -1,16 +1,15 @@
-"""The agent's package manager as an installer, and the lines that its own parser would spoil.
+"""The agent's package manager as an installer, and the lines that must go around it.
 
-That parser drops the name, extras and hash of ``name @ URL``, the URL of ``git+file:``, and a list's
+Its parser drops the name, extras and hash of ``name @ URL``, the URL of ``git+file:``, and a list's
 sources, and takes a constraints file or a hash for a folder. It alone knows priority and post packages.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 from packaging.utils import canonicalize_name
@@ -26,29 +25,22 @@ from agent_torch.environment.installer import (
 )
 from agent_torch.environment.site import interpreter_at
 from agent_torch.environment.uv import default_index, uv_program
-from agent_torch.facts.stack import COMPANIONS, XLA, in_stack
+from agent_torch.facts.stack import COMPANIONS, FAMILY, XLA, in_stack
 from agent_torch.lock.result import Lock
 from agent_torch.model.entry import Action
-from agent_torch.model.line import Document, Line, Option, is_hash_locked
+from agent_torch.model.errors import InputError
+from agent_torch.model.files import local_path
+from agent_torch.model.line import Document, Line, Option, is_hash_locked, option_line
 from agent_torch.model.settings import Settings
+from agent_torch.plan import Plan, pipeline
 from agent_torch.plugin import adapter
-from agent_torch.record.formats import read_document
+from agent_torch.plugin.log import explained, say
+from agent_torch.plugin.task import Task, as_text, read_section
 from agent_torch.record.line_syntax import parse_line
 from agent_torch.record.locations import is_elsewhere, on_index, path_at
 from agent_torch.record.requirements import project_of
 
-_LEGACY_FLAG = "legacy-resolver"
 _DROPPED_OPTIONS = ("--index-url", "--find-links", "--no-index")
-
-
-def as_text(section: str | Iterable[str] | None) -> str:
-    """Join a list, which the agent holds as text or as lines."""
-    return section if isinstance(section, str) else "\n".join(section or ())
-
-
-def read_section(text: str, folder: Path | None) -> Document:
-    # The agent skips a file that is not there, so tasks with such a line have always run.
-    return read_document(text, folder=folder, of_task=True, skip_steering=True)
 
 
 def loose_lines(text: str) -> list[Line]:
@@ -66,7 +58,10 @@ def agent_can_install(lock: Lock, lines: Sequence[Line], settings: Settings) -> 
     """Tell whether a list needs no torch, and the agent would install what it names."""
     if lock.plan.choice or lock.is_dated:
         return False
-    if _may_need_torch(lock):
+    # Only the install will show whether these need torch.
+    if any(package.is_assumed for package in lock.builds):
+        return False
+    if lock.unresolved and not lock.packages:
         return False
     if any(entry.action is not Action.KEPT for entry in lock.plan.entries):
         return False
@@ -76,35 +71,29 @@ def agent_can_install(lock: Lock, lines: Sequence[Line], settings: Settings) -> 
     return not agent_would_lose(lines, settings)
 
 
-def _may_need_torch(lock: Lock) -> bool:
-    """Tell whether only the install will show what the list needs."""
-    if any(package.is_assumed for package in lock.builds):
-        return True
-    return bool(lock.unresolved) and not lock.packages
-
-
-def agent_would_lose(lines: Iterable[Line], settings: Settings) -> bool:
+def agent_would_lose(lines: Sequence[Line], settings: Settings) -> bool:
     """Tell whether its parser would drop a source or a hash, or take a constraints file for a folder."""
-    for line in lines:
-        has_hash = line.hashes or "#sha256=" in line.code
-        if has_hash or line.index or line.constraint:
-            return True
-        heeded = {option.name for option in line.options if is_heeded(option, settings)}
-        if line.is_options and heeded.intersection(_DROPPED_OPTIONS):
-            return True
-    return False
+    if any(line.hashes or "#sha256=" in line.code for line in lines):
+        return True
+    if any(line.index or line.constraint for line in lines):
+        return True
+    return any(option.name in _DROPPED_OPTIONS for option in heeded_options(lines, settings))
+
+
+def heeded_options(lines: Iterable[Line], settings: Settings) -> list[Option]:
+    """List the options that stand on lines of their own, and that an install obeys."""
+    options = [option for line in lines if line.is_options for option in line.options]
+    return [option for option in options if is_heeded(option, settings)]
 
 
 def is_heeded(option: Option, settings: Settings) -> bool:
-    """False for PyPI or PyTorch's index as the main one. The worker's own index stands in for those."""
+    """Tell whether it counts. As the main index, the worker's own stands in for PyPI and PyTorch's."""
     if option.name != "--index-url":
         return True
     return not (on_index(option.value, settings) or option.value.rstrip("/") == default_index())
 
 
 def is_remote_checkout(line: Line) -> bool:
-    if not line.url:
-        return False
     return line.is_checkout and not path_at(line.url)
 
 
@@ -115,26 +104,19 @@ def may_change(line: Line) -> bool:
     return line.wheel is None or path_at(line.url) is not None
 
 
-class Parts(NamedTuple):
-    """The lines that go around the agent's parser, those that it gets, and those that are built last."""
-
-    around: list[Line]
-    through: list[Line]
-    last: list[Line]
-
-
-def split(lines: Iterable[Line]) -> Parts:
-    parts = Parts([], [], [])
+def split(lines: Iterable[Line]) -> tuple[list[Line], list[Line], list[Line]]:
+    """Sort lines into those that go around the agent's parser, those that it gets, and those built last."""
+    around, through, last = [], [], []
     for line in lines:
         if line.constraint or line.wheel:
-            parts.around.append(line)
+            around.append(line)
         elif line.url:
-            parts.last.append(line)
+            last.append(line)
         elif line.is_options or in_stack(line.name):
-            parts.around.append(line)
+            around.append(line)
         else:
-            parts.through.append(line)
-    return parts
+            through.append(line)
+    return around, through, last
 
 
 @attrs.frozen(kw_only=True)
@@ -171,7 +153,7 @@ class AgentInstaller(Installer):
         for editable in [option for option in line.options if option.name == "--editable"]:
             options = tuple(option for option in line.options if option is not editable)
             line = line.with_part(editable.text, editable.value, options=options)
-        if not (line.url and line.url.startswith("git+")):
+        if not line.url.startswith("git+"):
             return line
         if line.url not in self._logins:
             self._logins[line.url] = adapter.with_git_login(self.manager, line.url)
@@ -181,44 +163,38 @@ class AgentInstaller(Installer):
         if is_hash_locked(lines):
             super().install(lines, scratch)
             return
-        parts = split(filter(self.heeds, lines))
-        try:
-            with self._alongside(parts.around, scratch):
-                self.stock(render(parts.through, scratch))
-        except subprocess.CalledProcessError as error:
-            raise installer_failure(self.name, error.returncode) from None
-        if parts.last:
-            holding = [line for line in parts.around if not line.installs]
-            # Without the flag, the legacy resolver keeps an installed namesake.
-            self._run([*holding, *parts.last], scratch, ["--upgrade"] if self.legacy else [])
-
-    @contextlib.contextmanager
-    def _alongside(self, lines: Sequence[Line], scratch: Path) -> Iterator[None]:
-        """Add these lines to every install that the agent runs meanwhile."""
-        flags = [f"--requirement={requirements_file(lines, scratch)}"]
+        around, through, last = split(filter(self.heeds, lines))
+        # With this flag, those lines join every install that the agent runs meanwhile.
+        flags = [f"--requirement={requirements_file(around, scratch)}"]
         self.manager.add_extra_install_flags(flags)
         try:
-            yield
+            self.stock(render(through, scratch))
+        except subprocess.CalledProcessError as error:
+            raise installer_failure(self.name, error.returncode) from None
         finally:
             self.manager.remove_extra_install_flags(flags)
+        if last:
+            holding = [line for line in around if not line.installs]
+            # Without the flag, the legacy resolver keeps an installed namesake.
+            self._run([*holding, *last], scratch, ["--upgrade"] if self.legacy else [])
 
 
-def installer_of(manager: Any, settings: Settings, stock: Callable[[str], None]) -> AgentInstaller:
-    """Describe the agent's package manager."""
-    python, config = adapter.python_of(manager), manager.session.config
-    arguments = list(map(str, manager.install_flags()))
+def installer_of(task: Task, stock: Callable[[str], None]) -> AgentInstaller:
+    """Describe the package manager with which the agent installs at this moment."""
+    manager = adapter.selected_manager()
+    python, arguments = adapter.python_of(manager), list(map(str, manager.install_flags()))
 
-    def projects(key: str) -> frozenset[str]:
-        return frozenset(map(canonicalize_name, config.get(f"agent.package_manager.{key}", None) or ()))
+    def projects(key: str, *default: str) -> frozenset[str]:
+        return frozenset(map(canonicalize_name, task.config(f"package_manager.{key}", default)))
 
     installer = AgentInstaller(
         python=python,
         arguments=arguments,
         folder=adapter.folder_of(manager),
         manager=manager,
-        settings=settings,
+        settings=task.settings,
         stock=stock,
-        post=projects("post_packages") or frozenset(["horovod"]),
+        post=projects("post_packages", "horovod"),
         optional=projects("post_optional_packages") | projects("priority_optional_packages"),
     )
     if not adapter.is_uv(manager):
@@ -226,12 +202,87 @@ def installer_of(manager: Any, settings: Settings, stock: Callable[[str], None])
         pip = distributions(interpreter).get("pip")
         is_old = pip is not None and pip.installed.version.release < MODERN_PIP
         configured = pip_flags(interpreter.prefix)
-        is_legacy = is_old or any(_LEGACY_FLAG in flag for flag in (*configured, *arguments))
+        is_legacy = is_old or any("legacy-resolver" in flag for flag in (*configured, *arguments))
         return attrs.evolve(installer, legacy=is_legacy, configured=configured)
 
     # Agent 3.0 leaves this unset in a venv that it reuses; uv would change the agent's own packages.
     adapter.point_uv_at(manager, python)
     is_set = "UV_INDEX_STRATEGY" in os.environ or any("--index-strategy" in flag for flag in arguments)
-    if config.get("agent.package_manager.uv_unsafe_best_match", False) and not is_set:
+    if task.config("package_manager.uv_unsafe_best_match") and not is_set:
         arguments.append("--index-strategy=unsafe-best-match")
     return attrs.evolve(installer, uv=uv_program(), arguments=arguments)
+
+
+class CondaDetour:
+    """Holds the torch family back while conda installs, and hands it to the pip step that follows."""
+
+    def __init__(self, task: Task, folder: Path) -> None:
+        self._task = task
+        self._folder = folder
+        self._family = ""
+
+    def load(self, conda: Any, section: Mapping[str, Any], stock: Callable[[Mapping[str, Any]], Any]) -> Any:
+        has_conda_list = section.get("conda_env_json") or as_text(section.get("conda")).strip()
+        if conda.env_read_only or has_conda_list:
+            say("the task brings its own conda packages, so nothing is rewritten")
+            self._task.is_left_alone = True
+            return stock(section)
+        self._family, rest = self.split(as_text(section.get("pip")))
+        self._task.asked += loose_lines(rest)
+        result = stock({**section, "pip": rest})
+        if self._family:
+            # Conda had every other package, so the agent left its pip step out.
+            adapter.install_with_condas_pip(conda, self.take_family())
+        return result
+
+    def take_family(self) -> str:
+        family, self._family = self._family, ""
+        return family
+
+    @explained()
+    def split(self, text: str) -> tuple[str, str]:
+        """Part the lines that a rewrite has a say in from the rest. A refusal precedes conda's downloads."""
+        try:
+            document = read_section(text, self._folder)
+        except InputError:
+            if may_name_torch(loose_lines(text)):
+                raise
+            return "", text
+        lines = document.flattened()
+        # For a path that is gone, the agent would take whatever has that name.
+        gone = set(filter(is_elsewhere, (line for line in lines if local_path(line.url))))
+        if not (gone or may_name_torch(lines)):
+            return "", text
+        family, rest = _parted(pipeline.rewrite(document, self._task.worker, self._task.settings), gone)
+        # pip reads the constraints where they lie.
+        family += [option_line(Option("-c", path.as_uri())) for path in _constraint_files(document)]
+        return for_the_agent(family), for_the_agent(rest)
+
+
+def _parted(plan: Plan, gone: set[Line]) -> tuple[list[Line], list[Line]]:
+    """Sort the lines of a plan, less its constraints, into those for pip and those for conda."""
+    for_pip, for_conda = [], []
+    for entry in plan.entries:
+        line = entry.original
+        if line is None or line.constraint:
+            continue
+        is_chosen = entry.candidate or entry.name in FAMILY
+        is_changed = line in gone or entry.action is not Action.KEPT
+        if is_chosen or is_changed or plan.request.hash_locked:
+            for_pip.append(line)
+        else:
+            for_conda.append(line)
+    return for_pip, for_conda
+
+
+def _constraint_files(document: Document) -> Iterator[Path]:
+    for line, included in document.includes.items():
+        if line.values("--requirement"):
+            yield from _constraint_files(included)
+        elif included.path:
+            yield included.path
+
+
+def for_the_agent(lines: Iterable[Line]) -> str:
+    """Write lines without their comments, as the agent takes a semicolon in one for a marker."""
+    return "".join(f"{line.code}\n" for line in lines)

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
 
-from agent_torch.environment.site import interpreter_at
+from agent_torch.environment.site import Packages
 from agent_torch.facts.source_builds import recipes
 from agent_torch.facts.stack import (
     COMPANIONS,
@@ -35,12 +35,19 @@ from agent_torch.model.versions import backend_named, release_of
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plugin import adapter
-from agent_torch.plugin.install_manager import is_heeded, is_remote_checkout
+from agent_torch.plugin.install_manager import heeded_options, is_remote_checkout
 from agent_torch.plugin.log import optional
 from agent_torch.plugin.task import Task
 from agent_torch.projects import project_named
 from agent_torch.record.line_syntax import parse_line
-from agent_torch.record.locations import in_xla_bucket, is_elsewhere, on_index, path_at, relocated
+from agent_torch.record.locations import (
+    in_xla_bucket,
+    is_elsewhere,
+    on_index,
+    path_at,
+    relocated,
+    source_options,
+)
 from agent_torch.record.requirements import active_lines
 
 # In a container the freeze sees the agent's environment too. No index has this project.
@@ -54,61 +61,58 @@ def portable_freeze(task: Task, freeze: Mapping[str, Any]) -> Mapping[str, Any]:
     if task.is_left_alone or not freeze:
         return freeze
     with optional("record portable pins"):
-        if freeze.get("pip"):
-            return {**freeze, "pip": _recorded_lines(task, freeze["pip"])}
+        if pins := freeze.get("pip"):
+            asked, installed = task.lines(), task.installed
+            pins = [text for text in pins if not _is_only_locked(text, installed)]
+            pins = portable(pins, asked, installed, task.settings)
+            if "torch" in installed:
+                pins = as_asked(pins, asked, installed, task.worker)
+            root = adapter.folder_of(task.agent.package_api)
+            return {**freeze, "pip": [*sources(asked, task.settings, root), *pins]}
     return freeze
 
 
-def _recorded_lines(task: Task, freeze: Sequence[str]) -> list[str]:
-    asked, installed = task.lines(), task.installed
-    frozen = [text for text in freeze if not _is_only_locked(text, installed)]
-    pins = portable(frozen, asked, installed, task.settings)
-    if "torch" in installed:
-        pins = as_asked(pins, asked, installed, task.worker(interpreter_at(task.python)))
-    return [*sources(asked, task.settings, adapter.folder_of(task.agent.package_api)), *pins]
-
-
-def _is_only_locked(frozen: str, installed: Mapping[str, Installed]) -> bool:
+def _is_only_locked(frozen: str, installed: Packages) -> bool:
     # Poetry's freeze is its lock, with this mark in the place of a version that is not installed.
     return "==(!)" in frozen and canonicalize_name(frozen.partition("==")[0]) not in installed
 
 
 def portable(
-    freeze: Sequence[str], asked: Sequence[Line], installed: Mapping[str, Installed], settings: Settings
+    freeze: Sequence[str], asked: Sequence[Line], installed: Packages, settings: Settings
 ) -> list[str]:
     """Rewrite a freeze by the task's lines and the environment alone, so a cached venv gives the same."""
+    frozen = [(parse_line(text), text) for text in freeze]
+    unfrozen = set(_NEVER_FROZEN).difference(line.name for line, _ in frozen)
+    tools = dict.fromkeys(_without_secrets(line) for line in asked if line.installs and line.name in unfrozen)
     left_out = _left_out(asked, installed, settings)
-    record = _unfrozen_tools(freeze, asked)
-    for text in freeze:
-        frozen = parse_line(text)
-        if frozen.name not in left_out:
-            record.append(_respelled(frozen, asked, installed, settings) or text)
-    return record
+    kept = [(line, text) for line, text in frozen if line.name not in left_out]
+    return [*tools, *(_respelled(line, asked, installed, settings) or text for line, text in kept)]
 
 
-def _left_out(asked: Sequence[Line], installed: Mapping[str, Installed], settings: Settings) -> set[str]:
+def _left_out(asked: Sequence[Line], installed: Packages, settings: Settings) -> set[str]:
     """Name the packages that a clone must not ask for."""
-    listed = {line.name for line in asked if line.name and _was_obeyed(line, installed.get(line.name))}
+    listed = {line.name for line in asked if _was_obeyed(line, installed)}
     names = {_OURSELVES, *_only_for_this_worker(installed, listed)}
-    if "uv" in installed and installed["uv"].inherited and "uv" not in listed:
+    if "uv" in {name for name, package in installed.items() if package.inherited} - listed:
         # It came with this package, and the agent would take its pin for the uv to build with.
         names.add("uv")
-    if any(_shuts_out_other_indexes(line, settings) for line in asked):
+    if any(option.name in ("--index-url", "--no-index") for option in heeded_options(asked, settings)):
         # A clone would ask the task's index for what earlier tasks have left in the venv.
-        names |= _not_needed(installed, listed)
+        roots = listed | {name for name, package in installed.items() if package.url}
+        names |= set(installed) - _needed_by(roots, installed)
     return names
 
 
-def _respelled(
-    frozen: Line, asked: Sequence[Line], installed: Mapping[str, Installed], settings: Settings
-) -> str | None:
+def _respelled(frozen: Line, asked: Sequence[Line], installed: Packages, settings: Settings) -> str | None:
     """Spell a frozen line so that another worker can follow it. None if it can as it is."""
     if line := _line_for_path(frozen, asked):
         return line.requirement
+    if frozen.is_checkout:
+        return None
     if line := _line_for_checkout(frozen, asked):
         return _without_secrets(line)
     package = installed.get(frozen.name)
-    if package is None or frozen.is_checkout or not _gets_a_pin(package):
+    if package is None or not _gets_a_pin(package):
         return None
     lines = [line for line in asked if line.name == package.name]
     return _own_wheel(package, lines, settings) or _pin(package, lines)
@@ -116,21 +120,20 @@ def _respelled(
 
 def sources(asked: Sequence[Line], settings: Settings, root: Path) -> list[str]:
     """Spell where the task's own packages are. Without that, a clone would get their public namesakes."""
-    options = [option for line in asked if line.is_options for option in relocated(line).options]
+    lines = [relocated(line) for line in asked if line.is_options]
+    options = [option for option in heeded_options(lines, settings) if option.name in _SOURCE_OPTIONS]
     options += [Option("--extra-index-url", line.index) for line in asked if line.index]
-    own = [option for option in options if option.name in _SOURCE_OPTIONS and is_heeded(option, settings)]
     # Each worker finds the stack's builds by itself.
-    own = [option for option in own if not _serves_the_stack(option.value, settings)]
+    own = [option for option in options if not _serves_the_stack(option.value, settings)]
     return list(dict.fromkeys(f"{option.name} {_portable_place(option, root)}".strip() for option in own))
 
 
 def with_logins(text: str, first: Sequence[Line]) -> str:
     """Undo what ``sources`` has taken out of a record's options. ``first`` is the list that it came from."""
-    options = [option for line in first if line.is_options for option in line.options]
     whole = {
         f"{option.name} {without_secrets(option.value)}": f"{option.name} {option.value}"
-        for option in options
-        if option.name in SOURCE_OPTIONS and has_secrets(option.value)
+        for option in source_options(first)
+        if has_secrets(option.value)
     }
     return "\n".join(whole.get(row, row) for row in text.split("\n"))
 
@@ -149,20 +152,9 @@ def _portable_place(option: Option, root: Path) -> str:
     return without_secrets(option.value) if "://" in option.value else option.value
 
 
-def _shuts_out_other_indexes(line: Line, settings: Settings) -> bool:
-    names = [option.name for option in line.options if is_heeded(option, settings)]
-    return "--index-url" in names or "--no-index" in names
-
-
-def _not_needed(installed: Mapping[str, Installed], listed: set[str]) -> set[str]:
-    """Name the packages from an index that no listed one needs, with any of its extras."""
-    roots = listed | {name for name, package in installed.items() if package.url}
-    return set(installed) - _needed_by(roots, installed)
-
-
 def _needed_by(
     roots: Iterable[str],
-    installed: Mapping[str, Installed],
+    installed: Packages,
     follows: Callable[[str, Dependency], bool] = lambda name, dependency: True,
 ) -> set[str]:
     """Name these packages and all that they need. ``follows`` says which dependencies of one count."""
@@ -174,18 +166,10 @@ def _needed_by(
     return {dependency.name for dependency in dependencies_from(map(Dependency, roots), declared_by)}
 
 
-def _unfrozen_tools(freeze: Sequence[str], asked: Sequence[Line]) -> list[str]:
-    """Find the task's lines for the projects that a freeze never shows."""
-    frozen = {parse_line(text).name for text in freeze}
-    lines = [line for line in asked if line.installs and line.name in _NEVER_FROZEN]
-    return list(dict.fromkeys(_without_secrets(line) for line in lines if line.name not in frozen))
-
-
 def _line_for_checkout(frozen: Line, asked: Sequence[Line]) -> Line | None:
     """Find the task's line for a checkout that a freeze shows as a pin, as after ``setup.py install``."""
     checkouts = list(filter(is_remote_checkout, asked))
-    is_pin = frozen.name and not frozen.url
-    if not (is_pin and checkouts):
+    if not (frozen.versions and checkouts):
         return None
     from agent_torch.lock.provider import guessed_name
 
@@ -238,12 +222,14 @@ def _is_runtime(name: str) -> bool:
     return name in XLA.names or is_torchs_library(name)
 
 
-def _was_obeyed(line: Line, package: Installed | None) -> bool:
-    """False for a library that was pinned for another build of torch, and is here in this build's version."""
-    pin = re.fullmatch(r"==\s*([\w.+]+)", line.versions)
-    if not (package and pin and _is_library(package.name)):
-        return True
-    return pin[1].lower() in (str(package.version), package.version.public)
+def _was_obeyed(line: Line, installed: Packages) -> bool:
+    """Tell whether its package is here. A library pinned for another build is in this build's version."""
+    if line.name not in installed:
+        return False
+    pin, version = re.fullmatch(r"==\s*([\w.+]+)", line.versions), installed[line.name].version
+    if pin and _is_library(line.name):
+        return pin[1].lower() in (str(version), version.public)
+    return True
 
 
 def _own_wheel(package: Installed, lines: Sequence[Line], settings: Settings) -> str | None:
@@ -252,7 +238,7 @@ def _own_wheel(package: Installed, lines: Sequence[Line], settings: Settings) ->
     if not filename:
         return None
     for line in lines:
-        if not line.url or filename not in unquote(line.url):
+        if filename not in unquote(line.url):
             continue
         # Such as the folder in which conda built an image's torch.
         is_gone = local_path(line.url) and is_elsewhere(line)
@@ -271,7 +257,7 @@ def _pin(package: Installed, lines: Sequence[Line]) -> str:
     return f"{package.name}=={version.public if is_our_choice else version}"
 
 
-def _only_for_this_worker(installed: Mapping[str, Installed], listed: set[str]) -> set[str]:
+def _only_for_this_worker(installed: Packages, listed: set[str]) -> set[str]:
     """Name the runtimes that came with the chosen builds, and whatever only they need."""
 
     def is_required(user: str, dependency: Dependency) -> bool:
@@ -287,30 +273,25 @@ def _only_for_this_worker(installed: Mapping[str, Installed], listed: set[str]) 
     return runtimes.intersection(installed) - _needed_by(users, installed, holds_on_any_worker)
 
 
-def as_asked(
-    record: Sequence[str], asked: Sequence[Line], installed: Mapping[str, Installed], worker: Worker
-) -> list[str]:
+def as_asked(record: Sequence[str], asked: Sequence[Line], installed: Packages, worker: Worker) -> list[str]:
     """Put back the task's own lines for what was moved, left out, or given in another variant."""
-    listed = {
-        line.name: line for line in reversed(active_lines(asked, worker)) if line.name and line.installs
-    }
+    named = [line for line in active_lines(asked, worker) if line.name]
+    listed = {line.name: line for line in reversed(named) if line.installs}
     undone = {*_moved(listed, installed), *_varied(listed, installed)}
     kept = [text for text in record if parse_line(text).name not in undone]
     restored = [_restored(listed[name], installed.get(name)) for name in sorted(undone.intersection(listed))]
     return [*kept, *restored]
 
 
-def _moved(listed: Mapping[str, Line], installed: Mapping[str, Installed]) -> Iterator[str]:
+def _moved(listed: Mapping[str, Line], installed: Packages) -> Iterator[str]:
     """If a pin of the family has given way, name all whose frozen versions go only with the new one."""
     family = set(FAMILY).intersection(listed, installed)
     if all(_is_met(listed[name], installed[name]) for name in family):
         return
     yield from NEEDING_TORCH
-    yield from (
-        dependency.name
-        for dependency in read_dependencies(installed["torch"].requires)
-        if not dependency.is_for_an_extra and not in_stack(dependency.name)
-    )
+    dependencies = read_dependencies(installed["torch"].requires)
+    required = [dependency.name for dependency in dependencies if not dependency.is_for_an_extra]
+    yield from (name for name in required if not in_stack(name))
 
 
 def _is_met(line: Line, package: Installed) -> bool:
@@ -320,24 +301,20 @@ def _is_met(line: Line, package: Installed) -> bool:
     return any(map(line.dependency.admits_release, package.stands_for))
 
 
-def _varied(listed: Mapping[str, Line], installed: Mapping[str, Installed]) -> Iterator[str]:
+def _varied(listed: Mapping[str, Line], installed: Packages) -> Iterator[str]:
     """Name the compiled packages that were left out, and each framework's variants but the listed ones."""
-    yield from (name for name in listed if name in (*EXTENSIONS, *COMPANIONS) and name not in installed)
+    yield from {*EXTENSIONS, *COMPANIONS}.intersection(listed).difference(installed)
     for row in (row for row in PROJECTS if row.variants):
         framework = project_named(row.name)
         lines = [line for line in listed.values() if framework.has_variant(line)]
         if any(line.name not in installed or line.extras for line in lines):
-            yield from (line.name for line in lines if line.name)
-            yield from (
-                name for name in installed if name not in listed and framework.has_variant(Line(name=name))
-            )
+            others = (Line(name=name) for name in installed if name not in listed)
+            yield from (line.name for line in (*lines, *filter(framework.has_variant, others)))
 
 
 def _restored(line: Line, package: Installed | None) -> str:
     """Spell a task's own line. An open range with extras gets the version that has run, if it admits that."""
-    is_open = not (line.pin or line.url)
-    if not (is_open and line.extras):
-        return _without_secrets(line)
-    if package and _is_met(line, package):
+    is_open = line.extras and not (line.pin or line.url)
+    if package and is_open and _is_met(line, package):
         return requirement_line(package.name, f"=={package.version}", extras=line.extras).code
-    return line.requirement
+    return _without_secrets(line)

@@ -6,9 +6,7 @@ import contextlib
 import functools
 import os
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence
-
-import attrs
+from typing import Any, Callable, Sequence
 
 from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.site import Environment, interpreter_at
@@ -24,21 +22,20 @@ from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, summary
 from agent_torch.plugin import adapter
-from agent_torch.plugin.install_conda import CondaDetour
 from agent_torch.plugin.install_manager import (
+    CondaDetour,
     agent_can_install,
     agent_would_lose,
-    as_text,
+    for_the_agent,
     installer_of,
     loose_lines,
     may_change,
     may_name_torch,
-    read_section,
 )
 from agent_torch.plugin.install_record import with_logins
 from agent_torch.plugin.log import Refusal, TaskError, described, explained, hiding_credentials, optional, say
 from agent_torch.plugin.refusals import yield_to_a_better_worker
-from agent_torch.plugin.task import Task, project_file_in
+from agent_torch.plugin.task import Task, as_text, on_python, project_file_in, python_in_venv, read_section
 from agent_torch.record.formats import read_file
 from agent_torch.worker import worker_for
 
@@ -55,9 +52,9 @@ class Installation:
     has_changed_the_venv: whether the freeze that the agent took at the start is out of date.
     """
 
-    def __init__(self, task: Task, cwd: str | None) -> None:
-        self._task = task
-        self._folder = Path(cwd or ".").absolute()
+    def __init__(self, task: Task, folder: Path) -> None:
+        self.task = task
+        self._folder = folder.absolute()
         self._project: Document | None = None
         self._locked: set[str] = set()
         self._broken_driver: DriverError | None = None
@@ -67,54 +64,48 @@ class Installation:
 
     def run(self, install: Callable[[], Any], working_dir: str | None) -> Any:
         """Run the agent's install. ``working_dir`` is the task's folder in its repository, if it has one."""
-        self._task.was_built = True
+        self.task.was_installed, self.task.was_restored = True, False
         with hiding_credentials():
             try:
-                self._remove_halves()
+                self._remove_half_installed()
                 result = install()
-                tool = adapter.lock_tool_of(self._task.agent.package_api)
+                tool = adapter.lock_tool_of(self.task.agent.package_api)
                 if tool is None:
                     self._complete(working_dir)
-                elif not self._task.project_python:
-                    from agent_torch.plugin.lock_project import review_project
-
-                    review_project(self._task, tool)
-                yield_to_a_better_worker(self._task)
+                elif not self.task.project_python:
+                    _review_project(self.task, tool)
+                yield_to_a_better_worker(self.task)
             except Refusal as refusal:
                 raise refusal.args[0] from None
         return result
 
     def _complete(self, working_dir: str | None) -> None:
-        if self._task.is_left_alone:
+        if self.task.is_left_alone:
             return
         if not self._has_begun:
             self._remove_damaged_stack()
-        with explained():
-            if working_dir:
-                self._project = _requirements_of_project(self._task, self._folder, working_dir)
+        if working_dir:
+            self._project = _requirements_of_project(self.task, self._folder, working_dir)
         if self._project:
             # The agent takes only text, and hands it back to us to be planned.
-            text = "".join(f"{line.code}\n" for line in self._project.flattened())
-            self._task.agent.package_api.load_requirements({"pip": text})
+            self.task.agent.package_api.load_requirements({"pip": for_the_agent(self._project.flattened())})
         elif not self._has_begun:
             self._judge_inherited_torch()
 
     def _judge_inherited_torch(self) -> None:
         """Judge the image's torch, on which a task without any list runs."""
-        task, findings = self._task, []
-        with optional("judge the image's torch"):
-            torch = task.installed.get("torch")
-            if torch and torch.inherited:
-                task.given_torch = torch
+        task, findings = self.task, []
+        if torch := task.inherited_torch:
+            task.given_torch = torch
+            with optional("judge the image's torch"):
                 findings = list(unfit_torch(torch, task.machine))
-        with explained():
-            for finding in findings:
-                task.report(finding)
+        for finding in findings:
+            task.report(finding)
 
-    def replace(self, manager: Any, section: str | Sequence[str], stock: Rewrite) -> str:
+    def replace(self, manager: Any, section: Any, stock: Rewrite) -> str:
         """Install a list, and return what is left for the agent. ``stock`` is its own rewrite."""
         text = as_text(section)
-        if self._task.is_left_alone:
+        if self.task.is_left_alone:
             return stock(text)
         with adapter.without_stock_torch(manager):
             if adapter.is_conda(adapter.selected_manager()):
@@ -127,58 +118,62 @@ class Installation:
 
     def _install(self, text: str, stock: Callable[[str], None]) -> bool:
         """Install a list. False for one that needs no torch, which is left to the agent as it is."""
-        task, lines = self._task, loose_lines(text)
+        task, lines = self.task, loose_lines(text)
         with contextlib.ExitStack() as stack:
             try:
                 with explained():
                     document = self._project or self._read(text)
                     lines = document.flattened()
                     install = stack.enter_context(self._begin(lines, stock))
-                    with self._blaming_the_driver():
-                        lock = install.lock(document)
+                    lock = self._lock(install, document)
             except TaskError as failure:
-                self._go_on_after(failure, lines)
+                self._leave_to_the_agent(failure, lines)
                 return False
             finally:
                 task.asked += lines
-            with explained():
-                return self._carry_out(install, lock, lines)
+            return self._carry_out(install, lock, lines)
 
     def _read(self, text: str) -> Document:
-        document = read_section(self._with_logins(text), self._folder)
-        conda = self._task.conda_list
-        if not conda:
+        task = self.task
+        if task.section():
+            # A recorded list's sources get the logins that they have in the list that it was made from.
+            first = task.section("org_pip") or text_if_any(self._folder / "requirements.txt")
+            text = with_logins(text, loose_lines(first))
+        document = read_section(text, self._folder)
+        if not task.conda_list:
             return document
         from agent_torch.record.conda_env import with_condas_pins
 
-        return with_condas_pins(document, conda)
+        return with_condas_pins(document, task.conda_list)
 
-    def _with_logins(self, text: str) -> str:
-        """Give a recorded list's sources the logins that they have in the list that it was made from."""
-        if not self._task.sections.get("pip"):
-            return text
-        first = as_text(self._task.sections.get("org_pip")) or text_if_any(self._folder / "requirements.txt")
-        return with_logins(text, loose_lines(first))
+    def _lock(self, install: Install, document: Document) -> Lock:
+        try:
+            return install.lock(document)
+        except NoBuildError as refusal:
+            # With a broken driver, the refusal was only for the CPU.
+            raise self._broken_driver or refusal from None
 
-    def _go_on_after(self, failure: TaskError, lines: Sequence[Line]) -> None:
+    def _leave_to_the_agent(self, failure: TaskError, lines: Sequence[Line]) -> None:
         """Leave a list that could not be locked to the agent, or raise the failure if that is not safe."""
         error = failure.error
         # Any other error of ours is about torch, or would meet the agent too.
         is_avoidable = isinstance(error, (InputError, SourceDown)) or not foreseen(error)
         if not is_avoidable:
             raise failure
-        if may_name_torch(lines) or agent_would_lose(lines, self._task.settings):
+        if may_name_torch(lines) or agent_would_lose(lines, self.task.settings):
             raise failure
         message = f"a torch that a package pulls in will be PyPI's own: {described(error)}"
-        with explained():
-            self._task.report(Code.CHECK_FAILED.warning(message))
-        self._task.may_be_cached = False
+        self.task.report(Code.CHECK_FAILED.warning(message))
+        self.task.may_be_cached = False
 
+    @explained()
     def _carry_out(self, install: Install, lock: Lock, lines: Sequence[Line]) -> bool:
-        task, plan, environment = self._task, lock.plan, install.environment
+        task, plan, environment = self.task, lock.plan, install.environment
         self._require_the_driver(plan)
         say("\n".join(summary(plan)))
-        task.given_torch = self._given_torch(environment)
+        # That of an image or a shared interpreter, and never one that a task has left.
+        is_leftover = "torch" in _own_names(environment) and self._is_the_agents_venv(environment.python)
+        task.given_torch = None if is_leftover else environment.installed.get("torch")
         yield_to_a_better_worker(task, plan)
         is_ours = self._project is not None or not agent_can_install(lock, lines, task.settings)
         if is_ours:
@@ -191,27 +186,19 @@ class Installation:
             install.leave(lock)
         self.has_changed_the_venv |= is_ours or environment.has_lost_packages
         self._locked.update(package.name for package in lock.packages)
-        self._locked.update(line.name for line in plan.lines if line.name and line.installs)
+        self._locked.update(line.name for line in plan.lines if line.installs)
 
         task.findings += plan.findings
-        torch = environment.installed.get("torch")
-        task.has_leftover_torch = torch is not None and not torch.inherited and "torch" not in self._locked
+        task.has_leftover_torch = "torch" in _own_names(environment) - self._locked
         is_idle = any(finding.code is Code.IDLE_ACCELERATOR for finding in plan.findings)
         if is_idle and plan.worker.accelerator == "tpu":
             say("this venv will not be cached, so the next task looks for a TPU runtime again")
             task.may_be_cached = False
         return is_ours
 
-    def _given_torch(self, environment: Environment) -> Installed | None:
-        """Return the torch of an image or a shared interpreter, and never one that a task has left."""
-        torch = environment.installed.get("torch")
-        if torch is None or torch.inherited:
-            return torch
-        return None if self._is_the_agents_venv(environment.python) else torch
-
     def _begin(self, lines: Sequence[Line], stock: Callable[[str], None]) -> Install:
-        task, self._has_begun = self._task, True
-        installer = installer_of(adapter.selected_manager(), task.settings, stock)
+        task, self._has_begun = self.task, True
+        installer = installer_of(task, stock)
         return Install(
             installer,
             self._worker(installer.python, lines),
@@ -224,49 +211,59 @@ class Installation:
 
     def _worker(self, python: str, lines: Sequence[Line]) -> Worker:
         """Describe the worker. With a broken driver it is its CPU, until the list turns out to need torch."""
-        task, interpreter = self._task, interpreter_at(python)
+        task = self.task
         try:
-            return task.worker(interpreter)
+            machine = task.machine
         except DriverError as error:
             if may_name_torch(lines):
                 raise
             task.report(Code.CHECK_FAILED.warning(str(error)))
             self._broken_driver = error
-        worker = worker_for(task.settings, None, task.environ, cpu_only=True)
-        return attrs.evolve(worker, python=interpreter.version, free_threaded=interpreter.free_threaded)
-
-    @contextlib.contextmanager
-    def _blaming_the_driver(self) -> Iterator[None]:
-        """Report a broken driver in the place of a refusal, which was only for the CPU."""
-        try:
-            yield
-        except NoBuildError as refusal:
-            raise self._broken_driver or refusal from None
+            machine = worker_for(task.settings, None, task.environ, cpu_only=True)
+        return on_python(machine, python)
 
     def _require_the_driver(self, plan: Plan) -> None:
         if self._broken_driver and plan.choice:
             raise self._broken_driver
 
     def _is_the_agents_venv(self, python: str) -> bool:
-        """False for an interpreter that the agent was told to use as it is, such as an image's."""
+        """Tell whether the agent has made it, and was not told to use it as it is, as with an image's."""
         interpreter = interpreter_at(python)
-        venvs = os.path.expanduser(os.path.expandvars(str(self._task.config("venvs_dir"))))
+        venvs = os.path.expanduser(os.path.expandvars(str(self.task.config("venvs_dir"))))
         is_in_its_folder = Path(venvs).resolve() in Path(interpreter.prefix, "bin").resolve().parents
         return interpreter.is_virtual and is_in_its_folder
 
-    def _remove_halves(self) -> None:
+    @optional("check the venv")
+    def _remove_half_installed(self) -> None:
         """Clean up after a killed task. The agent runs pip before any list, and pip fails on a half."""
-        with optional("check the venv"):
-            if os.path.exists(python := self._task.python):
-                with Environment.claimed(python, say):
-                    pass
+        if os.path.exists(self.task.python):
+            with Environment.claimed(self.task.python, say):
+                pass
 
     def _remove_damaged_stack(self) -> None:
         """Remove what an earlier task has broken. A task without any list would have that cached."""
-        with optional("check the venv"), Environment.claimed(self._task.python, say) as (environment, _):
-            if self._is_the_agents_venv(self._task.python):
+        with optional("check the venv"), Environment.claimed(self.task.python, say) as (environment, _):
+            if self._is_the_agents_venv(self.task.python):
                 environment.find_damage(list(filter(in_stack, environment.installed)), counts_edits=True)
                 environment.remove(set(environment.damaged))
+
+
+def _review_project(task: Task, tool: str) -> None:
+    """Judge the torch of a project that was left to uv or Poetry."""
+    say(f"{tool} installed the repository's project, so nothing is rewritten")
+    task.is_left_alone = True
+    misfit = ""
+    with optional("check the locked torch"):
+        # The agent has both tools keep the environment in the project's folder.
+        task.project_python = python_in_venv(adapter.project_of_tool(task.agent.package_api) / ".venv")
+        misfit = task.misfit_of(task.torch) if task.torch else ""
+    if misfit:
+        hint = "lock a build for this worker, or use a queue whose workers fit"
+        task.report(Code.IDLE_ACCELERATOR.warning(f"the locked {misfit}\nhint: {hint}"))
+
+
+def _own_names(environment: Environment) -> set[str]:
+    return {name for name, package in environment.installed.items() if not package.inherited}
 
 
 def _install_as_the_agent(manager: Any, stock: Rewrite, text: str) -> None:
@@ -276,6 +273,7 @@ def _install_as_the_agent(manager: Any, stock: Rewrite, text: str) -> None:
     manager.post_install(packages.session, package_manager=packages)
 
 
+@explained()
 def _requirements_of_project(task: Task, root: Path, working_dir: str) -> Document | None:
     """Read a project that the agent would pass over, if it names torch and the task lists nothing."""
     if any(line.installs and line.name not in _AGENTS_OWN for line in task.asked):
@@ -285,12 +283,13 @@ def _requirements_of_project(task: Task, root: Path, working_dir: str) -> Docume
         return None
     environment = Environment(task.python)
     torch = environment.installed.get("torch")
-    if torch and _is_the_systems(torch, environment):
+    is_in_the_venv = environment.interpreter.is_virtual and "torch" in _own_names(environment)
+    if torch and not is_in_the_venv:
         say(f"the agent does not install {path.name}, so the task runs on the system's torch {torch.version}")
         return None
 
     try:
-        document = read_file(path).for_worker(task.worker(environment.interpreter))
+        document = read_file(path).for_worker(task.worker)
     except InputError as error:
         _warn_of_leftover(task, torch, str(error))
         return None
@@ -301,10 +300,6 @@ def _requirements_of_project(task: Task, root: Path, working_dir: str) -> Docume
         return None
     say(f"the task lists no requirements, so it gets those of {path.name}")
     return document
-
-
-def _is_the_systems(package: Installed, environment: Environment) -> bool:
-    return package.inherited or not environment.interpreter.is_virtual
 
 
 def _warn_of_leftover(task: Task, torch: Installed | None, cause: str) -> None:

@@ -9,7 +9,7 @@ import threading
 from typing import Iterator
 
 from agent_torch.model.credentials import hide_credentials, printable, safe_output
-from agent_torch.model.errors import AgentTorchError, CheckError, NoBuildError, foreseen, unexpected
+from agent_torch.model.errors import CheckError, NoBuildError, foreseen, unexpected
 
 PREFIX = "agent-torch: "
 
@@ -73,9 +73,7 @@ class TaskError(Exception):
     def __init__(self, error: Exception) -> None:
         super().__init__("\n" + prefixed(f"error: {described(error)}"))
         self.error = error
-        self.refusal: AgentTorchError | None = None
-        if isinstance(error, (NoBuildError, CheckError)):
-            self.refusal = error
+        self.refusal = error if isinstance(error, (NoBuildError, CheckError)) else None
 
 
 class Refusal(BaseException):
@@ -83,8 +81,17 @@ class Refusal(BaseException):
 
 
 @contextlib.contextmanager
+def past_the_agent() -> Iterator[None]:
+    """Wrap a TaskError in a Refusal."""
+    try:
+        yield
+    except TaskError as error:
+        raise Refusal(error) from None
+
+
+@contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """For the steps that decide what is installed. Going on without them could install a wrong build."""
+    """Fail the task for any error. Going on without a step that decides could install a wrong build."""
     try:
         yield
     except TaskError:
@@ -95,7 +102,7 @@ def explained() -> Iterator[None]:
 
 @contextlib.contextmanager
 def optional(purpose: str) -> Iterator[None]:
-    """For the steps that a task can run without."""
+    """Only warn of an error, in a step that a task can run without."""
     try:
         yield
     except Exception as error:  # noqa: BLE001 (reported in full)

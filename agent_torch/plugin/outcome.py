@@ -8,10 +8,11 @@ from agent_torch import __version__
 from agent_torch.model.choice import Candidate
 from agent_torch.model.versions import Backend, numbers
 from agent_torch.model.wheel import Installed
+from agent_torch.model.worker import Worker
 from agent_torch.plugin import adapter
 from agent_torch.plugin.log import optional
 from agent_torch.server.client import Client, verification
-from agent_torch.server.runtime import DEGRADED_TAG, FINDINGS, NO_BUILD, set_runtime, set_tags
+from agent_torch.server.runtime import DEGRADED_TAG, NO_BUILD, set_runtime, set_tags
 from agent_torch.server.tasks import Tasks
 from agent_torch.settings.layers import package_manager_section
 
@@ -32,38 +33,35 @@ def tasks_of(agent: Any, session: Any = None, *, patience: float = 0) -> Tasks:
     return Tasks(client, package_manager_section({"agent": session.config.get("agent", None)}))
 
 
-def is_follower(agent: Any) -> bool:
-    """Tell whether another node speaks for the task. Of several, only the first does."""
-    return bool(adapter.node_rank(agent))
+def run_properties(**facts: object) -> dict[str, str | None]:
+    """Spell the runtime properties that describe a run. None removes what an earlier run has left."""
+    facts = {"version": __version__, **facts}
+    return {f"agent_torch_{name}": str(fact) if fact else None for name, fact in facts.items()}
 
 
 def publish_build(
     agent: Any,
     task_id: str,
     mode: str,
-    worker: str,
-    stack: Sequence[Installed | Candidate],
-    backend: Backend | None,
     codes: Iterable[str],
+    worker: Worker | None = None,
+    stack: Sequence[Installed | Candidate] = (),
+    backend: Backend | None = None,
     as_of: str = "",
-    *,
     is_degraded: bool = False,
 ) -> None:
-    if is_follower(agent):
+    if adapter.is_follower(agent):
         return
-    texts = {
-        "agent_torch_version": __version__,
-        "agent_torch_mode": mode,
-        "agent_torch_worker": worker,
-        "agent_torch_build": ", ".join(f"{package.name} {package.version}" for package in stack),
-        "agent_torch_backend": str(backend) if backend else "",
-        "agent_torch_as_of": as_of,
-        FINDINGS: " ".join(dict.fromkeys(codes)),
-    }
-    # None removes what an earlier run has left.
-    properties = {**NO_BUILD, **{name: text or None for name, text in texts.items()}}
+    properties = run_properties(
+        mode=mode,
+        worker=worker,
+        build=", ".join(f"{package.name} {package.version}" for package in stack),
+        backend=backend,
+        as_of=as_of,
+        findings=" ".join(dict.fromkeys(codes)),
+    )
     with optional("record the build in the task"):
         tasks = tasks_of(agent)
         task = tasks.named(task_id)
-        set_runtime(tasks.client, task, properties)
-        set_tags(tasks.client, task, [DEGRADED_TAG] if is_degraded and mode == "apply" else [])
+        set_runtime(tasks.client, task, {**NO_BUILD, **properties})
+        set_tags(tasks.client, task, [DEGRADED_TAG] if is_degraded else [])

@@ -6,13 +6,12 @@ from typing import Iterable, Mapping
 
 import attrs
 
-from agent_torch import __version__
 from agent_torch.fleet.marks import Marks, flaws_of
 from agent_torch.fleet.members import Fleet, live_fleet
 from agent_torch.fleet.predictions import Prediction, predict_all
 from agent_torch.fleet.profiles import PackageManager, WorkerProfile, id_of, profile_in_tags
 from agent_torch.fleet.replays import Replay, pip_document_of, replay_of
-from agent_torch.fleet.verdicts import Judgement, Verdict, degrades
+from agent_torch.fleet.verdicts import Judgement, Rank, Verdict, degrades
 from agent_torch.index.catalog import Catalog
 from agent_torch.install.checks import unfit_torch
 from agent_torch.model.credentials import excerpt
@@ -23,15 +22,15 @@ from agent_torch.model.line import Document
 from agent_torch.model.settings import Settings
 from agent_torch.model.wheel import Installed
 from agent_torch.plan import Plan
+from agent_torch.plugin.adapter import is_follower
 from agent_torch.plugin.log import explained, optional
-from agent_torch.plugin.outcome import BRIEF_PATIENCE, is_follower, tasks_of
+from agent_torch.plugin.outcome import BRIEF_PATIENCE, run_properties, tasks_of
 from agent_torch.plugin.task import Task
 from agent_torch.server.client import AGENTS_PATIENCE
 from agent_torch.server.lineage import Dates
 from agent_torch.server.queues import Queues
 from agent_torch.server.runtime import (
     DEFERRED,
-    FINDINGS,
     MACHINE,
     MAY_WAIT,
     OTHER_QUEUES,
@@ -75,7 +74,7 @@ class _Survey:
         return {
             profile: judgements[profile]
             for profile in replays
-            if _is_telling(judgements[profile], replays[profile])
+            if _is_informative(judgements[profile], replays[profile])
         }
 
     def _with_given_torch(self, replay: Replay) -> Replay:
@@ -92,7 +91,7 @@ class _Survey:
         return Prediction(replay.with_profile(installer=PackageManager.PIP), as_it_is).judgement
 
 
-def _is_telling(judgement: Judgement, replay: Replay) -> bool:
+def _is_informative(judgement: Judgement, replay: Replay) -> bool:
     if judgement.is_blind:
         return False
     if judgement.rank.is_refused:
@@ -102,14 +101,16 @@ def _is_telling(judgement: Judgement, replay: Replay) -> bool:
     return not (replay.profile.is_remembered and judgement.verdict is Verdict.UNKNOWN)
 
 
-def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Installed | None = None) -> None:
-    """Raise Deferral for a task that would be degraded here, and not on another worker of its queue.
+@explained()
+def yield_to_a_better_worker(task: Task, plan: Plan | None = None) -> None:
+    """Hand a task back that would be degraded here, and not on another worker of its queue.
 
     plan: that of its Lock, if there is one. The findings that the task has reported count too.
-    torch: the one that it gets from its image.
     """
+    if MAY_WAIT not in task.runtime or is_follower(task.agent):
+        return
     findings = list(filter(degrades, task.findings))
-    if MAY_WAIT not in task.runtime or is_follower(task.agent) or not (plan or findings):
+    if not (plan or findings):
         return
     answer = (plan or Plan(worker=task.machine)).with_findings(*findings)
     own = Prediction(Replay(WorkerProfile(answer.worker)), answer).judgement
@@ -121,6 +122,7 @@ def leave_to_a_better_worker(task: Task, plan: Plan | None = None, *, torch: Ins
         # A later look has no list, and must not overrule this one.
         task.runtime = updated(task.runtime, marks.properties)
 
+    torch = None if answer.choice else task.given_torch
     deferral = None
     with optional("look for a better worker"):
         tasks = _tasks_for(task)
@@ -138,9 +140,7 @@ def _deferral(survey: _Survey, rivals: list[WorkerProfile], own: Judgement, mark
         judgements = survey.judgements(rivals, check=check)
         marks = _marked(marks, judgements)
         rivals = [
-            profile
-            for profile in judgements
-            if marks.corrected(id_of(profile), judgements[profile]).beats(own)
+            rival for rival in judgements if marks.corrected(id_of(rival), judgements[rival]).beats(own)
         ]
         if not rivals:
             return None
@@ -151,7 +151,7 @@ def _deferral(survey: _Survey, rivals: list[WorkerProfile], own: Judgement, mark
 
 
 def _rivals(tasks: Tasks, record: ServerTask, own_id: str) -> list[WorkerProfile]:
-    """The other kinds that have a live worker in the task's queue."""
+    """List the other kinds that have a live worker in the task's queue."""
     queue = record.state.queue
     workers = [worker for worker in Queues(tasks.client).live_workers() if queue in worker.queues]
     profiles = {profile.serving(queue) for worker in workers if (profile := profile_in_tags(worker.tags))}
@@ -171,15 +171,9 @@ def record_refusal(task: Task, refusal: AgentTorchError) -> None:
     tasks = _tasks_for(task)
     is_local = isinstance(refusal, CheckError) and not isinstance(refusal, (StrictError, Deferral))
     causes = (*refusal.causes, MACHINE) if is_local else refusal.causes
-    properties: dict[str, str | None] = {
-        "agent_torch_version": __version__,
-        "agent_torch_mode": task.settings.mode,
-        "agent_torch_worker": None,
-        "agent_torch_build": None,
-        "agent_torch_backend": None,
-        FINDINGS: " ".join(["refused", *causes]),
-        REFUSAL: excerpt(str(refusal), _MAX_MESSAGE),
-    }
+    findings = " ".join(["refused", *causes])
+    properties = run_properties(mode=task.settings.mode, worker="", build="", backend="", findings=findings)
+    properties[REFUSAL] = excerpt(str(refusal), _MAX_MESSAGE)
     if isinstance(refusal, Deferral):
         properties.update(refusal.marks.properties)
     elif document := _refused_list(task, refusal):
@@ -202,25 +196,23 @@ def _alternatives(tasks: Tasks, task: Task, document: Document) -> dict[str, str
     others = [profile for profile in fleet.profiles if id_of(profile) != own_id]
     judgements = _Survey(record.demands, document, task.settings).judgements(others, check=True)
     marks = _marked(Marks.read(record.runtime), judgements)
-    return {
-        **marks.properties,
-        OTHER_QUEUES: abridged(_able_queues(fleet, judgements, marks.refused_by), 10) or None,
+    ranks = {profile: judgements[profile].rank for profile in judgements if not profile.is_remembered}
+    able = {
+        profile: rank
+        for profile, rank in ranks.items()
+        if not rank.is_refused and id_of(profile) not in marks.refused_by
     }
+    return {**marks.properties, OTHER_QUEUES: abridged(_queues_of(able, fleet), 10) or None}
 
 
-def _able_queues(
-    fleet: Fleet, judgements: Mapping[WorkerProfile, Judgement], refused_by: frozenset[str]
-) -> list[str]:
-    """Name the queues whose live workers would run a task, the best first. CPUs are the last resort."""
-    ranked = []
-    for queue, names in fleet.queues.items():
-        for profile in (fleet.workers[name] for name in names):
-            if profile.is_remembered or profile not in judgements:
-                continue
-            rank = judgements[profile].rank
-            if not rank.is_refused and id_of(profile) not in refused_by:
-                ranked.append((profile.worker.accelerator == "cpu", rank, queue))
-    ranked.sort()
+def _queues_of(ranks: Mapping[WorkerProfile, Rank], fleet: Fleet) -> list[str]:
+    """Name the queues that these kinds serve, the best first. CPUs are the last resort."""
+    ranked = sorted(
+        (profile.worker.accelerator == "cpu", ranks[profile], queue)
+        for queue, names in fleet.queues.items()
+        for name in names
+        if (profile := fleet.workers[name]) in ranks
+    )
     has_only_cpus = all(is_cpu for is_cpu, _, _ in ranked)
     remark = " (on a CPU)" if has_only_cpus else ""
     queues: dict[str, str] = {}
@@ -235,11 +227,11 @@ def _dated_record(tasks: Tasks, task: Task) -> ServerTask:
 
 
 def _tasks_for(task: Task) -> Tasks:
-    """Without the process's word, the daemon would fail a task that another worker can run."""
+    """Call the server patiently. Unless told, the daemon fails a task that another worker can run."""
     return tasks_of(task.agent, patience=AGENTS_PATIENCE if TAKEN_BY in task.runtime else BRIEF_PATIENCE)
 
 
-def require_its_needs(task: Task) -> None:
+def check_gpu_needs(task: Task) -> None:
     """Read a task's properties, and refuse it if they ask for more than this worker has."""
     properties: frozenset[tuple[str, str]] = frozenset()
     # The agent's own record of a task has neither user nor runtime properties.
@@ -254,10 +246,3 @@ def require_its_needs(task: Task) -> None:
             raise refusal
         if doubt := needs.doubt_on(task.machine):
             task.report(Code.ASSUMED_SUPPORT.note(doubt))
-
-
-def yield_to_a_better_worker(task: Task, plan: Plan | None = None) -> None:
-    """Hand the task back if what has been found so far degrades it here, and not on another worker."""
-    is_chosen = plan is not None and plan.choice is not None
-    with explained():
-        leave_to_a_better_worker(task, plan, torch=None if is_chosen else task.given_torch)

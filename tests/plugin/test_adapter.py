@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from agent_torch.plugin.hooks import Call
 from agent_torch.plugin.patches import GROUPS
 from tests.plugin.conftest import EACH_AGENT, OLD_GPU, said
 from tests.support.agent import ROOT, agent_environment
@@ -18,7 +19,7 @@ ADAPTER = re.compile(r"adapter|patches|.*hooks")
 DESCRIBE = """\
 import os
 from clearml_agent.commands.worker import Worker
-from agent_torch.plugin.profile import own_profile
+from agent_torch.plugin.daemon_start import own_profile
 from agent_torch.settings import load_settings
 
 agent = Worker(config_file=os.environ["CLEARML_CONFIG_FILE"])
@@ -46,6 +47,11 @@ def test_only_the_adapter_imports_the_agent_or_uses_its_private_members():
 def test_each_private_member_that_we_use_has_a_point():
     checked = {point.member for group in GROUPS for point in group.points}
     assert set().union(*map(private_members, MODULES)) - checked == set()
+
+
+def test_a_changed_argument_that_an_older_agent_lacks_is_ignored():
+    call = Call(lambda requirements, **options: (requirements, options), ["torch"], {})
+    assert call.proceed(requirements="six", existing_packages=None) == ("six", {})
 
 
 @pytest.fixture

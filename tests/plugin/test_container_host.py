@@ -19,7 +19,7 @@ from tests.support.agent import ROOT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="containers are Linux's")
 
 
-def host_with(block, host_mount=None):
+def host_with(block, host_mount=""):
     config = {"agent": {"package_manager": {"agent_torch": block}}}
     host = ContainerHost(load_settings(agent_config=config), host_mount)
     host.prepare()

@@ -22,8 +22,9 @@ from agent_torch.plan.pipeline import predict
 from agent_torch.plugin import daemon as daemon_module
 from agent_torch.plugin import daemon_start
 from agent_torch.plugin.daemon import conclude
+from agent_torch.plugin.log import TaskError
 from agent_torch.plugin.outcome import publish_build
-from agent_torch.plugin.refusals import Deferral, leave_to_a_better_worker, record_refusal
+from agent_torch.plugin.refusals import Deferral, record_refusal, yield_to_a_better_worker
 from agent_torch.record.requirements_txt import read_requirements_txt
 from agent_torch.server import client
 from agent_torch.server.queues import Queues
@@ -33,6 +34,14 @@ from tests.support.agent_server import ApiServer, RealServer
 # What differs while the driver is broken.
 DRIVER = {}
 STOCK = {"entry": {"task": "the agent's own call"}}
+
+
+def leave_to_a_better_worker(process, plan=None):
+    """Raise the error itself, and not its wrapper for the agent."""
+    try:
+        yield_to_a_better_worker(process, plan)
+    except TaskError as failure:
+        raise failure.error from None
 
 
 class Worker:
@@ -65,7 +74,7 @@ class Worker:
         assert self.poll()["entry"]["task"] == task.id
         daemon = self.daemon
         known = {"settings": daemon.settings, "machine": daemon.profile.worker, "findings": [], "asked": []}
-        return SimpleNamespace(agent=self, id=task.id, runtime=task.runtime, **known)
+        return SimpleNamespace(agent=self, id=task.id, runtime=task.runtime, given_torch=None, **known)
 
     def take_and_refuse(self, task, refusal=None):
         record_refusal(self.take(task), refusal or NoBuildError("no build"))
@@ -338,8 +347,9 @@ class TestOnceTheListIsKnown:
         process = Worker(queue, "rtx5090").take(queue.add("plain"))
         process.findings.append(Code.IDLE_ACCELERATOR.warning("it has no kernels"))
         torch = Installed(name="torch", version=Version("2.6.0+cu124"), backend=backend_named("cu124"))
+        process.given_torch = torch
         with pytest.raises(Deferral) if is_better else contextlib.nullcontext():
-            leave_to_a_better_worker(process, torch=torch)
+            leave_to_a_better_worker(process)
 
     def test_what_no_worker_can_run_fails_at_once(self, queue):
         queue.join("h100", profile_like("h100"))
@@ -384,9 +394,9 @@ class TestWhatARunShows:
         worker = Worker(queue, "t4", api_version)
         task = queue.add(tags=["mine", "agent-torch:refused"], runtime={"theirs": "kept"})
         worker.take(task)
-        publish_build(worker, task.id, "apply", "a T4", [], None, ["package-dropped"], is_degraded=True)
+        publish_build(worker, task.id, "apply", ["package-dropped"], is_degraded=True)
         assert sorted(task.field("tags")) == ["agent-torch:degraded", "mine"]
-        publish_build(worker, task.id, "apply", "a T4", [], None, ["line-mended"])
+        publish_build(worker, task.id, "apply", ["line-mended"])
         assert task.field("tags") == ["mine"]
         assert task.runtime["theirs"] == "kept"
         assert "agent_torch_taken_by" not in task.runtime
@@ -396,7 +406,7 @@ class TestWhatARunShows:
     def test_of_several_nodes_only_the_first_writes(self, queue):
         worker, task = Worker(queue, "t4"), queue.add()
         worker._get_node_rank = lambda: 1
-        publish_build(worker, task.id, "apply", "a T4", [], None, ["package-dropped"])
+        publish_build(worker, task.id, "apply", ["package-dropped"])
         assert not task.runtime
 
 

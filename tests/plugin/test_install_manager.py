@@ -2,6 +2,7 @@ import pytest
 
 from agent_torch.model.line import Option, option_line, requirement_line
 from agent_torch.plugin import install_manager
+from agent_torch.plugin.task import read_section
 
 
 def split(lines):
@@ -9,7 +10,7 @@ def split(lines):
 
 
 def read(text, folder=None):
-    return install_manager.read_section(text, folder).flattened()
+    return read_section(text, folder).flattened()
 
 
 def test_options_urls_and_the_stack_go_around_the_agents_parser():
@@ -38,7 +39,7 @@ def test_includes_are_read_in_place_and_constraints_go_around_the_parser(tmp_pat
 
 
 def test_a_missing_include_is_skipped_aloud_and_line_numbers_stay(tmp_path):
-    document = install_manager.read_section("-r gone.txt\na", tmp_path)
+    document = read_section("-r gone.txt\na", tmp_path)
     assert [line.location for line in document.flattened()] == ["requirements:2"]
     assert "skipped `-r gone.txt`" in document.findings[0].message
 

@@ -20,7 +20,7 @@ from clearml_agent.commands.worker import Worker
 from clearml_agent.glue.k8s import K8sIntegration
 
 from agent_torch.fleet.profiles import profile_text
-from agent_torch.plugin import profile
+from agent_torch.plugin import daemon_start
 from agent_torch.settings import load_settings
 from agent_torch.worker import worker_for
 
@@ -36,8 +36,8 @@ cpu = worker_for(settings, cpu_only=True)
 def published(agent=agent, settings=settings, in_containers=False, **environ):
     with mock.patch.dict(os.environ, environ):
         try:
-            return profile_text(profile.own_profile(agent, settings, in_containers=in_containers))
-        except profile.Undescribed as reason:
+            return profile_text(daemon_start.own_profile(agent, settings, in_containers=in_containers))
+        except daemon_start.Undescribed as reason:
             return str(reason)
 
 
@@ -51,7 +51,7 @@ seen = {
     "glue": published(glue, undescribed, AGENT_TORCH_POD_PACKAGE="plugin.whl"),
     "bare pods": published(glue),
 }
-with mock.patch.object(profile, "machine_for", return_value=cpu):
+with mock.patch.object(daemon_start, "machine_for", return_value=cpu):
     sibling = {"in_containers": True, "CLEARML_AGENT_DOCKER_HOST_MOUNT": "/host:/here"}
     seen["sibling"] = published(agent, undescribed, **sibling)
     seen["cpu sibling"] = published(agent, undescribed, CUDA_VISIBLE_DEVICES="none", **sibling)

@@ -37,9 +37,9 @@ def load_plugin() -> "str | None":
     sys.path.insert(0, FOLDER)
     _use_our_uv()
     try:
-        from agent_torch.plugin import install_hooks, installation, patches  # noqa: F401
+        from agent_torch.plugin import installation, patches, task_hooks  # noqa: F401
 
-        misfit = install_hooks.INSTALL.misfit()
+        misfit = task_hooks.INSTALL.misfit()
     except Exception as error:  # noqa: BLE001 (whatever it is, the task runs as it would without us)
         sys.path.remove(FOLDER)
         return _why_not_imported(error)
