@@ -105,7 +105,7 @@ class Plan:
         return attrs.evolve(self, findings=tuple(dict.fromkeys([*self.findings, *findings])))
 
     def outcome_json(self) -> dict[str, Any]:
-        """The keys that tell what the worker gets, which ``matrix`` shows too."""
+        """Give the keys that tell what the worker gets, which ``matrix`` shows too."""
         backend = self.choice.backend if self.choice else None
         return {
             "worker": self.worker.to_json(),
@@ -124,8 +124,7 @@ class Plan:
             **self.outcome_json(),
             "changes": list(map(_change_json, self.changes)),
             "rejected": [
-                {"build": loser.name, "cause": loser.cause.value, "reason": loser.reason}
-                for loser in rejected
+                {"build": lost.name, "cause": lost.cause.value, "reason": lost.reason} for lost in rejected
             ],
             "requirements": hide_credentials(self.text),
         }

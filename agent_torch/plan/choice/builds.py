@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Mapping, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import attrs
 from packaging.tags import Tag
@@ -13,14 +13,35 @@ from packaging.version import Version
 from agent_torch.compat.hardware import check_hardware, check_kind
 from agent_torch.compat.tags import best_fitting, require_fit, require_system
 from agent_torch.facts.releases import FIRST, backend_of, flaws_of, has_cxx11_abi, nearest_release, releases
-from agent_torch.model.choice import Build, Cause, Fit, Rejection, Request, Source, Unfit
-from agent_torch.model.versions import CPU, Backend, backend_named, dotted, release_of, series
+from agent_torch.model.choice import Build, Cause, Fit, Rejection, Source, Unfit
+from agent_torch.model.contents import Contents
+from agent_torch.model.versions import (
+    CPU,
+    Backend,
+    backend_named,
+    dotted,
+    release_of,
+    series,
+)
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.projects.query import Query
 
 # Where PyTorch builds for the other vendors' GPUs.
 _PLATFORMS = {("rocm", "linux", "x86_64"), ("xpu", "linux", "x86_64"), ("xpu", "windows", "x86_64")}
+
+
+def allowed_versions(query: Query) -> Iterator[Version]:
+    """List the releases to try: pre-releases that the operator built, then the newest of the record's day."""
+    torch = query.request.torch
+    self_built = [version for version in query.finder.local("torch").versions if version.is_prerelease]
+    yield from filter(torch.allows, self_built)
+    listed = (version for version in query.versions("torch") if version not in self_built)
+    allowed = filter(torch.allows, listed)
+    if query.nightly or torch.pin:
+        yield from allowed
+    else:
+        yield from query.by_preference(version for version in allowed if not version.is_prerelease)
 
 
 def running_builds(
@@ -45,9 +66,7 @@ def running_releases(query: Query) -> list[Build]:
     for version in filter(query.request.torch.allows, releases()):
         with contextlib.suppress(Unfit):
             best[version] = examine_on_pypi(query, pypi_build(query, version))
-    for version in filter(query.request.torch.allows, query.versions("torch")):
-        if version.is_prerelease and not query.finder.local("torch").wheels(version):
-            continue
+    for version in allowed_versions(query):
         if builds := running_builds(query, version, [], lenient=True):
             best[version] = builds[0]
     return list(best.values())
@@ -64,7 +83,7 @@ def published_builds(query: Query, version: Version, rejected: list[Rejection]) 
             _check_backend(query, backend)
             require_fit(_tags_on_pypi(version, query.worker), query.worker)
             # Without a row of kernels, nothing says that there is such a build for this platform.
-            if backend.kind == "xpu" or not _fit(query, build).guessed:
+            if backend.kind == "xpu" or not _fit(query, build, backend).guessed:
                 running.append(build)
         except Unfit as unfit:
             if unfit.cause is not Cause.ACCELERATOR:
@@ -85,7 +104,7 @@ def examine_on_pypi(query: Query, build: Build) -> Build:
     if build.backend is None:
         raise Unfit(Cause.ACCELERATOR, "its back end is not known")
     _check_backend(query, build.backend)
-    return attrs.evolve(build, fit=_fit(query, build))
+    return attrs.evolve(build, fit=_fit(query, build, build.backend))
 
 
 def must_use_the_gpu(query: Query) -> bool:
@@ -114,25 +133,28 @@ def _builds_of(query: Query, version: Version) -> Mapping[Build, Sequence[Wheel]
 
 def _examined(query: Query, build: Build, wheels: Sequence[Wheel], *, lenient: bool) -> Build:
     """Give a build its wheel for this worker, and its fit. Raises Unfit."""
-    if build.backend:
-        _check_backend(query, build.backend)
+    backend = build.backend
+    if backend is None:
+        wheel = best_fitting(wheels, query.worker)
+        return attrs.evolve(build, wheel=wheel, fit=_fit_of_self_built(query, build.version, wheel))
+    _check_backend(query, backend)
     build = attrs.evolve(build, wheel=best_fitting(wheels, query.worker))
-    if query.worker.os == "linux" and build.backend:
+    if query.worker.os == "linux":
         # A plain linux tag says nothing of the glibc that it needs.
         require_system((2, 28) if series(build.version) >= FIRST.glibc_2_28 else (2, 5), query.worker)
-    return attrs.evolve(build, fit=_fit(query, build, lenient=lenient))
+    return attrs.evolve(build, fit=_fit(query, build, backend, lenient=lenient))
 
 
 def _ranks(query: Query, build: Build) -> list[tuple[tuple[int, ...], str]]:
-    """All preference, strongest first: each rank (higher wins) with what can be said of its winner."""
-    fit, request = build.fit, query.request
+    """List all preference, strongest first: each rank (higher wins) with what can be said of its winner."""
+    fit, recorded = build.fit, query.request.recorded
     has_pypis_major, has_pypis_abi = _likeness_to_pypis(query, build)
     closeness = (tuple(-part for part in build.toolkit), "is closer to the driver")
     return [
         ((build.backend is None,), "comes from find_links"),
         ((not fit.doubtful,), "is more likely to run"),
         ((not fit.predates,), "has a toolkit that knows every GPU"),
-        ((build.backend == request.recorded, _is_pinned_flavour(build, request)), "is the recorded build"),
+        ((build.backend == recorded, _is_pinned_flavour(query, build)), "is the recorded build"),
         ((not build.flavour,), "is an ordinary build"),
         ((fit.assumption is None,), "is known to run"),
         ((not flaws_of(build.version, build.backend, query.worker),), "has no known flaw on this worker"),
@@ -143,11 +165,12 @@ def _ranks(query: Query, build: Build) -> list[tuple[tuple[int, ...], str]]:
     ]
 
 
-def _is_pinned_flavour(build: Build, request: Request) -> bool:
+def _is_pinned_flavour(query: Query, build: Build) -> bool:
     """Whether it is a special build that the pin names by its suffix, such as ``+cpu.cxx11.abi``."""
-    if not build.flavour or build.wheel is None:
+    version = build.wheel.version if build.wheel else build.version
+    if version.local is None:
         return False
-    return request.torch.suffix is not None and build.wheel.version == request.torch.pin
+    return bool(build.flavour) and version == query.request.torch.pin
 
 
 def _likeness_to_pypis(query: Query, build: Build) -> tuple[bool, bool]:
@@ -181,14 +204,12 @@ def _check_backend(query: Query, backend: Backend) -> None:
         raise Unfit(Cause.SETTING, f"CLEARML_CUDA_VERSION allows no CUDA newer than {dotted(ceiling)}")
 
 
-def _fit(query: Query, build: Build, *, lenient: bool = False) -> Fit:
+def _fit(query: Query, build: Build, backend: Backend, *, lenient: bool = False) -> Fit:
     """Hold a build against the worker's driver and GPUs. Raises Unfit."""
-    if build.backend is None:
-        return _fit_of_self_built(query, build)
-    if build.backend == CPU:
+    if backend == CPU:
         return Fit()
     try:
-        fit = _fit_by_facts_or_wheel(query, build, build.backend)
+        fit = _fit_by_facts_or_wheel(query, build, backend)
     except Unfit as unfit:
         # Another release may run. Of another vendor's back end none would, so there is nothing to wait for.
         may_wait = not lenient and build.kind == query.worker.backend_kind
@@ -207,7 +228,8 @@ def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
         return check()
     # Whoever builds torch may give it a published build's name.
     may_be_own = wheel.origin is Origin.FIND_LINKS and wheel.is_local
-    if may_be_own and (kernels := query.inspector.contents(wheel).kernels_for(backend)):
+    contents = query.inspector.contents(wheel) if may_be_own else Contents()
+    if kernels := contents.kernels_for(backend):
         return check(kernels)
     fit = check()
     if not fit.guessed or not query.reads_kernels:
@@ -219,12 +241,10 @@ def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
     return attrs.evolve(fit, assumption=unread) if contents.trouble else fit
 
 
-def _fit_of_self_built(query: Query, build: Build) -> Fit:
-    """Its name tells nothing, so it runs unless its files say otherwise."""
-    if build.wheel is None or not must_use_the_gpu(query):
-        return Fit()
-    backend, kernels, *_ = query.inspector.contents(build.wheel)
+def _fit_of_self_built(query: Query, version: Version, wheel: Wheel) -> Fit:
+    """Judge a wheel whose name tells nothing. It runs unless its files say otherwise."""
+    backend, kernels, *_ = query.inspector.contents(wheel) if must_use_the_gpu(query) else Contents()
     if backend is None:
         return Fit()
     check_kind(backend, query.kind)
-    return check_hardware(build.version, backend, query.worker, kernels, foreign=True) if kernels else Fit()
+    return check_hardware(version, backend, query.worker, kernels, foreign=True) if kernels else Fit()

@@ -16,7 +16,15 @@ from agent_torch.model.versions import CPU, Backend, backend_named, distance, pu
 from agent_torch.model.worker import Worker
 from agent_torch.plan.choice.builds import must_use_the_gpu
 from agent_torch.plan.choice.normalize import normalize
-from agent_torch.plan.choice.refusal import gaps, nearest_choices, pins, reasons_for, refusal, ways_out
+from agent_torch.plan.choice.refusal import (
+    gaps,
+    nearest_choices,
+    of_release,
+    pins,
+    reasons_for,
+    refusal,
+    ways_out,
+)
 from agent_torch.plan.choice.search import installed_torch, on_pypi, own_torch, search
 from agent_torch.projects import involved
 from agent_torch.projects.query import Query
@@ -105,8 +113,9 @@ def _doubtful(query: Query, rejected: list[Rejection]) -> Choice | None:
 def _allowed_nightly(query: Query, rejected: list[Rejection]) -> Choice | None:
     """Take a nightly, for the agent's ``torch_nightly`` or a range that names a pre-release."""
     torch = query.request.torch
-    is_allowed = query.settings.nightly or torch.range.prereleases
-    if torch.pin or not is_allowed:
+    if torch.pin:
+        return None
+    if not (query.settings.nightly or torch.range.prereleases):
         return None
     choice = search(attrs.evolve(query, nightly=True), rejected)
     message = f"no release satisfies {torch.asked} here; using a nightly"
@@ -171,7 +180,10 @@ def _allowed_releases(query: Query) -> list[Version]:
 
 def _unlisted_on_pypi(query: Query, version: Version, rejected: list[Rejection]) -> Choice | None:
     """Take PyPI's build of a release that no page lists, and that the table does not have whole."""
-    if version.is_prerelease or query.is_on_a_page("torch", version):
+    # PyPI has no pre-releases of torch.
+    if version.is_prerelease:
+        return None
+    if query.is_on_a_page("torch", version):
         return None
     if version <= query.finder.complete_through and query.finder.listing("torch").wheels(version):
         return None
@@ -184,7 +196,7 @@ def _unlisted_on_pypi(query: Query, version: Version, rejected: list[Rejection])
     if not is_known:
         doubt = f"torch {version} is unknown; assuming that it exists, and is like {max(releases())}"
         choice = choice.with_findings(Code.ASSUMED_SUPPORT.warning(doubt))
-    builds = (rejection for rejection in rejected if rejection.build and rejection.version == version)
+    builds = (rejection for rejection in of_release(version, rejected) if rejection.build)
     lacks = [build.reason for build in builds if build.cause in (Cause.MISSING, Cause.COMPANION)]
     return _explained_as_pypis(query, choice, lacks[0] if lacks else _lack(query, "torch", version))
 
@@ -258,8 +270,9 @@ def _date_findings(query: Query, choice: Choice) -> list[Finding]:
     torch, build = query.request.torch, choice.published_build
     if build is None or choice.is_nightly:
         return []
-    is_pinned = any(requirement.pin for requirement in (torch, *query.family_beside_torch))
-    if is_pinned or not query.is_later(build.version):
+    if any(requirement.pin for requirement in (torch, *query.family_beside_torch)):
+        return []
+    if not query.is_later(build.version):
         return []
     if all(map(query.is_later, filter(torch.allows, releases()))):
         return []
@@ -277,16 +290,16 @@ def likely_backends(query: Query) -> list[Backend]:
     """List the folders to try on a mirror that has no root pages, the likeliest first."""
     if query.forced:
         return [query.forced]
-    if query.kind in ("cpu", "xpu"):
-        found = {Backend(query.kind)}
+    if query.kind == "cpu":
+        return [CPU]
+    if query.kind == "xpu":
+        found = {Backend("xpu")}
     else:
         # If none of the allowed releases can run, the refusal needs the folders of those that can.
         torch = query.request.torch
         found = _runnable(query, torch) or _runnable(query, torch.relaxed())
     backends = sorted(found, reverse=True)
-    if query.request.recorded == CPU and CPU not in found:
-        backends.append(CPU)
-    return backends
+    return [*backends, CPU] if query.request.recorded == CPU else backends
 
 
 def _runnable(query: Query, torch: Requirement) -> set[Backend]:

@@ -87,8 +87,10 @@ def _pins_a_vendors_build(query: Query, requirement: Requirement) -> bool:
 
 def _is_installed(query: Query) -> bool:
     """Whether the very torch that was recorded is here, and is for this kind of worker."""
-    present, pin = query.keep.get("torch"), query.request.torch.pin
-    if present is None or pin not in (present.version, public_version(present.version)):
+    present = query.keep.get("torch")
+    if present is None:
+        return False
+    if query.request.torch.pin not in (present.version, public_version(present.version)):
         return False
     return present.backend is None or query.kind in ("cpu", present.backend.kind)
 

@@ -109,7 +109,7 @@ def _target_release(query: Query, rejected: Sequence[Rejection]) -> Version | No
     if ruled_out := [rejection.version for rejection in rejected]:
         # Its companions have ruled out every release between them, so the first of them decides.
         companions = [requirement for requirement in query.beside_torch if requirement.name in COMPANIONS]
-        paired = [version for version in ruled_out if companions and _can_stay(companions[0], version)]
+        paired = [version for first in companions[:1] for version in ruled_out if _can_stay(first, version)]
         return max(paired, default=max(ruled_out))
     for clause in torch.range:
         with contextlib.suppress(InvalidVersion):
@@ -170,9 +170,8 @@ def ways_out(query: Query, rejected: Sequence[Rejection], nearest: Sequence[Choi
     if nearest:
         options = enumerated((f"{pins(query, choice)} ({choice.backend})" for choice in nearest), "or")
         edit = _EDIT_THE_PROJECT if query.request.is_declared else _EDIT_THE_TASK
-        hints.append(
-            f"the nearest that runs here is {options}; {edit if query.settings.for_web_ui else _PIN}"
-        )
+        how = edit if query.settings.for_web_ui else _PIN
+        hints.append(f"the nearest that runs here is {options}; {how}")
     query, causes = attrs.evolve(query, reads_kernels=False), {rejection.cause for rejection in rejected}
     if Cause.MISSING in causes or causes <= _LASTING_CAUSES:
         return hints
@@ -188,9 +187,7 @@ def ways_out(query: Query, rejected: Sequence[Rejection], nearest: Sequence[Choi
 def _runs_here(query: Query, changed: Query, choice: Choice) -> str:
     """Tell what runs, and what must change for it."""
     hint = f"{pins(changed, choice)} ({choice.backend}) runs here"
-    if ended := [
-        other.name for other in query.beside_torch if other.name not in changed.request.requirements
-    ]:
+    if ended := [other.name for other in query.beside_torch if not changed.request.required(other.name)]:
         hint += f" without {enumerated(ended)}, which has no release for it"
     if changed.worker is not query.worker:
         hint += f" with Python {changed.worker.python}; {_CHANGE_THE_PYTHON}"
@@ -203,10 +200,10 @@ def _nearer_but_unlisted(query: Query, rejected: Sequence[Rejection], nearest: B
     if target is None:
         return []
     recent = [version for version in releases() if version > query.finder.complete_through]
+    if nearest:
+        recent = [other for other in recent if distance(other, target) < distance(nearest.version, target)]
     torch_alone = _asking_only(query, [query.request.torch.relaxed()])
     for version in sorted(recent, key=lambda version: distance(version, target)):
-        if nearest and distance(version, target) >= distance(nearest.version, target):
-            break
         if builds := _unlisted_builds(torch_alone, version, []):
             names = enumerated((build.name for build in builds), "or")
             runs = "is nearer and would run too" if nearest else "would run"
@@ -267,7 +264,7 @@ def refusal(
 
     causes = {rejection.cause for rejection in _to_the_point(rejected)}
     hints = _hints(query, causes, advice)
-    if Cause.MISSING in causes or _found_no_build(query, rejected):
+    if _may_lack_a_build(query, rejected):
         hints.insert(0, _FILL_THE_MIRROR if query.lister is Lister.INDEX else _FILL_THE_TABLE)
     if runs_on_cpu and causes & _GPU_CAUSES:
         how = _QUEUE_FOR_THE_CPU if query.settings.for_web_ui else _FORCE_THE_CPU
@@ -291,27 +288,29 @@ def reasons_for(query: Query, rejected: Sequence[Rejection]) -> list[str]:
         return [f"{query.lister} has no {asked}"]
     reasons = []
     for version in _telling_releases(query, rejected):
-        reasons += _release_reasons(query, version, _of_release(version, rejected))
+        reasons += _release_reasons(query, version, of_release(version, rejected))
     return reasons
 
 
-def _of_release(version: Version, rejected: Sequence[Rejection]) -> list[Rejection]:
+def of_release(version: Version, rejected: Sequence[Rejection]) -> list[Rejection]:
     return [rejection for rejection in rejected if rejection.version == version]
 
 
 def _to_the_point(rejected: Sequence[Rejection]) -> Sequence[Rejection]:
-    """Where a build that would run is missing, what the listed ones lack is beside the point."""
+    """Leave out what the listed builds lack, where a build that would run is missing."""
     if any(rejection.cause is Cause.MISSING for rejection in rejected):
         return [rejection for rejection in rejected if rejection.would_run]
     return rejected
 
 
-def _found_no_build(query: Query, rejected: Sequence[Rejection]) -> bool:
-    """Whether the target has no build of the right kind, in a source that may lack some."""
+def _may_lack_a_build(query: Query, rejected: Sequence[Rejection]) -> bool:
+    """Whether the source lacks a build, or may: the target has none for this kind of worker."""
+    if any(rejection.cause is Cause.MISSING for rejection in rejected):
+        return True
     target = _target_release(query, rejected)
     if target is None or not query.may_be_unlisted(target):
         return False
-    return all(rejection.cause is Cause.ACCELERATOR for rejection in _of_release(target, rejected))
+    return all(rejection.cause is Cause.ACCELERATOR for rejection in of_release(target, rejected))
 
 
 def _telling_releases(query: Query, rejected: Sequence[Rejection]) -> list[Version]:

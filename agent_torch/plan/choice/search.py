@@ -17,6 +17,7 @@ from agent_torch.model.versions import CPU, dotted, public_version, series
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plan.choice.builds import (
+    allowed_versions,
     examine_on_pypi,
     must_use_the_gpu,
     pypi_build,
@@ -36,7 +37,7 @@ def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) ->
     running: dict[Version, Choice] = {}
     passed_over: list[Rejection] = []
     outdated: list[Choice] = []
-    for version in _allowed_versions(query):
+    for version in allowed_versions(query):
         choice = best_of(query, version, passed_over if running else rejected, lenient=lenient)
         if choice is None:
             continue
@@ -99,7 +100,7 @@ def own_torch(query: Query) -> Choice:
         companions = [requirement for requirement in query.beside_torch if requirement.name in COMPANIONS]
         return Choice(candidates=tuple(map(Candidate.own, [torch, *companions])))
     # The facts and the index's companions hold for a copy of a published build.
-    is_copy = torch.backend is not None and torch.suffix == str(torch.backend)
+    is_copy = torch.suffix == str(torch.backend)
     build = Build(
         version=public_version(torch.pin),
         backend=torch.backend,
@@ -135,23 +136,6 @@ def check_release(query: Query, version: Version) -> None:
     """Rule a release out by the facts alone, before any of its wheels is read. Raises Unfit."""
     for project in involved(query):
         project.check_release(query, version)
-
-
-def _allowed_versions(query: Query) -> Iterator[Version]:
-    """List the releases to try: pre-releases that the operator built, then the newest of the record's day."""
-    torch = query.request.torch
-    local = filter(torch.allows, query.finder.local("torch").versions)
-    self_built = [version for version in local if version.is_prerelease]
-    yield from self_built
-    listed = [
-        version for version in filter(torch.allows, query.versions("torch")) if version not in self_built
-    ]
-    if query.nightly:
-        yield from listed
-    else:
-        yield from query.by_preference(
-            version for version in listed if torch.pin or not version.is_prerelease
-        )
 
 
 def _passed_over(choice: Choice, version: Version) -> Rejection:

@@ -53,25 +53,27 @@ class CandidateLines(Substitution):
         options = (line for line in self.context.lines if line.is_options)
         pages = {url for line in options for url in line.values("--find-links")}
         for candidate in self._candidates.values():
+            if candidate.source.is_given:
+                continue
             if candidate.page and (page := self.context.authorized(candidate.page)) not in pages:
                 entry = add(option_line(Option("--find-links", page)), f"PyPI lacks {candidate.name}")
                 yield attrs.evolve(entry, candidate=candidate)
-            if not candidate.source.is_given and self._needs_a_line(candidate):
+            if self._needs_a_line(candidate):
                 entry = add(self._line(candidate, ""), self._reason(candidate))
                 yield attrs.evolve(entry, candidate=candidate)
 
     def _needs_a_line(self, candidate: Candidate) -> bool:
-        if self._main[candidate.name]:
+        if self._main[candidate.name].installs:
             return False
         return candidate.version is not None or candidate.source is Source.BUILD
 
-    def _main_line(self, candidate: Candidate) -> Line | None:
-        """Find the line that installs a candidate: the first with its right name, and with an own source."""
+    def _main_line(self, candidate: Candidate) -> Line:
+        """Find the line that installs a candidate, or give an empty one. Its name counts, then its source."""
 
         def rank(line: Line) -> tuple[bool, bool]:
             return line.name == candidate.name, candidate.source is Source.OWN and bool(line.url)
 
-        return max((line for line in self._lines[candidate.name] if line.installs), key=rank, default=None)
+        return max((line for line in self._lines[candidate.name] if line.installs), key=rank, default=Line())
 
     def _rewrite_main(self, candidate: Candidate, line: Line) -> Entry:
         if candidate.source is Source.INSTALLED:
@@ -105,10 +107,9 @@ class CandidateLines(Substitution):
         """Drop a second line or a constraint, which pip's legacy resolver does not take beside a URL."""
         if candidate.source is Source.INSTALLED:
             return drop(line, f"{candidate} is installed already")
-        if candidate.source is Source.OWN and line.name == candidate.name:
-            main = self._main[candidate.name]
-            if main is None or not main.url:
-                return keep(line)
+        stays_by_name = candidate.source is Source.OWN and not self._main[candidate.name].url
+        if stays_by_name and line.name == candidate.name:
+            return keep(line)
         return drop(line, f"{candidate} is chosen on another line")
 
     def _extras(self, candidate: Candidate) -> list[str]:
@@ -148,7 +149,7 @@ class LockedCandidateLines(CandidateLines):
     """The same for a hash-locked file. Raises NoBuildError for a package whose hash is unknown."""
 
     def _needs_a_line(self, candidate: Candidate) -> bool:
-        keeps_its_line = self._main[candidate.name] and self.context.as_recorded
+        keeps_its_line = self._main[candidate.name].installs and self.context.as_recorded
         if candidate.version is None and not keeps_its_line:
             raise _no_hash(candidate)
         return super()._needs_a_line(candidate)

@@ -27,6 +27,8 @@ class LibraryPins(Substitution):
         self._closure, self._source, self._kind = closure, context.torch_source, context.kind
         self._series = series(context.build.version) if context.build else ()
         self._toolkit = context.build.toolkit if context.build else ()
+        self._is_same_torch = context.as_recorded or self._source is Source.OWN
+        self._knows_its_pins = closure is not None and not closure.inferred
 
     def rewrite(self, line: Line) -> Entry | None:
         if not self._is_torchs(line):
@@ -38,8 +40,8 @@ class LibraryPins(Substitution):
         # Only an index has ROCm's packages, and those that the build needs are among the candidates.
         if kind == "rocm" and context.choice.published_build:
             return drop(line, reason)
-        if self._came_with_this_build(line):
-            if self._surely_conflicts(line):
+        if self._is_same_torch and self._suits_the_build(line):
+            if self._knows_its_pins and self._conflicts(line):
                 return drop(line, reason, context.torch_wins(line, user or "the file's author"))
             return keep(line)
         if self._conflicts(line):
@@ -51,8 +53,9 @@ class LibraryPins(Substitution):
         if self._is_absent(line):
             return drop(line, f"it has no wheel for {self.context.worker.os}")
         # If no torch can come, the pin is there for a package that we do not know.
-        has_a_user = user or self.context.is_torchless
-        if has_a_user or library_kind(line.name) == self._kind:
+        if self.context.is_torchless:
+            return keep(line)
+        if user or library_kind(line.name) == self._kind:
             return keep(line)
         return drop(line, "it is for another kind of worker")
 
@@ -65,7 +68,8 @@ class LibraryPins(Substitution):
         for name, line in lines.items():
             for parent in line.via:
                 children[parent].append(name)
-            if user := self.context.users.of(name) if self._is_torchs(line) else name:
+            user = self.context.users.of(name) if self._is_torchs(line) else name
+            if user:
                 roots.append(Dependency(name, owner=user))
 
         def further(parent: Dependency) -> list[Dependency]:
@@ -98,25 +102,14 @@ class LibraryPins(Substitution):
             return True
         return not (self._conflicts(line) or self._is_absent(line))
 
-    def _came_with_this_build(self, line: Line) -> bool:
-        is_same_torch = self.context.as_recorded or self._source is Source.OWN
-        return is_same_torch and self._suits_the_build(line)
-
-    def _surely_conflicts(self, line: Line) -> bool:
-        if self._closure is None or self._closure.inferred:
-            return False
-        return self._conflicts(line)
-
     def _conflicts(self, line: Line) -> bool:
         """Whether the build depends on another version. Where its pins are not known, it is likely to."""
         if self._closure:
             return line.name in self._closure.ranges and line.conflicts_with(self._closure.ranges[line.name])
-        if library_kind(line.name) != self._kind or self._source is Source.OWN:
+        if self._source is Source.OWN or not self._takes_its_kind(line):
             return False
         if self._kind != "cuda":
             return True
-        if not self._takes_libraries:
-            return False
         if first_series_with(line.name):
             return not self._suits_the_build(line)
         # The libraries of another CUDA major have other names.
@@ -124,21 +117,22 @@ class LibraryPins(Substitution):
 
     def _suits_the_build(self, line: Line) -> bool:
         """Whether the chosen build could depend on this very pin."""
-        if library_kind(line.name) != self._kind or self._source is Source.INSTALLED:
+        if self._source is Source.INSTALLED or not self._takes_its_kind(line):
             return False
         if self._kind != "cuda":
             return not self._is_absent(line)
-        if not self._takes_libraries:
-            return False
         if has_trait(line.name, "for_any_toolkit"):
             return True
         toolkit = toolkit_of(line) or (cuda_major_of(line.name, line.pin),)
         return toolkit == self._toolkit[: len(toolkit)]
 
-    @property
-    def _takes_libraries(self) -> bool:
-        """Whether the chosen CUDA build gets its libraries from PyPI; the others carry their own."""
+    def _takes_its_kind(self, line: Line) -> bool:
+        """Whether the chosen build gets such libraries as packages. Some CUDA builds carry their own."""
         worker = self.context.worker
+        if library_kind(line.name) != self._kind:
+            return False
+        if self._kind != "cuda":
+            return True
         if worker.os != "linux" or self._source is Source.INSTALLED:
             return False
         return worker.arch == "x86_64" or self._series >= FIRST.libraries_on_arm

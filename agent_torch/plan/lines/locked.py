@@ -153,7 +153,7 @@ class _Walk:
         return None
 
     def _further(self, dependency: Dependency, requires: RequiresDist) -> list[Dependency]:
-        """What a needed package needs in turn. The ranges of another version do not hold for it."""
+        """List what a package needs in turn. The ranges of another version do not hold for it."""
         dependencies = self._applying(requires, dependency.extras)
         if requires.inferred:
             return [attrs.evolve(further, versions=SpecifierSet()) for further in dependencies]
@@ -194,7 +194,8 @@ class _LockedWalk(_Walk):
         return roots
 
     def _packages(self, dependencies: Mapping[str, Dependency]) -> dict[str, _Package]:
-        if asked := [name for name in sorted(dependencies) if self._needs_its_page(dependencies[name])]:
+        unread = sorted(dependencies.keys() - self._listings)
+        if asked := [name for name in unread if self._needs_its_page(dependencies[name])]:
             self._listings.update(self._query.dependency_finder.listings_for(self._build, asked))
         return super()._packages(dependencies)
 
@@ -220,7 +221,7 @@ class _LockedWalk(_Walk):
 
     def _needs_its_page(self, dependency: Dependency) -> bool:
         """Whether to fetch a project's page. Where metadata is lacking, only if the facts do not do."""
-        if dependency.name in self._listings or self._is_listed(dependency):
+        if self._is_listed(dependency):
             return False
         if self._index_answers:
             return True

@@ -107,7 +107,10 @@ def _mend_alone(
     if found := MODULE_AND_PROJECT.fullmatch(line.requirement):
         parts = found.groupdict(default="")
         return _respelled(line, parts["project"], parts["pin"], "its line had the name of its module too")
-    if name in _CHOSEN_LINES or "${" in line.code:
+    if name in _CHOSEN_LINES:
+        return None
+    # Only pip can tell what a variable stands for.
+    if "${" in line.code:
         return None
     if line.url and not _is_frozen_path(line):
         return None

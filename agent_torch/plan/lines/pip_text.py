@@ -36,24 +36,29 @@ class PipText:
     def __init__(self, document: Document, entries: Sequence[Entry] = (), *, is_hashed: bool) -> None:
         self._document, self._entries, self.is_hashed = document, entries, is_hashed
         self._added = list(filter(None, (entry.line for entry in entries if entry.action is Action.ADDED)))
+        self._left_out = list(filter(_lacks_a_hash, self._added)) if is_hashed else []
 
     def write(self, store: SaveText) -> str:
         """Write the text. An included file that changed replaces its ``-r`` line.
 
         Constraints cannot stand among requirements, so ``store`` saves their new text and returns its URL.
         """
-        entries = map(self._spelled, self._entries)
+        entries = (self._spelled(entry, entry.original) for entry in self._entries if entry.original)
         changes = {entry.original: entry for entry in entries if entry.action is not Action.KEPT}
         lines = list(_Writer(changes, store).lines(self._document, moved=False))
-        added = [f"{line.code}  {line.comment}".rstrip() for line in self._added if not self._omits(line)]
+        added = [
+            f"{line.code}  {line.comment}".rstrip() for line in self._added if line not in self._left_out
+        ]
         if added and _ends_open(lines):
             lines.append("")
         return "".join(f"{line}\n" for line in (*lines, *added))
 
     def is_loose(self, line: Line) -> bool:
         """Whether pip could take a public namesake for a line that is bound to an index."""
+        if not line.index:
+            return False
         # PyPI takes no version with a suffix.
-        if not line.index or line.suffix:
+        if line.suffix:
             return False
         if self.is_hashed and line.hashes:
             return False
@@ -77,21 +82,18 @@ class PipText:
                 f"pip may prefer PyPI to {abridged(extra)}\nhint: give its lock file instead"
             )
 
-    def _spelled(self, entry: Entry) -> Entry:
+    def _spelled(self, entry: Entry, original: Line) -> Entry:
         """Spell the entry for one of the document's lines as the text must have it."""
-        line, original = entry.line, entry.original
-        if line is None or original is None:
+        line = entry.line
+        if line is None:
             return entry
-        if self.is_hashed and line == self._document.project:
-            return drop(original, "pip takes no folder beside hashes, so install it afterwards")
         if self.is_loose(line):
             return drop(original, f"only {line.index} may supply it, which pip's format cannot say")
-        if line.hashes and not self.is_hashed:
-            return replace(original, _without_hash_options(line), entry.reason)
+        if not self.is_hashed:
+            return replace(original, _without_hash_options(line), entry.reason) if line.hashes else entry
+        if line == self._document.project:
+            return drop(original, "pip takes no folder beside hashes, so install it afterwards")
         return entry
-
-    def _omits(self, added: Line) -> bool:
-        return self.is_hashed and _lacks_a_hash(added)
 
     def _lines_left_out(self) -> Iterator[Finding]:
         if project := self._document.project:
@@ -99,7 +101,7 @@ class PipText:
                 f"pip takes no folder beside hashes, so the text lacks {project.name} itself\n"
                 f"hint: install it afterwards, with `pip install --no-deps {project.code}`"
             )
-        if runtime := [line.code for line in self._added if self._omits(line)]:
+        if runtime := [line.code for line in self._left_out]:
             yield Code.IDLE_ACCELERATOR.warning(
                 f"pip takes hashes for all lines or for none, so the text lacks {', '.join(runtime)}\n"
                 "hint: install that afterwards, or use `agent-torch install`, which does"
@@ -154,9 +156,11 @@ class _Writer:
         yield f"{option} {url}"
 
     def _is_changed(self, document: Document) -> bool:
+        # A project's constraints need a file first.
+        if document.path is None:
+            return bool(document.lines)
         if document not in self._changed:
-            # A project's constraints need a file first.
-            has_change = any(line in self._changes or not document.path for line in document.lines)
+            has_change = any(line in self._changes for line in document.lines)
             self._changed[document] = has_change or any(map(self._is_changed, document.includes.values()))
         return self._changed[document]
 

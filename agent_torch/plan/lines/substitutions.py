@@ -151,7 +151,9 @@ class Caps(Substitution):
         super().__init__(context)
         self._caps = {cap.name: cap for cap in reversed(choice.caps)}
         overruled = {line.name for line in context.lines if self._breaks_a_cap(line)}
-        self._applied = [] if only_warns else [name for name in self._caps if name not in overruled]
+        applied = () if only_warns else (name for name in self._caps if name not in overruled)
+        # For each cap that applies, the line that it joins, if there is one.
+        self._lines = {name: context.requirements.get(name) for name in applied}
 
     def rewrite(self, line: Line) -> Entry | None:
         cap = self._caps.get(line.name)
@@ -160,11 +162,10 @@ class Caps(Substitution):
         if self._breaks_a_cap(line):
             message = f"{line.cited} stays, but {cap.reason}; use {cap.name}{cap.range}"
             return keep(line, Code.CONFLICT.warning(message))
-        is_its_main_line = line is self.context.requirements.get(cap.name)
-        return self._capped(line, cap) if is_its_main_line and cap.name in self._applied else keep(line)
+        return self._capped(line, cap) if line is self._lines.get(cap.name) else keep(line)
 
     def additions(self) -> Iterator[Entry]:
-        for cap in (self._caps[name] for name in self._applied if name not in self.context.requirements):
+        for cap in (self._caps[name] for name, line in self._lines.items() if line is None):
             if finding := self._rival(cap):
                 yield Entry(Action.KEPT, None, None, finding=finding)
             else:
@@ -225,7 +226,9 @@ class IndexOptions(Substitution):
     def _misleads(self, option: Option) -> bool:
         """Whether it shuts PyPI out, goes past the mirror, or names another back end."""
         settings, url = self.context.query.settings, option.value
-        if not on_index(url, settings) or url in map(self.context.authorized, self._pages):
+        if not on_index(url, settings):
+            return False
+        if url in map(self.context.authorized, self._pages):
             return False
         if option.name == "--index-url" and self._needs_pypi:
             return True
@@ -248,9 +251,10 @@ class IndexOptions(Substitution):
     def _repointed(self, option: Option) -> Option | None:
         """Name the right folder, if another line needs the index. PyPI has the rest, and newer."""
         index, named = self.context.query.settings.index_url[0], _backend_in(option.value)
+        if option.name == "--find-links" or "://" not in index:
+            return None
         backend = self._instead_of(named)
-        is_an_index = option.name != "--find-links" and "://" in index
-        if backend is None or not is_an_index:
+        if backend is None:
             return None
         is_only_unmirrored = self.context.choice is None and backend == named
         if not (self._needs_the_index or is_only_unmirrored):
