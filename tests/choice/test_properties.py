@@ -5,16 +5,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging import tags
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from agent_torch import NoBuildError, Worker
 from agent_torch.facts import read_facts
 from agent_torch.facts.releases import releases
 from agent_torch.index.catalog import Catalog
+from agent_torch.model.choice import Request, Requirement
 from agent_torch.model.findings import Level, messages
 from agent_torch.model.settings import Settings
 from agent_torch.model.versions import numbers
 from agent_torch.plan import pipeline
+from agent_torch.plan.choice.choose import choose
 from agent_torch.record.formats import read_document
 from tests.support.index import Index
 
@@ -142,3 +145,11 @@ def test_the_order_of_links_never_matters(tmp_path_factory):
             )
 
         chosen_from()
+
+
+@pytest.mark.parametrize("clauses", [">2.5.1,<2.6", "<2.6,>2.5.1"])
+def test_the_nearest_to_an_empty_range_does_not_depend_on_the_order_of_its_clauses(clauses):
+    request = Request(requirements={"torch": Requirement(name="torch", range=SpecifierSet(clauses))})
+    worker = Worker(os="linux", arch="x86_64", python="3.11", glibc="2.35")
+    query = pipeline.query_for(request, worker, attrs.evolve(OFFLINE, nearest=True), CATALOG)
+    assert choose(query).build.version == Version("2.6.0")

@@ -111,7 +111,8 @@ def _target_release(query: Query, rejected: Sequence[Rejection]) -> Version | No
         companions = [requirement for requirement in query.beside_torch if requirement.name in COMPANIONS]
         paired = [version for first in companions[:1] for version in ruled_out if _can_stay(first, version)]
         return max(paired, default=max(ruled_out))
-    for clause in torch.range:
+    # The clauses are in no fixed order. An upper bound sorts before a lower one.
+    for clause in sorted(torch.range, key=str):
         with contextlib.suppress(InvalidVersion):
             return Version(clause.version.rstrip(".*"))
     return None
