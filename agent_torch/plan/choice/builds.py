@@ -15,14 +15,7 @@ from agent_torch.compat.tags import best_fitting, require_fit, require_system
 from agent_torch.facts.releases import FIRST, backend_of, flaws_of, has_cxx11_abi, nearest_release, releases
 from agent_torch.model.choice import Build, Cause, Fit, Rejection, Source, Unfit
 from agent_torch.model.contents import Contents
-from agent_torch.model.versions import (
-    CPU,
-    Backend,
-    backend_named,
-    dotted,
-    release_of,
-    series,
-)
+from agent_torch.model.versions import CPU, Backend, backend_named, dotted, release_of, series
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
 from agent_torch.projects.query import Query
