@@ -18,6 +18,7 @@ from agent_torch.compat.tags import fitting
 from agent_torch.facts import meets
 from agent_torch.facts.mending import is_site_suffix
 from agent_torch.facts.releases import has_cxx11_abi
+from agent_torch.facts.stack import CHOSEN, EXTENSIONS
 from agent_torch.model.choice import Build, Candidate, Penalty, Requirement, Source
 from agent_torch.model.entry import Entry, drop, keep, replace
 from agent_torch.model.findings import Code, Finding, enumerated
@@ -65,12 +66,15 @@ class Extension(Project):
         """Whether it is a page of the publisher's that is not needed, or whose wheels would not load."""
         if not re.search(self.facts.pattern, page):
             return False
-        candidate = context.candidate(self.name)
-        source = candidate.source if candidate else Source.BUILD
-        if source is Source.BUILD:
-            # This build's page may have a wheel that we could not see.
-            return not _suits(label_in(page), build)
-        return source is not Source.OWN
+        own = context.candidate(self.name)
+        if own and own.source is Source.OWN:
+            return False
+        # The page serves all of the publisher's packages, and may have a wheel that we could not see.
+        names = (name for name in EXTENSIONS if CHOSEN[name].pattern == self.facts.pattern)
+        sources = {candidate.source for candidate in map(context.candidate, names) if candidate}
+        if sources and sources.isdisjoint((Source.BUILD, Source.OWN)):
+            return True
+        return not _suits(label_in(page), build)
 
     def _by_version(self, query: Query, build: Build, requirement: Requirement) -> Part:
         """Choose for a line that names no source."""
