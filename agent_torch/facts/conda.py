@@ -42,7 +42,7 @@ def as_pip_names_it(requirement: str) -> str:
 
 
 def counterpart(name: str, build: str) -> Counterpart | None:
-    """The project that pip installs for a conda package; None for one that conda alone can supply."""
+    """Name what pip installs for a conda package; None for one that conda alone can supply."""
     facts = read_facts("conda")
     if name in facts["renamed"]:
         return Counterpart(*facts["renamed"][name])
@@ -56,7 +56,7 @@ def counterpart(name: str, build: str) -> Counterpart | None:
 
 
 def gpu_counterpart(project: str, versions: str) -> Counterpart | None:
-    """What pip installs for conda's GPU build of a project, if that is not the project itself."""
+    """Name what pip installs for conda's GPU build of a project, if that is not the project itself."""
     allowed = parse_versions(versions).specifier
     for row in read_facts("conda")["gpu_builds"].get(project, ()):
         if overlap(allowed, SpecifierSet(row.get("versions", ""))):

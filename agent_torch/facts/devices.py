@@ -69,7 +69,7 @@ def cuda_kernels() -> Sequence[CudaKernels]:
 
 
 def first_toolkit_for(capability: tuple[int, ...]) -> tuple[int, ...]:
-    """The first CUDA whose compiler and libraries know a GPU. Empty where we do not know."""
+    """Find the first CUDA whose compiler and libraries know a GPU. Empty where we do not know."""
     first = read_facts("kernels")["first_toolkit"].get(dotted(capability))
     return numbers(first) if first else ()
 
@@ -86,7 +86,7 @@ def rocm_kernels() -> Sequence[RocmKernels]:
 
 
 def last_rocm_for(target: str) -> tuple[int, ...] | None:
-    """The last ROCm whose libraries serve a gfx target, if it has been dropped."""
+    """Find the last ROCm whose libraries serve a gfx target, if it has been dropped."""
     last = read_facts("rocm")["last_toolkit"].get(target)
     return numbers(last) if last else None
 
@@ -97,18 +97,18 @@ def comes_with_sdk(backend: Backend) -> bool:
 
 
 def sdk_targets() -> Sequence[str]:
-    """The gfx targets that have a package each. torch has kernels for some of them."""
+    """List the gfx targets that have a package each. torch has kernels for some of them."""
     targets: Sequence[str] = read_facts("rocm")["device_packages"]
     return targets
 
 
 def sdk_packages() -> list[str]:
-    """The projects that torch's ``rocm[device-all,libraries]`` stands for."""
+    """List the packages that torch's ``rocm[device-all,libraries]`` stands for."""
     return [*read_facts("rocm")["sdk_packages"], *(f"{SDK_DEVICE}{target}" for target in sdk_targets())]
 
 
 def xpu_families() -> Mapping[Version, Sequence[str]]:
-    """The Intel families for which each torch series has precompiled kernels."""
+    """Map each torch series to the Intel families for which it has precompiled kernels."""
     return {Version(name): families for name, families in read_facts("xpu")["families"].items()}
 
 

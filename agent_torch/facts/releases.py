@@ -62,8 +62,6 @@ class FirstSeries(NamedTuple):
     preloads_hidden_libraries: tuple[int, ...]
     libraries_on_arm: tuple[int, ...]
     short_triton_names: tuple[int, ...]
-    cuda_bindings: tuple[int, ...]
-    cuda_toolkit: tuple[int, ...]
 
 
 FIRST = FirstSeries(**{name: numbers(row) for name, row in read_facts("releases")["first_series"].items()})
@@ -172,7 +170,7 @@ def xla_releases() -> Mapping[Version, XlaRelease]:
 
 
 def xla_release(version: Version) -> XlaRelease:
-    """The row of a version. A nightly goes by its release, or else by the last one."""
+    """Find the row of a version. A nightly goes by its release, or else by the last one."""
     known = xla_releases()
     return known.get(release_of(version), known[max(known)])
 
@@ -182,7 +180,7 @@ def torch_tpu() -> TorchTpu:
 
 
 def first_xla_for(chip: str) -> tuple[int, ...]:
-    """The first series of torch_xla that recognises a TPU generation; empty where none is known to."""
+    """Find the first series of torch_xla that recognises a TPU generation; empty where none is known to."""
     first = read_facts("xla")["first_release"].get(chip)
     return numbers(first) if first else ()
 

@@ -18,7 +18,7 @@ _NO_RELEASE = "<0"
 
 
 class Publisher(StrEnum):
-    """Who lists a project's builds."""
+    """Who lists a package's builds."""
 
     INDEX = "index"
     XLA_BUCKET = "xla-bucket"
@@ -28,9 +28,10 @@ class Publisher(StrEnum):
 class ProjectFacts(NamedTuple):
     """A file of ``data/projects``. The fields are its keys, but for ``name``, which is the file's.
 
-    It must also have ``about`` and ``sources``, for readers. ``kind`` names a module of ``projects``.
+    It must also have ``about`` and ``sources``, for readers. ``kind`` names the module of ``projects`` that
+    has its rules.
 
-    For any kind:
+    For any project:
 
     names, pattern: the distributions that it covers (by default the file's name), and a regular expression
         for other lines.
@@ -38,7 +39,7 @@ class ProjectFacts(NamedTuple):
     chosen: false if we only rewrite its lines or warn.
     need_torch: those of its names that bring torch in.
     also_read: other lines that bear on its choice.
-    brings: the projects that it needs.
+    brings: the packages that it needs.
     calls, needs_on_system: a companion that a range of its releases uses without declaring it; what that
         companion needs of the system in turn.
     declares_torch: false if its wheels do not say which torch they need.
@@ -143,7 +144,7 @@ class ProjectFacts(NamedTuple):
         return any(overlap(versions, SpecifierSet(portable)) for portable in self.on_other_systems)
 
     def page_of(self, torch: Version, backend: Backend) -> str | None:
-        """The address of the publisher's page for a build of torch, if it may have one."""
+        """Give the address of the publisher's page for a build of torch, if it may have one."""
         if not self.page or backend.kind == "rocm":
             return None
         name = str(backend) if backend.kind == "cuda" else "cpu"
@@ -185,12 +186,12 @@ _LIBRARIES = {kind: re.compile(names) for kind, names in read_facts("libraries")
 
 
 def library_kind(name: str) -> str | None:
-    """The kind of back end (cuda, rocm or xpu) whose torch builds depend on this project, if any."""
+    """Name the kind of back end (cuda, rocm or xpu) whose torch builds depend on this package, if any."""
     return next((kind for kind, names in _LIBRARIES.items() if names.fullmatch(name)), None)
 
 
 def is_torchs_library(name: str) -> bool:
-    """Whether a GPU build of torch may bring this project along."""
+    """Whether a GPU build of torch may bring this package along."""
     return name in TRITONS or library_kind(name) is not None
 
 
@@ -210,13 +211,13 @@ def comes_only_with_xpu(name: str) -> bool:
 
 
 def library_users(*, locked: bool) -> Mapping[str, str]:
-    """Map the other projects that need torch's libraries to those libraries. Both are patterns."""
+    """Map the other packages that need torch's libraries to those libraries. Both are patterns."""
     facts = read_facts("libraries")
     return {**facts["users"], **(facts["users_in_locks"] if locked else {})}
 
 
 def in_stack(name: str) -> bool:
-    """Whether the project is torch, one that is chosen with it, or one of its runtime libraries."""
+    """Whether the package is torch, one that is chosen with it, or one of its runtime libraries."""
     return name in _CHOSEN_NAMES or library_kind(name) is not None
 
 
@@ -225,6 +226,6 @@ def published_by(publisher: Publisher) -> tuple[str, ...]:
 
 
 def other_xla_user(names: Iterable[str]) -> str | None:
-    """The first of the projects that has its own claim on libtpu and ``PJRT_DEVICE``."""
+    """Find the first of the packages that has its own claim on libtpu and ``PJRT_DEVICE``."""
     users = re.compile(read_facts("libraries")["xla_users"])
     return next(filter(users.fullmatch, names), None)

@@ -66,8 +66,8 @@ class Extension(Project):
         """Whether it is a page of the publisher's that is not needed, or whose wheels would not load."""
         if not re.search(self.facts.pattern, page):
             return False
-        own = context.candidate(self.name)
-        if own and own.source is Source.OWN:
+        chosen = context.candidate(self.name)
+        if chosen and chosen.source is Source.OWN:
             return False
         # The page serves all of the publisher's packages, and may have a wheel that we could not see.
         names = (name for name in EXTENSIONS if CHOSEN[name].pattern == self.facts.pattern)

@@ -7,7 +7,7 @@ from typing import Iterable, Sequence
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.compat.tags import best_or_none, fitting, require_system
+from agent_torch.compat.tags import best_fitting, best_or_none, fitting, require_system
 from agent_torch.facts.releases import first_xla_for, has_cxx11_abi, torch_tpu, xla_release, xla_releases
 from agent_torch.facts.stack import XLA
 from agent_torch.model.choice import Build, Candidate, Cause, Requirement, Source, Unfit
@@ -102,7 +102,8 @@ def _abi_suffix(query: Query, build: Build, version: Version) -> str | None:
 def _file_of(query: Query, build: Build, version: Version, suffix: str | None, device: str) -> Candidate:
     if device == "cuda":
         return Candidate.of(_cuda_wheel(query, build, version, suffix))
-    python, pythons = query.worker.python_name, () if version.is_prerelease else xla_release(version).pypi
+    python = query.worker.python_name
+    pythons = () if version.is_prerelease else xla_release(version).pypi
     if suffix or not pythons:
         return Candidate.of(_tpu_wheel(query, version, suffix))
     if python not in pythons:
@@ -124,10 +125,11 @@ def _tpu_wheel(query: Query, version: Version, suffix: str | None) -> Wheel:
 
 def _cuda_wheel(query: Query, build: Build, version: Version, suffix: str | None) -> Wheel:
     name, pythons, python = f"torch_xla {version}", xla_release(version).cuda, query.worker.python_name
-    wheels = [wheel for wheel in _in_bucket(query, XLA.name, version, suffix) if wheel.backend]
-    if best := best_or_none((wheel for wheel in wheels if wheel.backend == build.backend), query.worker):
-        return best
-    if backends := sorted({wheel.backend for wheel in fitting(wheels, query.worker) if wheel.backend}):
+    wheels = fitting(_in_bucket(query, XLA.name, version, suffix), query.worker)
+    backends = sorted({wheel.backend for wheel in wheels if wheel.backend})
+    if build.backend in backends:
+        return best_fitting([wheel for wheel in wheels if wheel.backend == build.backend], query.worker)
+    if backends:
         raise Unfit(Cause.XLA, f"{name} has CUDA builds for Python {python} only with {enumerated(backends)}")
     if python not in pythons:
         only = f"only for Python {enumerated(pythons)}"
