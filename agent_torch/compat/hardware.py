@@ -8,10 +8,9 @@ from packaging.version import Version
 from agent_torch.compat.cuda import assumed, check_cuda, check_driver
 from agent_torch.facts.devices import RocmKernels, last_rocm_for, rocm_kernels, sdk_targets, xpu_families
 from agent_torch.facts.releases import nearest_release
-from agent_torch.model.choice import Build, Cause, Fit, Unfit
+from agent_torch.model.choice import Cause, Fit, Unfit
 from agent_torch.model.contents import Kernels
 from agent_torch.model.findings import enumerated
-from agent_torch.model.labels import Label
 from agent_torch.model.versions import Backend, backend_named, distance, dotted
 from agent_torch.model.worker import Worker
 
@@ -79,15 +78,6 @@ def why_unfit(
     except Unfit as unfit:
         return unfit.reason
     return None
-
-
-def loads_beside(label: Label, build: Build, *kinds: str | None) -> bool:
-    """Whether a compiled package may load beside a build: by its major CUDA, or as one of ``kinds``."""
-    if build.backend is None:
-        return True
-    if label.kind == "cuda":
-        return label.toolkit[:1] == (build.cuda_major,)
-    return label.kind in ("", *kinds)
 
 
 def _why_rocm_has_ended(backend: Backend, worker: Worker) -> str | None:

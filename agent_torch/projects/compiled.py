@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from packaging.version import Version
 
-from agent_torch.compat.hardware import loads_beside
 from agent_torch.model.choice import Build, Cause, Source, Unfit
 from agent_torch.model.entry import Entry, keep
 from agent_torch.model.findings import Code
 from agent_torch.model.labels import Label
 from agent_torch.model.line import Line
 from agent_torch.model.versions import series
-from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.protocol import Part, Project, loads_beside
 from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 

@@ -13,7 +13,6 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.compat.hardware import loads_beside
 from agent_torch.compat.tags import fitting
 from agent_torch.facts import meets
 from agent_torch.facts.mending import is_site_suffix
@@ -27,7 +26,7 @@ from agent_torch.model.line import SOURCE_OPTIONS, Line, option_line
 from agent_torch.model.versions import CPU, NEWEST, dotted, numbers, series, version_within
 from agent_torch.model.wheel import Listing, Origin, Wheel
 from agent_torch.model.worker import Worker
-from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.protocol import Part, Project, loads_beside
 from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 from agent_torch.record.locations import on_index

@@ -14,7 +14,6 @@ import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from agent_torch.compat.hardware import loads_beside
 from agent_torch.facts import meets
 from agent_torch.facts.releases import has_cxx11_abi
 from agent_torch.facts.stack import ProjectFacts
@@ -31,7 +30,7 @@ from agent_torch.model.versions import (
     version_within,
     without_suffixes,
 )
-from agent_torch.projects.protocol import Part, Project
+from agent_torch.projects.protocol import Part, Project, loads_beside
 from agent_torch.projects.query import Query
 from agent_torch.projects.rewriting import RewriteContext
 

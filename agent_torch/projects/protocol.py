@@ -12,6 +12,7 @@ from agent_torch.facts.stack import ProjectFacts
 from agent_torch.model.choice import Build, Candidate, Cap, Penalty, Requirement, Source
 from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Dropped, Finding
+from agent_torch.model.labels import Label
 from agent_torch.model.line import Line
 from agent_torch.model.versions import NEWEST, version_within
 from agent_torch.model.wheel import Installed, Wheel
@@ -125,3 +126,12 @@ class Project:
     def after_install(self, interpreter: Interpreter) -> str | None:
         """Complete an environment that has just got the package. Returns what was done, if anything."""
         return None
+
+
+def loads_beside(label: Label, build: Build, *kinds: str | None) -> bool:
+    """Whether a compiled package may load beside a build: by its major CUDA, or as one of ``kinds``."""
+    if build.backend is None:
+        return True
+    if label.kind == "cuda":
+        return label.toolkit[:1] == (build.cuda_major,)
+    return label.kind in ("", *kinds)
