@@ -14,14 +14,12 @@ import attrs
 from agent_torch.cli.options import add_config_option, settings_from
 from agent_torch.cli.output import emit, emit_json
 from agent_torch.cli.subjects import read_requirements
-from agent_torch.doctor import Result, import_checks, running_checks, static_checks
-from agent_torch.environment.distributions import installed_packages
+from agent_torch.doctor import Result, examine, import_checks, running_checks, static_checks
 from agent_torch.lock.check import upload_days
 from agent_torch.model.errors import DriverError
 from agent_torch.model.line import Line
 from agent_torch.model.settings import Settings
 from agent_torch.model.worker import Worker
-from agent_torch.projects.xla.variables import variables_for
 from agent_torch.worker import worker_for
 
 REPORT_FORMAT = 1
@@ -63,10 +61,10 @@ def examination(
     python: str, worker: Worker, settings: Settings, lines: Sequence[Line] = ()
 ) -> Iterator[Result]:
     """Run all checks. It is lazy, so that the quick ones show while torch is starting."""
-    environ = {**os.environ, **variables_for(installed_packages(python), worker, settings, os.environ)}
-    yield from static_checks(python, worker, environ)
-    yield from running_checks(python, worker, environ)
-    yield from import_checks(python, worker, environ, lines, functools.partial(upload_days, worker, settings))
+    environment = examine(python, worker, settings, os.environ)
+    yield from static_checks(environment)
+    yield from running_checks(environment)
+    yield from import_checks(environment, lines, functools.partial(upload_days, worker, settings))
 
 
 def result_text(finding: Result) -> str:

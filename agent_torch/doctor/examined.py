@@ -74,11 +74,12 @@ class Examined:
         return [self.interpreter.executable, str(Path(__file__).parent / "scripts" / name), *arguments]
 
 
-def examine(python: str, worker: Worker, environ: Mapping[str, str]) -> Examined:
+def examine(python: str, worker: Worker, settings: Settings, environ: Mapping[str, str]) -> Examined:
+    """Read the environment of a Python, as a task with these settings and variables would find it."""
     interpreter = inspect_interpreter(python, environ)
     found = distributions(interpreter)
     packages = {name: distribution.installed for name, distribution in found.items()}
-    environ = {**environ, **variables_for(packages, worker, Settings(), environ)}
+    environ = {**environ, **variables_for(packages, worker, settings, environ)}
     return Examined(interpreter, worker, found, packages, environ)
 
 

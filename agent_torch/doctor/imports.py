@@ -11,7 +11,7 @@ from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import attrs
 
-from agent_torch.doctor.examined import MAX_ERROR_LENGTH, Examined, Result, Status, examine
+from agent_torch.doctor.examined import MAX_ERROR_LENGTH, Examined, Result, Status
 from agent_torch.doctor.modules import Modules
 from agent_torch.environment.damage import installer_of
 from agent_torch.environment.programs import run
@@ -29,10 +29,9 @@ from agent_torch.model.findings import Code, abridged
 from agent_torch.model.line import Line, Provenance
 from agent_torch.model.requires import Dependency, applies, installed_dependencies, read_dependencies
 from agent_torch.model.wheel import Installed
-from agent_torch.model.worker import Worker
 from agent_torch.record.requirements import project_of
 
-CODE_IN_MESSAGE = f" [{Code.IMPORT_FAILED}]"
+_CODE_IN_MESSAGE = f" [{Code.IMPORT_FAILED}]"
 _CHECK = "imports"
 # A first import from a slow disk can take more than a minute.
 _SECONDS_FOR_ONE = 180.0
@@ -68,16 +67,15 @@ class Fix(NamedTuple):
 
 
 def import_checks(
-    python: str,
-    worker: Worker,
-    environ: Mapping[str, str],
+    environment: Examined,
     lines: Sequence[Line],
     upload_days: UploadDays,
     time_limit: float = _SECONDS_FOR_ONE,
 ) -> Iterator[Result]:
     """Import what the lines list. Without any, import what was asked for there, and only warn."""
-    environment = examine(python, worker, environ)
-    lines = [line for line in lines if line.installs and applies(line.marker, worker) is not False]
+    lines = [
+        line for line in lines if line.installs and applies(line.marker, environment.worker) is not False
+    ]
     projects = [(name, line) for line in lines if (name := project_of(line))]
     listed = list(dict(projects)) or _asked_for(environment)
     # A package fails if it has imported for the record's author. In a freeze, only drift shows that.
@@ -92,7 +90,7 @@ def import_checks(
     pinned = {name for name, line in projects if line.pin or line.url}
     for failure in failures:
         error = excerpt(failure.error, MAX_ERROR_LENGTH)
-        message = f"{environment.with_version(failure.project)} does not import: {error}{CODE_IN_MESSAGE}"
+        message = f"{environment.with_version(failure.project)} does not import: {error}{_CODE_IN_MESSAGE}"
         if lacking := excuse_for(failure.error):
             advice = f"it needs {lacking}; if no code imports it, nothing is lost"
             yield Result(_CHECK, "warning", message, advice)
@@ -139,7 +137,7 @@ def _absent(lines: Mapping[str, Line], environment: Examined, status: Status) ->
         return
     with_rules = {name for project in PROJECTS for name in project.names}
     is_needed = any(lines[name].provenance is Provenance.PIP for name in set(absent) - with_rules)
-    message = f"listed, and not installed: {abridged(absent)}{CODE_IN_MESSAGE}"
+    message = f"listed, and not installed: {abridged(absent)}{_CODE_IN_MESSAGE}"
     yield Result(_CHECK, status if is_needed else "warning", message, f"run {environment.install}")
 
 

@@ -7,13 +7,12 @@ import re
 import tempfile
 import time
 from pathlib import Path
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
-from agent_torch.doctor.examined import MAX_ERROR_LENGTH, Examined, Result, examine
+from agent_torch.doctor.examined import MAX_ERROR_LENGTH, Examined, Result
 from agent_torch.environment.programs import Completed, Running, run
 from agent_torch.facts.stack import XLA
 from agent_torch.model.credentials import excerpt
-from agent_torch.model.worker import Worker
 
 # A first import from a slow disk can take more than a minute.
 TIME_LIMIT = 300.0
@@ -55,11 +54,8 @@ _LOOPBACK = {"linux": "lo", "darwin": "lo0"}
 _POLL_SECONDS = 0.05
 
 
-def running_checks(
-    python: str, worker: Worker, environ: Mapping[str, str], time_limit: float = TIME_LIMIT
-) -> list[Result]:
-    """Run torch on each type of device, with the task's ``environ`` and the XLA variables that it lacks."""
-    environment = examine(python, worker, environ)
+def running_checks(environment: Examined, time_limit: float = TIME_LIMIT) -> list[Result]:
+    """Run torch on each type of device."""
     if "torch" not in environment.packages:
         return [Result("compute", "skipped", "there is no torch to run")]
     return list(_checks(environment, time_limit))

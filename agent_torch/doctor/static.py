@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Iterator, Mapping
+from typing import Iterator
 
 from packaging.version import Version
 
 from agent_torch.compat.hardware import why_unfit
-from agent_torch.doctor.examined import Examined, Result, examine
+from agent_torch.doctor.examined import Examined, Result
 from agent_torch.doctor.linking import check_linking
 from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.site import Environment
@@ -26,13 +26,11 @@ from agent_torch.model.findings import enumerated
 from agent_torch.model.requires import declared, read_dependencies
 from agent_torch.model.versions import parse_versions, release_of, without_suffixes
 from agent_torch.model.wheel import Installed, wheel_at
-from agent_torch.model.worker import Worker
 from agent_torch.projects.xla.variables import claimants
 
 
-def static_checks(python: str, worker: Worker, environ: Mapping[str, str] = os.environ) -> list[Result]:
+def static_checks(environment: Examined) -> list[Result]:
     """Run all the checks. One that does not apply to this environment gives no result."""
-    environment = examine(python, worker, environ)
     if "torch" not in environment.packages:
         message = f"torch is not installed for {environment.interpreter.executable}"
         fix = f"name another interpreter with --python, or run {environment.install}"

@@ -20,10 +20,9 @@ from agent_torch.model.versions import public_version
 from agent_torch.model.wheel import Installed
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan
-from agent_torch.projects.xla.variables import variables_for
 
 if TYPE_CHECKING:
-    from agent_torch.doctor.examined import Result
+    from agent_torch.doctor.examined import Examined, Result
 
 
 class ImportsError(CheckError):
@@ -71,15 +70,14 @@ class Checker:
         """Check the files, and run torch too if ``computes``. Raises CheckError only if ``must_pass``."""
         from agent_torch.doctor import running_checks, static_checks
 
-        installed, python = self.environment.installed, self.environment.python
-        if "torch" not in installed:
+        if "torch" not in self.environment.installed:
             return
-        environ = {**variables_for(installed, self.worker, self.settings, self.environ), **self.environ}
-        results = static_checks(python, self.worker, environ)
+        examined = self._examined()
+        results = static_checks(examined)
         error = CheckError if must_pass else None
         if computes:
             self._judge(results, Code.CHECK_FAILED, error)
-            self._judge(running_checks(python, self.worker, environ), Code.CHECK_FAILED, error)
+            self._judge(running_checks(examined), Code.CHECK_FAILED, error)
         else:
             faults = [result for result in results if result.status != "ok"]
             self._judge([result for result in faults if not result.optional], Code.CHECK_FAILED, error)
@@ -92,8 +90,13 @@ class Checker:
         # What the install has left out, it has reported.
         lines = [line for line in lines if line.name in self.environment.installed]
         days = functools.partial(upload_days, self.worker, self.settings)
-        results = import_checks(self.environment.python, self.worker, self.environ, lines, days)
+        results = import_checks(self._examined(), lines, days)
         self._judge(list(results), Code.IMPORT_FAILED, ImportsError)
+
+    def _examined(self) -> Examined:
+        from agent_torch.doctor import examine
+
+        return examine(self.environment.python, self.worker, self.settings, self.environ)
 
     def _judge(self, results: Sequence[Result], code: Code, error: type[CheckError] | None) -> None:
         """Report the results, and raise ``error`` for the failures. Without one, they are warnings too."""

@@ -2,7 +2,8 @@
 
 import os
 
-from agent_torch.doctor import static_checks
+from agent_torch.doctor import examine, static_checks
+from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
 from tests.doctor.libraries import compile_library, defining
 
@@ -22,7 +23,7 @@ def findings(env, worker="cpu", **variables):
     """``worker`` is a name or a Worker."""
     kept = {key: os.environ[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in os.environ}
     worker = load_worker(worker) if isinstance(worker, str) else worker
-    found = static_checks(env.python, worker, {**kept, **variables})
+    found = static_checks(examine(env.python, worker, Settings(), {**kept, **variables}))
     assert all(finding.fix for finding in found if finding.status in ("warning", "failed"))
     return found
 

@@ -7,11 +7,12 @@ from datetime import date
 import pytest
 
 from agent_torch.cli.main import main
-from agent_torch.doctor import import_checks
+from agent_torch.doctor import examine, import_checks
 from agent_torch.doctor.modules import Modules
 from agent_torch.environment.distributions import distributions
 from agent_torch.environment.interpreter import inspect_interpreter
 from agent_torch.facts.import_errors import excuse_for
+from agent_torch.model.settings import Settings
 from agent_torch.record.line_syntax import parse_line
 from agent_torch.worker.description import load_worker
 from tests.install.environments import Environment
@@ -29,7 +30,8 @@ def add(env, name, code="", *requires, version="1.0", files=None):
 
 def results(env, *listed, days=DAYS, **options):
     lines = list(map(parse_line, listed))
-    return list(import_checks(env.python, load_worker("cpu"), os.environ, lines, lambda _: days, **options))
+    examined = examine(env.python, load_worker("cpu"), Settings(), os.environ)
+    return list(import_checks(examined, lines, lambda _: days, **options))
 
 
 def test_the_module_that_stands_for_a_project(env):

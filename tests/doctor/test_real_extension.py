@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from agent_torch.doctor import static_checks
+from agent_torch.doctor import examine, static_checks
+from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
 from tests.support import real_torch, tools
 
@@ -22,7 +23,7 @@ def test_the_doctor_foretells_whether_the_import_works(tmp_path, version, fits):
         [python, "-m", "pip", "install", "--no-index", "--no-deps", *wheels.glob("*.whl")], check=True
     )
 
-    findings = static_checks(str(python), load_worker("cpu"), os.environ)
+    findings = static_checks(examine(str(python), load_worker("cpu"), Settings(), os.environ))
     (finding,) = (each for each in findings if "fbgemm" in each.message)
     assert (finding.check, finding.status) == ("symbols", "ok" if fits else "failed")
     assert f"fbgemm-gpu-cpu {version}" in finding.message

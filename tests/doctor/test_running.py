@@ -8,7 +8,8 @@ import attrs
 import pytest
 
 from agent_torch.cli.main import main
-from agent_torch.doctor import running_checks
+from agent_torch.doctor import examine, running_checks
+from agent_torch.model.settings import Settings
 from agent_torch.worker.description import load_worker
 from tests.worker.machine import Machine, compile_driver_stubs
 
@@ -24,7 +25,7 @@ def add_torch(env, version="2.8.0+cu126"):
 def run(env, worker, gpus=0, fault="", time_limit=60):
     environ = {name: value for name, value in os.environ.items() if name != "PJRT_DEVICE"}
     environ.update(SMALL_GPUS=str(gpus), SMALL_FAULT=fault)
-    findings = running_checks(env.python, worker, environ, time_limit)
+    findings = running_checks(examine(env.python, worker, Settings(), environ), time_limit)
     assert all(finding.fix for finding in findings if finding.status in ("warning", "failed"))
     return findings
 
@@ -116,6 +117,14 @@ def test_xla_runs_with_the_tasks_variables(env):
         "ok collectives: the xla all-reduce is right over 4 replicas",
     ]
     assert run(env, load_worker("tpu-v4"), 4, "sum")[-1].status == "failed"
+
+
+def test_with_xla_off_the_doctor_selects_no_device_either(env):
+    add_torch(env, "2.9.0+cpu")
+    env.add("torch_xla", "2.9.0")
+    worker = load_worker("tpu-v4")
+    assert examine(env.python, worker, Settings(), {}).xla_device == "tpu"
+    assert examine(env.python, worker, Settings(xla="off"), {}).xla_device is None
 
 
 def test_a_numpy_that_torch_cannot_use_is_a_warning(env):

@@ -8,9 +8,10 @@ import sys
 import attrs
 import pytest
 
-from agent_torch.doctor import static_checks
+from agent_torch.doctor import examine, static_checks
 from agent_torch.environment.distributions import installed_packages
 from agent_torch.environment.interpreter import inspect_interpreter
+from agent_torch.model.settings import Settings
 from agent_torch.projects.xla.libpython import provide_libpython
 from agent_torch.worker.description import load_worker
 from tests.support import real_torch, tools
@@ -109,7 +110,8 @@ def test_a_mismatched_pair_is_caught_without_importing_and_then_repaired(pypi, t
     # Any import of torch there would now leave this file behind.
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     (site / "torch.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')\n")
-    failed = [each for each in static_checks(str(python), load_worker("cpu")) if each.status == "failed"]
+    examined = examine(str(python), load_worker("cpu"), Settings(), os.environ)
+    failed = [result for result in static_checks(examined) if result.status == "failed"]
     assert any("symbol" in each.message for each in failed), failed
     assert not (tmp_path / "imported").exists()
 
