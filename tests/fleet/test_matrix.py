@@ -196,19 +196,18 @@ def test_an_outage_is_one_note_that_all_rows_share(matrix, origin, monkeypatch):
 
 
 def test_a_thousand_workers_cost_what_one_costs(matrix, origin, monkeypatch, tmp_path):
-    rewrites = []
-    rewrite = pipeline.rewrite
-    monkeypatch.setattr(
-        pipeline, "rewrite", lambda *args, **more: rewrites.append(1) or rewrite(*args, **more)
-    )
+    plans = []
+    predict = pipeline.predict
+    monkeypatch.setattr(pipeline, "predict", lambda *args, **more: plans.append(1) or predict(*args, **more))
 
     def cost(count):
         monkeypatch.setenv("AGENT_TORCH_CACHE_DIR", str(tmp_path / f"cache-{count}"))
         origin.requests.clear()
-        rewrites.clear()
+        plans.clear()
         rows = "\n".join(f"w{number}: l4" for number in range(count))
         assert f"{count} of {count}" in matrix(fleet=f"workers {{ {rows} }}").out
-        return sorted(origin.requests), len(rewrites)
+        assert plans
+        return sorted(origin.requests), len(plans)
 
     assert cost(1000) == cost(1)
 
