@@ -147,7 +147,7 @@ class Mirror:
             for wheel in filter(None, wheels):
                 dependencies = read_dependencies(self._catalog.requires(wheel) or ())
                 names = {dependency.name for dependency in dependencies if dependency.applies_to(plan.worker)}
-                required |= names - {candidate.name for candidate in plan.candidates}
+                required |= names - plan.chosen_names
         return required
 
     def _candidates(self) -> list[Candidate]:

@@ -116,9 +116,8 @@ def _no_queue(task: str, matrix: Matrix, elsewhere: Matrix) -> NoBuildError:
     ]
     hints = dict.fromkeys(hint for refusal in refusals.values() for hint in refusal.hints)
     heading = f"task {task} is not enqueued, as each queue has a worker that refuses it"
-    error = NoBuildError("\n  ".join([heading, *reasons]), *_suggestions(elsewhere), *hints)
-    error.causes = tuple(dict.fromkeys(cause for refusal in refusals.values() for cause in refusal.causes))
-    return error
+    causes = [cause for refusal in refusals.values() for cause in refusal.causes]
+    return NoBuildError("\n  ".join([heading, *reasons]), *_suggestions(elsewhere), *hints, causes=causes)
 
 
 def _refusal_in(matrix: Matrix, queue: str) -> AgentTorchError:

@@ -21,7 +21,6 @@ from agent_torch.install.changes import diff, own_packages
 from agent_torch.install.staging import Staged, Stager, is_storable
 from agent_torch.lock.locker import Locker
 from agent_torch.lock.nearest import with_nearest_wheel
-from agent_torch.lock.planner import chosen_names
 from agent_torch.lock.result import Lock, Package
 from agent_torch.model.choice import Source
 from agent_torch.model.errors import InstallError
@@ -170,7 +169,7 @@ class Applier(contextlib.ExitStack):
         roots = [line.dependency for line in lock.unresolved if not in_stack(line.name)]
         roots += [Dependency(name) for name in others if others[name] != before.get(name)]
         dependencies = installed_dependencies(roots, others, lock.plan.worker)
-        unchosen = set(NEEDING_TORCH) - chosen_names(lock.plan)
+        unchosen = set(NEEDING_TORCH) - lock.plan.chosen_names
         return self._locker.learn_dependencies([needed for needed in dependencies if needed.name in unchosen])
 
 

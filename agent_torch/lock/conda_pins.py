@@ -17,7 +17,7 @@ from agent_torch.environment.uv import NoSolution
 from agent_torch.facts.stack import CHOSEN, in_stack
 from agent_torch.lock.nearest import Neighbours, neighbours, shared_numbers
 from agent_torch.lock.planner import Planner
-from agent_torch.lock.resolver import WITHOUT_DEPENDENCIES, Resolver, bare, is_by_name, names_in
+from agent_torch.lock.resolver import WITHOUT_DEPENDENCIES, Resolver, bare, names_in
 from agent_torch.model.findings import Code
 from agent_torch.model.line import Amendment, Line, Provenance, requirement_line
 from agent_torch.model.versions import parse_versions
@@ -79,7 +79,7 @@ def _is_asked_by_name(line: Line) -> bool:
         return False
     if line.index or line.hashes:
         return False
-    return line.installs and is_by_name(line)
+    return line.installs and line.is_by_name
 
 
 def _lacks(lines: Sequence[Line], resolver: Resolver) -> list[_Lack]:

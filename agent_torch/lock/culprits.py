@@ -21,7 +21,6 @@ from agent_torch.lock.resolver import (
     Resolver,
     SourceDown,
     bare,
-    is_by_name,
     names_in,
     no_solution,
 )
@@ -188,7 +187,7 @@ class Resolution:
 
 def _records_constraints(plan: Plan) -> list[Line]:
     constraints = [line for line in plan.lines if line.constraint and line.name]
-    return [bare(line) for line in constraints if line.allowed or line.url]
+    return [bare(line) for line in constraints if line.is_readable]
 
 
 def _overriding(names: frozenset[str], lines: Sequence[Line]) -> list[Line]:
@@ -271,7 +270,7 @@ def dependencies_in(failure: NoSolution) -> list[Line]:
 def _lines(found: Sequence[tuple[str, str]]) -> list[Line]:
     texts = dict.fromkeys((name + versions).rstrip(".") for name, versions in found)
     lines = map(parse_line, list(texts)[:_MENTIONS_TRIED])
-    return list(filter(is_by_name, lines))
+    return [line for line in lines if line.is_by_name]
 
 
 def quoted(failure: NoSolution) -> str:

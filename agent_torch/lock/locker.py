@@ -23,11 +23,11 @@ from agent_torch.lock.dating import DatedResolver
 from agent_torch.lock.includes import Includes, with_constraints
 from agent_torch.lock.indexes import Indexes, indexes_of
 from agent_torch.lock.offers import installed_stand_in, offered
-from agent_torch.lock.planner import Leeway, Planner, chosen_names, kept_packages, lines_to_install
+from agent_torch.lock.planner import Leeway, Planner, lines_to_install
 from agent_torch.lock.provider import MetadataProvider, folder_at
 from agent_torch.lock.reconciler import Reconciler, Rules
 from agent_torch.lock.release_files import check_hashes, packages_for
-from agent_torch.lock.resolver import Problem, Resolver, SourceDown, bare, is_by_name
+from agent_torch.lock.resolver import Problem, Resolver, SourceDown, bare
 from agent_torch.lock.result import Lock, Package, is_built_for_torch
 from agent_torch.model.choice import Candidate
 from agent_torch.model.credentials import has_secrets, without_user_info
@@ -197,7 +197,7 @@ class Locker:
         given = self._planner.given
         if self.indexes.upgrades:
             return {name: package for name, package in given.items() if package.inherited}
-        decided = {*NEEDING_TORCH, *chosen_names(plan)}
+        decided = {*NEEDING_TORCH, *plan.chosen_names}
         decided.update(line.name for line in plan.lines if _has_own_source(line) or line.hashes)
         decided.update(name for name, package in given.items() if is_built_for_torch(package))
         return {name: package for name, package in given.items() if name not in decided}
@@ -260,7 +260,7 @@ class Locker:
     def _asked_by_name(self, plan: Plan) -> Iterator[Line]:
         """List what an index must supply: lines, and then what the chosen wheels need but their libraries."""
         others = (line for line, candidate in lines_to_install(plan).items() if not candidate)
-        yield from filter(is_by_name, others)
+        yield from (line for line in others if line.is_by_name)
         for wheel in filter(None, (candidate.wheel for candidate in plan.candidates)):
             for dependency in read_dependencies(self._planner.requires(wheel) or ()):
                 if dependency.applies_to(plan.worker) and not in_stack(dependency.name):
@@ -281,7 +281,7 @@ class _InstallRules(Rules):
             return True
         if line.values(*_PIPS_OWN_OPTIONS) or self._installer.has_own_rule_for(line):
             return False
-        if not is_by_name(line):
+        if not line.is_by_name:
             return bool(line.url)
         if self._installer.builds_itself(line) and not candidate:
             return self._resolver.finds(bare(line), "--no-build") is not None
@@ -335,7 +335,8 @@ def _holding(plan: Plan, packages: Sequence[Package], unresolved: Sequence[Line]
         return _options(plan)
     stack = [package for package in packages if package.version and in_stack(package.name)]
     limits = [requirement_line(package.name, f"=={package.version}") for package in stack]
-    limits += [line for line in filter(is_by_name, plan.lines) if line.versions and not in_stack(line.name)]
+    by_name = [line for line in plan.lines if line.is_by_name]
+    limits += [line for line in by_name if line.versions and not in_stack(line.name)]
     named = {line.name for line in unresolved if line.url}
     constraints = [bare(attrs.evolve(line, constraint=True)) for line in limits if line.name not in named]
     return [*_options(plan), *constraints]
@@ -352,5 +353,5 @@ def _noted(plan: Plan, cause: str) -> Plan:
 
 
 def _kept(plan: Plan) -> dict[str, Package]:
-    packages = kept_packages(plan).items()
+    packages = plan.kept.items()
     return {name: Package(name=name, version=kept.version, line=Line(), kept=kept) for name, kept in packages}

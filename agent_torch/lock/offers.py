@@ -15,7 +15,6 @@ from packaging.version import Version
 from agent_torch.environment.site import Packages, is_met
 from agent_torch.facts.releases import releases
 from agent_torch.facts.stack import CHOSEN, FAMILY, NEEDING_TORCH, PROJECTS, in_stack, is_torchs_library
-from agent_torch.lock.planner import candidate_for, chosen_names, kept_packages
 from agent_torch.lock.resolver import Pin, Problem
 from agent_torch.model.choice import Requirement, Source
 from agent_torch.model.entry import Action, keep
@@ -80,16 +79,16 @@ def kept_stand_in(package: Installed) -> StandIn:
 def rivals(plan: Plan, installed: Collection[str]) -> set[str]:
     """Name what is for other GPUs, and what would overwrite the worker's own flavour of a project."""
     names = {spare.name for spare in plan.spares}
-    staying = set(installed if "torch" in kept_packages(plan) else ())
+    staying = set(installed if "torch" in plan.kept else ())
     for flavours in (set(row.flavours) for row in PROJECTS):
-        if present := flavours & chosen_names(plan) or flavours & staying:
+        if present := flavours & plan.chosen_names or flavours & staying:
             names |= flavours - present
     return names
 
 
 def follows_torch(line: Line, plan: Plan) -> bool:
     """Whether the line is for a part of the stack that follows torch's release."""
-    candidate = candidate_for(line, plan)
+    candidate = plan.candidate(line.name)
     if candidate is None:
         return in_stack(line.name) and not line.url
     if candidate.source is Source.OWN:
@@ -107,7 +106,7 @@ def called_by(plan: Plan) -> list[Dependency]:
         for name, versions in CHOSEN[caller.name].calls.items()
         if release_of(caller.version) in SpecifierSet(versions)
     ]
-    return [dependency for dependency in called if dependency.name not in chosen_names(plan)]
+    return [dependency for dependency in called if dependency.name not in plan.chosen_names]
 
 
 def note_on_called(dependency: Dependency) -> Finding:
@@ -154,7 +153,7 @@ class ReleaseMenu:
         is_open = len(self._torches) > 1 if name == "torch" else _is_open(name, self._plan)
         if is_open or name not in self._versions:
             return None
-        kept = kept_packages(self._plan).get(name)
+        kept = self._plan.kept.get(name)
         return kept_stand_in(kept).version if kept else self._versions[name]
 
     def _fixed_requires(self, name: str, version: Version) -> tuple[str, ...]:

@@ -156,10 +156,10 @@ class Planner:
 
     def _stranded(self, plan: Plan) -> list[Dependency]:
         """Find the companions that other installed packages need, and that would go with the old torch."""
-        if plan.choice is None or "torch" in kept_packages(plan):
+        if plan.choice is None or "torch" in plan.kept:
             return []
         own = {name: package for name, package in self.given.items() if not package.inherited}
-        leaving = set(own).intersection(COMPANIONS) - chosen_names(plan)
+        leaving = set(own).intersection(COMPANIONS) - plan.chosen_names
         if not leaving:
             return []
         return [
@@ -240,19 +240,6 @@ def lines_to_install(plan: Plan) -> dict[Line, Candidate | None]:
             location = (entry.original or entry.line).location
             lines.setdefault(attrs.evolve(relocated(entry.line), location=location), entry.candidate)
     return lines
-
-
-def chosen_names(plan: Plan) -> set[str]:
-    return {candidate.name for candidate in plan.candidates}
-
-
-def candidate_for(line: Line, plan: Plan) -> Candidate | None:
-    return plan.choice.candidate(line.name) if plan.choice else None
-
-
-def kept_packages(plan: Plan) -> Packages:
-    """Find the installed packages of the stack that the choice keeps."""
-    return {candidate.name: candidate.kept for candidate in plan.candidates if candidate.kept}
 
 
 def is_torch_fixed(plan: Plan) -> bool:

@@ -23,7 +23,7 @@ from agent_torch.facts.dependencies import build_requires
 from agent_torch.facts.source_builds import project_in_repository, recipes
 from agent_torch.lock.includes import chunks_at
 from agent_torch.lock.indexes import expanded
-from agent_torch.lock.planner import Planner, candidate_for
+from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Resolver, Row, bare
 from agent_torch.lock.result import Package
 from agent_torch.model.credentials import has_secrets, without_secrets, without_user_info
@@ -73,7 +73,7 @@ class MetadataProvider:
 
     def provide(self, line: Line, plan: Plan) -> Provided:
         """Describe the package of a line with a URL or a path."""
-        line, candidate = self._anchored(line), candidate_for(line, plan)
+        line, candidate = self._anchored(line), plan.candidate(line.name)
         chosen = candidate.download if candidate else None
         if wheel := chosen or wheel_of(line.url, line.values("--hash")):
             return self._of_wheel(line, wheel, plan)

@@ -19,7 +19,7 @@ from agent_torch.facts.stack import NEEDING_TORCH
 from agent_torch.lock import offers
 from agent_torch.lock.culprits import Resolution, dependencies_in, flaw_of, mentions, quoted, refusal_of
 from agent_torch.lock.dating import DatedResolver
-from agent_torch.lock.planner import Leeway, chosen_names, is_torch_fixed, kept_packages, lines_to_install
+from agent_torch.lock.planner import Leeway, is_torch_fixed, lines_to_install
 from agent_torch.lock.provider import MetadataProvider
 from agent_torch.lock.resolver import Pin, Problem, bare
 from agent_torch.model.choice import Candidate, Source
@@ -228,13 +228,13 @@ class Reconciler:
 
     def _beside_stack(self, plan: Plan, dependencies: Sequence[Dependency]) -> Resolution:
         """Set the list beside the very stack that the plan has chosen."""
-        lines, kept, scratch = self._lines(plan), kept_packages(plan), self._resolver.scratch
+        lines, kept, scratch = self._lines(plan), plan.kept, self._resolver.scratch
         extras = {line.name: line.extras for line in lines}
         stand_ins = [offers.kept_stand_in(kept[name]).line(scratch, extras.get(name, ())) for name in kept]
         lines = [line for line in lines if line.name not in kept]
-        chosen = [self._provider.asked(line, plan) for line in lines if line.name in chosen_names(plan)]
+        chosen = [self._provider.asked(line, plan) for line in lines if line.name in plan.chosen_names]
 
-        known = {*extras, *chosen_names(plan)}
+        known = {*extras, *plan.chosen_names}
         if plan.choice:
             known.update(dependency.name for dependency in dependencies)
         possible = NEEDING_TORCH if Leeway.of(plan).steers_stack else ()
@@ -252,7 +252,7 @@ class Reconciler:
         return Resolution(plan, lines, stack, setting, self._provider, self._dated, may_overrule)
 
     def _setting_for(self, plan: Plan) -> Problem:
-        omitted = plan.document.omitted - chosen_names(plan)
+        omitted = plan.document.omitted - plan.chosen_names
         return self._setting.plus([], excluded=omitted.union(line.name for line in self._rules.unread(plan)))
 
     def _lines(self, plan: Plan) -> list[Line]:

@@ -88,11 +88,6 @@ class Pin(NamedTuple):
         return requirement_line(self.name, self.line.versions)
 
 
-def is_by_name(line: Line) -> bool:
-    """Whether it has a project's name and versions that can be read, and no URL."""
-    return bool(line.name and line.allowed)
-
-
 def bare(line: Line) -> Line:
     """Spell a line as uv reads it, without its marker and its options."""
     extras = () if line.constraint else line.extras

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Iterable, Sequence
 
 from agent_torch.model.credentials import hide_credentials
 
@@ -45,13 +45,20 @@ class NoBuildError(AgentTorchError):
 
     asked: tuple[Document, Sequence[Dependency]] | None = None
 
-    def __init__(self, message: str, *hints: str, rejected: Sequence[Rejection] = ()) -> None:
+    def __init__(
+        self, message: str, *hints: str, rejected: Sequence[Rejection] = (), causes: Iterable[str] = ()
+    ) -> None:
         super().__init__(message, *hints)
         self.rejected = tuple(rejected)
-        # That other vendors' builds do not run goes without saying, unless there are no others.
-        named = dict.fromkeys(rejection.cause.value for rejection in rejected)
-        causes = sorted(named, key=lambda cause: cause != "missing")
-        self.causes = tuple(cause for cause in causes if cause != "accelerator" or len(causes) == 1)
+        self.causes = tuple(dict.fromkeys(causes)) or _causes_of(rejected)
+
+
+def _causes_of(rejected: Sequence[Rejection]) -> tuple[str, ...]:
+    named = dict.fromkeys(rejection.cause.value for rejection in rejected)
+    # That other vendors' builds do not run goes without saying, unless there are no others.
+    if len(named) > 1:
+        named.pop("accelerator", None)
+    return tuple(sorted(named, key=lambda cause: cause != "missing"))
 
 
 class CheckError(AgentTorchError):
@@ -81,15 +88,11 @@ class InstallError(AgentTorchError):
 def uninstallable(worker: object, reasons: Sequence[str], *hints: str) -> NoBuildError:
     """The refusal for lines outside the stack. Each reason names its line."""
     message = "\n  ".join([f"these lines cannot install on this worker ({worker})", *reasons])
-    refusal = NoBuildError(hide_credentials(message), *hints)
-    refusal.causes = ("line",)
-    return refusal
+    return NoBuildError(hide_credentials(message), *hints, causes=["line"])
 
 
 def not_for_this_worker(exclusion: Exclusion) -> NoBuildError:
-    refusal = NoBuildError(exclusion.reason, exclusion.hint)
-    refusal.causes = (exclusion.cause,)
-    return refusal
+    return NoBuildError(exclusion.reason, exclusion.hint, causes=[exclusion.cause])
 
 
 def unexpected(error: BaseException) -> str:

@@ -48,12 +48,11 @@ class GpuNeeds:
         lacks = self._lacks_of(worker)
         if not lacks:
             return None
-        refusal = NoBuildError(
+        return NoBuildError(
             f"the task needs {self}, and this worker has {enumerated(lacks.values())}",
             f"use a worker that has that, or change {enumerated(lacks)} in the task's User Properties",
+            causes=["needs"],
         )
-        refusal.causes = ("needs",)
-        return refusal
 
     def doubt_on(self, worker: Worker) -> str:
         """Why it cannot be told whether a worker with GPUs meets the needs. Empty if it can."""

@@ -111,6 +111,16 @@ class Line:
         return bool(self.code) and not (self.is_options or self.constraint)
 
     @property
+    def is_by_name(self) -> bool:
+        """Whether it has a project's name and versions that can be read, and no URL."""
+        return bool(self.name and self.allowed)
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether it names a source, or versions that can be read."""
+        return bool(self.url or self.allowed)
+
+    @property
     def is_checkout(self) -> bool:
         return bool(self.values("--editable") or _VCS.match(self.url))
 

@@ -21,7 +21,7 @@ from agent_torch.model.errors import InputError
 from agent_torch.model.files import store_text
 from agent_torch.model.findings import Code, Finding, Level, abridged, messages
 from agent_torch.model.line import Document, Line
-from agent_torch.model.wheel import Origin
+from agent_torch.model.wheel import Installed, Origin
 from agent_torch.model.worker import Worker
 from agent_torch.plan.lines.pip_text import PipText
 
@@ -71,6 +71,18 @@ class Plan:
     @property
     def candidates(self) -> tuple[Candidate, ...]:
         return self.choice.candidates if self.choice else ()
+
+    @property
+    def chosen_names(self) -> set[str]:
+        return {candidate.name for candidate in self.candidates}
+
+    @property
+    def kept(self) -> Mapping[str, Installed]:
+        """The installed packages of the stack that the choice keeps."""
+        return {candidate.name: candidate.kept for candidate in self.candidates if candidate.kept}
+
+    def candidate(self, name: str) -> Candidate | None:
+        return self.choice.candidate(name) if self.choice else None
 
     @property
     def spares(self) -> tuple[Candidate, ...]:
@@ -210,7 +222,7 @@ def summary(plan: Plan) -> list[str]:
         names = abridged(spares, 2)
         lines.append(f"  not for this worker's GPUs, and left out by `install` and the agent: {names}")
     # The chosen packages and the findings tell of the rest.
-    told = {candidate.name for candidate in plan.candidates}
+    told = plan.chosen_names
     others = [entry for entry in plan.changes if entry.name not in told and not entry.is_mended]
     others = [entry for entry in others if entry.stage is not Step.SPARE]
     if dropped := list(filter(None, (entry.original for entry in others if entry.action is Action.DROPPED))):

@@ -170,6 +170,5 @@ def _refuse_drops(entries: Sequence[Entry], findings: Sequence[Finding], worker:
 def _with_warnings(refusal: NoBuildError, findings: Sequence[Finding]) -> NoBuildError:
     """Add the warnings to a refusal: an outage or an unreadable line may be the real reason."""
     notes = "".join(f"\n  note: {warning}" for warning in dict.fromkeys(messages(findings, Level.WARNING)))
-    noted = NoBuildError(hide_credentials(refusal.message + notes), *refusal.hints, rejected=refusal.rejected)
-    noted.causes = refusal.causes
-    return noted
+    message = hide_credentials(refusal.message + notes)
+    return NoBuildError(message, *refusal.hints, rejected=refusal.rejected, causes=refusal.causes)

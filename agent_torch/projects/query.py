@@ -139,6 +139,11 @@ class Query:
         return self.forced.kind if self.forced else self.worker.backend_kind
 
     @property
+    def must_use_the_gpu(self) -> bool:
+        """Whether the worker has a GPU, and no setting overrules what runs on it."""
+        return self.kind != "cpu" and not self.forced
+
+    @property
     def is_on_linux_x86(self) -> bool:
         return (self.worker.os, self.worker.arch) == ("linux", "x86_64")
 

@@ -226,7 +226,7 @@ def _problem_in_requirement(line: Line) -> str | None:
         return "extras are names, separated by commas"
     if line.marker and not _is_marker(line.marker):
         return INVALID_MARKER
-    if is_readable(line):
+    if line.is_readable:
         return None
     clauses = [clause.strip() for clause in line.versions.strip("()").split(",")]
     if all(_CLAUSE.fullmatch(clause) for clause in clauses if clause):
@@ -234,11 +234,6 @@ def _problem_in_requirement(line: Line) -> str | None:
     if re.search(r"\s[A-Za-z]", f" {line.versions}"):
         return "put each package on a line of its own, and start any other text with #"
     return version_hint(line)
-
-
-def is_readable(line: Line) -> bool:
-    """Whether it names a source, or versions that can be read."""
-    return bool(line.url or line.allowed)
 
 
 def version_hint(line: Line) -> str:

@@ -16,7 +16,7 @@ from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Exclusion, Line, Option, requirement_line
 from agent_torch.model.python_choice import RecordedPython
 from agent_torch.model.versions import parse_versions
-from agent_torch.record.line_syntax import is_readable, parse_line
+from agent_torch.record.line_syntax import parse_line
 from agent_torch.record.locations import path_at
 from agent_torch.record.sections import Section
 
@@ -26,7 +26,7 @@ _NAME = re.compile(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", re.ASCII)
 def read_requirement(text: str, origin: str) -> Line:
     """Read a PEP 508 requirement. pip's options have no place in it."""
     line = parse_line(text, Line(text=text, location=origin))
-    if line.name and is_readable(line) and not line.options:
+    if line.name and line.is_readable and not line.options:
         return line
     raise InputError(
         f"{origin}: cannot read the requirement `{excerpt(text)}`", "write it like `numpy>=1.26`"

@@ -29,7 +29,7 @@ from agent_torch.model.versions import (
 from agent_torch.model.wheel import Origin, Wheel, wheel_at
 from agent_torch.model.worker import Worker
 from agent_torch.record.freezes import backend_of_other_lines, backend_of_runtime_pins, label_of_line
-from agent_torch.record.line_syntax import INVALID_MARKER, is_readable, problem_in, version_hint
+from agent_torch.record.line_syntax import INVALID_MARKER, problem_in, version_hint
 from agent_torch.record.locations import in_xla_bucket, is_elsewhere, on_index, on_lts_channel, source_options
 
 MISNAMED_TORCH = "pytorch"
@@ -130,7 +130,7 @@ def _problem_in(line: Line, worker: Worker) -> str | None:
         return INVALID_MARKER
     if problem := problem_in(line):
         return problem
-    return None if is_readable(line) else version_hint(line)
+    return None if line.is_readable else version_hint(line)
 
 
 def _requirement(line: Line, settings: Settings, findings: list[Finding]) -> Requirement:

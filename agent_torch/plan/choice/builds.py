@@ -100,11 +100,6 @@ def examine_on_pypi(query: Query, build: Build) -> Build:
     return attrs.evolve(build, fit=_fit(query, build, build.backend))
 
 
-def must_use_the_gpu(query: Query) -> bool:
-    """Whether the worker has a GPU, and no setting overrules what runs on it."""
-    return query.kind != "cpu" and not query.forced
-
-
 def why_it_lost(query: Query, loser: Build, winner: Build) -> str | None:
     """Name the first rank that tells two builds apart; None if the winner does not rank higher."""
     for (its_rank, _), (winning_rank, reason) in zip(_ranks(query, loser), _ranks(query, winner)):
@@ -236,7 +231,7 @@ def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
 
 def _fit_of_self_built(query: Query, version: Version, wheel: Wheel) -> Fit:
     """Judge a wheel whose name tells nothing. It runs unless its files say otherwise."""
-    backend, kernels, *_ = query.inspector.contents(wheel) if must_use_the_gpu(query) else Contents()
+    backend, kernels, *_ = query.inspector.contents(wheel) if query.must_use_the_gpu else Contents()
     if backend is None:
         return Fit()
     check_kind(backend, query.kind)

@@ -14,7 +14,6 @@ from agent_torch.model.choice import Cause, Choice, Rejection, Requirement
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.versions import CPU, Backend, backend_named, distance, public_version, release_of
 from agent_torch.model.worker import Worker
-from agent_torch.plan.choice.builds import must_use_the_gpu
 from agent_torch.plan.choice.normalize import normalize
 from agent_torch.plan.choice.refusal import (
     gaps,
@@ -91,7 +90,7 @@ def _companion_newer_than_the_index(query: Query, rejected: list[Rejection]) -> 
 
 def _recorded_cpu_build(query: Query, rejected: list[Rejection]) -> Choice | None:
     """Keep to the CPU on a GPU worker, for an experiment that was recorded so."""
-    if query.request.recorded != CPU or not must_use_the_gpu(query):
+    if query.request.recorded != CPU or not query.must_use_the_gpu:
         return None
     if query.settings.nearest and nearest_choices(query, _latest(rejected)):
         return None

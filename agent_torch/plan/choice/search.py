@@ -19,7 +19,6 @@ from agent_torch.model.worker import Worker
 from agent_torch.plan.choice.builds import (
     allowed_versions,
     examine_on_pypi,
-    must_use_the_gpu,
     pypi_build,
     running_builds,
     why_it_lost,
@@ -262,7 +261,7 @@ def _check_installed(query: Query, build: Build) -> None:
     backend, worker = build.backend or CPU, query.worker
     if query.forced not in (None, CPU, backend):
         raise Unfit(Cause.SETTING, f"the back end is set to {query.forced}")
-    if not must_use_the_gpu(query):
+    if not query.must_use_the_gpu:
         return
     check_kind(backend, query.kind)
     # The facts say nothing of a vendor's build.

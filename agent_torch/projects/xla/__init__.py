@@ -137,7 +137,7 @@ def _left_to_another_framework(query: Query) -> Finding | None:
     rival = other_xla_user(present)
     if rival is None:
         return None
-    has_libtpu = any(name.endswith(("-tpu", *XLA.flavours)) for name in present)
+    has_libtpu = any(name in XLA.flavours or name.endswith("-tpu") for name in present)
     if has_libtpu or any("tpu" in line.extras for line in query.request.lines):
         return Code.RUNTIME_SKIPPED.note(f"{rival} has its own XLA runtime here, so none is added for torch")
     return Code.IDLE_ACCELERATOR.warning(
