@@ -29,7 +29,6 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         progress("installing this checkout beside the agent")
         workload = install(Path(folder))
-        saved = savings.compare()
         with Index(args.latency / 1000) as index:
             compared = peers.compare(workload, index, args.turns)
             agent = in_agent.compare(workload, index, args.turns)
@@ -41,11 +40,14 @@ def main():
     blocks = {
         "targets": report.targets(compared, agent, pth_seconds, scaled),
         "machine": report.machine(load, args.turns, args.latency),
-        "savings": report.savings_table(saved),
         "peers": report.peers_table(compared),
         "agent": report.agent_table(agent),
         **scripts,
     }
+    try:
+        blocks["savings"] = report.savings_table(savings.compare())
+    except subprocess.CalledProcessError:
+        progress("the package index does not tell every size, so the table of savings stays as it is")
     print("\n\n".join(blocks.values()))
     if not args.no_write:
         PAGE.write_text(report.filled(PAGE.read_text(), blocks))
