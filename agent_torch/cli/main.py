@@ -99,7 +99,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser(names: Sequence[str]) -> argparse.ArgumentParser:
-    """Build the parser, importing only these commands: start-up is most of a run."""
+    """Build the parser for these commands alone: start-up is most of a run. Without any, it lists all."""
     parser = _Parser(
         prog="agent-torch",
         description="Rewrite torch requirements to the wheels that run on this worker.",
@@ -109,10 +109,12 @@ def build_parser(names: Sequence[str]) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"agent-torch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    named = [name for name in names if name in COMMANDS]
+    for name in named or COMMANDS:
+        summary = COMMANDS[name]
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
-        if name in names:
+        if named:
             module = importlib.import_module(f"agent_torch.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)
