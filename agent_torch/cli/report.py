@@ -22,6 +22,7 @@ from agent_torch.cli.output import emit, report
 from agent_torch.doctor import Result
 from agent_torch.environment import programs
 from agent_torch.environment.installer import installer_for
+from agent_torch.environment.interpreter import python_in_venv
 from agent_torch.install.steps import Install
 from agent_torch.model.errors import BUG_STATUS, CheckError, InputError, InstallError, foreseen, unexpected
 from agent_torch.model.findings import Level
@@ -116,7 +117,7 @@ class _Trial:
             raise InputError(f"cannot write in {cache}: {error.strerror}", "set cache_dir") from None
         try:
             self._create(python, folder)
-            yield str(folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+            yield python_in_venv(folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

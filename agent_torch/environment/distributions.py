@@ -114,11 +114,11 @@ def metadata_folders(folder: str | Path) -> list[Path]:
     return [Path(folder, name) for name in names if _METADATA_FOLDER.fullmatch(name)]
 
 
-def _direct_url(info: Path) -> str | None:
+def _direct_url(info: Path) -> str:
     try:
         return str(json.loads(text_if_any(info / "direct_url.json"))["url"]).partition("#")[0]
     except (KeyError, TypeError, ValueError):
-        return None
+        return ""
 
 
 def _with_backend(torch: Installed, package: Path) -> Installed:

@@ -20,10 +20,11 @@ from agent_torch.model.credentials import safe_output
 from agent_torch.model.errors import InstallError
 from agent_torch.model.files import store_text
 from agent_torch.model.line import Line, is_hash_locked
+from agent_torch.model.wheel import Installed
 from agent_torch.net.trust import pip_settings
 
 # pip 20.3 brought the backtracking resolver.
-MODERN_PIP = (20, 3)
+_MODERN_PIP = (20, 3)
 _PIP_LISTS = ("extra-index-url", "find-links", "constraint", "trusted-host", "use-deprecated")
 
 
@@ -108,9 +109,14 @@ def installer_for(python: str) -> Installer:
     python = interpreter.executable
     if pip := installed_packages(python).get("pip"):
         flags = pip_flags(interpreter.prefix)
-        legacy = pip.version.release < MODERN_PIP or "--use-deprecated=legacy-resolver" in flags
-        return Installer(python=python, legacy=legacy, configured=flags)
+        return Installer(python=python, legacy=has_legacy_resolver(pip, flags), configured=flags)
     return Installer(python=python, uv=shutil.which("uv") or uv_program())
+
+
+def has_legacy_resolver(pip: Installed | None, flags: Sequence[str]) -> bool:
+    """Whether a pip is so old, or so set, that it tolerates conflicts."""
+    is_old = pip is not None and pip.version.release < _MODERN_PIP
+    return is_old or any("legacy-resolver" in flag for flag in flags)
 
 
 def pip_flags(prefix: str) -> list[str]:

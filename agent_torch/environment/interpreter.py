@@ -115,3 +115,7 @@ def _interpreter(facts: Mapping[str, Any]) -> Interpreter:
     if (site := os.path.realpath(facts["site_packages"])) in folders:
         folders[site] = facts["site_packages"]
     return Interpreter(**{**facts, "path": tuple(folders.values())})
+
+
+def python_in_venv(venv: Path) -> str:
+    return str(venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))

@@ -123,13 +123,13 @@ class Environment:
 
     @classmethod
     @contextlib.contextmanager
-    def claimed(cls, python: str, report: Report) -> Iterator[tuple[Environment, Claim]]:
+    def claimed(cls, python: str, report: Report) -> Iterator[Environment]:
         """Wait for any other install, and clean up after one that was killed."""
         with _claimed(interpreter_at(python).target, report) as claim:
             environment = cls(python)
             environment.claim = claim
             environment.repair(claim.since if claim.was_killed else None, report)
-            yield environment, claim
+            yield environment
 
     def read(self) -> None:
         # An editable package may have added a folder to the path.

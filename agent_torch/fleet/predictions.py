@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 Answer = Union[Plan, AgentTorchError]
 
-WHY = "no release of torch for that Python uses this worker, so `nearest` has moved the Python too"
+WHY_PYTHON_MOVED = (
+    "no release of torch for that Python uses this worker, so `nearest` has moved the Python too"
+)
 
 _CHECK_SECONDS = 30
 # No build of torch needs a newer one.
@@ -169,7 +171,9 @@ def answer_for(
         worker = with_nearest_python(record, replay.worker, replay.profile.available_pythons, own, catalog)
         if worker == replay.worker:
             return predict(worker, *replay.findings)
-        return predict(worker, RecordedPython(replay.worker.python_name).moved_to(worker.python, WHY))
+        return predict(
+            worker, RecordedPython(replay.worker.python_name).moved_to(worker.python, WHY_PYTHON_MOVED)
+        )
     refusals: list[AgentTorchError] = []
     for image in images_on(replay.worker):
         answer = predict(image)

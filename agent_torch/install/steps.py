@@ -124,10 +124,10 @@ class Install(contextlib.ExitStack):
             environment.remove(environment.damaged | namesakes(lock, environment.installed))
 
     def _open(self) -> None:
-        self.environment, claim = self.enter_context(Environment.claimed(self._installer.python, self._show))
+        self.environment = self.enter_context(Environment.claimed(self._installer.python, self._show))
         environment, flags = self.environment, self._installer.flags
         self.callback(self._clean_up)
-        self.enter_context(sharing_trust(environment.interpreter.prefix, claim.scratch, flags))
+        self.enter_context(sharing_trust(environment.interpreter.prefix, environment.claim.scratch, flags))
         # Of what earlier tasks have left, the others are examined once it is known that they would stay.
         stack = list(filter(in_stack, environment.installed))
         environment.find_damage(stack if self._is_reused else None, counts_edits=self._is_reused)

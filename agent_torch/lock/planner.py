@@ -110,7 +110,7 @@ class Planner:
     def _read_requires(self, wheel: Wheel) -> Sequence[str] | None:
         # A file on this machine may have changed since it was installed.
         present = None if wheel.is_local else self._installed(wheel.name)
-        if present and present.url and is_same_url(present.url, wheel.url):
+        if present and is_same_url(present.url, wheel.url):
             return present.requires
         path = path_at(wheel.url) or self._stored_file(wheel)
         return parse_requires(metadata_in(path)) if path else self.catalog.requires(wheel)

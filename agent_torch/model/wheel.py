@@ -168,7 +168,7 @@ class Installed:
     """A distribution in an environment.
 
     name: normalised.
-    url: where it was installed from, if from a URL (``direct_url.json``), without a fragment.
+    url: where it was installed from (``direct_url.json``), without a fragment; empty if from an index.
     backend: for torch, what its ``version.py`` says it was built for.
     cxx11_abi: for torch, whether it uses the C++11 ABI, if that is known.
     inherited: whether it lies outside the virtual environment, among the system's packages.
@@ -179,7 +179,7 @@ class Installed:
 
     name: str
     version: Version
-    url: str | None = None
+    url: str = ""
     backend: Backend | None = None
     cxx11_abi: bool | None = None
     inherited: bool = False
@@ -196,7 +196,7 @@ class Installed:
         """Whether it was installed from this very file, as far as that can be told."""
         if self.receipt and wheel.sha256:
             return self.receipt.source == wheel.sha256.lower()
-        if self.url is None:
+        if not self.url:
             return self._is_same_build(wheel)
         if is_same_url(self.url, wheel.url):
             return True

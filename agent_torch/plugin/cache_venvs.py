@@ -16,6 +16,7 @@ import attrs
 from agent_torch import __version__
 from agent_torch.environment.damage import recorded_files
 from agent_torch.environment.distributions import metadata_folders
+from agent_torch.environment.interpreter import python_in_venv
 from agent_torch.environment.receipts import receipt_from, receipt_in, receipt_json
 from agent_torch.environment.site import Environment
 from agent_torch.facts.stack import FAMILY
@@ -30,7 +31,7 @@ from agent_torch.model.worker import Worker
 from agent_torch.plugin import adapter
 from agent_torch.plugin.log import explained, optional, say
 from agent_torch.plugin.refusals import yield_to_a_better_worker
-from agent_torch.plugin.task import Task, python_in_venv
+from agent_torch.plugin.task import Task
 
 FINDINGS_FORMAT = 1
 _FINDINGS = "agent-torch-findings.json"
@@ -180,17 +181,15 @@ def _put_back(venv: Path, settings: Settings) -> bool:
     except (OSError, ValueError, TypeError):
         return False
     with contextlib.ExitStack() as stack:
-        environment, claim = stack.enter_context(Environment.claimed(python_in_venv(venv.absolute()), say))
+        environment = stack.enter_context(Environment.claimed(python_in_venv(venv.absolute()), say))
         store = stack.enter_context(Store(settings, say, environment.interpreter))
         trees = list(filter(None, map(store.reopen, receipts)))
         if len(trees) < len(rows):
             return False
-        claim.is_whole = False
         with environment.changing():
             for tree, receipt in zip(trees, receipts):
                 place(tree, environment.interpreter, receipt)
             compile_later(trees, environment.interpreter)
-        claim.is_whole = True
     return True
 
 

@@ -16,8 +16,8 @@ from packaging.utils import canonicalize_name
 
 from agent_torch.environment.distributions import distributions
 from agent_torch.environment.installer import (
-    MODERN_PIP,
     Installer,
+    has_legacy_resolver,
     installer_failure,
     pip_flags,
     render,
@@ -199,10 +199,8 @@ def installer_of(task: Task, stock: Callable[[str], None]) -> AgentInstaller:
     )
     if not adapter.is_uv(manager):
         interpreter = interpreter_at(python)
-        pip = distributions(interpreter).get("pip")
-        is_old = pip is not None and pip.installed.version.release < MODERN_PIP
-        configured = pip_flags(interpreter.prefix)
-        is_legacy = is_old or any("legacy-resolver" in flag for flag in (*configured, *arguments))
+        pip, configured = distributions(interpreter).get("pip"), pip_flags(interpreter.prefix)
+        is_legacy = has_legacy_resolver(pip.installed if pip else None, [*configured, *arguments])
         return attrs.evolve(installer, legacy=is_legacy, configured=configured)
 
     # Agent 3.0 leaves this unset in a venv that it reuses; uv would change the agent's own packages.

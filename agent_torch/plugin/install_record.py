@@ -234,7 +234,7 @@ def _was_obeyed(line: Line, installed: Packages) -> bool:
 
 def _own_wheel(package: Installed, lines: Sequence[Line], settings: Settings) -> str | None:
     """Return the task's line for a wheel that is on no index of ours, which a pin could not find again."""
-    filename = unquote(re.split(r"[?#]", package.url or "")[0].rpartition("/")[2])
+    filename = unquote(re.split(r"[?#]", package.url)[0].rpartition("/")[2])
     if not filename:
         return None
     for line in lines:

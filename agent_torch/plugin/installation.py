@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from agent_torch.environment.distributions import text_if_any
+from agent_torch.environment.interpreter import python_in_venv
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import in_stack
 from agent_torch.install.checks import unfit_torch
@@ -35,7 +36,7 @@ from agent_torch.plugin.install_manager import (
 from agent_torch.plugin.install_record import with_logins
 from agent_torch.plugin.log import Refusal, TaskError, described, explained, hiding_credentials, optional, say
 from agent_torch.plugin.refusals import yield_to_a_better_worker
-from agent_torch.plugin.task import Task, as_text, on_python, project_file_in, python_in_venv, read_section
+from agent_torch.plugin.task import Task, as_text, on_python, project_file_in, read_section
 from agent_torch.record.formats import read_file
 from agent_torch.worker import worker_for
 
@@ -242,7 +243,7 @@ class Installation:
 
     def _remove_damaged_stack(self) -> None:
         """Remove what an earlier task has broken. A task without any list would have that cached."""
-        with optional("check the venv"), Environment.claimed(self.task.python, say) as (environment, _):
+        with optional("check the venv"), Environment.claimed(self.task.python, say) as environment:
             if self._is_the_agents_venv(self.task.python):
                 environment.find_damage(list(filter(in_stack, environment.installed)), counts_edits=True)
                 environment.remove(set(environment.damaged))

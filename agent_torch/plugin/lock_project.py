@@ -17,6 +17,7 @@ from packaging.version import Version
 
 from agent_torch.compat.hardware import why_unfit
 from agent_torch.environment.installer import installer_for
+from agent_torch.environment.interpreter import python_in_venv
 from agent_torch.environment.site import Environment
 from agent_torch.facts.dependencies import build_requires
 from agent_torch.facts.releases import nearest_release
@@ -36,7 +37,7 @@ from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, pipeline, summary
 from agent_torch.plugin.log import explained, past_the_agent, say
 from agent_torch.plugin.refusals import yield_to_a_better_worker
-from agent_torch.plugin.task import Task, on_python, python_in_venv
+from agent_torch.plugin.task import Task, on_python
 from agent_torch.record.bindings import with_known_sources
 from agent_torch.record.formats import read_file
 from agent_torch.record.lock_files import LockedPackage, LockFile, Selection

@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 import attrs
 
+from agent_torch.environment.interpreter import python_in_venv
 from agent_torch.environment.pythons import Fetcher, installed_pythons
 from agent_torch.environment.site import interpreter_at
 from agent_torch.environment.uv import UvError
@@ -30,7 +31,7 @@ from agent_torch.model.versions import overlap
 from agent_torch.plugin import adapter
 from agent_torch.plugin.adapter import agent_key
 from agent_torch.plugin.log import explained, optional, past_the_agent, say
-from agent_torch.plugin.task import Task, project_file_in, python_in_venv, read_section
+from agent_torch.plugin.task import Task, project_file_in, read_section
 from agent_torch.record.formats import read_file
 from agent_torch.record.project_lines import python_exclusion
 from agent_torch.record.python_pin import PIN_FILE, nearest_file, pinned_release
@@ -196,7 +197,7 @@ class TaskPython:
         return None if interpreter == shutil.which(f"python{recorded.release}") else interpreter
 
     def _for_nearest_torch(self) -> RecordedPython:
-        from agent_torch.fleet.predictions import WHY, with_nearest_python
+        from agent_torch.fleet.predictions import WHY_PYTHON_MOVED, with_nearest_python
         from agent_torch.index.catalog import Catalog
 
         task, pythons = self._task, self._supply.pythons()
@@ -206,7 +207,7 @@ class TaskPython:
         moved = with_nearest_python(document, worker, pythons, task.settings, Catalog(task.settings))
         if moved == worker:
             return self._recorded
-        self._hint = WHY
+        self._hint = WHY_PYTHON_MOVED
         return RecordedPython(release_of_python(moved.python))
 
     @contextlib.contextmanager

@@ -87,10 +87,6 @@ def project_file_in(root: Path, working_dir: str = ".") -> Path | None:
     return nearest_file(root, working_dir, (*LOCK_FILES, "pyproject.toml"))
 
 
-def python_in_venv(venv: Path) -> str:
-    return str(venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
-
-
 @attrs.define(eq=False, slots=False, repr=False)
 class Task:
     """What the install learns, for the steps that follow it.

@@ -11,7 +11,7 @@ MIRROR = "https://mirror.test/whl"
 WHEEL = "torch-2.4.0%2Bcu124-cp311-cp311-linux_x86_64.whl"
 
 
-def package(name, version, *requires, url=None):
+def package(name, version, *requires, url=""):
     return Installed(name=name, version=Version(version), requires=requires, url=url)
 
 

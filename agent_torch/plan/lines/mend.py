@@ -154,9 +154,7 @@ def _is_the_same(present: Installed, line: Line) -> bool:
     """Whether it came from that path, or is the image's own, which the agent would take too."""
     if line.pin not in (None, present.version):
         return False
-    if present.inherited:
-        return True
-    return present.url is not None and is_same_url(present.url, line.url)
+    return present.inherited or is_same_url(present.url, line.url)
 
 
 def _public_pin(line: Line) -> str:

@@ -80,7 +80,7 @@ def _may_use_cuda(installed: Mapping[str, Installed], worker: Worker) -> bool:
     xla, torch, known = installed[XLA.name], installed.get("torch"), xla_releases()
     if worker.accelerator != "cuda":
         return False
-    if CUDA_PLUGIN in installed or "/cuda/" in str(xla.url):
+    if CUDA_PLUGIN in installed or "/cuda/" in xla.url:
         return True
     if torch and torch.backend == CPU:
         return False
