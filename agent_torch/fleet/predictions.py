@@ -171,9 +171,8 @@ def answer_for(
         worker = with_nearest_python(record, replay.worker, replay.profile.available_pythons, own, catalog)
         if worker == replay.worker:
             return predict(worker, *replay.findings)
-        return predict(
-            worker, RecordedPython(replay.worker.python_name).moved_to(worker.python, WHY_PYTHON_MOVED)
-        )
+        recorded = RecordedPython(replay.worker.python_name)
+        return predict(worker, recorded.moved_to(worker.python, WHY_PYTHON_MOVED))
     refusals: list[AgentTorchError] = []
     for image in images_on(replay.worker):
         answer = predict(image)

@@ -11,6 +11,7 @@ import re
 from datetime import date, timedelta
 from typing import Collection, Iterable, Iterator, NamedTuple, Sequence
 
+import attrs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
@@ -266,9 +267,8 @@ class DatedResolver:
         """Resolve ``dated``. Raises NoSolution if a release is too old for an extra, where uv only warns."""
         pins, todays = self._resolver.resolve(dated), self._resolver.resolve(problem)
         older = {pin.name: pin for pin in pins}
-        # The override that tells what an extra brings would free a line from its index.
-        held = self._held(problem).difference(line.name for line in problem.lines if line.index)
-        for newer in (pin for pin in todays if pin.name in held.intersection(older)):
+        held = self._held(problem).intersection(older)
+        for newer in (pin for pin in todays if pin.name in held):
             lost, old = _needed_by(newer.name, todays).difference(older), older[newer.name]
             for extra in old.line.extras if lost else ():
                 if lost & self._brought_by(extra, newer, problem) and not self._brought_by(extra, old, dated):
@@ -276,9 +276,9 @@ class DatedResolver:
         return pins
 
     def _brought_by(self, extra: str, pin: Pin, problem: Problem) -> set[str]:
-        """Name the projects that a release needs only for an extra. An override decides its extras."""
-        lines = (requirement_line(pin.name, pin.line.versions, extras=[extra]), pin.release)
-        with_it, without = (self._resolver.resolve(problem.plus([], overrides=[line])) for line in lines)
+        """Name the projects that a release needs only for an extra."""
+        with_it = self._resolver.resolve(_with_only([extra], pin, problem))
+        without = self._resolver.resolve(_with_only([], pin, problem))
         return _needed_by(pin.name, with_it) - _needed_by(pin.name, without)
 
     def _with_cutoffs(self, problem: Problem, day: date, move: Move) -> Problem:
@@ -311,6 +311,17 @@ def end_of(day: date) -> str:
 def _fixed(problem: Problem) -> set[str]:
     """Name the projects whose release the list decides."""
     return {line.name for line in (*problem.lines, *problem.overrides) if line.pin or line.url}
+
+
+def _with_only(extras: Sequence[str], pin: Pin, problem: Problem) -> Problem:
+    """Ask for a release with these extras, whichever the list and its packages ask for."""
+    line = requirement_line(pin.name, pin.line.versions, extras=extras)
+    index = next((bound.index for bound in problem.lines if bound.name == pin.name and bound.index), "")
+    if not index:
+        return problem.plus([], overrides=[line])
+    # An override would free it from its index, so all who may ask for an extra stay out instead.
+    others = tuple(other for other in problem.lines if other.name not in (pin.name, *pin.users))
+    return problem._replace(lines=others).plus([attrs.evolve(line, index=index)], excluded=pin.users)
 
 
 def _needed_by(name: str, pins: Sequence[Pin]) -> set[str]:

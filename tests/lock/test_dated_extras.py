@@ -24,6 +24,21 @@ def test_a_project_moves_forward_to_the_first_release_with_the_extra(env, index)
 
 
 @pytest.mark.slow
+def test_so_does_one_that_is_bound_to_an_index_and_no_namesake_is_asked_for(env, index):
+    publish(index, "lib-1.0", "2024-01-01", folder="/team")
+    publish(index, "lib-2.0", "2025-01-01", 'speed; extra == "fast"', folder="/team")
+    project = env.folder / "pyproject.toml"
+    project.write_text(
+        '[project]\nname = "demo"\nversion = "1"\ndependencies = ["newer[all]==1.0", "lib"]\n'
+        '[tool.uv.sources]\nlib = { index = "team" }\n'
+        f'[[tool.uv.index]]\nname = "team"\nurl = "{index.origin}/team"\nexplicit = true\n'
+    )
+    assert "lib 2.0 [date-moved]" in env.command("install", project, "--as-of", "2024-08-01")
+    assert env.versions == {"newer": "1.0", "lib": "2.0", "speed": "1.0"}
+    assert not [path for _, path in index.requests if path.startswith("/simple/lib")]
+
+
+@pytest.mark.slow
 def test_an_extra_that_needed_something_else_on_the_day_moves_nothing(env, index):
     publish(index, "lib-1.0", "2024-01-01", 'haste; extra == "fast"')
     publish(index, "haste-1.0", "2024-01-01")
