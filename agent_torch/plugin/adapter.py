@@ -55,7 +55,7 @@ def installer_name(agent: Any) -> str:
     """Name what builds its tasks' environments."""
     from clearml_agent.definitions import ENV_AGENT_SKIP_PYTHON_ENV_INSTALL, ENV_CUSTOM_BUILD_SCRIPT
 
-    if agent_key(agent, "custom_build_script", ENV_CUSTOM_BUILD_SCRIPT.get()):
+    if agent_key(agent, "custom_build_script") or ENV_CUSTOM_BUILD_SCRIPT.get():
         return "script"
     if ENV_AGENT_SKIP_PYTHON_ENV_INSTALL.get():
         return "none"

@@ -33,8 +33,8 @@ def outdated_default_image(
     words = " ".join(docker_option).split() or str(configured or "").split()
     if not words or any(map(agent_key, _SET_UP_KEYS)):
         return None
-    python = max(_pythons_in(words[0]), default=OLDEST_PYTHON)
-    if python >= OLDEST_PYTHON:
+    python = max(_pythons_in(words[0]), default=None)
+    if python is None or python >= OLDEST_PYTHON:
         return None
     return Absence(
         f"the default image {words[0]} has only Python {dotted(python)}",

@@ -100,7 +100,7 @@ def own_profile(
         takes_task_settings=bool(agent_key(agent, "enable_task_env")),
         uses_images=uses_images,
         installer=PackageManager(installer_name(agent)),
-        leaves_tasks=settings.mode == "apply" if broken else settings.leaves_tasks,
+        leaves_tasks=settings.leaves_tasks or (bool(broken) and settings.mode == "apply"),
         ranks_tasks=True,
         gpus_by_queue=frozenset(gpus_by_queue),
         broken=broken,

@@ -93,7 +93,7 @@ def _left_out(asked: Sequence[Line], installed: Packages, settings: Settings) ->
     """Name the packages that a clone must not ask for."""
     listed = {line.name for line in asked if _was_obeyed(line, installed)}
     names = {_OURSELVES, *_only_for_this_worker(installed, listed)}
-    if "uv" in {name for name, package in installed.items() if package.inherited} - listed:
+    if "uv" in installed and installed["uv"].inherited and "uv" not in listed:
         # It came with this package, and the agent would take its pin for the uv to build with.
         names.add("uv")
     if any(option.name in ("--index-url", "--no-index") for option in heeded_options(asked, settings)):
@@ -223,7 +223,7 @@ def _is_runtime(name: str) -> bool:
 
 
 def _was_obeyed(line: Line, installed: Packages) -> bool:
-    """Tell whether its package is here. A library pinned for another build is in this build's version."""
+    """Tell whether a line's package is installed, and a pinned library in that very version."""
     if line.name not in installed:
         return False
     pin, version = re.fullmatch(r"==\s*([\w.+]+)", line.versions), installed[line.name].version
@@ -275,8 +275,8 @@ def _only_for_this_worker(installed: Packages, listed: set[str]) -> set[str]:
 
 def as_asked(record: Sequence[str], asked: Sequence[Line], installed: Packages, worker: Worker) -> list[str]:
     """Put back the task's own lines for what was moved, left out, or given in another variant."""
-    named = [line for line in active_lines(asked, worker) if line.name]
-    listed = {line.name: line for line in reversed(named) if line.installs}
+    active = active_lines(asked, worker)
+    listed = {line.name: line for line in reversed(active) if line.name and line.installs}
     undone = {*_moved(listed, installed), *_varied(listed, installed)}
     kept = [text for text in record if parse_line(text).name not in undone]
     restored = [_restored(listed[name], installed.get(name)) for name in sorted(undone.intersection(listed))]
@@ -289,9 +289,9 @@ def _moved(listed: Mapping[str, Line], installed: Packages) -> Iterator[str]:
     if all(_is_met(listed[name], installed[name]) for name in family):
         return
     yield from NEEDING_TORCH
-    dependencies = read_dependencies(installed["torch"].requires)
-    required = [dependency.name for dependency in dependencies if not dependency.is_for_an_extra]
-    yield from (name for name in required if not in_stack(name))
+    for dependency in read_dependencies(installed["torch"].requires):
+        if not (dependency.is_for_an_extra or in_stack(dependency.name)):
+            yield dependency.name
 
 
 def _is_met(line: Line, package: Installed) -> bool:
@@ -314,7 +314,7 @@ def _varied(listed: Mapping[str, Line], installed: Packages) -> Iterator[str]:
 
 def _restored(line: Line, package: Installed | None) -> str:
     """Spell a task's own line. An open range with extras gets the version that has run, if it admits that."""
-    is_open = line.extras and not (line.pin or line.url)
-    if package and is_open and _is_met(line, package):
+    is_open_with_extras = line.extras and not (line.pin or line.url)
+    if package and is_open_with_extras and _is_met(line, package):
         return requirement_line(package.name, f"=={package.version}", extras=line.extras).code
     return _without_secrets(line)

@@ -103,7 +103,7 @@ class Installation:
         for finding in findings:
             task.report(finding)
 
-    def replace(self, manager: Any, section: Any, stock: Rewrite) -> str:
+    def replace(self, manager: Any, section: str | Sequence[str] | None, stock: Rewrite) -> str:
         """Install a list, and return what is left for the agent. ``stock`` is its own rewrite."""
         text = as_text(section)
         if self.task.is_left_alone:
@@ -135,17 +135,19 @@ class Installation:
             return self._carry_out(install, lock, lines)
 
     def _read(self, text: str) -> Document:
-        task = self.task
-        if task.section():
-            # A recorded list's sources get the logins that they have in the list that it was made from.
-            first = task.section("org_pip") or text_if_any(self._folder / "requirements.txt")
-            text = with_logins(text, loose_lines(first))
-        document = read_section(text, self._folder)
-        if not task.conda_list:
+        document = read_section(self._with_logins(text), self._folder)
+        if not self.task.conda_list:
             return document
         from agent_torch.record.conda_env import with_condas_pins
 
-        return with_condas_pins(document, task.conda_list)
+        return with_condas_pins(document, self.task.conda_list)
+
+    def _with_logins(self, text: str) -> str:
+        """Give a recorded list's sources the logins that they have in the list that it was made from."""
+        if not self.task.section():
+            return text
+        first = self.task.section("org_pip") or text_if_any(self._folder / "requirements.txt")
+        return with_logins(text, loose_lines(first))
 
     def _lock(self, install: Install, document: Document) -> Lock:
         try:
@@ -172,8 +174,8 @@ class Installation:
         task, plan, environment = self.task, lock.plan, install.environment
         self._require_the_driver(plan)
         say("\n".join(summary(plan)))
-        # That of an image or a shared interpreter, and never one that a task has left.
-        is_leftover = "torch" in _own_names(environment) and self._is_the_agents_venv(environment.python)
+        # The torch of an image or a shared interpreter is given, and never one that a task has left.
+        is_leftover = _has_own_torch(environment) and self._is_the_agents_venv(environment.python)
         task.given_torch = None if is_leftover else environment.installed.get("torch")
         yield_to_a_better_worker(task, plan)
         is_ours = self._project is not None or not agent_can_install(lock, lines, task.settings)
@@ -190,7 +192,7 @@ class Installation:
         self._locked.update(line.name for line in plan.lines if line.installs)
 
         task.findings += plan.findings
-        task.has_leftover_torch = "torch" in _own_names(environment) - self._locked
+        task.has_leftover_torch = _has_own_torch(environment) and "torch" not in self._locked
         is_idle = any(finding.code is Code.IDLE_ACCELERATOR for finding in plan.findings)
         if is_idle and plan.worker.accelerator == "tpu":
             say("this venv will not be cached, so the next task looks for a TPU runtime again")
@@ -263,8 +265,9 @@ def _review_project(task: Task, tool: str) -> None:
         task.report(Code.IDLE_ACCELERATOR.warning(f"the locked {misfit}\nhint: {hint}"))
 
 
-def _own_names(environment: Environment) -> set[str]:
-    return {name for name, package in environment.installed.items() if not package.inherited}
+def _has_own_torch(environment: Environment) -> bool:
+    torch = environment.installed.get("torch")
+    return torch is not None and not torch.inherited
 
 
 def _install_as_the_agent(manager: Any, stock: Rewrite, text: str) -> None:
@@ -284,7 +287,7 @@ def _requirements_of_project(task: Task, root: Path, working_dir: str) -> Docume
         return None
     environment = Environment(task.python)
     torch = environment.installed.get("torch")
-    is_in_the_venv = environment.interpreter.is_virtual and "torch" in _own_names(environment)
+    is_in_the_venv = environment.interpreter.is_virtual and _has_own_torch(environment)
     if torch and not is_in_the_venv:
         say(f"the agent does not install {path.name}, so the task runs on the system's torch {torch.version}")
         return None

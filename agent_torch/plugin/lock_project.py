@@ -25,7 +25,7 @@ from agent_torch.facts.stack import PROJECTS, XLA, library_kind
 from agent_torch.install.steps import Install
 from agent_torch.lock.includes import with_constraints
 from agent_torch.model.choice import Build, Source
-from agent_torch.model.entry import Action, Step
+from agent_torch.model.entry import Action, Entry, Step
 from agent_torch.model.errors import InputError, NoBuildError
 from agent_torch.model.files import read_text
 from agent_torch.model.findings import Code
@@ -100,8 +100,7 @@ class LockTool:
             return self._run(*self._arguments)
 
         yield_to_a_better_worker(task, plan)
-        changed = [entry for entry in plan.entries if (entry.action, entry.stage) != (Action.KEPT, Step.LIST)]
-        ours = {entry.name for entry in changed if entry.name}
+        ours = {entry.name for entry in plan.entries if entry.name and not _is_untouched(entry)}
         with self._leaving_out(ours, lock, python, worker):
             _install_ours(plan, ours, python, task)
         task.project_python, task.asked = python, [line for line in document.flattened() if line.installs]
@@ -229,12 +228,16 @@ def _poetry_selection(flags: Sequence[str]) -> Selection:
     return Selection(
         extras=names_in("extras"),
         groups=names_in("with", "only"),
-        without_groups=names_in("without").union(["dev"] * ("--no-dev" in flags)),
+        without_groups=names_in("without").union(["dev"] if "--no-dev" in flags else []),
         all_extras="--all-extras" in flags,
         all_groups="--all-groups" in flags,
         default_groups=not found["only"],
         project=False,
     )
+
+
+def _is_untouched(entry: Entry) -> bool:
+    return entry.action is Action.KEPT and entry.stage is Step.LIST
 
 
 def _place_stand_in(package: LockedPackage, site: Path) -> None:

@@ -35,8 +35,8 @@ def tasks_of(agent: Any, session: Any = None, *, patience: float = 0) -> Tasks:
 
 def run_properties(**facts: object) -> dict[str, str | None]:
     """Spell the runtime properties that describe a run. None removes what an earlier run has left."""
-    facts = {"version": __version__, **facts}
-    return {f"agent_torch_{name}": str(fact) if fact else None for name, fact in facts.items()}
+    properties = {f"agent_torch_{name}": str(fact) if fact else None for name, fact in facts.items()}
+    return {"agent_torch_version": __version__, **properties}
 
 
 def publish_build(

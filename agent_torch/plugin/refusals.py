@@ -196,11 +196,10 @@ def _alternatives(tasks: Tasks, task: Task, document: Document) -> dict[str, str
     others = [profile for profile in fleet.profiles if id_of(profile) != own_id]
     judgements = _Survey(record.demands, document, task.settings).judgements(others, check=True)
     marks = _marked(Marks.read(record.runtime), judgements)
-    ranks = {profile: judgements[profile].rank for profile in judgements if not profile.is_remembered}
     able = {
-        profile: rank
-        for profile, rank in ranks.items()
-        if not rank.is_refused and id_of(profile) not in marks.refused_by
+        profile: judgement.rank
+        for profile, judgement in judgements.items()
+        if not (profile.is_remembered or judgement.rank.is_refused or id_of(profile) in marks.refused_by)
     }
     return {**marks.properties, OTHER_QUEUES: abridged(_queues_of(able, fleet), 10) or None}
 

@@ -204,8 +204,8 @@ class Task:
     def date_repositorys_list(self, root: Path | None) -> None:
         """Date a task without a list, once its code is there: by its commit, unless it changes a list."""
         if not self.has_own_list:
-            changes_a_list = _CHANGED_LIST.search(str(getattr(self.record.script, "diff", "")))
-            self.find_date(None if changes_a_list else root)
+            diff = getattr(self.record.script, "diff", None) or ""
+            self.find_date(None if _CHANGED_LIST.search(diff) else root)
 
     def find_date(self, checkout: Path | None) -> None:
         if self.settings.as_of == "auto":

@@ -125,8 +125,10 @@ def install_file(installation: Installation, call: Call) -> Any:
 @with_installation
 def post_install(installation: Installation, call: Call) -> Any:
     """Spare the agent another freeze, as nothing is left after our own install."""
-    has_installed, installation.has_installed = installation.has_installed, False
-    return None if has_installed else call.proceed()
+    if not installation.has_installed:
+        return call.proceed()
+    installation.has_installed = False
+    return None
 
 
 @with_task
