@@ -52,7 +52,8 @@ def readiness(settings: Settings, *, cpu_only: bool) -> Iterator[Readiness]:
         try:
             yield Readiness(name, True, hide_credentials(check()))
         except AgentTorchError as error:
-            yield Readiness(name, False, *map(hide_credentials, [error.message, *error.hints[:1]]))
+            hint = hide_credentials(error.hints[0]) if error.hints else None
+            yield Readiness(name, False, hide_credentials(error.message), hint)
 
 
 def containers(agent_config: Mapping[str, Any]) -> Readiness:

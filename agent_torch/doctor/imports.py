@@ -188,9 +188,9 @@ class _Diagnosis:
             return self._for_a_missing_module(missing)
         if library := _SYSTEM_LIBRARY.search(error):
             return Fix(f"install {library[1]} on this machine, or list a package that does without it")
-        named = map("".join, _MODULE_IN_ERROR.findall(error))
+        named = [quoted or dotted for quoted, dotted in _MODULE_IN_ERROR.findall(error)]
         owners = dict.fromkeys([*map(self.modules.owner_of, named), *self._traceback])
-        suspects = [name for name in owners if name not in ("", project)]
+        suspects = [name for name in owners if name and name != project]
         left_open = [name for name in suspects if name not in self.pinned]
         if fix := self._for_a_newer_dependency(left_open):
             return fix

@@ -133,8 +133,7 @@ class _ExtensionCheck:
         if missing := {symbol for trial in self.faulty for symbol in trial.missing}:
             message = f"{self.title} was not built for {torch}, which lacks {len(missing)} of its symbols"
             fix = _pairing_fix(self.name, self.environment)
-            # Either side's ABI may be unknown.
-            if {_uses_cxx11_abi(used, missing), self.torch.cxx11_abi} == {True, False}:
+            if _has_other_abi(self.torch.cxx11_abi, used, missing):
                 message += "; their C++ ABIs differ"
                 fix += f"; this torch has _GLIBCXX_USE_CXX11_ABI={self.torch.cxx11_abi:d}"
             yield Result("symbols", self.severity, f"{message} (undefined symbol: {min(missing)})", fix)
@@ -203,7 +202,7 @@ def _try(file: Path, extension: CompiledPackage, loader: Loader) -> _Trial:
     missing = loader.unresolved(used, extension.siblings)
     # An absent library may be what adds the missing names to torch's namespaces.
     absent = [failure.library for failure in failures if failure.is_for_plugin]
-    if missing and not all(library.startswith(("libpython", "libcuda.so")) for library in absent):
+    if missing and any(not library.startswith(("libpython", "libcuda.so")) for library in absent):
         return _Trial(file, failures)
     return _Trial(file, failures, used, missing)
 
@@ -215,11 +214,13 @@ def _without_alternative(part: Sequence[_Trial]) -> list[_Trial]:
     return [trial for trial in part if not trial.loads]
 
 
-def _uses_cxx11_abi(used: set[str], missing: set[str]) -> bool | None:
+def _has_other_abi(torch_is_cxx11: bool | None, used: set[str], missing: set[str]) -> bool:
     """Tell by how std::string is mangled: as ``Ss`` in the old ABI, and with ``cxx11`` in the new."""
+    if torch_is_cxx11 is None:
+        return False
     if any("cxx11" in symbol for symbol in used):
-        return True
-    return False if any("Ss" in symbol for symbol in missing) else None
+        return not torch_is_cxx11
+    return torch_is_cxx11 and any("Ss" in symbol for symbol in missing)
 
 
 def _described(kernels: Kernels) -> str:

@@ -81,8 +81,8 @@ def _checks(environment: Examined, limit: float) -> Iterator[Result]:
         elif device == "cpu":
             return
     accelerator = environment.worker.accelerator
-    is_driven_by_torch = _TORCH_DEVICES.get(accelerator, "cpu") in devices
-    if not is_driven_by_torch and environment.xla_device != accelerator:
+    is_used = _TORCH_DEVICES.get(accelerator) in devices or environment.xla_device == accelerator
+    if accelerator in _TORCH_DEVICES and not is_used:
         message = f"this worker's {accelerator} devices stay idle: torch is a {environment.torch_kind} build"
         yield Result("devices", "warning", message, f"run {environment.install}")
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 import time
 from collections import OrderedDict
+from typing import NamedTuple
 
 import attrs
 from packaging.utils import canonicalize_name
@@ -15,7 +15,7 @@ from agent_torch.facts.stack import NEEDING_TORCH, PROJECTS, in_stack, other_xla
 from agent_torch.fleet.predictions import Answer, Prediction, answer_for
 from agent_torch.fleet.profiles import WorkerProfile
 from agent_torch.fleet.replays import pip_document_of, replay_of
-from agent_torch.fleet.verdicts import UNKNOWN, Judgement, unknown
+from agent_torch.fleet.verdicts import Judgement, unknown
 from agent_torch.index.catalog import Catalog
 from agent_torch.model.errors import AgentTorchError, unexpected
 from agent_torch.model.findings import Code, Level, Report
@@ -44,27 +44,32 @@ _READ_BY_THE_CHOICE = {MISNAMED_TORCH, "numpy", *NEEDING_TORCH}.union(
 _IN_THEIR_PLACE = "other-packages==1"
 
 
+class _Known(NamedTuple):
+    judgement: Judgement
+    expires: float
+
+
 class Judge:
     """Judges as ``matrix --no-check`` does, and remembers."""
 
     def __init__(self, settings: Settings, report: Report) -> None:
         self._settings, self._report = settings, report
-        # With the time at which each expires. The one that was used last comes last.
-        self._known: OrderedDict[tuple[Demands, WorkerProfile], tuple[Judgement, float]] = OrderedDict()
+        # The one that was used last comes last.
+        self._known: OrderedDict[tuple[Demands, WorkerProfile], _Known] = OrderedDict()
         self._renew_catalog()
 
     def judgement(self, demands: Demands, profile: WorkerProfile) -> Judgement:
         if not _heeds_every_line(profile, demands):
             demands = attrs.evolve(demands, pip=deciding_lines(demands.pip))
         key, now = (demands, profile), time.monotonic()
-        judgement, expiry = self._known.pop(key, (UNKNOWN, -math.inf))
-        if expiry < now:
+        known = self._known.pop(key, None)
+        if known is None or known.expires < now:
             judgement, lifetime = self._judge(demands, profile)
-            expiry = now + lifetime
-        self._known[key] = judgement, expiry
+            known = _Known(judgement, now + lifetime)
+        self._known[key] = known
         if len(self._known) > _MAX_JUDGEMENTS:
             self._known.popitem(last=False)
-        return judgement
+        return known.judgement
 
     def _judge(self, demands: Demands, profile: WorkerProfile) -> tuple[Judgement, int]:
         """Judge afresh, and tell for how many seconds that holds."""

@@ -95,6 +95,7 @@ class Mirror:
     """A mirror for some cases. After ``fill`` or ``estimate``, it tells what it leaves to others.
 
     problems: for each worker that the mirror cannot serve, why.
+    warnings: those of the plans, and those that only the mirror's workers would get.
     """
 
     def __init__(self, cases: Sequence[Case], settings: Settings, root: Path) -> None:
@@ -215,10 +216,8 @@ class Mirror:
 
     def _from_its_page(self, candidate: Candidate, build: Build, worker: Worker) -> Wheel | None:
         """Find what an installer would take from the page that a find-links line names."""
-        listing, wanted = (
-            self._catalog.listings_for(build, [candidate.name])[candidate.name],
-            candidate.version,
-        )
+        listing = self._catalog.listings_for(build, [candidate.name])[candidate.name]
+        wanted = candidate.version
         for version in [public_version(wanted)] if wanted else listing.versions:
             wheels = [wheel for wheel in listing.wheels(version) if wanted in (None, version, wheel.version)]
             if wheel := best_or_none(wheels, worker):

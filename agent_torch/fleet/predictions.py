@@ -18,7 +18,6 @@ from agent_torch.model.gpu_needs import has_gpu
 from agent_torch.model.line import Record
 from agent_torch.model.python_choice import Pythons, RecordedPython, nearest_first, release_of_python
 from agent_torch.model.settings import Settings
-from agent_torch.model.versions import CPU
 from agent_torch.model.worker import Worker
 from agent_torch.plan import Plan, pipeline
 
@@ -83,12 +82,13 @@ class Prediction:
         return Judgement(Verdict.UNKNOWN, _given(needs_doubt, reason), rank, is_blind=True)
 
     def _judge_plan(self, plan: Plan) -> Judgement:
-        replay = self.replay
+        replay, recorded = self.replay, plan.request.recorded
+        names_gpu_build = recorded is not None and recorded.kind != "cpu"
         losses = tuple(finding.message for finding in plan.findings if degrades(finding))
         rank = Rank(
             may_fall_short=bool(replay.needs_doubt),
             is_degraded=bool(losses),
-            lacks_gpu=plan.request.recorded not in (None, CPU) and not has_gpu(replay.worker),
+            lacks_gpu=names_gpu_build and not has_gpu(replay.worker),
         )
         doubts = _given(replay.image_doubt, *_doubts(plan))
         if doubts or replay.needs_doubt:

@@ -1,4 +1,4 @@
-"""Where settings come from. Each place yields its entries, and reads none of them yet."""
+"""Where settings come from. Each place yields raw settings, which are parsed only if they win."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class RawSetting(NamedTuple):
 
     @property
     def is_set(self) -> bool:
-        return self.value is not None and bool(str(self.value).strip())
+        return bool(self.value.strip()) if isinstance(self.value, str) else self.value is not None
 
     def parsed(self) -> Any:
         try:
@@ -143,7 +143,7 @@ def _block(section: Mapping[str, Any]) -> dict[str, Any]:
 
 def _mapping(block: object, path: str) -> dict[str, Any]:
     """Copy a block to a dict. In the agent's own tree, ``get`` and ``[]`` parse the key and raise on null."""
-    if block in (None, ""):
+    if block is None or block == "":
         return {}
     if not isinstance(block, Mapping):
         raise InputError(f"{path} must be a block", f"write {path.rpartition('.')[2]} {{ key: value }}")

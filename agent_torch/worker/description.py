@@ -108,7 +108,8 @@ def _with_accelerator(worker: Worker, given: _Fields) -> Worker:
         given.fail("`accelerator` is missing", f"it takes {spellings.ACCELERATOR.expected}")
     if accelerator is None or accelerator == "cpu":
         return worker
-    if worker.os == "macos" or (worker.os, accelerator) == ("windows", "tpu"):
+    systems = ("linux",) if accelerator == "tpu" else ("linux", "windows")
+    if worker.os not in systems:
         given.fail(f"there is no {accelerator} on {worker.os}", 'write "accelerator": "cpu"')
     devices = _devices(given, accelerator)
     memory_gb = None if accelerator == "tpu" else _memory_gb(given)

@@ -27,7 +27,9 @@ class Spelling:
 
     def usual(self, value: object) -> str | None:
         """Give the usual form of a value; None if it is none of this field's."""
-        squeezed = "".join(str(value).lower().split()) if isinstance(value, (str, int, float)) else ""
+        if not isinstance(value, (str, int, float)):
+            return None
+        squeezed = "".join(str(value).lower().split())
         for pattern, template in self.forms.items():
             if match := re.fullmatch(pattern, squeezed, re.ASCII):
                 return match.expand(template)
