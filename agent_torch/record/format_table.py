@@ -38,14 +38,16 @@ class Format(NamedTuple):
 
 
 def _is_a_project(table: Section) -> bool:
-    return bool({"project", "dependency-groups"} & {*table}) or "poetry" in table.table("tool")
+    return "project" in table or "dependency-groups" in table or "poetry" in table.table("tool")
+
+
+def _is_uvs_lock(table: Section) -> bool:
+    return "version" in table and "requires-python" in table and not _is_a_project(table)
 
 
 # The first that recognises a table reads it. Of several lock files in a folder, the first counts.
 FORMATS = (
-    Format(
-        "uv.lock", "uv_lock.UvLock", lambda table: {"version", "requires-python"} <= {*table}, is_lock=True
-    ),
+    Format("uv.lock", "uv_lock.UvLock", _is_uvs_lock, is_lock=True),
     Format(
         "poetry.lock",
         "poetry_lock.PoetryLock",

@@ -199,10 +199,8 @@ def may_serve_a_task(line: Line) -> bool:
 
     pip passes over the words after an option, and the agent hands its lines to conda if that is its manager.
     """
-    if line.values("--editable"):
-        return False
     if line.is_options:
-        return bool(_OPTION.fullmatch(line.options[0].name))
+        return not line.values("--editable") and bool(_OPTION.fullmatch(line.options[0].name))
     return bool(line.name and _CONDA_VERSION.fullmatch(line.versions))
 
 

@@ -359,3 +359,8 @@ def test_pips_lines_in_a_conda_list_are_not_taken_for_condas_own_packages(line):
 def test_an_unreadable_line_in_a_group_that_is_not_installed_does_no_harm():
     project = '[project]\ndependencies = ["torch"]\n[dependency-groups]\ndocs = ["-e file:///${ROOT}/docs"]'
     assert lines_of(project) == ["torch"]
+
+
+def test_stray_keys_above_a_project_do_not_make_it_uvs_lock():
+    project = 'version = "1.0"\nrequires-python = ">=3.8"\n[project]\ndependencies = ["torch"]'
+    assert lines_of(project) == ["torch"]
