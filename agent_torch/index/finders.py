@@ -125,7 +125,7 @@ class PublisherFinder:
         """Move a publisher's address below ``extensions_url``, if that is set."""
         if not self._mirror or url.startswith(f"{self._mirror}/"):
             return url
-        return url.replace("https:/", self._mirror, 1) if url.startswith("https://") else url
+        return url.replace("https://", f"{self._mirror}/", 1) if url.startswith("https://") else url
 
     def _read(self, project: str, url: str, instead: str) -> Found | None:
         outcome = self._catalog.pages.current([url])[url]

@@ -72,9 +72,14 @@ class PageReader:
 
     def last_known(self, urls: Sequence[str]) -> Mapping[str, PageOutcome]:
         """Return what has been read, or else what the cache has, however old."""
-        known = {url: self._outcomes.get(url, _NOT_CACHED.content) for url in urls}
-        failed = (url for url in urls if isinstance(known[url], Failure) and not local_path(url))
-        return {**known, **{url: self._entry(url).content for url in failed}}
+        return {url: self._last_known(url) for url in urls}
+
+    def _last_known(self, url: str) -> PageOutcome:
+        outcome = self._outcomes.get(url)
+        if outcome and (isinstance(outcome, Found) or local_path(url)):
+            return outcome
+        stored: PageOutcome = self._entry(url).content
+        return stored
 
     def remember_missing(self, lifetimes: Mapping[str, float], witness: Found, deadline: Deadline) -> bool:
         """Cache pages as missing. False if they turn out to be faults instead.
@@ -96,7 +101,7 @@ class PageReader:
         return True
 
     def _entry(self, url: str) -> CacheEntry:
-        """Load a page's cache entry, with an outcome for its content."""
+        """Load a page's cache entry, with an outcome for its content. A missing or unreadable one fails."""
         if url not in self._entries:
             stored = self._network.cache.load(url)
             try:

@@ -153,7 +153,7 @@ def _search_index(index: Index, backends: Sequence[Backend], search: _Search) ->
     """Try each layout in turn, for as long as the server says nothing but "not here"."""
     for layout in _index_layouts(index, list(map(str, backends)), search):
         if holdings := search.attempt(layout):
-            if "torch" in set(search.projects).difference(holdings.pages, holdings.failures):
+            if "torch" in search.projects and "torch" not in {*holdings.pages, *holdings.failures}:
                 failures = {**holdings.failures, "torch": search.first_failure}
                 return Holdings(holdings.repository, holdings.pages, failures, lacks_torch=True)
             urls = layout[search.projects[0]]
@@ -201,9 +201,8 @@ def _index_layouts(index: Index, folders: Sequence[str], search: _Search) -> Ite
     # Only the folders that have torch are asked for the rest, which spares a blocked index many requests.
     bases = [] if index.folder else [f"{index.url}/{folder}" for folder in folders]
     search.get([f"{base}/torch/" for base in bases])
-    yield project_pages(
-        [base for base in bases if f"{base}/torch/" not in search.failed(_NOT_HERE)], with_torch
-    )
+    not_here = search.failed(_NOT_HERE)
+    yield project_pages([base for base in bases if f"{base}/torch/" not in not_here], with_torch)
 
     # The index's own page may be flat, or a web server's list of the files and folders that it has.
     linked = [

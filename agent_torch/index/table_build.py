@@ -96,7 +96,7 @@ def _merge(rows: _Rows, listed: Sequence[_Listed], report: _Report) -> tuple[int
         added += path not in known
         old = known.get(path)
         known[path] = wheel.sha256 or old
-        if old not in (None, known[path]):
+        if old and old != known[path]:
             changed += 1
             report(f"warning: the hash of {path} has changed from {old} to {wheel.sha256}")
     return added, changed

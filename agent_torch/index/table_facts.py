@@ -42,8 +42,9 @@ class TableFacts(NamedTuple):
 
     def of(self, wheel: Wheel) -> Contents:
         """Tell what was read from a wheel of that build, which may be nothing."""
-        published = {} if wheel.origin is Origin.FIND_LINKS else self.builds
-        return published.get(build_key(wheel), Contents())
+        if wheel.origin is Origin.FIND_LINKS:
+            return Contents()
+        return self.builds.get(build_key(wheel), Contents())
 
     def to_text(self) -> str:
         """Write JSON with a line for each build, so that diffs are small."""

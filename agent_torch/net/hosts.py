@@ -32,7 +32,9 @@ class Hosts:
         """
         here = [(base, login) for base, login in self._logins if origin_of(base) == origin_of(url)]
         above = [(base, login) for base, login in here if f"{url}/".startswith(f"{base}/")]
-        return max(above, default=here[0])[1] if here else ""
+        if above:
+            return max(above)[1]
+        return here[0][1] if here else ""
 
     def authorized(self, url: str) -> str:
         info = "" if user_info_in(url) else self.user_info(url)

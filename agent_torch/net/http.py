@@ -104,7 +104,7 @@ class PlainSession(requests.Session):
         self.headers["User-Agent"] = f"agent-torch/{__version__} (like pip/24)"
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
-        proxy = requests.utils.select_proxy(str(request.url), options.get("proxies")) or ""
+        proxy = requests.utils.select_proxy(request.url or "", options.get("proxies")) or ""
         if "/" in user_info_in(proxy if "://" in proxy else f"http://{proxy}"):
             raise Misconfigured("the proxy's address is malformed; percent-encode its password")
         try:
@@ -157,7 +157,7 @@ class Session(PlainSession):
         return location
 
     def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        if info := self._hosts.user_info(str(request.url)):
+        if info := self._hosts.user_info(request.url or ""):
             user, _, password = info.partition(":")
             HTTPBasicAuth(unquote_to_bytes(user), unquote_to_bytes(password))(request)
         return request

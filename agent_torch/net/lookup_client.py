@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import time
 from typing import Any, Callable, Generator, Iterator, Mapping, TypeVar
@@ -102,7 +101,7 @@ class LookupClient:
         headers = {"Accept": _ACCEPTED, "Accept-Encoding": "gzip"}
         if etag:
             headers["If-None-Match"] = etag
-        pauses = iter(RETRY_PAUSES)
+        pauses = list(RETRY_PAUSES)
         while (left := self._deadline.left()) > 0:
             asked_to_wait = 0.0
             try:
@@ -127,8 +126,8 @@ class LookupClient:
                     continue
                 if not is_dropped(error):
                     raise FetchError(FailureKind.FAULT, reason) from None
-            pause = max(next(pauses, math.inf), asked_to_wait)
-            if pause >= self._deadline.left():
+            pause = max(pauses.pop(0), asked_to_wait) if pauses else None
+            if pause is None or pause >= self._deadline.left():
                 raise FetchError(FailureKind.OUTAGE if asked_to_wait else FailureKind.FAULT, reason)
             time.sleep(pause)
         raise self._too_slow()

@@ -87,9 +87,8 @@ class Network:
     def _is_suspect(self, origin: str) -> bool:
         """Whether a server is likely to hang."""
         # Where no server has answered, the network is to blame. An index is worth its time even then.
-        if self._answering or origin in self._indexes:
-            return origin in self._late
-        return bool(self._late)
+        is_cut_off = bool(self._late) and not self._answering
+        return origin in self._late or (is_cut_off and origin not in self._indexes)
 
     def _outage_key(self, where: str) -> str:
         # Whoever raises the timeout wants another try.

@@ -24,7 +24,7 @@ def with_known_sources(document: Document, settings: Settings) -> Document:
         return document
     named = [line.index for line in document.lines if line.name in FAMILY]
     named += [url for line in document.lines for url in line.values(*SOURCE_OPTIONS)]
-    backends = (_backend_of(url) for url in filter(None, named) if on_index(url, settings))
+    backends = (_backend_of(url) for url in named if url and on_index(url, settings))
     document = attrs.evolve(
         document,
         # PyTorch's own index only tells the recorded build. A mirror may hold more.
@@ -77,7 +77,7 @@ def _sourced(line: Line, settings: Settings) -> Line:
     if on_index(line.index, settings) and _is_public(line):
         return _freed(line)
     if line.file and line.file.is_placed:
-        hashes = hash_options(filter(None, [line.file.sha256])) if line.hashes else []
+        hashes = hash_options([line.file.sha256]) if line.file.sha256 and line.hashes else []
         return respelled(line, requirement_line(line.name, url=line.file.place, options=hashes))
     # A project's authors have a page for each build of torch, so the worker may need another.
     home = CHOSEN[line.name].home if line.name in CHOSEN else ""

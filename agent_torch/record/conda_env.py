@@ -103,7 +103,7 @@ class Spec(NamedTuple):
         if not bare[:1].isalnum():
             return bare
         # conda's `=1.2` is a prefix. With a build or a third number, it means one release.
-        names_a_build = re.fullmatch(r"[^*]+", self.build)
+        names_a_build = self.build and "*" not in self.build
         is_a_prefix = not names_a_build and re.fullmatch(r"=?\d+(\.\d+)?", clause)
         return f"=={bare.rstrip('.*')}.*" if is_a_prefix or "*" in bare else f"=={bare}"
 
@@ -278,11 +278,11 @@ def _gpu_counterparts(projects: Mapping[Spec, conda.Counterpart]) -> Iterator[tu
 
 def _with_condas_marked(lines: Sequence[Line], specs: Sequence[Spec]) -> Iterator[Line]:
     """Mark the pins of the pip list that only repeat conda's, as older exports have them."""
-    pins = {((spec.project or spec).name, release) for spec in specs if (release := spec.release)}
+    pinned = (spec for spec in specs if spec.release)
+    pins = {(spec.project.name if spec.project else spec.name, spec.release) for spec in pinned}
     for line in lines:
-        yield (
-            attrs.evolve(line, provenance=Provenance.CONDA_PYTHON) if (line.name, line.pin) in pins else line
-        )
+        is_repeated = (line.name, line.pin) in pins
+        yield attrs.evolve(line, provenance=Provenance.CONDA_PYTHON) if is_repeated else line
 
 
 def _check_channels(taken: Mapping[Spec, conda.Counterpart], channels: Sequence[str], origin: str) -> None:

@@ -43,7 +43,7 @@ _BEFORE_A_PATH = re.compile(r"\s(?=/|[A-Za-z]:\\)")
 def syntax_of(text: str) -> Syntax | None:
     """Tell a text's syntax by its first sign. None for pip's requirements, and for an unknown one."""
     if sign := _SIGNS.search(text):
-        return Syntax[str(sign.lastgroup)]
+        return Syntax[sign.lastgroup or ""]
     # A table may have lost its header, as to grep. Then its column of versions tells it.
     rows = [row for line in without_noise(text).split("\n") if (row := line.partition("#")[0].strip())]
     if not any(re.search(r"\s\(?\d", row) for row in rows):
@@ -105,7 +105,7 @@ def read_document(
     """
     code = re.sub(r"(?m)^[ \t]*#.*", "", text)
     if sign := _SIGNS.search(code):
-        found = _DESCRIPTIONS.get(str(sign.lastgroup), "a conda environment export")
+        found = _DESCRIPTIONS.get(sign.lastgroup or "", "a conda environment export")
         number = code.count("\n", 0, sign.start()) + 1
         raise InputError(
             f"{origin}:{number}: this is {found}, not pip requirements",
@@ -160,9 +160,10 @@ def _respelled_row(text: str) -> str:
     row = _PIP_ROW.fullmatch(text)
     if row is None:
         return text
-    path = "".join(_BEFORE_A_PATH.split(row["rest"])[1:2]).rstrip(" \t)")
+    paths = _BEFORE_A_PATH.split(row["rest"])[1:]
     # With --verbose, every row also tells where it is installed.
-    return _pin(row["name"], row["version"], "" if re.search(r"(site|dist)-packages", path) else path)
+    is_editable = paths and not re.search(r"(site|dist)-packages", paths[0])
+    return _pin(row["name"], row["version"], paths[0].rstrip(" \t)") if is_editable else "")
 
 
 def _pin(name: str, version: str, project: str) -> str:

@@ -238,6 +238,7 @@ def walk(
     edges_of: what a package needs for an extra, or with an empty one in any case.
     target: where an edge leads, given the extras that its owner was asked for with. None to skip it.
     """
+    # Each edge, after the one that has led to its owner.
     waiting = collections.deque((Edge(THE_PROJECT), edge) for edge in roots)
     needed_by: dict[LockedPackage, list[str]] = {}
     visited = set()

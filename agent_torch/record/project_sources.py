@@ -92,16 +92,18 @@ class ProjectIndexes:
 
     def assigned(self, package: str, name: str) -> str:
         """Find the index that a package is assigned to by name; nothing for PyPI."""
-        urls = {"pypi": "", **{index.name.lower(): index.url for index in reversed(self._indexes)}, "": ""}
+        if not name:
+            return ""
+        index = next((index for index in self._indexes if index.name.lower() == name.lower()), None)
         # Projects spell PyPI out to have its torch on a Mac, and Poetry knows it by this name alone.
-        if in_stack(package):
-            urls["pypi"] = ""
-        if name.lower() not in urls:
+        if name.lower() == "pypi" and (index is None or in_stack(package)):
+            return ""
+        if index is None:
             raise InputError(
                 f"{self._origin} takes {package} from the index `{name[:80]}`, and does not declare that",
                 "add it under [[tool.uv.index]] or [[tool.poetry.source]]",
             )
-        return urls[name.lower()]
+        return index.url
 
     def _ranked(self, rank: str) -> list[_Index]:
         return [index for index in self._indexes if index.rank == rank and index.url]

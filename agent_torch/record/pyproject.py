@@ -115,7 +115,8 @@ class PyProject:
         listed = {*FAMILY, *(line.name for line in lines)}
         for limit in (*self._of_uv("constraint-dependencies"), *self._overrides):
             specs, _ = self._uv_specs(limit.name)
-            if needed == (limit.name in listed or bool(specs)):
+            is_needed = limit.name in listed or bool(specs)
+            if is_needed == needed:
                 yield limit
 
     def _effective(self, lines: Iterable[Line]) -> Iterator[Line]:
@@ -254,7 +255,7 @@ class PyProject:
 def _is_for(spec: Section, line: Line) -> bool:
     """Whether a source holds for the list that a line is in."""
     only = spec.first_text("extra", "group")
-    return canonicalize_name(only) in ("", *line.via)
+    return not only or canonicalize_name(only) in line.via
 
 
 def _merged(lines: Sequence[Line]) -> list[Line]:
