@@ -117,8 +117,9 @@ class Store(contextlib.ExitStack):
 
     def has_build(self, key: str, make: str = "") -> bool:
         """Whether it has a package that was built under this key, for this make of torch or else for any."""
-        seals = (self._folder.root / key).glob(f"*-{make}*/{SEAL_FILE}")
-        return any(seals) if key and self._folder.limit else False
+        if not (key and self._folder.limit):
+            return False
+        return any((self._folder.root / key).glob(f"*-{make}*/{SEAL_FILE}"))
 
     def built(self, key: str, make: str, package: object, build: Callable[[], Path]) -> Tree:
         """Find a built package, or keep the prefix that ``build`` returns, unless the key is empty.

@@ -188,7 +188,8 @@ class StoreFolder:
         excess = sum(used.size for used in usage.values()) + coming - self.limit
         shortage = self._shortage(coming)
         for entry in sorted(usage.keys() - self._promised.keys(), key=usage.__getitem__):
-            if usage[entry].size and max(excess, shortage) <= 0:
+            is_cramped = excess > 0 or shortage > 0
+            if usage[entry].size and not is_cramped:
                 continue
             try:
                 if entry.remove_if_idle():

@@ -46,7 +46,9 @@ def lacks_last_files(info: Path) -> bool:
     if info.suffix != ".dist-info":
         return False
     installer = installer_of(info)
-    return not (_size(info / "RECORD") if installer in _PIP_AND_UV else installer)
+    if installer in _PIP_AND_UV:
+        return not _size(info / "RECORD")
+    return not installer
 
 
 def lacks_files(info: Path) -> bool:

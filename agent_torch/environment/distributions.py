@@ -69,8 +69,8 @@ def all_distributions(interpreter: Interpreter) -> Iterator[Distribution]:
 
 
 def read_distribution(info: Path, *, inherited: bool = False) -> Distribution | None:
-    texts = map(text_if_any, (info / "METADATA", info / "PKG-INFO", info))
-    fields = metadata_fields(next(filter(None, texts), ""))
+    text = text_if_any(info / "METADATA") or text_if_any(info / "PKG-INFO") or text_if_any(info)
+    fields = metadata_fields(text)
     try:
         name, version = canonicalize_name(fields["name"][0]), Version(fields["version"][0])
     except (IndexError, InvalidVersion):

@@ -50,10 +50,10 @@ def _candidates(release: str, beyond_path: bool) -> Iterator[str]:
     for folder in filter(os.path.isabs, os.get_exec_path()):
         yield from _named_in(folder, release)
     for prefix in _prefixes() if beyond_path else ():
-        if os.name == "nt":
-            yield from filter(os.path.isfile, [os.path.join(prefix, "python.exe")])
-        else:
+        if os.name != "nt":
             yield from _named_in(os.path.join(prefix, "bin"), release)
+        elif os.path.isfile(python := os.path.join(prefix, "python.exe")):
+            yield python
 
 
 def _named_in(folder: str, release: str) -> list[str]:

@@ -35,7 +35,6 @@ from agent_torch.model.wheel import Installed, Receipt
 
 _LARGE_BYTES = 1 << 20
 _BINARY = re.compile(r"(\.(a|so(\.\d+)*|dll|dylib|pyd|lib|bc|co|hsaco)|[/\\]bin[/\\][^./\\]+)$")
-_SCRIPT = re.compile(r"\.\..*[/\\]bin[/\\][^/\\]+")
 _SHEBANG = re.compile(rb"#!(/bin/sh\n'''exec' .*\n' '''|/\S*python[\w.]*(?=\s))")
 _LONGEST_SHEBANG = 127
 _FICLONE = 0x40049409
@@ -63,7 +62,8 @@ class File(NamedTuple):
 
     @property
     def is_script(self) -> bool:
-        return self.size < _LARGE_BYTES and bool(_SCRIPT.fullmatch(self.path))
+        is_outside = self.path.startswith(os.pardir)
+        return is_outside and self.size < _LARGE_BYTES and Path(self.path).parent.name == "bin"
 
 
 @attrs.frozen

@@ -61,9 +61,9 @@ class Applier(contextlib.ExitStack):
             lacking = [package for package in lacking if package.is_assumed]
         # Sources first: they are small, and may change the lock.
         sources = [package for package in lacking if package.wheel is None]
-        for package in sources if lock.plan.choice else ():
+        for package in sources:
             # What was built against torch before would only fail in isolation again.
-            if self._builder(lock.plan, package).is_kept:
+            if lock.plan.choice and self._builder(lock.plan, package).is_kept:
                 provider.learn_late(package, needs_torch=True)
                 return True
         for package in (package for package in lacking if not is_storable(package)):
@@ -89,7 +89,7 @@ class Applier(contextlib.ExitStack):
         if outdated := [f"{name} {own[name].version}" for name in sorted(leaving) if in_stack(name)]:
             self._report(f"replacing or removing {', '.join(outdated)}")
         self._replace(list(map(self._stager.stage, lacking)), changes.remove)
-        self._done.update((package.line, package.source) for package in lacking if not package.source)
+        self._done.update(package.line for package in lacking)
 
         # What a source build needs in its turn may change torch, and so comes before the installer's lines.
         news = [self._build_from_source(package, lock) for package in changes.builds]
@@ -99,7 +99,7 @@ class Applier(contextlib.ExitStack):
 
     def _lacking(self, lock: Lock) -> list[Package]:
         install = diff(lock, self._environment.installed).install
-        return [package for package in install if (package.line, package.source) not in self._done]
+        return [package for package in install if package.source or package.line not in self._done]
 
     def _tell_what_stays(self, lock: Lock, lacking: Sequence[Package]) -> None:
         coming = {package.name for package in (*lacking, *lock.builds)}

@@ -80,9 +80,8 @@ class SourceBuilder:
 
     def check_compilers(self) -> None:
         """Raise CompilerError, before torch is downloaded, for a source build that must fail."""
-        if isinstance(self._torch, Installed):
-            return
-        if self.package.needs_torch and not self.is_kept:
+        is_chosen = isinstance(self._torch, Build)
+        if self.package.needs_torch and is_chosen and not self.is_kept:
             self._require_compilers()
 
     @property

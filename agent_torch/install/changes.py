@@ -43,8 +43,7 @@ def diff(lock: Lock, installed: Packages) -> Changes:
     sound = {name: package for name, package in installed.items() if name not in clashing}
     install = [package for package in wheels if not _is_installed(package, sound)]
     # An earlier task's package may hide the image's.
-    kept = filter(None, (package.kept for package in wheels))
-    hiding = {package.name for package in kept if package.inherited}.intersection(own)
+    hiding = {package.name for package in wheels if package.kept and package.kept.inherited}.intersection(own)
 
     leaving, coming = clashing, {package.name: package.version for package in install}
     if "torch" in installed and "torch" in (*coming, *hiding):
@@ -168,7 +167,7 @@ def keepable(
 
 def _names_another(torch: Installed, asked: Sequence[Line], settings: Settings) -> bool:
     """Whether the list or the settings ask for another build than this one, or for one very file."""
-    if settings.backend not in (None, torch.backend):
+    if settings.backend and settings.backend != torch.backend:
         return True
     if any(line.hashes or line.url for line in asked):
         return True

@@ -45,9 +45,11 @@ def unfit_torch(torch: Installed | None, worker: Worker) -> Iterator[Finding]:
 def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
     """Warn of each pin outside the stack that is installed in another version."""
     by_name = [line for line in plan.lines if line.installs and not line.url]
-    for line in (line for line in by_name if not in_stack(line.name)):
+    for line in by_name:
         package, pin = installed.get(line.name), line.pin
-        if package is None or pin in (None, package.version, public_version(package.version)):
+        if package is None or pin is None:
+            continue
+        if in_stack(package.name) or pin in (package.version, public_version(package.version)):
             continue
         dependencies = installed_dependencies(map(Dependency, installed), installed, plan.worker)
         named = [dependency for dependency in dependencies if dependency.name == package.name]

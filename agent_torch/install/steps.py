@@ -203,5 +203,5 @@ class Install(contextlib.ExitStack):
         if claim.is_whole:
             return
         self.environment.repair(claim.since, self._show)
-        if "torch" in self.before.keys() - self.environment.installed.keys():
+        if "torch" in self.before and "torch" not in self.environment.installed:
             self._show("the environment has no torch now; run the install again")

@@ -196,7 +196,8 @@ def _lock(listed: Plan, settings: Settings, catalog: Catalog, resolver: Resolver
 
 def _conflicts(resolution: Resolution, rules: _VerdictRules) -> Iterator[Finding]:
     failures = [failure for line, failure in rules.set_aside.items() if line not in rules.elsewhere]
-    failures += filter(None, [resolution.overruled])
+    if resolution.overruled:
+        failures.append(resolution.overruled)
     for failure in failures:
         yield Code.CONFLICT.warning(
             f"uv and pip's current resolver refuse this list. uv says: {quoted(failure)}"

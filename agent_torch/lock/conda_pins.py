@@ -148,7 +148,7 @@ def is_the_same_project(around: Neighbours, provenance: Provenance) -> bool:
     if around.nearest is None:
         return False
     shared = shared_numbers(around.nearest, around.version)
-    is_spanned = None not in (around.below, around.above)
+    is_spanned = around.below is not None and around.above is not None
     if provenance is not Provenance.CONDA_PYTHON:
         return shared >= (2 if is_spanned else 3)
     # Every young project has a 0.x, so that number tells nothing.

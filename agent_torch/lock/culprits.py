@@ -191,9 +191,9 @@ def _records_constraints(plan: Plan) -> list[Line]:
 
 
 def _overriding(names: frozenset[str], lines: Sequence[Line]) -> list[Line]:
-    """Turn the lines of these projects into overrides. That would free a line from its index."""
-    names = names.difference(line.name for line in lines if line.index)
-    return [attrs.evolve(line, constraint=False) for line in lines if line.name in names]
+    """Turn the lines of these projects into overrides, unless that would free one from its index."""
+    unbound = names.difference(line.name for line in lines if line.index)
+    return [attrs.evolve(line, constraint=False) for line in lines if line.name in unbound]
 
 
 def _overruling_pins(lines: Sequence[Line], asked: Sequence[Line]) -> list[Line]:

@@ -289,8 +289,8 @@ class DatedResolver:
         cut_off = [name for name in held if until[name] < self._late[name].day]
         flags = [f"--exclude-newer-package={name}={end_of(until[name])}" for name in cut_off]
         # Today's release needs no compiler, and that must stay so.
-        wheels_only = {name for name in cut_off if self._late[name].is_compiled}
-        wheels_only |= self._unbuildable - set(self._late).difference(cut_off)
+        wheels_only = {name for name in cut_off if self._late[name].is_compiled or name in self._unbuildable}
+        wheels_only |= self._unbuildable - self._late.keys()
         if problem.builds_sdists:
             flags += [f"--only-binary={name}" for name in sorted(wheels_only)]
         return problem.plus(bars, *flags)

@@ -46,9 +46,11 @@ class Includes:
         """Read the rest of the list, and fill in the variables of its versions."""
         unread = [line for line in document.flattened() if _is_include(line)]
         starts = tuple(f"{line.location}: " for line in unread)
-        unchecked = [finding for finding in document.findings if finding.code is Code.LINE_UNCHECKED]
-        obsolete = [finding for finding in unchecked if finding.message.startswith(starts)]
-        findings = tuple(finding for finding in document.findings if finding not in obsolete)
+        findings = tuple(
+            finding
+            for finding in document.findings
+            if not (finding.code is Code.LINE_UNCHECKED and finding.message.startswith(starts))
+        )
         return self._followed(attrs.evolve(document, findings=findings), "", 0)
 
     def lines_in(self, files: Sequence[str], *, is_constraints: bool) -> list[Line]:

@@ -259,8 +259,8 @@ class Locker:
 
     def _asked_by_name(self, plan: Plan) -> Iterator[Line]:
         """List what an index must supply: lines, and then what the chosen wheels need but their libraries."""
-        others = (line for line, candidate in lines_to_install(plan).items() if not candidate)
-        yield from (line for line in others if line.is_by_name)
+        lines = lines_to_install(plan)
+        yield from (line for line, candidate in lines.items() if line.is_by_name and not candidate)
         for wheel in filter(None, (candidate.wheel for candidate in plan.candidates)):
             for dependency in read_dependencies(self._planner.requires(wheel) or ()):
                 if dependency.applies_to(plan.worker) and not in_stack(dependency.name):

@@ -88,9 +88,9 @@ class Planner:
 
     def torch_versions(self, plan: Plan) -> list[Version]:
         """List the versions of torch that a resolver may choose from, newest first."""
-        requirement = plan.request.torch
-        chosen = [torch.version for torch in plan.candidates[:1] if torch.version]
-        if is_torch_fixed(plan) or (plan.choice and plan.choice.is_nightly):
+        requirement, choice = plan.request.torch, plan.choice
+        chosen = [choice.torch.version] if choice and choice.torch.version else []
+        if is_torch_fixed(plan) or (choice and choice.is_nightly):
             return chosen or list(filter(None, [requirement.version]))
         query = pipeline.query_for(
             Request(requirements={"torch": requirement}), self.worker, self.settings, self.catalog

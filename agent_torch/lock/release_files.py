@@ -103,10 +103,8 @@ class Uploads:
     def learn(self, pins: Iterable[Pin], problem: Problem) -> None:
         """Look up the pins of an answer to this problem. Raises UvError if the indexes fail."""
         indexes = {line.name: line.index for line in problem.lines if line.index}
-        lines = [
-            attrs.evolve(pin.release, index=indexes.get(pin.name, "")) for pin in filter(_is_datable, pins)
-        ]
-        lines = [line for line in lines if line.code not in self._known]
+        new = [pin for pin in pins if _is_datable(pin) and pin.release.code not in self._known]
+        lines = [attrs.evolve(pin.release, index=indexes.get(pin.name, "")) for pin in new]
         found = self._files(lines, self._resolver)
         uploads = {line: Upload.of(files) for line, files in found.items()}
         # A wheelhouse must not pair today's release of one project with an old one of another.
