@@ -230,12 +230,18 @@ def _copy(source: str, target: str, file: File) -> None:
             with contextlib.suppress(OSError):
                 fcntl.ioctl(new, _FICLONE, old.fileno())
                 return
-    if _may_link():
-        with contextlib.suppress(OSError):
-            os.link(source, f"{target}.link")
-            os.replace(f"{target}.link", target)
-            return
-    shutil.copyfile(source, target)
+    if _may_link() and _link(source, f"{target}.link"):
+        os.replace(f"{target}.link", target)
+    else:
+        shutil.copyfile(source, target)
+
+
+def _link(source: str, target: str) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True
 
 
 def _copy_content(old: io.FileIO, new: io.FileIO, size: int) -> None:

@@ -57,7 +57,7 @@ def _fetched(wheel: Wheel, tags: str, settings: Settings, scratch: Path, report:
         name = f"{wheel.name.replace('-', '_')}-{_version_in(download, wheel)}{tags}"
         return download.replace(scratch / name)
     except OSError as error:
-        raise InstallError(f"cannot store {wheel.filename}: {error.strerror}") from None
+        raise InstallError(f"cannot store {wheel.filename}: {error.strerror or error}") from None
     finally:
         progress.finish()
 
