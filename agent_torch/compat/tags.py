@@ -110,7 +110,7 @@ def _system(worker: Worker) -> tuple[int, ...]:
 
 
 def _system_name(worker: Worker) -> str:
-    return "linux without glibc" if (worker.os, worker.glibc) == ("linux", None) else worker.os
+    return "linux without glibc" if worker.os == "linux" and not worker.glibc else worker.os
 
 
 def _system_needed(platform: str, worker: Worker) -> tuple[int, ...] | None:

@@ -15,7 +15,7 @@ from agent_torch.model.entry import Entry, drop, keep
 from agent_torch.model.findings import Code
 from agent_torch.model.line import SOURCE_OPTIONS, Line
 from agent_torch.model.requires import Dependency, declared
-from agent_torch.model.versions import NEWEST, parse_versions, release_of, series
+from agent_torch.model.versions import parse_versions, release_of, series
 from agent_torch.model.wheel import Wheel
 from agent_torch.projects.protocol import Part, Project
 from agent_torch.projects.query import Query
@@ -48,8 +48,8 @@ class Triton(Project):
         if build.source is Source.OWN:
             return _beside_own(query, build.wheel, name)
         # A nightly has a triton of its own day, which the facts do not know.
-        torch = build.version if build.version.is_devrelease else release_of(build.version)
-        if versions := _pinned_by(torch, build.kind):
+        versions = _pinned_by(release_of(build.version), build.kind)
+        if versions and not build.version.is_devrelease:
             return _from_the_index(query, build, Dependency(name, versions))
         dependency = _declared_by(query, build.wheel, name)
         return _from_the_index(query, build, dependency) if dependency else Part()
@@ -90,7 +90,7 @@ PROJECT = Triton
 
 def _flavour(kind: str, torch: Version, os: str) -> str | None:
     """Name the triton that such a build takes from the index, if it takes one."""
-    if series(torch) < _SINCE.get((os, kind), series(NEWEST)):
+    if (os, kind) not in _SINCE or series(torch) < _SINCE[os, kind]:
         return None
     name = "triton" if series(torch) >= FIRST.short_triton_names else "pytorch-triton"
     if kind == "cuda":
@@ -143,7 +143,7 @@ def _beside_own(query: Query, torch: Wheel, name: str) -> Part:
 
 
 def _may_supply_triton(line: Line) -> bool:
-    return bool(line.url if line.name in TRITONS else line.values(*SOURCE_OPTIONS))
+    return bool(line.values(*SOURCE_OPTIONS) or (line.name in TRITONS and line.url))
 
 
 def _needed_instead(context: RewriteContext, line: Line) -> str | None:
@@ -175,7 +175,7 @@ def _why_unavailable(context: RewriteContext, line: Line) -> str | None:
         return "it is a path on another machine"
     if line.url and not line.pin:
         return None
-    if (line.name, line.suffix) == (_ON_PYPI, None):
+    if line.name == _ON_PYPI and not line.suffix:
         return None if context.worker.os == "linux" else f"there is no such triton for {context.worker.os}"
     # Until torch is chosen, any flavour for this kind of worker may be the right one.
     ending = "triton" if context.kind == "cuda" else f"triton-{context.kind}"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from agent_torch.model.errors import CheckError
+from agent_torch.model.errors import CheckError, NoBuildError
 from agent_torch.model.versions import backend_named
-from tests.requirements.helpers import INDEX, build, code, installs, options, rewrite, warned
+from tests.requirements.helpers import INDEX, build, code, installs, options, rewrite, warned, worker
 
 FREEZE = [
     "nvidia-cublas-cu12==12.4.5.8",
@@ -255,3 +255,17 @@ def test_the_rarer_companions_follow_too(index, tmp_path, torch, name, version):
     lines = [f"torch=={torch}+cu111", f"{name}=={version}+cu111"]
     plan = rewrite(lines, offline=False, index_url=(index.url,), cache_dir=str(tmp_path))
     assert build(plan, name) == f"{version} cpu"
+
+
+@pytest.mark.parametrize(("option", "warns"), [("", True), ("--find-links https://a.example/wheels", False)])
+def test_a_page_on_tritons_own_line_may_supply_it_for_an_own_torch(option, warns):
+    torch = "https://a.example/torch-2.5.1%2Brocm6.2-cp311-cp311-linux_x86_64.whl"
+    amd = worker("cpu", python="3.11", accelerator="rocm", devices=("gfx942",))
+    plan = rewrite([torch, f"pytorch-triton-rocm {option}"], amd)
+    assert bool(warned(plan, "a triton of its own make")) is warns
+
+
+@pytest.mark.parametrize("glibc", [None, ""])
+def test_a_linux_without_glibc_is_named_so(glibc):
+    with pytest.raises(NoBuildError, match="no wheel for linux without glibc"):
+        rewrite(["torch==2.8.0"], worker("cpu", glibc=glibc))
