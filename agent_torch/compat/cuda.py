@@ -76,7 +76,8 @@ def check_driver(toolkit: tuple[int, ...], worker: Worker) -> Fit:
     # libcuda's own answer also covers forward compatibility, WSL2 and toolkits newer than the facts.
     if worker.driver_cuda:
         supported = numbers(worker.driver_cuda)[:2]
-        if supported < (toolkit[:1] if has_minor_compatibility(toolkit) else toolkit):
+        is_compatible = toolkit[0] == supported[0] and has_minor_compatibility(toolkit)
+        if supported < toolkit and not is_compatible:
             needed = needed if nearest[0] == toolkit[0] else f"it needs CUDA {dotted(toolkit)}"
             has = f"driver {worker.driver}" if worker.driver else "a driver"
             raise Unfit(Cause.DRIVER, f"{needed}, and this worker has {has}, for CUDA {worker.driver_cuda}")
@@ -156,7 +157,8 @@ def _has_machine_code(sass: Sequence[str], device: tuple[int, ...], toolkit: tup
     if _needs_its_own_code(device, toolkit):
         return False
     # Code such as 9.0a uses features of that one chip.
-    return any(device[:1] <= _capability(target) < device for target in sass if not target.endswith("a"))
+    portable = (_capability(target) for target in sass if not target.endswith("a"))
+    return any(target[0] == device[0] and target < device for target in portable)
 
 
 def _may_have_ptx(row: CudaKernels, devices: Sequence[str]) -> bool:

@@ -43,8 +43,9 @@ class Release(NamedTuple):
 
     def pypi_backend(self, os: str = "linux", arch: str = "x86_64") -> Backend | None:
         """The back end of PyPI's own build; None where it is not known."""
-        usual = "" if (os, arch) == ("linux", "x86_64") else "cpu"
-        return backend_named(self.on_pypi.get(f"{os} {arch}", usual))
+        if name := self.on_pypi.get(f"{os} {arch}"):
+            return backend_named(name)
+        return None if (os, arch) == ("linux", "x86_64") else CPU
 
 
 class FirstSeries(NamedTuple):

@@ -144,7 +144,7 @@ class Plan:
     def text_findings(self) -> Iterator[Finding]:
         """Tell where ``text`` does less than an install would, or cannot use the cache."""
         yield from self._pip_text.findings()
-        changed = filter(None, (entry.original for entry in self.changes))
+        changed = (entry.original for entry in self.changes if entry.original)
         if any(line.constraint for line in changed) and not _is_writable(self._constraints_folder):
             yield Code.CACHE_UNUSABLE.note(
                 f"cannot write in {self._constraints_folder}; the constraints file goes to a temporary folder"
@@ -221,11 +221,8 @@ def summary(plan: Plan) -> list[str]:
     if spares := [candidate.name for candidate in plan.spares]:
         names = abridged(spares, 2)
         lines.append(f"  not for this worker's GPUs, and left out by `install` and the agent: {names}")
-    # The chosen packages and the findings tell of the rest.
-    told = plan.chosen_names
-    others = [entry for entry in plan.changes if entry.name not in told and not entry.is_mended]
-    others = [entry for entry in others if entry.stage is not Step.SPARE]
-    if dropped := list(filter(None, (entry.original for entry in others if entry.action is Action.DROPPED))):
+    others = _other_changes(plan)
+    if dropped := [entry.original for entry in others if entry.original and not entry.line]:
         lines.append(f"  dropped {abridged([line.name or line.requirement for line in dropped])}")
     lines += [f"  {entry.line.requirement}: {entry.reason}" for entry in others if entry.line]
     lines += map(str, sorted(plan.findings, key=lambda finding: finding.level is Level.WARNING))
@@ -235,6 +232,13 @@ def summary(plan: Plan) -> list[str]:
 def explanation(rejected: Iterable[Rejection]) -> list[str]:
     """Tell people why each of the other builds has lost."""
     return [hide_credentials(f"not {rejection.name}: {rejection.reason}") for rejection in rejected]
+
+
+def _other_changes(plan: Plan) -> list[Entry]:
+    """List the changes that neither the chosen packages nor a finding tell of."""
+    chosen = plan.chosen_names
+    changes = (entry for entry in plan.changes if entry.name not in chosen)
+    return [entry for entry in changes if entry.stage is not Step.SPARE and not entry.is_mended]
 
 
 def _described(candidate: Candidate) -> str:

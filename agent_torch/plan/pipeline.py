@@ -153,7 +153,7 @@ def _query(
 
 def _refuse_obstacles(entries: Sequence[Entry], worker: Worker) -> None:
     """Refuse where a lock file has nothing for this worker of a package that we do not choose."""
-    lines = filter(None, (entry.line for entry in entries if not entry.candidate))
+    lines = [entry.line for entry in entries if entry.line and not entry.candidate]
     if reasons := [f"{line.cited}: {line.obstacle}" for line in lines if line.obstacle]:
         raise uninstallable(worker, reasons, "lock the project for this kind of worker and Python too")
 
@@ -161,7 +161,7 @@ def _refuse_obstacles(entries: Sequence[Entry], worker: Worker) -> None:
 def _refuse_drops(entries: Sequence[Entry], findings: Sequence[Finding], worker: Worker) -> None:
     """Refuse where a package that the project declares would be left out."""
     obstacles = {finding.name: finding.obstacle for finding in findings if isinstance(finding, Dropped)}
-    lines = filter(None, (entry.original for entry in entries if entry.applies))
+    lines = [entry.original for entry in entries if entry.original and entry.applies]
     if dropped := [line for line in lines if line.installs and line.name in obstacles]:
         hint = "use another kind of worker, or move what the project can do without into an extra"
         raise uninstallable(worker, [f"{line.cited}: {obstacles[line.name]}" for line in dropped], hint)

@@ -61,4 +61,4 @@ def _frameworks_among(names: frozenset[str]) -> set[str]:
 
 def _switch(row: ProjectFacts, settings: Settings) -> str:
     """Read the setting that turns a project on or off; ``auto`` for one that has none."""
-    return str(getattr(settings, row.switch, "auto"))
+    return str(getattr(settings, row.switch)) if row.switch else "auto"

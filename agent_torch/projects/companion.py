@@ -40,8 +40,8 @@ class Companion(Project):
         release = attrs.evolve(requirement, pin=version, inexact=True)
         if self.facts.loose_numbering and not pairing.is_known(self.name, version):
             return release.relaxed()
-        torch = query.request.torch.version if pin.is_prerelease else None
-        if torch is None:
+        torch = query.request.torch.version
+        if torch is None or not pin.is_prerelease:
             return release
         # A nightly torch takes no release, and vendors pair snapshots whose releases do not go together.
         return release.relaxed() if query.nightly or not pairing.could_pair(torch, release) else release
@@ -252,8 +252,10 @@ def _may_be_a_gap(query: Query, torch: Version, requirement: Requirement) -> boo
     """Whether the wheel that was not found may exist all the same."""
     if query.may_lack(torch):
         return True
-    version = pairing.release_for(torch, requirement) if query.lister is Lister.TABLE else None
-    return query.is_ahead_of_the_pages(requirement.name, version) if version else False
+    version = pairing.release_for(torch, requirement)
+    if version is None or query.lister is Lister.INDEX:
+        return False
+    return query.is_ahead_of_the_pages(requirement.name, version)
 
 
 def _left_to_the_installer(query: Query, build: Build, requirement: Requirement) -> Part:
@@ -288,9 +290,9 @@ def _other_cuda_on_pypi(query: Query, build: Build, name: str, version: Version 
 
 
 def _is_like_pypis(query: Query, build: Build) -> bool:
-    if build.backend is None:
+    if build.backend is None or build.flavour:
         return False
-    return (build.backend, build.flavour) == (query.pypi_backend(build.version), "")
+    return build.backend == query.pypi_backend(build.version)
 
 
 def _newest_on_index(query: Query, build: Build, requirement: Requirement) -> Part:
@@ -331,9 +333,7 @@ def _serves(wheel: Wheel, build: Build) -> bool:
     facts = CHOSEN[wheel.name]
     if wheel.backend:
         return (wheel.backend, wheel.flavour) == (build.backend, build.flavour)
-    if wheel.is_self_built:
-        return True
-    if pairing.is_pure(wheel.name, wheel.version):
+    if wheel.is_self_built or pairing.is_pure(wheel.name, wheel.version):
         return True
     if build.backend is None or build.flavour:
         return False

@@ -103,15 +103,13 @@ class Framework(Project):
         if any(decision.is_stuck for decision in decisions.values()):
             return part.as_fallback(Penalty.IDLE)
         # A package that pins torch is built against PyPI's, and has its C++ ABI.
-        built_against = attrs.evolve(build, wheel=None) if self.facts.holds else build
-        if has_cxx11_abi(build) != has_cxx11_abi(built_against):
-            return part.as_fallback()
-        return part.as_fallback() if part.displaced else part
+        links_another_abi = has_cxx11_abi(build) != has_cxx11_abi(attrs.evolve(build, wheel=None))
+        return part.as_fallback() if part.displaced or (self.facts.holds and links_another_abi) else part
 
     def rewrite(self, context: RewriteContext, line: Line) -> Entry:
         if context.build is None or not line.installs:
             return keep(line)
-        if re.fullmatch(self.facts.follows, line.name):
+        if self.facts.follows and re.fullmatch(self.facts.follows, line.name):
             leaders = [leader for leader in self._lines(context.query) if leader.name in context.displaced]
             return drop(line, f"it came with {leaders[0].name}") if leaders else keep(line)
         return self._decide(context.query, context.build, line).entry
@@ -166,9 +164,8 @@ class Framework(Project):
     def _ranges(self, query: Query, line: Line, torch: Version) -> list[SpecifierSet]:
         """List the ranges that the line can mean beside this torch and the other lines."""
         allowed = line.dependency.versions
-        numbered_like = () if line.pin else self.facts.numbered_like
         for other in query.request.lines:
-            if other.name in numbered_like:
+            if other.name in self.facts.numbered_like and not line.pin:
                 allowed &= without_suffixes(other.dependency.versions)
         held = self.facts.held_torches(allowed)
         return [allowed & releases for releases in held if release_of(torch) in held[releases]] or [allowed]
@@ -202,7 +199,7 @@ class Framework(Project):
         new = requirement_line(name, versions, extras=extras, marker=line.marker)
         if not query.can_respell:
             return _stuck(query, line, f"it needs to be {new.requirement}, for which the file has no hash")
-        if name in query.request.projects - {line.name}:
+        if name != line.name and name in query.request.projects:
             return _Decision(drop(line, f"{name} takes its place", finding), leaves=True)
         return _Decision(replace(line, new, reason, finding), leaves=True)
 

@@ -49,8 +49,8 @@ def _dependencies_of_family(query: Query, choice: Choice) -> Iterator[Dependency
             continue
         release = public_version(candidate.version)
         known = package_requires(candidate.name, release)
-        wheel = candidate.wheel if known.inferred else None
-        read = query.dependency_finder.requires(wheel) if wheel else None
+        wheel = candidate.wheel
+        read = query.dependency_finder.requires(wheel) if wheel and known.inferred else None
         yield from read_dependencies(known.lines if read is None else read, f"{candidate.name} {release}")
 
 
@@ -60,6 +60,7 @@ def _nearest(line: Line, dependency: Dependency) -> SpecifierSet:
     if line.pin is None or not has_pure_dependencies(str(dependency.owner).split()[0]):
         return dependency.versions
     floors = [Version(clause.version) for clause in dependency.versions if clause.operator == ">="]
-    # Where the pin is the highest of these, it is not admitted.
-    floor = max([line.pin, *floors])
-    return SpecifierSet(f"=={floor}") if dependency.admits(floor) else dependency.versions
+    floor = max(floors, default=line.pin)
+    if line.pin < floor and dependency.admits(floor):
+        return SpecifierSet(f"=={floor}")
+    return dependency.versions

@@ -51,7 +51,7 @@ class RewriteContext:
         if choice is None:
             self.kind: str | None = query.kind
             self.torch = "this worker's torch"
-            self.is_torchless = not query.can_respell
+            self.is_torchless = query.request.hash_locked
             return
         self.build, self.backend, self.displaced = choice.build, choice.backend, choice.displaced
         self.kind = choice.backend.kind if choice.backend else None
@@ -65,13 +65,13 @@ class RewriteContext:
 
     @functools.cached_property
     def users(self) -> Users:
-        return Users(self.requirements, gone=self.displaced, locked=not self.query.can_respell)
+        return Users(self.requirements, gone=self.displaced, locked=self.request.hash_locked)
 
     def torch_wins(self, line: Line, user: str | None, code: Code = Code.PACKAGE_DROPPED) -> Finding | None:
         """Warn of a pin that something else needs, and that has to give way."""
         if user is None:
             return None
-        advice = "" if self.query.can_respell else ", so install with --no-deps or lock again"
+        advice = ", so install with --no-deps or lock again" if self.request.hash_locked else ""
         conflict = f"{line.requirement} is needed by {user}, but does not go with {self.torch}"
         return code.warning(f"{conflict}; torch wins{advice}")
 

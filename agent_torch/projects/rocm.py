@@ -50,12 +50,11 @@ class RocmSdk(Project):
 
     def _dependency_of(self, query: Query, build: Build) -> Dependency | None:
         """Tell what a build from the index asks of the SDK, if anything."""
-        wheel = build.wheel if build.source is Source.WHEEL else None
-        if wheel is None:
+        if build.source is not Source.WHEEL or build.wheel is None:
             return None
         if build.backend is None or not comes_with_sdk(build.backend):
             return None
-        requires = query.dependency_finder.requires(wheel)
+        requires = query.dependency_finder.requires(build.wheel)
         if requires is None:
             return Dependency(self.name, SpecifierSet(f"=={dotted(build.toolkit)}.*"), _EXTRAS)
         return declared(self.name, requires)
@@ -85,10 +84,9 @@ def _own_kernels(query: Query) -> list[str]:
 
 def _is_spare(query: Query, name: str) -> bool:
     """Whether a package has the kernels of another GPU. A worker whose GPUs are not known needs them all."""
-    own = _own_kernels(query) if query.worker.accelerator == "rocm" else []
-    if not own:
+    if query.worker.accelerator != "rocm" or not query.worker.devices:
         return False
-    return name.startswith(SDK_DEVICE) and name not in own
+    return name.startswith(SDK_DEVICE) and name not in _own_kernels(query)
 
 
 def _spare(query: Query, part: Dependency, listing: Listing, sdk: Wheel) -> Candidate:

@@ -14,7 +14,6 @@ from agent_torch.compat.hardware import check_hardware, check_kind
 from agent_torch.compat.tags import best_fitting, require_fit, require_system
 from agent_torch.facts.releases import FIRST, backend_of, flaws_of, has_cxx11_abi, nearest_release, releases
 from agent_torch.model.choice import Build, Cause, Fit, Rejection, Source, Unfit
-from agent_torch.model.contents import Contents
 from agent_torch.model.versions import CPU, Backend, backend_named, dotted, release_of, series
 from agent_torch.model.wheel import Origin, Wheel
 from agent_torch.model.worker import Worker
@@ -155,10 +154,10 @@ def _ranks(query: Query, build: Build) -> list[tuple[tuple[int, ...], str]]:
 
 def _is_pinned_flavour(query: Query, build: Build) -> bool:
     """Whether it is a special build that the pin names by its suffix, such as ``+cpu.cxx11.abi``."""
-    version = build.wheel.version if build.wheel else build.version
-    if version.local is None:
+    if not build.flavour or build.wheel is None:
         return False
-    return bool(build.flavour) and version == query.request.torch.pin
+    torch = query.request.torch
+    return torch.suffix is not None and build.wheel.version == torch.pin
 
 
 def _likeness_to_pypis(query: Query, build: Build) -> tuple[bool, bool]:
@@ -205,7 +204,7 @@ def _fit(query: Query, build: Build, backend: Backend, *, lenient: bool = False)
             raise
         return Fit(assumption=f"the back end is forced, but cannot run here: {unfit.reason}", doubtful=True)
     if fit.doubtful and not lenient:
-        raise Unfit(Cause.UNKNOWN, str(fit.assumption))
+        raise Unfit(Cause.UNKNOWN, fit.assumption or "")
     return fit
 
 
@@ -216,8 +215,7 @@ def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
         return check()
     # Whoever builds torch may give it a published build's name.
     may_be_own = wheel.origin is Origin.FIND_LINKS and wheel.is_local
-    contents = query.inspector.contents(wheel) if may_be_own else Contents()
-    if kernels := contents.kernels_for(backend):
+    if may_be_own and (kernels := query.inspector.contents(wheel).kernels_for(backend)):
         return check(kernels)
     fit = check()
     if not fit.guessed or not query.reads_kernels:
@@ -231,7 +229,9 @@ def _fit_by_facts_or_wheel(query: Query, build: Build, backend: Backend) -> Fit:
 
 def _fit_of_self_built(query: Query, version: Version, wheel: Wheel) -> Fit:
     """Judge a wheel whose name tells nothing. It runs unless its files say otherwise."""
-    backend, kernels, *_ = query.inspector.contents(wheel) if query.must_use_the_gpu else Contents()
+    if not query.must_use_the_gpu:
+        return Fit()
+    backend, kernels, *_ = query.inspector.contents(wheel)
     if backend is None:
         return Fit()
     check_kind(backend, query.kind)

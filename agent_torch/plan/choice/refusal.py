@@ -109,8 +109,8 @@ def _target_release(query: Query, rejected: Sequence[Rejection]) -> Version | No
     if ruled_out := [rejection.version for rejection in rejected]:
         # Its companions have ruled out every release between them, so the first of them decides.
         companions = [requirement for requirement in query.beside_torch if requirement.name in COMPANIONS]
-        paired = [version for first in companions[:1] for version in ruled_out if _can_stay(first, version)]
-        return max(paired, default=max(ruled_out))
+        paired = [version for version in ruled_out if companions and _can_stay(companions[0], version)]
+        return max(paired or ruled_out)
     # The clauses are in no fixed order. An upper bound sorts before a lower one.
     for clause in sorted(torch.range, key=str):
         with contextlib.suppress(InvalidVersion):

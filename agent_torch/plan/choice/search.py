@@ -55,9 +55,10 @@ def search(query: Query, rejected: list[Rejection], *, lenient: bool = False) ->
         return outdated[0] if outdated else None
     best = min(running, key=lambda version: running[version].penalty)
     if best != next(iter(running)):
-        # The newer releases explain the choice, and the other builds of its own.
-        explaining = (loser for loser in passed_over if loser.version >= best)
-        rejected += (loser for loser in explaining if (loser.version, loser.build) != (best, None))
+        # The newer releases explain the choice, as do the other builds of its own.
+        for loser in passed_over:
+            if loser.version > best or (loser.version == best and loser.build):
+                rejected.append(loser)
     return running[best]
 
 
@@ -99,7 +100,7 @@ def own_torch(query: Query) -> Choice:
         companions = [requirement for requirement in query.beside_torch if requirement.name in COMPANIONS]
         return Choice(candidates=tuple(map(Candidate.own, [torch, *companions])))
     # The facts and the index's companions hold for a copy of a published build.
-    is_copy = torch.suffix == str(torch.backend)
+    is_copy = torch.backend is not None and torch.suffix == str(torch.backend)
     build = Build(
         version=public_version(torch.pin),
         backend=torch.backend,
@@ -259,9 +260,11 @@ def _why_own_is_unfit(query: Query, build: Build) -> str | None:
 def _check_installed(query: Query, build: Build) -> None:
     """Raise Unfit if the installed torch would leave the GPU idle."""
     backend, worker = build.backend or CPU, query.worker
-    if query.forced not in (None, CPU, backend):
-        raise Unfit(Cause.SETTING, f"the back end is set to {query.forced}")
-    if not query.must_use_the_gpu:
+    if query.kind == "cpu":
+        return
+    if query.forced:
+        if backend != query.forced:
+            raise Unfit(Cause.SETTING, f"the back end is set to {query.forced}")
         return
     check_kind(backend, query.kind)
     # The facts say nothing of a vendor's build.

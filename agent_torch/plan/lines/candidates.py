@@ -63,17 +63,17 @@ class CandidateLines(Substitution):
                 yield attrs.evolve(entry, candidate=candidate)
 
     def _needs_a_line(self, candidate: Candidate) -> bool:
-        if self._main[candidate.name].installs:
+        if self._main[candidate.name]:
             return False
         return candidate.version is not None or candidate.source is Source.BUILD
 
-    def _main_line(self, candidate: Candidate) -> Line:
-        """Find the line that installs a candidate, or give an empty one. Its name counts, then its source."""
+    def _main_line(self, candidate: Candidate) -> Line | None:
+        """Find the line that installs a candidate: the first with its right name, and with an own source."""
 
         def rank(line: Line) -> tuple[bool, bool]:
             return line.name == candidate.name, candidate.source is Source.OWN and bool(line.url)
 
-        return max((line for line in self._lines[candidate.name] if line.installs), key=rank, default=Line())
+        return max((line for line in self._lines[candidate.name] if line.installs), key=rank, default=None)
 
     def _rewrite_main(self, candidate: Candidate, line: Line) -> Entry:
         if candidate.source is Source.INSTALLED:
@@ -107,9 +107,10 @@ class CandidateLines(Substitution):
         """Drop a second line or a constraint, which pip's legacy resolver does not take beside a URL."""
         if candidate.source is Source.INSTALLED:
             return drop(line, f"{candidate} is installed already")
-        stays_by_name = candidate.source is Source.OWN and not self._main[candidate.name].url
-        if stays_by_name and line.name == candidate.name:
-            return keep(line)
+        if candidate.source is Source.OWN and line.name == candidate.name:
+            main = self._main[candidate.name]
+            if main is None or not main.url:
+                return keep(line)
         return drop(line, f"{candidate} is chosen on another line")
 
     def _extras(self, candidate: Candidate) -> list[str]:
@@ -149,7 +150,7 @@ class LockedCandidateLines(CandidateLines):
     """The same for a hash-locked file. Raises NoBuildError for a package whose hash is unknown."""
 
     def _needs_a_line(self, candidate: Candidate) -> bool:
-        keeps_its_line = self._main[candidate.name].installs and self.context.as_recorded
+        keeps_its_line = self._main[candidate.name] and self.context.as_recorded
         if candidate.version is None and not keeps_its_line:
             raise _no_hash(candidate)
         return super()._needs_a_line(candidate)

@@ -108,7 +108,7 @@ class PipText:
             )
 
     def _hashes_left_out(self) -> Iterator[Finding]:
-        hashed = (line for line in filter(None, (entry.line for entry in self._entries)) if line.hashes)
+        hashed = (entry.line for entry in self._entries if entry.line and entry.line.hashes)
         if unchecked := [line.name for line in hashed if line.installs and not line.url]:
             unhashed = [line.name or line.code for line in self._document.lines if _lacks_a_hash(line)]
             yield Code.LINE_UNCHECKED.warning(
@@ -171,7 +171,7 @@ def _text(line: Line) -> str:
 
 def _ends_open(texts: Sequence[str]) -> bool:
     """Whether a backslash at the end would swallow the next line."""
-    return any(map(continues, texts[-1:]))
+    return bool(texts) and continues(texts[-1])
 
 
 def _changed(line: Line, entry: Entry) -> str:

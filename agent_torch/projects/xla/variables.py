@@ -39,9 +39,7 @@ def variables_for(
     installed: Mapping[str, Installed], worker: Worker, settings: Settings, environ: Mapping[str, str]
 ) -> dict[str, str]:
     """Tell what to add to ``environ`` for a task in this environment; never a name that it has already."""
-    if settings.xla == "off":
-        return {}
-    if XLA.name not in installed:
+    if XLA.name not in installed or settings.xla == "off":
         return {}
     if other_xla_user(claimants(installed)):
         return {}
