@@ -57,7 +57,8 @@ class ProjectFacts(NamedTuple):
     For a companion:
 
     pairs: the torch that each release or series takes.
-    required: whether a torch that it has no build for is ruled out. Otherwise PyPI's build stands in.
+    required: whether a torch that it has no build for is ruled out. PyPI's build counts beside a torch with
+        PyPI's back end, and for a project that is not required, beside any.
     device_free, one_build: whether it has no GPU code; the releases with one build for all back ends.
     same_toolkit: the releases that need torch's exact CUDA.
     cuda_on_pypi: by platform, the major CUDA that PyPI's wheels of some releases link.

@@ -40,9 +40,6 @@ class GpuNeeds:
     memory_gb: float = 0
     capability: tuple[int, ...] = ()
 
-    def __bool__(self) -> bool:
-        return any([self.count, self.memory_gb, self.capability])
-
     def refusal_on(self, worker: Worker) -> NoBuildError | None:
         """The refusal of a worker that is known to fall short."""
         lacks = self._lacks_of(worker)
@@ -74,8 +71,7 @@ class GpuNeeds:
     def _lacks_of(self, worker: Worker) -> dict[str, str]:
         """For each property that the worker does not meet, what it has instead."""
         if not has_gpu(worker):
-            asked = {GPUS: self.count, MEMORY: self.memory_gb, CAPABILITY: self.capability}
-            names = [name for name, value in asked.items() if value]
+            names = [name for name, known in _PROPERTIES.items() if getattr(self, known.field)]
             return {enumerated(names): "no GPU"} if names else {}
 
         lacks = {}

@@ -39,7 +39,7 @@ from agent_torch.worker import agents_worker
 
 _GIT_SECONDS = 30
 _LISTS = r"(requirements|constraints).*\.(txt|in)|(pyproject|pylock.*)\.toml|\.lock|environment\.ya?ml"
-_CHANGED_LIST = re.compile(rf"^\+\+\+ .*({_LISTS})\b", re.MULTILINE)
+_CHANGED_LIST = re.compile(rf"^\+\+\+ .*({_LISTS}|{'|'.join(map(re.escape, LOCK_FILES))})\b", re.MULTILINE)
 
 
 def begin(agent: Any, record: Any) -> Task | None:

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 
 class Syntax(enum.Enum):
-    """Each value finds a line that only files of that syntax have. pip's requirements have none of them."""
+    """Each value finds a line that only files of that syntax have. pip's requirements have none of them.
+
+    Any ``key: value`` is YAML, so that is known only by the keys of the formats below.
+    """
 
     TOML = r"""\[\[?[ \t]*[\w"'][\w."' -]*\]\]?[ \t]*(#.*)?$|(lock-version|requires-python) *="""
     JSON = r"""(\[\s*)?\{\s*"\w"""
@@ -27,7 +30,8 @@ class Format(NamedTuple):
     """A format that is written in TOML, JSON or YAML.
 
     name: for messages. That of a lock file is also the name under which it is looked for.
-    reader: makes a ``Record`` of the table, its folder and a ``Selection``. It is imported only when needed.
+    reader: ``module.Name`` within this package, imported only when needed. It makes a ``Record`` of the
+        table, its folder and a ``Selection``.
     """
 
     name: str
@@ -45,7 +49,8 @@ def _is_uvs_lock(table: Section) -> bool:
     return "version" in table and "requires-python" in table and not _is_a_project(table)
 
 
-# The first that recognises a table reads it. Of several lock files in a folder, the first counts.
+# The first that recognises a table reads it, and the last rows take almost any: add a lock file above them.
+# Of several lock files in a folder, the first counts.
 FORMATS = (
     Format("uv.lock", "uv_lock.UvLock", _is_uvs_lock, is_lock=True),
     Format(

@@ -1,10 +1,12 @@
 """What a task needs of the GPUs, as people write it and as workers meet it."""
 
+from pathlib import Path
+
 import attrs
 import pytest
 
 from agent_torch.model.errors import InputError
-from agent_torch.model.gpu_needs import CAPABILITY, GPUS, MEMORY, GpuNeeds, gpu_needs_in
+from agent_torch.model.gpu_needs import _PROPERTIES, CAPABILITY, GPUS, MEMORY, GpuNeeds, gpu_needs_in
 from agent_torch.worker.description import load_worker
 
 
@@ -85,3 +87,14 @@ def test_what_is_not_known_of_a_worker_is_neither_a_yes_nor_a_no(needs):
     worker = attrs.evolve(load_worker("t4"), devices=(), memory_gb=None)
     assert needs.refusal_on(worker) is None
     assert "not known" in needs.doubt_on(worker)
+
+
+@pytest.mark.parametrize("name", _PROPERTIES)
+def test_each_property_is_heeded_named_in_a_refusal_and_documented(name):
+    needs = gpu_needs_in([(name, "29")])
+    two_small_gpus = attrs.evolve(load_worker("t4"), devices=("7.5", "7.5"))
+    for worker in (load_worker("cpu"), two_small_gpus):
+        refusal = needs.refusal_on(worker)
+        assert "29" in refusal.message
+        assert name in refusal.hints[0]
+    assert f"| `{name}` |" in (Path(__file__).parents[2] / "docs/tasks.md").read_text(encoding="utf-8")
