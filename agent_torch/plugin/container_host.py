@@ -135,7 +135,7 @@ class ContainerHost:
 
     def block_for(self, config: Any) -> dict[str, object]:
         """Write our settings for a container: with the host's variables, and its own paths to the files."""
-        section = layers.package_manager_section({"agent": config.get("agent", None)})
+        section = layers.package_manager_section(config)
         variables = (entry for entry in layers.from_variables(os.environ) if str(entry.value or "").strip())
         block = {entry.field: entry.value for entry in (*layers.from_block(section), *variables)}
         block.pop("cache_dir", None)

@@ -30,7 +30,7 @@ def tasks_of(agent: Any, session: Any = None, *, patience: float = 0) -> Tasks:
         api_version=numbers(str(session.api_version)),
         patience=patience,
     )
-    return Tasks(client, package_manager_section({"agent": session.config.get("agent", None)}))
+    return Tasks(client, package_manager_section(session.config))
 
 
 def run_properties(**facts: object) -> dict[str, str | None]:
