@@ -115,11 +115,16 @@ class Store(contextlib.ExitStack):
                 return self._unpack(path)
         return None
 
-    def has_build(self, key: str, make: str = "") -> bool:
-        """Whether it has a package that was built under this key, for this make of torch or else for any."""
+    def has_build(self, key: str) -> bool:
+        """Whether it has a package that was built under this key, for any make of torch."""
         if not (key and self._folder.limit):
             return False
-        return any((self._folder.root / key).glob(f"*-{make}*/{SEAL_FILE}"))
+        return any((self._folder.root / key).glob(f"*/{SEAL_FILE}"))
+
+    def has_intact_build(self, key: str, make: str) -> bool:
+        """Whether ``built`` would find the package, and build nothing."""
+        unpacked = self._unpacked(WheelFolder(self._folder.root / key), make)
+        return self.has_build(key) and unpacked.intact() is not None
 
     def built(self, key: str, make: str, package: object, build: Callable[[], Path]) -> Tree:
         """Find a built package, or keep the prefix that ``build`` returns, unless the key is empty.

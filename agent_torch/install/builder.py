@@ -101,7 +101,8 @@ class SourceBuilder:
             self.report(f"built for this torch already: {present.name} {present.version}")
             return present
         # What lacks its GPU code is not kept.
-        key = self._key if store.has_build(self._key, make) or not self._loses_gpu_code else ""
+        would_lack_it = self._loses_gpu_code and not store.has_intact_build(self._key, make)
+        key = "" if would_lack_it else self._key
         tree = store.built(key, make, package, self._compile)
         if not self._prefix:
             release = f"{tree.package.name} {tree.package.version}"

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -262,6 +264,22 @@ def test_a_build_without_gpu_code_is_not_kept_beside_one_for_another_make_of_tor
     with open(uv_env.site / "torch" / "version.py", "a") as description:
         description.write("\ngit_version = 'another'\n")
     for home in (tmp_path / "gone", nvcc):
+        monkeypatch.setenv("CUDA_HOME", str(home))
+        uv_env.install("detectron2\ntorch==2.8.0\n", worker="gpu")
+    assert ["FORCE_CUDA" in build for build in project.builds] == [True, False, True]
+
+
+def test_a_build_without_gpu_code_does_not_replace_a_damaged_one(uv_env, tmp_path, monkeypatch):
+    add_package(uv_env.index, "ninja")
+    project, nvcc = Project(tmp_path, "detectron2"), cuda(tmp_path / "cuda", "12.6")
+    project.publish(uv_env.index)
+    monkeypatch.setenv("CUDA_HOME", str(nvcc))
+    uv_env.install("detectron2\ntorch==2.8.0\n", worker="gpu")
+    (kept,) = Path(os.environ["AGENT_TORCH_CACHE_DIR"]).glob("*/*/unpacked-*/**/detectron2-*/METADATA")
+    kept.unlink()
+    for home in (tmp_path / "gone", nvcc):
+        for info in uv_env.site.glob("detectron2-*.dist-info"):
+            shutil.rmtree(info)
         monkeypatch.setenv("CUDA_HOME", str(home))
         uv_env.install("detectron2\ntorch==2.8.0\n", worker="gpu")
     assert ["FORCE_CUDA" in build for build in project.builds] == [True, False, True]
