@@ -108,6 +108,8 @@ class Stager(contextlib.ExitStack):
 
     def uv_environ(self, package: Package) -> Mapping[str, str]:
         environ = {name: value for name, value in self.indexes.environ().items() if name != "UV_LINK_MODE"}
+        # A uv that is killed leaves what it has unpacked, and the next install removes only our own folder.
+        environ["TMPDIR"] = str(self.scratch)
         if package.line.index:
             # The first index that has a project supplies it, and the hash holds it to the locked file.
             environ["UV_INDEX"] = self.indexes.authorized(package.line.index)
