@@ -64,9 +64,13 @@ def backend(value: object) -> Backend | None:
     if name == "auto":
         return None
     named = backend_named(name)
-    if not named or str(named) != name or (named.kind == "cuda" and named.toolkit < _OLDEST_CUDA):
+    if named is None or str(named) != name or _is_too_old(named):
         raise ValueError("expected auto, cpu, xpu, or a name such as cu126 or rocm6.4")
     return named
+
+
+def _is_too_old(named: Backend) -> bool:
+    return named.kind == "cuda" and named.toolkit < _OLDEST_CUDA
 
 
 def xla(value: object) -> str:
