@@ -44,7 +44,10 @@ def files_in(prefix):
     return {path for path in prefix.rglob("*") if path.is_file() and "__pycache__" not in path.parts}
 
 
-@pytest.mark.parametrize(("source", "installer"), [("sdist", "pip"), ("git", "pip"), ("wheel", "uv")])
+@pytest.mark.parametrize(
+    ("source", "installer"),
+    [pytest.param("sdist", "pip", marks=pytest.mark.release), ("git", "pip"), ("wheel", "uv")],
+)
 def test_it_works_beside_an_agent_and_leaves_a_clean_one_behind(sources, source, installer, tmp_path):
     prefix = tmp_path / "agent"
     python, command = prefix / "bin/python", prefix / "bin/agent-torch"
@@ -85,7 +88,10 @@ def test_it_works_beside_an_agent_and_leaves_a_clean_one_behind(sources, source,
     assert (started.returncode, b"agent_torch" in started.stderr) == (0, False)
 
 
-@pytest.mark.parametrize("release", ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13"])
+@pytest.mark.parametrize(
+    "release",
+    ["3.8", *(pytest.param(f"3.{minor}", marks=pytest.mark.release) for minor in range(9, 13)), "3.13"],
+)
 def test_each_source_installs_and_runs_on_each_python(sources, release, tmp_path):
     """A lock file needs the TOML reader that Pythons before 3.11 lack, and an environment needs YAML."""
     records = {"uv.lock": samples.UV_LOCK, "environment.yml": samples.ENVIRONMENT}

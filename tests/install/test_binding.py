@@ -127,7 +127,7 @@ def test_a_freeze_that_only_the_legacy_resolver_accepts_is_installed_as_recorded
     assert env.versions == {"torch": "2.8.0+cpu", "picky": "1.0", "numpy": "2.2.0", "plain": "1.0"}
 
 
-@pytest.mark.parametrize("release", ["3.6", "3.7"])
+@pytest.mark.parametrize("release", ["3.6", pytest.param("3.7", marks=pytest.mark.release)])
 def test_an_environment_of_an_old_python(index, tmp_path, release):
     subprocess.run([tools.find_python(release), "-m", "venv", tmp_path / "venv"], check=True)
     add_torch(index, "/whl/cpu", "1.10.2+cpu", ["plain"])

@@ -81,6 +81,7 @@ def test_xla_install_gives_a_real_torch_four_devices_and_collectives(pypi, tmp_p
     assert not pypi.downloads
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("has_library", [True, False], ids=["hidden", "absent"])
 def test_a_missing_libpython_is_reproduced_and_repaired(pypi, tmp_path, has_library):
     python = real_torch.inheriting_python(tmp_path / "venv")
@@ -98,6 +99,7 @@ def test_a_missing_libpython_is_reproduced_and_repaired(pypi, tmp_path, has_libr
     assert "computed on xla:0" in repaired.stdout, repaired.stderr
 
 
+@pytest.mark.release
 def test_a_mismatched_pair_is_caught_without_importing_and_then_repaired(pypi, tmp_path):
     python = real_torch.inheriting_python(tmp_path / "venv")
     wheels = tools.downloaded_wheels(
