@@ -31,15 +31,17 @@ class ImportsError(CheckError):
     causes = (Code.IMPORT_FAILED.value,)
 
 
+def misfit_of(torch: Installed, worker: Worker) -> str:
+    """Tell why an installed torch does not fit a worker. Empty if it does."""
+    reason = why_unfit(torch.version, torch.backend, worker, kernels_of(torch))
+    return f"torch {torch.version} does not fit this worker ({worker}): {reason}" if reason else ""
+
+
 def unfit_torch(torch: Installed | None, worker: Worker) -> Iterator[Finding]:
     """Warn of a torch that no list has named, and that a task may import all the same."""
-    if torch is None:
-        return
-    if reason := why_unfit(torch.version, torch.backend, worker, kernels_of(torch)):
-        yield Code.IDLE_ACCELERATOR.warning(
-            f"the installed torch {torch.version} does not fit this worker ({worker}): {reason}\n"
-            "hint: list torch among the requirements, to get a build for this worker"
-        )
+    if torch and (misfit := misfit_of(torch, worker)):
+        hint = "list torch among the requirements, to get a build for this worker"
+        yield Code.IDLE_ACCELERATOR.warning(f"the installed {misfit}\nhint: {hint}")
 
 
 def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
@@ -58,7 +60,7 @@ def broken_pins(plan: Plan, installed: Packages) -> Iterator[Finding]:
         yield Code.PIN_NOT_KEPT.warning(f"{line.cited} is installed as {package.version}: {reason}")
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Checker:
     """Runs the doctor's checks, for a task with these variables."""
 
@@ -74,12 +76,11 @@ class Checker:
 
         if "torch" not in self.environment.installed:
             return
-        examined = self._examined()
-        results = static_checks(examined)
+        results = static_checks(self._examined)
         error = CheckError if must_pass else None
         if computes:
             self._judge(results, Code.CHECK_FAILED, error)
-            self._judge(running_checks(examined), Code.CHECK_FAILED, error)
+            self._judge(running_checks(self._examined), Code.CHECK_FAILED, error)
         else:
             faults = [result for result in results if result.status != "ok"]
             self._judge([result for result in faults if not result.optional], Code.CHECK_FAILED, error)
@@ -92,9 +93,10 @@ class Checker:
         # What the install has left out, it has reported.
         lines = [line for line in lines if line.name in self.environment.installed]
         days = functools.partial(upload_days, self.worker, self.settings)
-        results = import_checks(self._examined(), lines, days)
+        results = import_checks(self._examined, lines, days)
         self._judge(list(results), Code.IMPORT_FAILED, ImportsError)
 
+    @functools.cached_property
     def _examined(self) -> Examined:
         from agent_torch.doctor import examine
 

@@ -12,7 +12,7 @@ from agent_torch.environment.distributions import text_if_any
 from agent_torch.environment.interpreter import python_in_venv
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import in_stack
-from agent_torch.install.checks import unfit_torch
+from agent_torch.install.checks import misfit_of, unfit_torch
 from agent_torch.install.steps import Install
 from agent_torch.lock.resolver import SourceDown
 from agent_torch.lock.result import Lock
@@ -259,7 +259,7 @@ def _review_project(task: Task, tool: str) -> None:
     with optional("check the locked torch"):
         # The agent has both tools keep the environment in the project's folder.
         task.project_python = python_in_venv(adapter.project_of_tool(task.agent.package_api) / ".venv")
-        misfit = task.misfit_of(task.torch) if task.torch else ""
+        misfit = misfit_of(task.torch, task.machine) if task.torch else ""
     if misfit:
         hint = "lock a build for this worker, or use a queue whose workers fit"
         task.report(Code.IDLE_ACCELERATOR.warning(f"the locked {misfit}\nhint: {hint}"))

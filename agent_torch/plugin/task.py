@@ -12,12 +12,11 @@ from typing import Any, Callable, Iterable, Mapping
 
 import attrs
 
-from agent_torch.compat.hardware import why_unfit
-from agent_torch.environment.distributions import kernels_of
 from agent_torch.environment.programs import run
 from agent_torch.environment.site import Environment, interpreter_at
 from agent_torch.facts.stack import NEEDING_TORCH, XLA
 from agent_torch.fleet.verdicts import degrades
+from agent_torch.install.checks import Checker, misfit_of
 from agent_torch.model.errors import CheckError, NoBuildError
 from agent_torch.model.findings import Code, Finding
 from agent_torch.model.line import Document, Line, Record
@@ -250,20 +249,13 @@ class Task:
         if torch is None:
             return
         say(f"the agent installs nothing, so the task runs on the torch {torch.version} that is there")
-        if misfit := self.misfit_of(torch):
+        if misfit := misfit_of(torch, self.machine):
             hint = "use an image with a build for this worker, or a queue whose workers fit"
             self.report(Code.IDLE_ACCELERATOR.warning(f"{misfit}\nhint: {hint}"))
-
-    def misfit_of(self, torch: Installed) -> str:
-        """Tell why an installed torch does not fit this worker. Empty if it does."""
-        reason = why_unfit(torch.version, torch.backend, self.machine, kernels_of(torch))
-        return f"torch {torch.version} does not fit this worker ({self.machine}): {reason}" if reason else ""
 
     @explained()
     def verify(self, *, with_torch: bool = True) -> None:
         if self.settings.verify:
-            from agent_torch.install.checks import Checker
-
             checker = Checker(Environment(self.python), self.worker, self.settings, self.environ, self.report)
             if with_torch:
                 checker.check(must_pass=True, computes=True)
