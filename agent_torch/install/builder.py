@@ -247,7 +247,6 @@ class SourceBuilder:
             **variables,
             "PATH": os.pathsep.join(map(str, programs)),
             "PYTHONPATH": str(startup),
-            "TMPDIR": str(stager.scratch),
             "DIST_EXTRA_CONFIG": str(startup / "setup.cfg"),
         }
         # uv's cache would give a wheel that was built for any torch.

@@ -21,7 +21,7 @@ from agent_torch.lock.locker import Locker
 from agent_torch.lock.provider import folder_at
 from agent_torch.lock.resolver import NO_TORCH
 from agent_torch.lock.result import Lock, Package
-from agent_torch.model.credentials import has_secrets, user_info_in, without_user_info
+from agent_torch.model.credentials import is_signed, user_info_in
 from agent_torch.model.errors import InstallError
 from agent_torch.model.findings import Code, Report
 from agent_torch.model.line import Line, Option, hash_options, option_line, requirement_line
@@ -142,7 +142,7 @@ class Stager(contextlib.ExitStack):
     def _by_uv(self, package: Package, *flags: str) -> Tree:
         url, prefix = package.line.url, self.new_prefix()
         # A folder's wheel is never kept, and nor is a URL's query. Wheels are the store's business.
-        is_kept = not (package.wheel or folder_at(url) or has_secrets(without_user_info(url)))
+        is_kept = not (package.wheel or folder_at(url) or is_signed(url))
         cache = [f"--cache-dir={self.cache}", "--link-mode=copy"] if is_kept else ["--no-cache"]
         command = [*self.uv_command(package, prefix, [NO_TORCH, *self._build_limits]), *cache, *flags]
         run_uv(command, self.uv_environ(package), folder=self.installer.folder)

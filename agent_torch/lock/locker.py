@@ -30,7 +30,7 @@ from agent_torch.lock.release_files import check_hashes, packages_for
 from agent_torch.lock.resolver import Problem, Resolver, SourceDown, bare
 from agent_torch.lock.result import Lock, Package, is_built_for_torch
 from agent_torch.model.choice import Candidate
-from agent_torch.model.credentials import has_secrets, without_user_info
+from agent_torch.model.credentials import is_signed
 from agent_torch.model.entry import Step
 from agent_torch.model.errors import InstallError, NoBuildError
 from agent_torch.model.findings import Code, Finding, abridged
@@ -60,8 +60,8 @@ class Locker:
 
         indexes = indexes_of(installer, _options(plan)).following(plan.document)
         self._elsewhere = elsewhere or indexes.elsewhere
-        is_signed = any(has_secrets(without_user_info(url)) for url in indexes.urls)
-        self.cache = uv_cache.UvCache(planner.settings, scratch, may_keep=not is_signed)
+        may_keep = not any(map(is_signed, indexes.urls))
+        self.cache = uv_cache.UvCache(planner.settings, scratch, may_keep=may_keep)
         self._resolver = Resolver(indexes, [f"--python={installer.python}"], self.cache)
         codes = [line.code for line in plan.lines]
         self._mark = self.cache.mark_of([planner.worker, indexes.urls, self.day, *codes])

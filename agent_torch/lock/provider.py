@@ -26,7 +26,7 @@ from agent_torch.lock.indexes import expanded
 from agent_torch.lock.planner import Planner
 from agent_torch.lock.resolver import Resolver, Row, bare
 from agent_torch.lock.result import Package
-from agent_torch.model.credentials import has_secrets, without_secrets, without_user_info
+from agent_torch.model.credentials import is_signed, without_secrets, without_user_info
 from agent_torch.model.files import file_sha256
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.requires import read_dependencies
@@ -219,7 +219,7 @@ def _cache_flags(url: str) -> list[str]:
     """Give uv's cache flags. It would keep a URL's query, and miss a change in what a setup.py reads."""
     if folder_at(url):
         return ["--refresh"]
-    return ["--no-cache"] if has_secrets(without_user_info(url)) else []
+    return ["--no-cache"] if is_signed(url) else []
 
 
 def folder_at(url: str) -> Path | None:

@@ -16,7 +16,7 @@ from agent_torch.lock.provider import wheel_of
 from agent_torch.lock.resolver import Pin, Problem, Resolver, Row, bare, names_in
 from agent_torch.lock.result import Package
 from agent_torch.lock.uv_cache import is_fresh, noted_in, renew
-from agent_torch.model.credentials import has_secrets, without_user_info
+from agent_torch.model.credentials import has_secrets, is_signed
 from agent_torch.model.errors import uninstallable
 from agent_torch.model.line import Line, requirement_line
 from agent_torch.model.versions import NEWEST
@@ -141,7 +141,7 @@ def packages_for(pins: Sequence[Pin], plan: Plan, resolver: Resolver) -> list[Pa
     listed = {line.name: line for line in reversed(plan.lines) if line.index or line.options}
     lines = [_pinned(pin, listed.get(pin.name, Line())) for pin in pins]
     found = _locate(list(map(bare, lines)), plan.worker, resolver)
-    if signed := [name for name, files in found.items() if any(map(_is_signed, files))]:
+    if signed := [name for name, files in found.items() if any(is_signed(file.url) for file in files)]:
         # Their pages hold the same tokens.
         resolver.cache.clean(signed)
     return [_package(line, found[line.name], plan.worker) for line in lines]
@@ -151,10 +151,6 @@ def _pinned(pin: Pin, listed: Line) -> Line:
     """Make the line for one release, with the hashes, the settings and the index that the list gives it."""
     line = requirement_line(pin.name, pin.line.versions, options=listed.options)
     return attrs.evolve(line, index=listed.index, location=listed.location)
-
-
-def _is_signed(file: File) -> bool:
-    return has_secrets(without_user_info(file.url))
 
 
 def _package(pin: Line, files: Sequence[File], worker: Worker) -> Package:

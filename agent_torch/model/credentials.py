@@ -65,6 +65,11 @@ def has_secrets(text: str) -> bool:
     return any(without_secrets(url) != url for url in _URL.findall(text))
 
 
+def is_signed(url: str) -> bool:
+    """Whether its query holds a secret, which uv would keep in its cache, unlike a login."""
+    return has_secrets(without_user_info(url))
+
+
 def without_added_secrets(text: str, original: str) -> str:
     """A rewritten text, whose URLs keep only the secrets that the original has too, in full or starred."""
     known = set(map(_login_and_query, _URL.findall(f"{original} {hide_credentials(original)}")))
